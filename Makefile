@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+STUBS ?= proto
+
+.PHONY: demo test test-slow lint stubs stubs-check constraints
+
+demo: $(INSTALLED)
+	$(BIN)/tunerd demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+lint: $(INSTALLED) stubs-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+
+stubs: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I proto \
+		--python_out=$(STUBS) --mypy_out=quiet:$(STUBS) proto/tunerd_proto/*/*.proto
+	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I proto \
+		--grpc_python_out=$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/tunerd_proto/v1/service.proto
+
+stubs-check: $(INSTALLED)
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s stubs STUBS="$$fresh" && \
+	for stub in $$(cd "$$fresh" && find . -type f); do \
+		cmp -s "$$fresh/$$stub" "proto/$$stub" || { echo "proto/$$stub is stale: run make stubs"; exit 1; }; \
+	done
+
+# Pins what is installed now. torch loses its build tag, so that each machine takes its own build.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The messages and stubs of the `tunerd.v1` API."""
