@@ -1,0 +1,118 @@
+"""Builds each step's microbatches from the cache, one step ahead of the device."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunerd_proto.internal.job_pb2 import Change
+from tunerd_proto.v1.run_pb2 import DatasetRevision
+from tunerd_trainer.context import RunContext
+from tunerd_trainer.data.buckets import Size, centre_crop
+from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.data.manifest import Sample
+from tunerd_trainer.data.randomness import Purpose, generator
+from tunerd_trainer.families.interface import DenoiserInput, Text
+from tunerd_trainer.training.objectives import Example
+from tunerd_trainer.training.placement import Placement
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """Samples of one bucket."""
+
+    bucket: Size
+    inputs: DenoiserInput
+    targets: Tensor
+
+    def to(self, placement: Placement) -> "Microbatch":
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(placement.device, non_blocking=True)
+
+        inputs = DenoiserInput(
+            latents=move(self.inputs.latents).to(placement.compute),
+            timesteps=move(self.inputs.timesteps),
+            text={name: move(tensor) for name, tensor in self.inputs.text.items()},
+            framing=move(self.inputs.framing),
+        )
+        return Microbatch(self.bucket, inputs, move(self.targets))
+
+
+@dataclass(frozen=True)
+class Slot:
+    sample: Sample
+    text: Text
+    example: Example
+
+
+class BatchLoader:
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._objective = context.model.family.objective(context.model.layout.scheduler)
+        self._plan = lru_cache(maxsize=1)(lambda number: context.plan(DatasetRevision(number=number)))
+        self._thread = ThreadPoolExecutor(1, "batches")
+        self._ahead: dict[tuple[int, int], Future[list[Microbatch]]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def prefetch(self, step: int, change: Change) -> None:
+        """A guess at the next `get`. A wrong one costs only the work."""
+        self._ahead = {(step, change.revision.number): self._thread.submit(self._build, step, change)}
+
+    def get(self, step: int, change: Change) -> list[Microbatch]:
+        if (step, change.revision.number) not in self._ahead:
+            self.prefetch(step, change)
+        return self._ahead.pop((step, change.revision.number)).result()
+
+    def _build(self, step: int, change: Change) -> list[Microbatch]:
+        spec, entries = self._context.spec, self._context.cache
+        read_text = cache(lambda caption: read_entry(entries.text(caption)))
+        by_bucket: dict[Size, list[Slot]] = {}
+        for slot, sample in enumerate(self._plan(change.revision.number).batch(step - change.step)):
+            draw = partial(generator, spec.seed, major=step, minor=slot)
+            dropped = draw(Purpose.CAPTION_DROPOUT).random() < spec.caption_dropout
+            posterior = read_entry(entries.latent(sample))
+            mean, std = posterior["mean"].numpy(), posterior["std"].numpy()
+            clean = mean + std * draw(Purpose.LATENT).standard_normal(mean.shape, np.float32)
+            noise = draw(Purpose.NOISE).standard_normal(mean.shape, np.float32)
+            example = self._objective.corrupt(clean, noise, draw(Purpose.TIME))
+            by_bucket.setdefault(sample.bucket, []).append(
+                Slot(sample, read_text("" if dropped else sample.caption), example)
+            )
+        size = spec.microbatch_size
+        return [
+            self._stack(slots[start : start + size])
+            for slots in by_bucket.values()
+            for start in range(0, len(slots), size)
+        ]
+
+    def _stack(self, slots: Sequence[Slot]) -> Microbatch:
+        def pin(tensor: Tensor) -> Tensor:
+            """Only from pinned memory does a copy to the device leave the host free."""
+            if self._context.placement.device.type != "cuda":
+                return tensor
+            with torch.cuda.device(self._context.placement.device):  # The current device is per thread.
+                return tensor.pin_memory()
+
+        inputs = DenoiserInput(
+            latents=pin(torch.from_numpy(np.stack([slot.example.noisy for slot in slots]))),
+            timesteps=pin(torch.tensor([slot.example.timestep for slot in slots], dtype=torch.float32)),
+            text={name: pin(torch.cat([slot.text[name] for slot in slots])) for name in slots[0].text},
+            framing=pin(torch.tensor([_framing(slot.sample) for slot in slots], dtype=torch.float32)),
+        )
+        targets = pin(torch.from_numpy(np.stack([slot.example.target for slot in slots])))
+        return Microbatch(slots[0].sample.bucket, inputs, targets)
+
+
+def _framing(sample: Sample) -> tuple[int, ...]:
+    _, left, top = centre_crop(sample.source, sample.bucket)
+    return (sample.source.height, sample.source.width, top, left, sample.bucket.height, sample.bucket.width)

@@ -1,0 +1,81 @@
+"""Latents and text embeddings on disk, named by everything that decides their bits."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from tunerd_proto.internal.job_pb2 import Recipe
+from tunerd_trainer.data.images import PREPROCESSING_VERSION
+from tunerd_trainer.data.manifest import Sample
+from tunerd_trainer.files import key_of, write_file
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.training.placement import Placement
+
+CHECKSUM_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One run's view of the cache that all runs share."""
+
+    folder: Path
+    device_kind: str
+    image_encoder: str
+    text_encoder: str
+
+    @classmethod
+    def of(cls, folder: Path, recipe: Recipe, layout: Layout, placement: Placement) -> "Cache":
+        def digests(*parts: str) -> list[tuple[str, str]]:
+            return [(name, recipe.model.files[name]) for name in layout.files_of(*parts)]
+
+        settings = {name: value for name, value in layout.index.items() if isinstance(value, bool)}
+        text = (layout.family.name, digests(*layout.family.text_parts), settings, recipe.spec.model.max_text_tokens)
+        image = (digests("vae"), PREPROCESSING_VERSION)
+        return cls(
+            folder, recipe.spec.device, key_of(*image, placement.image_encoder), key_of(*text, placement.compute)
+        )
+
+    def latent(self, sample: Sample) -> Path:
+        return self._entry("latents", self.image_encoder, self.device_kind, sample.sha256, sample.bucket)
+
+    def text(self, caption: str, device_kind: str = "") -> Path:
+        return self._entry("texts", self.text_encoder, device_kind or self.device_kind, caption)
+
+    def prompt(self, prompt: str) -> Path:
+        """A validation prompt does not touch the weights, so one that was encoded on the CPU will do."""
+        own = self.text(prompt)
+        return own if own.exists() else self.text(prompt, "cpu")
+
+    def _entry(self, kind: str, *parts: object) -> Path:
+        key = key_of(*parts)
+        return self.folder / kind / key[:2] / key
+
+
+def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:
+    data = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+    write_file(path, _checksum(data) + data, durable=False)  # A torn entry fails its checksum and is rebuilt.
+
+
+def read_entry(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            checksum, data = file.read(CHECKSUM_BYTES), file.read()
+    except FileNotFoundError:
+        checksum = data = b""
+    if not data or checksum != _checksum(data):
+        path.unlink(missing_ok=True)
+        raise refusal(
+            "CACHE_DAMAGED",
+            f"The cache entry {path} is damaged or missing.",
+            "It will be encoded again.",
+            transient=True,
+        )
+    return safetensors.torch.load(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES)

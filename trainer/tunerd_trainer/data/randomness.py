@@ -1,0 +1,23 @@
+"""Every random draw in a run. Each comes from a generator of its own, so there is no state to save."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    """The values are part of what a seed means: never renumber them."""
+
+    ORDER = 1
+    CAPTION_DROPOUT = 2
+    LATENT = 3
+    NOISE = 4
+    TIME = 5
+    LIBRARIES = 6
+    ADAPTER = 7
+
+
+def generator(seed: int, purpose: Purpose, major: int = 0, minor: int = 0) -> np.random.Generator:
+    """`major` and `minor` are usually the step and slot. Philox counts in its first word, so streams never meet."""
+    key = np.array([seed, purpose], dtype=np.uint64)
+    return np.random.Generator(np.random.Philox(key=key, counter=[0, 0, minor, major]))

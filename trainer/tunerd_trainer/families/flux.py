@@ -1,0 +1,53 @@
+"""FLUX.1, dev and schnell. Its denoiser takes a sequence of 2 x 2 patches with their positions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from tunerd_trainer.families.catalog import Config
+from tunerd_trainer.families.interface import DenoiserInput, Family, Pipeline, Text
+from tunerd_trainer.training.objectives import FlowMatching, Objective
+
+PATCH = 2
+
+
+class Flux(Family):
+    def objective(self, scheduler: Config) -> Objective:
+        return FlowMatching(scheduler)
+
+    def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
+        tokens, pooled, _ = pipeline.encode_prompt(caption, max_sequence_length=self.spec.max_text_tokens)
+        return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
+
+    def denoise(self, denoiser: Any, inputs: DenoiserInput) -> Tensor:
+        tokens, timesteps = inputs.text["prompt_embeds"], inputs.timesteps
+        rows, columns = (side // PATCH for side in inputs.latents.shape[2:])
+        guidance = torch.full_like(timesteps, self.spec.embedded_guidance) if denoiser.config.guidance_embeds else None
+        patches = denoiser(
+            hidden_states=pixel_unshuffle(inputs.latents, PATCH).flatten(2).transpose(1, 2),
+            timestep=timesteps / 1000,
+            guidance=guidance,
+            encoder_hidden_states=tokens,
+            pooled_projections=inputs.text["pooled_prompt_embeds"],
+            txt_ids=timesteps.new_zeros(tokens.shape[1], 3),
+            img_ids=_positions(rows, columns, timesteps.device),
+            return_dict=False,
+        )[0]
+        return _unpack(patches, rows)
+
+    def sample(self, pipeline: Pipeline, text: Text, empty: Text, **options: Any) -> Tensor:
+        # Guidance is embedded in the model, so there is no negative prompt.
+        patches = pipeline(**text, **options, output_type="latent").images
+        return _unpack(patches, options["height"] // (pipeline.vae_scale_factor * PATCH))
+
+
+def _positions(rows: int, columns: int, device: torch.device) -> Tensor:
+    # Built on the device, since a copy to it would make the host wait.
+    axes = (torch.arange(length, device=device, dtype=torch.float32) for length in (1, rows, columns))
+    return torch.cartesian_prod(*axes)
+
+
+def _unpack(patches: Tensor, rows: int) -> Tensor:
+    return pixel_shuffle(patches.transpose(1, 2).unflatten(2, (rows, -1)), PATCH)

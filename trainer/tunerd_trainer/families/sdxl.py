@@ -1,0 +1,29 @@
+"""Stable Diffusion XL."""
+
+import torch
+from torch import Tensor, nn
+
+from tunerd_trainer.families.catalog import Config
+from tunerd_trainer.families.interface import DenoiserInput, Family, Pipeline, Text
+from tunerd_trainer.training.objectives import Diffusion, Objective
+
+
+class SDXL(Family):
+    def objective(self, scheduler: Config) -> Objective:
+        return Diffusion(scheduler)
+
+    def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
+        tokens, _, pooled, _ = pipeline.encode_prompt(caption, do_classifier_free_guidance=False)
+        if not caption and pipeline.config.force_zeros_for_empty_prompt:
+            tokens, pooled = torch.zeros_like(tokens), torch.zeros_like(pooled)
+        return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
+
+    def denoise(self, denoiser: nn.Module, inputs: DenoiserInput) -> Tensor:
+        prediction: Tensor = denoiser(
+            inputs.latents,
+            inputs.timesteps,
+            encoder_hidden_states=inputs.text["prompt_embeds"],
+            added_cond_kwargs={"text_embeds": inputs.text["pooled_prompt_embeds"], "time_ids": inputs.framing},
+            return_dict=False,
+        )[0]
+        return prediction

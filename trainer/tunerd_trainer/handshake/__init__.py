@@ -1,0 +1,1 @@
+"""Decides whether a spec can run, before any weight is loaded."""

@@ -1,0 +1,123 @@
+"""Reads a diffusers pipeline's configs, and picks the files that training needs. It opens no weight file."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunerd_trainer.data.buckets import Canvas
+from tunerd_trainer.families.catalog import FAMILIES, Config, FamilyFacts
+from tunerd_trainer.problems import ProblemError, refusal
+
+INDEX = "model_index.json"
+VARIANT = re.compile(r"\.(fp16|bf16)(?=[.-])")
+WEIGHTS = re.compile(r"(diffusion_pytorch_model|model)(-\d+-of-(?P<shards>\d+))?\.safetensors")
+WEIGHTS_INDEX = re.compile(r"(diffusion_pytorch_model|model)\.safetensors\.index\.json")
+
+
+@dataclass(frozen=True)
+class Layout:
+    family: FamilyFacts
+    index: Config
+    denoiser: Config
+    vae: Config
+    scheduler: Config
+    files: tuple[str, ...]
+
+    @property
+    def vae_factor(self) -> int:
+        return int(2 ** (len(self.vae["block_out_channels"]) - 1))
+
+    @property
+    def canvas(self) -> Canvas:
+        grid, factor = self.family.grid(self.denoiser), self.vae_factor
+        return Canvas(grid.multiple * factor, grid.native_side * factor, grid.max_side and grid.max_side * factor)
+
+    def files_of(self, *parts: str) -> list[str]:
+        return [name for name in self.files if name.partition("/")[0] in parts]
+
+    def variant_of(self, part: str) -> str | None:
+        return next(filter(None, map(_variant, self.files_of(part))), None)
+
+
+def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) -> Layout:
+    """`names` are all the model's files, and `fetch` gives one of them as a local path."""
+    names = sorted(names)
+
+    def config(name: str) -> Config:
+        if name not in names:
+            raise _unusable(label, f"it has no {name}")
+        path = fetch(name)
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise _unusable(label, f"its {name} cannot be read ({error})") from error
+
+    index = config(INDEX)
+    family = _detect(label, index)
+    files = [INDEX]
+    for part in family.parts:
+        library, _ = index.get(part) or (None, None)
+        if library not in ("diffusers", "transformers"):
+            raise _unusable(label, f"its {INDEX} names no {part} from diffusers or transformers")
+        own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
+        files += [f"{part}/{name}" for name in _needed(label, part, own)]
+    denoiser = config(f"{family.denoiser}/config.json")
+    layout = Layout(
+        family, index, denoiser, config("vae/config.json"), config("scheduler/scheduler_config.json"), (*files,)
+    )
+    try:
+        layout.canvas  # noqa: B018
+    except (KeyError, TypeError) as error:
+        raise _unusable(label, f"the config of its {family.denoiser} or VAE lacks {error}") from error
+    return layout
+
+
+def without_variant(name: str) -> str:
+    return VARIANT.sub("", name)
+
+
+def _detect(label: str, index: Config) -> FamilyFacts:
+    for family in FAMILIES.values():
+        if family.pipeline == index.get("_class_name"):
+            return family
+    raise refusal(
+        "FAMILY_UNSUPPORTED",
+        f"{label} is a {index.get('_class_name')}, which tunerd cannot train.",
+        f"Use a model of one of these classes: {', '.join(family.pipeline for family in FAMILIES.values())}.",
+        field="model.path",
+    )
+
+
+def _needed(label: str, part: str, names: list[str]) -> list[str]:
+    """A part's configs and vocabulary, and one set of its weights: full precision if there is one."""
+    settings = [name for name in names if name.endswith((".json", ".txt", ".model")) and ".index." not in name]
+    if not settings:
+        raise _unusable(label, f"its {part} folder is missing or has no config")
+    if part.startswith(("tokenizer", "scheduler")):
+        return settings
+    for variant in (None, "bf16", "fp16"):
+        own = [name for name in names if _variant(name) == variant]
+        weights = {name: match for name in own if (match := WEIGHTS.fullmatch(without_variant(name)))}
+        index = [name for name in own if WEIGHTS_INDEX.fullmatch(without_variant(name))]
+        shards = [name for name, match in weights.items() if match["shards"]]
+        if index and shards and len(shards) == int(weights[shards[0]]["shards"]):
+            return [*settings, *index, *shards]
+        if len(weights) > len(shards):
+            return [*settings, *(name for name in weights if name not in shards)]
+    raise _unusable(label, f"its {part} folder has no complete set of .safetensors weights (pickles are never loaded)")
+
+
+def _variant(name: str) -> str | None:
+    match = VARIANT.search(name)
+    return match[1] if match else None
+
+
+def _unusable(label: str, why: str) -> ProblemError:
+    return refusal(
+        "MODEL_INCOMPLETE",
+        f"{label} is not a whole diffusers pipeline: {why}.",
+        "Use a Hub id or a folder in the layout that diffusers' save_pretrained writes.",
+        field="model.path",
+    )

@@ -1,0 +1,101 @@
+"""Where a base model comes from: a folder or the Hugging Face Hub."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+from tqdm import tqdm
+
+from tunerd_proto.v1.spec_pb2 import ModelSpec
+from tunerd_trainer.models.layout import INDEX, Layout, read_layout
+from tunerd_trainer.problems import ProblemError, refusal
+
+HUB_TIMEOUT_SECONDS = 20
+TOKEN_FIX = "set HF_TOKEN, where the daemon runs, to the token of an account that has access."
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: str
+    sizes: dict[str, int] = field(repr=False)  # Every file in it; 0 where the Hub does not say.
+    commit: str = ""
+    folder: Path | None = None  # Set if all the files are on disk.
+
+    def layout(self) -> Layout:
+        return read_layout(self.path, self.sizes, self.fetch)
+
+    def fetch(self, name: str, on_bytes: Callable[[int], None] = lambda done: None) -> Path:
+        if self.folder:
+            return self.folder / name
+        with _hub_errors(self.path, self.commit):
+            return Path(hf_hub_download(self.path, name, revision=self.commit, tqdm_class=_silent_bar(on_bytes)))
+
+
+def find_model(spec: ModelSpec) -> ModelSource:
+    local = Path(spec.path)
+    if local.is_dir():
+        return ModelSource(spec.path, _sizes_in(local), folder=local.absolute())
+    if local.is_absolute() or local.exists() or spec.path.startswith("."):
+        state = "is a file, not a folder" if local.exists() else "does not exist on the daemon's machine"
+        fix = f"Give the folder that holds {INDEX}, or a Hub id."
+        raise refusal("MODEL_NOT_FOUND", f"{spec.path} {state}.", fix, field="model.path")
+    revision = spec.revision or "main"
+    try:
+        with _hub_errors(spec.path, revision):
+            info = HfApi().model_info(spec.path, revision=revision, files_metadata=True, timeout=HUB_TIMEOUT_SECONDS)
+    except ProblemError as error:
+        cached = error.transient and try_to_load_from_cache(spec.path, INDEX, revision=revision)
+        if not isinstance(cached, str):
+            raise
+        snapshot = Path(cached).parent
+        return ModelSource(spec.path, _sizes_in(snapshot), snapshot.name, snapshot)
+    return ModelSource(
+        spec.path, {file.rfilename: file.size or 0 for file in info.siblings or ()}, info.sha or revision
+    )
+
+
+def _sizes_in(folder: Path) -> dict[str, int]:
+    files = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
+@contextmanager
+def _hub_errors(repo: str, revision: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        fix = f"Accept its licence on its Hub page, and {TOKEN_FIX}"
+        raise refusal("MODEL_GATED", f"{repo} is gated.", fix, field="model.path") from error
+    except errors.RevisionNotFoundError as error:
+        fix = "Name a branch, tag or commit that it has."
+        raise refusal("MODEL_NOT_FOUND", f"{repo} has no revision {revision}.", fix, field="model.revision") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        reason = f"{repo} is neither a folder nor a model that the Hub shows."
+        fix = f"Check the spelling. If the model is private, {TOKEN_FIX}"
+        raise refusal("MODEL_NOT_FOUND", reason, fix, field="model.path") from error
+    except (httpx2.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403):
+            reason = f"The Hub denied access to {repo} (HTTP {cause.response.status_code})."
+            raise refusal("MODEL_GATED", reason, f"Check the spelling, and {TOKEN_FIX}", field="model.path") from error
+        reason = f"{repo} is not a folder, and the Hub cannot be reached: {str(cause).partition(chr(10))[0]}"
+        fix = "Check the daemon's network, or download the model elsewhere and give its folder."
+        raise refusal("HUB_UNREACHABLE", reason, fix, field="model.path", transient=True) from error
+
+
+def _silent_bar(on_bytes: Callable[[int], None]) -> Any:
+    """The Hub client reports a download's progress only to a tqdm class."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO())
+
+        def display(self, *args: object, **kwargs: object) -> None:
+            on_bytes(int(self.n))
+
+    return Bar

@@ -1,0 +1,16 @@
+"""`python -m tunerd_trainer.pocket FOLDER` writes `FOLDER/model` and a `FOLDER/<ink>-digits` for each ink."""
+
+import sys
+from pathlib import Path
+
+import transformers
+
+from tunerd_trainer.pocket.digits import INKS, write_digits
+from tunerd_trainer.pocket.model import build_pipeline
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    folder = Path(sys.argv[1])
+    for ink in INKS:
+        write_digits(folder / f"{ink}-digits", ink)
+    build_pipeline().save_pretrained(folder / "model")

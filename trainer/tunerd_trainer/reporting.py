@@ -1,0 +1,39 @@
+"""How the trainer tells its caller what happens."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from tunerd_proto.internal.job_pb2 import Report
+from tunerd_proto.v1.run_pb2 import Event, Problem, Progress
+
+T = TypeVar("T")
+
+PROGRESS_INTERVAL_SECONDS = 0.5
+
+
+class Reporter:
+    """Wraps a `send` function, which must be safe to call from any thread."""
+
+    def __init__(self, send: Callable[[Report], None] = lambda report: None) -> None:
+        self._send = send
+        self._next_progress = 0.0
+
+    def event(self, event: Event, tag: int = 0) -> None:
+        self._send(Report(event=event, tag=tag))
+
+    def warn(self, problem: Problem, tag: int = 0) -> None:
+        self.event(Event(warning=problem), tag)
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if done in (0, total) or now >= self._next_progress:
+            self._next_progress = now + PROGRESS_INTERVAL_SECONDS
+            self.event(Event(progress=Progress(phase=phase, done=done, total=total)))
+
+    def track(self, phase: str, items: Sequence[T]) -> Iterator[T]:
+        for done, item in enumerate(items):
+            self.progress(phase, done, len(items))
+            yield item
+        if items:
+            self.progress(phase, len(items), len(items))

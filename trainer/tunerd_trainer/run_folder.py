@@ -1,0 +1,54 @@
+"""Where a run keeps its files."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunerd_proto.v1.run_pb2 import Artifact, Checkpoint
+from tunerd_trainer.files import sha256_of
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @property
+    def log(self) -> Path:
+        return self.root / "log.txt"
+
+    def manifest(self, revision: int) -> Path:
+        return self.root / "revisions" / f"{revision}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.root / "checkpoints" / _step_name(step)
+
+    def validation(self, step: int, label: str = "") -> Path:
+        return self.root / "validations" / (f"{_step_name(step)}-{label}" if label else _step_name(step))
+
+    def export(self, step: int) -> Path:
+        return self.root / "exports" / _step_name(step)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints on disk, oldest first."""
+        found = []
+        for folder in self.root.glob("checkpoints/step-*"):
+            number = folder.name.removeprefix("step-")
+            with suppress(FileNotFoundError):  # The worker may prune one while we look.
+                if number.isdigit():
+                    size = sum(file.stat().st_size for file in folder.iterdir())
+                    found.append(Checkpoint(step=int(number), size_bytes=size))
+                    found[-1].create_time.FromNanoseconds(folder.stat().st_mtime_ns)
+        return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+    def saved_step(self) -> int:
+        """The step from which the run would resume."""
+        return max((checkpoint.step for checkpoint in self.checkpoints()), default=0)
+
+    def artifact(self, path: Path) -> Artifact:
+        return Artifact(
+            name=path.relative_to(self.root).as_posix(), size_bytes=path.stat().st_size, sha256=sha256_of(path)
+        )
+
+
+def _step_name(step: int) -> str:
+    return f"step-{step:06d}"

@@ -1,0 +1,53 @@
+"""The meeting point of the training loop and whoever steers it from another thread."""
+
+import threading
+from collections import deque
+
+from tunerd_proto.internal.job_pb2 import Change, Command, Journal
+from tunerd_trainer.journal import change_at
+
+
+class Steering:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self._changed = threading.Condition()
+        self._commands: deque[Command] = deque()
+        self._first_free_step = 0
+        self._fenced = False
+        self._held = False
+
+    def fence(self) -> int:
+        """Returns the first step that has not begun, which now cannot begin until `follow` is called.
+
+        The step under way goes on, so a change can be stored with its step and cost the run no time.
+        """
+        with self._changed:
+            self._fenced = True
+            return self._first_free_step
+
+    def follow(self, journal: Journal) -> None:
+        with self._changed:
+            self.journal, self._fenced = journal, False
+            self._changed.notify_all()
+
+    def request(self, command: Command) -> None:
+        """The loop carries it out between two steps."""
+        with self._changed:
+            self._commands.append(command)
+            self._changed.notify_all()
+
+    def hold(self) -> None:
+        with self._changed:
+            self._held = True
+
+    def next(self, step: int) -> Command | Change:
+        """Blocks until there is a command, or until `step` may begin; then gives the change that governs it."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._commands or self._may_begin(step))
+            if self._commands:
+                return self._commands.popleft()
+            self._first_free_step = step + 1
+            return change_at(self.journal, step)
+
+    def _may_begin(self, step: int) -> bool:
+        return not self._fenced and not self._held and change_at(self.journal, step).HasField("revision")
