@@ -1,0 +1,45 @@
+"""`tunerd serve`."""
+
+import asyncio
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tunerd_server.serve import Settings, serve
+from tunerd_trainer.problems import ProblemError
+
+
+@click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.option(
+    "--state-dir",
+    type=click.Path(path_type=Path),
+    default="~/.local/state/tunerd",
+    help="Holds the runs and the cache.",
+)
+@click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:50051", help="The API's address, or unix:PATH.")
+@click.option(
+    "--metrics-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="The address of /metrics, or off."
+)
+@click.option(
+    "--stop-deadline", type=click.FloatRange(0), default=25, help="Seconds to save runs in, once told to stop."
+)
+@click.option("--stop-with-stdin", is_flag=True, hidden=True, help="Stop when standard input closes.")
+def main(**flags: Any) -> None:
+    """Run the daemon.
+
+    On SIGTERM or Ctrl-C it saves the runs that are training; the next start resumes them.
+    """
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("tunerd_server").setLevel(logging.INFO)
+    try:
+        asyncio.run(serve(Settings(**flags)))
+    except ProblemError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main(prog_name="tunerd serve")

@@ -1,0 +1,95 @@
+"""What every RPC has in common: its metrics, and turning a `ProblemError` into a status with details."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from tunerd_server.metrics import Metrics
+from tunerd_trainer.problems import ProblemError, problem_from
+
+log = logging.getLogger(__name__)
+
+# Any other problem is a fault in the request itself.
+STATUS_CODES = {
+    "RUN_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
+    "OPERATION_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
+    "ARTIFACT_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
+    "RUN_EXISTS": grpc.StatusCode.ALREADY_EXISTS,
+    "WRONG_STATE": grpc.StatusCode.FAILED_PRECONDITION,
+    "NO_CHECKPOINT": grpc.StatusCode.FAILED_PRECONDITION,
+    "STEP_PASSED": grpc.StatusCode.FAILED_PRECONDITION,
+    "INTERNAL": grpc.StatusCode.INTERNAL,
+}
+# A status travels in a header, which clients limit.
+MOST_PROBLEMS, LONGEST_TEXT = 40, 1000
+
+Handler = Any
+
+
+class Interceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Handler]], details: grpc.HandlerCallDetails
+    ) -> Handler:
+        handler = await continuation(details)
+        service, _, method = details.method.rpartition("/")
+        if handler is None or service != "/tunerd.v1.TunerService":
+            return handler
+
+        async def unary(request: Message, context: Any) -> Any:
+            async with self._call(method, context):
+                return await handler.unary_unary(request, context)
+
+        async def stream(request: Message, context: Any) -> AsyncIterator[Message]:
+            async with self._call(method, context):
+                async for response in handler.unary_stream(request, context):
+                    yield response
+
+        codecs = (handler.request_deserializer, handler.response_serializer)
+        if handler.response_streaming:
+            return grpc.unary_stream_rpc_method_handler(stream, *codecs)
+        return grpc.unary_unary_rpc_method_handler(unary, *codecs)
+
+    @asynccontextmanager
+    async def _call(self, method: str, context: Any) -> AsyncIterator[None]:
+        started, code = time.perf_counter(), grpc.StatusCode.OK
+        try:
+            yield
+        except (asyncio.CancelledError, GeneratorExit):
+            code = grpc.StatusCode.CANCELLED
+            raise
+        except Exception as error:
+            if not isinstance(error, ProblemError):
+                log.exception("%s failed", method)
+                error = ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
+            code = STATUS_CODES.get(error.problems[0].code, grpc.StatusCode.INVALID_ARGUMENT)
+            await context.abort_with_status(rpc_status.to_status(_status(code, error)))
+        finally:
+            self._metrics.observe_rpc(method, code.name, time.perf_counter() - started)
+
+
+def _status(code: grpc.StatusCode, error: ProblemError) -> status_pb2.Status:
+    problems = error.problems[:MOST_PROBLEMS]
+    for problem in problems:
+        problem.reason, problem.fix = problem.reason[:LONGEST_TEXT], problem.fix[:LONGEST_TEXT]
+    standard: Message = error_details_pb2.ErrorInfo(reason=problems[0].code, domain="tunerd")
+    if code == grpc.StatusCode.INVALID_ARGUMENT:
+        standard = error_details_pb2.BadRequest(
+            field_violations=[
+                {"field": each.field, "reason": each.code, "description": each.reason} for each in problems
+            ]
+        )
+    status = status_pb2.Status(code=code.value[0], message=str(error)[:LONGEST_TEXT])
+    for detail in (standard, *problems):
+        status.details.add().Pack(detail)
+    return status

@@ -1,0 +1,188 @@
+"""`tunerd.v1.TunerService`. The RPCs are described in service.proto."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from google.protobuf.empty_pb2 import Empty
+
+from tunerd_proto.internal.job_pb2 import OperationRecord
+from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.capabilities_pb2 import Capabilities
+from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED, Operation
+from tunerd_proto.v1.run_pb2 import Event, Run
+from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
+from tunerd_server.daemon import Daemon
+from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.states import ENDED
+from tunerd_server.runs.supervisor import Supervisor
+from tunerd_trainer.families.catalog import FAMILIES
+from tunerd_trainer.handshake.rules import support_matrix
+from tunerd_trainer.problems import refusal
+
+CHUNK_BYTES = 2**20
+EVENTS_AT_ONCE = 200
+LOG_POLL_SECONDS = 0.25
+
+RunChange = (
+    api.PauseRunRequest
+    | api.ResumeRunRequest
+    | api.CancelRunRequest
+    | api.SwapDatasetsRequest
+    | api.ValidateRunRequest
+    | api.CheckpointRunRequest
+    | api.ExportRunRequest
+)
+
+
+class Service(TunerServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon, self._store = daemon, daemon.store
+
+    async def GetCapabilities(self, request: api.GetCapabilitiesRequest, context: object) -> Capabilities:
+        machine = await asyncio.shield(self._daemon.machine)
+        return Capabilities(
+            version=metadata.version("tunerd"), machine=machine, families=FAMILIES, support=support_matrix(machine)
+        )
+
+    async def CheckSpec(self, request: api.CheckSpecRequest, context: object) -> api.CheckSpecResponse:
+        return await self._daemon.check(request.spec)
+
+    async def CreateRun(self, request: api.CreateRunRequest, context: object) -> Run:
+        operation = await self._daemon.once(
+            "create", request.run_id, request.request_id, partial(self._daemon.create, request)
+        )
+        return self._ledger(operation.run_id).run
+
+    async def GetRun(self, request: api.GetRunRequest, context: object) -> Run:
+        return self._ledger(request.run_id).run
+
+    async def ListRuns(self, request: api.ListRunsRequest, context: object) -> api.ListRunsResponse:
+        token, size = request.page_token, _page_size(request.page_size)
+        if token and not (token.isascii() and token.isdigit() and len(token) < 18):
+            raise refusal("BAD_PAGE_TOKEN", "It did not come from this RPC.", field="page_token")
+        rows = self._store.runs(int(token or 2**62), size + 1)
+        next_token = str(rows[size - 1][0]) if len(rows) > size else ""
+        return api.ListRunsResponse(runs=[record.run for _, record in rows[:size]], next_page_token=next_token)
+
+    async def WaitRun(self, request: api.WaitRunRequest, context: object) -> Run:
+        ledger = self._ledger(request.run_id)
+        await ledger.until(
+            lambda: ledger.run.state in ENDED or (request.HasField("step") and ledger.run.step >= request.step)
+        )
+        return ledger.run
+
+    async def WatchRun(self, request: api.WatchRunRequest, context: object) -> AsyncIterator[Event]:
+        """Each watcher reads from the database at its own pace, so a stalled one holds nothing up."""
+        ledger, sent = self._ledger(request.run_id), max(0, request.after_sequence)
+
+        def has_news() -> bool:
+            return ledger.run.last_sequence > sent or ledger.run.state in ENDED
+
+        while True:
+            await ledger.until(has_news)
+            if not (events := self._store.events(request.run_id, sent, EVENTS_AT_ONCE)):
+                return
+            for event in events:
+                yield event
+            sent = events[-1].sequence
+
+    async def ReadLog(self, request: api.ReadLogRequest, context: object) -> AsyncIterator[api.Chunk]:
+        ledger, offset = self._ledger(request.run_id), request.offset
+        while True:
+            last_pass = not request.follow or ledger.run.state in ENDED
+            async for chunk in _chunks(ledger.folder.log, offset):
+                offset += len(chunk.data)
+                yield chunk
+            if last_pass:
+                return
+            await asyncio.sleep(LOG_POLL_SECONDS)  # Workers write to the file directly, unseen by the daemon.
+
+    async def PauseRun(self, request: api.PauseRunRequest, context: object) -> Operation:
+        return await self._change(Supervisor.pause, request)
+
+    async def ResumeRun(self, request: api.ResumeRunRequest, context: object) -> Run:
+        await self._change(Supervisor.resume, request)
+        return self._ledger(request.run_id).run
+
+    async def CancelRun(self, request: api.CancelRunRequest, context: object) -> Run:
+        await self._change(Supervisor.cancel, request)
+        return self._ledger(request.run_id).run
+
+    async def DeleteRun(self, request: api.DeleteRunRequest, context: object) -> Empty:
+        await self._daemon.once("delete", request.run_id, request.request_id, self._daemon.delete)
+        return Empty()
+
+    async def SwapDatasets(self, request: api.SwapDatasetsRequest, context: object) -> Operation:
+        return await self._change(Supervisor.swap, request, OperationRecord(swap=request))
+
+    async def ValidateRun(self, request: api.ValidateRunRequest, context: object) -> Operation:
+        return await self._change(Supervisor.validate, request, OperationRecord(validate=request))
+
+    async def CheckpointRun(self, request: api.CheckpointRunRequest, context: object) -> Operation:
+        return await self._change(Supervisor.checkpoint, request)
+
+    async def ExportRun(self, request: api.ExportRunRequest, context: object) -> Operation:
+        return await self._change(Supervisor.export, request, OperationRecord(export=request))
+
+    async def GetOperation(self, request: api.GetOperationRequest, context: object) -> Operation:
+        return self._daemon.operation(request.operation_id)
+
+    async def WaitOperation(self, request: api.WaitOperationRequest, context: object) -> Operation:
+        current = partial(self._daemon.operation, request.operation_id)
+        wanted = min(request.state or OPERATION_STATE_SUCCEEDED, OPERATION_STATE_SUCCEEDED)
+        if current().state < wanted:
+            await self._ledger(current().run_id).until(lambda: current().state >= wanted)
+        return current()
+
+    async def ListArtifacts(self, request: api.ListArtifactsRequest, context: object) -> api.ListArtifactsResponse:
+        run, size = self._ledger(request.run_id).run, _page_size(request.page_size)
+        found = self._store.artifacts(run.id, request.prefix, request.page_token, size + 1)
+        return api.ListArtifactsResponse(
+            artifacts=found[:size], next_page_token=found[size - 1].name if found[size:] else ""
+        )
+
+    async def DownloadArtifact(self, request: api.DownloadArtifactRequest, context: object) -> AsyncIterator[api.Chunk]:
+        ledger = self._ledger(request.run_id)
+        # Only recorded names are served, so no request reaches another file.
+        if [artifact.name for artifact in self._store.artifacts(request.run_id, request.name, limit=1)] != [
+            request.name
+        ]:
+            raise refusal("ARTIFACT_NOT_FOUND", f"Run {request.run_id} has no artifact {request.name!r}.")
+        async for chunk in _chunks(ledger.folder.root / request.name, request.offset):
+            yield chunk
+
+    def _ledger(self, run_id: str) -> Ledger:
+        return self._daemon.supervisor(run_id).ledger
+
+    async def _change(
+        self,
+        accept: Callable[[Supervisor, OperationRecord], Awaitable[None]],
+        request: RunChange,
+        record: OperationRecord | None = None,
+    ) -> Operation:
+        async def action(record: OperationRecord) -> None:
+            await accept(self._daemon.supervisor(request.run_id), record)
+
+        return await self._daemon.once(accept.__name__, request.run_id, request.request_id, action, record)
+
+
+def _page_size(asked: int) -> int:
+    if asked < 0:
+        raise refusal("OUT_OF_RANGE", "It cannot be negative.", field="page_size")
+    return min(asked or 100, 1000)
+
+
+async def _chunks(path: Path, offset: int) -> AsyncIterator[api.Chunk]:
+    if offset < 0:
+        raise refusal("OUT_OF_RANGE", "It cannot be negative.", field="offset")
+    try:
+        file = await asyncio.to_thread(path.open, "rb")
+    except FileNotFoundError as error:
+        raise refusal("ARTIFACT_NOT_FOUND", f"{path} has been removed from the daemon's disk.") from error
+    with file:
+        file.seek(offset)
+        while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
+            yield api.Chunk(data=data)

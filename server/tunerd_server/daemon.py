@@ -1,0 +1,137 @@
+"""All the runs of one state folder."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+
+from tunerd_proto.internal.job_pb2 import Job, OperationRecord, RunRecord
+from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_ACCEPTED, OPERATION_STATE_SUCCEEDED, Operation
+from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, RUN_STATE_QUEUED, Event, Run
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse, CreateRunRequest
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_server.resources import Resources
+from tunerd_server.runs.ledger import run_not_found
+from tunerd_server.runs.states import require_state
+from tunerd_server.runs.supervisor import Supervisor
+from tunerd_trainer.files import remove_folder, remove_partials
+from tunerd_trainer.handshake.check import check_spec
+from tunerd_trainer.problems import refusal
+
+# Both kinds of id name folders.
+ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+Action = Callable[[OperationRecord], Awaitable[None]]
+
+
+class Daemon:
+    def __init__(self, resources: Resources) -> None:
+        self.resources, self.store = resources, resources.store
+        self._supervisors: dict[str, Supervisor] = {}
+        self._in_flight: dict[str, asyncio.Future[None]] = {}
+        self._deleting: set[str] = set()
+        self.machine = asyncio.create_task(self._describe_machine())
+        remove_partials(resources.runs_dir)
+        for run_id in self.store.runs_with_work():
+            supervisor = self.supervisor(run_id)
+            resources.metrics.show(supervisor.run)
+            supervisor.start()
+
+    async def stop(self, deadline_seconds: float) -> None:
+        self.machine.cancel()
+        await asyncio.gather(*(supervisor.stop(deadline_seconds) for supervisor in self._supervisors.values()))
+
+    def supervisor(self, run_id: str) -> Supervisor:
+        if run_id not in self._supervisors:
+            if run_id in self._deleting or not (record := self.store.run(run_id)):
+                raise run_not_found(run_id)
+            self._supervisors[run_id] = Supervisor(record, self.resources)
+        return self._supervisors[run_id]
+
+    def operation(self, operation_id: str) -> Operation:
+        if record := self.store.operation(operation_id):
+            return record.operation
+        raise refusal("OPERATION_NOT_FOUND", f"There is no operation {operation_id!r}.")
+
+    async def check(self, spec: RunSpec) -> CheckSpecResponse:
+        return await asyncio.to_thread(check_spec, spec, await asyncio.shield(self.machine))
+
+    async def once(
+        self, kind: str, run_id: str, request_id: str, action: Action, record: OperationRecord | None = None
+    ) -> Operation:
+        """Does `action`, which stores the operation or raises, unless this request has been seen before."""
+        operation_id = _checked_id(request_id, "request_id") or secrets.token_hex(8)
+        if operation_id not in self._in_flight and not self.store.operation(operation_id):
+            record = record or OperationRecord()
+            record.operation.CopyFrom(
+                Operation(id=operation_id, run_id=run_id, kind=kind, state=OPERATION_STATE_ACCEPTED)
+            )
+            record.operation.create_time.GetCurrentTime()
+            self._in_flight[operation_id] = task = asyncio.ensure_future(action(record))
+            task.add_done_callback(lambda _: self._in_flight.pop(operation_id))
+        if operation_id in self._in_flight:
+            await asyncio.shield(self._in_flight[operation_id])  # A caller that hangs up must not leave it half done.
+        operation = self.operation(operation_id)
+        if operation.kind != kind or run_id not in ("", operation.run_id):
+            reason = f"{operation_id!r} was already used to {operation.kind} run {operation.run_id}."
+            raise refusal("REQUEST_ID_REUSED", reason, "Give each request an id of its own.", field="request_id")
+        return operation
+
+    async def create(self, request: CreateRunRequest, record: OperationRecord) -> None:
+        run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
+        self._require_unused(run_id)
+        checked = await self.check(request.spec)
+        self._require_unused(run_id)
+        run = Run(id=run_id, spec=checked.spec, family=checked.family, total_steps=checked.spec.steps)
+        run.create_time.GetCurrentTime()
+        supervisor = Supervisor(RunRecord(run=run, ticket=time.time_ns()), self.resources)
+        ledger = supervisor.ledger
+        remove_folder(ledger.folder.root)  # Left by a delete that was cut short.
+        ledger.folder.root.mkdir(parents=True)
+        with ledger.change():
+            for warning in checked.warnings:
+                ledger.emit(Event(warning=warning))
+            if request.paused:
+                ledger.enter(RUN_STATE_PAUSED)
+            else:
+                supervisor.run.state = RUN_STATE_QUEUED
+                supervisor.start()
+            ledger.settle(record)
+        self._supervisors[run_id] = supervisor
+
+    async def delete(self, record: OperationRecord) -> None:
+        run_id = record.operation.run_id
+        supervisor = self.supervisor(run_id)
+        require_state(supervisor.run, "delete")
+        self._deleting.add(run_id)
+        try:
+            del self._supervisors[run_id]
+            await supervisor.stop(0)
+            record.operation.state = OPERATION_STATE_SUCCEEDED
+            with self.store.transaction():
+                supervisor.ledger.delete()
+                self.store.put_operation(record)
+            await asyncio.to_thread(remove_folder, supervisor.ledger.folder.root)
+        finally:
+            self._deleting.remove(run_id)
+
+    def _require_unused(self, run_id: str) -> None:
+        if run_id in self._deleting or self.store.run(run_id):
+            fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
+            raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
+
+    async def _describe_machine(self) -> Machine:
+        async with self.resources.launcher.launch(None) as process:
+            process.send(Job(describe=True))
+            machine = (await process.result(lambda event: None)).machine
+        self.resources.devices.add(machine.devices)
+        return machine
+
+
+def _checked_id(text: str, field: str) -> str:
+    if text and not ID.fullmatch(text):
+        fix = "Use up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit."
+        raise refusal("BAD_ID", f"{text[:80]!r} cannot be an id.", fix, field=field)
+    return text

@@ -1,0 +1,131 @@
+"""One run's stored state. Every change to it goes through here: stored first, then shown."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from tunerd_proto.internal.job_pb2 import OperationRecord, Recipe, RunRecord
+from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED
+from tunerd_proto.v1.run_pb2 import Event, Problem, RunState
+from tunerd_server.resources import Resources
+from tunerd_server.runs.narration import narrate
+from tunerd_server.runs.states import ENDED
+from tunerd_trainer.journal import total_steps
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.run_folder import RunFolder
+
+
+def run_not_found(run_id: str) -> ProblemError:
+    return refusal("RUN_NOT_FOUND", f"There is no run named {run_id!r}.", "`tunerd list` shows the runs.")
+
+
+class Ledger:
+    def __init__(self, record: RunRecord, resources: Resources) -> None:
+        self.record, self.run = record, record.run
+        self.folder = RunFolder(resources.runs_dir / self.run.id)
+        self._store, self._metrics = resources.store, resources.metrics
+        self._changed = asyncio.Event()
+        self._deleted = False
+
+    def recipe(self) -> Recipe:
+        return Recipe(spec=self.run.spec, model=self.record.model, journal=self.record.journal)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not self._deleted and not condition():
+            await self._changed.wait()
+        if self._deleted:
+            raise run_not_found(self.run.id)
+
+    @contextmanager
+    def change(self, *, durable: bool = True) -> Iterator[None]:
+        """Stores, as one, the record as the block leaves it and all else that the block stores."""
+        with self._store.transaction(durable=durable):
+            yield
+            if not self._deleted:
+                self._store.put_run(self.record)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def emit(self, event: Event) -> None:
+        frequent = event.WhichOneof("kind") in ("step_done", "progress")
+        with self.change(durable=not frequent):
+            self._fold(event)
+            self.run.last_sequence += 1
+            event.sequence, event.attempt, event.step = self.run.last_sequence, self.run.attempt, self.run.step
+            event.time.GetCurrentTime()
+            event.message = narrate(event, self.run)
+            self._store.add_event(self.run.id, event)
+        self._metrics.observe(self.run, event)
+        with suppress(OSError), self.folder.log.open("a") as log:  # The events are the record; the log is a courtesy.
+            log.write(f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {event.message}\n")
+
+    def enter(self, state: RunState.ValueType, problems: Iterable[Problem] = ()) -> None:
+        """With no worker alive, the truth about checkpoints and progress is what is on disk."""
+        self._list_checkpoints()
+        saved = self.run.checkpoints[-1].step if self.run.checkpoints else 0
+        del self.run.problems[:]
+        self.run.problems.extend(problems)
+        self.emit(Event(state=state, step=self.run.step if state in ENDED else saved))
+
+    def pending(self) -> list[OperationRecord]:
+        return self._store.pending_operations(self.run.id)
+
+    def put(self, record: OperationRecord) -> None:
+        with self.change():
+            self._store.put_operation(record)
+
+    def settle(self, record: OperationRecord, problems: Iterable[Problem] = ()) -> None:
+        operation = record.operation
+        operation.problems.extend(problems)
+        operation.state = OPERATION_STATE_FAILED if operation.problems else OPERATION_STATE_SUCCEEDED
+        self.put(record)
+
+    def delete(self) -> None:
+        with self.change():
+            self._store.delete_run(self.run.id)
+            self._deleted = True
+        self._metrics.forget(self.run.id)
+
+    def _fold(self, event: Event) -> None:
+        run = self.run
+        match event.WhichOneof("kind"):
+            case "state":
+                run.state, run.step = event.state, event.step
+                run.ClearField("progress")
+                run.ClearField("end_time")
+                if run.state in ENDED:
+                    run.end_time.GetCurrentTime()
+            case "progress":
+                run.progress.CopyFrom(event.progress)
+                if event.progress.done == event.progress.total:
+                    run.ClearField("progress")
+            case "step_done":
+                run.step = event.step
+                run.last_step.CopyFrom(event.step_done)
+            case "revision_scheduled":
+                run.revisions.append(event.revision_scheduled)
+                run.total_steps = total_steps(self.recipe())
+            case "revision_applied":
+                run.dataset_revision = event.revision_applied
+                self._settle_applied(event.step)
+            case "checkpoint":
+                self._list_checkpoints()
+            case "validation":
+                run.last_validation.CopyFrom(event.validation)
+                self._store.put_artifacts(run.id, (image.artifact for image in event.validation.images))
+            case "export":
+                self._store.put_artifacts(run.id, event.export.artifacts)
+            case "warning":
+                run.ClearField("progress")  # What failed will not finish.
+        self.record.furthest_step = max(self.record.furthest_step, run.step)
+
+    def _settle_applied(self, step: int) -> None:
+        changes = self.record.journal.changes
+        reached = {change.operation_id for change in changes if change.step <= step and change.HasField("revision")}
+        for record in self.pending():
+            if record.operation.id in reached:
+                self.settle(record)
+
+    def _list_checkpoints(self) -> None:
+        del self.run.checkpoints[:]
+        self.run.checkpoints.extend(self.folder.checkpoints())

@@ -1,0 +1,162 @@
+"""Accepts requests for one run, and carries each out as a task that a restarted daemon starts again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from tunerd_proto.internal.job_pb2 import Command, Draw, Encode, Job, OperationRecord, RunRecord
+from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_ACCEPTED
+from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_RUNNING, Checkpoint, Event, Problem
+from tunerd_server.resources import Resources
+from tunerd_server.runs.jobs import Jobs
+from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.states import ACTIVE, require_state
+from tunerd_server.runs.swaps import Swaps
+from tunerd_server.runs.training import Training
+from tunerd_trainer.handshake.rules import prompt_problems
+from tunerd_trainer.problems import ProblemError, problem_from, refusal
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, record: RunRecord, resources: Resources) -> None:
+        self.ledger = Ledger(record, resources)
+        self.run = self.ledger.run
+        self._jobs = Jobs(self.ledger, resources)
+        self._training = Training(self.ledger, self._jobs, resources, self._on_finished)
+        self._swaps = Swaps(self.ledger, self._jobs, self._training)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def start(self) -> None:
+        """Takes up whatever the stored state says is under way."""
+        self.run.device = ""
+        if self.run.state in ACTIVE:
+            self._training.start()
+        for record in self.ledger.pending():
+            if record.operation.state == OPERATION_STATE_ACCEPTED:
+                self._spawn(record)
+
+    async def stop(self, deadline_seconds: float) -> None:
+        """For the daemon's shutdown: saves if there is time, and leaves the stored state for the next start."""
+        tasks = self._cancel_tasks(self._tasks)
+        with suppress(ProblemError, TimeoutError):
+            await asyncio.wait_for(self._training.save_and_stop(), deadline_seconds)
+        self._training.kill()
+        await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
+
+    async def pause(self, record: OperationRecord) -> None:
+        require_state(self.run, "pause")
+        self._accept(record)
+
+    async def resume(self, record: OperationRecord) -> None:
+        require_state(self.run, "resume")
+        with self.ledger.change():
+            self.ledger.record.ticket = time.time_ns()
+            self._training.start()
+            self.ledger.settle(record)
+
+    async def cancel(self, record: OperationRecord) -> None:
+        require_state(self.run, "cancel")
+        self._training.kill()
+        with self.ledger.change():
+            tasks = self._abandon("The run was cancelled.")
+            self.run.device = ""
+            self.ledger.enter(RUN_STATE_CANCELLED)
+            self.ledger.settle(record)
+        await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
+
+    async def swap(self, record: OperationRecord) -> None:
+        await self._swaps.accept(record)
+        self._spawn(record)
+
+    async def validate(self, record: OperationRecord) -> None:
+        prompts = record.validate.prompts
+        if not prompts:
+            prompts.extend(self.run.spec.validation.prompts)
+        if not prompts:
+            raise refusal("REQUIRED", "The spec has no validation prompts.", "Give one with --prompt.", field="prompts")
+        if problems := list(prompt_problems(prompts, "prompts")):
+            raise ProblemError(problems)
+        self._accept(record)
+
+    async def checkpoint(self, record: OperationRecord) -> None:
+        if self.run.state == RUN_STATE_RUNNING:
+            self._accept(record)
+        else:  # All that the run has is on disk already.
+            record.operation.checkpoint.CopyFrom(self._kept_checkpoint(None))
+            self.ledger.settle(record)
+
+    async def export(self, record: OperationRecord) -> None:
+        request = record.export
+        request.step = self._kept_checkpoint(request.step if request.HasField("step") else None).step
+        self._accept(record)
+
+    def _kept_checkpoint(self, step: int | None) -> Checkpoint:
+        kept = [checkpoint for checkpoint in self.run.checkpoints if step in (None, checkpoint.step)]
+        if kept:
+            return kept[-1]
+        if not self.run.checkpoints:
+            fix = f"Take one with: tunerd checkpoint {self.run.id}" if self.run.state == RUN_STATE_RUNNING else ""
+            raise refusal("NO_CHECKPOINT", f"Run {self.run.id} has no checkpoint, since it has saved no step.", fix)
+        steps = ", ".join(str(checkpoint.step) for checkpoint in self.run.checkpoints)
+        raise refusal("NO_CHECKPOINT", f"Run {self.run.id} has no checkpoint of step {step}.", f"It keeps: {steps}.")
+
+    def _accept(self, record: OperationRecord) -> None:
+        self.ledger.put(record)
+        self._spawn(record)
+
+    def _spawn(self, record: OperationRecord) -> None:
+        self._tasks[record.operation.id] = task = asyncio.create_task(self._carry_out(record))
+        task.add_done_callback(lambda _: self._tasks.pop(record.operation.id))
+
+    async def _carry_out(self, record: OperationRecord) -> None:
+        operation = record.operation
+        try:
+            match operation.kind:
+                case "swap":
+                    return await self._swaps.prepare(record)  # It succeeds when training reaches it.
+                case "pause":
+                    await self._training.pause()
+                case "validate":
+                    await self._draw(record)
+                case "checkpoint":
+                    answer = await self._training.ask(Command(checkpoint=True))
+                    operation.checkpoint.CopyFrom(answer.event.checkpoint if answer else self._kept_checkpoint(None))
+                case "export":
+                    operation.export.CopyFrom(await self._jobs.export(record.export.step))
+        except ProblemError as error:
+            self.ledger.settle(record, error.problems)
+        except Exception as error:
+            log.exception("Operation %s failed in the daemon", operation.id)
+            self.ledger.settle(record, [problem_from(error, "INTERNAL", "The daemon failed")])
+        else:
+            self.ledger.settle(record)
+
+    async def _draw(self, record: OperationRecord) -> None:
+        draw = Draw(label=record.operation.id, prompts=record.validate.prompts)
+        await self._jobs.pin_model()
+        await self._jobs.run(Job(encode=Encode(prompts=draw.prompts), device="cpu"))
+        if answer := await self._training.ask(Command(draw=draw)):
+            validation = answer.event.validation
+        else:
+            validation = (await self._training.run_beside(Job(draw=draw))).validation
+            self.ledger.emit(Event(validation=validation))
+        record.operation.validation.CopyFrom(validation)
+
+    def _on_finished(self) -> None:
+        self._abandon("The run reached its last step first.", kinds=("swap",))
+
+    def _abandon(self, reason: str, kinds: Collection[str] | None = None) -> list[asyncio.Task[None]]:
+        records = [record for record in self.ledger.pending() if kinds is None or record.operation.kind in kinds]
+        for record in records:
+            self.ledger.settle(record, [Problem(code="RUN_ENDED", reason=reason)])
+        return self._cancel_tasks([record.operation.id for record in records])
+
+    def _cancel_tasks(self, operation_ids: Collection[str]) -> list[asyncio.Task[None]]:
+        tasks = [task for operation_id, task in self._tasks.items() if operation_id in operation_ids]
+        for task in tasks:
+            task.cancel()
+        return tasks

@@ -1,0 +1,149 @@
+"""Starts the daemon, and stops it in good order."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import prometheus_client
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tunerd_proto.v1.service_pb2_grpc import add_TunerServiceServicer_to_server
+from tunerd_server.api.interceptor import Interceptor
+from tunerd_server.api.service import Service
+from tunerd_server.daemon import Daemon
+from tunerd_server.devices import DevicePool
+from tunerd_server.metrics import Metrics
+from tunerd_server.processes import Launcher
+from tunerd_server.resources import Resources
+from tunerd_server.store import Store
+from tunerd_trainer.problems import ProblemError, refusal
+
+log = logging.getLogger(__name__)
+
+SERVICE_NAME = "tunerd.v1.TunerService"
+
+
+@dataclass(frozen=True)
+class Settings:
+    state_dir: Path
+    listen: str
+    metrics_listen: str
+    stop_deadline: float
+    stop_with_stdin: bool
+
+
+async def serve(settings: Settings) -> None:
+    stop = _stop_event(settings.stop_with_stdin)
+    with ExitStack() as stack:
+        state_dir, metrics = settings.state_dir.expanduser().absolute(), Metrics()
+        store = stack.enter_context(_own_state(state_dir))
+        # Without this option, a second daemon would share the port and get half the calls.
+        server = grpc.aio.server(interceptors=[Interceptor(metrics)], options=[("grpc.so_reuseport", 0)])
+        address = _bind(server, settings.listen)
+        metrics_url = _serve_metrics(metrics, settings.metrics_listen)
+        launcher = stack.enter_context(closing(Launcher()))
+        daemon = Daemon(Resources(state_dir, store, launcher, DevicePool(), metrics))
+        health_service = await _add_services(server, daemon)
+        await server.start()
+        log.info("Listening on %s; metrics: %s; state: %s", address, metrics_url, state_dir)
+        watching = asyncio.create_task(_announce_machine(daemon, stop))
+        await stop.wait()
+        log.info("Stopping: saving the runs that are training.")
+        await health_service.enter_graceful_shutdown()
+        await server.stop(grace=None)
+        if watching.done():
+            watching.result()
+        await daemon.stop(settings.stop_deadline)
+
+
+async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:
+    try:
+        machine = await daemon.machine
+    except ProblemError as error:
+        stop.set()
+        raise refusal(
+            "WORKER_BROKEN", f"The training libraries do not load. {error.problems[0].reason}", "See above."
+        ) from error
+    log.info("Ready to train on: %s", "; ".join(f"{device.id} ({device.name})" for device in machine.devices))
+
+
+def _stop_event(with_stdin: bool) -> asyncio.Event:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+
+    def on_input() -> None:
+        if not os.read(0, 4096):
+            loop.remove_reader(0)
+            stop.set()
+
+    if with_stdin:
+        loop.add_reader(0, on_input)
+    return stop
+
+
+@contextmanager
+def _own_state(state_dir: Path) -> Iterator[Store]:
+    with ExitStack() as stack:
+        try:
+            state_dir.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((state_dir / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            store = stack.enter_context(closing(Store(state_dir / "tunerd.db")))
+        except BlockingIOError as error:
+            fix = "Stop it, or use another --state-dir."
+            raise refusal("STATE_IN_USE", f"Another daemon is using {state_dir}.", fix) from error
+        except (OSError, sqlite3.Error) as error:
+            raise refusal(
+                "STATE_UNUSABLE", f"{state_dir} cannot be used: {error}.", "Use another --state-dir."
+            ) from error
+        yield store
+
+
+async def _add_services(server: grpc.aio.Server, daemon: Daemon) -> health.aio.HealthServicer:
+    add_TunerServiceServicer_to_server(Service(daemon), server)
+    health_service = health.aio.HealthServicer()
+    await health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    return health_service
+
+
+def _bind(server: grpc.aio.Server, address: str) -> str:
+    host = "" if address.startswith("unix:") else _split(address, "--listen")[0]
+    try:
+        port = server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise _cannot_listen(address, "--listen") from error
+    return f"{host}:{port}" if host else address
+
+
+def _serve_metrics(metrics: Metrics, address: str) -> str:
+    if address == "off":
+        return address
+    host, port = _split(address, "--metrics-listen")
+    prometheus_client.disable_created_metrics()
+    try:
+        server, _ = prometheus_client.start_http_server(port, host.strip("[]"), metrics.registry)
+    except OSError as error:
+        raise _cannot_listen(address, "--metrics-listen") from error
+    return f"http://{host}:{server.server_port}/metrics"
+
+
+def _split(address: str, flag: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise refusal("BAD_ADDRESS", f"{address!r} is not HOST:PORT.", "For example: 127.0.0.1:50051", field=flag)
+    return host, int(port)
+
+
+def _cannot_listen(address: str, flag: str) -> ProblemError:
+    return refusal("BAD_ADDRESS", f"{address} is in use, or is not this machine's.", "Choose another.", field=flag)

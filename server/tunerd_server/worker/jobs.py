@@ -1,0 +1,121 @@
+"""A job's process: reads its `Job` from the socket on standard input, does it with the trainer, and reports back."""
+
+import faulthandler
+import importlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+import diffusers
+import torch
+import transformers
+
+from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
+from tunerd_server.framing import frame, read_frame
+from tunerd_trainer.context import RunContext
+from tunerd_trainer.data.encoding import encode, reached_samples
+from tunerd_trainer.data.scan import scan
+from tunerd_trainer.families.catalog import FAMILIES
+from tunerd_trainer.machine import claim_device, describe_machine
+from tunerd_trainer.models.pinning import layout_of, pin_model
+from tunerd_trainer.problems import ProblemError, problem_from
+from tunerd_trainer.reporting import Reporter
+from tunerd_trainer.run_folder import RunFolder
+from tunerd_trainer.training.export import export
+from tunerd_trainer.training.loop import train
+from tunerd_trainer.training.steering import Steering
+from tunerd_trainer.training.validation import validate_saved
+
+log = logging.getLogger(__name__)
+
+
+def preload() -> None:
+    """Does the imports that libraries put off, so that no job pays for them."""
+    transformers.logging.set_verbosity_error()  # They warn of torchvision, which we do not use.
+    for family in FAMILIES.values():
+        getattr(diffusers, family.pipeline)
+        importlib.import_module(family.implementation.partition(":")[0])
+    importlib.import_module("torch._dynamo")
+    transformers.logging.set_verbosity_warning()
+    transformers.logging.disable_progress_bar()
+    diffusers.utils.logging.disable_progress_bar()
+
+
+def main() -> NoReturn:
+    faulthandler.enable()
+    logging.basicConfig(format="%(message)s")
+    channel, sending = socket.socket(fileno=os.dup(0)), threading.Lock()
+
+    def send(report: Report) -> None:
+        with sending:
+            channel.sendall(frame(report))
+
+    incoming = channel.makefile("rb")
+    job = Job.FromString(read_frame(incoming) or os._exit(1))
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(f"tunerd-{job.WhichOneof('task')}")  # For ps and top.
+    steering = Steering(job.recipe.journal)
+    threading.Thread(target=_listen, args=(incoming, steering, send), daemon=True).start()
+    try:
+        result = _do(job, steering, Reporter(send))
+    except ProblemError as error:
+        result = Result(problems=error.problems, transient=error.transient)
+    except torch.OutOfMemoryError as error:
+        problem = problem_from(error, "OUT_OF_MEMORY", f"{job.device} ran out of memory")
+        problem.fix = "Lower microbatch_size or the resolution, or set gradient_checkpointing to always."
+        result = Result(problems=[problem])
+    except Exception as error:
+        log.exception("The job failed")
+        result = Result(problems=[problem_from(error, "INTERNAL", "The worker failed")], transient=True)
+    send(Report(result=result))
+    os._exit(0)  # An orderly exit would spend a second taking torch apart.
+
+
+def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
+    recipe, folder, cache = job.recipe, Path(job.run_folder), Path(job.cache_folder)
+    task = job.WhichOneof("task")
+    if task == "describe":
+        return Result(machine=describe_machine())
+    if task == "pin":
+        return Result(model=pin_model(recipe.spec.model, cache, reporter, recipe.model if recipe.model.files else None))
+    if task == "scan":
+        return Result(revision=scan(job.scan, layout_of(recipe.model).canvas, RunFolder(folder), reporter))
+    context = RunContext.of(recipe, folder, cache, job.device, reporter)
+    claim_device(context.placement.device, deterministic=recipe.spec.deterministic)
+    if task == "train":
+        train(context, steering)
+        return Result()
+    if job.device == "cpu":
+        # It may run beside training. Always half, since the thread count is part of what decides an entry's bits.
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    if task == "encode":
+        samples = reached_samples(context, job.encode.from_step) if job.encode.HasField("from_step") else []
+        encode(context, samples, job.encode.prompts, device_is_shared=job.device_is_shared)
+        return Result()
+    if task == "draw":
+        return Result(validation=validate_saved(context, job.draw))
+    return Result(export=export(context, job.export))
+
+
+def _listen(incoming: BinaryIO, steering: Steering, send: Callable[[Report], None]) -> None:
+    try:
+        while (data := read_frame(incoming)) is not None:
+            command = Command.FromString(data)
+            if command.fence:
+                send(Report(tag=command.tag, fenced_step=steering.fence()))
+            elif command.HasField("journal"):
+                steering.follow(command.journal)
+            else:
+                steering.request(command)
+    finally:
+        os._exit(1)  # The daemon has gone.
+
+
+if __name__ == "__main__":
+    preload()
+    main()

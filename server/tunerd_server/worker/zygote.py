@@ -1,0 +1,111 @@
+"""Imports the training libraries once, touches no device, and forks a fresh process for each job.
+
+A request on standard input carries three descriptors: the job's channel, its log and its lifeline. When the daemon
+closes the lifeline, the job is killed. When the job has gone, its exit code is written to the lifeline.
+"""
+
+import ctypes
+import gc
+import os
+import selectors
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    _die_with_parent()
+    _import_libraries()
+    requests = socket.socket(fileno=0)
+    exits, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    lifelines: dict[int, int] = {}
+    with selectors.PollSelector() as selector:
+        selector.register(requests, selectors.EVENT_READ)
+        selector.register(exits, selectors.EVENT_READ)
+        while True:
+            key, _ = selector.select()[0]
+            if key.fileobj is requests:
+                _, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
+                if not descriptors:
+                    break
+                channel, log, lifeline = descriptors
+                if (pid := os.fork()) == 0:
+                    _become_job(channel, log, close=[lifeline, *lifelines.values(), exits.detach(), wake.detach()])
+                os.close(channel)
+                os.close(log)
+                lifelines[pid] = lifeline
+                selector.register(lifeline, selectors.EVENT_READ, pid)
+            elif key.fileobj is exits:
+                exits.recv(4096)
+                _reap(lifelines, selector)
+            else:
+                selector.unregister(key.fileobj)
+                _kill(key.data)
+    for pid in lifelines:
+        _kill(pid)
+
+
+def _import_libraries() -> None:
+    # Otherwise `torch.cuda.is_available()`, which libraries call on import, starts CUDA, and a fork cannot use it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    from tunerd_server.worker import jobs
+
+    jobs.preload()
+    gc.freeze()  # A collection in a job would otherwise copy every shared page.
+
+
+def _become_job(channel: int, log: int, close: list[int]) -> NoReturn:
+    try:
+        import torch
+
+        from tunerd_server.worker import jobs
+
+        os.setpgid(0, 0)
+        _die_with_parent()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for source, target in ((channel, 0), (log, 1), (log, 2)):
+            os.dup2(source, target)
+        for descriptor in (channel, log, *close):
+            os.close(descriptor)
+        if (
+            sys.platform == "darwin" or torch.cuda._is_in_bad_fork()
+        ):  # Metal, or a started CUDA, does not survive a fork.
+            os.execv(sys.executable, [sys.executable, "-P", "-m", jobs.__name__])
+        jobs.main()
+    finally:
+        os._exit(1)
+
+
+def _reap(lifelines: dict[int, int], selector: selectors.BaseSelector) -> None:
+    for pid in list(lifelines):
+        exited, status = os.waitpid(pid, os.WNOHANG)
+        if exited:
+            lifeline = lifelines.pop(pid)
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)  # What the job itself started.
+            with suppress(OSError):
+                os.write(lifeline, str(os.waitstatus_to_exitcode(status)).encode())
+            with suppress(KeyError):
+                selector.unregister(lifeline)
+            os.close(lifeline)
+
+
+def _kill(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)  # It is not reaped yet, so the id is still its own.
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()
