@@ -1,0 +1,25 @@
+"""The client of the tunerd daemon.
+
+with tunerd.Client() as client:
+    run = client.start("spec.yaml")
+    run.wait()
+    run.download("out")
+"""
+
+from tunerd.client import Client
+from tunerd.errors import FailedError, NotFoundError, RefusedError, TimedOutError, TunerdError, UnreachableError
+from tunerd.handles import OperationHandle, RunHandle
+from tunerd.spec import load_spec
+
+__all__ = [
+    "Client",
+    "FailedError",
+    "NotFoundError",
+    "OperationHandle",
+    "RefusedError",
+    "RunHandle",
+    "TimedOutError",
+    "TunerdError",
+    "UnreachableError",
+    "load_spec",
+]

@@ -1,0 +1,119 @@
+"""The API's messages as text."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from tunerd.errors import describe
+from tunerd_proto.v1.capabilities_pb2 import Capabilities
+from tunerd_proto.v1.run_pb2 import Run, RunState
+
+
+def show(message: Message, as_json: bool, text: str) -> None:
+    click.echo(to_json(message) if as_json else text)
+
+
+def to_json(message: Message, indent: int | None = 2) -> str:
+    return json.dumps(to_dict(message, always_print_fields_with_no_presence=True), indent=indent)
+
+
+def to_dict(message: Message, **options: Any) -> dict[str, Any]:
+    return MessageToDict(message, preserving_proto_field_name=True, **options)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(max(seconds, 0)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d"
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def state_of(run: Run) -> str:
+    return RunState.Name(run.state).removeprefix("RUN_STATE_")
+
+
+def steps_of(run: Run) -> str:
+    return f"{run.step}/{run.total_steps or '?'}"
+
+
+def run_line(run: Run) -> str:
+    return f"{run.id} is {state_of(run)} at step {steps_of(run)}."
+
+
+def run_table(runs: Iterable[Run]) -> str:
+    def row(run: Run) -> tuple[str, ...]:
+        loss = f"{run.last_step.loss:.4f}" if run.HasField("last_step") else "-"
+        age = duration(time.time() - run.create_time.seconds)
+        return run.id, state_of(run), steps_of(run), loss, f"{run.family} {run.spec.method}", run.device or "-", age
+
+    return table([("ID", "STATE", "STEP", "LOSS", "MODEL", "DEVICE", "AGE"), *map(row, runs)])
+
+
+def run_details(run: Run) -> str:
+    spec, last = run.spec, run.last_step
+    rows = [
+        ("run", run.id),
+        ("state", state_of(run) + (f" on {run.device}" if run.device else "")),
+        ("model", f"{spec.model.path} ({run.family}, {spec.method}, {spec.precision})"),
+        ("step", steps_of(run)),
+    ]
+    if run.HasField("last_step"):
+        left = f", about {duration(last.seconds * (run.total_steps - run.step))} left" if run.device else ""
+        rows.append(("last step", f"loss {last.loss:.4f}, lr {last.learning_rate:.2e}, {last.seconds:.2f} s{left}"))
+    if run.HasField("progress"):
+        rows.append(("working on", f"{run.progress.phase} {run.progress.done:,}/{run.progress.total:,}"))
+    for revision in run.revisions:
+        paths = ", ".join(dataset.path for dataset in revision.datasets)
+        skipped = f", {revision.skipped} skipped" if revision.skipped else ""
+        current = ", current" if revision.number == run.dataset_revision else ""
+        rows.append(
+            (
+                f"data {revision.number}",
+                f"{paths} ({revision.images:,} images{skipped}) from step {revision.first_step}{current}",
+            )
+        )
+    if run.checkpoints:
+        rows.append(("checkpoints", ", ".join(str(checkpoint.step) for checkpoint in run.checkpoints)))
+    if run.HasField("last_validation"):
+        rows.append(("validated", f"at step {run.last_validation.step}"))
+    return "\n".join([table(rows), *map(describe, run.problems)])
+
+
+def capability_report(capabilities: Capabilities) -> str:
+    machine = capabilities.machine
+    values: dict[tuple[str, str], list[str]] = {}
+    for support in capabilities.support:
+        values.setdefault((support.device, support.field), []).extend([] if support.gap else [support.value])
+    rows = [
+        ("tunerd", capabilities.version),
+        ("libraries", ", ".join(f"{name} {version}" for name, version in sorted(machine.libraries.items()))),
+        ("families", ", ".join(capabilities.families)),
+        *((device.id, f"{device.name}, {device.memory_bytes / 2**30:.0f} GiB") for device in machine.devices),
+    ]
+    sections = [table(rows)]
+    for kind in dict.fromkeys(device.kind for device in machine.devices):
+        works = table((f"  {field}", ", ".join(names)) for (device, field), names in values.items() if device == kind)
+        gaps = [
+            f"  not {each.field}={each.value}: {each.gap}"
+            for each in capabilities.support
+            if each.gap and each.device == kind
+        ]
+        sections.append("\n".join([f"On {kind}:", works, *gaps]))
+    return "\n\n".join(sections)
+
+
+def saved_line(paths: Sequence[Path], folder: Path) -> str:
+    return f"Saved {paths[0]}" if len(paths) == 1 else f"Saved {len(paths)} files in {folder}"

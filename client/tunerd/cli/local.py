@@ -1,0 +1,108 @@
+"""The commands that run a daemon on this machine."""
+
+import hashlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from tunerd.cli import formats
+from tunerd.cli.options import FOLDER, json_option, with_spec
+from tunerd.cli.progress import following
+from tunerd.client import Client
+from tunerd.errors import RefusedError
+from tunerd.handles import RunHandle
+from tunerd.private_daemon import private_daemon, server_command
+from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, Problem
+from tunerd_proto.v1.spec_pb2 import RunSpec
+
+STOPPED = 143
+
+
+@click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+def serve(flags: tuple[str, ...]) -> None:
+    """Run the daemon."""
+    os.execv(sys.executable, [*server_command(), *flags])
+
+
+@click.command()
+@with_spec
+@click.option("--output", type=FOLDER, required=True, help="Where to leave the LoRA file or the pipeline.")
+@click.option("--state-dir", type=FOLDER, help="Holds the checkpoints and the cache. Default: OUTPUT/.tunerd.")
+@click.option("--metrics-listen", metavar="HOST:PORT", default="off", help="Serve /metrics here.")
+@json_option
+def train(spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: str, as_json: bool) -> None:
+    """Train SPEC to its end on a private daemon.
+
+    Told to stop, it saves the run and exits with 143. The same command again resumes it.
+    """
+    server_command()
+    output.mkdir(parents=True, exist_ok=True)
+    # One state folder may serve several outputs, which then share its cache.
+    run_id = f"train-{_digest(os.fsencode(output.resolve()))}" if state_dir else "train"
+    state_dir = state_dir or output / ".tunerd"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with private_daemon(state_dir, metrics_listen) as address, Client(address, reconnect_seconds=0) as client:
+            run, seen = _start_or_resume(client, spec, run_id)
+            with following(run, after=seen) as screen:
+                finished = run.wait()
+                paths = run.download(output, on_bytes=screen.transfer)
+    except KeyboardInterrupt:
+        click.echo("Stopped. The same command resumes the run.", err=True)
+        sys.exit(STOPPED)
+    if finished.HasField("last_validation"):
+        click.echo(f"The validation images are in {state_dir / 'runs' / run_id / 'validations'}", err=True)
+    formats.show(finished, as_json, formats.saved_line(paths, output))
+
+
+@click.command()
+@click.option("--output", type=FOLDER, default="tunerd-demo", show_default=True, help="Where to leave everything.")
+def demo(output: Path) -> None:
+    """See the whole product work on built-in data, in a few minutes and with no download."""
+    server_command()
+    from tunerd.demo.tour import run_tour
+
+    root = click.get_current_context().find_root().command
+    run_tour(output, lambda arguments: root.main(arguments, standalone_mode=False))
+
+
+def _start_or_resume(client: Client, spec: RunSpec, run_id: str) -> tuple[RunHandle, int]:
+    """The run, and the sequence number up to which its events are old."""
+    runs = {run.id: run for run in client.list()}
+    for other in runs.values():  # Another output's run, which the daemon has just resumed.
+        if other.id != run_id and other.id.startswith("train-") and not other.HasField("end_time"):
+            client.run(other.id).pause()
+    earlier = runs.get(run_id)
+    if earlier and earlier.state == RUN_STATE_FAILED and not earlier.checkpoints:
+        client.run(run_id).delete()  # It has nothing to lose, and the spec may be what was wrong.
+        earlier = None
+    request_id = f"{run_id}-{_digest(spec.SerializeToString(deterministic=True))}"
+    try:
+        run = client.start(spec, id=run_id, request_id=request_id)
+    except RefusedError as error:
+        if not earlier or [problem.code for problem in error.problems] != ["RUN_EXISTS"]:
+            raise
+        run = client.run(run_id)
+        _require_same(earlier.spec, client.check(spec).spec)
+    if run.status().state in (RUN_STATE_PAUSED, RUN_STATE_FAILED) and earlier:
+        run.resume()
+    return run, earlier.last_sequence if earlier else 0
+
+
+def _require_same(stored: RunSpec, given: RunSpec) -> None:
+    old, new = formats.to_dict(stored), formats.to_dict(given)
+    if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+        reason = f"This output already has a run, whose spec differs in: {', '.join(changed)}."
+        fix = "Put the spec back to resume that run, or use another --output to start a new one."
+        raise RefusedError(problems=[Problem(code="SPEC_CHANGED", reason=reason, fix=fix)])
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+COMMANDS = (serve, train, demo)

@@ -1,0 +1,115 @@
+"""The commands that change nothing."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from tunerd.cli import formats
+from tunerd.cli.options import FOLDER, STEP, timeout_option, with_client, with_run, with_spec
+from tunerd.cli.progress import display, following
+from tunerd.client import Client
+from tunerd.errors import describe
+from tunerd.handles import RunHandle
+from tunerd_proto.v1.run_pb2 import Artifact
+from tunerd_proto.v1.service_pb2 import ListArtifactsResponse, ListRunsResponse
+from tunerd_proto.v1.spec_pb2 import RunSpec
+
+
+@click.command()
+@with_client
+def capabilities(client: Client, as_json: bool) -> None:
+    """Show the daemon's devices and what runs on them."""
+    found = client.capabilities()
+    formats.show(found, as_json, formats.capability_report(found))
+
+
+@click.command()
+@with_spec
+@with_client
+def check(client: Client, spec: RunSpec, as_json: bool) -> None:
+    """Check a spec without starting it, and print it with its defaults."""
+    import yaml
+
+    checked = client.check(spec)
+    for warning in checked.warnings:
+        click.echo(f"Warning: {describe(warning)}", err=True)
+    values = formats.to_dict(checked.spec) | {"seed": checked.spec.seed}  # JSON's form of a 64-bit number is text.
+    resolved = yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
+    formats.show(checked, as_json, f"# Accepted: {checked.family}, {checked.images:,} images.\n{resolved.rstrip()}")
+
+
+@click.command("list")
+@with_client
+def list_runs(client: Client, as_json: bool) -> None:
+    """List the runs, newest first."""
+    found = ListRunsResponse(runs=client.list())
+    formats.show(found, as_json, formats.run_table(found.runs))
+
+
+@click.command()
+@with_run
+def status(run: RunHandle, as_json: bool) -> None:
+    """Show one run."""
+    found = run.status()
+    formats.show(found, as_json, formats.run_details(found))
+
+
+@click.command()
+@with_run
+@click.option(
+    "--after", type=click.IntRange(0, 2**62), default=0, metavar="SEQUENCE", help="Skip the events up to this one."
+)
+@timeout_option
+def watch(run: RunHandle, after: int, timeout: float | None, as_json: bool) -> None:
+    """Show a run's events until it ends. With --json, every event is one line."""
+    if as_json:
+        for event in run.watch(after=after, timeout=timeout):
+            click.echo(formats.to_json(event, indent=None))
+    else:
+        with display(run, sys.stdout) as screen:
+            for event in run.watch(after=after, timeout=timeout):
+                screen.show(event)
+    run.wait()
+
+
+@click.command()
+@with_run
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
+def logs(run: RunHandle, follow: bool, as_json: bool) -> None:
+    """Print a run's log: its events, and all that its processes printed."""
+    if as_json:
+        raise click.UsageError("A log is plain text. For events as JSON, use: tunerd watch --json")
+    for data in run.logs(follow=follow):
+        click.echo(data, nl=False)
+
+
+@click.command()
+@with_run
+@click.option("--step", type=STEP, metavar="N", help="Wait only until N steps are done.")
+@timeout_option
+def wait(run: RunHandle, step: int | None, timeout: float | None, as_json: bool) -> None:
+    """Wait until a run succeeds. The exit code is 1 if it fails or is cancelled."""
+    with following(run):
+        found = run.wait(step=step, timeout=timeout)
+    formats.show(found, as_json, formats.run_line(found))
+
+
+@click.command()
+@with_run
+@click.argument("folder", type=FOLDER)
+@click.option("--step", type=STEP, metavar="N", help="The checkpoint to export. Default: the newest.")
+@click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
+def download(run: RunHandle, folder: Path, step: int | None, images: bool, as_json: bool) -> None:
+    """Save a run's result in FOLDER: a LoRA file, or a whole diffusers pipeline."""
+    if images and step is not None:
+        raise click.UsageError("--images fetches the images of every step, so it takes no --step.")
+    with following(run) as screen:
+        paths = run.save_images(folder) if images else run.download(folder, step=step, on_bytes=screen.transfer)
+    saved = ListArtifactsResponse(
+        artifacts=[Artifact(name=str(path), size_bytes=path.stat().st_size) for path in paths]
+    )
+    formats.show(saved, as_json, formats.saved_line(paths, folder))
+
+
+COMMANDS = (capabilities, check, list_runs, status, watch, logs, wait, download)

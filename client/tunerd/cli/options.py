@@ -1,0 +1,61 @@
+"""The arguments and options that commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tunerd.client import DEFAULT_SERVER, Client
+from tunerd.spec import load_spec
+
+Callback = Callable[..., None]
+
+STEP = click.IntRange(0, 2**31 - 1)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the API's message as JSON.")
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, 10**8),
+    metavar="SECONDS",
+    help="Stop waiting after this long, with exit code 5.",
+)
+
+
+def with_client(callback: Callback) -> Callback:
+    """Passes `client`."""
+
+    @click.option("--server", metavar="HOST:PORT", help=f"The daemon. Default: TUNERD_SERVER, or {DEFAULT_SERVER}.")
+    @json_option
+    @functools.wraps(callback)
+    def connected(server: str | None, **arguments: Any) -> None:
+        with Client(server) as client:
+            callback(client=client, **arguments)
+
+    return connected
+
+
+def with_run(callback: Callback) -> Callback:
+    """Takes an ID, and passes `run`."""
+
+    @click.argument("run_id", metavar="ID")
+    @with_client
+    @functools.wraps(callback)
+    def found(client: Client, run_id: str, **arguments: Any) -> None:
+        callback(run=client.run(run_id), **arguments)
+
+    return found
+
+
+def with_spec(callback: Callback) -> Callback:
+    """Takes a SPEC file and its overrides, and passes `spec`."""
+
+    @click.argument("spec_file", metavar="SPEC", type=click.Path(path_type=Path))
+    @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key, such as lora.rank=8.")
+    @functools.wraps(callback)
+    def loaded(spec_file: Path, overrides: tuple[str, ...], **arguments: Any) -> None:
+        callback(spec=load_spec(spec_file, overrides), **arguments)
+
+    return loaded

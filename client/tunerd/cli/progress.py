@@ -1,0 +1,163 @@
+"""Shows a run's events as they come: bars on a terminal, a few plain lines in a log."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from tunerd.cli.formats import duration
+from tunerd.errors import FailedError, TunerdError
+from tunerd.handles import RunHandle
+from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, Event
+
+LINE_INTERVAL_SECONDS = 10
+CATCH_UP_SECONDS = 2
+
+
+class Lines:
+    """Prints when a phase begins, now and then, and when it ends if that was not at once."""
+
+    def __init__(self, out: TextIO) -> None:
+        self._out = out
+        self._printed_at: dict[str, float] = {}
+
+    def line(self, text: str) -> None:
+        print(text, file=self._out, flush=True)
+
+    def advance(self, phase: str, done: int, total: int, text: str, now: float) -> None:
+        quiet = now - self._printed_at.get(phase, 0)
+        if quiet >= LINE_INTERVAL_SECONDS or (done >= total and (quiet >= 1 or phase == "train")):
+            self.line(text)
+            self._printed_at[phase] = now
+        if done >= total:
+            del self._printed_at[phase]
+
+    def clear(self) -> None:
+        self._printed_at.clear()
+
+    def close(self) -> None:
+        self._out.flush()
+
+
+class Bars(Lines):
+    """A bar for each phase under way, below the lines."""
+
+    def __init__(self, out: TextIO) -> None:
+        from rich import console, progress  # Here, to keep the other commands' start quick.
+
+        super().__init__(out)
+        columns = (
+            progress.SpinnerColumn(),
+            progress.BarColumn(24),
+            progress.TextColumn("{task.description}", markup=False),
+        )
+        self._bars = progress.Progress(
+            *columns, console=console.Console(file=out), transient=True, redirect_stdout=False
+        )
+        self._tasks: dict[str, progress.TaskID] = {}
+        self._bars.start()
+
+    def line(self, text: str) -> None:
+        self._bars.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def advance(self, phase: str, done: int, total: int, text: str, now: float) -> None:
+        if phase not in self._tasks:
+            self._tasks[phase] = self._bars.add_task(text)
+        self._bars.update(self._tasks[phase], completed=done, total=total, description=text)
+        if done >= total:
+            self._bars.remove_task(self._tasks.pop(phase))
+            if phase == "train":
+                self.line(text)
+
+    def clear(self) -> None:
+        while self._tasks:
+            self._bars.remove_task(self._tasks.popitem()[1])
+
+    def close(self) -> None:
+        self._bars.stop()
+
+
+class Display:
+    def __init__(self, run: RunHandle, screen: Lines) -> None:
+        self._run, self._screen = run, screen
+        self._total_steps, self._step_seconds = 0, 0.0
+        self._phase_starts: dict[str, tuple[float, int]] = {}
+
+    def show(self, event: Event) -> None:
+        now = event.time.ToNanoseconds() / 1e9
+        if event.HasField("step_done"):
+            if event.step >= self._total_steps:
+                self._total_steps = self._run.status().total_steps
+            self._step_seconds += (event.step_done.seconds - self._step_seconds) * (0.1 if self._step_seconds else 1)
+            left = self._step_seconds * (self._total_steps - event.step)
+            text = f"{event.message}  {self._step_seconds:.2f} s/step{_eta(left)}"
+            self._screen.advance("train", event.step, self._total_steps, text, now)
+        elif event.HasField("progress"):
+            phase, done, total = event.progress.phase, event.progress.done, event.progress.total
+            if done == 0 or phase not in self._phase_starts:
+                self._phase_starts[phase] = (now, done)
+            began, done_then = self._phase_starts[phase]
+            left = (now - began) / (done - done_then) * (total - done) if done > done_then else 0
+            self._screen.advance(phase, done, total, event.message + _eta(left), now)
+        else:
+            if event.HasField("state") or event.HasField("warning"):
+                self._screen.clear()
+            # The command's own error follows, with the causes.
+            self._screen.line(f"FAILED at step {event.step}." if event.state == RUN_STATE_FAILED else event.message)
+
+    def transfer(self, done: int, total: int) -> None:
+        self._screen.advance("save", done, total, f"save {done / 1e6:,.1f}/{total / 1e6:,.1f} MB", time.time())
+
+
+@contextmanager
+def display(run: RunHandle, out: TextIO) -> Iterator[Display]:
+    screen = Bars(out) if out.isatty() else Lines(out)
+    try:
+        yield Display(run, screen)
+    finally:
+        screen.close()
+
+
+@contextmanager
+def following(run: RunHandle, after: int | None = None) -> Iterator[Display]:
+    """Shows the run's events on standard error while the block waits for something. By default, only new ones."""
+    shown = run.status().last_sequence if after is None else after
+    progressed, over = threading.Condition(), False
+
+    def follow() -> None:
+        nonlocal shown, over
+        with suppress(TunerdError, ValueError):  # The block meets the same fault; a closed channel raises ValueError.
+            for event in run.watch(after=shown):
+                with progressed:
+                    if over:
+                        return
+                    screen.show(event)
+                    shown = event.sequence
+                    progressed.notify()
+        with progressed:
+            over = True
+            progressed.notify()
+
+    def finish(last: int) -> None:
+        nonlocal over
+        with progressed:
+            progressed.wait_for(lambda: over or shown >= last, CATCH_UP_SECONDS)
+            over = True
+
+    with display(run, sys.stderr) as screen:
+        threading.Thread(target=follow, daemon=True).start()
+        last = 0
+        try:
+            yield screen
+            last = run.status().last_sequence
+        except FailedError:
+            last = run.status().last_sequence
+            raise
+        finally:
+            finish(last)
+
+
+def _eta(seconds: float) -> str:
+    return f"  ETA {duration(seconds)}" if seconds >= 1 else ""

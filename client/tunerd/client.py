@@ -1,0 +1,66 @@
+"""The entry point of the Python API."""
+
+import os
+from collections.abc import Iterator
+from typing import Self
+
+from tunerd.connection import Connection
+from tunerd.handles import OperationHandle, RunHandle, new_request_id
+from tunerd.spec import SpecSource, load_spec
+from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.capabilities_pb2 import Capabilities
+from tunerd_proto.v1.run_pb2 import Run
+
+DEFAULT_SERVER = "127.0.0.1:50051"
+
+
+class Client:
+    """Talks to one daemon: `server`, or else the one that TUNERD_SERVER names, or else the local one.
+
+    A daemon that has never answered raises `UnreachableError` at once. One that has answered is given
+    `reconnect_seconds` to come back, and calls and streams then go on where they were.
+    """
+
+    def __init__(self, server: str | None = None, *, reconnect_seconds: float = 60) -> None:
+        self._connection = Connection(server or os.environ.get("TUNERD_SERVER") or DEFAULT_SERVER, reconnect_seconds)
+        self._stub = self._connection.stub
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def capabilities(self) -> Capabilities:
+        return self._connection.call(self._stub.GetCapabilities, api.GetCapabilitiesRequest())
+
+    def check(self, spec: SpecSource) -> api.CheckSpecResponse:
+        """Returns the spec with its defaults, or raises `RefusedError` with every problem."""
+        return self._connection.call(self._stub.CheckSpec, api.CheckSpecRequest(spec=load_spec(spec)))
+
+    def start(self, spec: SpecSource, *, id: str = "", paused: bool = False, request_id: str = "") -> RunHandle:
+        """Checks the spec and queues the run. Calls with one `request_id` make one run, and all return it."""
+        request = api.CreateRunRequest(
+            spec=load_spec(spec), run_id=id, paused=paused, request_id=request_id or new_request_id()
+        )
+        return self.run(self._connection.call(self._stub.CreateRun, request).id)
+
+    def run(self, id: str) -> RunHandle:
+        """A handle on an existing run. The daemon is not asked until the handle is used."""
+        return RunHandle(self._connection, id)
+
+    def operation(self, id: str) -> OperationHandle:
+        return OperationHandle(self._connection, id)
+
+    def list(self) -> Iterator[Run]:
+        """All the runs, newest first."""
+        request = api.ListRunsRequest()
+        while True:
+            page = self._connection.call(self._stub.ListRuns, request)
+            yield from page.runs
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token

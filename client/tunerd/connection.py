@@ -1,0 +1,121 @@
+"""The channel to one daemon: typed errors, deadlines, and calls that outlast a restart."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from tunerd.errors import FailedError, NotFoundError, RefusedError, TimedOutError, TunerdError, UnreachableError
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+RETRY_SECONDS = 0.2
+CHANNEL_OPTIONS = (
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name, how long one attempt to connect may take.
+    ("grpc.max_metadata_size", 2**20),
+    ("grpc.max_receive_message_length", 2**26),
+)
+ERRORS: dict[grpc.StatusCode, type[TunerdError]] = {
+    grpc.StatusCode.NOT_FOUND: NotFoundError,
+    grpc.StatusCode.INVALID_ARGUMENT: RefusedError,
+    grpc.StatusCode.FAILED_PRECONDITION: RefusedError,
+    grpc.StatusCode.ALREADY_EXISTS: RefusedError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: RefusedError,
+    grpc.StatusCode.UNAUTHENTICATED: UnreachableError,
+    grpc.StatusCode.PERMISSION_DENIED: UnreachableError,
+}
+
+
+class Connection:
+    def __init__(self, address: str, reconnect_seconds: float) -> None:
+        self.address, self._reconnect_seconds = address, reconnect_seconds
+        is_local = address.startswith(("127.", "localhost:", "[::1]", "unix:"))
+        self._channel = grpc.insecure_channel(address, (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", not is_local)))
+        self.stub = TunerServiceStub(self._channel)
+        self._has_answered = False
+        self._lost_at: float | None = None
+
+    def close(self) -> None:
+        self._has_answered = False
+        self._channel.close()
+
+    def call(
+        self, rpc: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request, timeout: float | None = None
+    ) -> Response:
+        """Sends the same request again if the connection drops, which its `request_id` makes safe."""
+        remaining = _countdown(timeout)
+        while True:
+            started = time.monotonic()
+            try:
+                response = rpc(request, timeout=remaining())
+            except grpc.RpcError as error:
+                self._recover(error, started, timeout)
+            else:
+                self._has_answered, self._lost_at = True, None
+                return response
+
+    def stream(
+        self,
+        rpc: "grpc.UnaryStreamMultiCallable[Request, Response]",
+        request: Callable[[], Request],
+        timeout: float | None = None,
+    ) -> Iterator[Response]:
+        """If the connection drops, `request` is asked again, for the rest."""
+        remaining = _countdown(timeout)
+        while True:
+            started, responses = time.monotonic(), rpc(request(), timeout=remaining())
+            try:
+                for response in responses:
+                    self._has_answered, self._lost_at = True, None
+                    yield response
+                return
+            except grpc.RpcError as error:
+                self._recover(error, started, timeout)
+            finally:
+                responses.cancel()
+
+    def _recover(self, error: grpc.RpcError, started: float, timeout: float | None) -> None:
+        """Returns if the call is worth another try."""
+        code, now = error.code(), time.monotonic()
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TimedOutError(f"Gave up after {timeout:g} s.") from None
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            raise UnreachableError(
+                f"The server at {self.address} is not tunerd, or is older than this client."
+            ) from None
+        if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            problems = _problems(error)
+            raise ERRORS.get(code, FailedError)("" if problems else error.details() or code.name, problems) from None
+        # A call that lasted was connected, so this is a new outage.
+        if self._lost_at is None or now - started > 10:
+            self._lost_at = now
+        if not self._has_answered or now - self._lost_at >= self._reconnect_seconds:
+            fix = "Start one with `tunerd serve`, or name another with TUNERD_SERVER or --server."
+            raise UnreachableError(
+                "", [Problem(code="UNREACHABLE", reason=f"No daemon answers at {self.address}.", fix=fix)]
+            ) from None
+        time.sleep(RETRY_SECONDS)
+
+
+def _countdown(timeout: float | None) -> Callable[[], float | None]:
+    started = time.monotonic()
+    return lambda: None if timeout is None else max(0.0, started + timeout - time.monotonic())
+
+
+def _problems(error: grpc.RpcError) -> list[Problem]:
+    from google.rpc.status_pb2 import Status  # Here, to keep the CLI's start quick.
+
+    for key, value in error.trailing_metadata() or ():  # type: ignore[misc]
+        if key == "grpc-status-details-bin":  # type: ignore[has-type]
+            with suppress(DecodeError):
+                details = Status.FromString(value).details  # type: ignore[has-type]
+                return [Problem.FromString(detail.value) for detail in details if detail.Is(Problem.DESCRIPTOR)]
+    return []

@@ -1,0 +1,1 @@
+"""`tunerd demo`."""

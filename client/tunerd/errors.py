@@ -1,0 +1,51 @@
+"""What can go wrong, by whose fault it is. Each class has the CLI's exit code for it."""
+
+from collections.abc import Iterable
+
+from tunerd_proto.v1.run_pb2 import Problem
+
+
+class TunerdError(Exception):
+    """`problems` holds every cause, each with a stable `code`, the `field` at fault, a `reason` and a `fix`."""
+
+    exit_code = 1
+
+    def __init__(self, summary: str = "", problems: Iterable[Problem] = ()) -> None:
+        self.summary, self.problems = summary, tuple(problems)
+        causes = [describe(problem) for problem in self.problems]
+        if len(causes) > 1 or (causes and summary):
+            causes = ["  " + cause.replace("\n", "\n  ") for cause in causes]
+            summary = summary or f"There are {len(causes)} problems."
+        super().__init__("\n".join(filter(None, [summary, *causes])))
+
+
+class FailedError(TunerdError):
+    """A run or an operation was accepted, and then failed or was cancelled."""
+
+
+class RefusedError(TunerdError):
+    """The request cannot work as it is. Nothing was changed."""
+
+    exit_code = 2
+
+
+class NotFoundError(RefusedError):
+    """The daemon has no such run, operation or artifact."""
+
+
+class UnreachableError(TunerdError):
+    """The daemon does not answer, or denied access."""
+
+    exit_code = 4
+
+
+class TimedOutError(TunerdError, TimeoutError):
+    """The wait ran out. What was waited for goes on."""
+
+    exit_code = 5
+
+
+def describe(problem: Problem) -> str:
+    field = f"{problem.field}: " if problem.field else ""
+    fix = f"\n  Fix: {problem.fix}" if problem.fix else ""
+    return f"{field}{problem.reason}{fix}"

@@ -1,0 +1,149 @@
+"""Handles on a run and on an operation."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from tunerd.connection import Connection
+from tunerd.downloads import OnBytes, download_files
+from tunerd.errors import FailedError
+from tunerd.spec import DatasetsSource, load_datasets
+from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.operation_pb2 import (
+    OPERATION_STATE_FAILED,
+    OPERATION_STATE_SCHEDULED,
+    OPERATION_STATE_SUCCEEDED,
+    Operation,
+)
+from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_FAILED, Artifact, Checkpoint, Event, Run, Validation
+
+
+def new_request_id() -> str:
+    return os.urandom(8).hex()
+
+
+class OperationHandle:
+    """A request that the daemon has accepted."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection, self.id = connection, id
+
+    def status(self) -> Operation:
+        return self._connection.call(self._connection.stub.GetOperation, api.GetOperationRequest(operation_id=self.id))
+
+    def wait(self, *, applied: bool = True, timeout: float | None = None) -> Operation:
+        """Without `applied`, a change to training need only be ready, with its step fixed. Raises `FailedError`."""
+        state = OPERATION_STATE_SUCCEEDED if applied else OPERATION_STATE_SCHEDULED
+        request = api.WaitOperationRequest(operation_id=self.id, state=state)
+        operation = self._connection.call(self._connection.stub.WaitOperation, request, timeout)
+        if operation.state == OPERATION_STATE_FAILED:
+            raise FailedError(f"Could not {operation.kind} run {operation.run_id}.", operation.problems)
+        return operation
+
+
+class RunHandle:
+    """A run on a daemon. A `timeout`, in seconds, ends only the wait, with `TimedOutError`."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection, self._stub, self.id = connection, connection.stub, id
+
+    def __repr__(self) -> str:
+        return f"<tunerd run {self.id!r} at {self._connection.address}>"
+
+    def status(self) -> Run:
+        return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id))
+
+    def wait(self, *, step: int | None = None, timeout: float | None = None) -> Run:
+        """Returns once the run has succeeded, or has done `step` steps. Raises `FailedError` if it ends otherwise."""
+        self.status()  # Once the daemon has answered, the long call may outlast a restart.
+        run = self._connection.call(self._stub.WaitRun, api.WaitRunRequest(run_id=self.id, step=step), timeout)
+        if step is not None and run.step >= step:
+            return run
+        if run.state == RUN_STATE_FAILED:
+            raise FailedError(f"Run {run.id} failed at step {run.step}.", run.problems)
+        if run.state == RUN_STATE_CANCELLED:
+            raise FailedError(f"Run {run.id} was cancelled at step {run.step}.")
+        if step is not None:
+            raise FailedError(f"Run {run.id} ended at step {run.step}, so it never reached step {step}.")
+        return run
+
+    def watch(self, *, after: int = 0, timeout: float | None = None) -> Iterator[Event]:
+        """The events after sequence number `after`, each once and in order, until the run ends."""
+        request = api.WatchRunRequest(run_id=self.id, after_sequence=after)
+        for event in self._connection.stream(self._stub.WatchRun, lambda: request, timeout):
+            request.after_sequence = event.sequence
+            yield event
+
+    def logs(self, *, follow: bool = False) -> Iterator[bytes]:
+        request = api.ReadLogRequest(run_id=self.id, follow=follow)
+        for chunk in self._connection.stream(self._stub.ReadLog, lambda: request):
+            request.offset += len(chunk.data)
+            yield chunk.data
+
+    def pause(self, *, timeout: float | None = None) -> Run:
+        """Returns once the run is saved and its device is free."""
+        request = api.PauseRunRequest(run_id=self.id, request_id=new_request_id())
+        self._handle(self._connection.call(self._stub.PauseRun, request)).wait(timeout=timeout)
+        return self.status()
+
+    def resume(self) -> Run:
+        return self._connection.call(
+            self._stub.ResumeRun, api.ResumeRunRequest(run_id=self.id, request_id=new_request_id())
+        )
+
+    def cancel(self) -> Run:
+        return self._connection.call(
+            self._stub.CancelRun, api.CancelRunRequest(run_id=self.id, request_id=new_request_id())
+        )
+
+    def delete(self) -> None:
+        self._connection.call(self._stub.DeleteRun, api.DeleteRunRequest(run_id=self.id, request_id=new_request_id()))
+
+    def swap(self, datasets: DatasetsSource, *, at_step: int | None = None) -> OperationHandle:
+        """Returns once the swap is accepted. The run trains on while the new data is prepared."""
+        request = api.SwapDatasetsRequest(
+            run_id=self.id, request_id=new_request_id(), datasets=load_datasets(datasets), at_step=at_step
+        )
+        return self._handle(self._connection.call(self._stub.SwapDatasets, request))
+
+    def validate(self, prompts: Iterable[str] = (), *, timeout: float | None = None) -> Validation:
+        """Draws `prompts`, or the spec's, and returns once the images exist. `save_images` fetches them."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        request = api.ValidateRunRequest(run_id=self.id, request_id=new_request_id(), prompts=prompts)
+        return self._handle(self._connection.call(self._stub.ValidateRun, request)).wait(timeout=timeout).validation
+
+    def checkpoint(self, *, timeout: float | None = None) -> Checkpoint:
+        """Returns once the checkpoint is on disk."""
+        request = api.CheckpointRunRequest(run_id=self.id, request_id=new_request_id())
+        return self._handle(self._connection.call(self._stub.CheckpointRun, request)).wait(timeout=timeout).checkpoint
+
+    def download(
+        self, folder: str | os.PathLike[str], *, step: int | None = None, on_bytes: OnBytes | None = None
+    ) -> list[Path]:
+        """Exports the checkpoint of `step`, or the newest, into `folder`: a LoRA file or a whole diffusers pipeline."""
+        request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step)
+        export = self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
+        return download_files(self._connection, self.id, export.artifacts, export.folder, Path(folder), on_bytes)
+
+    def save_images(self, folder: str | os.PathLike[str], validation: Validation | None = None) -> list[Path]:
+        """Fetches the images of one validation into `folder`, or those of all, in a subfolder each."""
+        if validation is None:
+            return download_files(
+                self._connection, self.id, list(self.artifacts("validations/")), "validations", Path(folder)
+            )
+        images = [image.artifact for image in validation.images]
+        return download_files(
+            self._connection, self.id, images, str(PurePosixPath(images[0].name).parent), Path(folder)
+        )
+
+    def artifacts(self, prefix: str = "") -> Iterator[Artifact]:
+        request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix)
+        while True:
+            page = self._connection.call(self._stub.ListArtifacts, request)
+            yield from page.artifacts
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def _handle(self, operation: Operation) -> OperationHandle:
+        return OperationHandle(self._connection, operation.id)

@@ -1,0 +1,59 @@
+"""Starts the daemon from the client, which never imports it."""
+
+import importlib.util
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tunerd.errors import RefusedError
+from tunerd_proto.v1.run_pb2 import Problem
+
+SERVER_MODULES = ("torch", "diffusers", "transformers", "peft", "prometheus_client", "grpc_health", "grpc_reflection")
+POLL_SECONDS = 0.05
+
+
+def server_command(module: str = "tunerd_server") -> list[str]:
+    """Refuses if the `server` extra is not installed."""
+    if missing := [name for name in SERVER_MODULES if importlib.util.find_spec(name) is None]:
+        reason = f"This is the client alone; training needs the [server] extra ({missing[0]} is missing)."
+        fix = "Install tunerd[server] from where you installed tunerd. In a clone: pip install '.[server]'"
+        raise RefusedError(problems=[Problem(code="EXTRA_MISSING", reason=reason, fix=fix)])
+    return [sys.executable, "-P", "-m", module]
+
+
+@contextmanager
+def private_daemon(state_dir: Path, metrics_listen: str = "off") -> Iterator[str]:
+    """Yields the address of a daemon that only this user can reach. It stops with the block, or this process."""
+    command = [
+        *server_command(),
+        "--state-dir",
+        str(state_dir),
+        "--metrics-listen",
+        metrics_listen,
+        "--stop-with-stdin",
+    ]
+    state_dir.mkdir(parents=True, exist_ok=True)
+    log_path = state_dir / "daemon.log"
+    with tempfile.TemporaryDirectory(prefix="tunerd-") as private, log_path.open("a+") as log:
+        socket_path, log_start = f"{private}/api", log.tell()
+        command += ["--listen", f"unix:{socket_path}"]
+        daemon = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        try:
+            while not _accepts(socket_path):
+                if daemon.poll() is not None:
+                    log.seek(log_start)
+                    raise RefusedError(log.read().strip().removeprefix("Error: ") or "The daemon did not start.")
+                time.sleep(POLL_SECONDS)
+            yield f"unix:{socket_path}"
+        finally:
+            daemon.communicate()
+
+
+def _accepts(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(path) == 0

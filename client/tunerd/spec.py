@@ -1,0 +1,89 @@
+"""From a file, a mapping or a message, with `--set` overrides, to a `RunSpec`."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunerd.errors import RefusedError
+from tunerd.spec_fields import fill
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+
+SpecSource = RunSpec | Mapping[str, Any] | str | os.PathLike[str]
+DatasetsSource = SpecSource | Sequence[DatasetSpec | Mapping[str, Any]]
+
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
+    """`source` is a YAML or JSON file, or the same as a mapping or a message. Each override is `key.path=value`.
+
+    Relative paths in a file start at the file; all others start at the working directory.
+    """
+    spec, base = RunSpec(), Path.cwd()
+    if isinstance(source, RunSpec):
+        spec.CopyFrom(source)
+    elif isinstance(source, Mapping):
+        _fill(spec, source, "")
+    else:
+        from tunerd.spec_text import read_file  # Here, so that commands without a spec need not import YAML.
+
+        _fill(spec, read_file(Path(source)) or {}, f"{os.fspath(source)} is not a valid spec.")
+        base = Path(source).absolute().parent
+    _anchor_paths(spec, base)
+    for override in overrides:
+        _override(spec, override)
+    _anchor_paths(spec, Path.cwd())
+    return spec
+
+
+def load_datasets(source: DatasetsSource) -> list[DatasetSpec]:
+    """`source` is a list of datasets, or anything that `load_spec` takes; only its datasets are used."""
+    if isinstance(source, str) or not isinstance(source, Sequence):
+        return list(load_spec(source).datasets)
+    specs = (RunSpec(datasets=[each]) if isinstance(each, DatasetSpec) else {"datasets": [each]} for each in source)
+    return [load_spec(spec).datasets[0] for spec in specs]
+
+
+def _fill(message: Any, values: Any, summary: str, path: str = "") -> None:
+    if problems := list(fill(message, values, path)):
+        raise RefusedError(summary, problems)
+
+
+def _override(spec: RunSpec, override: str) -> None:
+    from tunerd.spec_text import parse
+
+    origin = f"--set {override}"
+    key, equals, text = override.partition("=")
+    steps = [step for step in re.split(r"[.\[\]]", key.strip()) if step]
+    if not equals or not steps:
+        raise RefusedError(f"{origin} must be KEY=VALUE, such as --set optimizer.learning_rate=1e-4")
+    value = parse(text, origin) if text.startswith(("[", "{", '"', "'")) or text in ("", "null") else text
+    owner: Any = spec
+    path = ""
+    while len(steps) > 1 and (field := owner.DESCRIPTOR.fields_by_name.get(steps[0])) and field.message_type:
+        owner, path = getattr(owner, steps.pop(0)), f"{path}.{field.name}".lstrip(".")
+        if field.is_repeated:
+            if len(steps) < 2 or not steps[0].isdecimal() or int(steps[0]) > len(owner):
+                raise RefusedError(
+                    f"{origin} must name an item and a key, such as {path}[0].path; there are {len(owner)}."
+                )
+            index = int(steps.pop(0))
+            owner, path = owner[index] if index < len(owner) else owner.add(), f"{path}[{index}]"
+    name = ".".join(steps)
+    if name in owner.DESCRIPTOR.fields_by_name:
+        owner.ClearField(name)
+    _fill(owner, {name: value}, f"{origin} cannot be applied.", path)
+
+
+def _anchor_paths(spec: RunSpec, base: Path) -> None:
+    """The daemon has a working directory of its own."""
+
+    def anchored(path: str) -> str:
+        return os.path.normpath(base / os.path.expanduser(path)) if path else path  # noqa: PTH111
+
+    if spec.model.path and (not HUB_ID.fullmatch(spec.model.path) or (base / spec.model.path).exists()):
+        spec.model.path = anchored(spec.model.path)
+    for dataset in spec.datasets:
+        dataset.path = anchored(dataset.path)

@@ -1,0 +1,74 @@
+"""Reads a spec's text into dicts, lists and strings.
+
+Every scalar stays a string, since only its field knows its type: to YAML, `1e-4` is text and a caption `no` is false.
+"""
+
+import codecs
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunerd.errors import RefusedError
+
+KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in KEPT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag not in KEPT_TAGS:
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_file(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise RefusedError(f"{path} cannot be read: {error.strerror}.") from None
+    return parse(_decode(data), str(path))
+
+
+def parse(text: str, origin: str) -> Any:
+    try:
+        try:  # JSON is YAML, but for its tabs and surrogate pairs.
+            return json.loads(text, object_pairs_hook=_without_duplicates, parse_int=str, parse_float=str)
+        except json.JSONDecodeError:
+            return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise RefusedError(f"{origin}{line}: {error.problem}.{hint}") from None
+    except RecursionError:
+        raise RefusedError(f"{origin} is nested too deeply.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise RefusedError(f"{origin}: {str(error).splitlines()[0]}.") from None
+
+
+def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"{key} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
