@@ -6,11 +6,11 @@ from pathlib import Path
 
 from google.protobuf.json_format import MessageToJson, Parse
 
-from tunerd_proto.internal.job_pb2 import Change, Journal, Recipe
+from tunerd_proto.internal.job_pb2 import Change, Encode, Journal, Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.data.encoding import encode, reached_samples
+from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.files import write_file
 from tunerd_trainer.handshake.check import check_spec
@@ -55,7 +55,7 @@ def prepare(
     assert device, "the handshake has accepted the device"
     context = RunContext.of(_recipe(checked.spec, folder, cache, reporter), folder, cache, device.id, reporter)
     claim_device(context.placement.device, deterministic=checked.spec.deterministic)
-    encode(context, reached_samples(context, context.folder.saved_step()), checked.spec.validation.prompts)
+    encode(context, Encode(from_step=context.folder.saved_step(), prompts=checked.spec.validation.prompts))
     return context
 
 

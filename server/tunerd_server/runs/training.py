@@ -155,22 +155,24 @@ class Training:
                 ledger.enter(RUN_STATE_SUCCEEDED)
 
     async def _train_to_the_end(self, device: str) -> None:
-        ledger, failures = self._ledger, 0
+        ledger, failures, cause = self._ledger, 0, ""
         while True:
             furthest = ledger.record.furthest_step
             try:
-                return await self._attempt(device)
+                return await self._attempt(device, verify_cache=cause == "CACHE_DAMAGED")
             except ProblemError as error:
+                cause = error.problems[0].code
                 failures = 1 if ledger.record.furthest_step > furthest else failures + 1
                 await retry_or_raise(ledger, error, failures)
 
-    async def _attempt(self, device: str) -> None:
+    async def _attempt(self, device: str, *, verify_cache: bool) -> None:
         ledger, run = self._ledger, self._ledger.run
         run.attempt, run.device = run.attempt + 1, device
         ledger.enter(RUN_STATE_PREPARING)
         await self._jobs.pin_model()
         await self._jobs.scan_first_datasets()
-        await self._jobs.run(Job(encode=Encode(from_step=run.step, prompts=run.spec.validation.prompts), device=device))
+        wanted = Encode(from_step=run.step, prompts=run.spec.validation.prompts, verify=verify_cache)
+        await self._jobs.run(Job(encode=wanted, device=device))
         async with self._resources.launcher.launch(ledger.folder.log) as worker:
             worker.send(self._jobs.complete(Job(train=True, device=device)))
             self._worker = worker

@@ -18,7 +18,7 @@ import transformers
 from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
 from tunerd_server.framing import frame, read_frame
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.data.encoding import encode, reached_samples
+from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.families.catalog import FAMILIES
 from tunerd_trainer.machine import claim_device, describe_machine
@@ -94,8 +94,7 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
         # It may run beside training. Always half, since the thread count is part of what decides an entry's bits.
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     if task == "encode":
-        samples = reached_samples(context, job.encode.from_step) if job.encode.HasField("from_step") else []
-        encode(context, samples, job.encode.prompts, device_is_shared=job.device_is_shared)
+        encode(context, job.encode, device_is_shared=job.device_is_shared)
         return Result()
     if task == "draw":
         return Result(validation=validate_saved(context, job.draw))

@@ -61,20 +61,22 @@ def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def read_entry(path: Path) -> dict[str, Tensor]:
+    if not (data := sound_bytes(path)):
+        raise refusal("CACHE_DAMAGED", f"The cache entry {path} is damaged or missing.", "Try again.", transient=True)
+    return safetensors.torch.load(data)
+
+
+def sound_bytes(path: Path) -> bytes:
+    """Empty if the entry is missing or damaged. A damaged one is removed, so that it is encoded again."""
     try:
         with path.open("rb") as file:
             checksum, data = file.read(CHECKSUM_BYTES), file.read()
     except FileNotFoundError:
-        checksum = data = b""
-    if not data or checksum != _checksum(data):
-        path.unlink(missing_ok=True)
-        raise refusal(
-            "CACHE_DAMAGED",
-            f"The cache entry {path} is damaged or missing.",
-            "It will be encoded again.",
-            transient=True,
-        )
-    return safetensors.torch.load(data)
+        return b""
+    if data and checksum == _checksum(data):
+        return data
+    path.unlink(missing_ok=True)
+    return b""
 
 
 def _checksum(data: bytes) -> bytes:

@@ -1,13 +1,14 @@
 """Fills the cache. Each entry is encoded alone, so that its bits never depend on its neighbours."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from tunerd_proto.internal.job_pb2 import Encode
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.data.cache import write_entry
+from tunerd_trainer.data.cache import sound_bytes, write_entry
 from tunerd_trainer.data.images import decode, pixels_for
 from tunerd_trainer.data.manifest import Sample
 from tunerd_trainer.journal import spans, total_steps
@@ -20,27 +21,17 @@ VAE_BYTES_PER_PIXEL = 8 * 128 * 4
 SPARE_BYTES = 3 * 2**30
 
 
-def reached_samples(context: RunContext, from_step: int) -> list[Sample]:
-    """The samples that the journal will reach once `from_step` steps are done."""
-    return [
-        sample
-        for change, steps in spans(context.recipe.journal, from_step, total_steps(context.recipe))
-        if steps
-        for sample in context.plan(change.revision).reached(range(steps.start - change.step, steps.stop - change.step))
-    ]
-
-
 @torch.no_grad()
-def encode(
-    context: RunContext, samples: Sequence[Sample], prompts: Iterable[str], *, device_is_shared: bool = False
-) -> None:
+def encode(context: RunContext, wanted: Encode, *, device_is_shared: bool = False) -> None:
     """Encodes what the cache lacks. The text encoders and the VAE are loaded in turn, and freed."""
     cache, kind = context.cache, context.placement.device.type
+    is_present = sound_bytes if wanted.verify else Path.exists
+    samples = _reached_samples(context, wanted.from_step) if wanted.HasField("from_step") else []
     captions = [*(sample.caption for sample in samples), ""] if samples else []
     texts = {cache.text(caption): caption for caption in captions}
-    texts |= {cache.text(prompt, kind): prompt for prompt in (*prompts, "") if not cache.prompt(prompt).exists()}
-    texts = {path: text for path, text in texts.items() if not path.exists()}
-    images = {path: sample for sample in samples if not (path := cache.latent(sample)).exists()}
+    texts |= {cache.text(text, kind): text for text in (*wanted.prompts, "") if not sound_bytes(cache.prompt(text))}
+    texts = {path: text for path, text in texts.items() if not is_present(path)}
+    images = {path: sample for sample in samples if not is_present(path := cache.latent(sample))}
     if device_is_shared:
         _require_room(context, bool(texts), list(images.values()))
     if texts:
@@ -49,6 +40,16 @@ def encode(
     if images:
         _encode_images(context, images)
         release_memory(context.placement.device)
+
+
+def _reached_samples(context: RunContext, from_step: int) -> list[Sample]:
+    """The samples that the journal will reach once `from_step` steps are done."""
+    return [
+        sample
+        for change, steps in spans(context.recipe.journal, from_step, total_steps(context.recipe))
+        if steps
+        for sample in context.plan(change.revision).reached(range(steps.start - change.step, steps.stop - change.step))
+    ]
 
 
 def _encode_texts(context: RunContext, texts: dict[Path, str]) -> None:

@@ -40,6 +40,12 @@ class BaseModel:
             )
         except (OSError, ValueError, SafetensorError) as error:
             raise self._damaged(part, str(error)) from error
+        except RuntimeError as error:
+            if "out of meta tensor" not in str(
+                error
+            ):  # How diffusers fails when it places a weight that it never read.
+                raise
+            raise self._damaged(part, "some of its weights are missing") from error
         if missing := sorted(report["missing_keys"]):
             raise self._damaged(part, f"{len(missing)} of its weights are missing, such as {missing[0]}")
         return module.requires_grad_(False)

@@ -48,15 +48,16 @@ def find_model(spec: ModelSpec) -> ModelSource:
     try:
         with _hub_errors(spec.path, revision):
             info = HfApi().model_info(spec.path, revision=revision, files_metadata=True, timeout=HUB_TIMEOUT_SECONDS)
+            files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            if INDEX in files:  # Fetching by the revision's name makes the Hub's cache remember its commit.
+                hf_hub_download(spec.path, INDEX, revision=revision, tqdm_class=_silent_bar(lambda done: None))
     except ProblemError as error:
         cached = error.transient and try_to_load_from_cache(spec.path, INDEX, revision=revision)
         if not isinstance(cached, str):
             raise
         snapshot = Path(cached).parent
         return ModelSource(spec.path, _sizes_in(snapshot), snapshot.name, snapshot)
-    return ModelSource(
-        spec.path, {file.rfilename: file.size or 0 for file in info.siblings or ()}, info.sha or revision
-    )
+    return ModelSource(spec.path, files, info.sha or revision)
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:
