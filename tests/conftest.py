@@ -1,0 +1,97 @@
+import json
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # Before the Hub client is imported. Only the daemons' stand-in Hub is ever asked.
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+from hypothesis import settings
+
+from tests.support import models as tiny
+from tests.support.daemon import Daemon
+from tests.support.data import write_images
+from tests.support.hub import Hub
+from tunerd import load_spec
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return {family: tiny.build(family, folder / family) for family in tiny.FAMILIES}
+
+
+@pytest.fixture(params=tiny.FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(scope="session")
+def other_images(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("other-images"), seed=1)
+
+
+@pytest.fixture(scope="session")
+def make_spec(models, images):
+    """A short LoRA run on a tiny model. The arguments are `--set` overrides."""
+
+    def make(*overrides, family="sd3"):
+        spec = {
+            "model": {"path": models[family], "max_text_tokens": None if family == "sdxl" else tiny.TEXT_TOKENS},
+            "device": "cpu",
+            "steps": 4,
+            "batch_size": 2,
+            "caption_dropout": 0.2,
+            "optimizer": {"learning_rate": 1e-3},
+            "datasets": [{"path": images, "resolution": 32}],
+            "validation": {"inference_steps": 2},
+        }
+        return load_spec(spec, overrides)
+
+    return make
+
+
+@pytest.fixture
+def spec_file(make_spec, tmp_path):
+    path = tmp_path / "spec.json"
+    path.write_text(json.dumps(MessageToDict(make_spec(), preserving_proto_field_name=True)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def hub():
+    with Hub() as hub:
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(scope="session")
+def shared_daemon(tmp_path_factory, hub):
+    folder = tmp_path_factory.mktemp("daemon")
+    daemon = Daemon(folder, env={"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hub")})
+    yield daemon
+    daemon.close()
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    """The shared daemon, with its device free again after the test."""
+    yield shared_daemon
+    for run in shared_daemon.client.list():
+        if not run.HasField("end_time"):
+            shared_daemon.client.run(run.id).cancel()
+
+
+@pytest.fixture
+def own_daemon(tmp_path):
+    """For a test that stops or kills the daemon."""
+    daemon = Daemon(tmp_path)
+    yield daemon
+    daemon.close()

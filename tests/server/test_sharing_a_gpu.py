@@ -1,0 +1,92 @@
+"""Where a swap is encoded when the run holds an accelerator.
+
+The daemon runs in this process and is told that it has GPUs. Its jobs are real, and run on the CPU.
+"""
+
+import asyncio
+from contextlib import asynccontextmanager, closing
+from functools import partial
+
+import pytest
+
+from tunerd_proto.internal.job_pb2 import Job, OperationRecord, Result
+from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.capabilities_pb2 import Device, Machine
+from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED
+from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED
+from tunerd_server.daemon import Daemon
+from tunerd_server.devices import DevicePool
+from tunerd_server.metrics import Metrics
+from tunerd_server.processes import Launcher
+from tunerd_server.resources import Resources
+from tunerd_server.store import Store
+from tunerd_trainer.problems import refusal
+
+
+class PretendGpus:
+    def __init__(self, launcher, count, has_room):
+        self._launcher, self._count, self._has_room = launcher, count, has_room
+        self.encodings = []
+
+    @asynccontextmanager
+    async def launch(self, log):
+        async with self._launcher.launch(log) as process:
+            process.send = partial(self._send, process, process.send)
+            yield process
+
+    def _send(self, process, send, message):
+        if isinstance(message, Job):
+            if message.describe:
+                devices = [Device(id=f"cuda:{index}", kind="cuda") for index in range(self._count)]
+                process.result = lambda on_event: asyncio.sleep(0, Result(machine=Machine(devices=devices)))
+            if message.HasField("encode"):
+                self.encodings.append(message.device + " shared" * message.device_is_shared)
+            if message.device_is_shared and not self._has_room:
+                raise refusal("NO_ROOM", "The card is full.")
+            message.device = message.recipe.spec.device = "cpu"
+        send(message)
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    with closing(Launcher()) as launcher:
+        yield launcher
+
+
+@pytest.mark.parametrize(
+    ("count", "has_room", "encodings", "attempts"),
+    [
+        pytest.param(2, False, ["cuda:0", "cuda:1"], 1, id="spare"),
+        pytest.param(1, True, ["cuda:0", "cuda:0 shared"], 1, id="beside"),
+        pytest.param(1, False, ["cuda:0", "cuda:0 shared", "cuda:0", "cuda:0"], 2, id="lent"),
+    ],
+)
+def test_a_swap_takes_a_spare_gpu_else_room_on_its_own_else_a_loan(
+    count, has_room, encodings, attempts, launcher, make_spec, other_images, tmp_path
+):
+    gpus, store = PretendGpus(launcher, count, has_room), Store(tmp_path / "db")
+
+    async def scenario():
+        daemon = Daemon(Resources(tmp_path, store, gpus, DevicePool(), Metrics()))
+        spec = make_spec("device=cuda", "precision=fp32", "steps=1000000")
+        for run_id in ("run", "next")[: 3 - count]:
+            await daemon.once(
+                "create", run_id, "", partial(daemon.create, api.CreateRunRequest(spec=spec, run_id=run_id))
+            )
+        supervisor = daemon.supervisor("run")
+        await supervisor.ledger.until(lambda: supervisor.run.step >= 2)
+        request = api.SwapDatasetsRequest(datasets=[{"path": str(other_images)}])
+        await daemon.once("swap", "run", "swap", supervisor.swap, OperationRecord(swap=request))
+        await supervisor.ledger.until(lambda: daemon.operation("swap").state >= OPERATION_STATE_SUCCEEDED)
+        await daemon.stop(0)
+        return supervisor.run
+
+    run = asyncio.run(scenario())
+
+    assert (gpus.encodings, run.attempt, run.dataset_revision) == (encodings, attempts, 2)
+    events = store.events("run", 0, 10**6)
+    assert sum(event.notice.startswith("Lending cuda:0") for event in events) == attempts - 1
+    steps = [event.step for event in events if event.HasField("step_done")]
+    assert steps == list(range(1, len(steps) + 1))
+    if count == 1:
+        assert (store.run("next").run.state, store.run("next").run.attempt) == (RUN_STATE_QUEUED, 0)

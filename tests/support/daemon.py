@@ -1,0 +1,109 @@
+"""A real daemon in a subprocess, and the CLI against it."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tunerd import Client
+
+TUNERD = (sys.executable, "-m", "tunerd")
+
+
+def eventually(condition, timeout=120):
+    """For what no RPC can wait on, such as a file or a process."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def cli(*arguments, env=(), cwd=None):
+    command = [*TUNERD, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | dict(env), cwd=cwd, capture_output=True, text=True)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+class Daemon:
+    def __init__(self, folder, *flags, env=()):
+        self.state, self._log = folder / "state", folder / "daemon.log"
+        self._flags, self._env = flags, os.environ | dict(env)
+        self.address = "127.0.0.1:0"
+        self.start()
+        self.client = Client(self.address)
+
+    def start(self):
+        addresses = ("--listen", self.address, "--metrics-listen", "127.0.0.1:0")
+        with self._log.open("w") as log:
+            command = [*TUNERD, "serve", "--state-dir", self.state, *addresses, *self._flags]
+            self.process = psutil.Popen(command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+        def listening():
+            assert self.process.poll() is None, self.log()
+            return re.search(r"Listening on (\S+); metrics: (\S+);", self.log())
+
+        self.address, self.metrics_url = eventually(listening).groups()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def close(self):
+        self.client.close()
+        if self.process.poll() is None:
+            self.stop()
+        assert "Traceback" not in self.log(), self.log()
+
+    def log(self):
+        return self._log.read_text()
+
+    def jobs(self, task=""):
+        found = []
+        for child in self.process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if child.name().startswith(f"tunerd-{task}") and not is_gone(child):
+                    found.append(child)
+        return found
+
+    def cli(self, *arguments, cwd=None):
+        return cli(*arguments, env={"TUNERD_SERVER": self.address}, cwd=cwd)
+
+    def metrics(self):
+        """{(name, *label values in the order of their names): value}"""
+        with urllib.request.urlopen(self.metrics_url) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return {
+            (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def weights(self, run):
+        """The bytes of a finished run's last checkpoint."""
+        step = run.wait().step
+        folder = self.state / "runs" / run.id / "checkpoints" / f"step-{step:06d}"
+        return (folder / "weights.safetensors").read_bytes() + (folder / "optimizer.safetensors").read_bytes()
+
+
+def first_event(run, kind, after=0):
+    return next(event for event in run.watch(after=after, timeout=120) if event.HasField(kind))
+
+
+def events_of(run, kind):
+    """Of a run that has ended."""
+    return [event for event in run.watch() if event.HasField(kind)]

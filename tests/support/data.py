@@ -1,0 +1,20 @@
+"""Small folders of captioned images."""
+
+import numpy as np
+from PIL import Image
+
+MIXED_SIZES = ((32, 32), (40, 40), (64, 32), (30, 60), (33, 31), (70, 36), (48, 48))
+CAPTIONS = ("a red fox", "a blue owl", "a picture")
+
+
+def picture(size, seed):
+    blobs = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_images(folder, sizes=MIXED_SIZES, seed=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, size in enumerate(sizes):
+        picture(size, (seed, index)).save(folder / f"{index:03d}.png")
+        (folder / f"{index:03d}.txt").write_text(CAPTIONS[index % len(CAPTIONS)])
+    return folder

@@ -1,0 +1,57 @@
+"""A stand-in for the Hugging Face Hub on loopback, which serves folders and records what is fetched."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.gated, self.fetched, self.down = {}, set(), [], False
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/(.+)", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        repo, revision = (info or file).groups()[:2] if info or file else (None, None)
+        if hub.down:
+            self.answer(503)
+        elif repo not in hub.repos:
+            self.answer(404, **{"X-Error-Code": "RepoNotFound"})
+        elif revision not in ("main", COMMIT):
+            self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
+        elif info:
+            files = [each for each in hub.repos[repo].rglob("*") if each.is_file()]
+            siblings = [
+                {"rfilename": str(each.relative_to(hub.repos[repo])), "size": each.stat().st_size} for each in files
+            ]
+            self.answer(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+        elif repo in hub.gated:
+            self.answer(401, **{"X-Error-Code": "GatedRepo"})
+        else:
+            data = (hub.repos[repo] / file[3]).read_bytes()
+            hub.fetched.append((repo, file[3]))
+            self.answer(200, data, **{"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        """Keeps the test output clean."""

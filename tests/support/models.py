@@ -1,0 +1,131 @@
+"""Tiny random pipelines of each family, in the layout of the real ones."""
+
+import diffusers
+import torch
+from transformers import CLIPTextModel, CLIPTextModelWithProjection
+
+from tunerd_trainer.pocket import text
+
+FAMILIES = ("sd3", "flux", "sdxl")
+WORDS = ("a", "red", "blue", "fox", "owl", "picture")
+TEXT_TOKENS = 6
+
+
+def vae(shift):
+    model = diffusers.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 3,
+        up_block_types=("UpDecoderBlock2D",) * 3,
+        block_out_channels=(8, 8, 8),
+        latent_channels=4,
+        norm_num_groups=4,
+        sample_size=32,
+        shift_factor=shift,
+    )
+    with torch.no_grad():
+        # Like a trained VAE: a narrow posterior, and latents of about unit size.
+        model.quant_conv.weight[4:] = 0
+        model.quant_conv.bias[4:] = -12
+        spread = model.encode(torch.rand(8, 3, 32, 32) * 2 - 1).latent_dist.mean.std().item()
+    model.register_to_config(scaling_factor=1 / spread)
+    return model.eval()
+
+
+def encoders(*parts):
+    names = ("", "_2", "_3")
+    return {
+        key: value
+        for name, (model, tokenizer) in zip(names, parts, strict=False)
+        for key, value in ((f"text_encoder{name}", model), (f"tokenizer{name}", tokenizer))
+    }
+
+
+def clip(model_class=CLIPTextModelWithProjection):
+    return text.clip(model_class, WORDS, 16, TEXT_TOKENS)
+
+
+def sd3():
+    transformer = diffusers.SD3Transformer2DModel(
+        sample_size=16,
+        patch_size=2,
+        in_channels=4,
+        out_channels=4,
+        num_layers=2,
+        attention_head_dim=16,
+        num_attention_heads=4,
+        joint_attention_dim=48,
+        caption_projection_dim=64,
+        pooled_projection_dim=32,
+        pos_embed_max_size=16,
+        qk_norm="rms_norm",
+        dual_attention_layers=(0,),
+    )
+    return diffusers.StableDiffusion3Pipeline(
+        transformer=transformer,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=vae(0.06),
+        **encoders(clip(), clip(), text.t5(WORDS, 48)),
+    )
+
+
+def flux():
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=4,
+        joint_attention_dim=32,
+        pooled_projection_dim=16,
+        guidance_embeds=True,
+        axes_dims_rope=(4, 6, 6),
+    )
+    return diffusers.FluxPipeline(
+        transformer=transformer,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        vae=vae(0.11),
+        **encoders(clip(CLIPTextModel), text.t5(WORDS, 32)),
+    )
+
+
+def sdxl():
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(32, 32),
+        layers_per_block=1,
+        norm_num_groups=8,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=2,
+        use_linear_projection=True,
+        cross_attention_dim=32,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=8,
+        projection_class_embeddings_input_dim=6 * 8 + 16,
+    )
+    scheduler = diffusers.EulerDiscreteScheduler(
+        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", timestep_spacing="leading", steps_offset=1
+    )
+    return diffusers.StableDiffusionXLPipeline(
+        unet=unet, scheduler=scheduler, vae=vae(None), **encoders(clip(CLIPTextModel), clip())
+    )
+
+
+def build(family, folder):
+    torch.manual_seed(0)
+    {"sd3": sd3, "flux": flux, "sdxl": sdxl}[family]().save_pretrained(folder)
+    return folder
+
+
+def stock_pipeline(folder):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def denoiser_of(pipeline):
+    return getattr(pipeline, "transformer", None) or pipeline.unet
+
+
+def stock_options(family):
+    """What makes the stock pipeline condition as a test's spec does."""
+    return {"guidance_scale": 1.0} | ({} if family == "sdxl" else {"max_sequence_length": TEXT_TOKENS})

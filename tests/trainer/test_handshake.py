@@ -1,0 +1,138 @@
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tunerd import load_spec
+from tunerd_proto.v1.capabilities_pb2 import Device, Machine
+from tunerd_trainer.handshake.check import check_spec
+from tunerd_trainer.library import train
+from tunerd_trainer.problems import ProblemError
+
+CPU = Device(id="cpu", kind="cpu")
+LAPTOP = Machine(devices=[CPU])
+T4 = Machine(devices=[Device(id="cuda:0", kind="cuda", name="Tesla T4"), CPU])
+A100 = Machine(devices=[Device(id="cuda:0", kind="cuda", name="A100", native_bf16=True), CPU])
+
+
+def problems_of(spec, machine=LAPTOP):
+    with pytest.raises(ProblemError) as raised:
+        check_spec(spec, machine)
+    return raised.value.problems
+
+
+@pytest.mark.parametrize(("family", "tokens", "side"), [("sd3", 256, "64"), ("flux", 512, "512"), ("sdxl", 0, "32")])
+def test_a_model_data_and_a_length_are_enough(family, tokens, side, models, images):
+    checked = check_spec(load_spec({"model": models[family], "datasets": [images], "epochs": 1}), LAPTOP)
+
+    spec = checked.spec
+    assert (checked.family, checked.images, list(checked.warnings)) == (family, 7, [])
+    assert (spec.model.max_text_tokens, spec.datasets[0].resolution) == (tokens, side)
+    assert (spec.method, spec.lora.rank, spec.lora.alpha, len(spec.lora.targets)) == ("lora", 16, 16, 4)
+    assert check_spec(spec, LAPTOP).spec == spec
+
+
+@pytest.mark.parametrize(
+    ("machine", "decided"), [(LAPTOP, "cpu fp32 never"), (T4, "cuda fp16 always"), (A100, "cuda bf16 always")]
+)
+def test_auto_follows_the_device(machine, decided, make_spec):
+    spec = check_spec(make_spec("device=auto", "precision=auto"), machine).spec
+
+    assert f"{spec.device} {spec.precision} {spec.gradient_checkpointing}" == decided
+
+
+def test_all_problems_come_at_once_and_their_fixes_pass(make_spec):
+    mistakes = {
+        "method": "Lora",
+        "precision": "bf16",
+        "epochs": 2,
+        "batch_size": 0,
+        "caption_dropout": "nan",
+        "optimizer.name": "nonsense",
+        "optimizer.learning_rate": -1,
+        "optimizer.betas": "[0.9]",
+        "validation.resolution": "30x30",
+        "datasets[0].resolution": "big",
+        "datasets[0].repeats": 0,
+    }
+    overrides = ["device=cuda", *(f"{key}={value}" for key, value in mistakes.items())]
+
+    problems = problems_of(make_spec(*overrides), T4)
+
+    assert {problem.field for problem in problems} == mistakes.keys() - {"epochs"} | {"steps"}
+    fixes = [problem.fix.removeprefix("--set ") for problem in problems]
+    assert check_spec(make_spec(*overrides, *fixes), T4).spec.method == "lora"
+
+
+def test_an_empty_spec_names_all_that_is_required():
+    assert [problem.field for problem in problems_of(load_spec({}))] == ["model.path", "steps", "datasets"]
+
+
+def test_settings_without_effect_are_named(make_spec):
+    spec = make_spec("method=full", "lora.rank=4", "model.max_text_tokens=9", "model.revision=v2", family="sdxl")
+
+    assert [warning.field for warning in check_spec(spec, LAPTOP).warnings] == [
+        "lora",
+        "model.max_text_tokens",
+        "model.revision",
+    ]
+
+
+def test_unusable_datasets_are_refused(make_spec, images, tmp_path):
+    (tmp_path / "empty").mkdir()
+    shutil.copytree(images, tmp_path / "bare", ignore=shutil.ignore_patterns("*.txt"))
+    paths = ", ".join(str(tmp_path / name) for name in ("absent", "empty", "bare"))
+
+    absent, empty, bare = problems_of(make_spec(f"datasets=[{paths}]"))
+
+    assert (absent.code, empty.code, bare.code) == ("DATASET_NOT_FOUND", "DATASET_EMPTY", "CAPTIONS_MISSING")
+    assert "000.txt for 000.png" in bare.fix
+    assert "--set datasets[2].caption=" in bare.fix
+    assert check_spec(make_spec(f"datasets=[{tmp_path / 'bare'}]", "datasets[0].caption=a fox"), LAPTOP).images == 7
+
+
+def rename_pipeline(model):
+    index = model / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": "KandinskyPipeline"}))
+
+
+def pickle_the_vae(model):
+    weights = model / "vae" / "diffusion_pytorch_model.safetensors"
+    weights.rename(weights.with_suffix(".bin"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda model: (model / "model_index.json").unlink(), "has no model_index.json"),
+        (lambda model: (model / "vae" / "config.json").write_text("{"), "vae/config.json cannot be read"),
+        (lambda model: (model / "transformer" / "config.json").write_text("{}"), "lacks 'patch_size'"),
+        (lambda model: shutil.rmtree(model / "tokenizer_3"), "tokenizer_3 folder is missing"),
+        (rename_pipeline, "is a KandinskyPipeline"),
+        (pickle_the_vae, "pickles are never loaded"),
+    ],
+)
+def test_unusable_models_are_refused(damage, message, models, make_spec, tmp_path):
+    damage(shutil.copytree(models["sd3"], tmp_path / "model"))
+
+    (problem,) = problems_of(make_spec(f"model.path={tmp_path / 'model'}"))
+
+    assert problem.field == "model.path"
+    assert message in problem.reason
+
+
+@pytest.mark.parametrize("part", ["text_encoder_3", "transformer"])
+@pytest.mark.parametrize("damage", ["cut short", "a weight missing"])
+def test_damaged_weights_are_named_and_never_replaced_by_random_ones(part, damage, models, make_spec, tmp_path):
+    (path,) = (shutil.copytree(models["sd3"], tmp_path / "model") / part).glob("*.safetensors")
+    if damage == "cut short":
+        path.write_bytes(path.read_bytes()[:-100])
+    else:
+        weights = load_file(models["sd3"] / part / path.name)
+        del weights[next(name for name in weights if name.endswith(("to_q.weight", ".q.weight")))]
+        save_file(weights, path, {"format": "pt"})
+
+    with pytest.raises(ProblemError, match=f"{part} cannot be loaded"):
+        train(make_spec(f"model.path={tmp_path / 'model'}"), tmp_path / "run")
