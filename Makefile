@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 STUBS ?= proto
 
-.PHONY: demo test test-slow lint stubs stubs-check constraints
+.PHONY: demo test test-slow test-gpu lint stubs stubs-check constraints
 
 demo: $(INSTALLED)
 	$(BIN)/tunerd demo
@@ -14,6 +14,11 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+# For a machine with a CUDA device.
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.grid --device cuda
+	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest tests/end_to_end
 
 lint: $(INSTALLED) stubs-check
 	$(BIN)/ruff check .
@@ -40,5 +45,5 @@ constraints:
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,bitsandbytes,dev]'
 	touch $@

@@ -13,6 +13,8 @@ from tests.support.data import write_images
 from tests.support.hub import Hub
 from tunerd import load_spec
 
+DEVICE = os.environ.get("TUNERD_TEST_DEVICE", "cpu")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -45,7 +47,9 @@ def make_spec(models, images):
     def make(*overrides, family="sd3"):
         spec = {
             "model": {"path": models[family], "max_text_tokens": None if family == "sdxl" else tiny.TEXT_TOKENS},
-            "device": "cpu",
+            "device": DEVICE,
+            "precision": "fp32",
+            "deterministic": DEVICE != "cpu",
             "steps": 4,
             "batch_size": 2,
             "caption_dropout": 0.2,

@@ -22,7 +22,8 @@ class Client:
     """
 
     def __init__(self, server: str | None = None, *, reconnect_seconds: float = 60) -> None:
-        self._connection = Connection(server or os.environ.get("TUNERD_SERVER") or DEFAULT_SERVER, reconnect_seconds)
+        self.server = server or os.environ.get("TUNERD_SERVER") or DEFAULT_SERVER
+        self._connection = Connection(self.server, reconnect_seconds)
         self._stub = self._connection.stub
 
     def __enter__(self) -> Self:
@@ -37,9 +38,13 @@ class Client:
     def capabilities(self) -> Capabilities:
         return self._connection.call(self._stub.GetCapabilities, api.GetCapabilitiesRequest())
 
-    def check(self, spec: SpecSource) -> api.CheckSpecResponse:
-        """Returns the spec with its defaults, or raises `RefusedError` with every problem."""
-        return self._connection.call(self._stub.CheckSpec, api.CheckSpecRequest(spec=load_spec(spec)))
+    def check(self, spec: SpecSource, *, assume_device: str = "") -> api.CheckSpecResponse:
+        """Returns the spec with its defaults and what it should take, or raises `RefusedError` with every problem.
+
+        `assume_device`, such as "rtx4090", checks it for a machine with that device.
+        """
+        request = api.CheckSpecRequest(spec=load_spec(spec), assume_device=assume_device)
+        return self._connection.call(self._stub.CheckSpec, request)
 
     def start(self, spec: SpecSource, *, id: str = "", paused: bool = False, request_id: str = "") -> RunHandle:
         """Checks the spec and queues the run. Calls with one `request_id` make one run, and all return it."""

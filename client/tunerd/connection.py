@@ -9,17 +9,21 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tunerd.errors import FailedError, NotFoundError, RefusedError, TimedOutError, TunerdError, UnreachableError
+from tunerd.version import VERSION
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
+METADATA = (("tunerd-version", VERSION),)
 RETRY_SECONDS = 0.2
 CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name, how long one attempt to connect may take.
+    ("grpc.keepalive_time_ms", 30_000),  # A wait is silent for hours, and must notice a host that has vanished.
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_metadata_size", 2**20),
     ("grpc.max_receive_message_length", 2**26),
 )
@@ -55,7 +59,7 @@ class Connection:
         while True:
             started = time.monotonic()
             try:
-                response = rpc(request, timeout=remaining())
+                response = rpc(request, timeout=remaining(), metadata=METADATA)
             except grpc.RpcError as error:
                 self._recover(error, started, timeout)
             else:
@@ -71,7 +75,7 @@ class Connection:
         """If the connection drops, `request` is asked again, for the rest."""
         remaining = _countdown(timeout)
         while True:
-            started, responses = time.monotonic(), rpc(request(), timeout=remaining())
+            started, responses = time.monotonic(), rpc(request(), timeout=remaining(), metadata=METADATA)
             try:
                 for response in responses:
                     self._has_answered, self._lost_at = True, None

@@ -17,9 +17,13 @@ SERVER_MODULES = ("torch", "diffusers", "transformers", "peft", "prometheus_clie
 POLL_SECONDS = 0.05
 
 
+def missing_server_modules() -> list[str]:
+    return [name for name in SERVER_MODULES if importlib.util.find_spec(name) is None]
+
+
 def server_command(module: str = "tunerd_server") -> list[str]:
     """Refuses if the `server` extra is not installed."""
-    if missing := [name for name in SERVER_MODULES if importlib.util.find_spec(name) is None]:
+    if missing := missing_server_modules():
         reason = f"This is the client alone; training needs the [server] extra ({missing[0]} is missing)."
         fix = "Install tunerd[server] from where you installed tunerd. In a clone: pip install '.[server]'"
         raise RefusedError(problems=[Problem(code="EXTRA_MISSING", reason=reason, fix=fix)])

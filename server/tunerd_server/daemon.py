@@ -6,18 +6,16 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 
-from tunerd_proto.internal.job_pb2 import Job, OperationRecord, RunRecord
-from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.internal.job_pb2 import OperationRecord, RunRecord
 from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_ACCEPTED, OPERATION_STATE_SUCCEEDED, Operation
 from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, RUN_STATE_QUEUED, Event, Run
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse, CreateRunRequest
-from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_server.resources import Resources
 from tunerd_server.runs.ledger import run_not_found
 from tunerd_server.runs.states import require_state
 from tunerd_server.runs.supervisor import Supervisor
 from tunerd_trainer.files import remove_folder, remove_partials
-from tunerd_trainer.handshake.check import check_spec
+from tunerd_trainer.handshake.fitting import gib, peak_of
 from tunerd_trainer.problems import refusal
 
 # Both kinds of id name folders.
@@ -28,11 +26,10 @@ Action = Callable[[OperationRecord], Awaitable[None]]
 
 class Daemon:
     def __init__(self, resources: Resources) -> None:
-        self.resources, self.store = resources, resources.store
+        self.resources, self.store, self.handshake = resources, resources.store, resources.handshake
         self._supervisors: dict[str, Supervisor] = {}
         self._in_flight: dict[str, asyncio.Future[None]] = {}
         self._deleting: set[str] = set()
-        self.machine = asyncio.create_task(self._describe_machine())
         remove_partials(resources.runs_dir)
         for run_id in self.store.runs_with_work():
             supervisor = self.supervisor(run_id)
@@ -40,7 +37,7 @@ class Daemon:
             supervisor.start()
 
     async def stop(self, deadline_seconds: float) -> None:
-        self.machine.cancel()
+        self.handshake.close()
         await asyncio.gather(*(supervisor.stop(deadline_seconds) for supervisor in self._supervisors.values()))
 
     def supervisor(self, run_id: str) -> Supervisor:
@@ -54,9 +51,6 @@ class Daemon:
         if record := self.store.operation(operation_id):
             return record.operation
         raise refusal("OPERATION_NOT_FOUND", f"There is no operation {operation_id!r}.")
-
-    async def check(self, spec: RunSpec) -> CheckSpecResponse:
-        return await asyncio.to_thread(check_spec, spec, await asyncio.shield(self.machine))
 
     async def once(
         self, kind: str, run_id: str, request_id: str, action: Action, record: OperationRecord | None = None
@@ -82,9 +76,15 @@ class Daemon:
     async def create(self, request: CreateRunRequest, record: OperationRecord) -> None:
         run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
         self._require_unused(run_id)
-        checked = await self.check(request.spec)
+        checked = await self.handshake.check(request.spec)
         self._require_unused(run_id)
-        run = Run(id=run_id, spec=checked.spec, family=checked.family, total_steps=checked.spec.steps)
+        run = Run(
+            id=run_id,
+            spec=checked.spec,
+            family=checked.family,
+            total_steps=checked.spec.steps,
+            estimate=checked.estimate,
+        )
         run.create_time.GetCurrentTime()
         supervisor = Supervisor(RunRecord(run=run, ticket=time.time_ns()), self.resources)
         ledger = supervisor.ledger
@@ -93,6 +93,8 @@ class Daemon:
         with ledger.change():
             for warning in checked.warnings:
                 ledger.emit(Event(warning=warning))
+            for notice in (_plan_notice(checked), *checked.skipped):
+                ledger.emit(Event(notice=notice))
             if request.paused:
                 ledger.enter(RUN_STATE_PAUSED)
             else:
@@ -122,12 +124,11 @@ class Daemon:
             fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
             raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
 
-    async def _describe_machine(self) -> Machine:
-        async with self.resources.launcher.launch(None) as process:
-            process.send(Job(describe=True))
-            machine = (await process.result(lambda event: None)).machine
-        self.resources.devices.add(machine.devices)
-        return machine
+
+def _plan_notice(checked: CheckSpecResponse) -> str:
+    spec, estimate = checked.spec, checked.estimate
+    plan = f"microbatches of {spec.microbatch_size}, gradient checkpointing {spec.gradient_checkpointing}"
+    return f"Accepted: {spec.precision}, {plan}; about {gib(peak_of(estimate))} of {gib(estimate.device_memory)}."
 
 
 def _checked_id(text: str, field: str) -> str:

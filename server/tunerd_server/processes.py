@@ -25,7 +25,7 @@ class Process:
         self._tags = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Report | None]] = {}
         self._exit_code = b""
-        self.failed = False
+        self._ended = self.failed = False
 
     def send(self, message: Job | Command) -> None:
         if not self._writer.is_closing():
@@ -33,7 +33,7 @@ class Process:
 
     async def ask(self, command: Command) -> Report | None:
         """None if the process ends before it answers."""
-        if self._writer.is_closing():
+        if self._ended:
             return None
         command.tag = next(self._tags)
         self._answers[command.tag] = asyncio.get_running_loop().create_future()
@@ -67,6 +67,7 @@ class Process:
             await self._wait()
         finally:
             self._lifeline.close()
+            self._ended = True
             for answer in self._answers.values():
                 if not answer.done():
                     answer.set_result(None)

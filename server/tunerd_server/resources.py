@@ -1,26 +1,19 @@
 """What all the runs of one daemon share."""
 
-from dataclasses import dataclass
+import asyncio
 from pathlib import Path
 
 from tunerd_server.devices import DevicePool
+from tunerd_server.handshake import Handshake
 from tunerd_server.metrics import Metrics
 from tunerd_server.processes import Launcher
 from tunerd_server.store import Store
 
 
-@dataclass(frozen=True)
 class Resources:
-    state_dir: Path
-    store: Store
-    launcher: Launcher
-    devices: DevicePool
-    metrics: Metrics
-
-    @property
-    def runs_dir(self) -> Path:
-        return self.state_dir / "runs"
-
-    @property
-    def cache_dir(self) -> Path:
-        return self.state_dir / "cache"
+    def __init__(self, state_dir: Path, store: Store, launcher: Launcher, metrics: Metrics) -> None:
+        self.runs_dir, self.cache_dir = state_dir / "runs", state_dir / "cache"
+        self.store, self.launcher, self.metrics = store, launcher, metrics
+        self.devices = DevicePool()
+        self.handshake = Handshake(launcher, self.devices, self.cache_dir)
+        self.prompt_encoding = asyncio.Lock()  # Each holds the text encoders, 10 GB or so, in the host's memory.

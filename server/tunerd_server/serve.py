@@ -20,7 +20,6 @@ from tunerd_proto.v1.service_pb2_grpc import add_TunerServiceServicer_to_server
 from tunerd_server.api.interceptor import Interceptor
 from tunerd_server.api.service import Service
 from tunerd_server.daemon import Daemon
-from tunerd_server.devices import DevicePool
 from tunerd_server.metrics import Metrics
 from tunerd_server.processes import Launcher
 from tunerd_server.resources import Resources
@@ -30,6 +29,10 @@ from tunerd_trainer.problems import ProblemError, refusal
 log = logging.getLogger(__name__)
 
 SERVICE_NAME = "tunerd.v1.TunerService"
+SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # Or a second daemon would share the port, and get half the calls.
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # Clients ping during a long wait.
+)
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,12 @@ async def serve(settings: Settings) -> None:
     with ExitStack() as stack:
         state_dir, metrics = settings.state_dir.expanduser().absolute(), Metrics()
         store = stack.enter_context(_own_state(state_dir))
-        # Without this option, a second daemon would share the port and get half the calls.
-        server = grpc.aio.server(interceptors=[Interceptor(metrics)], options=[("grpc.so_reuseport", 0)])
+        server = grpc.aio.server(interceptors=[Interceptor(metrics)], options=SERVER_OPTIONS)
         address = _bind(server, settings.listen)
         metrics_url = _serve_metrics(metrics, settings.metrics_listen)
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(state_dir / "cache" / "compiled"))
         launcher = stack.enter_context(closing(Launcher()))
-        daemon = Daemon(Resources(state_dir, store, launcher, DevicePool(), metrics))
+        daemon = Daemon(Resources(state_dir, store, launcher, metrics))
         health_service = await _add_services(server, daemon)
         await server.start()
         log.info("Listening on %s; metrics: %s; state: %s", address, metrics_url, state_dir)
@@ -67,7 +70,7 @@ async def serve(settings: Settings) -> None:
 
 async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:
     try:
-        machine = await daemon.machine
+        machine = await daemon.handshake.machine()
     except ProblemError as error:
         stop.set()
         raise refusal(

@@ -35,7 +35,7 @@ def test_each_family_trains_validates_and_downloads(family, method, daemon, make
     states = [run_pb2.RunState.Name(event.state).removeprefix("RUN_STATE_") for event in events_of(run, "state")]
     assert states == ["QUEUED", "PREPARING", "RUNNING", "SUCCEEDED"]
     assert (finished.family, finished.step, finished.device) == (family, 4, "")
-    (image,) = run.save_images(tmp_path / "images")
+    _, image = run.save_images(tmp_path / "images")
     assert (image, Image.open(image).size) == (tmp_path / "images" / "step-000004" / "00-a-red-fox.png", (32, 32))
     expected = "pytorch_lora_weights.safetensors" if method == "lora" else "model_index.json"
     assert tmp_path / expected in run.download(tmp_path)
@@ -192,7 +192,7 @@ def test_metrics_tell_what_the_events_tell(daemon, make_spec, other_images):
         "data_wait_seconds_total": sum(step.data_wait_seconds for step in steps),
         "memory_peak_bytes": last.memory_bytes,
         "checkpoint_step": 6,
-        "validations_total": 1,
+        "validations_total": 2,
         "validation_step": 6,
         "dataset_revision": 2,
     }

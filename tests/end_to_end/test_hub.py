@@ -34,10 +34,16 @@ def test_only_the_needed_files_are_fetched_and_then_work_without_the_hub(
 
     assert daemon.client.check(spec).spec.model.revision == COMMIT
     assert all(name.endswith(".json") for name in fetched_from(hub, "acme/tiny"))
+    monkeypatch.setattr(hub, "down", True)
+    with pytest.raises(RefusedError, match="the Hub cannot be reached"):  # Its configs alone are not the model.
+        daemon.client.check(spec)
+    monkeypatch.setattr(hub, "down", False)
+    (abandoned := daemon.state.parent / "hub/hub/models--acme--tiny/blobs/0123.4567.incomplete").write_text("half")
     run = daemon.client.start(spec)
 
     assert daemon.weights(run) == daemon.weights(daemon.client.start(make_spec()))
     assert fetched_from(hub, "acme/tiny") == needed
+    assert not abandoned.exists()
     *_, last = (event.progress for event in events_of(run, "progress") if event.progress.phase == "download")
     assert last.done == last.total == sum((folder / name).stat().st_size for name in needed)
     monkeypatch.setattr(hub, "down", True)

@@ -77,7 +77,7 @@ def test_looking_changes_nothing(daemon, start, undisturbed):
     daemon.metrics()
 
     assert daemon.weights(run) == undisturbed
-    assert len(events_of(run, "validation")) == 4
+    assert len(events_of(run, "validation")) == 5
 
 
 def test_a_failed_swap_leaves_no_mark(daemon, start, undisturbed, make_spec, other_images, tmp_path):

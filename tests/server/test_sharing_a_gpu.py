@@ -15,7 +15,6 @@ from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED
 from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED
 from tunerd_server.daemon import Daemon
-from tunerd_server.devices import DevicePool
 from tunerd_server.metrics import Metrics
 from tunerd_server.processes import Launcher
 from tunerd_server.resources import Resources
@@ -37,11 +36,13 @@ class PretendGpus:
     def _send(self, process, send, message):
         if isinstance(message, Job):
             if message.describe:
-                devices = [Device(id=f"cuda:{index}", kind="cuda") for index in range(self._count)]
-                process.result = lambda on_event: asyncio.sleep(0, Result(machine=Machine(devices=devices)))
+                devices = [Device(id=f"cuda:{index}", kind="cuda", memory_bytes=2**30) for index in range(self._count)]
+                process.result = lambda on_event: asyncio.sleep(
+                    0, Result(machine=Machine(devices=devices, libraries={"torch": ""}))
+                )
             if message.HasField("encode"):
-                self.encodings.append(message.device + " shared" * message.device_is_shared)
-            if message.device_is_shared and not self._has_room:
+                self.encodings.append(message.device + " shared" * bool(message.reserved_bytes))
+            if message.reserved_bytes and not self._has_room:
                 raise refusal("NO_ROOM", "The card is full.")
             message.device = message.recipe.spec.device = "cpu"
         send(message)
@@ -67,7 +68,7 @@ def test_a_swap_takes_a_spare_gpu_else_room_on_its_own_else_a_loan(
     gpus, store = PretendGpus(launcher, count, has_room), Store(tmp_path / "db")
 
     async def scenario():
-        daemon = Daemon(Resources(tmp_path, store, gpus, DevicePool(), Metrics()))
+        daemon = Daemon(Resources(tmp_path, store, gpus, Metrics()))
         spec = make_spec("device=cuda", "precision=fp32", "steps=1000000")
         for run_id in ("run", "next")[: 3 - count]:
             await daemon.once(

@@ -1,5 +1,8 @@
 """Tiny random pipelines of each family, in the layout of the real ones."""
 
+import json
+import shutil
+
 import diffusers
 import torch
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
@@ -129,3 +132,89 @@ def denoiser_of(pipeline):
 def stock_options(family):
     """What makes the stock pipeline condition as a test's spec does."""
     return {"guidance_scale": 1.0} | ({} if family == "sdxl" else {"max_sequence_length": TEXT_TOKENS})
+
+
+def _clip_config(width, layers, heads):
+    sizes = {"hidden_size": width, "projection_dim": width, "intermediate_size": 4 * width}
+    return sizes | {
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": 49408,
+        "max_position_embeddings": 77,
+    }
+
+
+CLIP_L, CLIP_G = _clip_config(768, 12, 12), _clip_config(1280, 32, 20)
+T5_XXL = {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_layers": 24, "num_heads": 64, "vocab_size": 32128}
+T5_XXL |= {"feed_forward_proj": "gated-gelu", "is_gated_act": True}
+VAE = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32, "sample_size": 1024}
+VAE |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+
+# The published sizes of SD3.5 Large, FLUX.1-dev and SDXL, as changes to the tiny models' configs.
+FULL_SIZES = {
+    "sd3": {
+        "transformer": {
+            "sample_size": 128,
+            "in_channels": 16,
+            "out_channels": 16,
+            "num_layers": 38,
+            "attention_head_dim": 64,
+            "num_attention_heads": 38,
+            "joint_attention_dim": 4096,
+            "caption_projection_dim": 2432,
+            "pooled_projection_dim": 2048,
+            "pos_embed_max_size": 192,
+            "dual_attention_layers": [],
+        },
+        "vae": VAE | {"latent_channels": 16},
+        "text_encoder": CLIP_L,
+        "text_encoder_2": CLIP_G,
+        "text_encoder_3": T5_XXL,
+    },
+    "flux": {
+        "transformer": {
+            "in_channels": 64,
+            "num_layers": 19,
+            "num_single_layers": 38,
+            "attention_head_dim": 128,
+            "num_attention_heads": 24,
+            "joint_attention_dim": 4096,
+            "pooled_projection_dim": 768,
+            "axes_dims_rope": [16, 56, 56],
+        },
+        "vae": VAE | {"latent_channels": 16},
+        "text_encoder": CLIP_L,
+        "text_encoder_2": T5_XXL,
+    },
+    "sdxl": {
+        "unet": {
+            "sample_size": 128,
+            "block_out_channels": [320, 640, 1280],
+            "layers_per_block": 2,
+            "norm_num_groups": 32,
+            "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+            "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+            "attention_head_dim": [5, 10, 20],
+            "transformer_layers_per_block": [1, 2, 10],
+            "cross_attention_dim": 2048,
+            "addition_time_embed_dim": 256,
+            "projection_class_embeddings_input_dim": 2816,
+        },
+        "vae": VAE,
+        "text_encoder": CLIP_L,
+        "text_encoder_2": CLIP_G,
+    },
+}
+
+
+def full_size_configs(family, tiny_folder, folder):
+    """A pipeline with the real model's configs, and weight files that are empty."""
+    shutil.copytree(tiny_folder, folder)
+    changes = {f"{part}/config.json": values for part, values in FULL_SIZES[family].items()}
+    for name, values in (changes | {"tokenizer/tokenizer_config.json": {"model_max_length": 77}}).items():
+        config = json.loads((folder / name).read_text()) | values
+        config.pop("_use_default_values", None)
+        (folder / name).write_text(json.dumps(config))
+    for weights in folder.rglob("*.safetensors"):
+        weights.write_bytes(b"")
+    return folder

@@ -24,7 +24,7 @@ def test_an_exported_lora_gives_the_trained_models_output(family, alpha, models,
     spec = make_spec("lora.rank=4", f"lora.alpha={alpha}", "optimizer.learning_rate=1e-2", family=family)
     exported = train(spec, tmp_path)
     context = prepare(spec, tmp_path)
-    learner = Learner(context)
+    learner = Learner.load(context)
     restore_newest(context, learner)
     trained, loaded = stock_pipeline(models[family]), stock_pipeline(models[family])
     base = sample(loaded, family)
@@ -45,7 +45,7 @@ def test_a_full_export_stands_alone_even_from_sharded_half_precision_files(famil
     spec = make_spec("method=full", f"model.path={tmp_path / 'base'}", family=family)
     exported = train(spec, tmp_path / "run")
     context = prepare(spec, tmp_path / "run")
-    learner = Learner(context)
+    learner = Learner.load(context)
     restore_newest(context, learner)
     shutil.rmtree(tmp_path / "base")
 

@@ -67,7 +67,7 @@ def test_the_denoiser_gets_the_stock_pipelines_arguments(family, models, make_sp
     context = prepare(make_spec(*overrides, "method=full", "model.embedded_guidance=2.5", family=family), tmp_path)
     objective = type(context.model.family.objective(context.model.layout.scheduler))
     monkeypatch.setattr(objective, "corrupt", lambda *arguments: example)  # The stock pipeline's latent and time.
-    learner = Learner(context)
+    learner = Learner.load(context)
     our_calls = record_calls(learner.denoiser)
     with BatchLoader(context) as batches:
         (microbatch,) = batches.get(0, context.recipe.journal.changes[0])
@@ -75,6 +75,14 @@ def test_the_denoiser_gets_the_stock_pipelines_arguments(family, models, make_sp
 
     assert_same(our_calls[0][0], expected, "arguments")
     torch.testing.assert_close(prediction, unpacked(family, stock_output), rtol=1e-4, atol=1e-5)
+
+
+def test_the_text_shapes_known_from_configs_are_those_encoded(family, make_spec, tmp_path):
+    context = prepare(make_spec(family=family), tmp_path)
+
+    encoded = {name: tuple(tensor.shape[1:]) for name, tensor in read_entry(context.cache.text("")).items()}
+
+    assert context.model.family.text_shapes(context.model.layout) == encoded
 
 
 def test_latents_are_on_the_scale_that_the_stock_pipeline_decodes(family, models, make_spec, tmp_path):
@@ -100,7 +108,7 @@ def test_validation_draws_what_the_stock_pipeline_draws(family, models, make_spe
     )
     context = prepare(make_spec(*settings, family=family), tmp_path)
 
-    drawn = validate(context, Learner(context).denoiser, 0, Draw(prompts=[PROMPT]))
+    drawn = validate(context, Learner.load(context).denoiser, 0, Draw(prompts=[PROMPT]))
 
     options = stock_options(family) | {"guidance_scale": 4.0, "generator": torch.Generator("cpu").manual_seed(7)}
     (expected,) = stock_pipeline(models[family])(
@@ -115,7 +123,7 @@ def test_validation_draws_what_the_stock_pipeline_draws(family, models, make_spe
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_half_precision_trains_fp32_weights_and_validates(family, precision, method, make_spec, tmp_path):
     context = prepare(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
-    learner = Learner(context)
+    learner = Learner.load(context)
     before = {name: weight.clone() for name, weight in learner.parameters.items()}
     calls = record_calls(learner.denoiser)
 

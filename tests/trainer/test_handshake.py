@@ -5,41 +5,46 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tunerd import load_spec
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_trainer.handshake.check import check_spec
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.handshake.devices import assumed_machine
 from tunerd_trainer.library import train
+from tunerd_trainer.machine import describe_machine
 from tunerd_trainer.problems import ProblemError
 
-CPU = Device(id="cpu", kind="cpu")
-LAPTOP = Machine(devices=[CPU])
-T4 = Machine(devices=[Device(id="cuda:0", kind="cuda", name="Tesla T4"), CPU])
-A100 = Machine(devices=[Device(id="cuda:0", kind="cuda", name="A100", native_bf16=True), CPU])
+LAPTOP = assumed_machine("t4", describe_machine())
+del LAPTOP.devices[0]
+T4, A100, M1 = (assumed_machine(name, LAPTOP) for name in ("t4", "a100-80g", "m1"))
+
+
+def resolved(spec, machine=LAPTOP):
+    return check_rules(spec, machine).recipe.spec
 
 
 def problems_of(spec, machine=LAPTOP):
     with pytest.raises(ProblemError) as raised:
-        check_spec(spec, machine)
+        check_rules(spec, machine)
     return raised.value.problems
 
 
 @pytest.mark.parametrize(("family", "tokens", "side"), [("sd3", 256, "64"), ("flux", 512, "512"), ("sdxl", 0, "32")])
 def test_a_model_data_and_a_length_are_enough(family, tokens, side, models, images):
-    checked = check_spec(load_spec({"model": models[family], "datasets": [images], "epochs": 1}), LAPTOP)
+    checked = check_rules(load_spec({"model": models[family], "datasets": [images], "epochs": 1}), LAPTOP)
 
-    spec = checked.spec
-    assert (checked.family, checked.images, list(checked.warnings)) == (family, 7, [])
+    spec = checked.recipe.spec
+    assert (checked.layout.family.name, len(checked.entries), list(checked.warnings)) == (family, 7, [])
     assert (spec.model.max_text_tokens, spec.datasets[0].resolution) == (tokens, side)
     assert (spec.method, spec.lora.rank, spec.lora.alpha, len(spec.lora.targets)) == ("lora", 16, 16, 4)
-    assert check_spec(spec, LAPTOP).spec == spec
+    assert resolved(spec, LAPTOP) == spec
 
 
 @pytest.mark.parametrize(
-    ("machine", "decided"), [(LAPTOP, "cpu fp32 never"), (T4, "cuda fp16 always"), (A100, "cuda bf16 always")]
+    ("machine", "decided"),
+    [(LAPTOP, "cpu fp32 False"), (T4, "cuda fp16 False"), (A100, "cuda bf16 True"), (M1, "mps fp32 False")],
 )
 def test_auto_follows_the_device(machine, decided, make_spec):
-    spec = check_spec(make_spec("device=auto", "precision=auto"), machine).spec
+    spec = resolved(make_spec("device=auto", "precision=auto"), machine)
 
-    assert f"{spec.device} {spec.precision} {spec.gradient_checkpointing}" == decided
+    assert f"{spec.device} {spec.precision} {spec.tf32}" == decided
 
 
 def test_all_problems_come_at_once_and_their_fixes_pass(make_spec):
@@ -61,8 +66,8 @@ def test_all_problems_come_at_once_and_their_fixes_pass(make_spec):
     problems = problems_of(make_spec(*overrides), T4)
 
     assert {problem.field for problem in problems} == mistakes.keys() - {"epochs"} | {"steps"}
-    fixes = [problem.fix.removeprefix("--set ") for problem in problems]
-    assert check_spec(make_spec(*overrides, *fixes), T4).spec.method == "lora"
+    fixes = [override for problem in problems for override in problem.overrides]
+    assert resolved(make_spec(*overrides, *fixes), T4).method == "lora"
 
 
 def test_an_empty_spec_names_all_that_is_required():
@@ -72,7 +77,7 @@ def test_an_empty_spec_names_all_that_is_required():
 def test_settings_without_effect_are_named(make_spec):
     spec = make_spec("method=full", "lora.rank=4", "model.max_text_tokens=9", "model.revision=v2", family="sdxl")
 
-    assert [warning.field for warning in check_spec(spec, LAPTOP).warnings] == [
+    assert [warning.field for warning in check_rules(spec, LAPTOP).warnings] == [
         "lora",
         "model.max_text_tokens",
         "model.revision",
@@ -89,7 +94,7 @@ def test_unusable_datasets_are_refused(make_spec, images, tmp_path):
     assert (absent.code, empty.code, bare.code) == ("DATASET_NOT_FOUND", "DATASET_EMPTY", "CAPTIONS_MISSING")
     assert "000.txt for 000.png" in bare.fix
     assert "--set datasets[2].caption=" in bare.fix
-    assert check_spec(make_spec(f"datasets=[{tmp_path / 'bare'}]", "datasets[0].caption=a fox"), LAPTOP).images == 7
+    assert check_rules(make_spec(f"datasets=[{tmp_path / 'bare'}]", "datasets[0].caption=a fox"), LAPTOP).entries
 
 
 def rename_pipeline(model):

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from tunerd_proto.v1.run_pb2 import Validation
 from tunerd_trainer.library import train
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training import checkpoints, validation
+from tunerd_trainer.training import checkpoints, loop, validation
 
 SETTINGS = ("steps=7", "checkpoint.every=2", "optimizer.schedule=cosine", "optimizer.warmup_steps=2")
 
@@ -82,7 +83,7 @@ def test_failed_validations_and_checkpoints_neither_end_nor_change_a_run(make_sp
         write(path, step, *arguments)
 
     monkeypatch.setattr(checkpoints, "write_checkpoint", write_only_the_last)
-    monkeypatch.setattr(validation, "size_for", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(loop, "validate", lambda context, denoiser, step, draw: 1 / 0 if step else Validation())
 
     train(
         make_spec(*SETTINGS, "validation.prompts=a fox", "validation.every=3"),
@@ -94,6 +95,16 @@ def test_failed_validations_and_checkpoints_neither_end_nor_change_a_run(make_sp
         sorted(warning.code for warning in warnings_of(events)) == ["CHECKPOINT_FAILED"] * 3 + ["VALIDATION_FAILED"] * 3
     )
     assert last_state(tmp_path / "faulty") == last_state(tmp_path / "plain")
+
+
+def test_validation_that_cannot_work_fails_before_the_first_step(make_spec, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "size_for", lambda *arguments: 1 / 0)
+    events = []
+
+    with pytest.raises(ProblemError, match="Validation does not work: ZeroDivisionError"):
+        train(make_spec("validation.prompts=a fox"), tmp_path, on_event=events.append)
+
+    assert not any(event.HasField("step_done") for event in events)
 
 
 def test_a_run_that_diverges_fails_and_exports_nothing(make_spec, tmp_path):

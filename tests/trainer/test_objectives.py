@@ -41,14 +41,24 @@ def test_flow_times_are_shifted_as_the_sampler_shifts_them_and_the_target_leads_
         torch.testing.assert_close(home.prev_sample, torch.from_numpy(CLEAN))
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"), [("constant", "constant_with_warmup"), ("linear", "linear"), ("cosine", "cosine")]
-)
-def test_schedules_match_diffusers_but_waste_no_step_at_zero(ours, theirs):
-    spec = OptimizerSpec(learning_rate=0.1, schedule=ours, warmup_steps=5)
+@pytest.mark.parametrize("name", ["constant", "linear", "cosine", "cosine-with-restarts", "polynomial"])
+def test_schedules_match_diffusers_but_waste_no_step_at_zero(name):
+    spec = OptimizerSpec(learning_rate=0.1, schedule=name, warmup_steps=5, cycles=3, power=1.5)
+    theirs = "constant_with_warmup" if name == "constant" else name.replace("-", "_")
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-    (share,) = get_scheduler(theirs, optimizer, num_warmup_steps=5, num_training_steps=40).lr_lambdas
+    (share,) = get_scheduler(
+        theirs, optimizer, num_warmup_steps=5, num_training_steps=40, num_cycles=3, power=1.5
+    ).lr_lambdas
 
     rates = [learning_rate(spec, step, 40) for step in range(40)]
 
-    assert rates == pytest.approx([0.1 * share(step + 1 if step < 5 else step) for step in range(40)])
+    # diffusers' polynomial ends at 1e-7, not at 0.
+    assert rates == pytest.approx([0.1 * share(step + 1 if step < 5 else step) for step in range(40)], abs=2e-7)
+
+
+def test_the_sine_schedule_swings_about_half_the_peak():
+    spec = OptimizerSpec(learning_rate=1, schedule="sine", warmup_steps=2, cycles=2)
+
+    rates = [learning_rate(spec, step, 10) for step in range(10)]
+
+    assert rates == pytest.approx([0.25, 0.5, *[0.5, 1, 0.5, 0] * 2])

@@ -82,11 +82,11 @@ def test_epochs_round_up_to_a_whole_step(epochs, samples, batch_size, steps):
     assert total_steps(Recipe(spec=RunSpec(epochs=epochs, batch_size=batch_size), journal=journal)) == steps
 
 
-def test_the_journal_goes_by_step_and_then_by_arrival():
+def test_the_journal_goes_by_step_and_then_by_revision():
     ready = [
         Change(step=step, revision=DatasetRevision(number=number)) for number, step in enumerate((0, 20, 10, 10), 1)
     ]
-    journal = Journal(changes=[*ready, Change(step=25)])
+    journal = Journal(changes=[Change(step=25), *reversed(ready)])
 
     assert [change_at(journal, step).revision.number for step in (9, 10, 19, 20, 25)] == [1, 4, 4, 2, 0]
     governed = {change.revision.number: steps for change, steps in spans(journal, 5, 30) if steps}

@@ -7,13 +7,16 @@ import torch
 from tests.support.data import write_images
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.library import prepare
-from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training.step import Learner
+from tunerd_trainer.training.step import Learner, accumulate
 
 
 def first_batch(context):
     with BatchLoader(context) as batches:
         return batches.get(0, context.recipe.journal.changes[0])
+
+
+def accumulated(learner, context, batch):
+    return accumulate(learner.denoiser, context.model.family.denoise, batch, context.placement)
 
 
 def flat(tensors):
@@ -34,7 +37,7 @@ def test_microbatches_of_any_size_give_the_gradient_of_the_mean_loss(family, met
         )
         for size in (1, 2, 5)
     }
-    plain = Learner(contexts[1])
+    plain = Learner.load(contexts[1])
     losses = [
         (contexts[1].model.family.denoise(plain.denoiser, one.inputs) - one.targets).square().mean()
         for one in first_batch(contexts[1])
@@ -42,8 +45,8 @@ def test_microbatches_of_any_size_give_the_gradient_of_the_mean_loss(family, met
     torch.stack(losses).mean().backward()
 
     for size, shapes in {1: [1, 1, 1, 1, 1], 2: [1, 2, 2], 5: [2, 3]}.items():
-        learner, batch = Learner(contexts[size]), first_batch(contexts[size])
-        loss = learner.accumulate(batch)
+        learner, batch = Learner.load(contexts[size]), first_batch(contexts[size])
+        loss = accumulated(learner, contexts[size], batch)
 
         assert sorted(len(microbatch.targets) for microbatch in batch) == shapes
         assert loss.item() == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
@@ -54,8 +57,8 @@ def test_gradient_checkpointing_changes_no_bit(family, make_spec, tmp_path):
     gradients = {}
     for mode in ("always", "never"):
         context = prepare(make_spec(f"gradient_checkpointing={mode}", family=family), tmp_path / mode, cache=tmp_path)
-        learner = Learner(context)
-        learner.accumulate(first_batch(context))
+        learner = Learner.load(context)
+        accumulated(learner, context, first_batch(context))
         assert learner.denoiser.is_gradient_checkpointing == (mode == "always")
         gradients[mode] = gradient(learner)
 
@@ -66,8 +69,8 @@ def test_gradient_checkpointing_changes_no_bit(family, make_spec, tmp_path):
 def test_a_step_is_adamw_on_the_clipped_gradient(limit, make_spec, tmp_path):
     optimizer = f"optimizer={{max_grad_norm: {limit}, weight_decay: 0.5, betas: [0.8, 0.9]}}"
     context = prepare(make_spec("method=full", optimizer), tmp_path)
-    twin, learner, batch = Learner(context), Learner(context), first_batch(context)
-    twin.accumulate(batch)
+    twin, learner, batch = Learner.load(context), Learner.load(context), first_batch(context)
+    accumulated(twin, context, batch)
     name = "proj_out.weight"
     norm = gradient(twin).norm().item()
     clipped = twin.parameters[name].grad * (limit / norm if limit else 1)
@@ -85,7 +88,7 @@ def test_a_step_is_adamw_on_the_clipped_gradient(limit, make_spec, tmp_path):
 
 def test_a_step_that_is_not_finite_changes_nothing(make_spec, tmp_path):
     context = prepare(make_spec(), tmp_path)
-    learner, batch = Learner(context), first_batch(context)
+    learner, batch = Learner.load(context), first_batch(context)
     before = flat(learner.parameters.values())
 
     report = learner.step(0, [replace(each, targets=each.targets * math.nan) for each in batch], 1e-3)
@@ -98,7 +101,7 @@ def test_a_step_that_is_not_finite_changes_nothing(make_spec, tmp_path):
 
 def test_an_fp16_overflow_lowers_the_scale_and_loses_no_batch(make_spec, tmp_path):
     context = prepare(make_spec("precision=fp16"), tmp_path)
-    learner = Learner(context)
+    learner = Learner.load(context)
     learner.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
 
     report = learner.step(0, first_batch(context), 1e-3)
@@ -129,10 +132,3 @@ def test_file_names_do_not_change_the_batch(make_spec, tmp_path):
     batches = [first_batch(prepare(make_spec(f"datasets[0].path={data}"), f"{data}-run")) for data in (first, second)]
 
     assert torch.equal(*(flat(each.inputs.latents for each in batch) for batch in batches))
-
-
-def test_every_lora_target_must_match_a_layer(make_spec, tmp_path):
-    context = prepare(make_spec("lora.targets=[to_q, to_kk]"), tmp_path)
-
-    with pytest.raises(ProblemError, match=r"named to_kk\. Choose from: .*to_k, .*to_out\.0"):
-        Learner(context)

@@ -1,7 +1,7 @@
 """Reads a run's journal: which data holds at which step, and when the run ends."""
 
 from fractions import Fraction
-from math import ceil
+from math import ceil, inf
 
 from tunerd_proto.internal.job_pb2 import Change, Journal, Recipe
 
@@ -32,4 +32,5 @@ def spans(journal: Journal, start: int, stop: int) -> list[tuple[Change, range]]
 
 
 def _timeline(journal: Journal) -> list[Change]:
-    return sorted(journal.changes, key=lambda change: change.step)  # Stable: of two at one step, the later wins.
+    """Of two at one step, the later request wins. Revisions are numbered in that order, once they are prepared."""
+    return sorted(journal.changes, key=lambda change: (change.step, change.revision.number or inf))

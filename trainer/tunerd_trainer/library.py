@@ -8,13 +8,17 @@ from google.protobuf.json_format import MessageToJson, Parse
 
 from tunerd_proto.internal.job_pb2 import Change, Encode, Journal, Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.files import write_file
-from tunerd_trainer.handshake.check import check_spec
-from tunerd_trainer.handshake.defaults import device_for
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
+from tunerd_trainer.handshake.probe import probe
+from tunerd_trainer.handshake.rehearsal import rehearse
+from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.journal import total_steps
 from tunerd_trainer.machine import claim_device, describe_machine
 from tunerd_trainer.models.pinning import layout_of, pin_model
@@ -23,6 +27,7 @@ from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 from tunerd_trainer.training import loop
 from tunerd_trainer.training.export import export
+from tunerd_trainer.training.placement import Placement
 from tunerd_trainer.training.steering import Steering
 
 Listener = Callable[[Event], None]
@@ -47,16 +52,33 @@ def prepare(
     folder = Path(folder).absolute()
     cache = Path(cache) if cache else folder / "cache"
     reporter = Reporter(lambda report: on_event(report.event) if on_event else None)
-    machine = describe_machine()
-    checked = check_spec(spec, machine)
-    for warning in checked.warnings:
+    accepted = check(spec, cache)
+    for warning in accepted.warnings:
         reporter.warn(warning)
-    device = device_for(checked.spec, machine)
-    assert device, "the handshake has accepted the device"
-    context = RunContext.of(_recipe(checked.spec, folder, cache, reporter), folder, cache, device.id, reporter)
-    claim_device(context.placement.device, deterministic=checked.spec.deterministic)
-    encode(context, Encode(from_step=context.folder.saved_step(), prompts=checked.spec.validation.prompts))
+    recipe = _recipe(accepted.spec, folder, cache, reporter)
+    context = RunContext.of(recipe, folder, cache, _first_device(accepted.spec), reporter)
+    encode(context, Encode(from_step=context.folder.saved_step(), prompts=accepted.spec.validation.prompts))
     return context
+
+
+def check(spec: RunSpec, cache: Path) -> CheckSpecResponse:
+    """The handshake's rules, probe and rehearsal, in this process."""
+    machine = describe_machine()
+    checked = check_rules(spec, machine)
+    spec = checked.recipe.spec
+    placement = Placement.of(spec, _first_device(spec))
+    claim_device(placement.device, spec)
+    if not (passed := probe_memo(cache, spec, checked.device, machine)).exists():
+        probe(spec, placement)
+        write_file(passed, b"")
+    if not (rehearsal := read_rehearsal(memo := rehearsal_memo(cache, checked.recipe, machine))):
+        rehearsal = rehearse(checked.recipe, checked.device)
+        write_file(memo, rehearsal.SerializeToString())
+    return verdict(checked, rehearsal, cache)
+
+
+def _first_device(spec: RunSpec) -> str:
+    return "cuda:0" if spec.device == "cuda" else spec.device
 
 
 def _recipe(spec: RunSpec, folder: Path, cache: Path, reporter: Reporter) -> Recipe:

@@ -1,47 +1,58 @@
 """Asks torch about this machine's devices."""
 
 import gc
+import importlib.util
 import os
 import platform
 import resource
+import shutil
 import sys
+from contextlib import suppress
 from importlib import metadata
 
 import psutil
 import torch
 
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-
-LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate")
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.handshake.devices import LIBRARIES, apple_device, cuda_device
 
 
 def describe_machine() -> Machine:
     devices = [_cuda_device(index) for index in range(torch.cuda.device_count())]
     if torch.backends.mps.is_available():
-        devices.append(
-            Device(
-                id="mps",
-                kind="mps",
-                name=torch.backends.mps.get_name(),
-                memory_bytes=torch.mps.recommended_max_memory(),
-            )
-        )
-    name = f"{platform.machine()}, {torch.get_num_threads()} threads"
-    devices.append(Device(id="cpu", kind="cpu", name=name, memory_bytes=psutil.virtual_memory().total))
-    return Machine(devices=devices, libraries={library: metadata.version(library) for library in LIBRARIES})
+        devices.append(apple_device(torch.backends.mps.get_name(), torch.mps.recommended_max_memory()))
+    features = torch.cpu.get_capabilities()
+    name = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+    native_bf16 = any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    devices.append(
+        Device(id="cpu", kind="cpu", name=name, memory_bytes=psutil.virtual_memory().total, native_bf16=native_bf16)
+    )
+    compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+    machine = Machine(devices=devices, compiler=compiler or "")
+    for library in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            machine.libraries[library] = metadata.version(library)
+    if "triton" not in machine.libraries and importlib.util.find_spec("triton"):  # ROCm's goes by another name.
+        machine.libraries["triton"] = "unknown"
+    return machine
 
 
-def claim_device(device: torch.device, *, deterministic: bool) -> None:
+def claim_device(device: torch.device, spec: RunSpec) -> None:
     """Sets this process up to compute on `device`. Call it before anything else touches the device."""
-    if deterministic:
+    if spec.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Or stray allocations would put a context on another run's card.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = spec.tf32
 
 
-def free_memory(device: torch.device) -> int:
-    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available)
+def free_memory(device: torch.device, reserved_bytes: int) -> int:
+    """What is free now, and would still be if another process came to hold `reserved_bytes`."""
+    host = psutil.virtual_memory()
+    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (host.available, host.total)
+    return max(0, min(int(free), int(total) - reserved_bytes))
 
 
 def peak_memory(device: torch.device) -> int:
@@ -60,7 +71,4 @@ def release_memory(device: torch.device) -> None:
 
 def _cuda_device(index: int) -> Device:
     card = torch.cuda.get_device_properties(index)
-    native_bf16 = torch.version.hip is not None or card.major >= 8
-    return Device(
-        id=f"cuda:{index}", kind="cuda", name=card.name, memory_bytes=card.total_memory, native_bf16=native_bf16
-    )
+    return cuda_device(index, card.name, card.total_memory, 0 if torch.version.hip else 10 * card.major + card.minor)

@@ -1,6 +1,7 @@
 """Faults that the user can understand and mend, as opposed to bugs."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 
 from tunerd_proto.v1.run_pb2 import Problem
 
@@ -16,6 +17,12 @@ class ProblemError(Exception):
 
 def refusal(code: str, reason: str, fix: str = "", *, field: str = "", transient: bool = False) -> ProblemError:
     return ProblemError([Problem(code=code, field=field, reason=reason, fix=fix)], transient=transient)
+
+
+def mendable(code: str, field: str, reason: str, *remedies: Sequence[str]) -> Problem:
+    """A problem that any one of `remedies` mends. Each is a list of `KEY=VALUE` overrides."""
+    fix = ", or ".join(" ".join(f"--set {shlex.quote(each)}" for each in remedy) for remedy in remedies)
+    return Problem(code=code, field=field, reason=reason, fix=fix, overrides=remedies[0] if remedies else ())
 
 
 def describe(problem: Problem) -> str:

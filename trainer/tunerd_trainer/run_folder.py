@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunerd_proto.v1.run_pb2 import Artifact, Checkpoint
-from tunerd_trainer.files import sha256_of
+from tunerd_trainer.files import remove_partials, sha256_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class RunFolder:
     def saved_step(self) -> int:
         """The step from which the run would resume."""
         return max((checkpoint.step for checkpoint in self.checkpoints()), default=0)
+
+    def remove_partials(self) -> None:
+        """Only while no job of this run is at work."""
+        for kind in ("checkpoints", "validations", "exports"):
+            remove_partials(self.root / kind)
 
     def artifact(self, path: Path) -> Artifact:
         return Artifact(

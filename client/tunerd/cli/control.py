@@ -8,12 +8,12 @@ from google.protobuf.empty_pb2 import Empty
 
 from tunerd.cli import formats
 from tunerd.cli.options import FOLDER, STEP, timeout_option, with_client, with_run, with_spec
-from tunerd.cli.progress import following
+from tunerd.cli.progress import checking, following
 from tunerd.client import Client
 from tunerd.errors import TimedOutError
 from tunerd.handles import OperationHandle, RunHandle
 from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED, Operation
-from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING
+from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
 
@@ -25,7 +25,8 @@ from tunerd_proto.v1.spec_pb2 import RunSpec
 @click.option("--wait", is_flag=True, help="Show progress until it ends.")
 def start(client: Client, spec: RunSpec, run_id: str, paused: bool, wait: bool, as_json: bool) -> None:
     """Check a spec, queue its run, and print the run's id."""
-    run = client.start(spec, id=run_id, paused=paused)
+    with checking():
+        run = client.start(spec, id=run_id, paused=paused)
     if not as_json:
         click.echo(run.id)
     if wait:
@@ -117,8 +118,13 @@ def validate(
 
 def _settled(run: RunHandle, operation: OperationHandle, until_applied: bool) -> Operation:
     """A run that is not training would keep us waiting, so then it is enough that the change is ready."""
-    found = operation.wait(applied=until_applied)
-    while found.state != OPERATION_STATE_SUCCEEDED and run.status().state == RUN_STATE_RUNNING:
+    found = operation.wait(applied=False)
+    while found.state != OPERATION_STATE_SUCCEEDED:
+        state = run.status().state
+        if state == RUN_STATE_FAILED and until_applied:
+            run.wait()  # Raises, with the causes.
+        if state != RUN_STATE_RUNNING and not until_applied:
+            return operation.wait(applied=False)
         with suppress(TimedOutError):
             found = operation.wait(timeout=1)
     return found

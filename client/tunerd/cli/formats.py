@@ -11,8 +11,10 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from tunerd.errors import describe
+from tunerd.version import VERSION
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
 from tunerd_proto.v1.run_pb2 import Run, RunState
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 
 
 def show(message: Message, as_json: bool, text: str) -> None:
@@ -98,7 +100,8 @@ def capability_report(capabilities: Capabilities) -> str:
     for support in capabilities.support:
         values.setdefault((support.device, support.field), []).extend([] if support.gap else [support.value])
     rows = [
-        ("tunerd", capabilities.version),
+        ("tunerd", f"daemon {capabilities.version}, client {VERSION}"),
+        ("compiler", machine.compiler or "none"),
         ("libraries", ", ".join(f"{name} {version}" for name, version in sorted(machine.libraries.items()))),
         ("families", ", ".join(capabilities.families)),
         *((device.id, f"{device.name}, {device.memory_bytes / 2**30:.0f} GiB") for device in machine.devices),
@@ -112,7 +115,26 @@ def capability_report(capabilities: Capabilities) -> str:
             if each.gap and each.device == kind
         ]
         sections.append("\n".join([f"On {kind}:", works, *gaps]))
+    sections.append("\n  ".join(["On no device:", *capabilities.conflicts]))
+    sections.append(f"check --assume-device takes: {', '.join(capabilities.assumable_devices)}")
     return "\n\n".join(sections)
+
+
+def check_report(checked: CheckSpecResponse) -> str:
+    """The whole is a spec: the findings are its comments."""
+    import yaml
+
+    estimate = checked.estimate
+    parts = {name: getattr(estimate, name) for name in ("weights", "gradients", "optimizer", "activations")}
+    sizes = {f"  {name}": size for name, size in parts.items()}
+    sizes = {"a step": sum(parts.values()), **sizes, "validation": estimate.validation_peak}
+    sizes |= {"text encoders": estimate.text_encoders, "the device has": estimate.device_memory, "disk": estimate.disk}
+    unit, scale = ("GiB", 2**30) if sizes["a step"] >= 2**30 else ("MiB", 2**20)
+    memory = table((name, f"{size / scale:>9,.1f} {unit}") for name, size in sizes.items() if size)
+    findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
+    values = to_dict(checked.spec) | {"seed": checked.spec.seed}  # JSON's form of a 64-bit number is text.
+    resolved = yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
+    return "".join(f"# {line}\n" for line in findings) + resolved.rstrip()
 
 
 def saved_line(paths: Sequence[Path], folder: Path) -> str:

@@ -10,7 +10,7 @@ import click
 
 from tunerd.cli import formats
 from tunerd.cli.options import FOLDER, json_option, with_spec
-from tunerd.cli.progress import following
+from tunerd.cli.progress import checking, following
 from tunerd.client import Client
 from tunerd.errors import RefusedError
 from tunerd.handles import RunHandle
@@ -47,7 +47,8 @@ def train(spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: s
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with private_daemon(state_dir, metrics_listen) as address, Client(address, reconnect_seconds=0) as client:
-            run, seen = _start_or_resume(client, spec, run_id)
+            with checking():
+                run, seen = _start_or_resume(client, spec, run_id)
             with following(run, after=seen) as screen:
                 finished = run.wait()
                 paths = run.download(output, on_bytes=screen.transfer)

@@ -2,15 +2,17 @@
 
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 
 from tunerd.cli import formats
 from tunerd.cli.options import FOLDER, STEP, timeout_option, with_client, with_run, with_spec
-from tunerd.cli.progress import display, following
-from tunerd.client import Client
-from tunerd.errors import describe
+from tunerd.cli.progress import checking, display, following
+from tunerd.client import DEFAULT_SERVER, Client
+from tunerd.errors import UnreachableError, describe
 from tunerd.handles import RunHandle
+from tunerd.private_daemon import missing_server_modules, private_daemon
 from tunerd_proto.v1.run_pb2 import Artifact
 from tunerd_proto.v1.service_pb2 import ListArtifactsResponse, ListRunsResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -27,16 +29,25 @@ def capabilities(client: Client, as_json: bool) -> None:
 @click.command()
 @with_spec
 @with_client
-def check(client: Client, spec: RunSpec, as_json: bool) -> None:
-    """Check a spec without starting it, and print it with its defaults."""
-    import yaml
+@click.option(
+    "--assume-device", default="", metavar="NAME", help="Check it for this device, such as rtx4090, a100-40g or m1."
+)
+@checking()
+def check(client: Client, spec: RunSpec, assume_device: str, as_json: bool) -> None:
+    """Check a spec without starting it. Print its memory, and the spec with its defaults.
 
-    checked = client.check(spec)
-    for warning in checked.warnings:
-        click.echo(f"Warning: {describe(warning)}", err=True)
-    values = formats.to_dict(checked.spec) | {"seed": checked.spec.seed}  # JSON's form of a 64-bit number is text.
-    resolved = yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
-    formats.show(checked, as_json, f"# Accepted: {checked.family}, {checked.images:,} images.\n{resolved.rstrip()}")
+    With --assume-device and no daemon named or running, a private one is used.
+    """
+    try:
+        checked = client.check(spec, assume_device=assume_device)
+    except UnreachableError:
+        if not assume_device or client.server != DEFAULT_SERVER or missing_server_modules():
+            raise
+        with TemporaryDirectory() as state, private_daemon(Path(state)) as address, Client(address) as private:
+            checked = private.check(spec, assume_device=assume_device)
+    for note in (*(f"Warning: {describe(warning)}" for warning in checked.warnings), *checked.skipped):
+        click.echo(note, err=True)
+    formats.show(checked, as_json, formats.check_report(checked))
 
 
 @click.command("list")

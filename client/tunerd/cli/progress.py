@@ -14,6 +14,7 @@ from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, Event
 
 LINE_INTERVAL_SECONDS = 10
 CATCH_UP_SECONDS = 2
+PATIENCE_SECONDS = 2
 
 
 class Lines:
@@ -157,6 +158,18 @@ def following(run: RunHandle, after: int | None = None) -> Iterator[Display]:
             raise
         finally:
             finish(last)
+
+
+@contextmanager
+def checking() -> Iterator[None]:
+    """The handshake is one call. If it takes a while, say why."""
+    note = "Probing the device and rehearsing the run; the daemon remembers both."
+    timer = threading.Timer(PATIENCE_SECONDS, print, [note], {"file": sys.stderr, "flush": True})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _eta(seconds: float) -> str:

@@ -84,7 +84,7 @@ class Journal(_message.Message):
     CHANGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]:
-        """In the order that they were accepted. Of two with one step, the later wins."""
+        """The run's first datasets come first. Of two with one step, the later revision wins."""
 
     def __init__(
         self,
@@ -265,7 +265,7 @@ class Job(_message.Message):
     RUN_FOLDER_FIELD_NUMBER: _builtins.int
     CACHE_FOLDER_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
-    DEVICE_IS_SHARED_FIELD_NUMBER: _builtins.int
+    RESERVED_BYTES_FIELD_NUMBER: _builtins.int
     DESCRIBE_FIELD_NUMBER: _builtins.int
     PIN_FIELD_NUMBER: _builtins.int
     SCAN_FIELD_NUMBER: _builtins.int
@@ -273,14 +273,16 @@ class Job(_message.Message):
     TRAIN_FIELD_NUMBER: _builtins.int
     DRAW_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
+    REHEARSE_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """The folder of the run's revisions, checkpoints, images and exports."""
     cache_folder: _builtins.str
     """The folder of the cache that all runs share."""
     device: _builtins.str
     """The device to use, such as `cuda:0`."""
-    device_is_shared: _builtins.bool
-    """True if the run is training on that device, so that the job must first see that it has room."""
+    reserved_bytes: _builtins.int
+    """If the run is training on that device, the most memory that it may come to hold. The job must fit beside that."""
     describe: _builtins.bool
     """Describe the machine."""
     pin: _builtins.bool
@@ -289,6 +291,8 @@ class Job(_message.Message):
     """Train from the newest checkpoint."""
     export: _builtins.int
     """Export the checkpoint of this step."""
+    probe: _builtins.bool
+    """Train a miniature model as the spec asks."""
     @_builtins.property
     def recipe(self) -> Global___Recipe:
         """The run."""
@@ -305,6 +309,10 @@ class Job(_message.Message):
     def draw(self) -> Global___Draw:
         """Draw images from the newest checkpoint."""
 
+    @_builtins.property
+    def rehearse(self) -> _capabilities_pb2.Device:
+        """Rehearse the spec, from the model's configs, for this device."""
+
     def __init__(
         self,
         *,
@@ -312,7 +320,7 @@ class Job(_message.Message):
         run_folder: _builtins.str = ...,
         cache_folder: _builtins.str = ...,
         device: _builtins.str = ...,
-        device_is_shared: _builtins.bool = ...,
+        reserved_bytes: _builtins.int = ...,
         describe: _builtins.bool = ...,
         pin: _builtins.bool = ...,
         scan: _run_pb2.DatasetRevision | None = ...,
@@ -320,16 +328,50 @@ class Job(_message.Message):
         train: _builtins.bool = ...,
         draw: Global___Draw | None = ...,
         export: _builtins.int = ...,
+        probe: _builtins.bool = ...,
+        rehearse: _capabilities_pb2.Device | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "pin", b"pin", "recipe", b"recipe", "scan", b"scan", "task", b"task", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "pin", b"pin", "probe", b"probe", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "device_is_shared", b"device_is_shared", "draw", b"draw", "encode", b"encode", "export", b"export", "pin", b"pin", "recipe", b"recipe", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "pin", b"pin", "probe", b"probe", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Rehearsal(_message.Message):
+    """What a rehearsal chose and found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MICROBATCH_SIZE_FIELD_NUMBER: _builtins.int
+    GRADIENT_CHECKPOINTING_FIELD_NUMBER: _builtins.int
+    ESTIMATE_FIELD_NUMBER: _builtins.int
+    microbatch_size: _builtins.int
+    """The spec's own, or the largest that fits."""
+    gradient_checkpointing: _builtins.str
+    """`always` or `never`."""
+    @_builtins.property
+    def estimate(self) -> _capabilities_pb2.Estimate:
+        """The sizes, with those choices."""
+
+    def __init__(
+        self,
+        *,
+        microbatch_size: _builtins.int = ...,
+        gradient_checkpointing: _builtins.str = ...,
+        estimate: _capabilities_pb2.Estimate | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rehearsal: _TypeAlias = Rehearsal  # noqa: Y015
 
 @_typing.final
 class Encode(_message.Message):
@@ -494,6 +536,7 @@ class Result(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
+    REHEARSAL_FIELD_NUMBER: _builtins.int
     transient: _builtins.bool
     """True if the same job may well succeed when it is tried again."""
     @_builtins.property
@@ -520,6 +563,10 @@ class Result(_message.Message):
     def export(self) -> _run_pb2.Export:
         """From `export`."""
 
+    @_builtins.property
+    def rehearsal(self) -> Global___Rehearsal:
+        """From `rehearse`."""
+
     def __init__(
         self,
         *,
@@ -530,12 +577,13 @@ class Result(_message.Message):
         revision: _run_pb2.DatasetRevision | None = ...,
         validation: _run_pb2.Validation | None = ...,
         export: _run_pb2.Export | None = ...,
+        rehearsal: Global___Rehearsal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "machine", b"machine", "model", b"model", "revision", b"revision", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "machine", b"machine", "model", b"model", "rehearsal", b"rehearsal", "revision", b"revision", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "machine", b"machine", "model", b"model", "problems", b"problems", "revision", b"revision", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "machine", b"machine", "model", b"model", "problems", b"problems", "rehearsal", b"rehearsal", "revision", b"revision", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "revision", "validation", "export"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "revision", "validation", "export", "rehearsal"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tunerd_proto/v1/capabilities.proto\x12\ttunerd.v1\"{\n\x0c\x43\x61pabilities\x12\x0f\n\x07version\x18\x01 \x01(\t\x12#\n\x07machine\x18\x02 \x01(\x0b\x32\x12.tunerd.v1.Machine\x12\x10\n\x08\x66\x61milies\x18\x03 \x03(\t\x12#\n\x07support\x18\x04 \x03(\x0b\x32\x12.tunerd.v1.Support\"\x95\x01\n\x07Machine\x12\"\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x11.tunerd.v1.Device\x12\x34\n\tlibraries\x18\x02 \x03(\x0b\x32!.tunerd.v1.Machine.LibrariesEntry\x1a\x30\n\x0eLibrariesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x13\n\x0bnative_bf16\x18\x05 \x01(\x08\"D\n\x07Support\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0b\n\x03gap\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tunerd_proto/v1/capabilities.proto\x12\ttunerd.v1\"\xa9\x01\n\x0c\x43\x61pabilities\x12\x0f\n\x07version\x18\x01 \x01(\t\x12#\n\x07machine\x18\x02 \x01(\x0b\x32\x12.tunerd.v1.Machine\x12\x10\n\x08\x66\x61milies\x18\x03 \x03(\t\x12#\n\x07support\x18\x04 \x03(\x0b\x32\x12.tunerd.v1.Support\x12\x11\n\tconflicts\x18\x05 \x03(\t\x12\x19\n\x11\x61ssumable_devices\x18\x06 \x03(\t\"\xa7\x01\n\x07Machine\x12\"\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x11.tunerd.v1.Device\x12\x34\n\tlibraries\x18\x02 \x03(\x0b\x32!.tunerd.v1.Machine.LibrariesEntry\x12\x10\n\x08\x63ompiler\x18\x03 \x01(\t\x1a\x30\n\x0eLibrariesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x85\x01\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x13\n\x0bnative_bf16\x18\x05 \x01(\x08\x12\x1a\n\x12\x63ompute_capability\x18\x06 \x01(\x05\x12\x0c\n\x04rocm\x18\x07 \x01(\x08\"D\n\x07Support\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0b\n\x03gap\x18\x04 \x01(\t\"\xed\x01\n\x08\x45stimate\x12\x0f\n\x07weights\x18\x01 \x01(\x03\x12\x11\n\tgradients\x18\x02 \x01(\x03\x12\x11\n\toptimizer\x18\x03 \x01(\x03\x12\x13\n\x0b\x61\x63tivations\x18\x04 \x01(\x03\x12\x17\n\x0fvalidation_peak\x18\x05 \x01(\x03\x12\x15\n\rtext_encoders\x18\x06 \x01(\x03\x12\x15\n\rdevice_memory\x18\x07 \x01(\x03\x12\x12\n\ncheckpoint\x18\x08 \x01(\x03\x12\x16\n\x0e\x63\x61\x63hed_caption\x18\t \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_image\x18\n \x01(\x03\x12\x0c\n\x04\x64isk\x18\x0b \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +33,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MACHINE_LIBRARIESENTRY']._loaded_options = None
   _globals['_MACHINE_LIBRARIESENTRY']._serialized_options = b'8\001'
-  _globals['_CAPABILITIES']._serialized_start=49
-  _globals['_CAPABILITIES']._serialized_end=172
-  _globals['_MACHINE']._serialized_start=175
-  _globals['_MACHINE']._serialized_end=324
-  _globals['_MACHINE_LIBRARIESENTRY']._serialized_start=276
-  _globals['_MACHINE_LIBRARIESENTRY']._serialized_end=324
-  _globals['_DEVICE']._serialized_start=326
-  _globals['_DEVICE']._serialized_end=417
-  _globals['_SUPPORT']._serialized_start=419
-  _globals['_SUPPORT']._serialized_end=487
+  _globals['_CAPABILITIES']._serialized_start=50
+  _globals['_CAPABILITIES']._serialized_end=219
+  _globals['_MACHINE']._serialized_start=222
+  _globals['_MACHINE']._serialized_end=389
+  _globals['_MACHINE_LIBRARIESENTRY']._serialized_start=341
+  _globals['_MACHINE_LIBRARIESENTRY']._serialized_end=389
+  _globals['_DEVICE']._serialized_start=392
+  _globals['_DEVICE']._serialized_end=525
+  _globals['_SUPPORT']._serialized_start=527
+  _globals['_SUPPORT']._serialized_end=595
+  _globals['_ESTIMATE']._serialized_start=598
+  _globals['_ESTIMATE']._serialized_end=835
 # @@protoc_insertion_point(module_scope)

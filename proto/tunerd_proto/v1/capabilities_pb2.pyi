@@ -28,6 +28,8 @@ class Capabilities(_message.Message):
     MACHINE_FIELD_NUMBER: _builtins.int
     FAMILIES_FIELD_NUMBER: _builtins.int
     SUPPORT_FIELD_NUMBER: _builtins.int
+    CONFLICTS_FIELD_NUMBER: _builtins.int
+    ASSUMABLE_DEVICES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The daemon's version."""
     @_builtins.property
@@ -42,6 +44,14 @@ class Capabilities(_message.Message):
     def support(self) -> _containers.RepeatedCompositeFieldContainer[Global___Support]:
         """Each value of the spec's open sets, on each kind of device."""
 
+    @_builtins.property
+    def conflicts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The combinations of values that work on no device, each with its reason."""
+
+    @_builtins.property
+    def assumable_devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that `CheckSpecRequest.assume_device` takes."""
+
     def __init__(
         self,
         *,
@@ -49,10 +59,12 @@ class Capabilities(_message.Message):
         machine: Global___Machine | None = ...,
         families: _abc.Iterable[_builtins.str] | None = ...,
         support: _abc.Iterable[Global___Support] | None = ...,
+        conflicts: _abc.Iterable[_builtins.str] | None = ...,
+        assumable_devices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["families", b"families", "machine", b"machine", "support", b"support", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumable_devices", b"assumable_devices", "conflicts", b"conflicts", "families", b"families", "machine", b"machine", "support", b"support", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -86,6 +98,9 @@ class Machine(_message.Message):
 
     DEVICES_FIELD_NUMBER: _builtins.int
     LIBRARIES_FIELD_NUMBER: _builtins.int
+    COMPILER_FIELD_NUMBER: _builtins.int
+    compiler: _builtins.str
+    """The C++ compiler that `torch.compile` would use; empty if there is none."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
         """The devices, fastest kind first. The CPU is always last."""
@@ -99,10 +114,11 @@ class Machine(_message.Message):
         *,
         devices: _abc.Iterable[Global___Device] | None = ...,
         libraries: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        compiler: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "libraries", b"libraries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiler", b"compiler", "devices", b"devices", "libraries", b"libraries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -119,6 +135,8 @@ class Device(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     NATIVE_BF16_FIELD_NUMBER: _builtins.int
+    COMPUTE_CAPABILITY_FIELD_NUMBER: _builtins.int
+    ROCM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its name in torch, such as `cuda:0`."""
     kind: _builtins.str
@@ -129,6 +147,10 @@ class Device(_message.Message):
     """Its memory."""
     native_bf16: _builtins.bool
     """Whether it has hardware for bfloat16 arithmetic."""
+    compute_capability: _builtins.int
+    """An NVIDIA card's compute capability times ten, such as 89; otherwise 0."""
+    rocm: _builtins.bool
+    """True for an AMD card, which torch also calls `cuda`."""
     def __init__(
         self,
         *,
@@ -137,10 +159,12 @@ class Device(_message.Message):
         name: _builtins.str = ...,
         memory_bytes: _builtins.int = ...,
         native_bf16: _builtins.bool = ...,
+        compute_capability: _builtins.int = ...,
+        rocm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "memory_bytes", b"memory_bytes", "name", b"name", "native_bf16", b"native_bf16"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_capability", b"compute_capability", "id", b"id", "kind", b"kind", "memory_bytes", b"memory_bytes", "name", b"name", "native_bf16", b"native_bf16", "rocm", b"rocm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -179,3 +203,65 @@ class Support(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Support: _TypeAlias = Support  # noqa: Y015
+
+@_typing.final
+class Estimate(_message.Message):
+    """What a run is expected to take, from a rehearsal without weights. All sizes are in bytes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    GRADIENTS_FIELD_NUMBER: _builtins.int
+    OPTIMIZER_FIELD_NUMBER: _builtins.int
+    ACTIVATIONS_FIELD_NUMBER: _builtins.int
+    VALIDATION_PEAK_FIELD_NUMBER: _builtins.int
+    TEXT_ENCODERS_FIELD_NUMBER: _builtins.int
+    DEVICE_MEMORY_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    CACHED_CAPTION_FIELD_NUMBER: _builtins.int
+    CACHED_IMAGE_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
+    weights: _builtins.int
+    """The denoiser's weights, frozen and trained."""
+    gradients: _builtins.int
+    """The gradients of the trained weights."""
+    optimizer: _builtins.int
+    """The optimizer's state."""
+    activations: _builtins.int
+    """The rest of a step's peak, at the largest bucket."""
+    validation_peak: _builtins.int
+    """The peak while a validation image is drawn; 0 if the spec has no prompts."""
+    text_encoders: _builtins.int
+    """The text encoders, which are freed before the denoiser is loaded."""
+    device_memory: _builtins.int
+    """The device's memory."""
+    checkpoint: _builtins.int
+    """One checkpoint on disk."""
+    cached_caption: _builtins.int
+    """One caption in the cache."""
+    cached_image: _builtins.int
+    """One image of the largest bucket in the cache."""
+    disk: _builtins.int
+    """The disk that the run may need in all: the cache, its checkpoints and its export."""
+    def __init__(
+        self,
+        *,
+        weights: _builtins.int = ...,
+        gradients: _builtins.int = ...,
+        optimizer: _builtins.int = ...,
+        activations: _builtins.int = ...,
+        validation_peak: _builtins.int = ...,
+        text_encoders: _builtins.int = ...,
+        device_memory: _builtins.int = ...,
+        checkpoint: _builtins.int = ...,
+        cached_caption: _builtins.int = ...,
+        cached_image: _builtins.int = ...,
+        disk: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "cached_caption", b"cached_caption", "cached_image", b"cached_image", "checkpoint", b"checkpoint", "device_memory", b"device_memory", "disk", b"disk", "gradients", b"gradients", "optimizer", b"optimizer", "text_encoders", b"text_encoders", "validation_peak", b"validation_peak", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Estimate: _TypeAlias = Estimate  # noqa: Y015

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from tunerd_proto.v1 import capabilities_pb2 as _capabilities_pb2
 from tunerd_proto.v1 import spec_pb2 as _spec_pb2
 import builtins as _builtins
 import sys
@@ -89,6 +90,7 @@ class Run(_message.Message):
     LAST_SEQUENCE_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    ESTIMATE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that the caller chose, or one that the daemon made."""
     state: Global___RunState.ValueType
@@ -143,6 +145,10 @@ class Run(_message.Message):
     def end_time(self) -> _timestamp_pb2.Timestamp:
         """When the run succeeded, failed or was cancelled."""
 
+    @_builtins.property
+    def estimate(self) -> _capabilities_pb2.Estimate:
+        """The memory and disk that the run is expected to take."""
+
     def __init__(
         self,
         *,
@@ -164,10 +170,11 @@ class Run(_message.Message):
         last_sequence: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        estimate: _capabilities_pb2.Estimate | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "last_step", b"last_step", "last_validation", b"last_validation", "progress", b"progress", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "progress", b"progress", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "end_time", b"end_time", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -183,6 +190,7 @@ class Problem(_message.Message):
     FIELD_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     FIX_FIELD_NUMBER: _builtins.int
+    OVERRIDES_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """A stable name for the kind of problem, such as `MODEL_NOT_FOUND`."""
     field: _builtins.str
@@ -191,6 +199,10 @@ class Problem(_message.Message):
     """What is wrong."""
     fix: _builtins.str
     """What to do about it."""
+    @_builtins.property
+    def overrides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first remedy in `fix` as `KEY=VALUE` overrides of the spec, where overrides can mend it."""
+
     def __init__(
         self,
         *,
@@ -198,10 +210,11 @@ class Problem(_message.Message):
         field: _builtins.str = ...,
         reason: _builtins.str = ...,
         fix: _builtins.str = ...,
+        overrides: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "fix", b"fix", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "fix", b"fix", "overrides", b"overrides", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -217,7 +230,7 @@ class Progress(_message.Message):
     DONE_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
-    """The work: `download`, `hash model files`, `scan`, `load text encoders`, `encode captions`, `encode images`,
+    """The work: `probe`, `download`, `hash model files`, `scan`, `load text encoders`, `encode captions`, `encode images`,
     `load denoiser`, `validate` or `export`.
     """
     done: _builtins.int

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from tunerd_proto.v1 import capabilities_pb2 as _capabilities_pb2
 from tunerd_proto.v1 import operation_pb2 as _operation_pb2
 from tunerd_proto.v1 import run_pb2 as _run_pb2
 from tunerd_proto.v1 import spec_pb2 as _spec_pb2
@@ -45,6 +46,11 @@ class CheckSpecRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SPEC_FIELD_NUMBER: _builtins.int
+    ASSUME_DEVICE_FIELD_NUMBER: _builtins.int
+    assume_device: _builtins.str
+    """Check it for a machine with this device and every optional library, such as `rtx4090` or `m1`, in place of the
+    daemon's own. A suffix gives the memory in GiB: `a100-40g`.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec to check."""
@@ -53,10 +59,11 @@ class CheckSpecRequest(_message.Message):
         self,
         *,
         spec: _spec_pb2.RunSpec | None = ...,
+        assume_device: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assume_device", b"assume_device", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -72,6 +79,8 @@ class CheckSpecResponse(_message.Message):
     FAMILY_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    ESTIMATE_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
     family: _builtins.str
     """The detected model family."""
     images: _builtins.int
@@ -82,7 +91,15 @@ class CheckSpecResponse(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
-        """Settings that are accepted but have no effect."""
+        """What is accepted but deserves a look, such as a setting with no effect."""
+
+    @_builtins.property
+    def estimate(self) -> _capabilities_pb2.Estimate:
+        """The memory and disk that the run is expected to take."""
+
+    @_builtins.property
+    def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each check that could not be made now, with the reason."""
 
     def __init__(
         self,
@@ -91,10 +108,12 @@ class CheckSpecResponse(_message.Message):
         family: _builtins.str = ...,
         images: _builtins.int = ...,
         warnings: _abc.Iterable[_run_pb2.Problem] | None = ...,
+        estimate: _capabilities_pb2.Estimate | None = ...,
+        skipped: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["family", b"family", "images", b"images", "spec", b"spec", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "family", b"family", "images", b"images", "skipped", b"skipped", "spec", b"spec", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

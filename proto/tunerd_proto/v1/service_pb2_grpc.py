@@ -35,6 +35,7 @@ class TunerServiceStub:
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
     """
 
     def __init__(self, channel):
@@ -151,6 +152,7 @@ class TunerServiceServicer:
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
     """
 
     def GetCapabilities(self, request, context):
@@ -161,7 +163,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CheckSpec(self, request, context):
-        """Runs the handshake alone. It refuses a spec exactly as CreateRun would.
+        """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -410,6 +412,7 @@ class TunerService:
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
     """
 
     @staticmethod

@@ -36,6 +36,7 @@ class TunerServiceStub:
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
     """
 
     @_typing.overload
@@ -45,7 +46,7 @@ class TunerServiceStub:
     GetCapabilities: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetCapabilitiesRequest, _capabilities_pb2.Capabilities]
     """Describes the daemon's machine and what works on it."""
     CheckSpec: _grpc.UnaryUnaryMultiCallable[_service_pb2.CheckSpecRequest, _service_pb2.CheckSpecResponse]
-    """Runs the handshake alone. It refuses a spec exactly as CreateRun would."""
+    """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would."""
     CreateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.CreateRunRequest, _run_pb2.Run]
     """Checks a spec, stores the run and queues it."""
     GetRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetRunRequest, _run_pb2.Run]
@@ -90,13 +91,14 @@ class TunerServiceAsyncStub(TunerServiceStub):
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCapabilities: _aio.UnaryUnaryMultiCallable[_service_pb2.GetCapabilitiesRequest, _capabilities_pb2.Capabilities]  # type: ignore[assignment]
     """Describes the daemon's machine and what works on it."""
     CheckSpec: _aio.UnaryUnaryMultiCallable[_service_pb2.CheckSpecRequest, _service_pb2.CheckSpecResponse]  # type: ignore[assignment]
-    """Runs the handshake alone. It refuses a spec exactly as CreateRun would."""
+    """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would."""
     CreateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.CreateRunRequest, _run_pb2.Run]  # type: ignore[assignment]
     """Checks a spec, stores the run and queues it."""
     GetRun: _aio.UnaryUnaryMultiCallable[_service_pb2.GetRunRequest, _run_pb2.Run]  # type: ignore[assignment]
@@ -140,6 +142,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
     """
 
     @_abc_1.abstractmethod
@@ -156,7 +159,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.CheckSpecRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.CheckSpecResponse, _abc.Awaitable[_service_pb2.CheckSpecResponse]]:
-        """Runs the handshake alone. It refuses a spec exactly as CreateRun would."""
+        """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would."""
 
     @_abc_1.abstractmethod
     def CreateRun(

@@ -45,12 +45,13 @@ class RunSpec(_message.Message):
     VALIDATION_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     DETERMINISTIC_FIELD_NUMBER: _builtins.int
+    TF32_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     """What is trained: `lora` (default) or `full`."""
     device: _builtins.str
     """The kind of device: `auto` (default: the fastest kind present), `cuda`, `mps` or `cpu`."""
     precision: _builtins.str
-    """The arithmetic: `auto` (default), `fp32`, `bf16` or `fp16`. Trained weights stay fp32 in all three."""
+    """The arithmetic: `auto` (default); `fp32`; `bf16` or `fp16`, in which trained weights stay fp32; or `pure-bf16`."""
     processes: _builtins.int
     """The number of training processes. Default 1."""
     compile: _builtins.str
@@ -71,6 +72,8 @@ class RunSpec(_message.Message):
     """The chance, from 0 to 1, that a sample is trained with the empty caption. Default 0."""
     deterministic: _builtins.bool
     """Use only deterministic kernels, so that a run on CUDA repeats bit for bit. Slower. Default false."""
+    tf32: _builtins.bool
+    """Let fp32 matrix products use TensorFloat-32. Default: true on the NVIDIA cards that have it."""
     @_builtins.property
     def model(self) -> Global___ModelSpec:
         """The base model."""
@@ -117,10 +120,11 @@ class RunSpec(_message.Message):
         validation: Global___ValidationSpec | None = ...,
         checkpoint: Global___CheckpointSpec | None = ...,
         deterministic: _builtins.bool | None = ...,
+        tf32: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "epochs", b"epochs", "lora", b"lora", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "processes", b"processes", "seed", b"seed", "steps", b"steps", "validation", b"validation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "epochs", b"epochs", "lora", b"lora", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "epochs", b"epochs", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "steps", b"steps", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "epochs", b"epochs", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__batch_size: _TypeAlias = _typing.Literal["batch_size"]  # noqa: Y015
     _WhichOneofArgType__batch_size: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size"]  # noqa: Y015
@@ -138,6 +142,8 @@ class RunSpec(_message.Message):
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__steps: _TypeAlias = _typing.Literal["steps"]  # noqa: Y015
     _WhichOneofArgType__steps: _TypeAlias = _typing.Literal["_steps", b"_steps"]  # noqa: Y015
+    _WhichOneofReturnType__tf32: _TypeAlias = _typing.Literal["tf32"]  # noqa: Y015
+    _WhichOneofArgType__tf32: _TypeAlias = _typing.Literal["_tf32", b"_tf32"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__batch_size) -> _WhichOneofReturnType__batch_size | None: ...
     @_typing.overload
@@ -154,6 +160,8 @@ class RunSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__steps) -> _WhichOneofReturnType__steps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tf32) -> _WhichOneofReturnType__tf32 | None: ...
 
 Global___RunSpec: _TypeAlias = RunSpec  # noqa: Y015
 
@@ -168,16 +176,21 @@ class ModelSpec(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     MAX_TEXT_TOKENS_FIELD_NUMBER: _builtins.int
     EMBEDDED_GUIDANCE_FIELD_NUMBER: _builtins.int
+    TEXT_QUANTIZATION_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A Hugging Face Hub id, or a folder that holds `model_index.json`. The family is detected."""
     revision: _builtins.str
     """A Hub branch, tag or commit. Default `main`. It is resolved to a commit when the run is created."""
     quantization: _builtins.str
-    """How the frozen weights are stored: `none` (default)."""
+    """How the denoiser's frozen weights are stored: `none` (default), `int8-quanto`, `int4-quanto`, `fp8-quanto`,
+    `int8-torchao`, `fp8-torchao` or `nf4-bnb`.
+    """
     max_text_tokens: _builtins.int
     """The T5 length in tokens. The default is that of the family's diffusers pipeline."""
     embedded_guidance: _builtins.float
     """The guidance value that a guidance-distilled model, such as FLUX.1-dev, is given in training. Default 1."""
+    text_quantization: _builtins.str
+    """The same choice for the text encoders, which are loaded only while captions are encoded. Default `none`."""
     def __init__(
         self,
         *,
@@ -186,10 +199,11 @@ class ModelSpec(_message.Message):
         quantization: _builtins.str = ...,
         max_text_tokens: _builtins.int | None = ...,
         embedded_guidance: _builtins.float | None = ...,
+        text_quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "path", b"path", "quantization", b"quantization", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "path", b"path", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__embedded_guidance: _TypeAlias = _typing.Literal["embedded_guidance"]  # noqa: Y015
     _WhichOneofArgType__embedded_guidance: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance"]  # noqa: Y015
@@ -254,21 +268,31 @@ class OptimizerSpec(_message.Message):
     WEIGHT_DECAY_FIELD_NUMBER: _builtins.int
     BETAS_FIELD_NUMBER: _builtins.int
     MAX_GRAD_NORM_FIELD_NUMBER: _builtins.int
+    CYCLES_FIELD_NUMBER: _builtins.int
+    POWER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The optimizer: `adamw` (default)."""
+    """The optimizer: `adamw` (default), `adamw-bf16`, `adamw8bit-torchao`, `adamw4bit-torchao`, `adamw8bit-bnb`, `lion`,
+    `adafactor` or `prodigy`.
+    """
     learning_rate: _builtins.float
-    """The peak learning rate. Default 1e-4 for an adapter and 1e-5 for a full fine-tune."""
+    """The peak learning rate. Default 1e-4 for an adapter and 1e-5 for a full fine-tune; a fifth of that for Lion; 1 for
+    Prodigy.
+    """
     schedule: _builtins.str
-    """The rate after the warm-up: `constant` (default), `linear` or `cosine`."""
+    """The rate after the warm-up: `constant` (default), `linear`, `cosine`, `cosine-with-restarts`, `polynomial` or `sine`."""
     warmup_steps: _builtins.int
     """The steps over which the rate rises to its peak. Default 0."""
     weight_decay: _builtins.float
     """Decoupled weight decay. Default 0.01."""
     max_grad_norm: _builtins.float
     """The gradient is scaled down to this L2 norm; 0 turns clipping off. Default 1."""
+    cycles: _builtins.int
+    """The periods of `cosine-with-restarts` or `sine`. Default 2."""
+    power: _builtins.float
+    """The exponent of `polynomial`. Default 2."""
     @_builtins.property
     def betas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The decay rates of the two moments. Default 0.9 and 0.999."""
+        """The decay rates of the two moments. Default 0.9 and 0.999; 0.9 and 0.99 for `adamw-bf16` and `lion`."""
 
     def __init__(
         self,
@@ -280,23 +304,33 @@ class OptimizerSpec(_message.Message):
         weight_decay: _builtins.float | None = ...,
         betas: _abc.Iterable[_builtins.float] | None = ...,
         max_grad_norm: _builtins.float | None = ...,
+        cycles: _builtins.int | None = ...,
+        power: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cycles", b"_cycles", "_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_power", b"_power", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "cycles", b"cycles", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "power", b"power", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "betas", b"betas", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "name", b"name", "schedule", b"schedule", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cycles", b"_cycles", "_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_power", b"_power", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "betas", b"betas", "cycles", b"cycles", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "name", b"name", "power", b"power", "schedule", b"schedule", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cycles: _TypeAlias = _typing.Literal["cycles"]  # noqa: Y015
+    _WhichOneofArgType__cycles: _TypeAlias = _typing.Literal["_cycles", b"_cycles"]  # noqa: Y015
     _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
     _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
     _WhichOneofReturnType__max_grad_norm: _TypeAlias = _typing.Literal["max_grad_norm"]  # noqa: Y015
     _WhichOneofArgType__max_grad_norm: _TypeAlias = _typing.Literal["_max_grad_norm", b"_max_grad_norm"]  # noqa: Y015
+    _WhichOneofReturnType__power: _TypeAlias = _typing.Literal["power"]  # noqa: Y015
+    _WhichOneofArgType__power: _TypeAlias = _typing.Literal["_power", b"_power"]  # noqa: Y015
     _WhichOneofReturnType__warmup_steps: _TypeAlias = _typing.Literal["warmup_steps"]  # noqa: Y015
     _WhichOneofArgType__warmup_steps: _TypeAlias = _typing.Literal["_warmup_steps", b"_warmup_steps"]  # noqa: Y015
     _WhichOneofReturnType__weight_decay: _TypeAlias = _typing.Literal["weight_decay"]  # noqa: Y015
     _WhichOneofArgType__weight_decay: _TypeAlias = _typing.Literal["_weight_decay", b"_weight_decay"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cycles) -> _WhichOneofReturnType__cycles | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_grad_norm) -> _WhichOneofReturnType__max_grad_norm | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__power) -> _WhichOneofReturnType__power | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__warmup_steps) -> _WhichOneofReturnType__warmup_steps | None: ...
     @_typing.overload
@@ -354,7 +388,9 @@ class ValidationSpec(_message.Message):
     INFERENCE_STEPS_FIELD_NUMBER: _builtins.int
     GUIDANCE_FIELD_NUMBER: _builtins.int
     every: _builtins.int
-    """The steps between validations; there is also one at the end. 0 means on demand only. Default 250."""
+    """The steps between validations; there is also one at the end. 0 turns those off.
+    One validation always comes before the first step. Default 250.
+    """
     resolution: _builtins.str
     """A side (`1024`), megapixels (`1.0`) or `WIDTHxHEIGHT`. Default: the first dataset's resolution."""
     inference_steps: _builtins.int

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
+from importlib import metadata
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from tunerd_server.metrics import Metrics
-from tunerd_trainer.problems import ProblemError, problem_from
+from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +49,11 @@ class Interceptor(grpc.aio.ServerInterceptor):
             return handler
 
         async def unary(request: Message, context: Any) -> Any:
-            async with self._call(method, context):
+            async with self._call(method, request, context):
                 return await handler.unary_unary(request, context)
 
         async def stream(request: Message, context: Any) -> AsyncIterator[Message]:
-            async with self._call(method, context):
+            async with self._call(method, request, context):
                 async for response in handler.unary_stream(request, context):
                     yield response
 
@@ -61,9 +63,10 @@ class Interceptor(grpc.aio.ServerInterceptor):
         return grpc.unary_unary_rpc_method_handler(unary, *codecs)
 
     @asynccontextmanager
-    async def _call(self, method: str, context: Any) -> AsyncIterator[None]:
+    async def _call(self, method: str, request: Message, context: Any) -> AsyncIterator[None]:
         started, code = time.perf_counter(), grpc.StatusCode.OK
         try:
+            _require_known_fields(request, context)
             yield
         except (asyncio.CancelledError, GeneratorExit):
             code = grpc.StatusCode.CANCELLED
@@ -76,6 +79,23 @@ class Interceptor(grpc.aio.ServerInterceptor):
             await context.abort_with_status(rpc_status.to_status(_status(code, error)))
         finally:
             self._metrics.observe_rpc(method, code.name, time.perf_counter() - started)
+
+
+def _require_known_fields(request: Message, context: Any) -> None:
+    """protobuf would drop a newer client's setting without a word."""
+    if unknown := list(_unknown_fields(request, type(request).__name__)):
+        client = dict(context.invocation_metadata()).get("tunerd-version", "does not say")
+        versions = f"The daemon is version {metadata.version('tunerd')}, and the client {client}"
+        reason = f"{versions}. The daemon does not know {' or '.join(unknown[:5])}."
+        raise refusal("UNKNOWN_FIELD", reason, "Upgrade the daemon, or leave out the newer settings.")
+
+
+def _unknown_fields(message: Message, path: str) -> Iterator[str]:
+    unknown: Any = UnknownFieldSet(message)
+    yield from (f"field {field.field_number} of {path}" for field in unknown)
+    for field, value in message.ListFields():
+        for item in (value if field.is_repeated else [value]) if field.message_type else ():
+            yield from _unknown_fields(item, f"{path}.{field.name}")
 
 
 def _status(code: grpc.StatusCode, error: ProblemError) -> status_pb2.Status:

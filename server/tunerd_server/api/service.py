@@ -19,7 +19,8 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ENDED
 from tunerd_server.runs.supervisor import Supervisor
 from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.handshake.rules import support_matrix
+from tunerd_trainer.handshake.devices import ASSUMABLE
+from tunerd_trainer.handshake.rules import conflicts, support_matrix
 from tunerd_trainer.problems import refusal
 
 CHUNK_BYTES = 2**20
@@ -42,13 +43,18 @@ class Service(TunerServiceServicer):
         self._daemon, self._store = daemon, daemon.store
 
     async def GetCapabilities(self, request: api.GetCapabilitiesRequest, context: object) -> Capabilities:
-        machine = await asyncio.shield(self._daemon.machine)
+        machine = await self._daemon.handshake.machine()
         return Capabilities(
-            version=metadata.version("tunerd"), machine=machine, families=FAMILIES, support=support_matrix(machine)
+            version=metadata.version("tunerd"),
+            machine=machine,
+            families=FAMILIES,
+            support=support_matrix(machine),
+            conflicts=conflicts(),
+            assumable_devices=ASSUMABLE,
         )
 
     async def CheckSpec(self, request: api.CheckSpecRequest, context: object) -> api.CheckSpecResponse:
-        return await self._daemon.check(request.spec)
+        return await self._daemon.handshake.check(request.spec, request.assume_device)
 
     async def CreateRun(self, request: api.CreateRunRequest, context: object) -> Run:
         operation = await self._daemon.once(

@@ -39,6 +39,8 @@ class Ledger:
     @contextmanager
     def change(self, *, durable: bool = True) -> Iterator[None]:
         """Stores, as one, the record as the block leaves it and all else that the block stores."""
+        if self._deleted:
+            raise run_not_found(self.run.id)
         with self._store.transaction(durable=durable):
             yield
             if not self._deleted:

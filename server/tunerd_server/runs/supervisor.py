@@ -15,7 +15,7 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, require_state
 from tunerd_server.runs.swaps import Swaps
 from tunerd_server.runs.training import Training
-from tunerd_trainer.handshake.rules import prompt_problems
+from tunerd_trainer.handshake.values import prompt_problems
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,15 @@ class Supervisor:
         self.run = self.ledger.run
         self._jobs = Jobs(self.ledger, resources)
         self._training = Training(self.ledger, self._jobs, resources, self._on_finished)
-        self._swaps = Swaps(self.ledger, self._jobs, self._training)
+        self._swaps = Swaps(self.ledger, self._jobs, self._training, resources.handshake)
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._prompt_encoding = resources.prompt_encoding
+        self._stopped = False
 
     def start(self) -> None:
         """Takes up whatever the stored state says is under way."""
         self.run.device = ""
+        self.ledger.folder.remove_partials()
         if self.run.state in ACTIVE:
             self._training.start()
         for record in self.ledger.pending():
@@ -41,6 +44,7 @@ class Supervisor:
 
     async def stop(self, deadline_seconds: float) -> None:
         """For the daemon's shutdown: saves if there is time, and leaves the stored state for the next start."""
+        self._stopped = True
         tasks = self._cancel_tasks(self._tasks)
         with suppress(ProblemError, TimeoutError):
             await asyncio.wait_for(self._training.save_and_stop(), deadline_seconds)
@@ -67,6 +71,8 @@ class Supervisor:
             self.ledger.enter(RUN_STATE_CANCELLED)
             self.ledger.settle(record)
         await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
+        if not self._tasks:
+            await asyncio.to_thread(self.ledger.folder.remove_partials)
 
     async def swap(self, record: OperationRecord) -> None:
         await self._swaps.accept(record)
@@ -109,6 +115,8 @@ class Supervisor:
         self._spawn(record)
 
     def _spawn(self, record: OperationRecord) -> None:
+        if self._stopped:  # It is stored, and the next start takes it up.
+            return
         self._tasks[record.operation.id] = task = asyncio.create_task(self._carry_out(record))
         task.add_done_callback(lambda _: self._tasks.pop(record.operation.id))
 
@@ -138,7 +146,8 @@ class Supervisor:
     async def _draw(self, record: OperationRecord) -> None:
         draw = Draw(label=record.operation.id, prompts=record.validate.prompts)
         await self._jobs.pin_model()
-        await self._jobs.run(Job(encode=Encode(prompts=draw.prompts), device="cpu"))
+        async with self._prompt_encoding:
+            await self._jobs.run(Job(encode=Encode(prompts=draw.prompts), device="cpu"))
         if answer := await self._training.ask(Command(draw=draw)):
             validation = answer.event.validation
         else:

@@ -1,10 +1,13 @@
 """A swap's two phases: prepare the new data while the old trains, then write it into the journal with its step."""
 
 import asyncio
+from collections.abc import Sequence
 
 from tunerd_proto.internal.job_pb2 import Change, Encode, Job, Journal, OperationRecord, Recipe
 from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SCHEDULED
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_server.handshake import Handshake
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import require_state
@@ -15,8 +18,8 @@ from tunerd_trainer.problems import problem_from, refusal
 
 
 class Swaps:
-    def __init__(self, ledger: Ledger, jobs: Jobs, training: Training) -> None:
-        self._ledger, self._jobs, self._training = ledger, jobs, training
+    def __init__(self, ledger: Ledger, jobs: Jobs, training: Training, handshake: Handshake) -> None:
+        self._ledger, self._jobs, self._training, self._handshake = ledger, jobs, training, handshake
         self._turn = asyncio.Lock()  # First come, first served, so that revisions are numbered as they were asked for.
 
     async def accept(self, record: OperationRecord) -> None:
@@ -39,6 +42,7 @@ class Swaps:
             try:
                 await self._jobs.pin_model()
                 await self._jobs.scan_first_datasets()
+                await self._rehearse(request.datasets)
                 revision = await self._jobs.scan(request.datasets)
                 await self._encode(
                     revision, request.at_step if request.HasField("at_step") else ledger.record.furthest_step
@@ -55,6 +59,15 @@ class Swaps:
                         self._unreserve(record)
                         ledger.emit(Event(warning=problem))
                         ledger.settle(record, getattr(error, "problems", [problem]))
+
+    async def _rehearse(self, datasets: Sequence[DatasetSpec]) -> None:
+        """Larger images than the run was accepted for may not fit."""
+        recipe, run = self._ledger.recipe(), self._ledger.run
+        if {each.resolution for each in datasets} <= {each.resolution for each in recipe.spec.datasets}:
+            return
+        recipe.spec.datasets.extend(datasets)
+        estimate = (await self._handshake.rehearse(recipe, await self._handshake.machine())).estimate
+        run.estimate.activations = max(run.estimate.activations, estimate.activations)
 
     async def _encode(self, revision: DatasetRevision, earliest_step: int) -> None:
         """As if the revision held from `earliest_step` to the end: it can reach no more samples than that."""

@@ -14,6 +14,7 @@ from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_RUNNING,
     RUN_STATE_SUCCEEDED,
     Event,
+    Progress,
 )
 from tunerd_server.devices import Claim
 from tunerd_server.processes import Process
@@ -21,6 +22,7 @@ from tunerd_server.resources import Resources
 from tunerd_server.runs.jobs import Jobs, retry_or_raise
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, require_state
+from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,6 @@ class Training:
         self._task: asyncio.Task[None] | None = None
         self._claim: Claim | None = None
         self._worker: Process | None = None
-        self._worker_has_stepped = False
         self._stopping, self._editing = asyncio.Lock(), asyncio.Lock()
 
     def start(self) -> None:
@@ -102,8 +103,8 @@ class Training:
         """Runs a job on a spare device; else beside the worker, if there is room; else in the worker's place."""
         pool, run = self._resources.devices, self._ledger.run
 
-        async def on(device: str, *, shared: bool = False) -> Result:
-            job = Job(device=device, device_is_shared=shared)
+        async def on(device: str, reserved_bytes: int = 0) -> Result:
+            job = Job(device=device, reserved_bytes=reserved_bytes)
             job.MergeFrom(task)
             return await self._jobs.run(job)
 
@@ -112,10 +113,11 @@ class Training:
         with pool.use(self._new_claim(SIDE_JOB)) as spare:
             if spare.device:
                 return await on(spare.device)
-        if self._claim and self._worker_has_stepped and task.HasField("encode"):  # Only now is its memory at its peak.
+        if self._claim and self._claim.device and task.HasField("encode"):
+            peak = max(peak_of(run.estimate), run.last_step.memory_bytes)
             with pool.use(self._claim) as own:
                 try:
-                    return await on(own.device, shared=True)
+                    return await on(own.device, int(peak / COMFORTABLE_SHARE))
                 except ProblemError as error:
                     if error.problems[0].code not in ("NO_ROOM", "OUT_OF_MEMORY"):
                         raise
@@ -169,6 +171,10 @@ class Training:
         ledger, run = self._ledger, self._ledger.run
         run.attempt, run.device = run.attempt + 1, device
         ledger.enter(RUN_STATE_PREPARING)
+        if await (handshake := self._resources.handshake).needs_probe(run.spec, device):
+            ledger.emit(Event(progress=Progress(phase="probe", total=1)))
+            await handshake.probe(run.spec, device, ledger.folder.log)
+            ledger.emit(Event(progress=Progress(phase="probe", done=1, total=1)))
         await self._jobs.pin_model()
         await self._jobs.scan_first_datasets()
         wanted = Encode(from_step=run.step, prompts=run.spec.validation.prompts, verify=verify_cache)
@@ -177,10 +183,6 @@ class Training:
             worker.send(self._jobs.complete(Job(train=True, device=device)))
             self._worker = worker
             try:
-                await worker.result(self._relay)
+                await worker.result(ledger.emit)
             finally:
-                self._worker, self._worker_has_stepped = None, False
-
-    def _relay(self, event: Event) -> None:
-        self._worker_has_stepped |= event.HasField("step_done")
-        self._ledger.emit(event)
+                self._worker = None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 import diffusers
+import peft
 import torch
 import transformers
 
@@ -21,6 +22,8 @@ from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.families.catalog import FAMILIES
+from tunerd_trainer.handshake.probe import probe
+from tunerd_trainer.handshake.rehearsal import rehearse
 from tunerd_trainer.machine import claim_device, describe_machine
 from tunerd_trainer.models.pinning import layout_of, pin_model
 from tunerd_trainer.problems import ProblemError, problem_from
@@ -28,6 +31,7 @@ from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 from tunerd_trainer.training.export import export
 from tunerd_trainer.training.loop import train
+from tunerd_trainer.training.placement import Placement
 from tunerd_trainer.training.steering import Steering
 from tunerd_trainer.training.validation import validate_saved
 
@@ -36,12 +40,12 @@ log = logging.getLogger(__name__)
 
 def preload() -> None:
     """Does the imports that libraries put off, so that no job pays for them."""
-    transformers.logging.set_verbosity_error()  # They warn of torchvision, which we do not use.
     for family in FAMILIES.values():
         getattr(diffusers, family.pipeline)
         importlib.import_module(family.implementation.partition(":")[0])
     importlib.import_module("torch._dynamo")
-    transformers.logging.set_verbosity_warning()
+    # PEFT looks for its optional backends at the first adapter, and remembers.
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), torch.nn.Sequential(torch.nn.Linear(1, 1)))
     transformers.logging.disable_progress_bar()
     diffusers.utils.logging.disable_progress_bar()
 
@@ -85,8 +89,13 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
         return Result(model=pin_model(recipe.spec.model, cache, reporter, recipe.model if recipe.model.files else None))
     if task == "scan":
         return Result(revision=scan(job.scan, layout_of(recipe.model).canvas, RunFolder(folder), reporter))
+    if task == "rehearse":
+        return Result(rehearsal=rehearse(recipe, job.rehearse))
+    claim_device(torch.device(job.device), recipe.spec)
+    if task == "probe":
+        probe(recipe.spec, Placement.of(recipe.spec, job.device))
+        return Result()
     context = RunContext.of(recipe, folder, cache, job.device, reporter)
-    claim_device(context.placement.device, deterministic=recipe.spec.deterministic)
     if task == "train":
         train(context, steering)
         return Result()
@@ -94,7 +103,7 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
         # It may run beside training. Always half, since the thread count is part of what decides an entry's bits.
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     if task == "encode":
-        encode(context, job.encode, device_is_shared=job.device_is_shared)
+        encode(context, job.encode, reserved_bytes=job.reserved_bytes)
         return Result()
     if task == "draw":
         return Result(validation=validate_saved(context, job.draw))

@@ -14,6 +14,8 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+from tunerd_trainer.libraries import hidden, no_warnings
+
 PR_SET_PDEATHSIG = 1
 
 
@@ -55,9 +57,12 @@ def main() -> None:
 def _import_libraries() -> None:
     # Otherwise `torch.cuda.is_available()`, which libraries call on import, starts CUDA, and a fork cannot use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    from tunerd_server.worker import jobs
+    # These two start CUDA when they are imported, and diffusers and PEFT import them if they can. Jobs that need them
+    # import them later, and call them directly.
+    with hidden("torchao", "bitsandbytes"), no_warnings():
+        from tunerd_server.worker import jobs
 
-    jobs.preload()
+        jobs.preload()
     gc.freeze()  # A collection in a job would otherwise copy every shared page.
 
 

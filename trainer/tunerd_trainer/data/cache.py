@@ -33,10 +33,14 @@ class Cache:
             return [(name, recipe.model.files[name]) for name in layout.files_of(*parts)]
 
         settings = {name: value for name, value in layout.index.items() if isinstance(value, bool)}
-        text = (layout.family.name, digests(*layout.family.text_parts), settings, recipe.spec.model.max_text_tokens)
-        image = (digests("vae"), PREPROCESSING_VERSION)
+        spec = recipe.spec
+        text = (layout.family.name, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
+        text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
         return cls(
-            folder, recipe.spec.device, key_of(*image, placement.image_encoder), key_of(*text, placement.compute)
+            folder,
+            spec.device,
+            key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32),
+            text_key,
         )
 
     def latent(self, sample: Sample) -> Path:

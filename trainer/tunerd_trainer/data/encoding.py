@@ -13,6 +13,7 @@ from tunerd_trainer.data.images import decode, pixels_for
 from tunerd_trainer.data.manifest import Sample
 from tunerd_trainer.journal import spans, total_steps
 from tunerd_trainer.machine import free_memory, release_memory
+from tunerd_trainer.models.quantization import count_weights
 from tunerd_trainer.problems import refusal
 
 # Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
@@ -22,7 +23,7 @@ SPARE_BYTES = 3 * 2**30
 
 
 @torch.no_grad()
-def encode(context: RunContext, wanted: Encode, *, device_is_shared: bool = False) -> None:
+def encode(context: RunContext, wanted: Encode, *, reserved_bytes: int = 0) -> None:
     """Encodes what the cache lacks. The text encoders and the VAE are loaded in turn, and freed."""
     cache, kind = context.cache, context.placement.device.type
     is_present = sound_bytes if wanted.verify else Path.exists
@@ -32,8 +33,8 @@ def encode(context: RunContext, wanted: Encode, *, device_is_shared: bool = Fals
     texts |= {cache.text(text, kind): text for text in (*wanted.prompts, "") if not sound_bytes(cache.prompt(text))}
     texts = {path: text for path, text in texts.items() if not is_present(path)}
     images = {path: sample for sample in samples if not is_present(path := cache.latent(sample))}
-    if device_is_shared:
-        _require_room(context, bool(texts), list(images.values()))
+    if reserved_bytes:
+        _require_room(context, bool(texts), list(images.values()), reserved_bytes)
     if texts:
         _encode_texts(context, texts)
         release_memory(context.placement.device)
@@ -55,7 +56,8 @@ def _reached_samples(context: RunContext, from_step: int) -> list[Sample]:
 def _encode_texts(context: RunContext, texts: dict[Path, str]) -> None:
     model, placement = context.model, context.placement
     names = context.reporter.track("load text encoders", model.layout.family.text_parts)
-    pipeline = model.pipeline(**{name: model.load(name, placement.compute, placement.device) for name in names})
+    settings = (context.spec.model.text_quantization, placement.compute, placement.device)
+    pipeline = model.pipeline(**{name: model.load_text_part(name, *settings) for name in names})
     for path in context.reporter.track("encode captions", list(texts)):
         _store(path, model.family.encode_text(pipeline, texts[path]), f"The caption {texts[path]!r}")
 
@@ -88,13 +90,17 @@ def _read_unchanged(sample: Sample) -> bytes:
     return data
 
 
-def _require_room(context: RunContext, texts: bool, images: Sequence[Sample]) -> None:
+def _require_room(context: RunContext, texts: bool, images: Sequence[Sample], reserved_bytes: int) -> None:
     """Running out of memory beside the run could end the run, so look first."""
     if not texts and not images:
         return
     model = context.model
-    text_bytes = model.bytes_of(model.layout.family.text_parts, context.placement.compute) if texts else 0
+    encoders = count_weights(*map(model.skeleton, model.layout.family.text_encoders if texts else ()))
+    text_bytes = encoders.bytes(context.placement.compute.itemsize, context.spec.model.text_quantization)
     pixels = max((sample.bucket.width * sample.bucket.height for sample in images), default=0)
-    needed, free = max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES, free_memory(context.placement.device)
+    needed, free = (
+        max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES,
+        free_memory(context.placement.device, reserved_bytes),
+    )
     if needed > free:
         raise refusal("NO_ROOM", f"Encoding needs about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free.")

@@ -3,7 +3,9 @@
 import codecs
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
@@ -11,6 +13,7 @@ from tunerd_trainer.problems import refusal
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic", ".heif", ".jfif")
 CAPTION_SUFFIXES = (".txt", ".caption")
+SMALL_FILES = 1000
 LITTER_FOLDERS = ("__MACOSX", "@eaDir")
 
 
@@ -61,6 +64,17 @@ def list_entries(dataset: DatasetSpec, field: str) -> list[Entry]:
             field=field,
         )
     return entries
+
+
+def is_small(dataset: DatasetSpec) -> bool:
+    """Whether `list_entries` would answer within milliseconds."""
+    folders, seen = [dataset.path], 0
+    while folders and seen <= SMALL_FILES:
+        with suppress(OSError, ValueError), os.scandir(folders.pop()) as listing:
+            for entry in islice(listing, SMALL_FILES + 1):
+                seen += 1
+                folders += [entry.path] if entry.is_dir() else []
+    return seen <= SMALL_FILES
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:

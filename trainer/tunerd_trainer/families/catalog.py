@@ -31,6 +31,10 @@ class FamilyFacts:
     def parts(self) -> tuple[str, ...]:
         return (self.denoiser, "vae", "scheduler", *self.text_parts)
 
+    @property
+    def text_encoders(self) -> tuple[str, ...]:
+        return tuple(part for part in self.text_parts if part.startswith("text_encoder"))
+
 
 def _sd3_grid(config: Config) -> Grid:
     patch = config["patch_size"]

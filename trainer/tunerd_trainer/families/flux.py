@@ -8,6 +8,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunerd_trainer.families.catalog import Config
 from tunerd_trainer.families.interface import DenoiserInput, Family, Pipeline, Text
+from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.training.objectives import FlowMatching, Objective
 
 PATCH = 2
@@ -20,6 +21,11 @@ class Flux(Family):
     def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
         tokens, pooled, _ = pipeline.encode_prompt(caption, max_sequence_length=self.spec.max_text_tokens)
         return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
+
+    def text_shapes(self, layout: Layout) -> dict[str, tuple[int, ...]]:
+        configs = layout.configs
+        tokens = (self.spec.max_text_tokens, configs["text_encoder_2"]["d_model"])
+        return {"prompt_embeds": tokens, "pooled_prompt_embeds": (configs["text_encoder"]["hidden_size"],)}
 
     def denoise(self, denoiser: Any, inputs: DenoiserInput) -> Tensor:
         tokens, timesteps = inputs.text["prompt_embeds"], inputs.timesteps

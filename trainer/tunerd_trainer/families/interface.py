@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tunerd_proto.v1.spec_pb2 import ModelSpec
 from tunerd_trainer.families.catalog import FAMILIES, Config
+from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.training.objectives import Objective
 
 # An encoded caption, under the names of the pipeline's own arguments. Each tensor has a batch dimension.
@@ -38,6 +39,10 @@ class Family(ABC):
     @abstractmethod
     def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
         """`pipeline` holds only the text parts. The empty caption gives what guidance pushes away from."""
+
+    @abstractmethod
+    def text_shapes(self, layout: Layout) -> dict[str, tuple[int, ...]]:
+        """The shapes that `encode_text` gives, without the batch dimension, from the encoders' configs."""
 
     @abstractmethod
     def denoise(self, denoiser: nn.Module, inputs: DenoiserInput) -> Tensor:

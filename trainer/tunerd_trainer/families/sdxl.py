@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from tunerd_trainer.families.catalog import Config
 from tunerd_trainer.families.interface import DenoiserInput, Family, Pipeline, Text
+from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.training.objectives import Diffusion, Objective
 
 
@@ -17,6 +18,12 @@ class SDXL(Family):
         if not caption and pipeline.config.force_zeros_for_empty_prompt:
             tokens, pooled = torch.zeros_like(tokens), torch.zeros_like(pooled)
         return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
+
+    def text_shapes(self, layout: Layout) -> dict[str, tuple[int, ...]]:
+        configs = layout.configs
+        width = configs["text_encoder"]["hidden_size"] + configs["text_encoder_2"]["hidden_size"]
+        tokens = (configs["tokenizer"]["model_max_length"], width)
+        return {"prompt_embeds": tokens, "pooled_prompt_embeds": (configs["text_encoder_2"]["projection_dim"],)}
 
     def denoise(self, denoiser: nn.Module, inputs: DenoiserInput) -> Tensor:
         prediction: Tensor = denoiser(

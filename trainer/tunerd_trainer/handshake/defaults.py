@@ -1,4 +1,4 @@
-"""The one place where a spec's defaults are filled in and its `auto` values decided."""
+"""The one place where a spec's defaults are filled in. The rehearsal then chooses what depends on memory."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,42 +15,33 @@ from tunerd_proto.v1.spec_pb2 import (
 )
 from tunerd_trainer.data.buckets import buckets_for
 from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.options import OPTIMIZERS
+from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES
 
 DEFAULT_RANK = 16
 SWITCHES = dict.fromkeys(("true", "yes", "on"), "always") | dict.fromkeys(("false", "no", "off"), "never")
-MICROBATCH_PIXELS = 1024 * 1024
 
 
 def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> RunSpec:
-    """Never fails: what is wrong is left for the rules to name. Without a `layout`, what depends on it stays unset."""
+    """Never fails: what is wrong is left for the checks to name. Without a `layout`, what depends on it stays unset."""
     spec = RunSpec(
-        model=ModelSpec(quantization="none"),
+        model=ModelSpec(quantization="none", text_quantization="none"),
         method="lora",
         processes=1,
+        gradient_checkpointing="auto",
         seed=42,
         batch_size=1,
         caption_dropout=0,
         deterministic=False,
-        optimizer=OptimizerSpec(
-            name="adamw",
-            learning_rate=1e-5 if given.method == "full" else 1e-4,
-            schedule="constant",
-            warmup_steps=0,
-            weight_decay=0.01,
-            betas=None if given.optimizer.betas else (0.9, 0.999),
-            max_grad_norm=1,
-        ),
+        optimizer=OptimizerSpec(name="adamw", schedule="constant", warmup_steps=0, weight_decay=0.01, max_grad_norm=1),
         validation=ValidationSpec(every=250, inference_steps=20),
         checkpoint=CheckpointSpec(every=250, keep=3),
     )
     spec.MergeFrom(given)
     if spec.method == "lora":
-        rank = spec.lora.rank if spec.lora.HasField("rank") else DEFAULT_RANK
-        targets = layout.family.lora_targets if layout and not spec.lora.targets else ()
-        spec.lora.MergeFrom(
-            LoraSpec(rank=rank, alpha=None if spec.lora.HasField("alpha") else max(rank, 1), targets=targets)
-        )
-    _decide_autos(spec, machine)
+        _fill_lora(spec.lora, layout)
+    _fill_optimizer(spec.optimizer, spec.method)
+    _fill_from_device(spec, machine)
     fill_datasets(spec.datasets, str(layout.canvas.native_side) if layout else "")
     if layout:
         _fill_from_model(spec, layout)
@@ -65,22 +56,43 @@ def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str) -> None:
 
 
 def device_for(spec: RunSpec, machine: Machine) -> Device | None:
-    return next((device for device in machine.devices if device.kind == spec.device), None)
+    """Of several cards, the weakest: the run may get any of them."""
+    devices = [device for device in machine.devices if device.kind == spec.device]
+    return min(devices, key=lambda device: (device.native_bf16, device.memory_bytes), default=None)
 
 
-def _decide_autos(spec: RunSpec, machine: Machine) -> None:
+def _fill_lora(lora: LoraSpec, layout: Layout | None) -> None:
+    if not lora.HasField("rank"):
+        lora.rank = DEFAULT_RANK
+    if not lora.HasField("alpha"):
+        lora.alpha = max(lora.rank, 1)
+    if layout and not lora.targets:
+        lora.targets.extend(layout.family.lora_targets)
+
+
+def _fill_optimizer(optimizer: OptimizerSpec, method: str) -> None:
+    facts = OPTIMIZERS.get(optimizer.name, OPTIMIZERS["adamw"])
+    optimizer.schedule = optimizer.schedule.replace("_", "-")  # As diffusers spells them.
+    if not optimizer.HasField("learning_rate"):
+        optimizer.learning_rate = facts.full_rate if method == "full" else facts.adapter_rate
+    if not optimizer.betas:
+        optimizer.betas.extend(facts.betas)
+    if optimizer.schedule in CYCLIC_SCHEDULES and not optimizer.HasField("cycles"):
+        optimizer.cycles = 2
+    if optimizer.schedule == "polynomial" and not optimizer.HasField("power"):
+        optimizer.power = 2
+
+
+def _fill_from_device(spec: RunSpec, machine: Machine) -> None:
     if spec.device in ("", "auto"):
         spec.device = machine.devices[0].kind
     device = device_for(spec, machine) or machine.devices[0]
-    half = "bf16" if device.native_bf16 else "fp16"
-    automatic = {
-        "precision": half if device.kind == "cuda" else "fp32",
-        "compile": "never",
-        "gradient_checkpointing": "never" if device.kind == "cpu" else "always",
-    }
-    for name, value in automatic.items():
-        if getattr(spec, name) in ("", "auto"):
-            setattr(spec, name, value)
+    if spec.precision in ("", "auto"):
+        spec.precision = "fp32" if device.kind != "cuda" else "bf16" if device.native_bf16 else "fp16"
+    if not spec.HasField("tf32"):
+        spec.tf32 = device.compute_capability >= 80
+    if spec.compile in ("", "auto"):
+        spec.compile = "never"
     for name in ("compile", "gradient_checkpointing"):
         setattr(spec, name, SWITCHES.get(getattr(spec, name).lower(), getattr(spec, name)))
 
@@ -90,10 +102,6 @@ def _fill_from_model(spec: RunSpec, layout: Layout) -> None:
         spec.model.max_text_tokens = layout.family.default_text_tokens
     if layout.denoiser.get("guidance_embeds") and not spec.model.HasField("embedded_guidance"):
         spec.model.embedded_guidance = 1
-    with suppress(ValueError):
-        sizes = [buckets_for(dataset.resolution, layout.canvas)[0] for dataset in spec.datasets]
-        if sizes and not spec.validation.resolution:
-            spec.validation.resolution = str(sizes[0])
-        if sizes and not spec.HasField("microbatch_size"):
-            fitting = MICROBATCH_PIXELS // max(size.width * size.height for size in sizes)
-            spec.microbatch_size = max(1, min(fitting, spec.batch_size))
+    if spec.datasets and not spec.validation.resolution:
+        with suppress(ValueError):
+            spec.validation.resolution = str(buckets_for(spec.datasets[0].resolution, layout.canvas)[0])

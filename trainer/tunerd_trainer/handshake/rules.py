@@ -1,214 +1,173 @@
-"""What a spec must satisfy, as tables. Every rule is asked, so that all the problems come at once."""
+"""The combinations that cannot work, as a table over the spec and the facts about the machine."""
 
-import difflib
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
 
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine, Support
 from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
-from tunerd_trainer.data.buckets import Canvas, buckets_for, size_for
-from tunerd_trainer.handshake.defaults import device_for
-from tunerd_trainer.models.layout import Layout
-from tunerd_trainer.training.schedules import SCHEDULES
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.handshake.values import CHOICES
+from tunerd_trainer.options import OPTIMIZERS, QUANTIZATIONS
+from tunerd_trainer.problems import mendable
 
-MOST_PROMPTS = 256
+OPTIMIZER, PRECISION, QUANTIZATION, TEXT = (
+    "optimizer.name",
+    "precision",
+    "model.quantization",
+    "model.text_quantization",
+)
+TORCHAO_OPTIMIZERS = ("adamw8bit-torchao", "adamw4bit-torchao")
 
-# The first value of each works everywhere.
-CHOICES: dict[str, tuple[str, ...]] = {
-    "method": ("lora", "full"),
-    "precision": ("fp32", "bf16", "fp16"),
-    "model.quantization": ("none",),
-    "optimizer.name": ("adamw",),
-    "optimizer.schedule": tuple(SCHEDULES),
-    "compile": ("never",),
-    "gradient_checkpointing": ("always", "never"),
-}
+Settings = Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Gap:
-    """A value that some devices cannot run."""
+class Rule:
+    code: str
+    when: Mapping[str, Collection[str]]  # Every one of these keys has one of these values. The first is blamed.
+    why: str
+    remedies: tuple[str, ...]  # The best first. Only those that break no other rule are offered.
+    on: Callable[[Device, Machine], bool] = lambda device, machine: True
 
-    field: str
-    value: str
-    applies: Callable[[Device], bool]
-    reason: str
+    def fires(self, settings: Settings, device: Device, machine: Machine) -> bool:
+        return all(settings[key] in values for key, values in self.when.items()) and self.on(device, machine)
 
 
-GAPS = (
-    Gap(
-        "precision",
-        "bf16",
-        lambda device: device.kind != "cpu" and not device.native_bf16,
-        "it has no bfloat16 hardware",
+def _instead(key: str, *values: str) -> tuple[str, ...]:
+    return tuple(f"{key}={value}" for value in values)
+
+
+def _library_rule(key: str, value: str, library: str, *others: str) -> Rule:
+    why = f"it needs the {library} package, which is not installed"
+    return Rule(
+        "LIBRARY_MISSING",
+        {key: [value]},
+        why,
+        _instead(key, *others),
+        lambda _, machine: library not in machine.libraries,
+    )
+
+
+def _on_a_mac(device: Device, machine: Machine) -> bool:
+    return device.kind == "mps"
+
+
+RULES = (
+    Rule(
+        "FULL_NEEDS_UNQUANTIZED",
+        {QUANTIZATION: QUANTIZATIONS, "method": ["full"]},
+        "quantized weights are frozen, and a full fine-tune must change them",
+        ("method=lora", f"{QUANTIZATION}=none"),
+    ),
+    Rule(
+        "BF16_WEIGHTS_FREEZE",
+        {
+            OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.moves_bf16_weights],
+            PRECISION: ["pure-bf16"],
+        },
+        "its small updates are rounded away on bf16 weights, which then stop learning",
+        (f"{OPTIMIZER}=adamw-bf16", *_instead(PRECISION, "bf16", "fp32")),
+    ),
+    Rule(
+        "NO_BF16",
+        {PRECISION: ["bf16", "pure-bf16"]},
+        "the device has no bfloat16 hardware",
+        _instead(PRECISION, "fp16", "fp32"),
+        on=lambda device, _: device.kind != "cpu" and not device.native_bf16,
+    ),
+    Rule(
+        "NO_TF32",
+        {"tf32": ["true"]},
+        "only NVIDIA cards from compute capability 8.0 have TensorFloat-32",
+        ("tf32=false",),
+        on=lambda device, _: device.compute_capability < 80,
+    ),
+    *(
+        Rule(
+            "NO_FP8",
+            {key: ["fp8-quanto", "fp8-torchao"]},
+            "Metal has no 8-bit float type",
+            _instead(key, "int8-quanto", "none"),
+            _on_a_mac,
+        )
+        for key in (QUANTIZATION, TEXT)
+    ),
+    Rule(
+        "OPTIMIZER_NOT_ON_MPS",
+        {OPTIMIZER: [*TORCHAO_OPTIMIZERS, "adamw8bit-bnb"]},
+        "its kernels do not run on Metal",
+        _instead(OPTIMIZER, "lion", "adamw"),
+        on=_on_a_mac,
+    ),
+    Rule(
+        "COMPILER_MISSING",
+        {OPTIMIZER: TORCHAO_OPTIMIZERS},
+        "it compiles its update, which needs a C++ compiler, and Triton for a GPU",
+        _instead(OPTIMIZER, "adamw8bit-bnb", "lion", "adamw"),
+        on=lambda device, machine: (
+            not machine.compiler or (device.kind == "cuda" and "triton" not in machine.libraries)
+        ),
+    ),
+    *(
+        _library_rule(OPTIMIZER, name, facts.library, "adamw8bit-torchao", "adamw", "lion")
+        for name, facts in OPTIMIZERS.items()
+    ),
+    *(
+        _library_rule(key, name, facts.library, "int4-quanto" if facts.bits < 8 else "int8-quanto", "none")
+        for key in (QUANTIZATION, TEXT)
+        for name, facts in QUANTIZATIONS.items()
     ),
 )
 
 
-@dataclass(frozen=True)
-class Range:
-    low: float
-    high: float
-    example: float
-    open_low: bool = False
+def rule_problems(spec: RunSpec, device: Device, machine: Machine) -> Iterator[Problem]:
+    """Taking each problem's first remedy, all together, gives a spec that breaks no rule."""
+    given = mended = _settings(spec)
 
-    def holds(self, value: float) -> bool:
-        return math.isfinite(value) and self.low <= value <= self.high and not (self.open_low and value == self.low)
+    def firing(settings: Settings) -> set[int]:
+        return {index for index, rule in enumerate(RULES) if rule.fires(settings, device, machine)}
 
-    def __str__(self) -> str:
-        if self.low == self.high:
-            return f"{self.low:g}"
-        low = f"more than {self.low:g}" if self.open_low else f"at least {self.low:g}"
-        return low if self.high == math.inf else f"{low} and at most {self.high:,}"
+    def mends(index: int, remedy: str, settings: Settings) -> bool:
+        return firing(_with(settings, remedy)) <= firing(settings) - {index}
 
-
-RANGES = {
-    "model.max_text_tokens": Range(1, 512, 256),
-    "model.embedded_guidance": Range(0, math.inf, 1),
-    "lora.rank": Range(1, 4096, 16),
-    "lora.alpha": Range(0, math.inf, 16, open_low=True),
-    "processes": Range(1, 1, 1),
-    "seed": Range(0, 2**62, 42),
-    "steps": Range(1, math.inf, 1000),
-    "epochs": Range(0, 100_000, 1, open_low=True),
-    "batch_size": Range(1, 65_536, 8),
-    "microbatch_size": Range(1, math.inf, 1),
-    "caption_dropout": Range(0, 1, 0.1),
-    "optimizer.learning_rate": Range(0, math.inf, 1e-4, open_low=True),
-    "optimizer.warmup_steps": Range(0, math.inf, 0),
-    "optimizer.weight_decay": Range(0, math.inf, 0.01),
-    "optimizer.max_grad_norm": Range(0, math.inf, 1),
-    "validation.every": Range(0, math.inf, 250),
-    "validation.inference_steps": Range(1, 999, 20),
-    "validation.guidance": Range(0, math.inf, 4),
-    "checkpoint.every": Range(0, math.inf, 250),
-    "checkpoint.keep": Range(1, math.inf, 3),
-}
-REPEATS = Range(1, 10_000, 1)
-
-
-def spec_problems(spec: RunSpec, machine: Machine, layout: Layout | None) -> Iterator[Problem]:
-    """`spec` has its defaults. The model's files and the datasets are checked elsewhere."""
-    for field, choices in CHOICES.items():
-        yield from _choice_problems(field, attrgetter(field)(spec), choices)
-    for field, allowed in RANGES.items():
-        owner, _, name = field.rpartition(".")
-        message: Any = attrgetter(owner)(spec) if owner else spec
-        if message.HasField(name):
-            yield from _range_problems(field, attrgetter(field)(spec), allowed)
-    yield from _device_problems(spec, machine)
-    if spec.HasField("steps") == spec.HasField("epochs"):
-        both = spec.HasField("steps")
-        reason = (
-            "The spec gives both steps and epochs." if both else "The spec gives no length: neither steps nor epochs."
+    for index in sorted(firing(given)):
+        rule = RULES[index]
+        remedies = [remedy for remedy in rule.remedies if mends(index, remedy, given) and mends(index, remedy, mended)]
+        mended = _with(mended, remedies[0]) if remedies else mended
+        field, *others = rule.when
+        where = "".join(f"with {key} {given[key]}" for key in others) or f"on {device.name or device.id}"
+        yield mendable(
+            rule.code, field, f"{given[field]} cannot work {where}: {rule.why}.", *([each] for each in remedies[:2])
         )
-        yield Problem(
-            code="LENGTH", field="steps", reason=reason, fix=_set("epochs", "null") if both else _set("steps", 1000)
-        )
-    if len(spec.optimizer.betas) != 2 or not all(0 <= beta < 1 for beta in spec.optimizer.betas):
-        reason = "It must be two numbers, each at least 0 and below 1."
-        yield Problem(
-            code="OUT_OF_RANGE", field="optimizer.betas", reason=reason, fix=_set("optimizer.betas", "[0.9,0.999]")
-        )
-    yield from prompt_problems(spec.validation.prompts, "validation.prompts")
-    if layout and spec.validation.resolution:
-        yield from _size_problems("validation.resolution", spec.validation.resolution, size_for, layout.canvas)
-    if layout and layout.scheduler.get("_class_name", "").startswith("EDM"):
-        reason = f"{spec.model.path} was trained with the EDM objective, which tunerd does not have."
-        yield Problem(code="FAMILY_UNSUPPORTED", field="model.path", reason=reason, fix="Use another base model.")
-
-
-def dataset_problems(datasets: Sequence[DatasetSpec], canvas: Canvas | None) -> Iterator[Problem]:
-    if not datasets:
-        yield Problem(
-            code="REQUIRED", field="datasets", reason="There is no dataset.", fix="Add `datasets: [{path: FOLDER}]`."
-        )
-    for index, dataset in enumerate(datasets):
-        yield from _range_problems(f"datasets[{index}].repeats", dataset.repeats, REPEATS)
-        if canvas:
-            yield from _size_problems(f"datasets[{index}].resolution", dataset.resolution, buckets_for, canvas)
-
-
-def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
-    if len(prompts) > MOST_PROMPTS:
-        reason = f"There are {len(prompts)} prompts."
-        yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix=f"Give at most {MOST_PROMPTS}.")
-
-
-def unused_settings(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
-    """Harmless, but no setting is ignored in silence."""
-    model = spec.model
-    for field, unused, why in (
-        ("lora", spec.HasField("lora") and spec.method != "lora", f"the method is {spec.method}"),
-        (
-            "model.max_text_tokens",
-            model.HasField("max_text_tokens") and not layout.family.default_text_tokens,
-            "this model has no T5",
-        ),
-        (
-            "model.embedded_guidance",
-            model.HasField("embedded_guidance") and not layout.denoiser.get("guidance_embeds"),
-            "this model takes no guidance value",
-        ),
-    ):
-        if unused:
-            yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
 
 
 def support_matrix(machine: Machine) -> list[Support]:
-    kinds = {device.kind: device for device in reversed(machine.devices)}
+    def gap(key: str, value: str, device: Device) -> str:
+        alone = (rule for rule in RULES if list(rule.when) == [key] and rule.fires({key: value}, device, machine))
+        return next((rule.why for rule in alone), "")
+
+    first_of_kind = {device.kind: device for device in reversed(machine.devices)}
     return [
-        Support(field=field, value=value, device=kind, gap=_gap(field, value, device))
-        for field, values in CHOICES.items()
+        Support(field=key, value=value, device=kind, gap=gap(key, value, device))
+        for key, values in (CHOICES | {"tf32": ("true", "false")}).items()
         for value in values
-        for kind, device in reversed(kinds.items())
+        for kind, device in reversed(first_of_kind.items())
     ]
 
 
-def _gap(field: str, value: str, device: Device) -> str:
-    return next((gap.reason for gap in GAPS if (gap.field, gap.value) == (field, value) and gap.applies(device)), "")
+def conflicts() -> list[str]:
+    return [
+        " with ".join(f"{key} {', '.join(values)}" for key, values in rule.when.items()) + f": {rule.why}"
+        for rule in RULES
+        if len(rule.when) > 1
+    ]
 
 
-def _device_problems(spec: RunSpec, machine: Machine) -> Iterator[Problem]:
-    device = device_for(spec, machine)
-    if device is None:
-        kinds = ", ".join(dict.fromkeys(device.kind for device in machine.devices))
-        reason = f"This daemon has no {spec.device} device; it has {kinds}."
-        yield Problem(code="DEVICE_ABSENT", field="device", reason=reason, fix=_set("device", "auto"))
-        return
-    for field, choices in CHOICES.items():
-        value = attrgetter(field)(spec)
-        if why := _gap(field, value, device):
-            reason = f"{value} cannot run on {device.name}: {why}."
-            yield Problem(code="DEVICE_CANNOT", field=field, reason=reason, fix=_set(field, choices[0]))
+def _settings(spec: RunSpec) -> Settings:
+    return {key: attrgetter(key)(spec) for key in CHOICES} | {"tf32": str(spec.tf32).lower()}
 
 
-def _choice_problems(field: str, value: str, choices: Sequence[str]) -> Iterator[Problem]:
-    if value not in choices:
-        (nearest,) = difflib.get_close_matches(value.lower(), choices, n=1) or choices[:1]
-        reason = f"{value!r} is not one of: {', '.join(choices)}."
-        yield Problem(code="UNKNOWN_VALUE", field=field, reason=reason, fix=_set(field, nearest))
-
-
-def _range_problems(field: str, value: float, allowed: Range) -> Iterator[Problem]:
-    if not allowed.holds(value):
-        reason = f"It is {value:g}, and must be {allowed}."
-        yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix=_set(field, allowed.example))
-
-
-def _size_problems(field: str, text: str, parse: Callable[[str, Canvas], object], canvas: Canvas) -> Iterator[Problem]:
-    try:
-        parse(text, canvas)
-    except ValueError as error:
-        reason = f"{str(error)[0].upper()}{str(error)[1:]}."
-        yield Problem(
-            code="RESOLUTION", field=field, reason=reason, fix=_set(field, canvas.nearest(canvas.native_side))
-        )
-
-
-def _set(field: str, value: object) -> str:
-    return f"--set {field}={value}"
+def _with(settings: Settings, override: str) -> Settings:
+    key, _, value = override.partition("=")
+    return {**settings, key: value}

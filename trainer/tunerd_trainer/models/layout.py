@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,14 +20,20 @@ WEIGHTS_INDEX = re.compile(r"(diffusion_pytorch_model|model)\.safetensors\.index
 class Layout:
     family: FamilyFacts
     index: Config
-    denoiser: Config
-    vae: Config
-    scheduler: Config
+    configs: Mapping[str, Config]  # By part.
     files: tuple[str, ...]
 
     @property
+    def denoiser(self) -> Config:
+        return self.configs[self.family.denoiser]
+
+    @property
+    def scheduler(self) -> Config:
+        return self.configs["scheduler"]
+
+    @property
     def vae_factor(self) -> int:
-        return int(2 ** (len(self.vae["block_out_channels"]) - 1))
+        return int(2 ** (len(self.configs["vae"]["block_out_channels"]) - 1))
 
     @property
     def canvas(self) -> Canvas:
@@ -63,10 +69,8 @@ def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) 
             raise _unusable(label, f"its {INDEX} names no {part} from diffusers or transformers")
         own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
         files += [f"{part}/{name}" for name in _needed(label, part, own)]
-    denoiser = config(f"{family.denoiser}/config.json")
-    layout = Layout(
-        family, index, denoiser, config("vae/config.json"), config("scheduler/scheduler_config.json"), (*files,)
-    )
+    configs = {part: config(f"{part}/{_config_name(part)}") for part in family.parts}
+    layout = Layout(family, index, configs, tuple(files))
     try:
         layout.canvas  # noqa: B018
     except (KeyError, TypeError) as error:
@@ -76,6 +80,11 @@ def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) 
 
 def without_variant(name: str) -> str:
     return VARIANT.sub("", name)
+
+
+def _config_name(part: str) -> str:
+    kind = part.partition("_")[0]
+    return f"{kind}_config.json" if kind in ("tokenizer", "scheduler") else "config.json"
 
 
 def _detect(label: str, index: Config) -> FamilyFacts:

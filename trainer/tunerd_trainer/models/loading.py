@@ -2,18 +2,17 @@
 
 import importlib
 import inspect
-import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from tunerd_proto.internal.job_pb2 import Recipe
 from tunerd_trainer.families.interface import Pipeline, family_named
 from tunerd_trainer.models.pinning import layout_of
+from tunerd_trainer.models.quantization import PACKERS, quantize_onto
 from tunerd_trainer.problems import ProblemError, refusal
 
 
@@ -25,8 +24,7 @@ class BaseModel:
 
     def load(self, part: str, dtype: torch.dtype, device: torch.device) -> Any:
         """Weights are cast as they are read, so the host never holds a whole model in a wider type."""
-        library, class_name = self.layout.index[part]
-        part_class = getattr(importlib.import_module(library), class_name)
+        part_class = self._class_of(part)
         try:
             if not issubclass(part_class, torch.nn.Module):
                 return part_class.from_pretrained(self.folder / part)
@@ -50,14 +48,20 @@ class BaseModel:
             raise self._damaged(part, f"{len(missing)} of its weights are missing, such as {missing[0]}")
         return module.requires_grad_(False)
 
-    def bytes_of(self, parts: Iterable[str], dtype: torch.dtype) -> int:
-        """The memory that these parts' weights would take, from their files' headers."""
-        count = 0
-        for name in self.layout.files_of(*parts):
-            if name.endswith(".safetensors"):
-                with safe_open(self.folder / name, "pt") as file:
-                    count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-        return count * dtype.itemsize
+    def load_text_part(self, part: str, quantization: str, dtype: torch.dtype, device: torch.device) -> Any:
+        if part not in self.layout.family.text_encoders or quantization not in PACKERS:
+            return self.load(part, dtype, device)
+        encoder = self.load(part, dtype, torch.device("cpu"))
+        quantize_onto(encoder, PACKERS[quantization], device)
+        return encoder
+
+    def skeleton(self, part: str) -> Any:
+        """The frozen part on the meta device, from its config alone."""
+        part_class, config = self._class_of(part), dict(self.layout.configs[part])
+        with torch.device("meta"):
+            is_diffusers = hasattr(part_class, "from_config")
+            module = part_class.from_config(config) if is_diffusers else part_class(part_class.config_class(**config))
+        return module.requires_grad_(False)
 
     def pipeline(self, **parts: Any) -> Pipeline:
         """The stock pipeline, holding only the given parts."""
@@ -72,6 +76,12 @@ class BaseModel:
         pipeline = pipeline_class(**(absent | settings | parts))
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
+
+    def _class_of(self, part: str) -> Any:
+        library, class_name = self.layout.index[part]
+        if not (part_class := getattr(importlib.import_module(library), class_name, None)):
+            raise self._damaged(part, f"{library} has no {class_name}")
+        return part_class
 
     def _damaged(self, part: str, why: str) -> ProblemError:
         reason = f"{self.folder / part} cannot be loaded: {why.rstrip('.')}."

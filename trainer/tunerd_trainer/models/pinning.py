@@ -7,7 +7,7 @@ from tunerd_proto.internal.job_pb2 import PinnedModel
 from tunerd_proto.v1.spec_pb2 import ModelSpec
 from tunerd_trainer.files import key_of, sha256_of, write_file
 from tunerd_trainer.models.layout import INDEX, Layout, read_layout
-from tunerd_trainer.models.sources import ModelSource, find_model
+from tunerd_trainer.models.sources import ModelSource, find_model, remove_abandoned_downloads
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.reporting import Reporter
 
@@ -37,17 +37,21 @@ def layout_of(model: PinnedModel) -> Layout:
 
 
 def _download(source: ModelSource, layout: Layout, reporter: Reporter) -> Path:
-    total, done = sum(source.sizes[name] for name in layout.files), 0
+    total, done, shown = sum(source.sizes[name] for name in layout.files), 0, 0
+    snapshot = source.fetch(INDEX).parent
+    remove_abandoned_downloads(snapshot)
 
     def on_bytes(of_this_file: int) -> None:
+        nonlocal shown
+        shown = min(max(shown, done + of_this_file), total)  # Some transfers have two counters, one behind the other.
         if total:
-            reporter.progress("download", min(done + of_this_file, total), total)
+            reporter.progress("download", shown, total)
 
     for name in layout.files:
         source.fetch(name, on_bytes)
         done += source.sizes[name]
     on_bytes(0)
-    return source.fetch(INDEX).parent
+    return snapshot
 
 
 def _digests(folder: Path, names: Sequence[str], cache: Path, reporter: Reporter) -> dict[str, str]:

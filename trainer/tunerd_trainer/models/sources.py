@@ -2,12 +2,13 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import httpx2
+from filelock import FileLock
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from tqdm import tqdm
 
@@ -36,7 +37,8 @@ class ModelSource:
             return Path(hf_hub_download(self.path, name, revision=self.commit, tqdm_class=_silent_bar(on_bytes)))
 
 
-def find_model(spec: ModelSpec) -> ModelSource:
+def find_model(spec: ModelSpec, *, offline: bool = False) -> ModelSource:
+    """A Hub model is taken from the Hub's cache on disk if the Hub cannot, or with `offline` may not, be asked."""
     local = Path(spec.path)
     if local.is_dir():
         return ModelSource(spec.path, _sizes_in(local), folder=local.absolute())
@@ -47,17 +49,37 @@ def find_model(spec: ModelSpec) -> ModelSource:
     revision = spec.revision or "main"
     try:
         with _hub_errors(spec.path, revision):
+            if offline:
+                raise errors.OfflineModeIsEnabled("it was not asked")
             info = HfApi().model_info(spec.path, revision=revision, files_metadata=True, timeout=HUB_TIMEOUT_SECONDS)
             files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
             if INDEX in files:  # Fetching by the revision's name makes the Hub's cache remember its commit.
                 hf_hub_download(spec.path, INDEX, revision=revision, tqdm_class=_silent_bar(lambda done: None))
     except ProblemError as error:
-        cached = error.transient and try_to_load_from_cache(spec.path, INDEX, revision=revision)
-        if not isinstance(cached, str):
-            raise
-        snapshot = Path(cached).parent
-        return ModelSource(spec.path, _sizes_in(snapshot), snapshot.name, snapshot)
+        if error.transient and (cached := _from_hub_cache(spec.path, revision)):
+            return cached
+        raise
     return ModelSource(spec.path, files, info.sha or revision)
+
+
+def remove_abandoned_downloads(snapshot: Path) -> None:
+    """The Hub client neither resumes nor removes the file that a killed download leaves, which may be 10 GB."""
+    repo = snapshot.parents[1]
+    for partial in repo.glob("blobs/*.incomplete"):
+        lock = repo.parent / ".locks" / repo.name / f"{partial.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):  # A live download holds the lock.
+            partial.unlink()
+
+
+def _from_hub_cache(repo: str, revision: str) -> ModelSource | None:
+    """Only if the whole model is there."""
+    with suppress(errors.HFValidationError, ProblemError):
+        if isinstance(index := try_to_load_from_cache(repo, INDEX, revision=revision), str):
+            snapshot = Path(index).parent
+            source = ModelSource(repo, _sizes_in(snapshot), snapshot.name, snapshot)
+            source.layout()
+            return source
+    return None
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:

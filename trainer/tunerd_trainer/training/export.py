@@ -2,7 +2,7 @@
 
 from tunerd_proto.v1.run_pb2 import Export
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.files import write_folder
+from tunerd_trainer.files import remove_partials, write_folder
 from tunerd_trainer.training.checkpoints import WEIGHTS, verified_record
 from tunerd_trainer.training.methods import METHODS
 
@@ -12,6 +12,7 @@ def export(context: RunContext, step: int) -> Export:
     checkpoint, target = folder.checkpoint(step), folder.export(step)
     context.reporter.progress("export", 0, 1)
     verified_record(checkpoint, WEIGHTS)
+    remove_partials(target.parent)
     with write_folder(target) as partial:
         METHODS[context.spec.method].export(context, checkpoint / WEIGHTS, partial)
     artifacts = [folder.artifact(path) for path in sorted(target.rglob("*")) if path.is_file()]

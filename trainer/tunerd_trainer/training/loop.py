@@ -9,7 +9,7 @@ from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.journal import total_steps
 from tunerd_trainer.machine import peak_memory, release_memory
-from tunerd_trainer.problems import problem_from, refusal
+from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.training.checkpoints import CheckpointWriter, restore_newest
 from tunerd_trainer.training.schedules import learning_rate
 from tunerd_trainer.training.steering import Steering
@@ -25,9 +25,11 @@ def train(context: RunContext, steering: Steering) -> None:
     """Trains from the newest checkpoint to the run's length, and saves the end."""
     spec, reporter, total = context.spec, context.reporter, total_steps(context.recipe)
     reporter.progress("load denoiser", 0, 1)
-    learner = Learner(context)
+    learner = Learner.load(context)
     step, revision, skips = restore_newest(context, learner), 0, 0
     reporter.progress("load denoiser", 1, 1)
+    if step == 0 and spec.validation.prompts:
+        _validate_first(context, learner)
     reporter.event(Event(step=step, state=RUN_STATE_RUNNING))
     with BatchLoader(context) as batches, CheckpointWriter(context, learner) as checkpoints:
         while step < total:
@@ -71,6 +73,19 @@ def _take_step(context: RunContext, learner: Learner, batches: BatchLoader, step
     report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
     report.memory_bytes = peak_memory(context.placement.device)
     return report
+
+
+def _validate_first(context: RunContext, learner: Learner) -> None:
+    """The handshake's last stage: the one validation whose failure ends a run, which has yet to lose anything."""
+    try:
+        drawn = validate(context, learner.denoiser, 0, Draw(prompts=context.spec.validation.prompts))
+    except Exception as error:
+        log.exception("Validation failed before the first step")
+        problem = problem_from(error, "VALIDATION_FAILED", "Validation does not work")
+        problem.field, problem.fix = "validation", "Change its settings, or leave out its prompts."
+        raise ProblemError([problem], transient=getattr(error, "transient", False)) from error
+    context.reporter.event(Event(validation=drawn))
+    release_memory(context.placement.device)
 
 
 def _try_validation(context: RunContext, learner: Learner, step: int, draw: Draw, tag: int = 0) -> None:

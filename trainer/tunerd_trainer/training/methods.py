@@ -12,15 +12,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.models.layout import INDEX, without_variant
 from tunerd_trainer.problems import refusal
+from tunerd_trainer.training.placement import Placement
 
 
 class Method(Protocol):
-    def load(self, context: RunContext) -> nn.Module:
-        """The denoiser on its device, with `requires_grad` on exactly what is trained."""
+    def base_dtype(self, placement: Placement) -> torch.dtype:
+        """The dtype in which the base model is loaded."""
+
+    def adapt(self, denoiser: nn.Module, spec: RunSpec, placement: Placement) -> None:
+        """Gives a frozen denoiser the weights to train, with `requires_grad` on exactly those."""
 
     def weights(self, denoiser: nn.Module) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
@@ -30,22 +35,21 @@ class Method(Protocol):
 
 
 class Lora:
-    def load(self, context: RunContext) -> nn.Module:
-        lora, placement = context.spec.lora, context.placement
-        denoiser: nn.Module = context.model.load(
-            context.model.layout.family.denoiser, placement.compute, placement.device
-        )
-        layers = adapted_layers(denoiser, list(lora.targets))
+    def base_dtype(self, placement: Placement) -> torch.dtype:
+        return placement.compute
+
+    def adapt(self, denoiser: nn.Module, spec: RunSpec, placement: Placement) -> None:
+        targets = list(spec.lora.targets)
+        _require_matches(denoiser, targets)
         peft.inject_adapter_in_model(
-            peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=layers), denoiser
+            peft.LoraConfig(r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=targets), denoiser
         )
-        for index, (name, weight) in enumerate(self.weights(denoiser).items()):
-            weight.data = weight.data.to(placement.trained)
+        for index, name in enumerate(self.weights(denoiser)):
+            layer: Any = denoiser.get_submodule(name.removesuffix(".weight")).to(placement.trained)
             if ".lora_A." in name:  # PEFT's distribution, but from the run's seed and alike on every device.
-                bound = 1 / math.sqrt(math.prod(weight.shape[1:]))
-                values = generator(context.spec.seed, Purpose.ADAPTER, index).uniform(-bound, bound, weight.shape)
-                weight.data.copy_(torch.from_numpy(values).float())
-        return denoiser
+                bound = 1 / math.sqrt(math.prod(layer.weight.shape[1:]))
+                values = generator(spec.seed, Purpose.ADAPTER, index).uniform(-bound, bound, layer.weight.shape)
+                layer.weight.data.copy_(torch.from_numpy(values).float())
 
     def weights(self, denoiser: nn.Module) -> dict[str, Tensor]:
         return {name: weight for name, weight in denoiser.named_parameters() if weight.requires_grad}
@@ -61,12 +65,11 @@ class Lora:
 
 
 class Full:
-    def load(self, context: RunContext) -> nn.Module:
-        placement = context.placement
-        denoiser: nn.Module = context.model.load(
-            context.model.layout.family.denoiser, placement.trained, placement.device
-        )
-        return denoiser.requires_grad_(True)
+    def base_dtype(self, placement: Placement) -> torch.dtype:
+        return placement.trained
+
+    def adapt(self, denoiser: nn.Module, spec: RunSpec, placement: Placement) -> None:
+        denoiser.requires_grad_(True)
 
     def weights(self, denoiser: nn.Module) -> dict[str, Tensor]:
         return denoiser.state_dict()
@@ -92,17 +95,20 @@ class Full:
 METHODS: dict[str, Method] = {"lora": Lora(), "full": Full()}
 
 
-def adapted_layers(denoiser: nn.Module, targets: list[str]) -> list[str]:
+def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
     """PEFT ignores a target that matches nothing as long as another matches. Here each must."""
-    layers = [name for name, module in denoiser.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in targets}
-    if unmatched := [target for target, names in matches.items() if not names]:
-        endings = {".".join(name.split(".")[-2 if name[-1].isdigit() else -1 :]) for name in layers}
-        reason = f"No linear or convolution layer of this model is named {' or '.join(unmatched)}."
+    is_layer = {name: isinstance(module, nn.Linear | nn.Conv2d) for name, module in denoiser.named_modules() if name}
+    kinds = {
+        target: {layer for name, layer in is_layer.items() if f".{name}".endswith(f".{target}")} for target in targets
+    }
+    if unmatched := [target for target in targets if kinds[target] != {True}]:
+        endings = {
+            ".".join(name.split(".")[-2 if name[-1].isdigit() else -1 :]) for name, layer in is_layer.items() if layer
+        }
+        reason = f"{' and '.join(unmatched)} must name linear or convolution layers of this model, and nothing else."
         raise refusal(
             "LORA_TARGET_UNMATCHED", reason, f"Choose from: {', '.join(sorted(endings))}.", field="lora.targets"
         )
-    return sorted({name for names in matches.values() for name in names})
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

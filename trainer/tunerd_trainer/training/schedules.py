@@ -6,15 +6,20 @@ from collections.abc import Callable
 from tunerd_proto.v1.spec_pb2 import OptimizerSpec
 
 # The share of the peak rate, from the share of the steps after the warm-up that are done.
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+SCHEDULES: dict[str, Callable[[float, OptimizerSpec], float]] = {
+    "constant": lambda done, spec: 1.0,
+    "linear": lambda done, spec: 1 - done,
+    "cosine": lambda done, spec: (1 + math.cos(math.pi * done)) / 2,
+    "cosine-with-restarts": lambda done, spec: (1 + math.cos(math.pi * (spec.cycles * done % 1))) / 2,
+    "polynomial": lambda done, spec: math.pow(1 - done, spec.power),
+    "sine": lambda done, spec: (1 + math.sin(2 * math.pi * spec.cycles * done)) / 2,
 }
+CYCLIC_SCHEDULES = ("cosine-with-restarts", "sine")
 
 
 def learning_rate(spec: OptimizerSpec, step: int, total_steps: int) -> float:
     """The rate of the step that follows `step` done ones. Warm-up starts above 0, so that no batch is wasted."""
+    share = SCHEDULES[spec.schedule]
     if step < spec.warmup_steps:
-        return spec.learning_rate * (step + 1) / spec.warmup_steps
-    return spec.learning_rate * SCHEDULES[spec.schedule]((step - spec.warmup_steps) / (total_steps - spec.warmup_steps))
+        return spec.learning_rate * share(0, spec) * (step + 1) / spec.warmup_steps
+    return spec.learning_rate * share((step - spec.warmup_steps) / (total_steps - spec.warmup_steps), spec)

@@ -1,4 +1,4 @@
-"""A learner's state as plain tensors and JSON, keyed by parameter name. No pickle."""
+"""A learner's state as plain tensors and tagged JSON, keyed by parameter name. No pickle."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunerd_trainer.libraries import import_torchao
+from tunerd_trainer.training.placement import HOST
 from tunerd_trainer.training.step import Learner
+
+# The spec and the step decide these, so a checkpoint must not.
+SETTINGS = ("params", "lr")
 
 
 @dataclass(frozen=True)
@@ -19,34 +24,29 @@ class Snapshot:
 def take_snapshot(learner: Learner) -> Snapshot:
     """Copies to the host, so that training can go on while the copy is written."""
     tensors: dict[str, Tensor] = {}
-
-    def encode(key: str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return {"value": value}
-        tensors[key] = _on_host(value)
-        return {"tensor": key, "on_host": value.device.type == "cpu"}
-
-    state = {
-        name: {key: encode(f"{name}/{key}", value) for key, value in learner.optimizer.state[parameter].items()}
-        for name, parameter in learner.parameters.items()
-        if parameter in learner.optimizer.state
+    optimizer = learner.optimizer
+    (group,) = optimizer.param_groups  # Prodigy and optimi keep running state here too.
+    values = {
+        "parameters": {
+            name: _encode(optimizer.state[parameter], name, tensors)
+            for name, parameter in learner.parameters.items()
+            if parameter in optimizer.state
+        },
+        "group": _encode({key: value for key, value in group.items() if key not in SETTINGS}, "group", tensors),
+        "scaler": learner.scaler.state_dict(),
     }
-    weights = {name: _on_host(weight) for name, weight in learner.weights.items()}
-    return Snapshot(weights, tensors, {"optimizer": state, "scaler": learner.scaler.state_dict()})
+    return Snapshot({name: _on_host(weight) for name, weight in learner.weights.items()}, tensors, values)
 
 
 def restore_snapshot(learner: Learner, snapshot: Snapshot) -> None:
-    def decode(entry: dict[str, Any], device: torch.device) -> Any:
-        if "value" in entry:
-            return entry["value"]
-        return snapshot.optimizer_tensors[entry["tensor"]].to("cpu" if entry["on_host"] else device, copy=True)
-
     restore_weights(learner.weights, snapshot.weights)
+    values, tensors = snapshot.values, snapshot.optimizer_tensors
+    device = next(iter(learner.parameters.values())).device
     # Not `load_state_dict`, which casts the state to its parameter's dtype.
-    for name, state in snapshot.values["optimizer"].items():
-        parameter = learner.parameters[name]
-        learner.optimizer.state[parameter] = {key: decode(entry, parameter.device) for key, entry in state.items()}
-    learner.scaler.load_state_dict(snapshot.values["scaler"])
+    for name, state in values["parameters"].items():
+        learner.optimizer.state[learner.parameters[name]] = _decode(state, tensors, device)
+    learner.optimizer.param_groups[0].update(_decode(values["group"], tensors, device))
+    learner.scaler.load_state_dict(values["scaler"])
 
 
 @torch.no_grad()
@@ -55,5 +55,44 @@ def restore_weights(live: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
         weight.copy_(saved[name])
 
 
+def _encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor) and type(value).__module__.startswith("torchao.optim."):  # Moments in 8 or 4 bits.
+        names, extras = value.__tensor_flatten__()  # type: ignore[attr-defined]
+        parts = {name: getattr(value, name) for name in names}
+        module = type(value).__module__.rpartition(".")[2]
+        return {"torchao": [module, type(value).__name__], "parts": _encode([parts, extras], key, tensors)}
+    if isinstance(value, Tensor):
+        tensors[key] = _on_host(value)
+        return {"tensor": key, "on_host": value.device == HOST and not value.ndim}  # Step counts stay there.
+    if isinstance(value, dict):
+        return {"dict": {name: _encode(item, f"{key}/{name}", tensors) for name, item in value.items()}}
+    if isinstance(value, list | tuple):
+        tag = "size" if isinstance(value, torch.Size) else type(value).__name__
+        return {tag: [_encode(item, f"{key}/{index}", tensors) for index, item in enumerate(value)]}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    return value
+
+
+def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+    match value:
+        case {"torchao": [module, name], "parts": parts}:
+            state_class = getattr(getattr(import_torchao().optim, module), name)
+            return state_class.__tensor_unflatten__(*_decode(parts, tensors, device))
+        case {"tensor": key, "on_host": on_host}:
+            return tensors[key].to(HOST if on_host else device, copy=True)
+        case {"dict": items}:
+            return {name: _decode(item, tensors, device) for name, item in items.items()}
+        case {"list": items}:
+            return [_decode(item, tensors, device) for item in items]
+        case {"tuple": items}:
+            return tuple(_decode(item, tensors, device) for item in items)
+        case {"size": items}:
+            return torch.Size(items)
+        case {"dtype": name}:
+            return getattr(torch, name)
+    return value
+
+
 def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return tensor.detach().to(HOST, copy=True, memory_format=torch.contiguous_format)

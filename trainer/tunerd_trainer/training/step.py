@@ -1,48 +1,51 @@
 """One optimizer step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from tunerd_proto.v1.run_pb2 import StepReport
+from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import Microbatch
 from tunerd_trainer.data.randomness import Purpose, generator
+from tunerd_trainer.families.interface import DenoiserInput
+from tunerd_trainer.training.denoiser import load_denoiser
 from tunerd_trainer.training.methods import METHODS
+from tunerd_trainer.training.optimizers import build_optimizer, set_learning_rate
+from tunerd_trainer.training.placement import Placement
+
+Denoise = Callable[[nn.Module, DenoiserInput], Tensor]
 
 
 class Learner:
     """The denoiser with its optimizer: all the state that training changes."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
-        spec, method = context.spec, METHODS[context.spec.method]
-        self.denoiser = method.load(context).train()
+    def __init__(self, denoiser: Any, denoise: Denoise, spec: RunSpec, placement: Placement) -> None:
+        self.denoiser, self._denoise, self._spec, self._placement = denoiser, denoise, spec, placement
         if spec.gradient_checkpointing == "always":
-            self.denoiser.enable_gradient_checkpointing()  # type: ignore[operator]
-        self.weights = method.weights(self.denoiser)
-        self.parameters = {name: weight for name, weight in self.denoiser.named_parameters() if weight.requires_grad}
-        first_beta, second_beta = spec.optimizer.betas
-        self.optimizer = torch.optim.AdamW(
-            self.parameters.values(),
-            betas=(first_beta, second_beta),
-            weight_decay=spec.optimizer.weight_decay,
-            fused=True,
-        )
-        self.scaler = context.placement.gradient_scaler()
+            denoiser.enable_gradient_checkpointing()
+        self.weights = METHODS[spec.method].weights(denoiser)
+        self.parameters = {name: weight for name, weight in denoiser.named_parameters() if weight.requires_grad}
+        self.optimizer = build_optimizer(spec.optimizer, list(self.parameters.values()))
+        self.scaler = placement.gradient_scaler()
+
+    @classmethod
+    def load(cls, context: RunContext) -> "Learner":
+        return cls(load_denoiser(context), context.model.family.denoise, context.spec, context.placement)
 
     def step(self, step: int, batch: Sequence[Microbatch], learning_rate: float) -> StepReport:
         """Leaves the weights as they were if the loss or the gradient is not finite."""
-        spec = self._context.spec
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        spec = self._spec
+        set_learning_rate(self.optimizer, learning_rate)
         while True:
-            # For what libraries draw from the global generator, such as dropout.
+            # For what libraries draw from the global generator: dropout, stochastic rounding.
             torch.manual_seed(int(generator(spec.seed, Purpose.LIBRARIES, step).integers(2**63)))
-            total = self.accumulate(batch)
+            total = accumulate(self.denoiser, self._denoise, batch, self._placement, self.scaler)
             self.scaler.unscale_(self.optimizer)
             norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), spec.optimizer.max_grad_norm or math.inf)
             loss, gradient_norm = torch.stack([total, norm.float()]).tolist()  # The step's one wait for the device.
@@ -57,16 +60,22 @@ class Learner:
                     loss=loss, learning_rate=learning_rate, gradient_norm=gradient_norm, skipped=not finite
                 )
 
-    def accumulate(self, batch: Sequence[Microbatch]) -> Tensor:
-        """Adds up the gradient of the batch's mean loss, and returns that loss."""
-        placement, family = self._context.placement, self._context.model.family
-        total = torch.zeros((), device=placement.device)
-        for on_host in batch:
-            microbatch = on_host.to(placement)
-            with placement.autocast():
-                prediction = family.denoise(self.denoiser, microbatch.inputs)
-            share = len(microbatch.targets) / self._context.spec.batch_size
-            loss = mse_loss(prediction.float(), microbatch.targets) * share
-            self.scaler.scale(loss).backward()
-            total += loss.detach()
-        return total
+
+def accumulate(
+    denoiser: nn.Module,
+    denoise: Denoise,
+    batch: Sequence[Microbatch],
+    placement: Placement,
+    scaler: torch.amp.GradScaler | None = None,
+) -> Tensor:
+    """Adds up the gradient of the batch's mean loss, and returns that loss."""
+    batch_size = sum(len(microbatch.targets) for microbatch in batch)
+    total = torch.zeros((), device=placement.device)
+    for on_host in batch:
+        microbatch = on_host.to(placement)
+        with placement.autocast():
+            prediction = denoise(denoiser, microbatch.inputs)
+        loss = mse_loss(prediction.float(), microbatch.targets) * (len(microbatch.targets) / batch_size)
+        (scaler.scale(loss) if scaler else loss).backward()
+        total += loss.detach()
+    return total

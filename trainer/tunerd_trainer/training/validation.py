@@ -18,7 +18,9 @@ from tunerd_trainer.families.interface import Pipeline, Text
 from tunerd_trainer.files import write_folder
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.training.checkpoints import WEIGHTS, verified_record
+from tunerd_trainer.training.denoiser import load_denoiser
 from tunerd_trainer.training.methods import METHODS
+from tunerd_trainer.training.placement import HOST
 from tunerd_trainer.training.state import restore_weights
 
 
@@ -49,7 +51,7 @@ def validate(context: RunContext, denoiser: nn.Module, step: int, draw: Draw) ->
 def validate_saved(context: RunContext, draw: Draw) -> Validation:
     """Draws from the newest checkpoint, or from the base model if there is none."""
     method, step = METHODS[context.spec.method], context.folder.saved_step()
-    denoiser = method.load(context)
+    denoiser = load_denoiser(context)
     if step:
         verified_record(context.folder.checkpoint(step), WEIGHTS)
         restore_weights(method.weights(denoiser), load_file(context.folder.checkpoint(step) / WEIGHTS))
@@ -73,7 +75,7 @@ def _draw_image(context: RunContext, pipeline: Pipeline, prompt: str, seed: int)
             width=size.width,
             height=size.height,
             num_inference_steps=spec.inference_steps,
-            generator=torch.Generator("cpu").manual_seed(seed),
+            generator=torch.Generator(HOST).manual_seed(seed),
             **options,
         )
     pixels = family.decode_image(pipeline.vae, latents).float().cpu()

@@ -1,0 +1,64 @@
+"""Times the handshake through a real daemon: a refusal by rule, and rehearsals of full-size models.
+
+python -m benchmarks.handshake
+"""
+
+import statistics
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support import models
+from tests.support.data import write_images
+from tunerd import Client, RefusedError, load_spec
+from tunerd.private_daemon import private_daemon
+
+
+def timed(client, spec, device):
+    started, checked = time.perf_counter(), None
+    with suppress(RefusedError):
+        checked = client.check(spec, assume_device=device)
+    return time.perf_counter() - started, checked
+
+
+def main():
+    with (
+        tempfile.TemporaryDirectory() as work,
+        private_daemon(Path(work, "state")) as address,
+        Client(address) as client,
+    ):
+        data = [{"path": write_images(Path(work, "images")), "resolution": 1024}]
+        client.capabilities()
+        for family in models.FAMILIES:
+            model = models.full_size_configs(
+                family, models.build(family, Path(work, family)), Path(work, f"{family}-full")
+            )
+            values = {
+                "model": model,
+                "datasets": data,
+                "steps": 1000,
+                "batch_size": 4,
+                "validation": {"prompts": "a fox"},
+            }
+            for device in ("a100-80g", "rtx4090"):
+                spec = load_spec(
+                    values, ["model.quantization=int8-quanto"] if (family, device) == ("flux", "rtx4090") else []
+                )
+                (first, checked), (again, _) = timed(client, spec, device), timed(client, spec, device)
+                estimate, chosen = checked.estimate, checked.spec
+                peak = (estimate.weights + estimate.gradients + estimate.optimizer + estimate.activations) / 2**30
+                plan = (
+                    f"{chosen.model.quantization}, microbatch {chosen.microbatch_size}, {chosen.gradient_checkpointing}"
+                )
+                print(
+                    f"{family} on {device}: {plan}: {peak:.1f} GiB; {first:.1f} s, then {again * 1000:.0f} ms",
+                    flush=True,
+                )
+        doomed = load_spec(values, ["method=full", "model.quantization=int8-quanto"])
+        times = [timed(client, doomed, "")[0] * 1000 for _ in range(50)]
+        print(f"a refusal by rule: median {statistics.median(times):.1f} ms, slowest {max(times):.1f} ms")
+
+
+if __name__ == "__main__":
+    main()

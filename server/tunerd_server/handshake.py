@@ -1,0 +1,82 @@
+"""Runs the handshake's stages for the daemon: the rules in a thread, the probe and the rehearsal as jobs."""
+
+import asyncio
+from pathlib import Path
+
+from tunerd_proto.internal.job_pb2 import Job, Recipe, Rehearsal, Result
+from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_server.devices import Claim, DevicePool
+from tunerd_server.processes import Launcher
+from tunerd_trainer.files import write_file
+from tunerd_trainer.handshake.check import Checked, check_rules
+from tunerd_trainer.handshake.defaults import device_for
+from tunerd_trainer.handshake.devices import assumed_machine
+from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
+from tunerd_trainer.handshake.verdict import verdict
+
+
+class Handshake:
+    def __init__(self, launcher: Launcher, devices: DevicePool, cache: Path) -> None:
+        self._launcher, self._devices, self._cache = launcher, devices, cache
+        self._describing = asyncio.create_task(self._describe())
+        self._probing, self._rehearsing = asyncio.Lock(), asyncio.Semaphore(2)
+
+    def close(self) -> None:
+        self._describing.cancel()
+
+    async def machine(self) -> Machine:
+        return await asyncio.shield(self._describing)
+
+    async def check(self, spec: RunSpec, assume_device: str = "") -> CheckSpecResponse:
+        machine = await self.machine()
+        if assume_device:
+            machine = assumed_machine(assume_device, machine)
+        checked = await asyncio.to_thread(check_rules, spec, machine, data_may_be_elsewhere=bool(assume_device))
+        if assume_device:
+            checked.skipped.append(f"The probe and the disk check were skipped: {assume_device} is only assumed.")
+        elif not await self._probe_if_free(checked):
+            checked.skipped.append("The probe was skipped: the device is busy. A run is probed when its turn comes.")
+        rehearsal = await self.rehearse(checked.recipe, machine)
+        return await asyncio.to_thread(verdict, checked, rehearsal, None if assume_device else self._cache)
+
+    async def rehearse(self, recipe: Recipe, machine: Machine) -> Rehearsal:
+        memo = await asyncio.to_thread(rehearsal_memo, self._cache, recipe, machine)
+        if not (rehearsal := read_rehearsal(memo)):
+            async with self._rehearsing:
+                rehearsal = (await self._run(Job(recipe=recipe, rehearse=device_for(recipe.spec, machine)))).rehearsal
+            write_file(memo, rehearsal.SerializeToString(), durable=False)
+        return rehearsal
+
+    async def needs_probe(self, spec: RunSpec, device_id: str) -> bool:
+        return not (await self._probe_memo(spec, device_id)).exists()
+
+    async def probe(self, spec: RunSpec, device_id: str, log: Path | None = None) -> None:
+        """The caller holds the device."""
+        await self._run(Job(recipe=Recipe(spec=spec), device=device_id, probe=True), log)
+        write_file(await self._probe_memo(spec, device_id), b"", durable=False)
+
+    async def _probe_if_free(self, checked: Checked) -> bool:
+        spec = checked.recipe.spec
+        if not await self.needs_probe(spec, checked.device.id):
+            return True
+        async with self._probing:  # Or one check would find the device busy with another's probe.
+            with self._devices.use(Claim(spec.device, rank=())) as claim:
+                if claim.device and await self.needs_probe(spec, claim.device):
+                    await self.probe(spec, claim.device)
+                return bool(claim.device)
+
+    async def _probe_memo(self, spec: RunSpec, device_id: str) -> Path:
+        machine = await self.machine()
+        return probe_memo(self._cache, spec, next(each for each in machine.devices if each.id == device_id), machine)
+
+    async def _describe(self) -> Machine:
+        machine = (await self._run(Job(describe=True))).machine
+        self._devices.add(machine.devices)
+        return machine
+
+    async def _run(self, job: Job, log: Path | None = None) -> Result:
+        async with self._launcher.launch(log) as process:
+            process.send(job)
+            return await process.result(lambda event: None)

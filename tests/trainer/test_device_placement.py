@@ -1,0 +1,93 @@
+"""The encoders, the step, checkpoints and validation on a device other than the host, without a GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tests.support.pretend_device import DEVICE, PretendDevice
+from tunerd_proto.internal.job_pb2 import Encode
+from tunerd_trainer.data.batches import BatchLoader
+from tunerd_trainer.data.encoding import encode
+from tunerd_trainer.library import prepare
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.training import loop
+from tunerd_trainer.training.placement import HOST
+from tunerd_trainer.training.steering import Steering
+from tunerd_trainer.training.step import Learner
+
+# torch's fused AdamW asks for a real device by name.
+SETTINGS = (
+    "optimizer.name=adamw-bf16",
+    "validation.prompts=a fox",
+    "checkpoint.every=2",
+    "batch_size=3",
+    "microbatch_size=2",
+)
+
+
+@pytest.fixture
+def moved(monkeypatch):
+    """Gives a context the pretend device."""
+    load = BaseModel.load
+
+    def load_then_move(self, part, dtype, device):  # Loaders take `meta` to mean "read nothing".
+        with _disable_current_modes():
+            loaded = load(self, part, dtype, HOST)
+        return loaded.to(device) if isinstance(loaded, torch.nn.Module) else loaded
+
+    monkeypatch.setattr(BaseModel, "load", load_then_move)
+    monkeypatch.setattr("tunerd_trainer.data.encoding.release_memory", lambda device: None)
+    monkeypatch.setattr(loop, "release_memory", lambda device: None)
+    return lambda context, **changes: replace(context, placement=replace(context.placement, device=DEVICE), **changes)
+
+
+def test_the_pretend_device_catches_a_stray_tensor_and_a_wait():
+    with PretendDevice() as device:
+        placed = torch.ones(2, device=DEVICE)
+        with pytest.raises(RuntimeError, match="mixes the device with a CPU tensor"):
+            placed + torch.ones(2)
+        assert (placed.sum().item(), len(device.waits)) == (2, 1)
+
+
+@pytest.mark.parametrize("cache", ["warm", "cold"])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_run_and_its_resume_keep_every_tensor_in_its_place(family, method, cache, moved, make_spec, tmp_path):
+    events = []
+    on_host = prepare(make_spec(*SETTINGS, f"method={method}", family=family), tmp_path, on_event=events.append)
+    loop.train(on_host, Steering(on_host.recipe.journal))
+    last = on_host.folder.checkpoint(4)
+    expected = load_file(last.rename(tmp_path / "expected") / "weights.safetensors")
+    entries = replace(on_host.cache, folder=tmp_path / "cold", device_kind=DEVICE.type)
+    context = moved(on_host, cache=entries if cache == "cold" else on_host.cache)
+    events.clear()
+
+    with PretendDevice() as device:
+        encode(context, Encode(from_step=0, prompts=["a fox"]))
+        loop.train(context, Steering(context.recipe.journal))
+
+    assert device.operations > 1000
+    assert not [event.warning for event in events if event.HasField("warning")]
+    assert [event.step for event in events if event.HasField("validation")] == [4]
+    assert any(event.progress.phase == "encode images" for event in events) == (cache == "cold")
+    ours, theirs = (
+        torch.cat([each.flatten() for each in side.values()])
+        for side in (load_file(last / "weights.safetensors"), expected)
+    )
+    assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
+    context = moved(prepare(make_spec(*SETTINGS, "gradient_checkpointing=always", family=family), tmp_path))
+    with BatchLoader(context) as batches:
+        batch = batches.get(0, context.recipe.journal.changes[0])
+
+    with PretendDevice() as device:
+        learner = Learner.load(context)
+        device.waits.clear()
+        learner.step(0, batch, 1e-3)
+
+    assert len(batch) > 1
+    assert len(device.waits) == 1

@@ -1,0 +1,72 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.library import prepare
+from tunerd_trainer.models.quantization import PACKERS, PackedLinear, quantizable_layers, quantize_onto
+from tunerd_trainer.options import QUANTIZATIONS
+from tunerd_trainer.training.placement import HOST
+
+
+def stored_bytes(value):
+    """Of all the tensors that a library's object holds."""
+    if hasattr(value, "__tensor_flatten__"):
+        return sum(stored_bytes(getattr(value, name)) for name in value.__tensor_flatten__()[0])
+    return value.nbytes if isinstance(value, torch.Tensor) else value.absmax.nbytes
+
+
+@pytest.mark.parametrize("name", PACKERS)
+def test_a_weight_takes_the_bits_that_the_estimate_says(name):
+    unpack = PACKERS[name](torch.randn(256, 1024, dtype=torch.bfloat16))
+
+    held = sum(map(stored_bytes, getattr(unpack, "args", None) or [unpack.__self__]))
+
+    assert held * 8 / (256 * 1024) == pytest.approx(QUANTIZATIONS[name].bits, rel=0.01)
+    assert unpack().dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", PACKERS)
+def test_gradients_are_those_of_the_unpacked_model_and_no_weight_is_kept_for_them(name):
+    torch.manual_seed(0)
+    packed = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 32)).requires_grad_(False)
+    twin, inputs, saved = copy.deepcopy(packed), torch.randn(3, 5, 64, requires_grad=True), []
+    quantize_onto(packed, PACKERS[name], HOST)
+    for index in (0, 2):
+        twin[index].weight.copy_(packed[index].unpack())
+
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.shape) or tensor, lambda tensor: tensor
+    ):
+        outputs = packed(inputs)
+
+    assert saved == [(3, 5, 128)]  # Tanh's.
+    ours, theirs = (torch.autograd.grad(each.square().sum(), inputs) for each in (outputs, twin(inputs)))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_device_gets_one_full_size_layer_at_a_time():
+    model, on_device = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))).requires_grad_(False), []
+
+    def pack(weight):
+        on_device.append(weight.is_meta + sum(layer.weight.is_meta for layer in model if type(layer) is nn.Linear))
+        return lambda: None
+
+    quantize_onto(model, pack, torch.device("meta"))
+
+    assert on_device == [1, 1, 1, 1]
+    assert all(isinstance(layer, PackedLinear) and layer.bias.is_meta for layer in model)
+    assert not quantizable_layers(model)
+
+
+def test_quantized_text_encoders_give_nearly_the_same_embeddings(family, make_spec, tmp_path):
+    contexts = [
+        prepare(make_spec(f"model.text_quantization={name}", family=family), tmp_path / name, cache=tmp_path)
+        for name in ("none", "int8-quanto")
+    ]
+
+    plain, quantized = (read_entry(context.cache.text("a red fox"))["prompt_embeds"] for context in contexts)
+
+    assert 0 < (plain - quantized).norm() < 0.02 * plain.norm()

@@ -1,0 +1,152 @@
+import json
+import shutil
+from collections import namedtuple
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests.support.data import write_images
+from tests.support.models import full_size_configs
+from tunerd_trainer.data.batches import BatchLoader
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.handshake.devices import assumed_machine
+from tunerd_trainer.handshake.fitting import step_peak
+from tunerd_trainer.handshake.rehearsal import rehearse
+from tunerd_trainer.library import check, prepare, train
+from tunerd_trainer.machine import describe_machine
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.training.step import Learner
+
+GIB = 2**30
+
+
+def rehearsal_on(machine, spec, memory=None):
+    checked = check_rules(spec, machine)
+    checked.device.memory_bytes = int(memory or checked.device.memory_bytes)
+    return rehearse(checked.recipe, checked.device)
+
+
+def problem_of(action):
+    with pytest.raises(ProblemError) as raised:
+        action()
+    (problem,) = raised.value.problems
+    return problem
+
+
+def measured_peak(context):
+    """The weights, and the most that torch's allocator handed out beyond them over two steps."""
+    learner = Learner.load(context)
+    with BatchLoader(context) as batches:
+        batch = batches.get(0, context.recipe.journal.changes[0])
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        for step in range(2):
+            learner.step(step, batch, 1e-4)
+    allocations = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    live = torch.tensor([event.nbytes() for event in sorted(allocations, key=lambda event: event.start_ns())]).cumsum(0)
+    return sum(tensor.nbytes for tensor in learner.denoiser.state_dict().values()) + live.max().item()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "method=lora microbatch_size=4",
+        "method=full microbatch_size=2 gradient_checkpointing=always",
+        "precision=bf16 microbatch_size=3",
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_the_measured_peak(family, settings, make_spec, tmp_path):
+    spec = make_spec("datasets[0].resolution=128x128", "batch_size=4", *settings.split(), family=family)
+
+    estimated, measured = step_peak(check(spec, tmp_path / "cache").estimate), measured_peak(prepare(spec, tmp_path))
+
+    print(f"{family} {settings}: estimated / measured = {estimated / measured:.3f}")
+    assert estimated == pytest.approx(measured, rel=0.15)
+
+
+def test_the_checkpoint_and_cache_sizes_are_those_on_disk(make_spec, tmp_path):
+    spec = make_spec("method=full", "datasets[0].resolution=128x128", "model.max_text_tokens=64")
+    estimate = check(spec, tmp_path / "cache").estimate
+
+    train(spec, tmp_path)
+
+    assert sum(path.stat().st_size for path in tmp_path.glob("checkpoints/*/*")) == pytest.approx(
+        estimate.checkpoint, rel=0.05
+    )
+    for kind, size in (("latents", estimate.cached_image), ("texts", estimate.cached_caption)):
+        assert next(tmp_path.glob(f"cache/{kind}/*/*")).stat().st_size == pytest.approx(size, rel=0.05)
+
+
+def test_less_memory_means_smaller_microbatches_then_recomputation_then_a_refusal(make_spec):
+    machine, spec = describe_machine(), make_spec("datasets[0].resolution=128x128", "batch_size=6")
+    one = step_peak(rehearsal_on(machine, make_spec("datasets[0].resolution=128x128", "microbatch_size=1")).estimate)
+
+    choices = [rehearsal_on(machine, spec, one * share) for share in (10, 4, 1.2, 1.0)]
+
+    assert [(each.microbatch_size, each.gradient_checkpointing) for each in choices] == [
+        (6, "never"),
+        (3, "never"),
+        (1, "never"),
+        (1, "always"),
+    ]
+    assert problem_of(lambda: rehearsal_on(machine, spec, one / 20)).code == "MEMORY_TOO_SMALL"
+    spec.microbatch_size, spec.gradient_checkpointing = 6, "never"
+    assert (
+        problem_of(lambda: rehearsal_on(machine, spec, one * 1.2)).fix
+        == "--set gradient_checkpointing=auto --set microbatch_size=null"
+    )
+
+
+def test_every_lora_target_must_name_layers(make_spec, tmp_path):
+    problem = problem_of(lambda: check(make_spec("lora.targets=[to_q, to_kk, attn]"), tmp_path))
+
+    assert (problem.field, problem.reason[:14]) == ("lora.targets", "to_kk and attn")
+    assert "to_k, to_out.0, to_q" in problem.fix
+
+
+def test_parts_that_do_not_belong_together_are_refused(models, make_spec, tmp_path):
+    config = shutil.copytree(models["sd3"], tmp_path / "model") / "vae" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"latent_channels": 16}))
+
+    assert problem_of(lambda: check(make_spec(f"model.path={tmp_path / 'model'}"), tmp_path)).code == "SHAPE_MISMATCH"
+
+
+def test_a_disk_that_is_too_small_is_refused_but_not_for_repeated_captions(make_spec, tmp_path, monkeypatch):
+    data = write_images(tmp_path / "data", [(32, 32)] * 60)
+    spec = make_spec(f"datasets[0].path={data}", "steps=100", "checkpoint.every=10", "model.max_text_tokens=512")
+    estimate = check(spec, tmp_path).estimate
+
+    def leave(free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(free))
+
+    leave(estimate.disk - 50 * estimate.cached_caption)
+    check(spec, tmp_path)
+    leave(3 * estimate.checkpoint + 3 * estimate.cached_caption + 60 * estimate.cached_image)
+    assert problem_of(lambda: check(spec, tmp_path)).fix == "--set checkpoint.keep=1"
+    leave(estimate.checkpoint)
+    assert problem_of(lambda: check(spec, tmp_path)).code == "DISK_TOO_SMALL"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "billions"), [("flux", 11.9), ("sd3", 8.1), ("sdxl", 2.57)])
+def test_a_full_fine_tune_of_a_real_model_on_a_small_card_is_refused_with_a_remedy_that_passes(
+    family, billions, models, make_spec, tmp_path
+):
+    model = full_size_configs(family, models[family], tmp_path / "model")
+    card = assumed_machine("rtx4090", describe_machine())
+    settings = [
+        f"model={{path: {model}}}",
+        "device=cuda",
+        "precision=auto",
+        "method=full",
+        "datasets[0].resolution=1024",
+        "validation.prompts=a fox",
+    ]
+
+    problem = problem_of(lambda: rehearsal_on(card, make_spec(*settings, family=family)))
+    mended = rehearsal_on(card, make_spec(*settings, *problem.overrides, family=family))
+
+    print(family, problem.reason, problem.fix, mended)
+    weights = float(problem.reason.partition("(weights ")[2].split()[0])
+    assert weights * GIB == pytest.approx(billions * 1e9 * 4, rel=0.02)
+    assert step_peak(mended.estimate) < 0.9 * 24 * GIB

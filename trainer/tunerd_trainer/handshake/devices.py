@@ -1,0 +1,66 @@
+"""Machines that a spec can be checked for without having them."""
+
+import re
+
+from tunerd_proto.v1.capabilities_pb2 import Device, Machine
+from tunerd_trainer.options import OPTIMIZERS, QUANTIZATIONS
+from tunerd_trainer.problems import refusal
+
+LIBRARIES = sorted(
+    {"diffusers", "transformers", "peft", "accelerate", "triton"}
+    | {facts.library for table in (OPTIMIZERS, QUANTIZATIONS) for facts in table.values()}
+)
+
+# The share of a card's nominal memory that torch is given, and of a Mac's that Metal recommends using.
+CARD_SHARE, MAC_SHARE = 0.98, 0.75
+
+# The compute capability, and the nominal memory in GiB.
+NVIDIA_CARDS = {
+    "t4": (75, 15),
+    "v100": (70, 16),
+    "a10g": (86, 22.5),
+    "l4": (89, 22.5),
+    "l40s": (89, 45),
+    "rtx3090": (86, 24),
+    "rtx4090": (89, 24),
+    "rtx5090": (120, 32),
+    "a100": (80, 80),
+    "h100": (90, 80),
+    "h200": (90, 141),
+}
+AMD_CARDS = {"mi300x": 192}
+MACS = {"m1": 64, "m2": 64, "m3": 64, "m4": 64}
+ASSUMABLE = (*NVIDIA_CARDS, *AMD_CARDS, *MACS)
+
+
+def cuda_device(index: int, name: str, memory: float, compute_capability: int) -> Device:
+    """A compute capability of 0 stands for an AMD card."""
+    return Device(
+        id=f"cuda:{index}",
+        kind="cuda",
+        name=name,
+        memory_bytes=int(memory),
+        native_bf16=not 0 < compute_capability < 80,
+        compute_capability=compute_capability,
+        rocm=not compute_capability,
+    )
+
+
+def apple_device(name: str, memory: float) -> Device:
+    return Device(id="mps", kind="mps", name=name, memory_bytes=int(memory), native_bf16=not re.search(r"\bM1\b", name))
+
+
+def assumed_machine(description: str, real: Machine) -> Machine:
+    """The named device, the daemon's own CPU, every optional library and a compiler."""
+    match = re.fullmatch(r"(\w+)(?:-([1-9]\d{0,3})gb?)?", description.lower())
+    if not match or match[1] not in ASSUMABLE:
+        fix = f"Use one of {', '.join(ASSUMABLE)}. A suffix sets the memory, as in a100-40g."
+        raise refusal("UNKNOWN_VALUE", f"{description!r} is not a known device.", fix, field="assume_device")
+    name, gib = match[1], int(match[2] or 0)
+    if name in MACS:
+        device = apple_device(f"Apple {name.upper()}", (gib or MACS[name]) * 2**30 * MAC_SHARE)
+    else:
+        capability, usual = NVIDIA_CARDS.get(name) or (0, AMD_CARDS[name])
+        device = cuda_device(0, name.upper(), (gib or usual) * 2**30 * CARD_SHARE, capability)
+    libraries = {library: real.libraries.get(library, "assumed") for library in LIBRARIES}
+    return Machine(devices=[device, real.devices[-1]], libraries=libraries, compiler="assumed")

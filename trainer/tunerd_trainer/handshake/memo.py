@@ -1,0 +1,55 @@
+"""Remembers the probes and rehearsals that passed, under all that could change their outcome."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from tunerd_proto.internal.job_pb2 import Recipe, Rehearsal
+from tunerd_proto.v1.capabilities_pb2 import Device, Machine
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.files import key_of
+from tunerd_trainer.handshake.defaults import device_for
+from tunerd_trainer.models.pinning import layout_of
+
+# Raise it when the same spec would be probed or rehearsed differently.
+VERSION = 1
+
+
+def probe_memo(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
+    """The file exists if this probe has passed."""
+    return cache / "probes" / _key(spec, device, machine, spec.tf32, spec.deterministic, machine.compiler)
+
+
+def rehearsal_memo(cache: Path, recipe: Recipe, machine: Machine) -> Path:
+    spec, layout = recipe.spec, layout_of(recipe.model)
+    sizes = (spec.batch_size, spec.microbatch_size, spec.gradient_checkpointing, spec.model.max_text_tokens)
+    shapes = (
+        sorted({dataset.resolution for dataset in spec.datasets}),
+        spec.validation.resolution,
+        bool(spec.validation.prompts),
+    )
+    model = (layout.index, layout.configs, spec.lora.rank, list(spec.lora.targets))
+    return cache / "rehearsals" / _key(spec, device_for(spec, machine) or Device(), machine, sizes, shapes, model)
+
+
+def read_rehearsal(memo: Path) -> Rehearsal | None:
+    with suppress(OSError, DecodeError):
+        rehearsal = Rehearsal.FromString(memo.read_bytes())
+        return rehearsal if rehearsal.HasField("estimate") else None
+    return None
+
+
+def _key(spec: RunSpec, device: Device, machine: Machine, *more: object) -> str:
+    model = spec.model
+    settings = (
+        spec.method,
+        spec.precision,
+        model.quantization,
+        model.text_quantization,
+        spec.optimizer.name,
+        spec.compile,
+    )
+    return key_of(
+        VERSION, settings, device.kind, device.name, device.memory_bytes, sorted(machine.libraries.items()), *more
+    )

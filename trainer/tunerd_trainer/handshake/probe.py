@@ -1,0 +1,172 @@
+"""The handshake's second stage: real steps of a miniature model, on the real device, with the spec's choices.
+
+Libraries fail in silence as well as aloud, so it checks the gradients, the updates and the saved state.
+"""
+
+import copy
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import LoraSpec, ModelSpec, OptimizerSpec, RunSpec
+from tunerd_trainer.data.batches import Microbatch
+from tunerd_trainer.data.buckets import Size
+from tunerd_trainer.families.interface import DenoiserInput
+from tunerd_trainer.models.quantization import PACKERS, PackedLinear
+from tunerd_trainer.options import OPTIMIZERS
+from tunerd_trainer.problems import ProblemError, problem_from
+from tunerd_trainer.training.denoiser import set_up
+from tunerd_trainer.training.optimizers import build_optimizer
+from tunerd_trainer.training.placement import HOST, Placement
+from tunerd_trainer.training.state import Snapshot, restore_snapshot, restore_weights, take_snapshot
+from tunerd_trainer.training.step import Learner, accumulate
+
+WIDTH = 64  # Every trained weight is 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
+ROUNDING = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # fp32's allows for TensorFloat-32.
+PLAIN_ADAMW = OptimizerSpec(name="adamw", betas=(0.9, 0.999))
+WORST_QUANTIZATION_ERROR = 0.15
+
+
+class Miniature(nn.Module):
+    """Two blocks of attention."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        names = ("to_q", "to_k", "to_v", "to_out")
+        self.blocks: Any = nn.ModuleList(
+            nn.ModuleDict({name: nn.Linear(WIDTH, WIDTH, bias=False) for name in names}) for _ in "12"
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        for block in self.blocks:
+            normal = nn.functional.layer_norm(tokens, (WIDTH,))
+            tokens = tokens + block.to_out(
+                nn.functional.scaled_dot_product_attention(block.to_q(normal), block.to_k(normal), block.to_v(normal))
+            )
+        return tokens
+
+
+def probe(given: RunSpec, placement: Placement) -> None:
+    facts = OPTIMIZERS[given.optimizer.name]
+    spec = RunSpec(
+        model=ModelSpec(quantization=given.model.quantization),
+        method=given.method,
+        lora=LoraSpec(rank=WIDTH, alpha=WIDTH, targets=["to_q", "to_v"]),
+        optimizer=OptimizerSpec(
+            name=given.optimizer.name, learning_rate=max(1e-3, facts.adapter_rate), betas=facts.betas, max_grad_norm=1
+        ),
+    )
+    try:
+        torch.manual_seed(0)
+        base = Miniature().requires_grad_(False)
+        for name in {given.model.quantization, given.model.text_quantization} & PACKERS.keys():
+            _check_format(name, base.blocks[0].to_q.weight.to(placement.device, placement.compute))
+        _check_training(base, spec, placement)
+        if placement.trained == torch.bfloat16:
+            _check_small_updates(spec.optimizer, placement)
+    except Exception as error:
+        choices = f"{given.precision}, quantization {given.model.quantization} and {given.optimizer.name}"
+        problem = problem_from(
+            error, "PROBE_FAILED", f"A miniature model cannot train on {placement.device} with {choices}"
+        )
+        problem.fix = "Change one of the three, or mend the daemon's libraries and drivers."
+        raise ProblemError([problem]) from error
+
+
+def _check_format(name: str, weight: Tensor) -> None:
+    error = _difference([PACKERS[name](weight)()], [weight])
+    _require(error < WORST_QUANTIZATION_ERROR, f"{name} gives weights back {error:.0%} wrong")
+
+
+def _learner(base: nn.Module, spec: RunSpec, placement: Placement) -> Learner:
+    denoiser = set_up(lambda dtype, device: copy.deepcopy(base).to(device, dtype), spec, placement)
+    return Learner(denoiser, _denoise, spec, placement)
+
+
+def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> None:
+    tokens, targets = torch.randn(2, 2, 1, 16, WIDTH)
+    batch = [Microbatch(Size(WIDTH, 16), DenoiserInput(tokens, torch.zeros(2), {}, torch.zeros(2, 6)), targets)]
+    learner = _learner(base, spec, placement)
+    before = take_snapshot(learner).weights
+    for step in range(3):
+        _require(not learner.step(step, batch, spec.optimizer.learning_rate).skipped, "its gradient is not finite")
+    saved = take_snapshot(learner)
+    _require(_difference(before.values(), saved.weights.values()) > 0, "its weights do not move")
+
+    accumulate(learner.denoiser, _denoise, batch, placement, learner.scaler)
+    gradients = [gradient / learner.scaler.get_scale() for gradient in _gradients(learner)]
+    error = _difference(gradients, _twins_gradients(base, spec, learner, batch))
+    _require(
+        error < ROUNDING[placement.compute], f"its gradients are {error:.0%} from those of an unquantized fp32 twin"
+    )
+
+    resumed = _learner(base, spec, placement)
+    restore_snapshot(resumed, _through_bytes(saved))
+    for each in (learner, resumed):
+        for weight, gradient in zip(each.parameters.values(), gradients, strict=True):
+            weight.grad = gradient.clone()
+        torch.manual_seed(0)
+        each.optimizer.step()
+    error = _difference(resumed.parameters.values(), learner.parameters.values())
+    _require(error == 0, "its state does not survive a checkpoint")
+
+
+def _twins_gradients(base: nn.Module, spec: RunSpec, learner: Learner, batch: list[Microbatch]) -> list[Tensor]:
+    """Of plain fp32 layers on the CPU that hold the learner's weights, unpacked."""
+    exact = Placement(HOST, torch.float32, torch.float32)
+    twin = _learner(base, RunSpec(method=spec.method, lora=spec.lora, optimizer=PLAIN_ADAMW), exact)
+    packed = {
+        f"{name}.weight": layer.unpack()
+        for name, layer in learner.denoiser.named_modules()
+        if isinstance(layer, PackedLinear)
+    }
+    restore_weights(twin.denoiser.state_dict(), learner.denoiser.state_dict() | packed)
+    accumulate(twin.denoiser, _denoise, batch, exact)
+    return _gradients(twin)
+
+
+def _gradients(learner: Learner) -> list[Tensor]:
+    gradients = [weight.grad for weight in learner.parameters.values() if weight.grad is not None]
+    _require(len(gradients) == len(learner.parameters), "some of its weights get no gradient")
+    return gradients
+
+
+def _check_small_updates(spec: OptimizerSpec, placement: Placement) -> None:
+    """Each update is too small for bf16 to hold near 1, but together they must count."""
+    weight = nn.Parameter(torch.ones(WIDTH, WIDTH, dtype=placement.trained, device=placement.device))
+    optimizer, steps = build_optimizer(spec, [weight]), 40
+    for _ in range(steps):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    moved = 1 - weight.float().mean().item()
+    _require(moved > steps * spec.learning_rate / 2, "small updates to its bf16 weights are lost")
+
+
+def _denoise(model: nn.Module, inputs: DenoiserInput) -> Tensor:
+    prediction: Tensor = model(inputs.latents)
+    return prediction
+
+
+def _through_bytes(snapshot: Snapshot) -> Snapshot:
+    weights, tensors = (
+        safetensors.torch.load(safetensors.torch.save(each)) for each in (snapshot.weights, snapshot.optimizer_tensors)
+    )
+    return Snapshot(weights, tensors, json.loads(json.dumps(snapshot.values)))
+
+
+def _difference(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
+    """Relative, in the L2 norm."""
+    first, second = (
+        torch.cat([each.detach().to(HOST, torch.float32).flatten() for each in side]) for side in (ours, theirs)
+    )
+    return float((first - second).norm() / second.norm())
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ProblemError([Problem(reason=f"{otherwise}.")])

@@ -1,0 +1,175 @@
+"""The handshake's third stage: the run's own step and decoder, on tensors that have shapes but no data."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
+
+from tunerd_proto.internal.job_pb2 import Recipe, Rehearsal
+from tunerd_proto.v1.capabilities_pb2 import Device
+from tunerd_trainer.data.batches import Microbatch
+from tunerd_trainer.data.buckets import Size, buckets_for, size_for
+from tunerd_trainer.families.interface import DenoiserInput
+from tunerd_trainer.handshake.fitting import Counts, fit
+from tunerd_trainer.handshake.tracking import MARKED_BATCH, CudaAutocast, MemoryTimeline, OverBudgetError
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.quantization import Unpack, count_weights
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.training.denoiser import set_up
+from tunerd_trainer.training.placement import Placement
+from tunerd_trainer.training.step import accumulate
+
+
+def rehearse(recipe: Recipe, device: Device) -> Rehearsal:
+    """Needs only the model's config files, and touches no device."""
+    stage = _Stage(recipe, device)
+    with FakeTensorMode():
+        return stage.rehearse()
+
+
+class _Stage:
+    def __init__(self, recipe: Recipe, device: Device) -> None:
+        self._spec, self._device, self._model = recipe.spec, device, BaseModel(recipe)
+        self._placement = Placement.of(self._spec, "cpu")
+        layout = self._model.layout
+        self._buckets = {
+            bucket for each in self._spec.datasets for bucket in buckets_for(each.resolution, layout.canvas)
+        }
+        self._largest = max(self._buckets, key=lambda size: (math.prod(size), size))
+        self._text_shapes = self._model.family.text_shapes(layout)
+        self._text_encoders = count_weights(*(self._model.skeleton(part) for part in layout.family.text_encoders))
+        base = self._model.skeleton(layout.family.denoiser)
+        self._base = count_weights(base)
+        pack = None if self._spec.model.quantization == "none" else _pretend_to_pack
+        with torch.device("meta"):
+            self._denoiser: Any = set_up(partial(_cast, base), self._spec, Placement.of(self._spec, "meta"), pack)
+        self._shallow = _cast(self._model.skeleton(layout.family.denoiser), self._placement.compute)
+        _keep_first_and_last_blocks(self._shallow)
+        self._vae = _cast(self._model.skeleton("vae"), self._placement.image_decoder)
+
+    def rehearse(self) -> Rehearsal:
+        placement = self._placement
+        for model in (self._denoiser, self._shallow, self._vae):
+            _make_fake(model)
+        for bucket in {self._largest, max(self._buckets), max(self._buckets, key=lambda size: size.height)}:
+            self._predict(bucket, "datasets")
+        trained = [weight for weight in self._denoiser.parameters() if weight.requires_grad]
+        peaks = cache(lambda mode: self._step_peaks(mode, trained))
+        counts = Counts(
+            base=self._base,
+            text_encoders=self._text_encoders,
+            trained_shapes=[weight.shape for weight in trained],
+            activations=lambda mode, samples: peaks(mode)(samples),
+            drawing=self._drawing_peak(),
+        )
+        rehearsal = fit(self._spec, self._device, counts)
+        rehearsal.estimate.cached_caption = sum(map(math.prod, self._text_shapes.values())) * placement.compute.itemsize
+        rehearsal.estimate.cached_image = (
+            2 * self._microbatch(self._largest, 1).targets.numel() * placement.image_encoder.itemsize
+        )
+        return rehearsal
+
+    def _step_peaks(self, checkpointing: str, trained: list[Tensor]) -> Callable[[int], int]:
+        denoiser, gradient_bytes = self._denoiser, sum(weight.numel() * weight.element_size() for weight in trained)
+        if checkpointing == "always":  # It is never asked about first.
+            denoiser.enable_gradient_checkpointing(self._checkpoint)
+        # From the second microbatch on, the gradients are all there. In the first, they grow as activations are freed.
+        accumulates = self._spec.batch_size > 1
+        for weight in trained:
+            weight.grad = torch.empty_like(weight) if accumulates else None
+        existing = [
+            *denoiser.parameters(),
+            *denoiser.buffers(),
+            *(weight.grad for weight in trained if weight.grad is not None),
+        ]
+        may_give_up = checkpointing == "never" and self._spec.gradient_checkpointing == "auto"
+        timeline = MemoryTimeline(existing, self._device.memory_bytes if may_give_up else math.inf)
+        try:
+            with timeline:
+                batch = [self._microbatch(self._largest, MARKED_BATCH)]
+                accumulate(denoiser, self._denoise, batch, self._placement)
+        except OverBudgetError:
+            return lambda samples: self._device.memory_bytes
+        peak = timeline.peaks()
+        return lambda samples: max(0, peak(samples) - (0 if accumulates else gradient_bytes))
+
+    def _drawing_peak(self) -> int:
+        size = size_for(self._spec.validation.resolution, self._model.layout.canvas)
+        timeline = MemoryTimeline([*self._shallow.parameters(), *self._shallow.buffers(), *self._vae.parameters()])
+        with timeline, torch.no_grad():
+            latents = self._predict(size, "validation.resolution", samples=2)  # With and without the prompt.
+            self._model.family.decode_image(self._vae, latents[:1])
+        return timeline.peaks()(1) + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
+
+    def _predict(self, size: Size, field: str, samples: int = 1) -> Tensor:
+        microbatch = self._microbatch(size, samples).to(self._placement)
+        try:
+            with torch.no_grad(), self._placement.autocast():
+                prediction = self._denoise(self._shallow, microbatch.inputs)
+            if prediction.shape != microbatch.targets.shape:
+                raise ValueError(f"latents of {list(microbatch.targets.shape)} give {list(prediction.shape)}")
+        except (RuntimeError, ValueError, TypeError) as error:
+            reason = f"The denoiser does not take an image of {size}: {str(error).rstrip('.')}."
+            fix = "Use another resolution. If none works, the model's parts do not belong together."
+            raise refusal("SHAPE_MISMATCH", reason, fix, field=field) from error
+        return prediction
+
+    def _denoise(self, denoiser: nn.Module, inputs: DenoiserInput) -> Tensor:
+        with self._target_autocast():
+            return self._model.family.denoise(denoiser, inputs)
+
+    def _checkpoint(self, block: nn.Module, *inputs: Any) -> Any:
+        return checkpoint(
+            block, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), self._target_autocast())
+        )
+
+    def _target_autocast(self) -> AbstractContextManager[object]:
+        return CudaAutocast() if self._device.kind != "cpu" and self._placement.is_mixed else nullcontext()
+
+    def _microbatch(self, size: Size, samples: int) -> Microbatch:
+        layout = self._model.layout
+        shape = (
+            samples,
+            layout.configs["vae"]["latent_channels"],
+            size.height // layout.vae_factor,
+            size.width // layout.vae_factor,
+        )
+        text = {
+            name: torch.empty(samples, *each, dtype=self._placement.compute) for name, each in self._text_shapes.items()
+        }
+        return Microbatch(
+            size,
+            DenoiserInput(torch.empty(shape), torch.empty(samples), text, torch.empty(samples, 6)),
+            torch.empty(shape),
+        )
+
+
+def _keep_first_and_last_blocks(model: nn.Module) -> None:
+    """Without a backward pass, the blocks between them add nothing to the shapes or the peak, only time."""
+    for name, blocks in list(model.named_modules()):
+        if name.endswith("transformer_blocks") and isinstance(blocks, nn.ModuleList):
+            del blocks[1:-1]
+
+
+def _cast(model: nn.Module, dtype: torch.dtype, device: object = None) -> nn.Module:
+    return nn.Module.to(model, dtype)  # diffusers' own `to` warns.
+
+
+def _make_fake(model: nn.Module) -> None:
+    """Onto the CPU, whose attention and autocast behave as a GPU's do. The meta device's do not."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            setattr(module, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+def _pretend_to_pack(weight: Any) -> Unpack:
+    shape, dtype = weight.shape, weight.dtype
+    return lambda: torch.empty(shape, dtype=dtype) + 0  # Unpacking takes a second buffer for a moment.

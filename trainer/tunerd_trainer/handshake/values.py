@@ -1,0 +1,165 @@
+"""What each key of a spec may hold, taken alone."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_trainer.data.buckets import Canvas, buckets_for, size_for
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.options import OPTIMIZERS, QUANTIZATIONS
+from tunerd_trainer.problems import mendable
+from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES, SCHEDULES
+
+MOST_PROMPTS = 256
+
+# The first value of each works everywhere.
+CHOICES: dict[str, tuple[str, ...]] = {
+    "method": ("lora", "full"),
+    "precision": ("fp32", "bf16", "fp16", "pure-bf16"),
+    "model.quantization": ("none", *QUANTIZATIONS),
+    "model.text_quantization": ("none", *QUANTIZATIONS),
+    "optimizer.name": tuple(OPTIMIZERS),
+    "optimizer.schedule": tuple(SCHEDULES),
+    "compile": ("never",),
+    "gradient_checkpointing": ("auto", "always", "never"),
+}
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    example: float
+    open_low: bool = False
+
+    def holds(self, value: float) -> bool:
+        return math.isfinite(value) and self.low <= value <= self.high and not (self.open_low and value == self.low)
+
+    def __str__(self) -> str:
+        if self.low == self.high:
+            return f"{self.low:g}"
+        low = f"more than {self.low:g}" if self.open_low else f"at least {self.low:g}"
+        return low if self.high == math.inf else f"{low} and at most {self.high:,}"
+
+
+RANGES = {
+    "model.max_text_tokens": Range(1, 512, 256),
+    "model.embedded_guidance": Range(0, math.inf, 1),
+    "lora.rank": Range(1, 4096, 16),
+    "lora.alpha": Range(0, math.inf, 16, open_low=True),
+    "processes": Range(1, 1, 1),
+    "seed": Range(0, 2**62, 42),
+    "steps": Range(1, math.inf, 1000),
+    "epochs": Range(0, 100_000, 1, open_low=True),
+    "batch_size": Range(1, 65_536, 8),
+    "microbatch_size": Range(1, math.inf, 1),
+    "caption_dropout": Range(0, 1, 0.1),
+    "optimizer.learning_rate": Range(0, math.inf, 1e-4, open_low=True),
+    "optimizer.warmup_steps": Range(0, math.inf, 0),
+    "optimizer.weight_decay": Range(0, math.inf, 0.01),
+    "optimizer.max_grad_norm": Range(0, math.inf, 1),
+    "optimizer.cycles": Range(1, math.inf, 2),
+    "optimizer.power": Range(0, math.inf, 2, open_low=True),
+    "validation.every": Range(0, math.inf, 250),
+    "validation.inference_steps": Range(1, 999, 20),
+    "validation.guidance": Range(0, math.inf, 4),
+    "checkpoint.every": Range(0, math.inf, 250),
+    "checkpoint.keep": Range(1, math.inf, 3),
+}
+REPEATS = Range(1, 10_000, 1)
+
+
+def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
+    """`spec` has its defaults. The model's files and the datasets are checked elsewhere."""
+    for field, choices in CHOICES.items():
+        yield from _choice_problems(field, attrgetter(field)(spec), choices)
+    for field, allowed in RANGES.items():
+        owner, _, name = field.rpartition(".")
+        message: Any = attrgetter(owner)(spec) if owner else spec
+        if message.HasField(name):
+            yield from _range_problems(field, attrgetter(field)(spec), allowed)
+    if spec.HasField("steps") and spec.HasField("epochs"):
+        yield mendable("LENGTH", "steps", "The spec gives both steps and epochs.", ["epochs=null"], ["steps=null"])
+    if not spec.HasField("steps") and not spec.HasField("epochs"):
+        yield mendable("LENGTH", "steps", "The spec gives no length.", ["steps=1000"], ["epochs=1"])
+    if len(spec.optimizer.betas) not in (0, 2) or not all(0 <= beta < 1 for beta in spec.optimizer.betas):
+        reason = "It must be two numbers, each at least 0 and below 1."
+        yield mendable("OUT_OF_RANGE", "optimizer.betas", reason, ["optimizer.betas=[0.9,0.999]"])
+    yield from prompt_problems(spec.validation.prompts, "validation.prompts")
+    if layout and spec.validation.resolution:
+        yield from _size_problems("validation.resolution", spec.validation.resolution, size_for, layout.canvas)
+    if layout and layout.scheduler.get("_class_name", "").startswith("EDM"):
+        reason = f"{spec.model.path} was trained with the EDM objective, which tunerd does not have."
+        yield Problem(code="FAMILY_UNSUPPORTED", field="model.path", reason=reason, fix="Use another base model.")
+
+
+def dataset_problems(datasets: Sequence[DatasetSpec], canvas: Canvas | None) -> Iterator[Problem]:
+    if not datasets:
+        yield Problem(
+            code="REQUIRED", field="datasets", reason="There is no dataset.", fix="Add `datasets: [{path: FOLDER}]`."
+        )
+    for index, dataset in enumerate(datasets):
+        yield from _range_problems(f"datasets[{index}].repeats", dataset.repeats, REPEATS)
+        if canvas:
+            yield from _size_problems(f"datasets[{index}].resolution", dataset.resolution, buckets_for, canvas)
+
+
+def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
+    if len(prompts) > MOST_PROMPTS:
+        reason = f"There are {len(prompts)} prompts."
+        yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix=f"Give at most {MOST_PROMPTS}.")
+
+
+def doubtful_settings(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
+    """They can run, but no setting is ignored in silence."""
+    model, optimizer = spec.model, spec.optimizer
+    schedule = f"the schedule is {optimizer.schedule}"
+    for field, is_given, is_used, why in (
+        ("lora", spec.HasField("lora"), spec.method == "lora", f"the method is {spec.method}"),
+        (
+            "model.max_text_tokens",
+            model.HasField("max_text_tokens"),
+            layout.family.default_text_tokens,
+            "there is no T5",
+        ),
+        (
+            "model.embedded_guidance",
+            model.HasField("embedded_guidance"),
+            layout.denoiser.get("guidance_embeds"),
+            "the model takes none",
+        ),
+        ("optimizer.betas", optimizer.betas, OPTIMIZERS[optimizer.name].betas, f"{optimizer.name} has none"),
+        ("optimizer.cycles", optimizer.HasField("cycles"), optimizer.schedule in CYCLIC_SCHEDULES, schedule),
+        ("optimizer.power", optimizer.HasField("power"), optimizer.schedule == "polynomial", schedule),
+    ):
+        if is_given and not is_used:
+            yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
+    if optimizer.name == "prodigy" and optimizer.learning_rate < 0.1:
+        reason = "Prodigy finds its own rate and multiplies it by this, so it will hardly learn."
+        yield mendable("RATE_TOO_LOW", "optimizer.learning_rate", reason, ["optimizer.learning_rate=1"])
+
+
+def _choice_problems(field: str, value: str, choices: Sequence[str]) -> Iterator[Problem]:
+    if value not in choices:
+        (nearest,) = difflib.get_close_matches(value.lower(), choices, n=1) or choices[:1]
+        reason = f"{value!r} is not one of: {', '.join(choices)}."
+        yield mendable("UNKNOWN_VALUE", field, reason, [f"{field}={nearest}"])
+
+
+def _range_problems(field: str, value: float, allowed: Range) -> Iterator[Problem]:
+    if not allowed.holds(value):
+        reason = f"It is {value:g}, and must be {allowed}."
+        yield mendable("OUT_OF_RANGE", field, reason, [f"{field}={allowed.example}"])
+
+
+def _size_problems(field: str, text: str, parse: Callable[[str, Canvas], object], canvas: Canvas) -> Iterator[Problem]:
+    try:
+        parse(text, canvas)
+    except ValueError as error:
+        reason = f"{str(error)[0].upper()}{str(error)[1:]}."
+        yield mendable("RESOLUTION", field, reason, [f"{field}={canvas.nearest(canvas.native_side)}"])

@@ -1,0 +1,72 @@
+"""Puts the handshake's stages together, and checks the disk."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from tunerd_proto.internal.job_pb2 import Rehearsal
+from tunerd_proto.v1.capabilities_pb2 import Estimate
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.data.sources import Entry
+from tunerd_trainer.handshake.check import Checked
+from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, gib, peak_of
+from tunerd_trainer.problems import ProblemError, mendable
+
+
+def verdict(checked: Checked, rehearsal: Rehearsal, cache: Path | None) -> CheckSpecResponse:
+    """The accepted spec, with the rehearsal's choices. Without a `cache`, the disk is another machine's."""
+    accepted = CheckSpecResponse(
+        spec=checked.recipe.spec,
+        family=checked.layout.family.name,
+        images=len(checked.entries),
+        warnings=checked.warnings,
+        estimate=rehearsal.estimate,
+        skipped=checked.skipped,
+    )
+    spec, estimate = accepted.spec, accepted.estimate
+    spec.microbatch_size, spec.gradient_checkpointing = rehearsal.microbatch_size, rehearsal.gradient_checkpointing
+    estimate.disk = _checkpoint_bytes(spec, estimate) + _cache_bytes(
+        spec, estimate, len(checked.entries), len(checked.entries)
+    )
+    if peak_of(estimate) > COMFORTABLE_SHARE * estimate.device_memory:
+        reason = f"The run should peak at {gib(peak_of(estimate))} of the device's {gib(estimate.device_memory)}."
+        accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="It may run out."))
+    if cache:
+        _require_disk(spec, estimate, checked.entries, cache)
+    return accepted
+
+
+def _checkpoint_bytes(spec: RunSpec, estimate: Estimate) -> int:
+    """The newest is written before the oldest goes. An export shares its weights with a checkpoint, or is small."""
+    taken = spec.steps // spec.checkpoint.every + 1 if spec.checkpoint.every else 1
+    count = spec.checkpoint.keep + 1 if spec.HasField("epochs") else min(taken, spec.checkpoint.keep + 1)
+    return count * estimate.checkpoint
+
+
+def _cache_bytes(spec: RunSpec, estimate: Estimate, images: int, captions: int) -> int:
+    reached = spec.steps * spec.batch_size or images
+    return min(images, reached) * estimate.cached_image + min(captions, reached) * estimate.cached_caption
+
+
+def _require_disk(spec: RunSpec, estimate: Estimate, entries: list[Entry], cache: Path) -> None:
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())).free
+    if estimate.disk <= free:
+        return
+    # Look closer before refusing: captions repeat, and the cache may hold this very data.
+    captions = set()
+    for entry in entries:
+        with suppress(OSError, ValueError):
+            captions.add(entry.read_caption())
+    held = sum(path.stat().st_size for path in cache.glob("*/??/*"))
+    cached = max(0, _cache_bytes(spec, estimate, len(entries), len(captions)) - held)
+    saved = _checkpoint_bytes(spec, estimate)
+    if cached + saved > free:
+        reason = (
+            f"The cache needs {gib(cached)} more and the checkpoints {gib(saved)}, but {cache} has {gib(free)} free."
+        )
+        fewer = [["checkpoint.keep=1"]] if cached + 2 * estimate.checkpoint <= free else []
+        problem = mendable("DISK_TOO_SMALL", "checkpoint.keep" if fewer else "datasets", reason, *fewer)
+        problem.fix = problem.fix or "Make room, or give the daemon a --state-dir on a larger disk."
+        raise ProblemError([problem])

@@ -1,0 +1,128 @@
+"""Keeps a frozen model's linear layers in few bits.
+
+Each library supplies only its format. The arithmetic is ours and the same for all: unpack a layer's weight, use it,
+and drop it, in the forward and again in the backward pass. So the gradients are exactly those of the unpacked model,
+nothing of full size is kept between the passes, and no kernel has to be built.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunerd_trainer.libraries import import_bitsandbytes, import_torchao, no_warnings
+from tunerd_trainer.options import Weights
+
+Unpack = Callable[[], Tensor]
+# Quantizes a weight, and returns what gives it back.
+Pack = Callable[[Tensor], Unpack]
+
+GROUP = 64
+
+
+class _PackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, unpack: Unpack, bias: Tensor | None) -> Tensor:
+        ctx.unpack = unpack
+        return nn.functional.linear(inputs, unpack(), bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (gradient,) = gradients
+        return gradient @ ctx.unpack().to(gradient.dtype), None, None
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, pack: Pack, device: torch.device) -> None:
+        super().__init__()
+        self.unpack = pack(linear.weight.detach().to(device))
+        self.bias = linear.bias
+        self.weight = torch.empty(0, dtype=linear.weight.dtype, device=device)  # Some models ask for its dtype.
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = _PackedProduct.apply(inputs.to(self.weight.dtype), self.unpack, self.bias)  # type: ignore[no-untyped-call]
+        return outputs
+
+
+def quantizable_layers(model: nn.Module) -> list[str]:
+    """The frozen linear layers of its blocks. The embedders and the output layer are small, and sensitive."""
+    return [
+        name
+        for name, layer in model.named_modules()
+        if type(layer) is nn.Linear
+        and any(part.isdigit() for part in name.split("."))
+        and not layer.weight.requires_grad
+        and layer.in_features % 16 == 0
+    ]
+
+
+def count_weights(*models: nn.Module) -> Weights:
+    total = sum(weight.numel() for model in models for weight in (*model.parameters(), *model.buffers()))
+    layers = (model.get_parameter(f"{name}.weight") for model in models for name in quantizable_layers(model))
+    quantizable = sum(weight.numel() for weight in layers)
+    return Weights(quantizable, total - quantizable)
+
+
+def quantize_onto(model: nn.Module, pack: Pack, device: torch.device) -> None:
+    """Moves a model from the host to `device`, which holds only one layer at a time at its full size."""
+    if not (names := quantizable_layers(model)):
+        raise ValueError(f"{type(model).__name__} has no frozen layer to quantize")
+    for name in names:
+        linear = model.get_submodule(name)
+        assert isinstance(linear, nn.Linear)
+        model.set_submodule(name, PackedLinear(linear, pack, device))
+    model.to(device)
+
+
+def _quanto(type_name: str, weight: Tensor) -> Unpack:
+    quanto = _import_quanto()
+    qtype = quanto.qtypes[type_name]
+    if qtype.bits == 8:
+        scale, shift, group = quanto.AbsmaxOptimizer()(weight, qtype, axis=0), None, None
+    else:
+        group = next(size for size in (GROUP, 32, 16) if weight.shape[1] % size == 0)
+        scale, shift = quanto.MaxOptimizer()(weight, qtype, axis=0, group_size=group)
+    # The "optimized" layouts are for kernels that must be built with nvcc, and have no quick way back.
+    unpack: Unpack = quanto.quantize_weight(weight, qtype, 0, scale, shift, group, optimized=False).dequantize
+    return unpack
+
+
+@cache
+def _import_quanto() -> Any:
+    """Left alone, quanto builds a C++ or CUDA extension inside its own folder, just to split bytes in two."""
+    from optimum import quanto
+
+    def split_bytes(packed: Tensor, bits: int) -> Tensor:
+        return torch.cat([(packed // 2**shift) % 2**bits for shift in range(0, 8, bits)])
+
+    quanto.portable_kernels = kernels = torch.library.Library("quanto", "IMPL")  # They last as long as this object.
+    with no_warnings():
+        for backend in ("CPU", "CUDA", "MPS"):
+            kernels.impl("unpack", split_bytes, backend, allow_override=True)
+    return quanto
+
+
+def _torchao(config_name: str, weight: Tensor) -> Unpack:
+    quantization = import_torchao().quantization
+    holder = nn.Linear(1, 1, bias=False, device="meta")
+    holder.weight = nn.Parameter(weight, requires_grad=False)
+    quantization.quantize_(holder, getattr(quantization, config_name)(set_inductor_config=False))
+    return holder.weight.dequantize
+
+
+def _nf4(weight: Tensor) -> Unpack:
+    functions = import_bitsandbytes().functional
+    packed, state = functions.quantize_4bit(weight, blocksize=GROUP, quant_type="nf4")
+    return partial(functions.dequantize_4bit, packed, state)
+
+
+PACKERS: dict[str, Pack] = {
+    "int8-quanto": partial(_quanto, "qint8"),
+    "int4-quanto": partial(_quanto, "qint4"),
+    "fp8-quanto": partial(_quanto, "qfloat8_e4m3fn"),
+    "int8-torchao": partial(_torchao, "Int8WeightOnlyConfig"),
+    "fp8-torchao": partial(_torchao, "Float8WeightOnlyConfig"),
+    "nf4-bnb": _nf4,
+}

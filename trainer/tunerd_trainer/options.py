@@ -1,0 +1,72 @@
+"""What is known of each optimizer and quantization without torch, for the defaults, the rules and the estimates."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+# From a weight's shape and the bytes in one of its numbers.
+StateBytes = Callable[[Sequence[int], int], float]
+
+
+def _copies(fp32: int, bf16: int = 0) -> StateBytes:
+    return lambda shape, width: math.prod(shape) * width * (fp32 if width == 4 else bf16)
+
+
+def _two_moments_of(bits: int, block: int) -> StateBytes:
+    """Small weights keep full moments. Each block has an fp32 scale."""
+    return lambda shape, width: 2 * math.prod(shape) * (bits / 8 + 4 / block if math.prod(shape) >= 4096 else width)
+
+
+def _factored(shape: Sequence[int], width: int) -> float:
+    return width * (math.prod(shape[:-2]) * sum(shape[-2:]))
+
+
+@dataclass(frozen=True)
+class OptimizerFacts:
+    library: str
+    state_bytes: StateBytes
+    moves_bf16_weights: bool = False  # By Kahan summation or stochastic rounding.
+    betas: tuple[float, ...] = (0.9, 0.999)
+    adapter_rate: float = 1e-4
+    full_rate: float = 1e-5
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerFacts("torch", _copies(2)),
+    # A second moment in bf16 cannot decay by as little as 0.001.
+    "adamw-bf16": OptimizerFacts("torch-optimi", _copies(2, 3), True, betas=(0.9, 0.99)),
+    "adamw8bit-torchao": OptimizerFacts("torchao", _two_moments_of(8, 256), True),
+    "adamw4bit-torchao": OptimizerFacts("torchao", _two_moments_of(4, 128), True),
+    "adamw8bit-bnb": OptimizerFacts("bitsandbytes", _two_moments_of(8, 256)),
+    "lion": OptimizerFacts("torch-optimi", _copies(1, 2), True, betas=(0.9, 0.99), adapter_rate=2e-5, full_rate=2e-6),
+    "adafactor": OptimizerFacts("torch", _factored, betas=()),
+    "prodigy": OptimizerFacts("prodigyopt", _copies(4), adapter_rate=1, full_rate=1),
+}
+
+
+@dataclass(frozen=True)
+class QuantizationFacts:
+    library: str
+    bits: float  # For one weight, scales included.
+
+
+QUANTIZATIONS = {
+    "int8-quanto": QuantizationFacts("optimum-quanto", 8),
+    "int4-quanto": QuantizationFacts("optimum-quanto", 4.5),
+    "fp8-quanto": QuantizationFacts("optimum-quanto", 8),
+    "int8-torchao": QuantizationFacts("torchao", 8),
+    "fp8-torchao": QuantizationFacts("torchao", 8),
+    "nf4-bnb": QuantizationFacts("bitsandbytes", 4.5),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How many numbers a model holds."""
+
+    quantizable: int
+    other: int
+
+    def bytes(self, width: int, quantization: str = "none") -> int:
+        packed = QUANTIZATIONS[quantization].bits / 8 if quantization in QUANTIZATIONS else width
+        return int(self.quantizable * packed + self.other * width)
