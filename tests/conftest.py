@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import closing
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Before the Hub client is imported. Only the daemons' stand-in Hub is ever asked.
 
@@ -12,6 +13,7 @@ from tests.support.daemon import Daemon
 from tests.support.data import write_images
 from tests.support.hub import Hub
 from tunerd import load_spec
+from tunerd_server.processes import Launcher
 
 DEVICE = os.environ.get("TUNERD_TEST_DEVICE", "cpu")
 
@@ -82,6 +84,13 @@ def shared_daemon(tmp_path_factory, hub):
     daemon = Daemon(folder, env={"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hub")})
     yield daemon
     daemon.close()
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    """For a daemon in this process."""
+    with closing(Launcher(stall_seconds=600)) as launcher:
+        yield launcher
 
 
 @pytest.fixture

@@ -46,11 +46,24 @@ class Client:
         request = api.CheckSpecRequest(spec=load_spec(spec), assume_device=assume_device)
         return self._connection.call(self._stub.CheckSpec, request)
 
-    def start(self, spec: SpecSource, *, id: str = "", paused: bool = False, request_id: str = "") -> RunHandle:
-        """Checks the spec and queues the run. Calls with one `request_id` make one run, and all return it."""
-        request = api.CreateRunRequest(
-            spec=load_spec(spec), run_id=id, paused=paused, request_id=request_id or new_request_id()
-        )
+    def start(
+        self,
+        spec: SpecSource,
+        *,
+        id: str = "",
+        paused: bool = False,
+        priority: int = 0,
+        origin: tuple[str, int] | None = None,
+        request_id: str = "",
+    ) -> RunHandle:
+        """Checks the spec and queues the run. Calls with one `request_id` make one run, and all return it.
+
+        `origin` is a run's id and the step of one of its checkpoints, at which the new run begins.
+        """
+        request = api.CreateRunRequest(spec=load_spec(spec), run_id=id, paused=paused, priority=priority)
+        request.request_id = request_id or new_request_id()
+        if origin:
+            request.origin.run_id, request.origin.step = origin
         return self.run(self._connection.call(self._stub.CreateRun, request).id)
 
     def run(self, id: str) -> RunHandle:

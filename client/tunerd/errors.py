@@ -48,4 +48,5 @@ class TimedOutError(TunerdError, TimeoutError):
 def describe(problem: Problem) -> str:
     field = f"{problem.field}: " if problem.field else ""
     fix = f"\n  Fix: {problem.fix}" if problem.fix else ""
-    return f"{field}{problem.reason}{fix}"
+    stack = f"\n{problem.stack.rstrip()}" if problem.stack else ""
+    return f"{field}{problem.reason}{fix}{stack}"

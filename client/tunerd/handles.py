@@ -1,21 +1,29 @@
 """Handles on a run and on an operation."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from tunerd.connection import Connection
 from tunerd.downloads import OnBytes, download_files
 from tunerd.errors import FailedError
-from tunerd.spec import DatasetsSource, load_datasets
+from tunerd.spec import DatasetsSource, load_datasets, load_update
 from tunerd_proto.v1 import service_pb2 as api
-from tunerd_proto.v1.operation_pb2 import (
+from tunerd_proto.v1.operation_pb2 import Operation
+from tunerd_proto.v1.run_pb2 import (
     OPERATION_STATE_FAILED,
     OPERATION_STATE_SCHEDULED,
     OPERATION_STATE_SUCCEEDED,
-    Operation,
+    RUN_STATE_CANCELLED,
+    RUN_STATE_FAILED,
+    Artifact,
+    Checkpoint,
+    Event,
+    Run,
+    Validation,
 )
-from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_FAILED, Artifact, Checkpoint, Event, Run, Validation
+from tunerd_proto.v1.spec_pb2 import RunSpec
 
 
 def new_request_id() -> str:
@@ -53,6 +61,10 @@ class RunHandle:
     def status(self) -> Run:
         return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id))
 
+    def spec_at(self, step: int) -> RunSpec:
+        """The spec in force once `step` steps are done."""
+        return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id, spec_at_step=step)).spec
+
     def wait(self, *, step: int | None = None, timeout: float | None = None) -> Run:
         """Returns once the run has succeeded, or has done `step` steps. Raises `FailedError` if it ends otherwise."""
         self.status()  # Once the daemon has answered, the long call may outlast a restart.
@@ -69,10 +81,11 @@ class RunHandle:
 
     def watch(self, *, after: int = 0, timeout: float | None = None) -> Iterator[Event]:
         """The events after sequence number `after`, each once and in order, until the run ends."""
+        self.status()
         request = api.WatchRunRequest(run_id=self.id, after_sequence=after)
-        for event in self._connection.stream(self._stub.WatchRun, lambda: request, timeout):
-            request.after_sequence = event.sequence
-            yield event
+        for response in self._connection.stream(self._stub.WatchRun, lambda: request, timeout):
+            request.after_sequence = response.events[-1].sequence
+            yield from response.events
 
     def logs(self, *, follow: bool = False) -> Iterator[bytes]:
         request = api.ReadLogRequest(run_id=self.id, follow=follow)
@@ -80,9 +93,9 @@ class RunHandle:
             request.offset += len(chunk.data)
             yield chunk.data
 
-    def pause(self, *, timeout: float | None = None) -> Run:
-        """Returns once the run is saved and its device is free."""
-        request = api.PauseRunRequest(run_id=self.id, request_id=new_request_id())
+    def pause(self, *, hold: bool = False, timeout: float | None = None) -> Run:
+        """Returns once the run is saved and its device is free. With `hold` it keeps the device and the model."""
+        request = api.PauseRunRequest(run_id=self.id, hold=hold, request_id=new_request_id())
         self._handle(self._connection.call(self._stub.PauseRun, request)).wait(timeout=timeout)
         return self.status()
 
@@ -106,10 +119,17 @@ class RunHandle:
         )
         return self._handle(self._connection.call(self._stub.SwapDatasets, request))
 
-    def validate(self, prompts: Iterable[str] = (), *, timeout: float | None = None) -> Validation:
-        """Draws `prompts`, or the spec's, and returns once the images exist. `save_images` fetches them."""
+    def update(self, changes: Mapping[str, Any] | Iterable[str], *, at_step: int | None = None) -> OperationHandle:
+        """Changes settings, such as `{"optimizer.learning_rate": 1e-5}`. Returns once that is accepted."""
+        spec, keys = load_update([changes] if isinstance(changes, str) else changes)
+        request = api.UpdateRunRequest(run_id=self.id, request_id=new_request_id(), spec=spec, at_step=at_step)
+        request.update_mask.paths.extend(keys)
+        return self._handle(self._connection.call(self._stub.UpdateRun, request))
+
+    def validate(self, prompts: Iterable[str] = (), *, base: bool = False, timeout: float | None = None) -> Validation:
+        """Draws `prompts`, or the spec's, from the run's weights or the `base` model. `save_images` fetches them."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        request = api.ValidateRunRequest(run_id=self.id, request_id=new_request_id(), prompts=prompts)
+        request = api.ValidateRunRequest(run_id=self.id, request_id=new_request_id(), prompts=prompts, base=base)
         return self._handle(self._connection.call(self._stub.ValidateRun, request)).wait(timeout=timeout).validation
 
     def checkpoint(self, *, timeout: float | None = None) -> Checkpoint:
@@ -132,9 +152,8 @@ class RunHandle:
                 self._connection, self.id, list(self.artifacts("validations/")), "validations", Path(folder)
             )
         images = [image.artifact for image in validation.images]
-        return download_files(
-            self._connection, self.id, images, str(PurePosixPath(images[0].name).parent), Path(folder)
-        )
+        under = str(PurePosixPath(images[0].name).parent) if images else ""
+        return download_files(self._connection, self.id, images, under, Path(folder))
 
     def artifacts(self, prefix: str = "") -> Iterator[Artifact]:
         request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix)

@@ -33,7 +33,7 @@ def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
         base = Path(source).absolute().parent
     _anchor_paths(spec, base)
     for override in overrides:
-        _override(spec, override)
+        _set(spec, *_parse_override(override), f"--set {override}")
     _anchor_paths(spec, Path.cwd())
     return spec
 
@@ -51,26 +51,49 @@ def _fill(message: Any, values: Any, summary: str, path: str = "") -> None:
         raise RefusedError(summary, problems)
 
 
-def _override(spec: RunSpec, override: str) -> None:
+def load_update(changes: Mapping[str, Any] | Iterable[str]) -> tuple[RunSpec, list[str]]:
+    """The values of an update, and the keys that it sets. `changes` maps keys to values, or holds overrides."""
+    spec, keys = RunSpec(), []
+    pending = list(changes.items()) if isinstance(changes, Mapping) else list(map(_parse_override, changes))
+    while pending:
+        key, value = pending.pop(0)
+        if isinstance(value, Mapping):  # Only the keys that it holds change.
+            pending[:0] = [(f"{key}.{name}", inner) for name, inner in value.items()]
+        else:
+            _set(spec, key, value, key, sparse=True)
+            keys.append(".".join(_steps(key)))
+    return spec, keys
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
     from tunerd.spec_text import parse
 
-    origin = f"--set {override}"
     key, equals, text = override.partition("=")
-    steps = [step for step in re.split(r"[.\[\]]", key.strip()) if step]
-    if not equals or not steps:
-        raise RefusedError(f"{origin} must be KEY=VALUE, such as --set optimizer.learning_rate=1e-4")
-    value = parse(text, origin) if text.startswith(("[", "{", '"', "'")) or text in ("", "null") else text
+    if not equals or not _steps(key):
+        raise RefusedError(f"--set {override} must be KEY=VALUE, such as --set optimizer.learning_rate=1e-4")
+    is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
+    return key, parse(text, f"--set {override}") if is_yaml else text
+
+
+def _steps(key: str) -> list[str]:
+    return [step for step in re.split(r"[.\[\]]", key.strip()) if step]
+
+
+def _set(spec: RunSpec, key: str, value: Any, origin: str, *, sparse: bool = False) -> None:
+    """With `sparse`, a list grows by as many empty items as an index needs; without, by one at most."""
     owner: Any = spec
-    path = ""
+    steps, path = _steps(key), ""
     while len(steps) > 1 and (field := owner.DESCRIPTOR.fields_by_name.get(steps[0])) and field.message_type:
         owner, path = getattr(owner, steps.pop(0)), f"{path}.{field.name}".lstrip(".")
         if field.is_repeated:
-            if len(steps) < 2 or not steps[0].isdecimal() or int(steps[0]) > len(owner):
+            if len(steps) < 2 or not steps[0].isdecimal() or int(steps[0]) > (1000 if sparse else len(owner)):
                 raise RefusedError(
                     f"{origin} must name an item and a key, such as {path}[0].path; there are {len(owner)}."
                 )
             index = int(steps.pop(0))
-            owner, path = owner[index] if index < len(owner) else owner.add(), f"{path}[{index}]"
+            while len(owner) <= index:
+                owner.add()
+            owner, path = owner[index], f"{path}[{index}]"
     name = ".".join(steps)
     if name in owner.DESCRIPTOR.fields_by_name:
         owner.ClearField(name)

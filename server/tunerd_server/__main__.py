@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,14 @@ import click
 
 from tunerd_server.serve import Settings, serve
 from tunerd_trainer.problems import ProblemError
+
+UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd]?)", text)):
+        raise ValueError(f"{text!r} is not a time such as 90s, 30m, 12h or 7d.")
+    return float(match[1]) * UNITS[match[2]]
 
 
 @click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -24,8 +33,13 @@ from tunerd_trainer.problems import ProblemError
     "--metrics-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="The address of /metrics, or off."
 )
 @click.option(
-    "--stop-deadline", type=click.FloatRange(0), default=25, help="Seconds to save runs in, once told to stop."
+    "--stop-deadline", type=seconds, metavar="TIME", default="25s", help="Once told to stop, exit within this."
 )
+@click.option(
+    "--stall-timeout", type=seconds, metavar="TIME", default="30m", help="A job silent for this long is hung."
+)
+@click.option("--keep-runs", type=click.IntRange(0), metavar="N", help="Delete ended runs beyond the newest N.")
+@click.option("--keep-runs-for", type=seconds, metavar="TIME", help="Delete runs this long after they end, such as 7d.")
 @click.option("--stop-with-stdin", is_flag=True, hidden=True, help="Stop when standard input closes.")
 def main(**flags: Any) -> None:
     """Run the daemon.

@@ -4,19 +4,29 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
-from tunerd_proto.internal.job_pb2 import OperationRecord, RunRecord
-from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_ACCEPTED, OPERATION_STATE_SUCCEEDED, Operation
-from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, RUN_STATE_QUEUED, Event, Run
+from tunerd_proto.internal.job_pb2 import OperationRecord, Recipe, RunRecord
+from tunerd_proto.v1.operation_pb2 import Operation
+from tunerd_proto.v1.run_pb2 import (
+    OPERATION_STATE_ACCEPTED,
+    OPERATION_STATE_SUCCEEDED,
+    RUN_STATE_PAUSED,
+    RUN_STATE_QUEUED,
+    Event,
+    Problem,
+    Run,
+)
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse, CreateRunRequest
 from tunerd_server.resources import Resources
+from tunerd_server.runs.forks import copy_files, inherit
 from tunerd_server.runs.ledger import run_not_found
 from tunerd_server.runs.states import require_state
 from tunerd_server.runs.supervisor import Supervisor
 from tunerd_trainer.files import remove_folder, remove_partials
-from tunerd_trainer.handshake.fitting import gib, peak_of
-from tunerd_trainer.problems import refusal
+from tunerd_trainer.handshake.fitting import amount, peak_of
+from tunerd_trainer.problems import ProblemError, refusal
 
 # Both kinds of id name folders.
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -29,7 +39,7 @@ class Daemon:
         self.resources, self.store, self.handshake = resources, resources.store, resources.handshake
         self._supervisors: dict[str, Supervisor] = {}
         self._in_flight: dict[str, asyncio.Future[None]] = {}
-        self._deleting: set[str] = set()
+        self._changing: set[str] = set()  # The ids of runs that are being made or removed.
         remove_partials(resources.runs_dir)
         for run_id in self.store.runs_with_work():
             supervisor = self.supervisor(run_id)
@@ -42,7 +52,7 @@ class Daemon:
 
     def supervisor(self, run_id: str) -> Supervisor:
         if run_id not in self._supervisors:
-            if run_id in self._deleting or not (record := self.store.run(run_id)):
+            if run_id in self._changing or not (record := self.store.run(run_id)):
                 raise run_not_found(run_id)
             self._supervisors[run_id] = Supervisor(record, self.resources)
         return self._supervisors[run_id]
@@ -58,6 +68,10 @@ class Daemon:
         """Does `action`, which stores the operation or raises, unless this request has been seen before."""
         operation_id = _checked_id(request_id, "request_id") or secrets.token_hex(8)
         if operation_id not in self._in_flight and not self.store.operation(operation_id):
+            if kind not in ("cancel", "delete") and not self.store.flush():
+                raise ProblemError(
+                    [Problem(code="DISK_FULL", reason="The daemon's disk is full.", fix="Make room, or delete a run.")]
+                )
             record = record or OperationRecord()
             record.operation.CopyFrom(
                 Operation(id=operation_id, run_id=run_id, kind=kind, state=OPERATION_STATE_ACCEPTED)
@@ -67,6 +81,8 @@ class Daemon:
             task.add_done_callback(lambda _: self._in_flight.pop(operation_id))
         if operation_id in self._in_flight:
             await asyncio.shield(self._in_flight[operation_id])  # A caller that hangs up must not leave it half done.
+        if kind != "cancel" and not self.store.flush():
+            raise refusal("DISK_FULL", "The daemon's disk is full. The request will be stored once there is room.")
         operation = self.operation(operation_id)
         if operation.kind != kind or run_id not in ("", operation.run_id):
             reason = f"{operation_id!r} was already used to {operation.kind} run {operation.run_id}."
@@ -77,19 +93,23 @@ class Daemon:
         run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
         self._require_unused(run_id)
         checked = await self.handshake.check(request.spec)
-        self._require_unused(run_id)
         run = Run(
-            id=run_id,
-            spec=checked.spec,
-            family=checked.family,
-            total_steps=checked.spec.steps,
-            estimate=checked.estimate,
+            id=run_id, spec=checked.spec, family=checked.family, estimate=checked.estimate, priority=request.priority
         )
         run.create_time.GetCurrentTime()
-        supervisor = Supervisor(RunRecord(run=run, ticket=time.time_ns()), self.resources)
-        ledger = supervisor.ledger
-        remove_folder(ledger.folder.root)  # Left by a delete that was cut short.
-        ledger.folder.root.mkdir(parents=True)
+        stored = RunRecord(run=run, recipe=Recipe(spec=checked.spec), ticket=time.time_ns())
+        supervisor = Supervisor(stored, self.resources)
+        ledger, parent = supervisor.ledger, None
+        if request.HasField("origin"):
+            parent = self.supervisor(request.origin.run_id)
+            inherit(stored, parent.ledger, parent.kept_checkpoint(request.origin.step).step)
+            ledger.run.origin.CopyFrom(request.origin)
+        with self._reserving(run_id):
+            remove_folder(ledger.folder.root)  # Left by a delete that was cut short.
+            ledger.folder.root.mkdir(parents=True)
+            ledger.folder.log.touch()
+            if parent:
+                await asyncio.to_thread(copy_files, stored, parent.ledger.folder, ledger.folder)
         with ledger.change():
             for warning in checked.warnings:
                 ledger.emit(Event(warning=warning))
@@ -107,7 +127,7 @@ class Daemon:
         run_id = record.operation.run_id
         supervisor = self.supervisor(run_id)
         require_state(supervisor.run, "delete")
-        self._deleting.add(run_id)
+        self._changing.add(run_id)
         try:
             del self._supervisors[run_id]
             await supervisor.stop(0)
@@ -117,10 +137,19 @@ class Daemon:
                 self.store.put_operation(record)
             await asyncio.to_thread(remove_folder, supervisor.ledger.folder.root)
         finally:
-            self._deleting.remove(run_id)
+            self._changing.remove(run_id)
+
+    @contextmanager
+    def _reserving(self, run_id: str) -> Iterator[None]:
+        self._require_unused(run_id)
+        self._changing.add(run_id)
+        try:
+            yield
+        finally:
+            self._changing.remove(run_id)
 
     def _require_unused(self, run_id: str) -> None:
-        if run_id in self._deleting or self.store.run(run_id):
+        if run_id in self._changing or self.store.run(run_id):
             fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
             raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
 
@@ -128,7 +157,7 @@ class Daemon:
 def _plan_notice(checked: CheckSpecResponse) -> str:
     spec, estimate = checked.spec, checked.estimate
     plan = f"microbatches of {spec.microbatch_size}, gradient checkpointing {spec.gradient_checkpointing}"
-    return f"Accepted: {spec.precision}, {plan}; about {gib(peak_of(estimate))} of {gib(estimate.device_memory)}."
+    return f"Accepted: {spec.precision}, {plan}; about {amount(peak_of(estimate))} of {amount(estimate.device_memory)}."
 
 
 def _checked_id(text: str, field: str) -> str:

@@ -41,11 +41,13 @@ class Metrics:
         self._checkpoint_step = gauge("checkpoint_step", "The step of the newest checkpoint.")
         self._validation_step = gauge("validation_step", "The step of the latest validation.")
         self._validation_seconds = gauge("validation_duration_seconds", "The time that the latest validation took.")
+        self._validation_loss = gauge("validation_loss", "The latest held-out loss.")
+        self._waiting = gauge("waiting", "1 while the run stands still for a full disk or a missing file.")
         self._revision = gauge("dataset_revision", "The number of the dataset revision in training.")
         self._samples = counter("samples", "Samples trained on, those redone after a crash included.")
         self._skipped = counter("skipped_steps", "Steps not applied because the loss or gradient was not finite.")
         self._data_wait = counter("data_wait_seconds", "Time that steps spent waiting for their batch.")
-        self._validations = counter("validations", "Validations that drew their images.")
+        self._validations = counter("validations", "Validations that succeeded.")
         self._warnings = counter("warnings", "Faults that did not end the run, by problem code.", "code")
         self._step_seconds = Histogram(
             "tunerd_step_duration_seconds",
@@ -87,6 +89,9 @@ class Metrics:
             written = run.checkpoints[-1].create_time.ToNanoseconds() / 1e9
             self._checkpoint_age.labels(run.id).set_function(lambda: time.time() - written)
             self._checkpoint_step.labels(run.id).set(run.checkpoints[-1].step)
+        self._waiting.labels(run.id).set(run.HasField("waiting_for"))
+        if run.last_validation.HasField("loss"):
+            self._validation_loss.labels(run.id).set(run.last_validation.loss)
         if run.HasField("last_validation"):
             self._validation_step.labels(run.id).set(run.last_validation.step)
             self._validation_seconds.labels(run.id).set(run.last_validation.seconds)

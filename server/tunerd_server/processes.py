@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,16 +13,45 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
-from tunerd_proto.v1.run_pb2 import Event
+from tunerd_proto.v1.run_pb2 import Event, Problem
 from tunerd_server.framing import frame, receive_frame
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.problems import ProblemError
+
+EVENT_LINE = re.compile(r"\d{4}-\d\d-\d\dT[\d:]{8}Z ")
+LONGEST_STACK = 8000
+STACK_SECONDS = 0.5
+START_SECONDS = 300  # Before its first word, a job may be waiting for the zygote's imports.
+
+
+class Output:
+    """What a job has printed to its run's log."""
+
+    def __init__(self, log: Path | None) -> None:
+        self._log, self._start = log, log.stat().st_size if log and log.exists() else 0
+
+    def tail(self) -> str:
+        """Without the events, which the daemon writes to the same file."""
+        if not self._log:
+            return ""
+        with self._log.open("rb") as log:
+            log.seek(max(self._start, log.seek(0, os.SEEK_END) - 2**16))
+            lines = log.read().decode(errors="replace").splitlines()
+        return "\n".join(line[:200] for line in lines if not EVENT_LINE.match(line))[-LONGEST_STACK:]
 
 
 class Process:
     """One job. Send it the `Job` first."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, lifeline: socket.socket) -> None:
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        lifeline: socket.socket,
+        output: Output,
+        stall_seconds: float,
+    ) -> None:
         self._reader, self._writer, self._lifeline = reader, writer, lifeline
+        self._output, self._stall_seconds = output, stall_seconds
         self._tags = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Report | None]] = {}
         self._exit_code = b""
@@ -41,22 +71,42 @@ class Process:
         return await self._answers[command.tag]
 
     async def result(self, on_event: Callable[[Event], None]) -> Result:
-        """Relays reports until the job ends. Raises `ProblemError` if it failed or died."""
-        while (data := await receive_frame(self._reader)) is not None:
-            report = Report.FromString(data)
-            if report.HasField("result"):
-                if not report.result.problems:
-                    return report.result
-                self.failed = True
-                raise ProblemError(report.result.problems, transient=report.result.transient)
-            if report.HasField("event"):
-                on_event(report.event)
-            if (answer := self._answers.pop(report.tag, None)) and not answer.done():
-                answer.set_result(report)
-            await asyncio.sleep(0)  # Buffered reports would otherwise keep RPCs waiting.
-        self.failed = True
-        await self._wait()
-        raise _death(int(self._exit_code) if self._exit_code else None)
+        """Relays reports until the job ends. Raises `ProblemError` if it failed, died or fell silent."""
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(max(self._stall_seconds, START_SECONDS)) as silence:
+                while (data := await receive_frame(self._reader)) is not None:
+                    report = Report.FromString(data)
+                    if report.HasField("result"):
+                        return self._checked(report.result)
+                    if not report.HasField("fenced_step"):  # Another thread answers those.
+                        silence.reschedule(loop.time() + self._stall_seconds)
+                    self._relay(report, on_event)
+                    await asyncio.sleep(0)  # Buffered reports would otherwise keep RPCs waiting.
+            await self._wait()
+            problem = _death(int(self._exit_code) if self._exit_code else None)
+        except TimeoutError:
+            with suppress(OSError):
+                self._lifeline.send(b"?")
+            await asyncio.sleep(STACK_SECONDS)
+            reason = f"The worker was silent for {self._stall_seconds:g} s."
+            problem = Problem(
+                code="WORKER_HUNG", reason=reason, fix="If it is only slow, raise the daemon's --stall-timeout."
+            )
+        problem.stack = self._output.tail()
+        return self._checked(Result(problems=[problem], transient=True))
+
+    def _relay(self, report: Report, on_event: Callable[[Event], None]) -> None:
+        if report.HasField("event"):
+            on_event(report.event)
+        if (answer := self._answers.pop(report.tag, None)) and not answer.done():
+            answer.set_result(report)
+
+    def _checked(self, result: Result) -> Result:
+        if result.problems:
+            self.failed = True
+            raise ProblemError(result.problems, transient=result.transient)
+        return result
 
     async def end(self) -> None:
         """Kills the process if need be. When this returns, its device is free."""
@@ -81,7 +131,8 @@ class Process:
 class Launcher:
     """Starts jobs through the zygote, and the zygote again if it has died."""
 
-    def __init__(self) -> None:
+    def __init__(self, stall_seconds: float) -> None:
+        self._stall_seconds = stall_seconds
         self._start_zygote()
 
     @asynccontextmanager
@@ -89,6 +140,7 @@ class Launcher:
         """What the job prints is appended to `log`, or goes to the daemon's standard error."""
         (channel, their_channel), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
         lifeline.setblocking(False)
+        printed = Output(log)
         with their_channel, their_lifeline, log.open("ab") if log else os.fdopen(os.dup(2), "wb") as output:
             descriptors = [their_channel.fileno(), output.fileno(), their_lifeline.fileno()]
             try:
@@ -97,7 +149,7 @@ class Launcher:
                 self.close()
                 self._start_zygote()
                 socket.send_fds(self._requests, [b"j"], descriptors)
-        process = Process(*await asyncio.open_connection(sock=channel), lifeline)
+        process = Process(*await asyncio.open_connection(sock=channel), lifeline, printed, self._stall_seconds)
         try:
             yield process
         finally:
@@ -116,7 +168,7 @@ class Launcher:
             self._zygote = subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, start_new_session=True)
 
 
-def _death(exit_code: int | None) -> ProblemError:
+def _death(exit_code: int | None) -> Problem:
     if exit_code is None:
         how = "was lost with its parent"
     elif exit_code < 0:
@@ -128,4 +180,4 @@ def _death(exit_code: int | None) -> ProblemError:
         if exit_code == -signal.SIGKILL
         else "See the run's log."
     )
-    return refusal("WORKER_DIED", f"The worker {how}.", fix, transient=True)
+    return Problem(code="WORKER_DIED", reason=f"The worker {how}.", fix=fix)

@@ -20,6 +20,7 @@ from tunerd_proto.v1.service_pb2_grpc import add_TunerServiceServicer_to_server
 from tunerd_server.api.interceptor import Interceptor
 from tunerd_server.api.service import Service
 from tunerd_server.daemon import Daemon
+from tunerd_server.housekeeping import keep_house
 from tunerd_server.metrics import Metrics
 from tunerd_server.processes import Launcher
 from tunerd_server.resources import Resources
@@ -29,6 +30,7 @@ from tunerd_trainer.problems import ProblemError, refusal
 log = logging.getLogger(__name__)
 
 SERVICE_NAME = "tunerd.v1.TunerService"
+EXIT_SECONDS = 1  # Of the deadline, for ending the workers and closing the database.
 SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second daemon would share the port, and get half the calls.
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # Clients ping during a long wait.
@@ -41,6 +43,9 @@ class Settings:
     listen: str
     metrics_listen: str
     stop_deadline: float
+    stall_timeout: float
+    keep_runs: int | None
+    keep_runs_for: float | None
     stop_with_stdin: bool
 
 
@@ -53,19 +58,21 @@ async def serve(settings: Settings) -> None:
         address = _bind(server, settings.listen)
         metrics_url = _serve_metrics(metrics, settings.metrics_listen)
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(state_dir / "cache" / "compiled"))
-        launcher = stack.enter_context(closing(Launcher()))
+        launcher = stack.enter_context(closing(Launcher(settings.stall_timeout)))
         daemon = Daemon(Resources(state_dir, store, launcher, metrics))
         health_service = await _add_services(server, daemon)
         await server.start()
         log.info("Listening on %s; metrics: %s; state: %s", address, metrics_url, state_dir)
         watching = asyncio.create_task(_announce_machine(daemon, stop))
+        housekeeping = asyncio.create_task(keep_house(daemon, settings.keep_runs, settings.keep_runs_for))
         await stop.wait()
+        housekeeping.cancel()
         log.info("Stopping: saving the runs that are training.")
         await health_service.enter_graceful_shutdown()
         await server.stop(grace=None)
         if watching.done():
             watching.result()
-        await daemon.stop(settings.stop_deadline)
+        await daemon.stop(max(0, settings.stop_deadline - EXIT_SECONDS))
 
 
 async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:

@@ -1,20 +1,25 @@
 """The daemon's SQLite database. Rows hold protobuf messages, beside the columns that queries need."""
 
+import logging
 import sqlite3
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from tunerd_proto.internal.job_pb2 import OperationRecord, RunRecord
-from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED
-from tunerd_proto.v1.run_pb2 import Artifact, Event
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Artifact, Event
 from tunerd_trainer.problems import refusal
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+RETRY_SECONDS = 1
 
 SCHEMA = f"""
 BEGIN;
 CREATE TABLE runs (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, ended INTEGER, record BLOB);
+CREATE INDEX runs_by_end ON runs (ended);
 CREATE TABLE events (run TEXT, sequence INTEGER, event BLOB, PRIMARY KEY (run, sequence)) WITHOUT ROWID;
 CREATE TABLE operations (id TEXT PRIMARY KEY, run TEXT, done INTEGER, record BLOB);
 CREATE INDEX operations_of_run ON operations (run, done);
@@ -32,27 +37,59 @@ class Store:
             reason = f"{path} has format {version}, and this tunerd reads up to {FORMAT_VERSION}."
             raise refusal("FORMAT_TOO_NEW", reason, "Upgrade tunerd, or use another --state-dir.")
         self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA cache_spill = OFF")  # So that only a commit can meet a full disk.
+        self._depth, self._retry_at = 0, 0.0
+        self._uncommitted: list[tuple[str, Sequence[object]]] = []
         if version == 0:
             self._db.executescript(SCHEMA)
 
     def close(self) -> None:
+        self.flush()
         self._db.close()
 
     @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[None]:
-        """Joins the one under way, if any; never await inside it. Without `durable`, a power cut may lose it."""
-        if self._db.in_transaction:
+        """Joins the one under way, if any; never await inside it. Without `durable`, a power cut may lose it.
+
+        On a full disk the transaction stays open, where reads see it, and takes in later ones until `flush` works.
+        """
+        if self._depth == 0 and not self._db.in_transaction:
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self._db.execute("BEGIN")
+        self._depth += 1
+        try:
             yield
-            return
-        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-        self._db.execute("BEGIN")
-        with self._db:
-            yield
+        finally:  # The daemon's memory cannot be rolled back, so neither is this.
+            self._depth -= 1
+            if self._depth == 0 and time.monotonic() >= self._retry_at:
+                self.flush()
+
+    def flush(self) -> bool:
+        """Whether all that was written is committed."""
+        try:
+            if self._db.in_transaction:
+                self._db.execute("COMMIT")
+        except sqlite3.OperationalError as error:
+            log.log(logging.DEBUG if self._retry_at else logging.ERROR, "The database cannot be written: %s", error)
+            self._db.rollback()
+            self._db.execute("PRAGMA synchronous = FULL")
+            self._db.execute("BEGIN")
+            for statement, values in self._uncommitted:
+                self._db.execute(statement, values)
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+            return False
+        self._uncommitted, self._retry_at = [], 0.0
+        return True
+
+    def _write(self, statement: str, values: Sequence[object]) -> int:
+        with self.transaction():
+            self._uncommitted.append((statement, values))
+            return self._db.execute(statement, values).rowcount
 
     def put_run(self, record: RunRecord) -> None:
-        values = (record.run.HasField("end_time"), record.SerializeToString(), record.run.id)
-        if not self._db.execute("UPDATE runs SET ended = ?, record = ? WHERE id = ?", values).rowcount:
-            self._db.execute("INSERT INTO runs (ended, record, id) VALUES (?, ?, ?)", values)
+        values = (record.run.end_time.ToNanoseconds(), record.SerializeToString(), record.run.id)
+        if not self._write("UPDATE runs SET ended = ?, record = ? WHERE id = ?", values):
+            self._write("INSERT INTO runs (ended, record, id) VALUES (?, ?, ?)", values)
 
     def run(self, run_id: str) -> RunRecord | None:
         row = self._db.execute("SELECT record FROM runs WHERE id = ?", (run_id,)).fetchone()
@@ -69,13 +106,21 @@ class Store:
         )
         return [run_id for (run_id,) in self._db.execute(query)]
 
+    def ended_runs(self) -> list[tuple[str, int]]:
+        """Those with no operation under way, the last to end first, each with the time of its end in nanoseconds."""
+        query = (
+            "SELECT id, ended FROM runs WHERE ended > 0 "
+            "AND id NOT IN (SELECT run FROM operations WHERE NOT done) ORDER BY ended DESC"
+        )
+        return self._db.execute(query).fetchall()
+
     def delete_run(self, run_id: str) -> None:
-        self._db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+        self._write("DELETE FROM runs WHERE id = ?", (run_id,))
         for table in ("events", "operations", "artifacts"):
-            self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run_id,))
+            self._write(f"DELETE FROM {table} WHERE run = ?", (run_id,))
 
     def add_event(self, run_id: str, event: Event) -> None:
-        self._db.execute("INSERT INTO events VALUES (?, ?, ?)", (run_id, event.sequence, event.SerializeToString()))
+        self._write("INSERT INTO events VALUES (?, ?, ?)", (run_id, event.sequence, event.SerializeToString()))
 
     def events(self, run_id: str, after: int, limit: int) -> list[Event]:
         query = "SELECT event FROM events WHERE run = ? AND sequence > ? ORDER BY sequence LIMIT ?"
@@ -83,7 +128,7 @@ class Store:
 
     def put_operation(self, record: OperationRecord) -> None:
         operation = record.operation
-        self._db.execute(
+        self._write(
             "INSERT INTO operations VALUES (?, ?, ?, ?) "
             "ON CONFLICT (id) DO UPDATE SET done = excluded.done, record = excluded.record",
             (operation.id, operation.run_id, operation.state >= OPERATION_STATE_SUCCEEDED, record.SerializeToString()),
@@ -99,8 +144,11 @@ class Store:
         return [OperationRecord.FromString(blob) for (blob,) in self._db.execute(query, (run_id,))]
 
     def put_artifacts(self, run_id: str, artifacts: Iterable[Artifact]) -> None:
-        rows = [(run_id, artifact.name, artifact.SerializeToString()) for artifact in artifacts]
-        self._db.executemany("INSERT OR REPLACE INTO artifacts VALUES (?, ?, ?)", rows)
+        for artifact in artifacts:
+            self._write(
+                "INSERT OR REPLACE INTO artifacts VALUES (?, ?, ?)",
+                (run_id, artifact.name, artifact.SerializeToString()),
+            )
 
     def artifacts(self, run_id: str, prefix: str, after: str = "", limit: int = -1) -> list[Artifact]:
         query = "SELECT artifact FROM artifacts WHERE run = ? AND instr(name, ?) = 1 AND name > ? ORDER BY name LIMIT ?"

@@ -16,6 +16,11 @@ from tests.support.daemon import TUNERD, cli, eventually, is_gone
 LORA = "pytorch_lora_weights.safetensors"
 
 
+def heed_ctrl_c():
+    """A shell's background job, such as a CI step, hands down an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_a_session_at_the_prompt(daemon, spec_file, other_images, tmp_path):
     def run(*arguments, code=0):
         result = daemon.cli(*arguments, cwd=tmp_path)
@@ -36,6 +41,27 @@ def test_a_session_at_the_prompt(daemon, spec_file, other_images, tmp_path):
     assert "will train on dataset revision 3" in run("swap", "session", spec_file)
     assert run("download", "session", "out") == f"Saved out/{LORA}\n"
     assert f"{other_images} (7 images)" in run("status", "session")
+    assert "will train with the change from step 9000" in run(
+        "update", "session", "--set", "steps=1e4", "--at-step", "9000"
+    )
+    assert "steps = 10000: pending from step 9000" in run("status", "session")
+    step = json.loads(run("status", "session", "--json"))["step"]
+    assert (
+        run(
+            "start",
+            "--from",
+            f"session@{step}",
+            "--set",
+            f"steps={step + 1}",
+            "--set",
+            "seed=1",
+            "--id",
+            "fork",
+            "--wait",
+        )
+        == "fork\n"
+    )
+    run("delete", "fork")
     run("resume", "session")
     assert "CANCELLED" in run("cancel", "session")
     assert json.loads(run("list", "--json"))["runs"][0]["id"] == "session"
@@ -61,7 +87,11 @@ def test_a_terminal_gets_a_live_bar_with_loss_and_eta(daemon, spec_file):
     ours, theirs = pty.openpty()
     env = os.environ | {"TUNERD_SERVER": daemon.address, "TERM": "xterm", "COLUMNS": "120"}
     process = subprocess.Popen(
-        [*TUNERD, "start", spec_file, "--wait", "--set", "steps=1e6"], env=env, stdout=theirs, stderr=theirs
+        [*TUNERD, "start", spec_file, "--wait", "--set", "steps=1e6"],
+        env=env,
+        stdout=theirs,
+        stderr=theirs,
+        preexec_fn=heed_ctrl_c,
     )
     os.close(theirs)
     screen = b""

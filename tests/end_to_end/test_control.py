@@ -8,7 +8,7 @@ from PIL import Image
 from tests.support.daemon import events_of, eventually
 from tests.support.data import write_images
 from tunerd import FailedError, NotFoundError, RefusedError, TimedOutError
-from tunerd_proto.v1 import operation_pb2, run_pb2
+from tunerd_proto.v1 import run_pb2
 
 ENDLESS = "steps=1000000"
 
@@ -48,7 +48,7 @@ def test_training_keeps_stepping_while_a_swap_is_prepared(daemon, running, tmp_p
 
     preparer.send_signal(signal.SIGSTOP)
     meanwhile = running.wait(step=running.status().step + 10)
-    assert (meanwhile.dataset_revision, swap.status().state) == (1, operation_pb2.OPERATION_STATE_ACCEPTED)
+    assert (meanwhile.dataset_revision, swap.status().state) == (1, run_pb2.OPERATION_STATE_ACCEPTED)
     preparer.kill()  # It is started again, and keeps what it had encoded.
 
     revision = swap.wait().revision

@@ -4,7 +4,7 @@ The daemon runs in this process and is told that it has GPUs. Its jobs are real,
 """
 
 import asyncio
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from functools import partial
 
 import pytest
@@ -12,11 +12,9 @@ import pytest
 from tunerd_proto.internal.job_pb2 import Job, OperationRecord, Result
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED
-from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_QUEUED
 from tunerd_server.daemon import Daemon
 from tunerd_server.metrics import Metrics
-from tunerd_server.processes import Launcher
 from tunerd_server.resources import Resources
 from tunerd_server.store import Store
 from tunerd_trainer.problems import refusal
@@ -46,12 +44,6 @@ class PretendGpus:
                 raise refusal("NO_ROOM", "The card is full.")
             message.device = message.recipe.spec.device = "cpu"
         send(message)
-
-
-@pytest.fixture(scope="module")
-def launcher():
-    with closing(Launcher()) as launcher:
-        yield launcher
 
 
 @pytest.mark.parametrize(
@@ -91,3 +83,20 @@ def test_a_swap_takes_a_spare_gpu_else_room_on_its_own_else_a_loan(
     assert steps == list(range(1, len(steps) + 1))
     if count == 1:
         assert (store.run("next").run.state, store.run("next").run.attempt) == (RUN_STATE_QUEUED, 0)
+
+
+def test_two_gpus_train_two_runs_at_once(launcher, make_spec, tmp_path):
+    async def scenario():
+        daemon = Daemon(Resources(tmp_path, Store(tmp_path / "db"), PretendGpus(launcher, 2, True), Metrics()))
+        spec = make_spec("device=cuda", "steps=1000000")
+        for run_id in "abc":
+            await daemon.once(
+                "create", run_id, "", partial(daemon.create, api.CreateRunRequest(spec=spec, run_id=run_id))
+            )
+        for supervisor in map(daemon.supervisor, "ab"):
+            await supervisor.ledger.until(lambda run=supervisor.run: run.step)
+        devices = [daemon.supervisor(run_id).run.device for run_id in "abc"]
+        await daemon.stop(0)
+        return devices
+
+    assert asyncio.run(scenario()) == ["cuda:0", "cuda:1", ""]

@@ -40,7 +40,8 @@ def cli(*arguments, env=(), cwd=None):
 
 
 class Daemon:
-    def __init__(self, folder, *flags, env=()):
+    def __init__(self, folder, *flags, env=(), prefix=()):
+        self._folder, self._prefix = folder, prefix
         self.state, self._log = folder / "state", folder / "daemon.log"
         self._flags, self._env = flags, os.environ | dict(env)
         self.address = "127.0.0.1:0"
@@ -50,8 +51,10 @@ class Daemon:
     def start(self):
         addresses = ("--listen", self.address, "--metrics-listen", "127.0.0.1:0")
         with self._log.open("w") as log:
-            command = [*TUNERD, "serve", "--state-dir", self.state, *addresses, *self._flags]
-            self.process = psutil.Popen(command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            command = [*self._prefix, *TUNERD, "serve", "--state-dir", self.state, *addresses, *self._flags]
+            self.process = psutil.Popen(
+                command, cwd=self._folder, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
 
         def listening():
             assert self.process.poll() is None, self.log()

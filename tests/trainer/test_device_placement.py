@@ -40,7 +40,7 @@ def moved(monkeypatch):
 
     monkeypatch.setattr(BaseModel, "load", load_then_move)
     monkeypatch.setattr("tunerd_trainer.data.encoding.release_memory", lambda device: None)
-    monkeypatch.setattr(loop, "release_memory", lambda device: None)
+    monkeypatch.setattr("tunerd_trainer.training.validation.release_memory", lambda device: None)
     return lambda context, **changes: replace(context, placement=replace(context.placement, device=DEVICE), **changes)
 
 
@@ -54,9 +54,15 @@ def test_the_pretend_device_catches_a_stray_tensor_and_a_wait():
 
 @pytest.mark.parametrize("cache", ["warm", "cold"])
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_run_and_its_resume_keep_every_tensor_in_its_place(family, method, cache, moved, make_spec, tmp_path):
+def test_a_run_and_its_resume_keep_every_tensor_in_its_place(
+    family, method, cache, moved, make_spec, other_images, tmp_path
+):
     events = []
-    on_host = prepare(make_spec(*SETTINGS, f"method={method}", family=family), tmp_path, on_event=events.append)
+    on_host = prepare(
+        make_spec(*SETTINGS, f"method={method}", f"validation.datasets=[{other_images}]", family=family),
+        tmp_path,
+        on_event=events.append,
+    )
     loop.train(on_host, Steering(on_host.recipe.journal))
     last = on_host.folder.checkpoint(4)
     expected = load_file(last.rename(tmp_path / "expected") / "weights.safetensors")
@@ -87,7 +93,7 @@ def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
     with PretendDevice() as device:
         learner = Learner.load(context)
         device.waits.clear()
-        learner.step(0, batch, 1e-3)
+        learner.step(batch, 1e-3)
 
     assert len(batch) > 1
     assert len(device.waits) == 1

@@ -108,7 +108,7 @@ def test_validation_draws_what_the_stock_pipeline_draws(family, models, make_spe
     )
     context = prepare(make_spec(*settings, family=family), tmp_path)
 
-    drawn = validate(context, Learner.load(context).denoiser, 0, Draw(prompts=[PROMPT]))
+    drawn = validate(context, Learner.load(context).denoiser, 0, Draw(prompts=[PROMPT]), context.spec.validation)
 
     options = stock_options(family) | {"guidance_scale": 4.0, "generator": torch.Generator("cpu").manual_seed(7)}
     (expected,) = stock_pipeline(models[family])(
@@ -128,8 +128,8 @@ def test_half_precision_trains_fp32_weights_and_validates(family, precision, met
     calls = record_calls(learner.denoiser)
 
     with BatchLoader(context) as batches:
-        report = learner.step(0, batches.get(0, context.recipe.journal.changes[0]), 1e-3)
-    validate(context, learner.denoiser, 1, Draw(prompts=[""]))
+        report = learner.step(batches.get(0, context.recipe.journal.changes[0]), 1e-3)
+    validate(context, learner.denoiser, 1, Draw(prompts=[""]), context.spec.validation)
 
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     assert not report.skipped

@@ -7,7 +7,7 @@ import pytest
 from tunerd_proto.v1.run_pb2 import Validation
 from tunerd_trainer.library import train
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training import checkpoints, loop, validation
+from tunerd_trainer.training import checkpoint_writer, checkpoints, validation
 
 SETTINGS = ("steps=7", "checkpoint.every=2", "optimizer.schedule=cosine", "optimizer.warmup_steps=2")
 
@@ -79,11 +79,11 @@ def test_failed_validations_and_checkpoints_neither_end_nor_change_a_run(make_sp
 
     def write_only_the_last(path, step, *arguments):
         if step < 7:
-            raise OSError(28, "No space left on device")
+            raise OSError(5, "Input/output error")
         write(path, step, *arguments)
 
-    monkeypatch.setattr(checkpoints, "write_checkpoint", write_only_the_last)
-    monkeypatch.setattr(loop, "validate", lambda context, denoiser, step, draw: 1 / 0 if step else Validation())
+    monkeypatch.setattr(checkpoint_writer, "write_checkpoint", write_only_the_last)
+    monkeypatch.setattr(validation, "validate", lambda context, denoiser, step, *rest: 1 / 0 if step else Validation())
 
     train(
         make_spec(*SETTINGS, "validation.prompts=a fox", "validation.every=3"),
@@ -119,3 +119,50 @@ def test_resuming_with_another_spec_is_refused_by_name(make_spec, tmp_path):
 
     with pytest.raises(ProblemError, match="differs in: optimizer"):
         train(make_spec(*SETTINGS, "optimizer.learning_rate=0.5"), tmp_path)
+
+
+def test_the_held_out_loss_is_the_same_question_at_every_step_and_the_best_checkpoint_stays(
+    make_spec, images, tmp_path
+):
+    settings = (
+        "method=full",
+        "steps=60",
+        "optimizer.learning_rate=3e-2",
+        "checkpoint={every: 5, keep: 1}",
+        "validation.every=5",
+    )
+    spec, events = make_spec(*settings, f"validation.datasets=[{images}]"), []
+
+    train(spec, tmp_path / "run", on_event=events.append)
+    train(
+        make_spec(*settings, f"validation.datasets=[{images}]", "seed=1", "batch_size=3", "steps=1"),
+        tmp_path / "other",
+        on_event=events.append,
+    )
+
+    *ours, first_again, _ = (event.validation for event in events if event.HasField("validation"))
+    best = min(ours[1:], key=lambda validation: validation.loss)
+    assert first_again.loss == pytest.approx(ours[0].loss, rel=1e-5)
+    assert best.loss < ours[0].loss
+    kept = {path.name for path in (tmp_path / "run" / "checkpoints").iterdir()}
+    assert kept == {f"step-{step:06d}" for step in (best.step, 60)}
+
+
+def test_a_checkpoint_with_a_lower_loss_outlives_newer_ones(make_spec, images, tmp_path, monkeypatch):
+    losses = iter([9, 5, 3, 4, 6, 7, 8, 8])
+    monkeypatch.setattr(validation, "held_out_loss", lambda *arguments: next(losses))
+
+    train(
+        make_spec("steps=7", "checkpoint={every: 3, keep: 2}", "validation.every=1", f"validation.datasets=[{images}]"),
+        tmp_path,
+    )
+
+    assert sorted(path.name[-1] for path in (tmp_path / "checkpoints").iterdir()) == ["2", "6", "7"]
+
+
+def test_held_out_images_are_never_trained_on(make_spec, other_images, tmp_path):
+    train(make_spec(*SETTINGS), tmp_path / "plain")
+
+    train(make_spec(*SETTINGS, f"validation.datasets=[{other_images}]", "validation.every=2"), tmp_path / "measured")
+
+    assert last_state(tmp_path / "measured") == last_state(tmp_path / "plain")

@@ -19,8 +19,8 @@ def test_diffusion_matches_the_ddpm_scheduler(prediction):
     scheduler = diffusers.DDPMScheduler(
         beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", prediction_type=prediction
     )
-    for seed in range(20):
-        example = Diffusion(scheduler.config).corrupt(CLEAN, NOISE, np.random.default_rng(seed))
+    for band in range(20):
+        example = Diffusion(scheduler.config).corrupt(CLEAN, NOISE, (band + 0.5) / 20)
 
         arguments = (torch.from_numpy(CLEAN)[None], torch.from_numpy(NOISE)[None], torch.tensor([example.timestep]))
         target = arguments[1] if prediction == "epsilon" else scheduler.get_velocity(*arguments)
@@ -31,10 +31,10 @@ def test_diffusion_matches_the_ddpm_scheduler(prediction):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_flow_times_are_shifted_as_the_sampler_shifts_them_and_the_target_leads_home(dynamic):
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=dynamic)
-    for seed in range(20):
-        example = FlowMatching(scheduler.config).corrupt(CLEAN, NOISE, np.random.default_rng(seed))
+    for band in range(20):
+        example = FlowMatching(scheduler.config).corrupt(CLEAN, NOISE, (band + 0.5) / 20)
 
-        logit_normal = torch.tensor(np.random.default_rng(seed).standard_normal()).sigmoid().item()
+        logit_normal = torch.special.ndtri(torch.tensor((band + 0.5) / 20)).sigmoid().item()
         scheduler.set_timesteps(sigmas=[logit_normal], mu=calculate_shift(32 * 48))
         assert example.timestep == pytest.approx(scheduler.timesteps[0].item(), rel=1e-5)
         home = scheduler.step(torch.from_numpy(example.target), scheduler.timesteps[0], torch.from_numpy(example.noisy))

@@ -40,8 +40,8 @@ def measured_peak(context):
     with BatchLoader(context) as batches:
         batch = batches.get(0, context.recipe.journal.changes[0])
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        for step in range(2):
-            learner.step(step, batch, 1e-4)
+        for _ in range(2):
+            learner.step(batch, 1e-4)
     allocations = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     live = torch.tensor([event.nbytes() for event in sorted(allocations, key=lambda event: event.start_ns())]).cumsum(0)
     return sum(tensor.nbytes for tensor in learner.denoiser.state_dict().values()) + live.max().item()

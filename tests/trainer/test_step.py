@@ -75,7 +75,7 @@ def test_a_step_is_adamw_on_the_clipped_gradient(limit, make_spec, tmp_path):
     norm = gradient(twin).norm().item()
     clipped = twin.parameters[name].grad * (limit / norm if limit else 1)
 
-    report = learner.step(0, batch, 0.01)
+    report = learner.step(batch, 0.01)
 
     assert report.gradient_norm == pytest.approx(norm, rel=1e-4)
     assert norm > 0.01
@@ -91,12 +91,12 @@ def test_a_step_that_is_not_finite_changes_nothing(make_spec, tmp_path):
     learner, batch = Learner.load(context), first_batch(context)
     before = flat(learner.parameters.values())
 
-    report = learner.step(0, [replace(each, targets=each.targets * math.nan) for each in batch], 1e-3)
+    report = learner.step([replace(each, targets=each.targets * math.nan) for each in batch], 1e-3)
 
     assert report.skipped
     assert torch.equal(flat(learner.parameters.values()), before)
     assert not learner.optimizer.state
-    assert not learner.step(1, batch, 1e-3).skipped
+    assert not learner.step(batch, 1e-3).skipped
 
 
 def test_an_fp16_overflow_lowers_the_scale_and_loses_no_batch(make_spec, tmp_path):
@@ -104,7 +104,7 @@ def test_an_fp16_overflow_lowers_the_scale_and_loses_no_batch(make_spec, tmp_pat
     learner = Learner.load(context)
     learner.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
 
-    report = learner.step(0, first_batch(context), 1e-3)
+    report = learner.step(first_batch(context), 1e-3)
 
     assert not report.skipped
     assert learner.scaler.get_scale() < 2.0**30

@@ -1,5 +1,6 @@
 """Writes that are either whole or absent, and the checksums that prove it."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -8,7 +9,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunerd_proto.v1.run_pb2 import Problem
+
 PARTIAL_SUFFIX = ".partial"
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, since safetensors and others wrap the system's error in types of their own."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+
+
+def disk_full(what: str) -> Problem:
+    return Problem(code="DISK_FULL", reason=f"The disk has no room for {what}.", fix="Make room, and the run goes on.")
 
 
 def sha256_of(path: Path) -> str:
@@ -49,6 +61,13 @@ def write_folder(path: Path) -> Iterator[Path]:
         _sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def remove_folder(path: Path) -> None:

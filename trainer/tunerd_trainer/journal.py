@@ -1,36 +1,69 @@
-"""Reads a run's journal: which data holds at which step, and when the run ends."""
+"""Reads a run's journal: which data and settings hold at which step, and when the run ends."""
 
 from fractions import Fraction
-from math import ceil, inf
+from math import ceil
+
+from google.protobuf.field_mask_pb2 import FieldMask
 
 from tunerd_proto.internal.job_pb2 import Change, Journal, Recipe
+from tunerd_proto.v1.spec_pb2 import RunSpec
+
+
+def timeline(journal: Journal) -> list[Change]:
+    """The prepared changes, in the order that they take hold."""
+    return sorted((each for each in journal.changes if not each.reserved), key=lambda each: (each.step, each.number))
+
+
+def must_wait(journal: Journal, step: int) -> bool:
+    return any(change.reserved and change.step <= step for change in journal.changes)
+
+
+def data_at(journal: Journal, step: int) -> Change:
+    """The change whose revision is trained on once `step` steps are done."""
+    return [change for change in timeline(journal) if change.step <= step and change.HasField("revision")][-1]
+
+
+def spec_at(recipe: Recipe, step: int) -> RunSpec:
+    spec = RunSpec()
+    spec.CopyFrom(recipe.spec)
+    for change in timeline(recipe.journal):
+        if change.step <= step:
+            apply_change(spec, change)
+    return spec
+
+
+def apply_change(spec: RunSpec, change: Change) -> None:
+    for key in change.keys:
+        owner, _, name = key.rpartition(".")
+        (getattr(spec, owner) if owner else spec).ClearField(name)  # type: ignore[arg-type]
+    FieldMask(paths=change.keys).MergeMessage(change.settings, spec)
+    if change.HasField("revision"):
+        del spec.datasets[:]
+        spec.datasets.extend(change.revision.datasets)
+
+
+def length_of(spec: RunSpec, journal: Journal) -> int:
+    """In steps; 0 for a length in epochs, until the first datasets are scanned."""
+    if spec.HasField("steps") or not journal.changes:
+        return spec.steps
+    # Exact, or 1.1 epochs of 50 samples would round up to 56 steps.
+    return ceil(Fraction(str(spec.epochs)) * journal.changes[0].revision.samples / spec.batch_size)
 
 
 def total_steps(recipe: Recipe) -> int:
-    spec = recipe.spec
-    if spec.HasField("steps"):
-        return spec.steps
-    if not any(change.HasField("revision") for change in recipe.journal.changes):
-        return 0
-    # Exact, or 1.1 epochs of 10 samples would round up to 12 steps.
-    return ceil(Fraction(str(spec.epochs)) * recipe.journal.changes[0].revision.samples / spec.batch_size)
-
-
-def change_at(journal: Journal, step: int) -> Change:
-    """The change in force once `step` steps are done."""
-    return [change for change in _timeline(journal) if change.step <= step][-1]
+    """The step at which the run will end, with the changes of length that it will reach."""
+    total = length_of(recipe.spec, recipe.journal)
+    for change in timeline(recipe.journal):
+        if "steps" in change.keys and (change.step <= total or not total):
+            total = length_of(spec_at(recipe, change.step), recipe.journal)
+    return total
 
 
 def spans(journal: Journal, start: int, stop: int) -> list[tuple[Change, range]]:
-    """Each prepared change, with the steps between `start` and `stop` that it governs.
+    """Each revision, with the steps between `start` and `stop` that it governs.
 
-    A change that is still being prepared may yet fail, so it does not cut short the one before it.
+    One that is still being prepared may yet fail, so it does not cut short the one before it.
     """
-    ready = [change for change in _timeline(journal) if change.HasField("revision")]
-    ends = [*(change.step for change in ready[1:]), stop]
-    return [(change, range(max(change.step, start), min(end, stop))) for change, end in zip(ready, ends, strict=False)]
-
-
-def _timeline(journal: Journal) -> list[Change]:
-    """Of two at one step, the later request wins. Revisions are numbered in that order, once they are prepared."""
-    return sorted(journal.changes, key=lambda change: (change.step, change.revision.number or inf))
+    swaps = [change for change in timeline(journal) if change.HasField("revision")]
+    ends = [*(change.step for change in swaps[1:]), stop]
+    return [(change, range(max(change.step, start), min(end, stop))) for change, end in zip(swaps, ends, strict=False)]

@@ -51,7 +51,7 @@ def prepare(
     """Checks the spec, fetches the model, scans the data and fills the cache: all that comes before the loop."""
     folder = Path(folder).absolute()
     cache = Path(cache) if cache else folder / "cache"
-    reporter = Reporter(lambda report: on_event(report.event) if on_event else None)
+    reporter = Reporter(lambda report: on_event(report.event) if on_event and report.HasField("event") else None)
     accepted = check(spec, cache)
     for warning in accepted.warnings:
         reporter.warn(warning)
@@ -97,5 +97,11 @@ def _recipe(spec: RunSpec, folder: Path, cache: Path, reporter: Reporter) -> Rec
     first = DatasetRevision(number=1, datasets=spec.datasets, device=spec.device)
     revision = scan(first, layout_of(model).canvas, RunFolder(folder), reporter)
     recipe = Recipe(spec=spec, model=model, journal=Journal(changes=[Change(revision=revision)]))
+    if spec.validation.datasets:
+        recipe.held_out.CopyFrom(
+            scan(
+                DatasetRevision(datasets=spec.validation.datasets), layout_of(model).canvas, RunFolder(folder), reporter
+            )
+        )
     write_file(stored, MessageToJson(recipe, preserving_proto_field_name=True).encode())
     return recipe

@@ -22,6 +22,10 @@ class Reporter:
     def event(self, event: Event, tag: int = 0) -> None:
         self._send(Report(event=event, tag=tag))
 
+    def idle(self) -> None:
+        """Says that the silence is on purpose."""
+        self._send(Report())
+
     def warn(self, problem: Problem, tag: int = 0) -> None:
         self.event(Event(warning=problem), tag)
 

@@ -1,11 +1,14 @@
 """Where a run keeps its files."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunerd_proto.v1.run_pb2 import Artifact, Checkpoint
-from tunerd_trainer.files import remove_partials, sha256_of
+from tunerd_trainer.files import remove_partials, sha256_of, write_file
+
+LOSS = "validation_loss.txt"
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,12 @@ class RunFolder:
                     size = sum(file.stat().st_size for file in folder.iterdir())
                     found.append(Checkpoint(step=int(number), size_bytes=size))
                     found[-1].create_time.FromNanoseconds(folder.stat().st_mtime_ns)
+                    with suppress(FileNotFoundError, ValueError):
+                        found[-1].validation_loss = float((folder / LOSS).read_text())
         return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+    def mark_loss(self, step: int, loss: float) -> None:
+        write_file(self.checkpoint(step) / LOSS, repr(loss).encode())
 
     def saved_step(self) -> int:
         """The step from which the run would resume."""
@@ -53,6 +61,11 @@ class RunFolder:
         return Artifact(
             name=path.relative_to(self.root).as_posix(), size_bytes=path.stat().st_size, sha256=sha256_of(path)
         )
+
+
+def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
+    measured = (checkpoint for checkpoint in checkpoints if checkpoint.HasField("validation_loss"))
+    return min(measured, key=lambda checkpoint: checkpoint.validation_loss, default=None)
 
 
 def _step_name(step: int) -> str:

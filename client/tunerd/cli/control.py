@@ -1,5 +1,6 @@
 """The commands that start and steer runs."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,26 +8,54 @@ import click
 from google.protobuf.empty_pb2 import Empty
 
 from tunerd.cli import formats
-from tunerd.cli.options import FOLDER, STEP, timeout_option, with_client, with_run, with_spec
+from tunerd.cli.options import FOLDER, at_step_option, set_option, timeout_option, with_client, with_run, with_spec
 from tunerd.cli.progress import checking, following
 from tunerd.client import Client
 from tunerd.errors import TimedOutError
 from tunerd.handles import OperationHandle, RunHandle
-from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED, Operation
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_RUNNING
+from tunerd.spec import load_spec
+from tunerd_proto.v1.operation_pb2 import Operation
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
 
+def _origin(text: str) -> tuple[str, int]:
+    run_id, _, step = text.partition("@")
+    if not run_id or not step.isdecimal() or len(step) > 9:
+        raise ValueError(f"{text!r} is not RUN@STEP, such as fox@500. `tunerd status RUN` lists its checkpoints.")
+    return run_id, int(step)
+
+
 @click.command()
-@with_spec
+@click.argument("spec_file", metavar="[SPEC]", required=False, type=click.Path(path_type=Path))
+@set_option
 @with_client
 @click.option("--id", "run_id", default="", metavar="ID", help="A name for the run. Default: a random one.")
+@click.option(
+    "--from", "origin", type=_origin, metavar="RUN@STEP", help="Begin at this checkpoint, by default with its spec."
+)
+@click.option(
+    "--priority", type=click.IntRange(-(10**6), 10**6), default=0, metavar="N", help="Higher gets a device first."
+)
 @click.option("--paused", is_flag=True, help="Create it paused, to schedule changes before its first step.")
 @click.option("--wait", is_flag=True, help="Show progress until it ends.")
-def start(client: Client, spec: RunSpec, run_id: str, paused: bool, wait: bool, as_json: bool) -> None:
+def start(
+    client: Client,
+    spec_file: Path | None,
+    overrides: tuple[str, ...],
+    run_id: str,
+    origin: tuple[str, int] | None,
+    priority: int,
+    paused: bool,
+    wait: bool,
+    as_json: bool,
+) -> None:
     """Check a spec, queue its run, and print the run's id."""
+    source = spec_file or (client.run(origin[0]).spec_at(origin[1]) if origin else None)
+    if source is None:
+        raise click.UsageError("Give a SPEC file, or --from RUN@STEP.")
     with checking():
-        run = client.start(spec, id=run_id, paused=paused)
+        run = client.start(load_spec(source, overrides), id=run_id, paused=paused, priority=priority, origin=origin)
     if not as_json:
         click.echo(run.id)
     if wait:
@@ -39,9 +68,10 @@ def start(client: Client, spec: RunSpec, run_id: str, paused: bool, wait: bool, 
 @click.command()
 @with_run
 @timeout_option
-def pause(run: RunHandle, timeout: float | None, as_json: bool) -> None:
+@click.option("--hold", is_flag=True, help="Keep the device and the loaded model.")
+def pause(run: RunHandle, hold: bool, timeout: float | None, as_json: bool) -> None:
     """Save a run and free its device."""
-    paused = run.pause(timeout=timeout)
+    paused = run.pause(hold=hold, timeout=timeout)
     formats.show(paused, as_json, formats.run_line(paused))
 
 
@@ -81,39 +111,61 @@ def checkpoint(run: RunHandle, timeout: float | None, as_json: bool) -> None:
 @click.command()
 @with_run
 @with_spec
-@click.option(
-    "--at-step", type=STEP, metavar="N", help="Switch once N steps are done, and return when that is accepted."
-)
+@at_step_option
 @click.option("--wait", is_flag=True, help="Return only once the run trains on the new data.")
 def swap(run: RunHandle, spec: RunSpec, at_step: int | None, wait: bool, as_json: bool) -> None:
     """Switch a run to the datasets in SPEC, which may hold only `datasets:`.
 
     The run trains on while they are prepared. If that fails, it keeps its data.
     """
-    with following(run):
-        operation = run.swap(spec, at_step=at_step)
-        found = operation.status() if at_step is not None and not wait else _settled(run, operation, wait)
-    if found.HasField("revision"):
-        tense = "trains" if found.state == OPERATION_STATE_SUCCEEDED else "will train"
-        text = f"{run.id} {tense} on dataset revision {found.revision.number} from step {found.revision.first_step}."
-    else:
-        text = f"Accepted: {run.id} will switch at step {at_step}."
-    formats.show(found, as_json, text)
+    _change(run, lambda: run.swap(spec, at_step=at_step), at_step, wait, as_json)
+
+
+@click.command()
+@with_run
+@set_option
+@at_step_option
+@click.option("--wait", is_flag=True, help="Return only once the change holds.")
+def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait: bool, as_json: bool) -> None:
+    """Change a run's learning rate, length, validation, checkpoints or dataset weights.
+
+    \b
+    tunerd update fox --set optimizer.learning_rate=5e-5 --at-step 500
+    """
+    _change(run, lambda: run.update(overrides, at_step=at_step), at_step, wait, as_json)
 
 
 @click.command()
 @with_run
 @click.option("--prompt", "prompts", multiple=True, help="A prompt to draw; repeat it for more. Default: the spec's.")
 @click.option("--output", type=FOLDER, help="Where to save the images. Default: ./ID-step-N.")
+@click.option("--base", is_flag=True, help="Draw from the base model, with the same noise.")
 @timeout_option
 def validate(
-    run: RunHandle, prompts: tuple[str, ...], output: Path | None, timeout: float | None, as_json: bool
+    run: RunHandle, prompts: tuple[str, ...], output: Path | None, base: bool, timeout: float | None, as_json: bool
 ) -> None:
     """Draw images from a run's current weights, and save them."""
     with following(run):
-        validation = run.validate(prompts, timeout=timeout)
+        validation = run.validate(prompts, base=base, timeout=timeout)
     output = output or Path(f"{run.id}-step-{validation.step}")
-    formats.show(validation, as_json, formats.saved_line(run.save_images(output, validation), output))
+    lines = [formats.saved_line(run.save_images(output, validation), output)] if validation.images else []
+    lines += [f"Held-out loss {validation.loss:.4f}"] if validation.HasField("loss") else []
+    formats.show(validation, as_json, "\n".join(lines))
+
+
+def _change(
+    run: RunHandle, request: Callable[[], OperationHandle], at_step: int | None, wait: bool, as_json: bool
+) -> None:
+    with following(run):
+        operation = request()
+        found = operation.status() if at_step is not None and not wait else _settled(run, operation, wait)
+    tense = "trains" if found.state == OPERATION_STATE_SUCCEEDED else "will train"
+    data = f"on dataset revision {found.revision.number}" if found.HasField("revision") else "on the new data"
+    formats.show(
+        found,
+        as_json,
+        f"{run.id} {tense} {data if found.kind == 'swap' else 'with the change'} from step {found.step}.",
+    )
 
 
 def _settled(run: RunHandle, operation: OperationHandle, until_applied: bool) -> Operation:
@@ -130,4 +182,4 @@ def _settled(run: RunHandle, operation: OperationHandle, until_applied: bool) ->
     return found
 
 
-COMMANDS = (start, pause, resume, cancel, delete, checkpoint, swap, validate)
+COMMANDS = (start, pause, resume, cancel, delete, checkpoint, swap, update, validate)

@@ -13,8 +13,23 @@ from google.protobuf.message import Message
 from tunerd.errors import describe
 from tunerd.version import VERSION
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
-from tunerd_proto.v1.run_pb2 import Run, RunState
+from tunerd_proto.v1.run_pb2 import (
+    OPERATION_STATE_ACCEPTED,
+    OPERATION_STATE_FAILED,
+    OPERATION_STATE_SCHEDULED,
+    OPERATION_STATE_SUCCEEDED,
+    Checkpoint,
+    Run,
+    RunState,
+)
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
+
+CHANGE_STATES = {
+    OPERATION_STATE_ACCEPTED: "being prepared",
+    OPERATION_STATE_SCHEDULED: "pending",
+    OPERATION_STATE_SUCCEEDED: "held",
+    OPERATION_STATE_FAILED: "failed",
+}
 
 
 def show(message: Message, as_json: bool, text: str) -> None:
@@ -87,11 +102,25 @@ def run_details(run: Run) -> str:
                 f"{paths} ({revision.images:,} images{skipped}) from step {revision.first_step}{current}",
             )
         )
+    for change in run.changes:
+        when = f" from step {change.step}" if change.HasField("step") and change.state != OPERATION_STATE_FAILED else ""
+        rows.append(("change", f"{change.summary}: {CHANGE_STATES[change.state]}{when}"))
+    if run.HasField("origin"):
+        rows.append(("began at", f"{run.origin.run_id}@{run.origin.step}"))
+    if run.skipped_steps:
+        rows.append(("skipped", f"{run.skipped_steps} steps that were not finite"))
     if run.checkpoints:
-        rows.append(("checkpoints", ", ".join(str(checkpoint.step) for checkpoint in run.checkpoints)))
+        rows.append(("checkpoints", ", ".join(map(_checkpoint, run.checkpoints))))
     if run.HasField("last_validation"):
-        rows.append(("validated", f"at step {run.last_validation.step}"))
-    return "\n".join([table(rows), *map(describe, run.problems)])
+        loss = f", held-out loss {run.last_validation.loss:.4f}" if run.last_validation.HasField("loss") else ""
+        rows.append(("validated", f"at step {run.last_validation.step}{loss}"))
+    waiting = [f"Waiting: {describe(run.waiting_for)}"] if run.HasField("waiting_for") else []
+    return "\n".join([table(rows), *waiting, *map(describe, run.problems)])
+
+
+def _checkpoint(checkpoint: Checkpoint) -> str:
+    loss = f" (loss {checkpoint.validation_loss:.4f})" if checkpoint.HasField("validation_loss") else ""
+    return f"{checkpoint.step}{loss}"
 
 
 def capability_report(capabilities: Capabilities) -> str:

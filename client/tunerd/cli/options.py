@@ -16,6 +16,12 @@ STEP = click.IntRange(0, 2**31 - 1)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the API's message as JSON.")
+set_option = click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Set a key, such as steps=500."
+)
+at_step_option = click.option(
+    "--at-step", type=STEP, metavar="N", help="Hold once N steps are done; return when that is accepted."
+)
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0, 10**8),
@@ -53,7 +59,7 @@ def with_spec(callback: Callback) -> Callback:
     """Takes a SPEC file and its overrides, and passes `spec`."""
 
     @click.argument("spec_file", metavar="SPEC", type=click.Path(path_type=Path))
-    @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key, such as lora.rank=8.")
+    @set_option
     @functools.wraps(callback)
     def loaded(spec_file: Path, overrides: tuple[str, ...], **arguments: Any) -> None:
         callback(spec=load_spec(spec_file, overrides), **arguments)

@@ -84,12 +84,14 @@ class Display:
     def __init__(self, run: RunHandle, screen: Lines) -> None:
         self._run, self._screen = run, screen
         self._total_steps, self._step_seconds = 0, 0.0
+        self._length_may_differ = False
         self._phase_starts: dict[str, tuple[float, int]] = {}
 
     def show(self, event: Event) -> None:
         now = event.time.ToNanoseconds() / 1e9
         if event.HasField("step_done"):
-            if event.step >= self._total_steps:
+            if event.step >= self._total_steps or self._length_may_differ:
+                self._length_may_differ = False
                 self._total_steps = self._run.status().total_steps
             self._step_seconds += (event.step_done.seconds - self._step_seconds) * (0.1 if self._step_seconds else 1)
             left = self._step_seconds * (self._total_steps - event.step)
@@ -103,6 +105,7 @@ class Display:
             left = (now - began) / (done - done_then) * (total - done) if done > done_then else 0
             self._screen.advance(phase, done, total, event.message + _eta(left), now)
         else:
+            self._length_may_differ |= event.HasField("update_applied")
             if event.HasField("state") or event.HasField("warning"):
                 self._screen.clear()
             # The command's own error follows, with the causes.

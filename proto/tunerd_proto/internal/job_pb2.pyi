@@ -84,7 +84,7 @@ class Journal(_message.Message):
     CHANGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]:
-        """The run's first datasets come first. Of two with one step, the later revision wins."""
+        """The run's first datasets come first."""
 
     def __init__(
         self,
@@ -108,13 +108,34 @@ class Change(_message.Message):
     OPERATION_ID_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    RESERVED_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    RELIEF_FIELD_NUMBER: _builtins.int
     operation_id: _builtins.str
-    """The operation that asked for it; empty for the run's first datasets."""
+    """The operation that asked for it, if one did."""
     step: _builtins.int
     """It holds once this many steps are done."""
+    number: _builtins.int
+    """Of two changes at one step, the one with the higher number was asked for later, and wins."""
+    reserved: _builtins.bool
+    """True while it is being prepared: the run waits at `step`."""
     @_builtins.property
     def revision(self) -> _run_pb2.DatasetRevision:
-        """The data from then on. Unset while it is being prepared: the run waits at `step`."""
+        """The data from then on."""
+
+    @_builtins.property
+    def settings(self) -> _spec_pb2.RunSpec:
+        """New values of the spec's `keys`."""
+
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys that `settings` replaces, such as `optimizer.learning_rate`."""
+
+    @_builtins.property
+    def relief(self) -> _run_pb2.MemoryRelief:
+        """How the run got round a lack of memory."""
 
     def __init__(
         self,
@@ -122,10 +143,15 @@ class Change(_message.Message):
         operation_id: _builtins.str = ...,
         step: _builtins.int = ...,
         revision: _run_pb2.DatasetRevision | None = ...,
+        number: _builtins.int = ...,
+        reserved: _builtins.bool = ...,
+        settings: _spec_pb2.RunSpec | None = ...,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        relief: _run_pb2.MemoryRelief | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["revision", b"revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["relief", b"relief", "revision", b"revision", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["operation_id", b"operation_id", "revision", b"revision", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "number", b"number", "operation_id", b"operation_id", "relief", b"relief", "reserved", b"reserved", "revision", b"revision", "settings", b"settings", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -140,9 +166,13 @@ class Recipe(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
+    FIRST_STEP_FIELD_NUMBER: _builtins.int
+    first_step: _builtins.int
+    """The step of the other run's checkpoint from which this one began, or 0."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
-        """The spec, every default filled in."""
+        """The spec that the run was created with, every default filled in."""
 
     @_builtins.property
     def model(self) -> Global___PinnedModel:
@@ -150,7 +180,11 @@ class Recipe(_message.Message):
 
     @_builtins.property
     def journal(self) -> Global___Journal:
-        """The datasets over time; empty until the first are scanned."""
+        """The changes over time; without data until the first is scanned."""
+
+    @_builtins.property
+    def held_out(self) -> _run_pb2.DatasetRevision:
+        """The scan of `validation.datasets`, as revision 0."""
 
     def __init__(
         self,
@@ -158,10 +192,12 @@ class Recipe(_message.Message):
         spec: _spec_pb2.RunSpec | None = ...,
         model: Global___PinnedModel | None = ...,
         journal: Global___Journal | None = ...,
+        held_out: _run_pb2.DatasetRevision | None = ...,
+        first_step: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["journal", b"journal", "model", b"model", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "journal", b"journal", "model", b"model", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["journal", b"journal", "model", b"model", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_step", b"first_step", "held_out", b"held_out", "journal", b"journal", "model", b"model", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -174,8 +210,7 @@ class RunRecord(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
-    MODEL_FIELD_NUMBER: _builtins.int
-    JOURNAL_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
     FURTHEST_STEP_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     furthest_step: _builtins.int
@@ -187,25 +222,20 @@ class RunRecord(_message.Message):
         """What clients see."""
 
     @_builtins.property
-    def model(self) -> Global___PinnedModel:
-        """The base model; unset until it is downloaded."""
-
-    @_builtins.property
-    def journal(self) -> Global___Journal:
-        """The changes to training."""
+    def recipe(self) -> Global___Recipe:
+        """What decides its weights."""
 
     def __init__(
         self,
         *,
         run: _run_pb2.Run | None = ...,
-        model: Global___PinnedModel | None = ...,
-        journal: Global___Journal | None = ...,
+        recipe: Global___Recipe | None = ...,
         furthest_step: _builtins.int = ...,
         ticket: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["journal", b"journal", "model", b"model", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["furthest_step", b"furthest_step", "journal", b"journal", "model", b"model", "run", b"run", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["furthest_step", b"furthest_step", "recipe", b"recipe", "run", b"run", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -221,6 +251,11 @@ class OperationRecord(_message.Message):
     SWAP_FIELD_NUMBER: _builtins.int
     VALIDATE_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """For a swap or an update, the number of its `Change`."""
     @_builtins.property
     def operation(self) -> _operation_pb2.Operation:
         """What clients see."""
@@ -237,6 +272,14 @@ class OperationRecord(_message.Message):
     def export(self) -> _service_pb2.ExportRunRequest:
         """An export."""
 
+    @_builtins.property
+    def update(self) -> _service_pb2.UpdateRunRequest:
+        """An update."""
+
+    @_builtins.property
+    def pause(self) -> _service_pb2.PauseRunRequest:
+        """A pause."""
+
     def __init__(
         self,
         *,
@@ -244,12 +287,15 @@ class OperationRecord(_message.Message):
         swap: _service_pb2.SwapDatasetsRequest | None = ...,
         validate: _service_pb2.ValidateRunRequest | None = ...,
         export: _service_pb2.ExportRunRequest | None = ...,
+        update: _service_pb2.UpdateRunRequest | None = ...,
+        pause: _service_pb2.PauseRunRequest | None = ...,
+        number: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "operation", b"operation", "request", b"request", "swap", b"swap", "validate", b"validate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "operation", b"operation", "request", b"request", "swap", b"swap", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "number", b"number", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["swap", "validate", "export"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["swap", "validate", "export", "update", "pause"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -415,8 +461,11 @@ class Draw(_message.Message):
 
     LABEL_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     """Sets these images' folder apart from others of the same step; empty for a periodic validation."""
+    base: _builtins.bool
+    """Draw from the base model."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The prompts, already in the cache."""
@@ -426,10 +475,11 @@ class Draw(_message.Message):
         *,
         label: _builtins.str = ...,
         prompts: _abc.Iterable[_builtins.str] | None = ...,
+        base: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "prompts", b"prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "label", b"label", "prompts", b"prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -447,6 +497,8 @@ class Command(_message.Message):
     DRAW_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    ABANDON_FIELD_NUMBER: _builtins.int
     tag: _builtins.int
     """The report that answers this command carries the same tag."""
     fence: _builtins.bool
@@ -455,6 +507,10 @@ class Command(_message.Message):
     """Save before the next step."""
     hold: _builtins.bool
     """Save, and if that succeeds take no more steps."""
+    release: _builtins.bool
+    """Take steps again after a hold."""
+    abandon: _builtins.bool
+    """Save the last whole step at once, whatever is under way. The process is of no use afterwards."""
     @_builtins.property
     def journal(self) -> Global___Journal:
         """Follow this journal from now on."""
@@ -472,12 +528,14 @@ class Command(_message.Message):
         draw: Global___Draw | None = ...,
         checkpoint: _builtins.bool = ...,
         hold: _builtins.bool = ...,
+        release: _builtins.bool = ...,
+        abandon: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "draw", b"draw", "fence", b"fence", "hold", b"hold", "journal", b"journal", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "checkpoint", b"checkpoint", "draw", b"draw", "fence", b"fence", "hold", b"hold", "journal", b"journal", "kind", b"kind", "release", b"release"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "draw", b"draw", "fence", b"fence", "hold", b"hold", "journal", b"journal", "kind", b"kind", "tag", b"tag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "checkpoint", b"checkpoint", "draw", b"draw", "fence", b"fence", "hold", b"hold", "journal", b"journal", "kind", b"kind", "release", b"release", "tag", b"tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["fence", "journal", "draw", "checkpoint", "hold"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["fence", "journal", "draw", "checkpoint", "hold", "release", "abandon"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -485,7 +543,7 @@ Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """What a process says to the daemon."""
+    """What a process says to the daemon. An empty report says that it is idle on purpose, not hung."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

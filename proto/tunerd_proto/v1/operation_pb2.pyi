@@ -8,7 +8,6 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tunerd_proto.v1 import run_pb2 as _run_pb2
 import builtins as _builtins
 import sys
@@ -20,38 +19,6 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class _OperationState:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _OperationStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OperationState.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    OPERATION_STATE_UNSPECIFIED: _OperationState.ValueType  # 0
-    """Never sent."""
-    OPERATION_STATE_ACCEPTED: _OperationState.ValueType  # 1
-    """Stored, and under way."""
-    OPERATION_STATE_SCHEDULED: _OperationState.ValueType  # 2
-    """A change to training is ready, and holds from a step that the run has yet to reach."""
-    OPERATION_STATE_SUCCEEDED: _OperationState.ValueType  # 3
-    """Done; a change to training has been applied."""
-    OPERATION_STATE_FAILED: _OperationState.ValueType  # 4
-    """Given up. The run is as it would have been without the request."""
-
-class OperationState(_OperationState, metaclass=_OperationStateEnumTypeWrapper):
-    """The states of an operation, in the order that it passes through them."""
-
-OPERATION_STATE_UNSPECIFIED: OperationState.ValueType  # 0
-"""Never sent."""
-OPERATION_STATE_ACCEPTED: OperationState.ValueType  # 1
-"""Stored, and under way."""
-OPERATION_STATE_SCHEDULED: OperationState.ValueType  # 2
-"""A change to training is ready, and holds from a step that the run has yet to reach."""
-OPERATION_STATE_SUCCEEDED: OperationState.ValueType  # 3
-"""Done; a change to training has been applied."""
-OPERATION_STATE_FAILED: OperationState.ValueType  # 4
-"""Given up. The run is as it would have been without the request."""
-Global___OperationState: _TypeAlias = OperationState  # noqa: Y015
 
 @_typing.final
 class Operation(_message.Message):
@@ -65,6 +32,7 @@ class Operation(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
@@ -74,9 +42,13 @@ class Operation(_message.Message):
     run_id: _builtins.str
     """The run that it acts on."""
     kind: _builtins.str
-    """What was asked: `create`, `pause`, `resume`, `cancel`, `delete`, `swap`, `validate`, `checkpoint` or `export`."""
-    state: Global___OperationState.ValueType
+    """What was asked: `create`, `pause`, `resume`, `cancel`, `delete`, `swap`, `update`, `validate`, `checkpoint` or
+    `export`.
+    """
+    state: _run_pb2.OperationState.ValueType
     """How far it has come."""
+    step: _builtins.int
+    """For a swap or an update, the steps done when it takes hold. Unset until that is fixed."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why it failed. Empty unless it is FAILED."""
@@ -107,20 +79,26 @@ class Operation(_message.Message):
         id: _builtins.str = ...,
         run_id: _builtins.str = ...,
         kind: _builtins.str = ...,
-        state: Global___OperationState.ValueType = ...,
+        state: _run_pb2.OperationState.ValueType = ...,
         problems: _abc.Iterable[_run_pb2.Problem] | None = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        step: _builtins.int | None = ...,
         revision: _run_pb2.DatasetRevision | None = ...,
         validation: _run_pb2.Validation | None = ...,
         checkpoint: _run_pb2.Checkpoint | None = ...,
         export: _run_pb2.Export | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "create_time", b"create_time", "export", b"export", "result", b"result", "revision", b"revision", "validation", b"validation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "checkpoint", b"checkpoint", "create_time", b"create_time", "export", b"export", "result", b"result", "revision", b"revision", "step", b"step", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "create_time", b"create_time", "export", b"export", "id", b"id", "kind", b"kind", "problems", b"problems", "result", b"result", "revision", b"revision", "run_id", b"run_id", "state", b"state", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "checkpoint", b"checkpoint", "create_time", b"create_time", "export", b"export", "id", b"id", "kind", b"kind", "problems", b"problems", "result", b"result", "revision", b"revision", "run_id", b"run_id", "state", b"state", "step", b"step", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
+    _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
     _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["revision", "validation", "checkpoint", "export"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step) -> _WhichOneofReturnType__step | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
 Global___Operation: _TypeAlias = Operation  # noqa: Y015

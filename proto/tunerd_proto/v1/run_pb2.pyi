@@ -37,7 +37,7 @@ class _RunStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunState.Val
     RUN_STATE_RUNNING: _RunState.ValueType  # 3
     """Taking steps."""
     RUN_STATE_PAUSED: _RunState.ValueType  # 4
-    """Saved and stopped until it is resumed."""
+    """Saved and stopped until it is resumed. If it has a `device`, its model is still loaded."""
     RUN_STATE_SUCCEEDED: _RunState.ValueType  # 5
     """Trained to its length and exported."""
     RUN_STATE_FAILED: _RunState.ValueType  # 6
@@ -57,7 +57,7 @@ RUN_STATE_PREPARING: RunState.ValueType  # 2
 RUN_STATE_RUNNING: RunState.ValueType  # 3
 """Taking steps."""
 RUN_STATE_PAUSED: RunState.ValueType  # 4
-"""Saved and stopped until it is resumed."""
+"""Saved and stopped until it is resumed. If it has a `device`, its model is still loaded."""
 RUN_STATE_SUCCEEDED: RunState.ValueType  # 5
 """Trained to its length and exported."""
 RUN_STATE_FAILED: RunState.ValueType  # 6
@@ -65,6 +65,38 @@ RUN_STATE_FAILED: RunState.ValueType  # 6
 RUN_STATE_CANCELLED: RunState.ValueType  # 7
 """Stopped for good by a caller."""
 Global___RunState: _TypeAlias = RunState  # noqa: Y015
+
+class _OperationState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OperationStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OperationState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OPERATION_STATE_UNSPECIFIED: _OperationState.ValueType  # 0
+    """Never sent."""
+    OPERATION_STATE_ACCEPTED: _OperationState.ValueType  # 1
+    """Stored, and under way."""
+    OPERATION_STATE_SCHEDULED: _OperationState.ValueType  # 2
+    """A change to training is ready, and holds from a step that the run has yet to reach."""
+    OPERATION_STATE_SUCCEEDED: _OperationState.ValueType  # 3
+    """Done; a change to training has been applied."""
+    OPERATION_STATE_FAILED: _OperationState.ValueType  # 4
+    """Given up. The run is as it would have been without the request."""
+
+class OperationState(_OperationState, metaclass=_OperationStateEnumTypeWrapper):
+    """The states of an operation, in the order that it passes through them."""
+
+OPERATION_STATE_UNSPECIFIED: OperationState.ValueType  # 0
+"""Never sent."""
+OPERATION_STATE_ACCEPTED: OperationState.ValueType  # 1
+"""Stored, and under way."""
+OPERATION_STATE_SCHEDULED: OperationState.ValueType  # 2
+"""A change to training is ready, and holds from a step that the run has yet to reach."""
+OPERATION_STATE_SUCCEEDED: OperationState.ValueType  # 3
+"""Done; a change to training has been applied."""
+OPERATION_STATE_FAILED: OperationState.ValueType  # 4
+"""Given up. The run is as it would have been without the request."""
+Global___OperationState: _TypeAlias = OperationState  # noqa: Y015
 
 @_typing.final
 class Run(_message.Message):
@@ -91,6 +123,11 @@ class Run(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
     ESTIMATE_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_FIELD_NUMBER: _builtins.int
+    SKIPPED_STEPS_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that the caller chose, or one that the daemon made."""
     state: Global___RunState.ValueType
@@ -109,9 +146,13 @@ class Run(_message.Message):
     """The number of the revision in training."""
     last_sequence: _builtins.int
     """The sequence number of the latest event. Watch from here to see what follows this snapshot."""
+    priority: _builtins.int
+    """A run with a higher priority gets a device first."""
+    skipped_steps: _builtins.int
+    """The steps that were not applied because the loss or gradient was not finite."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
-        """The spec that the run was created with, every default filled in. Later datasets are in `revisions`."""
+        """The spec in force, with every default filled in and the swaps and updates so far applied."""
 
     @_builtins.property
     def progress(self) -> Global___Progress:
@@ -149,6 +190,18 @@ class Run(_message.Message):
     def estimate(self) -> _capabilities_pb2.Estimate:
         """The memory and disk that the run is expected to take."""
 
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunChange]:
+        """Every swap and update, in the order that they were accepted."""
+
+    @_builtins.property
+    def waiting_for(self) -> Global___Problem:
+        """Set while the run stands still for something that a person must mend, such as a full disk. It then goes on by itself."""
+
+    @_builtins.property
+    def origin(self) -> Global___Origin:
+        """The checkpoint that the run began from, if it did not begin from the base model."""
+
     def __init__(
         self,
         *,
@@ -171,14 +224,81 @@ class Run(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
         estimate: _capabilities_pb2.Estimate | None = ...,
+        changes: _abc.Iterable[Global___RunChange] | None = ...,
+        priority: _builtins.int = ...,
+        waiting_for: Global___Problem | None = ...,
+        skipped_steps: _builtins.int = ...,
+        origin: Global___Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "progress", b"progress", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "origin", b"origin", "progress", b"progress", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "origin", b"origin", "priority", b"priority", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class Origin(_message.Message):
+    """A checkpoint of another run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """That run."""
+    step: _builtins.int
+    """The checkpoint's step."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Origin: _TypeAlias = Origin  # noqa: Y015
+
+@_typing.final
+class RunChange(_message.Message):
+    """A swap or an update, and what became of it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPERATION_ID_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    operation_id: _builtins.str
+    """The operation that carries it."""
+    summary: _builtins.str
+    """What it changes, for people."""
+    state: Global___OperationState.ValueType
+    """How far it has come."""
+    step: _builtins.int
+    """It holds once this many steps are done. Unset until that is fixed."""
+    def __init__(
+        self,
+        *,
+        operation_id: _builtins.str = ...,
+        summary: _builtins.str = ...,
+        state: Global___OperationState.ValueType = ...,
+        step: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "operation_id", b"operation_id", "state", b"state", "step", b"step", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
+    _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step) -> _WhichOneofReturnType__step | None: ...
+
+Global___RunChange: _TypeAlias = RunChange  # noqa: Y015
 
 @_typing.final
 class Problem(_message.Message):
@@ -191,6 +311,7 @@ class Problem(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     FIX_FIELD_NUMBER: _builtins.int
     OVERRIDES_FIELD_NUMBER: _builtins.int
+    STACK_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """A stable name for the kind of problem, such as `MODEL_NOT_FOUND`."""
     field: _builtins.str
@@ -199,6 +320,8 @@ class Problem(_message.Message):
     """What is wrong."""
     fix: _builtins.str
     """What to do about it."""
+    stack: _builtins.str
+    """For a worker that crashed or hung, the last that it printed: as a rule, its stack."""
     @_builtins.property
     def overrides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The first remedy in `fix` as `KEY=VALUE` overrides of the spec, where overrides can mend it."""
@@ -211,10 +334,11 @@ class Problem(_message.Message):
         reason: _builtins.str = ...,
         fix: _builtins.str = ...,
         overrides: _abc.Iterable[_builtins.str] | None = ...,
+        stack: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "fix", b"fix", "overrides", b"overrides", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "fix", b"fix", "overrides", b"overrides", "reason", b"reason", "stack", b"stack"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,6 +436,8 @@ class DatasetRevision(_message.Message):
     BUCKETS_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
+    SCAN_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 within the run."""
     first_step: _builtins.int
@@ -326,9 +452,15 @@ class DatasetRevision(_message.Message):
     """The files that cannot be used. The run's log names each, with its reason."""
     device: _builtins.str
     """The kind of device that encoded it."""
+    scan: _builtins.int
+    """The number of the revision that scanned these images: its own, unless it only changes weights."""
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
         """What was scanned."""
+
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The usable images of each dataset."""
 
     def __init__(
         self,
@@ -341,10 +473,12 @@ class DatasetRevision(_message.Message):
         buckets: _builtins.int = ...,
         skipped: _builtins.int = ...,
         device: _builtins.str = ...,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
+        scan: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "images", b"images", "number", b"number", "samples", b"samples", "skipped", b"skipped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "images", b"images", "number", b"number", "samples", b"samples", "scan", b"scan", "sizes", b"sizes", "skipped", b"skipped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -359,10 +493,13 @@ class Checkpoint(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    VALIDATION_LOSS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The steps done when it was taken."""
     size_bytes: _builtins.int
     """Its size on disk."""
+    validation_loss: _builtins.float
+    """The held-out loss at this step, if it was measured and was the lowest so far."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When it was written."""
@@ -373,12 +510,15 @@ class Checkpoint(_message.Message):
         step: _builtins.int = ...,
         size_bytes: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        validation_loss: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_validation_loss", b"_validation_loss", "create_time", b"create_time", "validation_loss", b"validation_loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "size_bytes", b"size_bytes", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_validation_loss", b"_validation_loss", "create_time", b"create_time", "size_bytes", b"size_bytes", "step", b"step", "validation_loss", b"validation_loss"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__validation_loss: _TypeAlias = _typing.Literal["validation_loss"]  # noqa: Y015
+    _WhichOneofArgType__validation_loss: _TypeAlias = _typing.Literal["_validation_loss", b"_validation_loss"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__validation_loss) -> _WhichOneofReturnType__validation_loss | None: ...
 
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
 
@@ -421,10 +561,13 @@ class Validation(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The steps done."""
     seconds: _builtins.float
     """The time that drawing took."""
+    loss: _builtins.float
+    """The mean loss on `validation.datasets`, at the same timesteps and noise every time. Unset if there are none."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValidationImage]:
         """One image for each prompt, in order."""
@@ -435,12 +578,15 @@ class Validation(_message.Message):
         step: _builtins.int = ...,
         images: _abc.Iterable[Global___ValidationImage] | None = ...,
         seconds: _builtins.float = ...,
+        loss: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "loss", b"loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "seconds", b"seconds", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "images", b"images", "loss", b"loss", "seconds", b"seconds", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
+    _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
 
 Global___Validation: _TypeAlias = Validation  # noqa: Y015
 
@@ -505,6 +651,36 @@ class Export(_message.Message):
 Global___Export: _TypeAlias = Export  # noqa: Y015
 
 @_typing.final
+class MemoryRelief(_message.Message):
+    """What a run gave up, from some step on, to fit in memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUCKET_FIELD_NUMBER: _builtins.int
+    MICROBATCH_SIZE_FIELD_NUMBER: _builtins.int
+    GRADIENT_CHECKPOINTING_FIELD_NUMBER: _builtins.int
+    bucket: _builtins.str
+    """The bucket that did not fit, as `WIDTHxHEIGHT`."""
+    microbatch_size: _builtins.int
+    """That bucket's new microbatch size."""
+    gradient_checkpointing: _builtins.bool
+    """True if gradient checkpointing is now on, for all buckets."""
+    def __init__(
+        self,
+        *,
+        bucket: _builtins.str = ...,
+        microbatch_size: _builtins.int = ...,
+        gradient_checkpointing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryRelief: _TypeAlias = MemoryRelief  # noqa: Y015
+
+@_typing.final
 class Event(_message.Message):
     """Something that happened to a run."""
 
@@ -525,6 +701,9 @@ class Event(_message.Message):
     EXPORT_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
+    UPDATE_APPLIED_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_FIELD_NUMBER: _builtins.int
+    MEMORY_RELIEF_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts from 1 within the run, with no gap."""
     attempt: _builtins.int
@@ -539,6 +718,8 @@ class Event(_message.Message):
     """Training moved to the revision of this number."""
     notice: _builtins.str
     """Something worth knowing that fits no other kind."""
+    update_applied: _builtins.str
+    """The update of this operation id took hold."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When the daemon recorded it."""
@@ -571,6 +752,14 @@ class Event(_message.Message):
     def warning(self) -> Global___Problem:
         """Something went wrong that does not end the run."""
 
+    @_builtins.property
+    def waiting_for(self) -> Global___Problem:
+        """The run stands still until this is mended; an empty problem says that it goes on."""
+
+    @_builtins.property
+    def memory_relief(self) -> Global___MemoryRelief:
+        """The run ran out of memory, and redoes the step in a way that takes less."""
+
     def __init__(
         self,
         *,
@@ -589,12 +778,15 @@ class Event(_message.Message):
         export: Global___Export | None = ...,
         warning: Global___Problem | None = ...,
         notice: _builtins.str = ...,
+        update_applied: _builtins.str = ...,
+        waiting_for: Global___Problem | None = ...,
+        memory_relief: Global___MemoryRelief | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "notice", b"notice", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "state", b"state", "step_done", b"step_done", "time", b"time", "validation", b"validation", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "memory_relief", b"memory_relief", "notice", b"notice", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "state", b"state", "step_done", b"step_done", "time", b"time", "update_applied", b"update_applied", "validation", b"validation", "waiting_for", b"waiting_for", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "message", b"message", "notice", b"notice", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "sequence", b"sequence", "state", b"state", "step", b"step", "step_done", b"step_done", "time", b"time", "validation", b"validation", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "memory_relief", b"memory_relief", "message", b"message", "notice", b"notice", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "sequence", b"sequence", "state", b"state", "step", b"step", "step_done", b"step_done", "time", b"time", "update_applied", b"update_applied", "validation", b"validation", "waiting_for", b"waiting_for", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state", "progress", "step_done", "revision_scheduled", "revision_applied", "checkpoint", "validation", "export", "warning", "notice"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state", "progress", "step_done", "revision_scheduled", "revision_applied", "checkpoint", "validation", "export", "warning", "notice", "update_applied", "waiting_for", "memory_relief"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -5,10 +5,10 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import field_mask_pb2 as _field_mask_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tunerd_proto.v1 import capabilities_pb2 as _capabilities_pb2
-from tunerd_proto.v1 import operation_pb2 as _operation_pb2
 from tunerd_proto.v1 import run_pb2 as _run_pb2
 from tunerd_proto.v1 import spec_pb2 as _spec_pb2
 import builtins as _builtins
@@ -129,15 +129,23 @@ class CreateRunRequest(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit. Made up if empty."""
     paused: _builtins.bool
     """Create the run PAUSED, so that changes can be scheduled before its first step."""
     request_id: _builtins.str
     """Makes a retry safe."""
+    priority: _builtins.int
+    """A run with a higher priority gets a device first; it never takes one from a run that has it. Default 0."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """What to train."""
+
+    @_builtins.property
+    def origin(self) -> _run_pb2.Origin:
+        """Begin at this kept checkpoint, with its weights and step. The base model, method and adapter must be the same."""
 
     def __init__(
         self,
@@ -146,10 +154,12 @@ class CreateRunRequest(_message.Message):
         run_id: _builtins.str = ...,
         paused: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        origin: _run_pb2.Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["paused", b"paused", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "paused", b"paused", "priority", b"priority", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -162,18 +172,24 @@ class GetRunRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_ID_FIELD_NUMBER: _builtins.int
+    SPEC_AT_STEP_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
+    spec_at_step: _builtins.int
+    """Give, as the run's `spec`, the one in force once this many steps are done."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
+        spec_at_step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_spec_at_step", b"_spec_at_step", "spec_at_step", b"spec_at_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spec_at_step", b"_spec_at_step", "run_id", b"run_id", "spec_at_step", b"spec_at_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__spec_at_step: _TypeAlias = _typing.Literal["spec_at_step"]  # noqa: Y015
+    _WhichOneofArgType__spec_at_step: _TypeAlias = _typing.Literal["_spec_at_step", b"_spec_at_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__spec_at_step) -> _WhichOneofReturnType__spec_at_step | None: ...
 
 Global___GetRunRequest: _TypeAlias = GetRunRequest  # noqa: Y015
 
@@ -286,6 +302,30 @@ class WatchRunRequest(_message.Message):
 Global___WatchRunRequest: _TypeAlias = WatchRunRequest  # noqa: Y015
 
 @_typing.final
+class WatchRunResponse(_message.Message):
+    """The next events of a run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Event]:
+        """One or more, in order."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[_run_pb2.Event] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchRunResponse: _TypeAlias = WatchRunResponse  # noqa: Y015
+
+@_typing.final
 class ReadLogRequest(_message.Message):
     """The request of ReadLog."""
 
@@ -345,19 +385,23 @@ class PauseRunRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
     """Makes a retry safe, and names the operation."""
+    hold: _builtins.bool
+    """Keep the device and the loaded model, so that validation and resuming are immediate."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        hold: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -480,6 +524,52 @@ class SwapDatasetsRequest(_message.Message):
 Global___SwapDatasetsRequest: _TypeAlias = SwapDatasetsRequest  # noqa: Y015
 
 @_typing.final
+class UpdateRunRequest(_message.Message):
+    """The request of UpdateRun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    SPEC_FIELD_NUMBER: _builtins.int
+    UPDATE_MASK_FIELD_NUMBER: _builtins.int
+    AT_STEP_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run."""
+    request_id: _builtins.str
+    """Makes a retry safe, and names the operation."""
+    at_step: _builtins.int
+    """Hold once this many steps are done. Default: from the next step."""
+    @_builtins.property
+    def spec(self) -> _spec_pb2.RunSpec:
+        """The new values. A masked field that is unset here goes back to its default."""
+
+    @_builtins.property
+    def update_mask(self) -> _field_mask_pb2.FieldMask:
+        """What to change: `optimizer.learning_rate`, `steps`, `epochs`, a key of `validation` other than its datasets, a key
+        of `checkpoint`, `datasets.N.weight` or `datasets.N.repeats`.
+        """
+
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        spec: _spec_pb2.RunSpec | None = ...,
+        update_mask: _field_mask_pb2.FieldMask | None = ...,
+        at_step: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__at_step: _TypeAlias = _typing.Literal["at_step"]  # noqa: Y015
+    _WhichOneofArgType__at_step: _TypeAlias = _typing.Literal["_at_step", b"_at_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__at_step) -> _WhichOneofReturnType__at_step | None: ...
+
+Global___UpdateRunRequest: _TypeAlias = UpdateRunRequest  # noqa: Y015
+
+@_typing.final
 class ValidateRunRequest(_message.Message):
     """The request of ValidateRun."""
 
@@ -488,10 +578,13 @@ class ValidateRunRequest(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
     """Makes a retry safe, and names the operation."""
+    base: _builtins.bool
+    """Draw from the base model, with the same noise, to set beside the trained one's images."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The prompts to draw. Default: the spec's."""
@@ -502,10 +595,11 @@ class ValidateRunRequest(_message.Message):
         run_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
         prompts: _abc.Iterable[_builtins.str] | None = ...,
+        base: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompts", b"prompts", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "prompts", b"prompts", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -601,13 +695,13 @@ class WaitOperationRequest(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     operation_id: _builtins.str
     """The operation."""
-    state: _operation_pb2.OperationState.ValueType
+    state: _run_pb2.OperationState.ValueType
     """Return as soon as the operation is in this state or a later one. Default SUCCEEDED."""
     def __init__(
         self,
         *,
         operation_id: _builtins.str = ...,
-        state: _operation_pb2.OperationState.ValueType = ...,
+        state: _run_pb2.OperationState.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

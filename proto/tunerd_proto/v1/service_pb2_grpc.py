@@ -77,7 +77,7 @@ class TunerServiceStub:
         self.WatchRun = channel.unary_stream(
                 '/tunerd.v1.TunerService/WatchRun',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.WatchRunRequest.SerializeToString,
-                response_deserializer=tunerd__proto_dot_v1_dot_run__pb2.Event.FromString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.WatchRunResponse.FromString,
                 _registered_method=True)
         self.ReadLog = channel.unary_stream(
                 '/tunerd.v1.TunerService/ReadLog',
@@ -107,6 +107,11 @@ class TunerServiceStub:
         self.SwapDatasets = channel.unary_unary(
                 '/tunerd.v1.TunerService/SwapDatasets',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_operation__pb2.Operation.FromString,
+                _registered_method=True)
+        self.UpdateRun = channel.unary_unary(
+                '/tunerd.v1.TunerService/UpdateRun',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.UpdateRunRequest.SerializeToString,
                 response_deserializer=tunerd__proto_dot_v1_dot_operation__pb2.Operation.FromString,
                 _registered_method=True)
         self.ValidateRun = channel.unary_unary(
@@ -246,6 +251,13 @@ class TunerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateRun(self, request, context):
+        """Changes a run's settings between two steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ValidateRun(self, request, context):
         """Draws images from the live weights, or from the newest checkpoint if the run is not training.
         """
@@ -331,7 +343,7 @@ def add_TunerServiceServicer_to_server(servicer, server):
             'WatchRun': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchRun,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.WatchRunRequest.FromString,
-                    response_serializer=tunerd__proto_dot_v1_dot_run__pb2.Event.SerializeToString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.WatchRunResponse.SerializeToString,
             ),
             'ReadLog': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadLog,
@@ -361,6 +373,11 @@ def add_TunerServiceServicer_to_server(servicer, server):
             'SwapDatasets': grpc.unary_unary_rpc_method_handler(
                     servicer.SwapDatasets,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_operation__pb2.Operation.SerializeToString,
+            ),
+            'UpdateRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateRun,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.UpdateRunRequest.FromString,
                     response_serializer=tunerd__proto_dot_v1_dot_operation__pb2.Operation.SerializeToString,
             ),
             'ValidateRun': grpc.unary_unary_rpc_method_handler(
@@ -593,7 +610,7 @@ class TunerService:
             target,
             '/tunerd.v1.TunerService/WatchRun',
             tunerd__proto_dot_v1_dot_service__pb2.WatchRunRequest.SerializeToString,
-            tunerd__proto_dot_v1_dot_run__pb2.Event.FromString,
+            tunerd__proto_dot_v1_dot_service__pb2.WatchRunResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -755,6 +772,33 @@ class TunerService:
             target,
             '/tunerd.v1.TunerService/SwapDatasets',
             tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_operation__pb2.Operation.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/UpdateRun',
+            tunerd__proto_dot_v1_dot_service__pb2.UpdateRunRequest.SerializeToString,
             tunerd__proto_dot_v1_dot_operation__pb2.Operation.FromString,
             options,
             channel_credentials,

@@ -55,7 +55,7 @@ class TunerServiceStub:
     """Lists runs, newest first."""
     WaitRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.WaitRunRequest, _run_pb2.Run]
     """Returns once the run has ended or has done the given step. Set a deadline to bound the wait."""
-    WatchRun: _grpc.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _run_pb2.Event]
+    WatchRun: _grpc.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _service_pb2.WatchRunResponse]
     """Streams a run's events in order, until it has ended and none is left."""
     ReadLog: _grpc.UnaryStreamMultiCallable[_service_pb2.ReadLogRequest, _service_pb2.Chunk]
     """Streams a run's log: its events as text, and all that its processes printed."""
@@ -69,6 +69,8 @@ class TunerServiceStub:
     """Removes a run that is paused or has ended, with all its files."""
     SwapDatasets: _grpc.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
+    UpdateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]
+    """Changes a run's settings between two steps."""
     ValidateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]
     """Draws images from the live weights, or from the newest checkpoint if the run is not training."""
     CheckpointRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.CheckpointRunRequest, _operation_pb2.Operation]
@@ -107,7 +109,7 @@ class TunerServiceAsyncStub(TunerServiceStub):
     """Lists runs, newest first."""
     WaitRun: _aio.UnaryUnaryMultiCallable[_service_pb2.WaitRunRequest, _run_pb2.Run]  # type: ignore[assignment]
     """Returns once the run has ended or has done the given step. Set a deadline to bound the wait."""
-    WatchRun: _aio.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _run_pb2.Event]  # type: ignore[assignment]
+    WatchRun: _aio.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _service_pb2.WatchRunResponse]  # type: ignore[assignment]
     """Streams a run's events in order, until it has ended and none is left."""
     ReadLog: _aio.UnaryStreamMultiCallable[_service_pb2.ReadLogRequest, _service_pb2.Chunk]  # type: ignore[assignment]
     """Streams a run's log: its events as text, and all that its processes printed."""
@@ -121,6 +123,8 @@ class TunerServiceAsyncStub(TunerServiceStub):
     """Removes a run that is paused or has ended, with all its files."""
     SwapDatasets: _aio.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
+    UpdateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
+    """Changes a run's settings between two steps."""
     ValidateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Draws images from the live weights, or from the newest checkpoint if the run is not training."""
     CheckpointRun: _aio.UnaryUnaryMultiCallable[_service_pb2.CheckpointRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
@@ -198,7 +202,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _service_pb2.WatchRunRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_run_pb2.Event], _abc.AsyncIterator[_run_pb2.Event]]:
+    ) -> _typing.Union[_abc.Iterator[_service_pb2.WatchRunResponse], _abc.AsyncIterator[_service_pb2.WatchRunResponse]]:
         """Streams a run's events in order, until it has ended and none is left."""
 
     @_abc_1.abstractmethod
@@ -248,6 +252,14 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operation_pb2.Operation, _abc.Awaitable[_operation_pb2.Operation]]:
         """Prepares other datasets while the run trains, then switches to them between two steps."""
+
+    @_abc_1.abstractmethod
+    def UpdateRun(
+        self,
+        request: _service_pb2.UpdateRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operation_pb2.Operation, _abc.Awaitable[_operation_pb2.Operation]]:
+        """Changes a run's settings between two steps."""
 
     @_abc_1.abstractmethod
     def ValidateRun(

@@ -348,6 +348,7 @@ class DatasetSpec(_message.Message):
     RESOLUTION_FIELD_NUMBER: _builtins.int
     CAPTION_FIELD_NUMBER: _builtins.int
     REPEATS_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder of images, searched recursively. Each image has its caption in a `.txt` or `.caption` file of the same name."""
     resolution: _builtins.str
@@ -358,6 +359,10 @@ class DatasetSpec(_message.Message):
     """One caption for every image, in place of caption files."""
     repeats: _builtins.int
     """The passes over this dataset in one epoch. Default 1."""
+    weight: _builtins.float
+    """This dataset's share of the samples, relative to the other datasets' weights and whatever their sizes: 0, or 0.01 to
+    100. Once one dataset has a weight, the others default to 1. With no weights, shares follow the sizes.
+    """
     def __init__(
         self,
         *,
@@ -365,14 +370,20 @@ class DatasetSpec(_message.Message):
         resolution: _builtins.str = ...,
         caption: _builtins.str = ...,
         repeats: _builtins.int | None = ...,
+        weight: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_repeats", b"_repeats", "repeats", b"repeats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_repeats", b"_repeats", "_weight", b"_weight", "repeats", b"repeats", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repeats", b"_repeats", "caption", b"caption", "path", b"path", "repeats", b"repeats", "resolution", b"resolution"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repeats", b"_repeats", "_weight", b"_weight", "caption", b"caption", "path", b"path", "repeats", b"repeats", "resolution", b"resolution", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__repeats: _TypeAlias = _typing.Literal["repeats"]  # noqa: Y015
     _WhichOneofArgType__repeats: _TypeAlias = _typing.Literal["_repeats", b"_repeats"]  # noqa: Y015
+    _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
+    _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repeats) -> _WhichOneofReturnType__repeats | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___DatasetSpec: _TypeAlias = DatasetSpec  # noqa: Y015
 
@@ -387,6 +398,7 @@ class ValidationSpec(_message.Message):
     RESOLUTION_FIELD_NUMBER: _builtins.int
     INFERENCE_STEPS_FIELD_NUMBER: _builtins.int
     GUIDANCE_FIELD_NUMBER: _builtins.int
+    DATASETS_FIELD_NUMBER: _builtins.int
     every: _builtins.int
     """The steps between validations; there is also one at the end. 0 turns those off.
     One validation always comes before the first step. Default 250.
@@ -401,6 +413,10 @@ class ValidationSpec(_message.Message):
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """One image is drawn for each prompt."""
 
+    @_builtins.property
+    def datasets(self) -> _containers.RepeatedCompositeFieldContainer[Global___DatasetSpec]:
+        """Images that are never trained on. Each validation gives the loss on them, at fixed timesteps and noise."""
+
     def __init__(
         self,
         *,
@@ -409,10 +425,11 @@ class ValidationSpec(_message.Message):
         resolution: _builtins.str = ...,
         inference_steps: _builtins.int | None = ...,
         guidance: _builtins.float | None = ...,
+        datasets: _abc.Iterable[Global___DatasetSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_inference_steps", b"_inference_steps", "every", b"every", "guidance", b"guidance", "inference_steps", b"inference_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_inference_steps", b"_inference_steps", "every", b"every", "guidance", b"guidance", "inference_steps", b"inference_steps", "prompts", b"prompts", "resolution", b"resolution"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_inference_steps", b"_inference_steps", "datasets", b"datasets", "every", b"every", "guidance", b"guidance", "inference_steps", b"inference_steps", "prompts", b"prompts", "resolution", b"resolution"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
     _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
@@ -440,7 +457,7 @@ class CheckpointSpec(_message.Message):
     every: _builtins.int
     """The steps between checkpoints; 0 turns periodic ones off. Default 250."""
     keep: _builtins.int
-    """How many of the newest checkpoints are kept. Default 3."""
+    """How many of the newest checkpoints are kept, beside the one with the lowest validation loss. Default 3."""
     def __init__(
         self,
         *,

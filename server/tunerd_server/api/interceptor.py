@@ -15,6 +15,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from tunerd_server.metrics import Metrics
+from tunerd_trainer.files import is_disk_full
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ STATUS_CODES = {
     "WRONG_STATE": grpc.StatusCode.FAILED_PRECONDITION,
     "NO_CHECKPOINT": grpc.StatusCode.FAILED_PRECONDITION,
     "STEP_PASSED": grpc.StatusCode.FAILED_PRECONDITION,
+    "DISK_FULL": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "INTERNAL": grpc.StatusCode.INTERNAL,
 }
 # A status travels in a header, which clients limit.
@@ -72,6 +74,8 @@ class Interceptor(grpc.aio.ServerInterceptor):
             code = grpc.StatusCode.CANCELLED
             raise
         except Exception as error:
+            if not isinstance(error, ProblemError) and is_disk_full(error):
+                error = refusal("DISK_FULL", "The daemon's disk is full.", "Make room, or delete a run.")
             if not isinstance(error, ProblemError):
                 log.exception("%s failed", method)
                 error = ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
@@ -101,6 +105,7 @@ def _unknown_fields(message: Message, path: str) -> Iterator[str]:
 def _status(code: grpc.StatusCode, error: ProblemError) -> status_pb2.Status:
     problems = error.problems[:MOST_PROBLEMS]
     for problem in problems:
+        problem.ClearField("stack")
         problem.reason, problem.fix = problem.reason[:LONGEST_TEXT], problem.fix[:LONGEST_TEXT]
     standard: Message = error_details_pb2.ErrorInfo(reason=problems[0].code, domain="tunerd")
     if code == grpc.StatusCode.INVALID_ARGUMENT:

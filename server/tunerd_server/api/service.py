@@ -11,8 +11,8 @@ from google.protobuf.empty_pb2 import Empty
 from tunerd_proto.internal.job_pb2 import OperationRecord
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
-from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_SUCCEEDED, Operation
-from tunerd_proto.v1.run_pb2 import Event, Run
+from tunerd_proto.v1.operation_pb2 import Operation
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Run
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
 from tunerd_server.daemon import Daemon
 from tunerd_server.runs.ledger import Ledger
@@ -21,10 +21,12 @@ from tunerd_server.runs.supervisor import Supervisor
 from tunerd_trainer.families.catalog import FAMILIES
 from tunerd_trainer.handshake.devices import ASSUMABLE
 from tunerd_trainer.handshake.rules import conflicts, support_matrix
+from tunerd_trainer.journal import spec_at
 from tunerd_trainer.problems import refusal
 
 CHUNK_BYTES = 2**20
 EVENTS_AT_ONCE = 200
+WATCH_MESSAGES_A_SECOND = 100
 LOG_POLL_SECONDS = 0.25
 
 RunChange = (
@@ -32,6 +34,7 @@ RunChange = (
     | api.ResumeRunRequest
     | api.CancelRunRequest
     | api.SwapDatasetsRequest
+    | api.UpdateRunRequest
     | api.ValidateRunRequest
     | api.CheckpointRunRequest
     | api.ExportRunRequest
@@ -41,6 +44,7 @@ RunChange = (
 class Service(TunerServiceServicer):
     def __init__(self, daemon: Daemon) -> None:
         self._daemon, self._store = daemon, daemon.store
+        self._watchers = 0
 
     async def GetCapabilities(self, request: api.GetCapabilitiesRequest, context: object) -> Capabilities:
         machine = await self._daemon.handshake.machine()
@@ -63,7 +67,12 @@ class Service(TunerServiceServicer):
         return self._ledger(operation.run_id).run
 
     async def GetRun(self, request: api.GetRunRequest, context: object) -> Run:
-        return self._ledger(request.run_id).run
+        ledger = self._ledger(request.run_id)
+        if not request.HasField("spec_at_step"):
+            return ledger.run
+        run = Run.FromString(ledger.run.SerializeToString())
+        run.spec.CopyFrom(spec_at(ledger.record.recipe, request.spec_at_step))
+        return run
 
     async def ListRuns(self, request: api.ListRunsRequest, context: object) -> api.ListRunsResponse:
         token, size = request.page_token, _page_size(request.page_size)
@@ -80,20 +89,25 @@ class Service(TunerServiceServicer):
         )
         return ledger.run
 
-    async def WatchRun(self, request: api.WatchRunRequest, context: object) -> AsyncIterator[Event]:
+    async def WatchRun(self, request: api.WatchRunRequest, context: object) -> AsyncIterator[api.WatchRunResponse]:
         """Each watcher reads from the database at its own pace, so a stalled one holds nothing up."""
         ledger, sent = self._ledger(request.run_id), max(0, request.after_sequence)
 
         def has_news() -> bool:
             return ledger.run.last_sequence > sent or ledger.run.state in ENDED
 
-        while True:
-            await ledger.until(has_news)
-            if not (events := self._store.events(request.run_id, sent, EVENTS_AT_ONCE)):
-                return
-            for event in events:
-                yield event
-            sent = events[-1].sequence
+        self._watchers += 1
+        try:
+            while True:
+                await ledger.until(has_news)
+                if not (events := self._store.events(request.run_id, sent, EVENTS_AT_ONCE)):
+                    return
+                yield api.WatchRunResponse(events=events)
+                sent = events[-1].sequence
+                # The more watchers, the fewer and larger their messages: the daemon's work hardly grows.
+                await asyncio.sleep(self._watchers / WATCH_MESSAGES_A_SECOND if len(events) < EVENTS_AT_ONCE else 0)
+        finally:
+            self._watchers -= 1
 
     async def ReadLog(self, request: api.ReadLogRequest, context: object) -> AsyncIterator[api.Chunk]:
         ledger, offset = self._ledger(request.run_id), request.offset
@@ -107,7 +121,7 @@ class Service(TunerServiceServicer):
             await asyncio.sleep(LOG_POLL_SECONDS)  # Workers write to the file directly, unseen by the daemon.
 
     async def PauseRun(self, request: api.PauseRunRequest, context: object) -> Operation:
-        return await self._change(Supervisor.pause, request)
+        return await self._change(Supervisor.pause, request, OperationRecord(pause=request))
 
     async def ResumeRun(self, request: api.ResumeRunRequest, context: object) -> Run:
         await self._change(Supervisor.resume, request)
@@ -123,6 +137,9 @@ class Service(TunerServiceServicer):
 
     async def SwapDatasets(self, request: api.SwapDatasetsRequest, context: object) -> Operation:
         return await self._change(Supervisor.swap, request, OperationRecord(swap=request))
+
+    async def UpdateRun(self, request: api.UpdateRunRequest, context: object) -> Operation:
+        return await self._change(Supervisor.update, request, OperationRecord(update=request))
 
     async def ValidateRun(self, request: api.ValidateRunRequest, context: object) -> Operation:
         return await self._change(Supervisor.validate, request, OperationRecord(validate=request))

@@ -1,9 +1,10 @@
 """The jobs that a run needs around its training: fetching, scanning, encoding, exporting."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import closing
 
-from tunerd_proto.internal.job_pb2 import Change, Job, Result
+from tunerd_proto.internal.job_pb2 import Change, Encode, Job, Result
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Event, Export, Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_server.resources import Resources
@@ -11,19 +12,40 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.problems import ProblemError
 
 MOST_TRIES = 4
-FIRST_RETRY_SECONDS = 0.25
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30
 
 
-async def retry_or_raise(ledger: Ledger, error: ProblemError, failures: int) -> None:
-    """After the `failures`-th failure in a row: says so and backs off, or gives up."""
-    if not error.transient:
-        raise error
-    cause = error.problems[0]
-    if failures >= MOST_TRIES:
-        reason = f"{cause.reason} It was tried {failures} times."
-        raise ProblemError([Problem(code=cause.code, field=cause.field, reason=reason, fix=cause.fix)]) from error
-    ledger.emit(Event(warning=Problem(code=cause.code, reason=cause.reason, fix="Trying again.")))
-    await asyncio.sleep(FIRST_RETRY_SECONDS * 3 ** (failures - 1))
+class Retries:
+    """Decides, after each failure of one piece of work, whether it is tried again."""
+
+    def __init__(self, ledger: Ledger, waits_for: Collection[str] = ()) -> None:
+        """A full disk, and any problem whose code is in `waits_for`, is waited out for as long as it takes."""
+        self._ledger, self._waits_for = ledger, ("DISK_FULL", *waits_for)
+        self._failures = self._waits = 0
+
+    def made_progress(self) -> None:
+        self._failures = 0
+
+    async def back_off_or_raise(self, error: ProblemError) -> None:
+        cause, ledger = error.problems[0], self._ledger
+        if cause.code in self._waits_for:
+            if ledger.run.waiting_for != cause:
+                ledger.emit(Event(waiting_for=cause))
+            self._waits += 1
+            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2 ** min(self._waits, 10), LONGEST_RETRY_SECONDS))
+            return
+        self._failures += 1
+        if not error.transient:
+            raise error
+        if self._failures >= MOST_TRIES:
+            cause.reason += f" It was tried {self._failures} times."
+            raise ProblemError([cause]) from error
+        ledger.emit(Event(warning=Problem(code=cause.code, reason=cause.reason, fix="Trying again.")))
+        await asyncio.sleep(FIRST_RETRY_SECONDS * 3 ** (self._failures - 1))
+
+    def close(self) -> None:
+        if self._waits and self._ledger.run.HasField("waiting_for"):
+            self._ledger.emit(Event(waiting_for=Problem()))
 
 
 class Jobs:
@@ -39,38 +61,49 @@ class Jobs:
         job.MergeFrom(task)
         return job
 
-    async def run(self, task: Job) -> Result:
-        failures = 0
-        while True:
-            try:
-                async with self._resources.launcher.launch(self._ledger.folder.log) as process:
-                    process.send(self.complete(task))
-                    return await process.result(self._ledger.emit)
-            except ProblemError as error:
-                failures += 1
-                await retry_or_raise(self._ledger, error, failures)
+    async def run(self, task: Job, waits_for: Collection[str] = ()) -> Result:
+        with closing(Retries(self._ledger, waits_for)) as retries:
+            while True:
+                try:
+                    async with self._resources.launcher.launch(self._ledger.folder.log) as process:
+                        process.send(self.complete(task))
+                        return await process.result(self._ledger.emit)
+                except ProblemError as error:
+                    await retries.back_off_or_raise(error)
 
     async def pin_model(self) -> None:
         """Fetches the base model the first time; later, sees that it has not changed."""
         async with self._pinning:
             result = await self.run(Job(pin=True))
             with self._ledger.change():
-                self._ledger.record.model.CopyFrom(result.model)
+                self._ledger.record.recipe.model.CopyFrom(result.model)
 
     async def scan_first_datasets(self) -> None:
-        ledger = self._ledger
+        ledger, recipe = self._ledger, self._ledger.record.recipe
         async with self._first_scan:
-            if not ledger.run.revisions:
-                revision = await self.scan(ledger.run.spec.datasets)
+            if recipe.spec.validation.datasets and not recipe.HasField("held_out"):
+                held_out = await self.run(Job(scan=DatasetRevision(datasets=recipe.spec.validation.datasets)))
                 with ledger.change():
-                    ledger.record.journal.changes.insert(0, Change(revision=revision))
+                    recipe.held_out.CopyFrom(held_out.revision)
+            if not ledger.run.revisions:
+                revision = await self.scan(recipe.spec.datasets)
+                revision.first_step = recipe.first_step
+                with ledger.change():
+                    ledger.journal.changes.insert(0, Change(step=revision.first_step, revision=revision))
                     ledger.emit(Event(revision_scheduled=revision))
 
     async def scan(self, datasets: Sequence[DatasetSpec]) -> DatasetRevision:
-        """The next revision. A failed swap gives its number back, so that it leaves no mark on the sample order."""
-        run = self._ledger.run
-        revision = DatasetRevision(number=len(run.revisions) + 1, datasets=datasets, device=run.spec.device)
+        revision = DatasetRevision(number=self.next_revision(), datasets=datasets, device=self._ledger.run.spec.device)
         return (await self.run(Job(scan=revision))).revision
+
+    def next_revision(self) -> int:
+        """A failed swap gives its number back, so that it leaves no mark on the sample order."""
+        return max((revision.number for revision in self._ledger.run.revisions), default=0) + 1
+
+    async def encode_prompts(self, prompts: Sequence[str]) -> None:
+        await self.pin_model()
+        async with self._resources.prompt_encoding:
+            await self.run(Job(encode=Encode(prompts=prompts), device="cpu"))
 
     async def export(self, step: int) -> Export:
         ledger = self._ledger

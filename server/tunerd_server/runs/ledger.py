@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tunerd_proto.internal.job_pb2 import OperationRecord, Recipe, RunRecord
-from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED
-from tunerd_proto.v1.run_pb2 import Event, Problem, RunState
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED, Event, Problem, RunState
 from tunerd_server.resources import Resources
 from tunerd_server.runs.narration import narrate
 from tunerd_server.runs.states import ENDED
-from tunerd_trainer.journal import total_steps
+from tunerd_trainer.journal import spec_at, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run_folder import RunFolder
 
@@ -21,14 +20,20 @@ def run_not_found(run_id: str) -> ProblemError:
 
 class Ledger:
     def __init__(self, record: RunRecord, resources: Resources) -> None:
-        self.record, self.run = record, record.run
+        self.record, self.run, self.journal = record, record.run, record.recipe.journal
         self.folder = RunFolder(resources.runs_dir / self.run.id)
         self._store, self._metrics = resources.store, resources.metrics
         self._changed = asyncio.Event()
         self._deleted = False
 
     def recipe(self) -> Recipe:
-        return Recipe(spec=self.run.spec, model=self.record.model, journal=self.record.journal)
+        """A copy."""
+        return Recipe.FromString(self.record.recipe.SerializeToString())
+
+    async def stored(self) -> None:
+        """Waits out a full disk."""
+        while not self._store.flush():  # noqa: ASYNC110
+            await asyncio.sleep(1)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not self._deleted and not condition():
@@ -73,14 +78,27 @@ class Ledger:
         return self._store.pending_operations(self.run.id)
 
     def put(self, record: OperationRecord) -> None:
+        operation = record.operation
         with self.change():
             self._store.put_operation(record)
+            for change in self.run.changes:
+                if change.operation_id == operation.id:
+                    change.state = operation.state
+                    if operation.HasField("step"):
+                        change.step = operation.step
+            self._show_recipe()
 
     def settle(self, record: OperationRecord, problems: Iterable[Problem] = ()) -> None:
         operation = record.operation
         operation.problems.extend(problems)
         operation.state = OPERATION_STATE_FAILED if operation.problems else OPERATION_STATE_SUCCEEDED
         self.put(record)
+
+    def settle_applied(self, step: int) -> None:
+        reached = {change.operation_id for change in timeline(self.journal) if change.step <= step}
+        for record in self.pending():
+            if record.operation.id in reached:
+                self.settle(record)
 
     def delete(self) -> None:
         with self.change():
@@ -95,6 +113,7 @@ class Ledger:
                 run.state, run.step = event.state, event.step
                 run.ClearField("progress")
                 run.ClearField("end_time")
+                run.ClearField("waiting_for")
                 if run.state in ENDED:
                     run.end_time.GetCurrentTime()
             case "progress":
@@ -104,16 +123,26 @@ class Ledger:
             case "step_done":
                 run.step = event.step
                 run.last_step.CopyFrom(event.step_done)
+                run.skipped_steps += event.step_done.skipped and event.step > self.record.furthest_step
             case "revision_scheduled":
                 run.revisions.append(event.revision_scheduled)
-                run.total_steps = total_steps(self.recipe())
+                self._show_recipe()
             case "revision_applied":
                 run.dataset_revision = event.revision_applied
-                self._settle_applied(event.step)
+                self.settle_applied(event.step)
+            case "update_applied":
+                self.settle_applied(event.step)
+            case "memory_relief":
+                self.journal.changes.add(step=event.step, relief=event.memory_relief)
+            case "waiting_for":
+                run.ClearField("waiting_for")
+                if event.waiting_for.code:
+                    run.waiting_for.CopyFrom(event.waiting_for)
             case "checkpoint":
                 self._list_checkpoints()
             case "validation":
-                run.last_validation.CopyFrom(event.validation)
+                if event.validation.step or not run.last_validation.step:  # Not the base model's, drawn later.
+                    run.last_validation.CopyFrom(event.validation)
                 self._store.put_artifacts(run.id, (image.artifact for image in event.validation.images))
             case "export":
                 self._store.put_artifacts(run.id, event.export.artifacts)
@@ -121,12 +150,9 @@ class Ledger:
                 run.ClearField("progress")  # What failed will not finish.
         self.record.furthest_step = max(self.record.furthest_step, run.step)
 
-    def _settle_applied(self, step: int) -> None:
-        changes = self.record.journal.changes
-        reached = {change.operation_id for change in changes if change.step <= step and change.HasField("revision")}
-        for record in self.pending():
-            if record.operation.id in reached:
-                self.settle(record)
+    def _show_recipe(self) -> None:
+        self.run.spec.CopyFrom(spec_at(self.record.recipe, self.record.furthest_step))
+        self.run.total_steps = total_steps(self.record.recipe)
 
     def _list_checkpoints(self) -> None:
         del self.run.checkpoints[:]

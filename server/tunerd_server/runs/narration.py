@@ -1,6 +1,19 @@
 """Each event as one line for people. The daemon writes it, so that every client and the log say the same."""
 
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PREPARING, DatasetRevision, Event, Progress, Run
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from tunerd_proto.v1.run_pb2 import (
+    RUN_STATE_FAILED,
+    RUN_STATE_PAUSED,
+    RUN_STATE_PREPARING,
+    DatasetRevision,
+    Event,
+    Progress,
+    Run,
+)
+from tunerd_proto.v1.service_pb2 import UpdateRunRequest
 from tunerd_server.runs.states import state_name
 from tunerd_trainer.problems import describe
 
@@ -20,10 +33,26 @@ def narrate(event: Event, run: Run) -> str:
             return _revision(event.revision_scheduled)
         case "revision_applied":
             return f"Training on dataset revision {event.revision_applied} from step {event.step}."
+        case "update_applied":
+            summaries = (change.summary for change in run.changes if change.operation_id == event.update_applied)
+            return f"From step {event.step}: {next(summaries, 'an update')}."
+        case "memory_relief":
+            relief = event.memory_relief
+            remedy = (
+                "gradient checkpointing"
+                if relief.gradient_checkpointing
+                else f"microbatches of {relief.microbatch_size}"
+            )
+            return f"Out of memory at {relief.bucket}; redoing the step with {remedy}."
+        case "waiting_for":
+            return f"Waiting: {describe(event.waiting_for)}" if event.waiting_for.code else "Going on."
         case "checkpoint":
-            return f"Saved step {event.checkpoint.step} ({event.checkpoint.size_bytes / 1e6:,.1f} MB)."
+            best = ", the best so far" if event.checkpoint.HasField("validation_loss") else ""
+            return f"Saved step {event.checkpoint.step} ({event.checkpoint.size_bytes / 1e6:,.1f} MB){best}."
         case "validation":
-            return f"Drew {_count(len(event.validation.images), 'validation image')} at step {event.validation.step}."
+            validation = event.validation
+            loss = f", held-out loss {validation.loss:.4f}" if validation.HasField("loss") else ""
+            return f"Validated step {validation.step}: {_count(len(validation.images), 'image')}{loss}."
         case "export":
             return f"Exported step {event.export.step}."
         case "warning":
@@ -31,9 +60,24 @@ def narrate(event: Event, run: Run) -> str:
     return event.notice
 
 
+def summarise_update(request: UpdateRunRequest) -> str:
+    def value_of(key: str) -> str:
+        value: Any = MessageToDict(request.spec, preserving_proto_field_name=True)
+        try:
+            for part in key.split("."):
+                value = value[int(part) if part.isdigit() else part]
+        except LookupError:
+            return "its default"
+        return str(value)[:200]
+
+    return ", ".join(f"{key} = {value_of(key)}" for key in request.update_mask.paths)
+
+
 def _state(run: Run) -> str:
     if run.state == RUN_STATE_PREPARING:
         return f"PREPARING on {run.device}."
+    if run.state == RUN_STATE_PAUSED and run.device:
+        return f"PAUSED at step {run.step}, holding {run.device}."
     causes = " ".join(map(describe, run.problems)) if run.state == RUN_STATE_FAILED else ""
     return f"{state_name(run.state)} at step {run.step}. {causes}".strip()
 

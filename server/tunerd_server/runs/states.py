@@ -22,6 +22,7 @@ ALLOWED = {
     "cancel": (*ACTIVE, RUN_STATE_PAUSED),
     "delete": (RUN_STATE_PAUSED, *ENDED),
     "swap": (*ACTIVE, RUN_STATE_PAUSED, RUN_STATE_FAILED),
+    "update": (*ACTIVE, RUN_STATE_PAUSED, RUN_STATE_FAILED),
 }
 
 

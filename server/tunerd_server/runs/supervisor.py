@@ -6,14 +6,20 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from tunerd_proto.internal.job_pb2 import Command, Draw, Encode, Job, OperationRecord, RunRecord
-from tunerd_proto.v1.operation_pb2 import OPERATION_STATE_ACCEPTED
-from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_RUNNING, Checkpoint, Event, Problem
+from tunerd_proto.internal.job_pb2 import Command, Draw, Job, OperationRecord, RunRecord
+from tunerd_proto.v1.run_pb2 import (
+    OPERATION_STATE_ACCEPTED,
+    RUN_STATE_CANCELLED,
+    RUN_STATE_RUNNING,
+    Checkpoint,
+    Event,
+    Problem,
+)
 from tunerd_server.resources import Resources
+from tunerd_server.runs.changes import Changes
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, require_state
-from tunerd_server.runs.swaps import Swaps
 from tunerd_server.runs.training import Training
 from tunerd_trainer.handshake.values import prompt_problems
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
@@ -27,14 +33,14 @@ class Supervisor:
         self.run = self.ledger.run
         self._jobs = Jobs(self.ledger, resources)
         self._training = Training(self.ledger, self._jobs, resources, self._on_finished)
-        self._swaps = Swaps(self.ledger, self._jobs, self._training, resources.handshake)
+        self._changes = Changes(self.ledger, self._jobs, self._training, resources)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._prompt_encoding = resources.prompt_encoding
         self._stopped = False
 
     def start(self) -> None:
         """Takes up whatever the stored state says is under way."""
-        self.run.device = ""
+        with self.ledger.change():
+            self.run.device = ""
         self.ledger.folder.remove_partials()
         if self.run.state in ACTIVE:
             self._training.start()
@@ -46,8 +52,8 @@ class Supervisor:
         """For the daemon's shutdown: saves if there is time, and leaves the stored state for the next start."""
         self._stopped = True
         tasks = self._cancel_tasks(self._tasks)
-        with suppress(ProblemError, TimeoutError):
-            await asyncio.wait_for(self._training.save_and_stop(), deadline_seconds)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._training.save_at_once(), deadline_seconds)
         self._training.kill()
         await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
 
@@ -75,14 +81,18 @@ class Supervisor:
             await asyncio.to_thread(self.ledger.folder.remove_partials)
 
     async def swap(self, record: OperationRecord) -> None:
-        await self._swaps.accept(record)
+        await self._changes.accept_swap(record)
+        self._spawn(record)
+
+    async def update(self, record: OperationRecord) -> None:
+        await self._changes.accept_update(record)
         self._spawn(record)
 
     async def validate(self, record: OperationRecord) -> None:
         prompts = record.validate.prompts
         if not prompts:
             prompts.extend(self.run.spec.validation.prompts)
-        if not prompts:
+        if not prompts and not self.run.spec.validation.datasets:
             raise refusal("REQUIRED", "The spec has no validation prompts.", "Give one with --prompt.", field="prompts")
         if problems := list(prompt_problems(prompts, "prompts")):
             raise ProblemError(problems)
@@ -92,15 +102,15 @@ class Supervisor:
         if self.run.state == RUN_STATE_RUNNING:
             self._accept(record)
         else:  # All that the run has is on disk already.
-            record.operation.checkpoint.CopyFrom(self._kept_checkpoint(None))
+            record.operation.checkpoint.CopyFrom(self.kept_checkpoint(None))
             self.ledger.settle(record)
 
     async def export(self, record: OperationRecord) -> None:
         request = record.export
-        request.step = self._kept_checkpoint(request.step if request.HasField("step") else None).step
+        request.step = self.kept_checkpoint(request.step if request.HasField("step") else None).step
         self._accept(record)
 
-    def _kept_checkpoint(self, step: int | None) -> Checkpoint:
+    def kept_checkpoint(self, step: int | None) -> Checkpoint:
         kept = [checkpoint for checkpoint in self.run.checkpoints if step in (None, checkpoint.step)]
         if kept:
             return kept[-1]
@@ -124,15 +134,15 @@ class Supervisor:
         operation = record.operation
         try:
             match operation.kind:
-                case "swap":
-                    return await self._swaps.prepare(record)  # It succeeds when training reaches it.
+                case "swap" | "update":
+                    return await self._changes.prepare(record)  # It succeeds when training reaches it.
                 case "pause":
-                    await self._training.pause()
+                    await self._training.pause(record.pause.hold)
                 case "validate":
                     await self._draw(record)
                 case "checkpoint":
                     answer = await self._training.ask(Command(checkpoint=True))
-                    operation.checkpoint.CopyFrom(answer.event.checkpoint if answer else self._kept_checkpoint(None))
+                    operation.checkpoint.CopyFrom(answer.event.checkpoint if answer else self.kept_checkpoint(None))
                 case "export":
                     operation.export.CopyFrom(await self._jobs.export(record.export.step))
         except ProblemError as error:
@@ -144,11 +154,9 @@ class Supervisor:
             self.ledger.settle(record)
 
     async def _draw(self, record: OperationRecord) -> None:
-        draw = Draw(label=record.operation.id, prompts=record.validate.prompts)
-        await self._jobs.pin_model()
-        async with self._prompt_encoding:
-            await self._jobs.run(Job(encode=Encode(prompts=draw.prompts), device="cpu"))
-        if answer := await self._training.ask(Command(draw=draw)):
+        draw = Draw(label=record.operation.id, prompts=record.validate.prompts, base=record.validate.base)
+        await self._jobs.encode_prompts(draw.prompts)
+        if not draw.base and (answer := await self._training.ask(Command(draw=draw))):
             validation = answer.event.validation
         else:
             validation = (await self._training.run_beside(Job(draw=draw))).validation
@@ -156,7 +164,8 @@ class Supervisor:
         record.operation.validation.CopyFrom(validation)
 
     def _on_finished(self) -> None:
-        self._abandon("The run reached its last step first.", kinds=("swap",))
+        self.ledger.settle_applied(self.run.step)
+        self._abandon("The run reached its last step first.", kinds=("swap", "update"))
 
     def _abandon(self, reason: str, kinds: Collection[str] | None = None) -> list[asyncio.Task[None]]:
         records = [record for record in self.ledger.pending() if kinds is None or record.operation.kind in kinds]

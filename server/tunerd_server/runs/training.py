@@ -14,14 +14,15 @@ from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_RUNNING,
     RUN_STATE_SUCCEEDED,
     Event,
+    Problem,
     Progress,
 )
 from tunerd_server.devices import Claim
 from tunerd_server.processes import Process
 from tunerd_server.resources import Resources
-from tunerd_server.runs.jobs import Jobs, retry_or_raise
+from tunerd_server.runs.jobs import Jobs, Retries
 from tunerd_server.runs.ledger import Ledger
-from tunerd_server.runs.states import ACTIVE, require_state
+from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
@@ -39,9 +40,19 @@ class Training:
         self._worker: Process | None = None
         self._stopping, self._editing = asyncio.Lock(), asyncio.Lock()
 
+    @property
+    def is_held(self) -> bool:
+        return self._ledger.run.state == RUN_STATE_PAUSED and self._worker is not None
+
     def start(self) -> None:
+        if self._worker and self.is_held:
+            self._worker.send(Command(release=True))
+            self._ledger.enter(RUN_STATE_RUNNING)
+            return
+        self.kill()  # A held worker that has just died may still be being cleared away.
+        self._ledger.run.device = ""
         self._ledger.enter(RUN_STATE_QUEUED)
-        self._task = asyncio.create_task(self._drive())
+        self._task = asyncio.create_task(self._drive(self._task))
 
     def kill(self) -> None:
         """From here on the training changes no state. `wait` returns when its process has gone."""
@@ -52,34 +63,35 @@ class Training:
         if self._task:
             await asyncio.wait([self._task])
 
-    async def save_and_stop(self) -> None:
-        """If the checkpoint cannot be written, this raises and the run trains on."""
+    async def save_at_once(self) -> None:
+        """For a shutdown: the last whole step, without waiting for the one under way."""
         if self._worker and self._ledger.run.state == RUN_STATE_RUNNING:
-            answer = await self._worker.ask(Command(hold=True))
-            if answer and answer.event.HasField("warning"):
-                raise ProblemError([answer.event.warning])
-        self.kill()
-        await self.wait()
+            await self._worker.ask(Command(abandon=True))
 
-    async def pause(self) -> None:
+    async def pause(self, hold: bool) -> None:
+        """If the checkpoint cannot be written, this raises and the run trains on."""
+        ledger = self._ledger
         async with self._stopping:
-            await self.save_and_stop()
-            require_state(self._ledger.run, "pause")  # It may have ended first.
-            if self._ledger.run.state != RUN_STATE_PAUSED:
-                self._ledger.enter(RUN_STATE_PAUSED)
+            saved = await self._save_and_hold()
+            if not (hold and (saved or self.is_held) and self._worker):
+                await self._stop()
+            require_state(ledger.run, "pause")  # It may have ended first.
+            with ledger.change():
+                if ledger.run.state != RUN_STATE_PAUSED:
+                    ledger.enter(RUN_STATE_PAUSED)
+                if hold and not self.is_held:
+                    ledger.emit(Event(notice="No model was loaded, so the device is not held."))
 
     async def ask(self, command: Command) -> Report | None:
-        """Has the worker carry out a command, once there is one. None if the run is not active."""
+        """Has the worker carry out a command, once there is one. None if the run is neither active nor held."""
         run = self._ledger.run
         while True:
             await self._ledger.until(
                 lambda: run.state not in ACTIVE or (run.state == RUN_STATE_RUNNING and self._worker)
             )
-            if not (worker := self._worker) or run.state not in ACTIVE:
+            if not (worker := self._worker) or run.state in ENDED:
                 return None
-            if answer := await worker.ask(command):
-                if answer.event.HasField("warning"):
-                    raise ProblemError([answer.event.warning])
+            if answer := _checked(await worker.ask(command)):
                 return answer
             if worker.failed:  # Perhaps of this very command, so it is not given to the next worker.
                 raise refusal("WORKER_DIED", "The worker failed before it answered.", "The run's log says why.")
@@ -97,7 +109,9 @@ class Training:
                 yield max(first_free, self._ledger.record.furthest_step)
             finally:
                 if self._worker:
-                    self._worker.send(Command(journal=self._ledger.record.journal))
+                    await self._ledger.stored()  # Nothing takes effect that a crash could make us forget.
+                if self._worker:
+                    self._worker.send(Command(journal=self._ledger.journal))
 
     async def run_beside(self, task: Job) -> Result:
         """Runs a job on a spare device; else beside the worker, if there is room; else in the worker's place."""
@@ -124,30 +138,47 @@ class Training:
         with pool.use(self._new_claim(SIDE_JOB)) as claim:
             async with self._stopping:
                 if not claim.device and self._claim and self._claim.device:
-                    self._ledger.emit(
-                        Event(notice=f"Lending {self._claim.device} to the encoders; training goes on after.")
-                    )
-                    await self.save_and_stop()
+                    self._ledger.emit(Event(notice=f"Lending {self._claim.device} to another job of this run."))
+                    await self._save_and_hold()
+                    await self._stop()
                     if run.state in ACTIVE:
                         self.start()
             await claim.granted.wait()
             return await on(claim.device)
 
-    def _new_claim(self, role: int) -> Claim:
-        return Claim(self._ledger.run.spec.device, (self._ledger.record.ticket, role))
+    async def _save_and_hold(self) -> bool:
+        running = self._ledger.run.state == RUN_STATE_RUNNING
+        return bool(self._worker and running and _checked(await self._worker.ask(Command(hold=True))))
 
-    async def _drive(self) -> None:
+    async def _stop(self) -> None:
+        self.kill()
+        await self.wait()
+
+    def _new_claim(self, role: int) -> Claim:
+        run = self._ledger.run
+        return Claim(run.spec.device, (-run.priority, self._ledger.record.ticket, role))
+
+    async def _drive(self, earlier: asyncio.Task[None] | None) -> None:
         ledger = self._ledger
+        if earlier and not earlier.done():
+            await asyncio.wait([earlier])
         try:
             try:
                 with self._resources.devices.use(self._new_claim(TRAINING)) as self._claim:
                     await self._claim.granted.wait()
                     await self._train_to_the_end(self._claim.device)
             finally:
-                self._claim, ledger.run.device = None, ""
-            await self._jobs.export(ledger.run.total_steps)
+                with ledger.change():
+                    self._claim, ledger.run.device = None, ""
+            await self._jobs.export(ledger.run.step)
         except ProblemError as error:
-            ledger.enter(RUN_STATE_FAILED, error.problems)
+            if ledger.run.state == RUN_STATE_PAUSED:
+                cause = error.problems[0]
+                ledger.emit(
+                    Event(warning=Problem(code=cause.code, reason=cause.reason, fix="The device is not held now."))
+                )
+            else:
+                ledger.enter(RUN_STATE_FAILED, error.problems)
         except Exception as error:
             log.exception("Run %s failed in the daemon", ledger.run.id)
             ledger.enter(RUN_STATE_FAILED, [problem_from(error, "INTERNAL", "The daemon failed")])
@@ -157,15 +188,18 @@ class Training:
                 ledger.enter(RUN_STATE_SUCCEEDED)
 
     async def _train_to_the_end(self, device: str) -> None:
-        ledger, failures, cause = self._ledger, 0, ""
+        ledger, retries, cause = self._ledger, Retries(self._ledger), ""
         while True:
             furthest = ledger.record.furthest_step
             try:
                 return await self._attempt(device, verify_cache=cause == "CACHE_DAMAGED")
             except ProblemError as error:
+                if ledger.run.state == RUN_STATE_PAUSED:
+                    raise
+                if ledger.record.furthest_step > furthest:
+                    retries.made_progress()
                 cause = error.problems[0].code
-                failures = 1 if ledger.record.furthest_step > furthest else failures + 1
-                await retry_or_raise(ledger, error, failures)
+                await retries.back_off_or_raise(error)
 
     async def _attempt(self, device: str, *, verify_cache: bool) -> None:
         ledger, run = self._ledger, self._ledger.run
@@ -177,8 +211,12 @@ class Training:
             ledger.emit(Event(progress=Progress(phase="probe", done=1, total=1)))
         await self._jobs.pin_model()
         await self._jobs.scan_first_datasets()
-        wanted = Encode(from_step=run.step, prompts=run.spec.validation.prompts, verify=verify_cache)
-        await self._jobs.run(Job(encode=wanted, device=device))
+        recipe = ledger.record.recipe
+        specs = (recipe.spec, *(change.settings for change in recipe.journal.changes))
+        prompts = [prompt for spec in specs for prompt in spec.validation.prompts]
+        wanted = Encode(from_step=run.step, prompts=prompts, verify=verify_cache)
+        await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"])
+        await ledger.stored()
         async with self._resources.launcher.launch(ledger.folder.log) as worker:
             worker.send(self._jobs.complete(Job(train=True, device=device)))
             self._worker = worker
@@ -186,3 +224,9 @@ class Training:
                 await worker.result(ledger.emit)
             finally:
                 self._worker = None
+
+
+def _checked(answer: Report | None) -> Report | None:
+    if answer and answer.event.HasField("warning"):
+        raise ProblemError([answer.event.warning])
+    return answer

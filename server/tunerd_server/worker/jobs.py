@@ -4,8 +4,10 @@ import faulthandler
 import importlib
 import logging
 import os
+import signal
 import socket
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -22,9 +24,10 @@ from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.families.catalog import FAMILIES
+from tunerd_trainer.files import disk_full, is_disk_full
 from tunerd_trainer.handshake.probe import probe
 from tunerd_trainer.handshake.rehearsal import rehearse
-from tunerd_trainer.machine import claim_device, describe_machine
+from tunerd_trainer.machine import claim_device, describe_machine, is_out_of_memory
 from tunerd_trainer.models.pinning import layout_of, pin_model
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.reporting import Reporter
@@ -52,6 +55,7 @@ def preload() -> None:
 
 def main() -> NoReturn:
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # How the daemon gets the stack of a job that hangs.
     logging.basicConfig(format="%(message)s")
     channel, sending = socket.socket(fileno=os.dup(0)), threading.Lock()
 
@@ -67,15 +71,8 @@ def main() -> NoReturn:
     threading.Thread(target=_listen, args=(incoming, steering, send), daemon=True).start()
     try:
         result = _do(job, steering, Reporter(send))
-    except ProblemError as error:
-        result = Result(problems=error.problems, transient=error.transient)
-    except torch.OutOfMemoryError as error:
-        problem = problem_from(error, "OUT_OF_MEMORY", f"{job.device} ran out of memory")
-        problem.fix = "Lower microbatch_size or the resolution, or set gradient_checkpointing to always."
-        result = Result(problems=[problem])
     except Exception as error:
-        log.exception("The job failed")
-        result = Result(problems=[problem_from(error, "INTERNAL", "The worker failed")], transient=True)
+        result = _failure(error, job)
     send(Report(result=result))
     os._exit(0)  # An orderly exit would spend a second taking torch apart.
 
@@ -108,6 +105,21 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
     if task == "draw":
         return Result(validation=validate_saved(context, job.draw))
     return Result(export=export(context, job.export))
+
+
+def _failure(error: Exception, job: Job) -> Result:
+    if is_disk_full(error):
+        return Result(problems=[disk_full(f"the {job.WhichOneof('task')} job's files")], transient=True)
+    if isinstance(error, ProblemError):
+        return Result(problems=error.problems, transient=error.transient)
+    log.error("The job failed", exc_info=error)
+    if is_out_of_memory(error):
+        problem = problem_from(error, "OUT_OF_MEMORY", f"{job.device or 'The host'} ran out of memory")
+        problem.fix = "Free the device and resume. Or start a run with a quantized model or a smaller optimizer."
+        return Result(problems=[problem])
+    problem = problem_from(error, "INTERNAL", "The worker failed")
+    problem.stack = "".join(traceback.format_exception(error))
+    return Result(problems=[problem], transient=True)
 
 
 def _listen(incoming: BinaryIO, steering: Steering, send: Callable[[Report], None]) -> None:

@@ -1,7 +1,8 @@
 """Imports the training libraries once, touches no device, and forks a fresh process for each job.
 
 A request on standard input carries three descriptors: the job's channel, its log and its lifeline. When the daemon
-closes the lifeline, the job is killed. When the job has gone, its exit code is written to the lifeline.
+closes the lifeline, the job is killed; when it sends a byte, the job prints its stack. When the job has gone, its exit
+code is written to the lifeline.
 """
 
 import ctypes
@@ -47,6 +48,9 @@ def main() -> None:
             elif key.fileobj is exits:
                 exits.recv(4096)
                 _reap(lifelines, selector)
+            elif _has_a_byte(key.fd):
+                os.kill(key.data, signal.SIGUSR1)
+                os.kill(key.data, signal.SIGCONT)
             else:
                 selector.unregister(key.fileobj)
                 _kill(key.data)
@@ -101,6 +105,12 @@ def _reap(lifelines: dict[int, int], selector: selectors.BaseSelector) -> None:
             with suppress(KeyError):
                 selector.unregister(lifeline)
             os.close(lifeline)
+
+
+def _has_a_byte(lifeline: int) -> bool:
+    with suppress(ConnectionError):
+        return bool(os.read(lifeline, 1))
+    return False
 
 
 def _kill(pid: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from tunerd_proto.internal.job_pb2 import Change
-from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.buckets import Size, centre_crop
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.data.manifest import Sample
+from tunerd_trainer.data.plan import Plan
 from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.families.interface import DenoiserInput, Text
 from tunerd_trainer.training.objectives import Example
@@ -29,6 +29,17 @@ class Microbatch:
     bucket: Size
     inputs: DenoiserInput
     targets: Tensor
+
+    def split(self, size: int) -> list["Microbatch"]:
+        def part(rows: slice) -> Microbatch:
+            inputs, text = self.inputs, {name: tensor[rows] for name, tensor in self.inputs.text.items()}
+            return Microbatch(
+                self.bucket,
+                DenoiserInput(inputs.latents[rows], inputs.timesteps[rows], text, inputs.framing[rows]),
+                self.targets[rows],
+            )
+
+        return [part(slice(start, start + size)) for start in range(0, len(self.targets), size)]
 
     def to(self, placement: Placement) -> "Microbatch":
         def move(tensor: Tensor) -> Tensor:
@@ -54,7 +65,7 @@ class BatchLoader:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._objective = context.model.family.objective(context.model.layout.scheduler)
-        self._plan = lru_cache(maxsize=1)(lambda number: context.plan(DatasetRevision(number=number)))
+        self._plan: tuple[int, Plan] | None = None
         self._thread = ThreadPoolExecutor(1, "batches")
         self._ahead: dict[tuple[int, int], Future[list[Microbatch]]] = {}
 
@@ -76,41 +87,44 @@ class BatchLoader:
     def _build(self, step: int, change: Change) -> list[Microbatch]:
         spec, entries = self._context.spec, self._context.cache
         read_text = cache(lambda caption: read_entry(entries.text(caption)))
-        by_bucket: dict[Size, list[Slot]] = {}
-        for slot, sample in enumerate(self._plan(change.revision.number).batch(step - change.step)):
+        if not self._plan or self._plan[0] != change.revision.number:
+            self._plan = (change.revision.number, self._context.plan(change.revision))
+        slots = []
+        for slot, sample in enumerate(self._plan[1].batch(step - change.step)):
             draw = partial(generator, spec.seed, major=step, minor=slot)
             dropped = draw(Purpose.CAPTION_DROPOUT).random() < spec.caption_dropout
             posterior = read_entry(entries.latent(sample))
             mean, std = posterior["mean"].numpy(), posterior["std"].numpy()
             clean = mean + std * draw(Purpose.LATENT).standard_normal(mean.shape, np.float32)
             noise = draw(Purpose.NOISE).standard_normal(mean.shape, np.float32)
-            example = self._objective.corrupt(clean, noise, draw(Purpose.TIME))
-            by_bucket.setdefault(sample.bucket, []).append(
-                Slot(sample, read_text("" if dropped else sample.caption), example)
-            )
-        size = spec.microbatch_size
-        return [
-            self._stack(slots[start : start + size])
-            for slots in by_bucket.values()
-            for start in range(0, len(slots), size)
-        ]
+            example = self._objective.corrupt(clean, noise, draw(Purpose.TIME).random())
+            slots.append(Slot(sample, read_text("" if dropped else sample.caption), example))
+        return microbatches_of(slots, spec.microbatch_size, self._context.placement)
 
-    def _stack(self, slots: Sequence[Slot]) -> Microbatch:
-        def pin(tensor: Tensor) -> Tensor:
-            """Only from pinned memory does a copy to the device leave the host free."""
-            if self._context.placement.device.type != "cuda":
-                return tensor
-            with torch.cuda.device(self._context.placement.device):  # The current device is per thread.
-                return tensor.pin_memory()
 
-        inputs = DenoiserInput(
-            latents=pin(torch.from_numpy(np.stack([slot.example.noisy for slot in slots]))),
-            timesteps=pin(torch.tensor([slot.example.timestep for slot in slots], dtype=torch.float32)),
-            text={name: pin(torch.cat([slot.text[name] for slot in slots])) for name in slots[0].text},
-            framing=pin(torch.tensor([_framing(slot.sample) for slot in slots], dtype=torch.float32)),
-        )
-        targets = pin(torch.from_numpy(np.stack([slot.example.target for slot in slots])))
-        return Microbatch(slots[0].sample.bucket, inputs, targets)
+def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement) -> list[Microbatch]:
+    by_bucket: dict[Size, list[Slot]] = {}
+    for slot in slots:
+        by_bucket.setdefault(slot.sample.bucket, []).append(slot)
+    return [part for group in by_bucket.values() for part in _stack(group, placement).split(size)]
+
+
+def _stack(slots: Sequence[Slot], placement: Placement) -> Microbatch:
+    def pin(tensor: Tensor) -> Tensor:
+        """Only from pinned memory does a copy to the device leave the host free."""
+        if placement.device.type != "cuda":
+            return tensor
+        with torch.cuda.device(placement.device):  # The current device is per thread.
+            return tensor.pin_memory()
+
+    inputs = DenoiserInput(
+        latents=pin(torch.from_numpy(np.stack([slot.example.noisy for slot in slots]))),
+        timesteps=pin(torch.tensor([slot.example.timestep for slot in slots], dtype=torch.float32)),
+        text={name: pin(torch.cat([slot.text[name] for slot in slots])) for name in slots[0].text},
+        framing=pin(torch.tensor([_framing(slot.sample) for slot in slots], dtype=torch.float32)),
+    )
+    targets = pin(torch.from_numpy(np.stack([slot.example.target for slot in slots])))
+    return Microbatch(slots[0].sample.bucket, inputs, targets)
 
 
 def _framing(sample: Sample) -> tuple[int, ...]:

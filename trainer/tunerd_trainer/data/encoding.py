@@ -27,7 +27,9 @@ def encode(context: RunContext, wanted: Encode, *, reserved_bytes: int = 0) -> N
     """Encodes what the cache lacks. The text encoders and the VAE are loaded in turn, and freed."""
     cache, kind = context.cache, context.placement.device.type
     is_present = sound_bytes if wanted.verify else Path.exists
-    samples = _reached_samples(context, wanted.from_step) if wanted.HasField("from_step") else []
+    samples = (
+        [*_reached_samples(context, wanted.from_step), *context.held_out()] if wanted.HasField("from_step") else []
+    )
     captions = [*(sample.caption for sample in samples), ""] if samples else []
     texts = {cache.text(caption): caption for caption in captions}
     texts |= {cache.text(text, kind): text for text in (*wanted.prompts, "") if not sound_bytes(cache.prompt(text))}
@@ -86,7 +88,7 @@ def _read_unchanged(sample: Sample) -> bytes:
         data = b""
     if hashlib.sha256(data).hexdigest() != sample.sha256:
         reason = f"{sample.path} must be encoded, but has changed or gone since it was scanned."
-        raise refusal("SOURCE_CHANGED", reason, "Put the file back and resume, or start a new run.")
+        raise refusal("SOURCE_CHANGED", reason, "Put the file back, or start a new run.")
     return data
 
 

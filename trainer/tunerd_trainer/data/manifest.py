@@ -16,7 +16,7 @@ class Sample:
     caption: str
     source: Size
     bucket: Size
-    repeats: int
+    dataset: int
 
 
 def write_manifest(path: Path, samples: Iterable[Sample]) -> None:

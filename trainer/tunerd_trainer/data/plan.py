@@ -15,9 +15,14 @@ Indices = NDArray[np.int64]
 class Plan:
     """Epochs are laid end to end and cut into batches, so an epoch's last batch is filled from the next."""
 
-    def __init__(self, samples: Sequence[Sample], batch_size: int, seed: int, revision: int) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], counts: Sequence[int], batch_size: int, seed: int, revision: int
+    ) -> None:
+        """`counts` are each dataset's samples in an epoch."""
         self._samples, self._batch_size, self._seed, self._revision = samples, batch_size, seed, revision
-        self._members = np.repeat(np.arange(len(samples)), [sample.repeats for sample in samples])
+        datasets = np.array([sample.dataset for sample in samples])
+        self._shares = [(np.flatnonzero(datasets == index), count) for index, count in enumerate(counts)]
+        self._length = sum(counts)
         numbers = {bucket: number for number, bucket in enumerate(sorted({sample.bucket for sample in samples}))}
         self._buckets = np.array([numbers[sample.bucket] for sample in samples])
         self._epoch = lru_cache(maxsize=2)(self._order)
@@ -29,23 +34,23 @@ class Plan:
     def reached(self, steps: range) -> list[Sample]:
         """The distinct samples in these steps."""
         start = steps.start * self._batch_size
-        stop = min(
-            steps.stop * self._batch_size, start + 2 * len(self._members)
-        )  # Two epochs' length holds a whole one.
+        stop = min(steps.stop * self._batch_size, start + 2 * self._length)  # Two epochs' length holds a whole one.
         return [self._samples[index] for index in np.unique(self._slots(start, stop))]
 
     def _slots(self, start: int, stop: int) -> Indices:
         pieces = [np.empty(0, dtype=np.int64)]
         while start < stop:
-            epoch, offset = divmod(start, len(self._members))
+            epoch, offset = divmod(start, self._length)
             pieces.append(self._epoch(epoch)[offset : offset + stop - start])
             start += len(pieces[-1])
         return np.concatenate(pieces)
 
     def _order(self, epoch: int) -> Indices:
-        size, count = self._batch_size, len(self._members)
+        size, count = self._batch_size, self._length
         random = generator(self._seed, Purpose.ORDER, epoch, self._revision)
-        shuffled = random.permutation(self._members)
+        # Whole passes, and for the rest of a weighted dataset's share, a fresh choice of its images.
+        members = [np.resize(random.permutation(images), share) for images, share in self._shares]
+        shuffled = random.permutation(np.concatenate(members))
         groups = [shuffled[self._buckets[shuffled] == bucket] for bucket in random.permutation(self._buckets.max() + 1)]
         leftovers = np.concatenate([group[: len(group) % size] for group in groups])
         pure = random.permutation(np.concatenate([group[len(group) % size :] for group in groups]).reshape(-1, size))

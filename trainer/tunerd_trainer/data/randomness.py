@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     TIME = 5
     LIBRARIES = 6
     ADAPTER = 7
+    HELD_OUT = 8
 
 
 def generator(seed: int, purpose: Purpose, major: int = 0, minor: int = 0) -> np.random.Generator:

@@ -44,6 +44,7 @@ def check_rules(given: RunSpec, machine: Machine, *, data_may_be_elsewhere: bool
     spec = with_defaults(given, machine, layout)
     problems += _setting_problems(spec, machine, layout)
     entries = _list_datasets(spec.datasets, layout, problems, only_small=doomed)
+    entries += _list_datasets(spec.validation.datasets, layout, problems, "validation.datasets", only_small=doomed)
     absent = [problem for problem in problems if data_may_be_elsewhere and problem.code == "DATASET_NOT_FOUND"]
     device = device_for(spec, machine)
     if len(problems) > len(absent) or not (source and layout and device):
@@ -61,13 +62,16 @@ def check_rules(given: RunSpec, machine: Machine, *, data_may_be_elsewhere: bool
 
 def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe) -> None:
     """Fills in the defaults of datasets that are to replace those of a run, or raises with every problem."""
-    spec = recipe.spec
-    layout = layout_of(recipe.model) if recipe.model.files else find_model(spec.model).layout()
-    fill_datasets(datasets, spec.datasets[0].resolution)
+    fill_datasets(datasets, recipe.spec.datasets[0].resolution)
+    layout = layout_for(recipe)
     problems: list[Problem] = []
     _list_datasets(datasets, layout, problems)
     if problems:
         raise ProblemError(problems)
+
+
+def layout_for(recipe: Recipe) -> Layout:
+    return layout_of(recipe.model) if recipe.model.files else find_model(recipe.spec.model).layout()
 
 
 def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) -> list[Problem]:
@@ -82,15 +86,20 @@ def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) ->
 
 
 def _list_datasets(
-    datasets: Sequence[DatasetSpec], layout: Layout | None, problems: list[Problem], *, only_small: bool = False
+    datasets: Sequence[DatasetSpec],
+    layout: Layout | None,
+    problems: list[Problem],
+    key: str = "datasets",
+    *,
+    only_small: bool = False,
 ) -> list[Entry]:
     """Adds to `problems`, and returns the captioned images."""
-    problems += dataset_problems(datasets, layout.canvas if layout else None)
+    problems += dataset_problems(datasets, layout.canvas if layout else None, key)
     entries: list[Entry] = []
     for index, dataset in enumerate(datasets):
         try:
             if not only_small or is_small(dataset):
-                entries += (entry for entry in list_entries(dataset, f"datasets[{index}]") if entry.caption is not None)
+                entries += (entry for entry in list_entries(dataset, f"{key}[{index}]") if entry.caption is not None)
         except ProblemError as error:
             problems += error.problems
     return entries

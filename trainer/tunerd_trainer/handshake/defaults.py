@@ -43,6 +43,7 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
     _fill_optimizer(spec.optimizer, spec.method)
     _fill_from_device(spec, machine)
     fill_datasets(spec.datasets, str(layout.canvas.native_side) if layout else "")
+    fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "")
     if layout:
         _fill_from_model(spec, layout)
     return spec

@@ -25,8 +25,8 @@ class Counts:
     drawing: int  # A validation image's peak beyond the weights and the optimizer.
 
 
-def gib(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB"
+def amount(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 def step_peak(estimate: Estimate) -> int:
@@ -72,23 +72,23 @@ def _fixed_sizes(spec: RunSpec, counts: Counts, trained_shapes: Sequence[Sequenc
 
 def _too_large(spec: RunSpec, device: Device, counts: Counts, estimate: Estimate) -> ProblemError:
     names = ("weights", "gradients", "optimizer", "activations")
-    parts = ", ".join(f"{name} {gib(getattr(estimate, name))}" for name in names)
-    step = f"A step needs {gib(step_peak(estimate))} ({parts})"
+    parts = ", ".join(f"{name} {amount(getattr(estimate, name))}" for name in names)
+    step = f"A step needs {amount(step_peak(estimate))} ({parts})"
     field, need, _ = next(
         each
         for each in (
             ("model", step, step_peak(estimate)),
             (
                 "model.text_quantization",
-                f"The text encoders need {gib(estimate.text_encoders)}",
+                f"The text encoders need {amount(estimate.text_encoders)}",
                 estimate.text_encoders,
             ),
-            ("validation.resolution", f"Validation needs {gib(estimate.validation_peak)}", estimate.validation_peak),
+            ("validation.resolution", f"Validation needs {amount(estimate.validation_peak)}", estimate.validation_peak),
         )
         if each[2] > device.memory_bytes
     )
     remedy = _remedy(spec, device, counts)
-    reason = f"{need}, and {device.name or device.id} has {gib(device.memory_bytes)}."
+    reason = f"{need}, and {device.name or device.id} has {amount(device.memory_bytes)}."
     problem = mendable("MEMORY_TOO_SMALL", field, reason, *([remedy] if remedy else []))
     problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
     return ProblemError([problem])

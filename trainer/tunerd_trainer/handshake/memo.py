@@ -25,7 +25,7 @@ def rehearsal_memo(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     spec, layout = recipe.spec, layout_of(recipe.model)
     sizes = (spec.batch_size, spec.microbatch_size, spec.gradient_checkpointing, spec.model.max_text_tokens)
     shapes = (
-        sorted({dataset.resolution for dataset in spec.datasets}),
+        sorted({dataset.resolution for dataset in (*spec.datasets, *spec.validation.datasets)}),
         spec.validation.resolution,
         bool(spec.validation.prompts),
     )

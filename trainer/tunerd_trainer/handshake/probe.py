@@ -93,8 +93,8 @@ def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> Non
     batch = [Microbatch(Size(WIDTH, 16), DenoiserInput(tokens, torch.zeros(2), {}, torch.zeros(2, 6)), targets)]
     learner = _learner(base, spec, placement)
     before = take_snapshot(learner).weights
-    for step in range(3):
-        _require(not learner.step(step, batch, spec.optimizer.learning_rate).skipped, "its gradient is not finite")
+    for _ in range(3):
+        _require(not learner.step(batch, spec.optimizer.learning_rate).skipped, "its gradient is not finite")
     saved = take_snapshot(learner)
     _require(_difference(before.values(), saved.weights.values()) > 0, "its weights do not move")
 

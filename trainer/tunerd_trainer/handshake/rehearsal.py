@@ -39,7 +39,9 @@ class _Stage:
         self._placement = Placement.of(self._spec, "cpu")
         layout = self._model.layout
         self._buckets = {
-            bucket for each in self._spec.datasets for bucket in buckets_for(each.resolution, layout.canvas)
+            bucket
+            for each in (*self._spec.datasets, *self._spec.validation.datasets)
+            for bucket in buckets_for(each.resolution, layout.canvas)
         }
         self._largest = max(self._buckets, key=lambda size: (math.prod(size), size))
         self._text_shapes = self._model.family.text_shapes(layout)

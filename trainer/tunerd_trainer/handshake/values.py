@@ -71,7 +71,7 @@ RANGES = {
     "checkpoint.every": Range(0, math.inf, 250),
     "checkpoint.keep": Range(1, math.inf, 3),
 }
-REPEATS = Range(1, 10_000, 1)
+REPEATS, WEIGHT = Range(1, 10_000, 1), Range(0.01, 100, 1)
 
 
 def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
@@ -98,15 +98,21 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
         yield Problem(code="FAMILY_UNSUPPORTED", field="model.path", reason=reason, fix="Use another base model.")
 
 
-def dataset_problems(datasets: Sequence[DatasetSpec], canvas: Canvas | None) -> Iterator[Problem]:
-    if not datasets:
+def dataset_problems(
+    datasets: Sequence[DatasetSpec], canvas: Canvas | None, key: str = "datasets"
+) -> Iterator[Problem]:
+    if not datasets and key == "datasets":
         yield Problem(
-            code="REQUIRED", field="datasets", reason="There is no dataset.", fix="Add `datasets: [{path: FOLDER}]`."
+            code="REQUIRED", field=key, reason="There is no dataset.", fix="Add `datasets: [{path: FOLDER}]`."
         )
+    elif datasets and all(dataset.HasField("weight") and not dataset.weight for dataset in datasets):
+        yield mendable("OUT_OF_RANGE", key, "Every dataset has the weight 0.", [f"{key}[0].weight=1"])
     for index, dataset in enumerate(datasets):
-        yield from _range_problems(f"datasets[{index}].repeats", dataset.repeats, REPEATS)
+        yield from _range_problems(f"{key}[{index}].repeats", dataset.repeats, REPEATS)
+        if dataset.weight:
+            yield from _range_problems(f"{key}[{index}].weight", dataset.weight, WEIGHT)
         if canvas:
-            yield from _size_problems(f"datasets[{index}].resolution", dataset.resolution, buckets_for, canvas)
+            yield from _size_problems(f"{key}[{index}].resolution", dataset.resolution, buckets_for, canvas)
 
 
 def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:

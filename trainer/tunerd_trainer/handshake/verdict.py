@@ -11,7 +11,7 @@ from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.data.sources import Entry
 from tunerd_trainer.handshake.check import Checked
-from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, gib, peak_of
+from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, amount, peak_of
 from tunerd_trainer.problems import ProblemError, mendable
 
 
@@ -31,7 +31,7 @@ def verdict(checked: Checked, rehearsal: Rehearsal, cache: Path | None) -> Check
         spec, estimate, len(checked.entries), len(checked.entries)
     )
     if peak_of(estimate) > COMFORTABLE_SHARE * estimate.device_memory:
-        reason = f"The run should peak at {gib(peak_of(estimate))} of the device's {gib(estimate.device_memory)}."
+        reason = f"The run should peak at {amount(peak_of(estimate))} of the device's {amount(estimate.device_memory)}."
         accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="It may run out."))
     if cache:
         _require_disk(spec, estimate, checked.entries, cache)
@@ -63,9 +63,8 @@ def _require_disk(spec: RunSpec, estimate: Estimate, entries: list[Entry], cache
     cached = max(0, _cache_bytes(spec, estimate, len(entries), len(captions)) - held)
     saved = _checkpoint_bytes(spec, estimate)
     if cached + saved > free:
-        reason = (
-            f"The cache needs {gib(cached)} more and the checkpoints {gib(saved)}, but {cache} has {gib(free)} free."
-        )
+        needs = f"The cache needs {amount(cached)} more and the checkpoints {amount(saved)}"
+        reason = f"{needs}, but {cache} has {amount(free)} free."
         fewer = [["checkpoint.keep=1"]] if cached + 2 * estimate.checkpoint <= free else []
         problem = mendable("DISK_TOO_SMALL", "checkpoint.keep" if fewer else "datasets", reason, *fewer)
         problem.fix = problem.fix or "Make room, or give the daemon a --state-dir on a larger disk."

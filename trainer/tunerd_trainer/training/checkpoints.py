@@ -1,23 +1,19 @@
 """Checkpoints on disk: two safetensors files and a JSON file that holds the rest, with their checksums."""
 
 import json
-import logging
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 from safetensors.torch import load_file, save_file
 
-from tunerd_proto.internal.job_pb2 import Journal, Recipe
+from tunerd_proto.internal.job_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import Event
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.files import key_of, remove_folder, remove_partials, sha256_of, write_folder
-from tunerd_trainer.problems import ProblemError, problem_from, refusal
-from tunerd_trainer.training.state import Snapshot, restore_snapshot, take_snapshot
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.training.state import Snapshot, restore_snapshot, restore_weights
 from tunerd_trainer.training.step import Learner
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.safetensors", "checkpoint.json"
@@ -53,8 +49,8 @@ def verified_record(path: Path, *files: str) -> dict[str, Any]:
     return record
 
 
-def restore_newest(context: RunContext, learner: Learner) -> int:
-    """Restores the newest sound checkpoint, if there is one, and returns its step."""
+def restore_newest(context: RunContext, learner: Learner) -> None:
+    """Restores the newest sound checkpoint, if there is one."""
     remove_partials(context.folder.checkpoint(0).parent)
     for checkpoint in reversed(context.folder.checkpoints()):
         path = context.folder.checkpoint(checkpoint.step)
@@ -68,51 +64,21 @@ def restore_newest(context: RunContext, learner: Learner) -> int:
             context.reporter.warn(problem)
             remove_folder(aside := path.with_suffix(".damaged"))
             path.rename(aside)
-        else:
+            continue
+        theirs, ours = record["recipe"]["spec"], context.spec
+        if (theirs["optimizer"]["name"], theirs["precision"]) == (ours.optimizer.name, ours.precision):
             restore_snapshot(learner, Snapshot(load_file(path / WEIGHTS), load_file(path / OPTIMIZER), record["state"]))
-            return checkpoint.step
-    return 0
-
-
-class CheckpointWriter:
-    """Writes one checkpoint at a time, in the background. A failure is reported, not raised."""
-
-    def __init__(self, context: RunContext, learner: Learner) -> None:
-        self._context, self._learner = context, learner
-        self._thread = ThreadPoolExecutor(1, "checkpoints")
-        self._writing: Future[bool] | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._thread.shutdown()
-
-    def save(self, step: int, journal: Journal, tag: int = 0) -> Future[bool]:
-        if self._writing:
-            self._writing.result()  # Two copies of a large state might not fit in the host's memory.
-        snapshot = None if self._context.folder.checkpoint(step).exists() else take_snapshot(self._learner)
-        recipe = Recipe(spec=self._context.spec, model=self._context.recipe.model, journal=journal)
-        self._writing = self._thread.submit(self._write, step, recipe, snapshot, tag)
-        return self._writing
-
-    def _write(self, step: int, recipe: Recipe, snapshot: Snapshot | None, tag: int) -> bool:
-        folder, reporter = self._context.folder, self._context.reporter
-        try:
-            if snapshot:
-                write_checkpoint(folder.checkpoint(step), step, recipe, snapshot)
-            *older, newest = folder.checkpoints()
-            for old in older[: max(0, len(older) + 1 - recipe.spec.checkpoint.keep)]:
-                remove_folder(folder.checkpoint(old.step))
-        except Exception as error:
-            log.exception("The checkpoint of step %d failed", step)
-            reporter.warn(
-                problem_from(error, "CHECKPOINT_FAILED", f"The checkpoint of step {step} was not written"), tag
-            )
-            return False
-        if snapshot or tag:
-            reporter.event(Event(step=step, checkpoint=newest), tag)
-        return True
+        else:  # It is another run's, from which this one began.
+            restore_weights(learner.weights, load_file(path / WEIGHTS))
+            context.reporter.event(Event(notice="The optimizer starts afresh, since it or the precision has changed."))
+        learner.steps_done = checkpoint.step
+        return
+    if context.recipe.first_step:
+        raise refusal(
+            "CHECKPOINT_DAMAGED",
+            "The run began from another's checkpoint, and has no sound one left.",
+            "Start it again.",
+        )
 
 
 def _digest(record: dict[str, Any]) -> str:

@@ -1,100 +1,128 @@
 """The training loop."""
 
-import logging
 import time
 
-from tunerd_proto.internal.job_pb2 import Change, Command, Draw
+from tunerd_proto.internal.job_pb2 import Change, Command, Draw, Journal, Recipe
 from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, StepReport
+from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import BatchLoader
-from tunerd_trainer.journal import total_steps
-from tunerd_trainer.machine import peak_memory, release_memory
-from tunerd_trainer.problems import ProblemError, problem_from, refusal
-from tunerd_trainer.training.checkpoints import CheckpointWriter, restore_newest
+from tunerd_trainer.journal import data_at, length_of, spec_at, timeline
+from tunerd_trainer.machine import peak_memory
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.training.checkpoint_writer import CheckpointWriter
+from tunerd_trainer.training.checkpoints import restore_newest
+from tunerd_trainer.training.relief import Relief
 from tunerd_trainer.training.schedules import learning_rate
 from tunerd_trainer.training.steering import Steering
 from tunerd_trainer.training.step import Learner
-from tunerd_trainer.training.validation import validate
-
-log = logging.getLogger(__name__)
+from tunerd_trainer.training.validation import try_validation, validate_first
 
 MOST_SKIPS_IN_A_ROW = 5
 
 
 def train(context: RunContext, steering: Steering) -> None:
     """Trains from the newest checkpoint to the run's length, and saves the end."""
-    spec, reporter, total = context.spec, context.reporter, total_steps(context.recipe)
-    reporter.progress("load denoiser", 0, 1)
+    context.reporter.progress("load denoiser", 0, 1)
     learner = Learner.load(context)
-    step, revision, skips = restore_newest(context, learner), 0, 0
-    reporter.progress("load denoiser", 1, 1)
-    if step == 0 and spec.validation.prompts:
-        _validate_first(context, learner)
-    reporter.event(Event(step=step, state=RUN_STATE_RUNNING))
+    restore_newest(context, learner)
+    context.reporter.progress("load denoiser", 1, 1)
+    if learner.steps_done == context.recipe.first_step:
+        validate_first(context, learner)
     with BatchLoader(context) as batches, CheckpointWriter(context, learner) as checkpoints:
-        while step < total:
-            turn = steering.next(step)
+        _Loop(context, steering, learner, batches, checkpoints).run()
+
+
+class _Loop:
+    def __init__(
+        self,
+        context: RunContext,
+        steering: Steering,
+        learner: Learner,
+        batches: BatchLoader,
+        checkpoints: CheckpointWriter,
+    ) -> None:
+        self._context, self._steering, self._reporter = context, steering, context.reporter
+        self._learner, self._batches, self._checkpoints = learner, batches, checkpoints
+        self._relief = Relief(context, learner)
+        self._revision, self._validated_step = 0, context.recipe.first_step
+
+    def run(self) -> None:
+        learner, skips = self._learner, 0
+        self._steering.on_abandon = lambda tag: self._checkpoints.save_last(self._recipe(), tag)
+        self._reporter.event(Event(step=learner.steps_done, state=RUN_STATE_RUNNING))
+        while True:
+            self._checkpoints.wait_for_room()
+            turn = self._steering.next(learner.steps_done, self._reporter.idle)
             if isinstance(turn, Command):
-                if turn.HasField("draw"):
-                    _try_validation(context, learner, step, turn.draw, turn.tag)
-                elif turn.checkpoint:
-                    checkpoints.save(step, steering.journal, turn.tag)
-                elif turn.hold and checkpoints.save(step, steering.journal, turn.tag).result():
-                    steering.hold()
+                self._obey(turn)
                 continue
-            if turn.revision.number != revision:
-                revision = turn.revision.number
-                reporter.event(Event(step=step, revision_applied=revision))
-            report = _take_step(context, learner, batches, step, turn)
-            step, skips = step + 1, skips + 1 if report.skipped else 0
-            reporter.event(Event(step=step, step_done=report))
-            if skips == min(MOST_SKIPS_IN_A_ROW, total):
-                reason = f"The loss or gradient was not finite in {skips} steps in a row, up to step {step}."
+            spec = spec_at(Recipe(spec=self._context.spec, journal=turn), learner.steps_done)
+            length = length_of(spec, turn)
+            self._announce(turn)
+            if learner.steps_done >= length:
+                break
+            report = self._step(spec, data_at(turn, learner.steps_done), length)
+            self._reporter.event(Event(step=learner.steps_done, step_done=report))
+            skips = skips + 1 if report.skipped else 0
+            if skips == min(MOST_SKIPS_IN_A_ROW, length):
+                reason = (
+                    f"The loss or gradient was not finite in {skips} steps in a row, up to step {learner.steps_done}."
+                )
                 raise refusal("NOT_FINITE", reason, "Lower optimizer.learning_rate, or use precision bf16 or fp32.")
-            if _due(spec.checkpoint.every, step) and not skips:
-                checkpoints.save(step, steering.journal)
-            if step == total and not checkpoints.save(step, steering.journal).result():
-                raise refusal("CHECKPOINT_FAILED", "The last checkpoint was not written.", "Make room, and resume.")
-            if (
-                spec.validation.prompts
-                and spec.validation.every
-                and (_due(spec.validation.every, step) or step == total)
-            ):
-                _try_validation(context, learner, step, Draw(prompts=spec.validation.prompts))
+            if _due(spec.checkpoint.every, learner.steps_done) and not skips:
+                self._checkpoints.save(self._recipe())
+            if _due(spec.validation.every, learner.steps_done):
+                self._validate(spec)
+        if not self._checkpoints.save(self._recipe()).result():
+            raise refusal("CHECKPOINT_FAILED", "The last checkpoint was not written.", "Mend the cause, and resume.")
+        if spec.validation.every and self._validated_step != learner.steps_done:
+            self._validate(spec)
 
+    def _step(self, spec: RunSpec, data: Change, length: int) -> StepReport:
+        started, step = time.perf_counter(), self._learner.steps_done
+        batch = self._batches.get(step, data)
+        waited = time.perf_counter() - started
+        if step + 1 < length:
+            self._batches.prefetch(step + 1, data)
+        report = self._relief.step(batch, learning_rate(spec.optimizer, step, length))
+        report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
+        report.memory_bytes = peak_memory(self._context.placement.device)
+        return report
 
-def _take_step(context: RunContext, learner: Learner, batches: BatchLoader, step: int, change: Change) -> StepReport:
-    started, total = time.perf_counter(), total_steps(context.recipe)
-    batch = batches.get(step, change)
-    waited = time.perf_counter() - started
-    if step + 1 < total:
-        batches.prefetch(step + 1, change)
-    report = learner.step(step, batch, learning_rate(context.spec.optimizer, step, total))
-    report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
-    report.memory_bytes = peak_memory(context.placement.device)
-    return report
+    def _obey(self, command: Command) -> None:
+        if command.HasField("draw"):
+            try_validation(self._context, self._learner, self._recipe(), command.draw, command.tag)
+        elif command.release:
+            self._steering.hold(False)
+        else:
+            saved = self._checkpoints.save(self._recipe(), command.tag)
+            if command.hold and saved.result():
+                self._steering.hold(True)
 
+    def _announce(self, journal: Journal) -> None:
+        step = self._learner.steps_done
+        if (revision := data_at(journal, step).revision.number) != self._revision:
+            self._revision = revision
+            self._reporter.event(Event(step=step, revision_applied=revision))
+        for change in timeline(journal):
+            if change.step == step and change.keys:
+                self._reporter.event(Event(step=step, update_applied=change.operation_id))
 
-def _validate_first(context: RunContext, learner: Learner) -> None:
-    """The handshake's last stage: the one validation whose failure ends a run, which has yet to lose anything."""
-    try:
-        drawn = validate(context, learner.denoiser, 0, Draw(prompts=context.spec.validation.prompts))
-    except Exception as error:
-        log.exception("Validation failed before the first step")
-        problem = problem_from(error, "VALIDATION_FAILED", "Validation does not work")
-        problem.field, problem.fix = "validation", "Change its settings, or leave out its prompts."
-        raise ProblemError([problem], transient=getattr(error, "transient", False)) from error
-    context.reporter.event(Event(validation=drawn))
-    release_memory(context.placement.device)
+    def _validate(self, spec: RunSpec) -> None:
+        self._validated_step = self._learner.steps_done
+        if spec.validation.prompts or spec.validation.datasets:
+            validation = try_validation(
+                self._context, self._learner, self._recipe(), Draw(prompts=spec.validation.prompts)
+            )
+            if validation and validation.HasField("loss"):
+                self._checkpoints.save_if_best(self._recipe(), validation.loss)
 
-
-def _try_validation(context: RunContext, learner: Learner, step: int, draw: Draw, tag: int = 0) -> None:
-    try:
-        context.reporter.event(Event(step=step, validation=validate(context, learner.denoiser, step, draw)), tag)
-    except Exception as error:
-        log.exception("Validation failed at step %d", step)
-        context.reporter.warn(problem_from(error, "VALIDATION_FAILED", f"Validation failed at step {step}"), tag)
-    release_memory(context.placement.device)
+    def _recipe(self) -> Recipe:
+        recipe = Recipe()
+        recipe.CopyFrom(self._context.recipe)
+        recipe.journal.CopyFrom(self._relief.added_to(self._steering.journal))
+        return recipe
 
 
 def _due(every: int, step: int) -> bool:

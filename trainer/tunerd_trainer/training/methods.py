@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.randomness import Purpose, generator
+from tunerd_trainer.files import link_or_copy
 from tunerd_trainer.models.layout import INDEX, without_variant
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.training.placement import Placement
@@ -83,7 +83,7 @@ class Full:
             copy = target / (name if "-of-" in name else without_variant(name))
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(context.model.folder / name, copy)
-        _link_or_copy(weights, target / family.denoiser / "diffusion_pytorch_model.safetensors")
+        link_or_copy(weights, target / family.denoiser / "diffusion_pytorch_model.safetensors")
         unused: dict[str, Any] = {
             name: [None, None]
             for name, value in layout.index.items()
@@ -109,10 +109,3 @@ def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
         raise refusal(
             "LORA_TARGET_UNMATCHED", reason, f"Choose from: {', '.join(sorted(endings))}.", field="lora.targets"
         )
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

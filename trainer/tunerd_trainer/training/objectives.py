@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Protocol
 
 import numpy as np
@@ -21,7 +22,8 @@ class Example:
 
 
 class Objective(Protocol):
-    def corrupt(self, clean: Array, noise: Array, time: np.random.Generator) -> Example: ...
+    def corrupt(self, clean: Array, noise: Array, quantile: float) -> Example:
+        """`quantile`, between 0 and 1, picks the timestep from the objective's own distribution."""
 
 
 class FlowMatching:
@@ -30,8 +32,8 @@ class FlowMatching:
     def __init__(self, scheduler: Config) -> None:
         self._scheduler = scheduler
 
-    def corrupt(self, clean: Array, noise: Array, time: np.random.Generator) -> Example:
-        sigma = 1 / (1 + math.exp(-time.standard_normal() - self._log_shift(clean)))
+    def corrupt(self, clean: Array, noise: Array, quantile: float) -> Example:
+        sigma = 1 / (1 + math.exp(-NormalDist().inv_cdf(max(quantile, 1e-12)) - self._log_shift(clean)))
         timestep = sigma * self._scheduler.get("num_train_timesteps", 1000)
         return Example((1 - sigma) * clean + sigma * noise, timestep, noise - clean)
 
@@ -53,8 +55,8 @@ class Diffusion:
         self._signal_shares: list[float] = schedule.alphas_cumprod.tolist()
         self._prediction: str = schedule.config.prediction_type
 
-    def corrupt(self, clean: Array, noise: Array, time: np.random.Generator) -> Example:
-        timestep = int(time.integers(len(self._signal_shares)))
+    def corrupt(self, clean: Array, noise: Array, quantile: float) -> Example:
+        timestep = int(quantile * len(self._signal_shares))
         alpha, sigma = math.sqrt(self._signal_shares[timestep]), math.sqrt(1 - self._signal_shares[timestep])
         targets = {"epsilon": noise, "v_prediction": alpha * noise - sigma * clean, "sample": clean}
         return Example(alpha * clean + sigma * noise, timestep, targets[self._prediction])

@@ -11,7 +11,7 @@ from tunerd_trainer.training.placement import HOST
 from tunerd_trainer.training.step import Learner
 
 # The spec and the step decide these, so a checkpoint must not.
-SETTINGS = ("params", "lr")
+SETTINGS = ("params", "lr", "betas", "beta1", "beta2", "weight_decay")
 
 
 @dataclass(frozen=True)

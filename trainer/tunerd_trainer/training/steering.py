@@ -2,14 +2,18 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 
-from tunerd_proto.internal.job_pb2 import Change, Command, Journal
-from tunerd_trainer.journal import change_at
+from tunerd_proto.internal.job_pb2 import Command, Journal
+from tunerd_trainer.journal import must_wait
+
+IDLE_REPORT_SECONDS = 0.5
 
 
 class Steering:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
+        self.on_abandon: Callable[[int], None] | None = None  # The loop sets it once there is something to save.
         self._changed = threading.Condition()
         self._commands: deque[Command] = deque()
         self._first_free_step = 0
@@ -31,23 +35,27 @@ class Steering:
             self._changed.notify_all()
 
     def request(self, command: Command) -> None:
-        """The loop carries it out between two steps."""
+        """The loop carries it out between two steps. Only `abandon` is carried out at once, in this thread."""
+        if command.abandon and self.on_abandon:
+            self.on_abandon(command.tag)
+            return
         with self._changed:
             self._commands.append(command)
             self._changed.notify_all()
 
-    def hold(self) -> None:
+    def hold(self, held: bool) -> None:
         with self._changed:
-            self._held = True
+            self._held = held
 
-    def next(self, step: int) -> Command | Change:
-        """Blocks until there is a command, or until `step` may begin; then gives the change that governs it."""
+    def next(self, step: int, on_idle: Callable[[], None]) -> Command | Journal:
+        """Blocks until there is a command, or until `step` may begin; then gives the journal that governs it."""
         with self._changed:
-            self._changed.wait_for(lambda: self._commands or self._may_begin(step))
+            while not self._changed.wait_for(lambda: self._commands or self._may_begin(step), IDLE_REPORT_SECONDS):
+                on_idle()
             if self._commands:
                 return self._commands.popleft()
             self._first_free_step = step + 1
-            return change_at(self.journal, step)
+            return self.journal
 
     def _may_begin(self, step: int) -> bool:
-        return not self._fenced and not self._held and change_at(self.journal, step).HasField("revision")
+        return not (self._fenced or self._held or must_wait(self.journal, step))

@@ -1,0 +1,199 @@
+"""Swaps and updates: each is accepted, prepared while the run trains on, and then put in the journal with its step."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+from tunerd_proto.internal.job_pb2 import Change, Encode, Job, OperationRecord, Recipe
+from tunerd_proto.v1.operation_pb2 import Operation
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SCHEDULED, DatasetRevision, Event
+from tunerd_proto.v1.service_pb2 import UpdateRunRequest
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_server.resources import Resources
+from tunerd_server.runs.jobs import Jobs
+from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.narration import summarise_update
+from tunerd_server.runs.states import ACTIVE, require_state
+from tunerd_server.runs.training import Training
+from tunerd_trainer.data.mixing import epoch_counts
+from tunerd_trainer.handshake.check import check_swap, layout_for
+from tunerd_trainer.handshake.updates import MIXING_KEY, check_update, reweighted
+from tunerd_trainer.journal import data_at, length_of, spec_at, total_steps
+from tunerd_trainer.problems import problem_from, refusal
+
+
+class Changes:
+    def __init__(self, ledger: Ledger, jobs: Jobs, training: Training, resources: Resources) -> None:
+        self._ledger, self._jobs, self._training, self._handshake = ledger, jobs, training, resources.handshake
+        # Each is first come, first served. An update that leaves the data alone does not wait for a swap.
+        self._update_turn, self._data_turn = asyncio.Lock(), asyncio.Lock()
+
+    async def accept_swap(self, record: OperationRecord) -> None:
+        request = record.swap
+        require_state(self._ledger.run, "swap")
+        await asyncio.to_thread(check_swap, request.datasets, self._ledger.recipe())
+        if request.HasField("at_step"):
+            record.operation.step = request.at_step
+        await self._accept(record, f"swap to {', '.join(dataset.path for dataset in request.datasets)}", Change())
+
+    async def accept_update(self, record: OperationRecord) -> None:
+        request = record.update
+        require_state(self._ledger.run, "update")
+        if request.HasField("at_step"):
+            record.operation.step = request.at_step
+        change = await self._settings(request, self._earliest(record.operation))
+        await self._accept(record, summarise_update(request), change)
+
+    async def prepare(self, record: OperationRecord) -> None:
+        """If this fails, so does the operation, and the run is as it would have been without it."""
+        ledger, operation = self._ledger, record.operation
+        try:
+            await (self._prepare_swap(record) if record.HasField("swap") else self._prepare_update(record))
+        except Exception as error:
+            problem = problem_from(error, f"{operation.kind.upper()}_FAILED", f"The {operation.kind} failed")
+            problem.fix = "The run goes on without it."
+            async with self._training.editing_journal():
+                with ledger.change():
+                    self._unreserve(operation)
+                    ledger.emit(Event(warning=problem))
+                    ledger.settle(record, getattr(error, "problems", [problem]))
+
+    async def _accept(self, record: OperationRecord, summary: str, change: Change) -> None:
+        """Stores the operation. One for a given step also reserves it: the run will wait there."""
+        ledger, operation = self._ledger, record.operation
+        async with self._training.editing_journal() as first_free:
+            require_state(ledger.run, operation.kind)
+            change.step = operation.step if operation.HasField("step") else first_free
+            if change.step < first_free:
+                reason, fix = (
+                    f"The run is already past step {change.step}.",
+                    f"Choose {first_free} or later, or leave it out.",
+                )
+                raise refusal("STEP_PASSED", reason, fix, field="at_step")
+            self._require_in_reach(change)
+            with ledger.change():
+                when = f" at step {operation.step}" if operation.HasField("step") else ""
+                ledger.emit(Event(notice=f"Accepted: {summary}{when}."))
+                record.number = ledger.run.last_sequence
+                ledger.run.changes.add(operation_id=operation.id, summary=summary)
+                if operation.HasField("step"):
+                    ledger.journal.changes.add(operation_id=operation.id, step=operation.step, reserved=True)
+                ledger.put(record)
+
+    async def _prepare_swap(self, record: OperationRecord) -> None:
+        async with self._data_turn:
+            await self._jobs.pin_model()
+            await self._jobs.scan_first_datasets()
+            await self._rehearse(record.swap.datasets, Change())
+            change = Change(step=self._earliest(record.operation), revision=await self._jobs.scan(record.swap.datasets))
+            await self._encode_samples(change)
+            await self._schedule(record, change)
+
+    async def _prepare_update(self, record: OperationRecord) -> None:
+        request, ledger = record.update, self._ledger
+        mixes = any(map(MIXING_KEY.fullmatch, request.update_mask.paths))
+        async with self._update_turn, AsyncExitStack() as turns:
+            change = await self._settings(request, self._earliest(record.operation))
+            lengthens = (
+                "steps" in change.keys and not 0 < total_steps(self._supposing(change)) <= ledger.run.total_steps
+            )
+            if "validation.prompts" in change.keys:
+                await self._jobs.encode_prompts(change.settings.validation.prompts)
+            if {"validation.prompts", "validation.resolution"} & set(change.keys):
+                await self._rehearse([], change)
+            if mixes or lengthens:
+                await turns.enter_async_context(self._data_turn)
+                await self._jobs.pin_model()
+                await self._jobs.scan_first_datasets()
+            while True:
+                change.step = self._earliest(record.operation)
+                basis = data_at(ledger.journal, change.step).revision if mixes else None
+                if basis:
+                    change.revision.CopyFrom(self._remixed(basis, request))
+                # A run that has no worker encodes what it lacks when it gets one.
+                if (mixes or lengthens) and (ledger.run.state in ACTIVE or self._training.is_held):
+                    await self._encode_samples(change)
+                if await self._schedule(record, change, basis):
+                    return
+
+    async def _settings(self, request: UpdateRunRequest, step: int) -> Change:
+        recipe, machine = self._ledger.recipe(), await self._handshake.machine()
+        layout = await asyncio.to_thread(layout_for, recipe)
+        change = check_update(spec_at(recipe, step), request.spec, request.update_mask.paths, machine, layout)
+        change.step = step
+        return change
+
+    def _remixed(self, basis: DatasetRevision, request: UpdateRunRequest) -> DatasetRevision:
+        """The same images, in other shares."""
+        revision = DatasetRevision()
+        revision.CopyFrom(basis)
+        del revision.datasets[:]
+        revision.datasets.extend(reweighted(basis.datasets, request.spec, request.update_mask.paths))
+        revision.number, revision.samples = self._jobs.next_revision(), sum(epoch_counts(revision))
+        return revision
+
+    async def _rehearse(self, datasets: Sequence[DatasetSpec], change: Change) -> None:
+        """Larger images than the run was accepted for may not fit."""
+        recipe, run = self._supposing(change), self._ledger.run
+        recipe.spec.CopyFrom(spec_at(recipe, change.step))
+        recipe.spec.datasets.extend(datasets)
+        estimate = (await self._handshake.rehearse(recipe, await self._handshake.machine())).estimate
+        run.estimate.activations = max(run.estimate.activations, estimate.activations)
+        run.estimate.validation_peak = max(run.estimate.validation_peak, estimate.validation_peak)
+
+    async def _encode_samples(self, change: Change) -> None:
+        """As if it held from its earliest step, with no swap after it: it can reach no more samples than that."""
+        recipe = self._supposing(change)
+        for later in recipe.journal.changes:
+            if change.HasField("revision") and later.step > change.step:
+                later.ClearField("revision")
+        await self._training.run_beside(Job(recipe=recipe, encode=Encode(from_step=change.step)))
+
+    async def _schedule(self, record: OperationRecord, change: Change, basis: DatasetRevision | None = None) -> bool:
+        """False if the run has meanwhile moved on from the revision that the change is based on."""
+        ledger, operation = self._ledger, record.operation
+        async with self._training.editing_journal() as first_free:
+            change.step = operation.step if operation.HasField("step") else first_free
+            if basis and data_at(ledger.journal, change.step).revision != basis:
+                return False
+            self._require_in_reach(change)
+            change.operation_id, change.number = operation.id, record.number
+            operation.state, operation.step = OPERATION_STATE_SCHEDULED, change.step
+            with ledger.change():
+                self._unreserve(operation)
+                if change.HasField("revision"):
+                    change.revision.first_step = change.step
+                    operation.revision.CopyFrom(change.revision)
+                ledger.journal.changes.append(change)
+                ledger.put(record)
+                if change.HasField("revision"):
+                    ledger.emit(Event(revision_scheduled=change.revision))
+        return True
+
+    def _earliest(self, operation: Operation) -> int:
+        return operation.step if operation.HasField("step") else self._ledger.record.furthest_step
+
+    def _supposing(self, change: Change) -> Recipe:
+        recipe = self._ledger.recipe()
+        recipe.journal.changes.append(change)
+        recipe.journal.changes[-1].number = self._ledger.run.last_sequence + 1
+        return recipe
+
+    def _unreserve(self, operation: Operation) -> None:
+        changes = self._ledger.journal.changes
+        for change in [change for change in changes if change.operation_id == operation.id]:
+            changes.remove(change)
+
+    def _require_in_reach(self, change: Change) -> None:
+        total = self._ledger.run.total_steps
+        if total and change.step >= total:
+            raise refusal(
+                "STEP_PASSED", f"The run ends at step {total}, so a change at step {change.step} is too late."
+            )
+        length = length_of(change.settings, self._ledger.journal) if "steps" in change.keys else 0
+        if 0 < length < change.step:
+            reason, fix = (
+                f"The run has {change.step} steps done by then, which is more than {length}.",
+                "Give a greater length.",
+            )
+            raise refusal("STEP_PASSED", reason, fix, field="steps")

@@ -1,0 +1,51 @@
+"""A new run that begins at another's checkpoint."""
+
+import shutil
+
+from tunerd_proto.internal.job_pb2 import Change, RunRecord
+from tunerd_server.runs.ledger import Ledger
+from tunerd_trainer.files import link_or_copy, write_folder
+from tunerd_trainer.handshake.updates import inheritance_problems
+from tunerd_trainer.journal import data_at, timeline, total_steps
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.run_folder import LOSS, RunFolder
+
+
+def inherit(record: RunRecord, parent: Ledger, step: int) -> None:
+    """With the same datasets the new run keeps the parent's revision, and so its order of samples."""
+    run, recipe, theirs = record.run, record.recipe, parent.record.recipe
+    if problems := list(inheritance_problems(theirs.spec, recipe.spec)):
+        raise ProblemError(problems)
+    run.step = record.furthest_step = recipe.first_step = step
+    recipe.model.CopyFrom(theirs.model)
+    data = data_at(theirs.journal, step)
+    if data.revision.datasets == recipe.spec.datasets and recipe.spec.device == theirs.spec.device:
+        recipe.journal.changes.append(Change(step=data.step, revision=data.revision))
+        recipe.journal.changes.extend(
+            each for each in timeline(theirs.journal) if each.HasField("relief") and each.step < step
+        )
+        run.revisions.append(data.revision)
+    elif recipe.spec.HasField("epochs"):
+        raise refusal(
+            "LENGTH", "Epochs of other data do not say where this run should end.", "Give steps.", field="epochs"
+        )
+    if total_steps(recipe) <= step:
+        reason = (
+            f"The checkpoint is of step {step}, and the length, which counts those steps, is {total_steps(recipe)}."
+        )
+        raise refusal("LENGTH", reason, f"--set steps={2 * step or 1000} --set epochs=null", field="steps")
+
+
+def copy_files(record: RunRecord, source: RunFolder, target: RunFolder) -> None:
+    """The new run then needs nothing of the old one, which may be deleted."""
+    step = record.recipe.first_step
+    try:
+        with write_folder(target.checkpoint(step)) as partial:
+            for file in source.checkpoint(step).iterdir():
+                if file.name != LOSS:
+                    link_or_copy(file, partial / file.name)
+        for revision in record.run.revisions:
+            target.manifest(revision.scan).parent.mkdir()
+            shutil.copyfile(source.manifest(revision.scan), target.manifest(revision.scan))
+    except FileNotFoundError as error:
+        raise refusal("NO_CHECKPOINT", f"The checkpoint of step {step} was removed just now.") from error

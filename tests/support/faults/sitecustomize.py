@@ -1,0 +1,42 @@
+"""Makes a daemon's training jobs misbehave, with no hook in the product.
+
+With this folder on PYTHONPATH, each job forked from the zygote reads the JSON file that TUNERD_TEST_FAULTS names, at
+every call of the SD3 denoiser. The file says what should go wrong there.
+"""
+
+import ctypes
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+
+def sabotage():
+    import torch
+    from diffusers import SD3Transformer2DModel
+
+    forward = SD3Transformer2DModel.forward
+    calls = 0
+
+    def faulty(self, hidden_states, **arguments):
+        nonlocal calls
+        if Path("/proc/self/comm").read_text().strip() != "tunerd-train":
+            return forward(self, hidden_states, **arguments)
+        faults = json.loads(Path(os.environ["TUNERD_TEST_FAULTS"]).read_text())
+        calls += self.training
+        if self.training and calls > faults.get("segfault_after", calls):
+            ctypes.string_at(0)
+        if self.training and calls > faults.get("hang_after", calls):
+            threading.Event().wait()
+        load = len(hidden_states) * hidden_states.shape[-1] / (2 if self.is_gradient_checkpointing else 1)
+        if load > faults.get("training_room" if self.training else "validation_room", load):
+            torch.empty(2**60, dtype=torch.uint8)
+        (output,) = forward(self, hidden_states, **arguments)
+        return (output * float("nan") if self.training and calls in faults.get("nan_calls", ()) else output,)
+
+    SD3Transformer2DModel.forward = faulty
+
+
+if "tunerd_server.worker.zygote" in sys.orig_argv:
+    os.register_at_fork(after_in_child=lambda: "tunerd_server.worker.jobs" in sys.modules and sabotage())

@@ -1,0 +1,109 @@
+"""Writes a run's checkpoints in the background, and removes the old ones."""
+
+import logging
+import math
+import shutil
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from tunerd_proto.internal.job_pb2 import Recipe
+from tunerd_proto.v1.run_pb2 import Event, Problem
+from tunerd_trainer.context import RunContext
+from tunerd_trainer.files import disk_full, is_disk_full, remove_folder
+from tunerd_trainer.journal import spec_at
+from tunerd_trainer.problems import problem_from
+from tunerd_trainer.run_folder import best_of
+from tunerd_trainer.training.checkpoints import write_checkpoint
+from tunerd_trainer.training.state import Snapshot, take_snapshot
+from tunerd_trainer.training.step import Learner
+
+log = logging.getLogger(__name__)
+
+DISK_POLL_SECONDS = 0.5
+
+
+class CheckpointWriter:
+    """One at a time. A full disk is waited out; any other failure is reported, not raised."""
+
+    def __init__(self, context: RunContext, learner: Learner) -> None:
+        self._folder, self._reporter, self._learner = context.folder, context.reporter, learner
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: Future[bool] | None = None
+        self._has_room, self._closing = threading.Event(), threading.Event()
+        self._has_room.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set()
+        self._thread.shutdown()
+
+    def save(self, recipe: Recipe, tag: int = 0, loss: float | None = None) -> Future[bool]:
+        with self._learner.changing:
+            return self._start(recipe, tag, loss)
+
+    def save_last(self, recipe: Recipe, tag: int) -> None:
+        """For any thread, even in mid-step. The learner never changes again."""
+        self._learner.changing.acquire()
+        self._start(recipe, tag, None)
+
+    def save_if_best(self, recipe: Recipe, loss: float) -> None:
+        if self._writing:
+            self._writing.result()
+        best = best_of(self._folder.checkpoints())
+        if loss < (best.validation_loss if best else math.inf):
+            self.save(recipe, loss=loss)
+
+    def wait_for_room(self) -> None:
+        """Steps that cannot be saved are not worth taking."""
+        self._has_room.wait()
+
+    def _start(self, recipe: Recipe, tag: int, loss: float | None) -> Future[bool]:
+        if self._writing:
+            self._writing.result()  # Two copies of a large state might not fit in the host's memory.
+        step = self._learner.steps_done
+        snapshot = None if self._folder.checkpoint(step).exists() else take_snapshot(self._learner)
+        self._writing = self._thread.submit(self._write, step, recipe, snapshot, tag, loss)
+        return self._writing
+
+    def _write(self, step: int, recipe: Recipe, snapshot: Snapshot | None, tag: int, loss: float | None) -> bool:
+        try:
+            if snapshot:
+                self._write_when_there_is_room(step, recipe, snapshot)
+            if loss is not None:
+                self._folder.mark_loss(step, loss)
+            kept = self._folder.checkpoints()
+            for old in kept[: -spec_at(recipe, step).checkpoint.keep]:
+                if old != best_of(kept):
+                    remove_folder(self._folder.checkpoint(old.step))
+        except Exception as error:
+            log.exception("The checkpoint of step %d failed", step)
+            self._reporter.warn(problem_from(error, "CHECKPOINT_FAILED", f"Step {step} was not saved"), tag)
+            return False
+        if snapshot or tag or loss is not None:
+            self._reporter.event(Event(step=step, checkpoint=kept[-1]), tag)
+        return True
+
+    def _write_when_there_is_room(self, step: int, recipe: Recipe, snapshot: Snapshot) -> None:
+        size = sum(tensor.nbytes for part in (snapshot.weights, snapshot.optimizer_tensors) for tensor in part.values())
+        try:
+            while True:
+                try:
+                    return write_checkpoint(self._folder.checkpoint(step), step, recipe, snapshot)
+                except Exception as error:
+                    if not is_disk_full(error) or self._closing.is_set():
+                        raise
+                if self._has_room.is_set():
+                    self._has_room.clear()
+                    problem = disk_full(f"the checkpoint of step {step} ({size / 1e6:,.1f} MB) in {self._folder.root}")
+                    self._reporter.event(Event(waiting_for=problem))
+                while not self._closing.wait(DISK_POLL_SECONDS):
+                    self._reporter.idle()
+                    if shutil.disk_usage(self._folder.root).free >= size:
+                        break
+        finally:
+            if not self._has_room.is_set():
+                self._reporter.event(Event(waiting_for=Problem()))
+                self._has_room.set()

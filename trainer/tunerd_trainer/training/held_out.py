@@ -1,0 +1,32 @@
+"""The loss on images that are never trained on. Its noise and timesteps are fixed, so it compares from step to step."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from tunerd_trainer.context import RunContext
+from tunerd_trainer.data.batches import Slot, microbatches_of
+from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.data.randomness import Purpose, generator
+from tunerd_trainer.training.step import mean_loss
+
+# The middles of four equally likely bands of the objective's timesteps.
+QUANTILES = (0.125, 0.375, 0.625, 0.875)
+
+
+@torch.no_grad()
+def held_out_loss(context: RunContext, denoiser: nn.Module) -> float | None:
+    samples, family, placement = context.held_out(), context.model.family, context.placement
+    objective = family.objective(context.model.layout.scheduler)
+    total = torch.zeros((), device=placement.device)
+    for index in context.reporter.track("held-out loss", range(len(samples))):
+        sample, slots = samples[index], []
+        clean = read_entry(context.cache.latent(sample))["mean"].numpy()
+        text = read_entry(context.cache.text(sample.caption))
+        for band, quantile in enumerate(QUANTILES):
+            # Not the run's seed, so that the losses of different runs compare too.
+            noise = generator(0, Purpose.HELD_OUT, index, band).standard_normal(clean.shape, np.float32)
+            slots.append(Slot(sample, text, objective.corrupt(clean, noise, quantile)))
+        for microbatch in microbatches_of(slots, context.spec.microbatch_size, placement):
+            total += mean_loss(denoiser, family.denoise, microbatch, placement) * len(microbatch.targets)
+    return total.item() / (len(samples) * len(QUANTILES)) if samples else None
