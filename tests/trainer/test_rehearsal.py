@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from collections import namedtuple
@@ -39,6 +40,7 @@ def measured_peak(context):
     learner = Learner.load(context)
     with BatchLoader(context) as batches:
         batch = batches.get(0, context.recipe.journal.changes[0])
+    gc.collect()  # Or the profiler would count an earlier test's tensors as freed here.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         for _ in range(2):
             learner.step(batch, 1e-4)

@@ -1,0 +1,143 @@
+"""How the daemon answers with many watchers, and with a long history.
+
+python -m benchmarks.load
+"""
+
+import asyncio
+import multiprocessing
+import statistics
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import grpc
+
+from tunerd_proto.internal.job_pb2 import Recipe, RunRecord
+from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, Event
+from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
+from tunerd_server.store import Store
+
+WATCHERS, RUNS, EVENTS_A_RUN, SECONDS = 100, 1000, 1000, 6
+
+
+def watch_and_scrape(address, metrics_url, run_id, after, ready):
+    """In a process of its own. Each watcher has its own connection, and the first never reads."""
+
+    async def watch(index):
+        channel = grpc.aio.insecure_channel(address, options=[("grpc.use_local_subchannel_pool", 1)])
+        call = TunerServiceStub(channel).WatchRun(
+            api.WatchRunRequest(run_id=run_id, after_sequence=after if index else 0)
+        )
+        await call.read()
+        started.append(index)
+        while index:
+            await call.read()
+        await asyncio.Event().wait()
+
+    async def scrape():
+        while True:
+            await asyncio.to_thread(lambda: urllib.request.urlopen(metrics_url).read())
+            if len(started) == WATCHERS:
+                ready.set()
+            await asyncio.sleep(1)
+
+    async def both():
+        await asyncio.gather(scrape(), *map(watch, range(WATCHERS)))
+
+    started = []
+    asyncio.run(both())
+
+
+def latencies(call, seconds=SECONDS):
+    """In milliseconds, at up to 50 calls a second."""
+    times, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        started = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - started) * 1000)
+        time.sleep(0.02)
+    return times
+
+
+def summary(times):
+    return f"median {statistics.median(times):.1f} ms, p99 {statistics.quantiles(times, n=100)[98]:.1f} ms"
+
+
+def with_watchers(daemon, run):
+    rates, times = {False: [], True: []}, {False: [], True: []}
+    context = multiprocessing.get_context("spawn")
+    for watched in (False, True) * 3:
+        if watched:
+            ready = context.Event()
+            arguments = (daemon.address, daemon.metrics_url, run.id, run.status().last_sequence, ready)
+            (watchers := context.Process(target=watch_and_scrape, args=arguments)).start()
+            ready.wait()
+        step, started = run.status().step, time.perf_counter()
+        times[watched] += latencies(run.status)
+        rates[watched].append((run.status().step - step) / (time.perf_counter() - started))
+        if watched:
+            watchers.kill()
+    for watched, label in ((False, "no watcher"), (True, f"{WATCHERS} watchers and a scrape a second")):
+        steps = ", ".join(f"{rate:.1f}" for rate in rates[watched])
+        print(f"{label}: status {summary(times[watched])}; steps a second: {steps}")
+
+
+def add_history(database, template):
+    store = Store(database)
+    event = Event(step_done=template.last_step, message="step 1000/1000  loss 0.1234  lr 1.00e-04")
+    for number in range(RUNS):
+        record = RunRecord(run=template, recipe=Recipe(spec=template.spec))
+        record.run.id, record.run.state, record.run.last_sequence = f"old-{number}", RUN_STATE_SUCCEEDED, EVENTS_A_RUN
+        with store.transaction(durable=False):
+            store.put_run(record)
+            for event.sequence in range(1, EVENTS_A_RUN + 1):
+                store.add_event(record.run.id, event)
+    store.close()
+
+
+def with_history(daemon, template, spec):
+    daemon.stop()
+    add_history(daemon.state / "tunerd.db", template)
+    daemon.start()
+    client, numbers = daemon.client, iter(range(RUNS))
+    for _ in range(30):  # More than keep their series.
+        client.start(spec, paused=True).cancel()
+    assert len([client.run(run.id).status() for run in client.list()]) > RUNS
+    with grpc.insecure_channel(daemon.address) as channel:
+        page = latencies(lambda: TunerServiceStub(channel).ListRuns(api.ListRunsRequest()), 4)
+    status = latencies(lambda: client.run(f"old-{next(numbers)}").status(), 4)
+    print(
+        f"{RUNS:,} ended runs, {RUNS * EVENTS_A_RUN:,} events: status {summary(status)}; a page of 100 {summary(page)}"
+    )
+    print(
+        f"the daemon holds {daemon.process.memory_info().rss / 1e6:.0f} MB and exports {len(daemon.metrics())} series"
+    )
+
+
+def main():
+    # Here, so that the watchers' process does not import torch.
+    from tests.support import models
+    from tests.support.daemon import Daemon
+    from tests.support.data import write_images
+    from tunerd import load_spec
+
+    with tempfile.TemporaryDirectory() as work:
+        # One thread for training, so that on two cores the daemon and the load have the other, as beside a GPU.
+        daemon = Daemon(Path(work), env={"OMP_NUM_THREADS": "1"})
+        try:
+            model = {"path": models.build("sd3", Path(work, "model")), "max_text_tokens": models.TEXT_TOKENS}
+            spec = load_spec(
+                {"model": model, "datasets": write_images(Path(work, "images")), "steps": 10**6, "batch_size": 4}
+            )
+            run = daemon.client.start(spec)
+            run.wait(step=20)
+            with_watchers(daemon, run)
+            with_history(daemon, run.cancel(), spec)
+        finally:
+            daemon.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Kills the worker, the preparer, the zygote and the daemon at random while runs swap data and change settings.
+
+    python -m benchmarks.soak [--kills 200] [--seed 0]
+
+Every run must end on the bits of an undisturbed twin that has the same changes at the same steps.
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support import models
+from tests.support.daemon import Daemon, eventually, is_gone
+from tests.support.data import write_images
+from tunerd import FailedError, load_spec
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED
+
+KILLS_A_RUN = 25
+# The last two cost the libraries' imports, so they are rarer.
+VICTIMS = {"worker": 55, "preparer": 20, "checkpointing worker": 17, "zygote": 2, "daemon": 6}
+
+
+class Soak:
+    def __init__(self, daemon, model, folder, seed):
+        self.daemon, self.model, self.folder, self.random = daemon, model, folder, random.Random(seed)
+        self.kills = Counter()
+
+    def new_data(self):
+        """Never seen before, so that it has to be encoded."""
+        seed = self.random.getrandbits(60)
+        return [
+            {"path": write_images(self.folder / str(seed), [(32, 32), (64, 32), (32, 48)] * 12, seed), "resolution": 32}
+        ]
+
+    def one_run(self, victims):
+        """Whether a run that suffers these kills ends as its twin does."""
+        values = {
+            "model": {"path": self.model, "max_text_tokens": models.TEXT_TOKENS},
+            "datasets": self.new_data(),
+            "steps": 10**6,
+        }
+        spec = load_spec(
+            values, ["device=cpu", "batch_size=2", "checkpoint.every=3", f"seed={self.random.getrandbits(32)}"]
+        )
+        run, changes = self.daemon.client.start(spec), []
+
+        def change(verb, argument):
+            changes.append((verb, argument, getattr(run, verb)(argument)))
+
+        for victim in victims:
+            self.advance(run)
+            if victim == "preparer" or self.random.random() < 0.15:
+                change("swap", self.new_data())
+            if self.random.random() < 0.4:
+                change("update", {"optimizer.learning_rate": self.random.uniform(1e-4, 1e-2)})
+            self.kill(victim, run)
+        self.advance(run)
+        for _, _, operation in changes:
+            with suppress(FailedError):
+                operation.wait(applied=False)
+        change("update", {"steps": max([run.pause().step, *(each.step for each in run.status().changes)]) + 40})
+        changes[-1][2].wait(applied=False)
+        run.resume()
+        weights = self.daemon.weights(run)
+
+        twin = self.daemon.client.start(spec, paused=True)
+        for verb, argument, operation in changes:
+            if (done := operation.status()).state == OPERATION_STATE_SUCCEEDED:
+                getattr(twin, verb)(argument, at_step=done.step).wait(applied=False)
+        twin.resume()
+        same = weights == self.daemon.weights(twin)
+        status = run.status()
+        history = f"{status.step} steps, {len(changes)} changes, {status.attempt} attempts"
+        print(f"{run.id}: {history}: {'same' if same else 'DIFFERENT'}", flush=True)
+        return same
+
+    def advance(self, run):
+        """Usually past the furthest step so far, and sometimes not at all, so that recovery is hit too."""
+        if run.status().state == RUN_STATE_FAILED:  # Four kills in a row, with no progress between.
+            run.resume()
+        if self.random.random() < 0.8:
+            with suppress(FailedError):
+                run.wait(step=run.status().step + self.random.randint(3, 8))
+        if run.status().state == RUN_STATE_FAILED:
+            run.resume()
+
+    def kill(self, victim, run):
+        daemon = self.daemon
+        if victim == "preparer":
+            processes = self.soon(lambda: daemon.jobs("scan") + daemon.jobs("encode"))
+        elif victim == "daemon":
+            processes = [daemon.process]
+        else:
+            processes = eventually(
+                lambda: daemon.jobs("train") or (run.status().state == RUN_STATE_FAILED and not run.resume())
+            )
+        if victim == "checkpointing worker":
+            if not self.soon(lambda: list((daemon.state / "runs" / run.id).glob("checkpoints/.*partial"))):
+                victim = "worker"
+        else:
+            time.sleep(self.random.uniform(0, 0.04))  # To land anywhere within a step.
+        family = daemon.process.children(recursive=True)
+        with suppress(psutil.NoSuchProcess, IndexError):
+            (processes[0].parent() if victim == "zygote" else processes[0]).kill()
+            self.kills[victim] += 1
+            eventually(lambda: is_gone(processes[0]))
+        if victim == "daemon":
+            eventually(lambda: all(map(is_gone, family)))  # No orphan.
+            daemon.process.wait()
+            daemon.start()
+
+    @staticmethod
+    def soon(look):
+        deadline = time.monotonic() + 3
+        while not (found := look()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        daemon, outcomes = Daemon(Path(work)), []
+        try:
+            soak = Soak(daemon, models.build("sd3", Path(work, "model")), Path(work), arguments.seed)
+            while (left := arguments.kills - soak.kills.total()) > 0:
+                outcomes.append(
+                    soak.one_run(soak.random.choices(list(VICTIMS), VICTIMS.values(), k=min(left, KILLS_A_RUN)))
+                )
+        finally:
+            daemon.close()
+    print(f"{sum(outcomes)} of {len(outcomes)} runs ended on their twin's bits, after these kills: {dict(soak.kills)}")
+    return not all(outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

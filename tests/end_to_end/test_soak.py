@@ -1,0 +1,11 @@
+import pytest
+
+from benchmarks.soak import VICTIMS, Soak
+
+
+@pytest.mark.slow
+def test_a_short_soak(own_daemon, models, tmp_path):
+    soak = Soak(own_daemon, models["sd3"], tmp_path, seed=1)
+
+    assert soak.one_run([*VICTIMS, "preparer", "worker", "checkpointing worker"])
+    assert soak.kills.total() >= 6

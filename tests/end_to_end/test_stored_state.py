@@ -1,0 +1,43 @@
+"""State folders that earlier releases wrote must open whole."""
+
+import json
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.daemon import Daemon
+from tunerd_server.store import FORMAT_VERSION
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the stored paths go through /proc")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_state_folder_opens_and_its_runs_resume(version, tmp_path):
+    with tarfile.open(STORED / f"format-{version}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    daemon = Daemon(tmp_path)
+    client = daemon.client
+
+    def lora_of(run_id):
+        return torch.cat(
+            [weight.flatten() for weight in load_file(client.run(run_id).download(tmp_path / run_id)[0]).values()]
+        )
+
+    try:
+        events = json.loads((tmp_path / "events.json").read_text())
+        assert {run.id: run.last_sequence for run in client.list()} == events
+        assert len(list(client.run("finished").watch())) == events["finished"]
+        assert len(client.run("finished").save_images(tmp_path / "images")) == 2
+        # One begins at step 0 and one at a checkpoint. Each has the finished run's swap and update still to come.
+        for run_id in ("paused", "halfway"):
+            client.run(run_id).resume()
+            assert client.run(run_id).wait().dataset_revision == 2
+            # Not bit for bit, since the archive may be from other hardware.
+            assert (lora_of(run_id) - lora_of("finished")).norm() < 0.01 * lora_of("finished").norm()
+    finally:
+        daemon.close()
