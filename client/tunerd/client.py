@@ -75,10 +75,5 @@ class Client:
 
     def list(self) -> Iterator[Run]:
         """All the runs, newest first."""
-        request = api.ListRunsRequest()
-        while True:
-            page = self._connection.call(self._stub.ListRuns, request)
+        for page in self._connection.pages(self._stub.ListRuns, api.ListRunsRequest()):
             yield from page.runs
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token

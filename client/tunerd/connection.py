@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -65,6 +65,13 @@ class Connection:
             else:
                 self._has_answered, self._lost_at = True, None
                 return response
+
+    def pages(self, rpc: "grpc.UnaryUnaryMultiCallable[Any, Any]", request: Any) -> Iterator[Any]:
+        while True:
+            yield (page := self.call(rpc, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     def stream(
         self,

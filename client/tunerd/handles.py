@@ -157,12 +157,8 @@ class RunHandle:
 
     def artifacts(self, prefix: str = "") -> Iterator[Artifact]:
         request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix)
-        while True:
-            page = self._connection.call(self._stub.ListArtifacts, request)
+        for page in self._connection.pages(self._stub.ListArtifacts, request):
             yield from page.artifacts
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
     def _handle(self, operation: Operation) -> OperationHandle:
         return OperationHandle(self._connection, operation.id)

@@ -15,7 +15,6 @@ from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_PAUSED,
     RUN_STATE_QUEUED,
     Event,
-    Problem,
     Run,
 )
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse, CreateRunRequest
@@ -26,7 +25,7 @@ from tunerd_server.runs.states import require_state
 from tunerd_server.runs.supervisor import Supervisor
 from tunerd_trainer.files import remove_folder, remove_partials
 from tunerd_trainer.handshake.fitting import amount, peak_of
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.problems import refusal
 
 # Both kinds of id name folders.
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -69,9 +68,7 @@ class Daemon:
         operation_id = _checked_id(request_id, "request_id") or secrets.token_hex(8)
         if operation_id not in self._in_flight and not self.store.operation(operation_id):
             if kind not in ("cancel", "delete") and not self.store.flush():
-                raise ProblemError(
-                    [Problem(code="DISK_FULL", reason="The daemon's disk is full.", fix="Make room, or delete a run.")]
-                )
+                raise refusal("DISK_FULL", "The daemon's disk is full.", "Make room, or delete a run.")
             record = record or OperationRecord()
             record.operation.CopyFrom(
                 Operation(id=operation_id, run_id=run_id, kind=kind, state=OPERATION_STATE_ACCEPTED)
@@ -149,7 +146,7 @@ class Daemon:
             self._changing.remove(run_id)
 
     def _require_unused(self, run_id: str) -> None:
-        if run_id in self._changing or self.store.run(run_id):
+        if run_id in self._changing or self.store.is_taken(run_id):
             fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
             raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
 

@@ -95,6 +95,10 @@ class Store:
         row = self._db.execute("SELECT record FROM runs WHERE id = ?", (run_id,)).fetchone()
         return RunRecord.FromString(row[0]) if row else None
 
+    def is_taken(self, run_id: str) -> bool:
+        """Whatever the letter case, since on some file systems two such runs would share a folder."""
+        return bool(self._db.execute("SELECT 1 FROM runs WHERE id = ? COLLATE NOCASE", (run_id,)).fetchone())
+
     def runs(self, before: int, limit: int) -> list[tuple[int, RunRecord]]:
         """Newest first, each with the number to pass as `before` for those after it."""
         query = "SELECT number, record FROM runs WHERE number < ? ORDER BY number DESC LIMIT ?"

@@ -128,7 +128,7 @@ def test_cancel_ends_even_a_frozen_worker_and_what_waited_for_it(daemon, running
 
 def test_illegal_transitions_are_refused_and_delete_leaves_nothing(daemon, running, make_spec):
     assert code_of(running.resume) == code_of(running.delete) == "WRONG_STATE"
-    assert code_of(lambda: daemon.client.start(make_spec(), id=running.id)) == "RUN_EXISTS"
+    assert code_of(lambda: daemon.client.start(make_spec(), id=running.id.upper())) == "RUN_EXISTS"
     assert code_of(lambda: daemon.client.start(make_spec(), id="../out")) == "BAD_ID"
     assert code_of(running.validate) == "REQUIRED"
     running.cancel()

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ SABOTEUR = Path(__file__).parents[1] / "support" / "faults"
 def faulty_daemon(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
     path = os.pathsep.join(filter(None, [str(SABOTEUR), os.environ.get("PYTHONPATH")]))
+    (folder / "faults").write_text("{}")
     daemon = Daemon(
         folder, "--stall-timeout", "3", env={"PYTHONPATH": path, "TUNERD_TEST_FAULTS": str(folder / "faults")}
     )
@@ -67,6 +69,20 @@ def test_a_worker_that_always_crashes_fails_with_its_stack_and_resumes_once_mend
     inject()
     run.resume()
     assert faulty_daemon.weights(run) == expected
+
+
+def test_a_job_whose_fork_cannot_use_cuda_starts_a_new_interpreter(faulty_daemon, inject, start):
+    run = start("steps=1000000")
+    run.wait(step=1)
+    run.pause(hold=True)
+    inject(bad_fork=True)
+
+    checking = threading.Thread(target=run.download, args=[faulty_daemon.state.parent / "download"])
+    checking.start()
+
+    eventually(lambda: any("--job" in child.cmdline() for child in faulty_daemon.process.children(recursive=True)))
+    checking.join()
+    assert list((faulty_daemon.state.parent / "download").iterdir())
 
 
 def test_progress_resets_the_count_of_crashes(faulty_daemon, inject, start):

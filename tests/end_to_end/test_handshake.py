@@ -106,3 +106,22 @@ def test_check_prints_the_memory_and_what_it_skipped(daemon, spec_file):
         assert line in result.stdout
     assert "The probe and the disk check were skipped" in result.stderr
     assert (as_json["skipped"], as_json["spec"]["microbatch_size"]) == ([], 2)
+
+
+@pytest.mark.slow
+def test_a_compiled_optimizer_on_a_quantized_base_pauses_and_resumes_exactly(daemon, make_spec):
+    settings = (
+        "model.quantization=int8-torchao",
+        "optimizer.name=adamw8bit-torchao",
+        "precision=pure-bf16",
+        "lora.rank=64",
+    )
+    spec = make_spec(*settings, "steps=60")
+    run = daemon.client.start(spec)
+    run.wait(step=2)
+
+    run.pause()
+    run.resume()
+
+    assert daemon.weights(run) == daemon.weights(daemon.client.start(spec))
+    assert not events_of(run, "warning")

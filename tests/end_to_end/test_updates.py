@@ -1,7 +1,9 @@
 """Updates, held pauses, priorities, and runs that begin at another's checkpoint."""
 
 import signal
+from itertools import takewhile
 
+import grpc
 import pytest
 from safetensors.torch import load_file
 
@@ -9,6 +11,8 @@ from tests.support.daemon import events_of, eventually, first_event
 from tests.support.data import write_images
 from tunerd import FailedError, RefusedError, load_spec
 from tunerd_proto.v1 import run_pb2
+from tunerd_proto.v1.service_pb2 import PauseRunRequest
+from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
 
 ENDLESS = "steps=1000000"
 
@@ -203,3 +207,43 @@ def test_a_run_from_a_checkpoint_takes_other_settings_but_not_another_adapter(
     assert refusal_of(lambda: start("lora={rank: 2, alpha: 16}"))[0].field == "lora.rank"
     assert refusal_of(lambda: start("steps=4"))[0].code == "LENGTH"
     assert refusal_of(lambda: start(step=3))[0].code == "NO_CHECKPOINT"
+
+
+def test_pending_weights_never_bring_back_the_data_of_before_a_swap(daemon, make_spec, other_images):
+    run = daemon.client.start(make_spec("steps=8"), paused=True)
+    remix = run.update({"datasets[0].repeats": 2}, at_step=5)
+    remix.wait(applied=False)
+
+    run.swap([{"path": other_images}], at_step=2)
+    run.resume()
+
+    assert run.wait().spec.datasets[0].path == str(other_images)
+    with pytest.raises(FailedError, match="were for data that changes first"):
+        remix.wait()
+
+
+def test_a_run_from_a_checkpoint_counts_its_parents_epochs(daemon, make_spec, tmp_path):
+    parent = daemon.client.start(make_spec("steps=null", "epochs=2", "checkpoint.every=4"), paused=True)
+    parent.swap([{"path": write_images(tmp_path, [(32, 32)] * 3)}], at_step=2)
+    parent.resume()
+    expected = daemon.weights(parent)
+
+    assert daemon.weights(daemon.client.start(parent.spec_at(4), origin=(parent.id, 4))) == expected
+
+
+def test_a_resume_during_the_pause_of_a_held_run_is_kept(daemon, make_spec):
+    run = daemon.client.start(make_spec(ENDLESS))
+    run.wait(step=1)
+    run.pause(hold=True)
+    with grpc.insecure_channel(daemon.address) as channel:
+        pause = TunerServiceStub(channel).PauseRun(PauseRunRequest(run_id=run.id))
+
+    resumed = run.resume()
+
+    daemon.client.operation(pause.id).wait()
+    run.wait(step=resumed.step + 1)
+    states = [
+        event.state
+        for event in takewhile(lambda event: not event.HasField("step_done"), run.watch(after=resumed.last_sequence))
+    ]
+    assert run_pb2.RUN_STATE_PAUSED not in states

@@ -64,8 +64,12 @@ def test_a_swap_takes_a_spare_gpu_else_room_on_its_own_else_a_loan(
         spec = make_spec("device=cuda", "precision=fp32", "steps=1000000")
         for run_id in ("run", "next")[: 3 - count]:
             await daemon.once(
-                "create", run_id, "", partial(daemon.create, api.CreateRunRequest(spec=spec, run_id=run_id))
+                "create",
+                run_id,
+                "",
+                partial(daemon.create, api.CreateRunRequest(spec=spec, run_id=run_id, priority=int(run_id == "next"))),
             )
+            await daemon.supervisor("run").ledger.until(lambda: daemon.supervisor("run").run.device)
         supervisor = daemon.supervisor("run")
         await supervisor.ledger.until(lambda: supervisor.run.step >= 2)
         request = api.SwapDatasetsRequest(datasets=[{"path": str(other_images)}])

@@ -2,12 +2,14 @@
 
 import io
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.support.data import picture, write_images
 from tunerd_trainer.data.buckets import Canvas, Size, buckets_for, nearest_bucket, size_for
@@ -169,3 +171,27 @@ def test_a_source_that_changed_after_the_scan_is_not_encoded_in_its_place(make_s
 
     with pytest.raises(ProblemError, match=r"000\.png must be encoded, but has changed"):
         prepare(spec, tmp_path / "run")
+
+
+def test_four_datasets_of_81_images_in_six_passes_make_an_epoch_of_1944(make_spec, tmp_path):
+    data = write_images(tmp_path / "data", [(32, 32)] * 81)
+    datasets = ", ".join(f"{{path: {data}, resolution: {side}, repeats: 6}}" for side in (16, 24, 32, 40))
+
+    context = prepare(make_spec(f"datasets=[{datasets}]"), tmp_path / "run")
+
+    assert context.recipe.journal.changes[0].revision.samples == 1944
+
+
+@pytest.mark.parametrize(("gain", "is_usable"), [(1e6, True), (float("inf"), False)])
+def test_a_vae_that_overflows_fp16_runs_in_fp32_and_no_latent_that_is_not_finite_is_cached(
+    gain, is_usable, models, make_spec, tmp_path
+):
+    path = shutil.copytree(models["sdxl"], tmp_path / "model") / "vae" / "diffusion_pytorch_model.safetensors"
+    weights = load_file(models["sdxl"] / "vae" / path.name)
+    weights["encoder.conv_in.weight"] = weights["encoder.conv_in.weight"] * gain
+    save_file(weights, path)
+
+    with nullcontext() if is_usable else pytest.raises(ProblemError, match="png encodes to values that are not finite"):
+        prepare(make_spec(f"model.path={tmp_path / 'model'}", "precision=fp16", family="sdxl"), tmp_path)
+
+    assert len(entries(tmp_path / "cache", "latents")) == (7 if is_usable else 0)

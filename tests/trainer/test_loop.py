@@ -5,9 +5,10 @@ import json
 import pytest
 
 from tunerd_proto.v1.run_pb2 import Validation
-from tunerd_trainer.library import train
+from tunerd_trainer.library import prepare, train
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training import checkpoint_writer, checkpoints, validation
+from tunerd_trainer.training import checkpoint_writer, checkpoints, loop, validation
+from tunerd_trainer.training.steering import Steering
 
 SETTINGS = ("steps=7", "checkpoint.every=2", "optimizer.schedule=cosine", "optimizer.warmup_steps=2")
 
@@ -158,6 +159,16 @@ def test_a_checkpoint_with_a_lower_loss_outlives_newer_ones(make_spec, images, t
     )
 
     assert sorted(path.name[-1] for path in (tmp_path / "checkpoints").iterdir()) == ["2", "6", "7"]
+
+
+def test_a_validation_that_was_cut_short_is_done_when_asked(make_spec, tmp_path):
+    spec, events = make_spec(*SETTINGS, "validation.prompts=a fox", "validation.every=4"), []
+    interrupt(spec, tmp_path, 5)
+    context = prepare(spec, tmp_path, on_event=events.append)
+
+    loop.train(context, Steering(context.recipe.journal), validate_if_due=True)
+
+    assert [event.step for event in events if event.HasField("validation")] == [4, 7]
 
 
 def test_held_out_images_are_never_trained_on(make_spec, other_images, tmp_path):

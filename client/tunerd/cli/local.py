@@ -12,7 +12,7 @@ from tunerd.cli import formats
 from tunerd.cli.options import FOLDER, json_option, with_spec
 from tunerd.cli.progress import checking, following
 from tunerd.client import Client
-from tunerd.errors import RefusedError
+from tunerd.errors import FailedError, RefusedError, UnreachableError
 from tunerd.handles import RunHandle
 from tunerd.private_daemon import private_daemon, server_command
 from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, Problem
@@ -55,6 +55,10 @@ def train(spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: s
     except KeyboardInterrupt:
         click.echo("Stopped. The same command resumes the run.", err=True)
         sys.exit(STOPPED)
+    except UnreachableError as error:
+        raise FailedError(
+            f"The private daemon died; see {state_dir / 'daemon.log'}. The same command resumes."
+        ) from error
     if finished.HasField("last_validation"):
         click.echo(f"The validation images are in {state_dir / 'runs' / run_id / 'validations'}", err=True)
     formats.show(finished, as_json, formats.saved_line(paths, output))

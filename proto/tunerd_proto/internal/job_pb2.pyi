@@ -333,8 +333,6 @@ class Job(_message.Message):
     """Describe the machine."""
     pin: _builtins.bool
     """Download the base model and hash its files."""
-    train: _builtins.bool
-    """Train from the newest checkpoint."""
     export: _builtins.int
     """Export the checkpoint of this step."""
     probe: _builtins.bool
@@ -350,6 +348,10 @@ class Job(_message.Message):
     @_builtins.property
     def encode(self) -> Global___Encode:
         """Fill the cache."""
+
+    @_builtins.property
+    def train(self) -> Global___Train:
+        """Train from the newest checkpoint."""
 
     @_builtins.property
     def draw(self) -> Global___Draw:
@@ -371,7 +373,7 @@ class Job(_message.Message):
         pin: _builtins.bool = ...,
         scan: _run_pb2.DatasetRevision | None = ...,
         encode: Global___Encode | None = ...,
-        train: _builtins.bool = ...,
+        train: Global___Train | None = ...,
         draw: Global___Draw | None = ...,
         export: _builtins.int = ...,
         probe: _builtins.bool = ...,
@@ -418,6 +420,28 @@ class Rehearsal(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Rehearsal: _TypeAlias = Rehearsal  # noqa: Y015
+
+@_typing.final
+class Train(_message.Message):
+    """How to begin training."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALIDATE_IF_DUE_FIELD_NUMBER: _builtins.int
+    validate_if_due: _builtins.bool
+    """Validate first, if a periodic validation falls on the checkpoint's step."""
+    def __init__(
+        self,
+        *,
+        validate_if_due: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["validate_if_due", b"validate_if_due"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Train: _TypeAlias = Train  # noqa: Y015
 
 @_typing.final
 class Encode(_message.Message):

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from itertools import takewhile
 
 from tunerd_proto.internal.job_pb2 import Change, Encode, Job, OperationRecord, Recipe
 from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SCHEDULED, DatasetRevision, Event
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SCHEDULED, DatasetRevision, Event, Problem
 from tunerd_proto.v1.service_pb2 import UpdateRunRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_server.resources import Resources
@@ -18,7 +19,7 @@ from tunerd_server.runs.training import Training
 from tunerd_trainer.data.mixing import epoch_counts
 from tunerd_trainer.handshake.check import check_swap, layout_for
 from tunerd_trainer.handshake.updates import MIXING_KEY, check_update, reweighted
-from tunerd_trainer.journal import data_at, length_of, spec_at, total_steps
+from tunerd_trainer.journal import data_at, length_of, spec_at, timeline, total_steps
 from tunerd_trainer.problems import problem_from, refusal
 
 
@@ -164,14 +165,36 @@ class Changes:
                 if change.HasField("revision"):
                     change.revision.first_step = change.step
                     operation.revision.CopyFrom(change.revision)
+                    self._fail_later_remixes(change)
                 ledger.journal.changes.append(change)
                 ledger.put(record)
                 if change.HasField("revision"):
                     ledger.emit(Event(revision_scheduled=change.revision))
         return True
 
+    def _fail_later_remixes(self, change: Change) -> None:
+        """A pending change of weights holds a copy of the data that `change` replaces, and would bring it back."""
+        ledger = self._ledger
+        later = [
+            each
+            for each in timeline(ledger.journal)
+            if (each.step, each.number) > (change.step, change.number) and each.HasField("revision")
+        ]
+        stale = {
+            each.operation_id: each
+            for each in takewhile(lambda each: each.revision.scan != each.revision.number, later)
+        }
+        for record in ledger.pending():
+            if remix := stale.get(record.operation.id):
+                reason = f"The weights for step {remix.step} were for data that changes first, at step {change.step}."
+                problem = Problem(code="SUPERSEDED", reason=reason, fix="Send that update again.")
+                ledger.run.revisions.remove(remix.revision)
+                self._unreserve(record.operation)
+                ledger.emit(Event(warning=problem))
+                ledger.settle(record, [problem])
+
     def _earliest(self, operation: Operation) -> int:
-        return operation.step if operation.HasField("step") else self._ledger.record.furthest_step
+        return operation.step if operation.HasField("step") else self._training.first_free_step
 
     def _supposing(self, change: Change) -> Recipe:
         recipe = self._ledger.recipe()

@@ -6,7 +6,7 @@ from tunerd_proto.internal.job_pb2 import Change, RunRecord
 from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.files import link_or_copy, write_folder
 from tunerd_trainer.handshake.updates import inheritance_problems
-from tunerd_trainer.journal import data_at, timeline, total_steps
+from tunerd_trainer.journal import data_at, length_of, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run_folder import LOSS, RunFolder
 
@@ -18,6 +18,9 @@ def inherit(record: RunRecord, parent: Ledger, step: int) -> None:
         raise ProblemError(problems)
     run.step = record.furthest_step = recipe.first_step = step
     recipe.model.CopyFrom(theirs.model)
+    if recipe.spec.HasField("epochs"):  # They count the parent's first datasets, which this run may never see.
+        recipe.spec.steps = length_of(recipe.spec, theirs.journal)
+        recipe.spec.ClearField("epochs")
     data = data_at(theirs.journal, step)
     if data.revision.datasets == recipe.spec.datasets and recipe.spec.device == theirs.spec.device:
         recipe.journal.changes.append(Change(step=data.step, revision=data.revision))
@@ -25,10 +28,6 @@ def inherit(record: RunRecord, parent: Ledger, step: int) -> None:
             each for each in timeline(theirs.journal) if each.HasField("relief") and each.step < step
         )
         run.revisions.append(data.revision)
-    elif recipe.spec.HasField("epochs"):
-        raise refusal(
-            "LENGTH", "Epochs of other data do not say where this run should end.", "Give steps.", field="epochs"
-        )
     if total_steps(recipe) <= step:
         reason = (
             f"The checkpoint is of step {step}, and the length, which counts those steps, is {total_steps(recipe)}."

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -63,10 +62,7 @@ class Supervisor:
 
     async def resume(self, record: OperationRecord) -> None:
         require_state(self.run, "resume")
-        with self.ledger.change():
-            self.ledger.record.ticket = time.time_ns()
-            self._training.start()
-            self.ledger.settle(record)
+        await self._training.resume(record)
 
     async def cancel(self, record: OperationRecord) -> None:
         require_state(self.run, "cancel")

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from tunerd_proto.internal.job_pb2 import Command, Encode, Job, Report, Result
+from tunerd_proto.internal.job_pb2 import Command, Encode, Job, OperationRecord, Report, Result, Train
 from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_FAILED,
     RUN_STATE_PAUSED,
@@ -17,7 +18,7 @@ from tunerd_proto.v1.run_pb2 import (
     Problem,
     Progress,
 )
-from tunerd_server.devices import Claim
+from tunerd_server.devices import Claim, Rank
 from tunerd_server.processes import Process
 from tunerd_server.resources import Resources
 from tunerd_server.runs.jobs import Jobs, Retries
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # Within a run's place in the queue, its side jobs come first: its training may be about to wait for one.
 SIDE_JOB, TRAINING = 0, 1
+# A run that lends its device to its own job has not given it up.
+FIRST_IN_LINE: Rank = ()
 
 
 class Training:
@@ -38,13 +41,27 @@ class Training:
         self._task: asyncio.Task[None] | None = None
         self._claim: Claim | None = None
         self._worker: Process | None = None
+        self._fenced_step = 0
         self._stopping, self._editing = asyncio.Lock(), asyncio.Lock()
 
     @property
     def is_held(self) -> bool:
         return self._ledger.run.state == RUN_STATE_PAUSED and self._worker is not None
 
-    def start(self) -> None:
+    @property
+    def first_free_step(self) -> int:
+        """No change can hold from an earlier step. The worker may since have gone further."""
+        return max(self._fenced_step, self._ledger.record.furthest_step)
+
+    async def resume(self, record: OperationRecord) -> None:
+        async with self._stopping:  # A pause of a held run may be halfway.
+            require_state(self._ledger.run, "resume")
+            with self._ledger.change():
+                self._ledger.record.ticket = time.time_ns()
+                self.start()
+                self._ledger.settle(record)
+
+    def start(self, rank: Rank | None = None) -> None:
         if self._worker and self.is_held:
             self._worker.send(Command(release=True))
             self._ledger.enter(RUN_STATE_RUNNING)
@@ -52,7 +69,7 @@ class Training:
         self.kill()  # A held worker that has just died may still be being cleared away.
         self._ledger.run.device = ""
         self._ledger.enter(RUN_STATE_QUEUED)
-        self._task = asyncio.create_task(self._drive(self._task))
+        self._task = asyncio.create_task(self._drive(self._task, rank))
 
     def kill(self) -> None:
         """From here on the training changes no state. `wait` returns when its process has gone."""
@@ -101,12 +118,12 @@ class Training:
         """Yields the first step from which a change can still hold. The block must not await."""
         async with self._editing:
             try:
-                worker, first_free = None, 0
+                worker = None
                 while self._worker and self._worker is not worker:
                     worker = self._worker
-                    answer = await worker.ask(Command(fence=True))
-                    first_free = answer.fenced_step if answer else 0
-                yield max(first_free, self._ledger.record.furthest_step)
+                    if answer := await worker.ask(Command(fence=True)):
+                        self._fenced_step = answer.fenced_step
+                yield self.first_free_step
             finally:
                 if self._worker:
                     await self._ledger.stored()  # Nothing takes effect that a crash could make us forget.
@@ -139,10 +156,11 @@ class Training:
             async with self._stopping:
                 if not claim.device and self._claim and self._claim.device:
                     self._ledger.emit(Event(notice=f"Lending {self._claim.device} to another job of this run."))
+                    claim.rank = FIRST_IN_LINE
                     await self._save_and_hold()
                     await self._stop()
                     if run.state in ACTIVE:
-                        self.start()
+                        self.start(FIRST_IN_LINE)
             await claim.granted.wait()
             return await on(claim.device)
 
@@ -154,17 +172,17 @@ class Training:
         self.kill()
         await self.wait()
 
-    def _new_claim(self, role: int) -> Claim:
+    def _new_claim(self, role: int, rank: Rank | None = None) -> Claim:
         run = self._ledger.run
-        return Claim(run.spec.device, (-run.priority, self._ledger.record.ticket, role))
+        return Claim(run.spec.device, (-run.priority, self._ledger.record.ticket, role) if rank is None else rank)
 
-    async def _drive(self, earlier: asyncio.Task[None] | None) -> None:
+    async def _drive(self, earlier: asyncio.Task[None] | None, rank: Rank | None) -> None:
         ledger = self._ledger
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
         try:
             try:
-                with self._resources.devices.use(self._new_claim(TRAINING)) as self._claim:
+                with self._resources.devices.use(self._new_claim(TRAINING, rank)) as self._claim:
                     await self._claim.granted.wait()
                     await self._train_to_the_end(self._claim.device)
             finally:
@@ -192,7 +210,7 @@ class Training:
         while True:
             furthest = ledger.record.furthest_step
             try:
-                return await self._attempt(device, verify_cache=cause == "CACHE_DAMAGED")
+                return await self._attempt(device, cause)
             except ProblemError as error:
                 if ledger.run.state == RUN_STATE_PAUSED:
                     raise
@@ -201,7 +219,7 @@ class Training:
                 cause = error.problems[0].code
                 await retries.back_off_or_raise(error)
 
-    async def _attempt(self, device: str, *, verify_cache: bool) -> None:
+    async def _attempt(self, device: str, last_failure: str) -> None:
         ledger, run = self._ledger, self._ledger.run
         run.attempt, run.device = run.attempt + 1, device
         ledger.enter(RUN_STATE_PREPARING)
@@ -214,16 +232,18 @@ class Training:
         recipe = ledger.record.recipe
         specs = (recipe.spec, *(change.settings for change in recipe.journal.changes))
         prompts = [prompt for spec in specs for prompt in spec.validation.prompts]
-        wanted = Encode(from_step=run.step, prompts=prompts, verify=verify_cache)
+        wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
         await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"])
         await ledger.stored()
         async with self._resources.launcher.launch(ledger.folder.log) as worker:
-            worker.send(self._jobs.complete(Job(train=True, device=device)))
+            # A validation that a stop cut short is done again, but not one that may have ended the last worker.
+            train = Train(validate_if_due=not last_failure and run.last_validation.step < run.step)
+            worker.send(self._jobs.complete(Job(train=train, device=device)))
             self._worker = worker
             try:
                 await worker.result(ledger.emit)
             finally:
-                self._worker = None
+                self._worker, self._fenced_step = None, 0
 
 
 def _checked(answer: Report | None) -> Report | None:

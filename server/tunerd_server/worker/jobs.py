@@ -94,7 +94,7 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
         return Result()
     context = RunContext.of(recipe, folder, cache, job.device, reporter)
     if task == "train":
-        train(context, steering)
+        train(context, steering, validate_if_due=job.train.validate_if_due)
         return Result()
     if job.device == "cpu":
         # It may run beside training. Always half, since the thread count is part of what decides an entry's bits.
@@ -134,8 +134,3 @@ def _listen(incoming: BinaryIO, steering: Steering, send: Callable[[Report], Non
                 steering.request(command)
     finally:
         os._exit(1)  # The daemon has gone.
-
-
-if __name__ == "__main__":
-    preload()
-    main()

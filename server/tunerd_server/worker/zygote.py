@@ -12,17 +12,21 @@ import selectors
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
 from tunerd_trainer.libraries import hidden, no_warnings
 
 PR_SET_PDEATHSIG = 1
+BE_THE_JOB = "--job"  # For a fresh interpreter, where a fork will not do.
 
 
 def main() -> None:
     _die_with_parent()
-    _import_libraries()
+    be_the_job = _import_libraries()
+    if BE_THE_JOB in sys.argv:
+        be_the_job()
     requests = socket.socket(fileno=0)
     exits, wake = socket.socketpair()
     wake.setblocking(False)
@@ -58,7 +62,7 @@ def main() -> None:
         _kill(pid)
 
 
-def _import_libraries() -> None:
+def _import_libraries() -> Callable[[], NoReturn]:
     # Otherwise `torch.cuda.is_available()`, which libraries call on import, starts CUDA, and a fork cannot use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     # These two start CUDA when they are imported, and diffusers and PEFT import them if they can. Jobs that need them
@@ -68,6 +72,7 @@ def _import_libraries() -> None:
 
         jobs.preload()
     gc.freeze()  # A collection in a job would otherwise copy every shared page.
+    return jobs.main
 
 
 def _become_job(channel: int, log: int, close: list[int]) -> NoReturn:
@@ -87,7 +92,7 @@ def _become_job(channel: int, log: int, close: list[int]) -> NoReturn:
         if (
             sys.platform == "darwin" or torch.cuda._is_in_bad_fork()
         ):  # Metal, or a started CUDA, does not survive a fork.
-            os.execv(sys.executable, [sys.executable, "-P", "-m", jobs.__name__])
+            os.execv(sys.executable, [sys.executable, "-P", "-m", "tunerd_server.worker.zygote", BE_THE_JOB])
         jobs.main()
     finally:
         os._exit(1)

@@ -16,6 +16,7 @@ def sabotage():
     import torch
     from diffusers import SD3Transformer2DModel
 
+    torch.cuda._is_in_bad_fork = lambda: "bad_fork" in Path(os.environ["TUNERD_TEST_FAULTS"]).read_text()
     forward = SD3Transformer2DModel.forward
     calls = 0
 

@@ -60,7 +60,11 @@ class BaseModel:
         part_class, config = self._class_of(part), dict(self.layout.configs[part])
         with torch.device("meta"):
             is_diffusers = hasattr(part_class, "from_config")
-            module = part_class.from_config(config) if is_diffusers else part_class(part_class.config_class(**config))
+            module = (
+                part_class.from_config(config)
+                if is_diffusers
+                else part_class(part_class.config_class.from_dict(config))
+            )
         return module.requires_grad_(False)
 
     def pipeline(self, **parts: Any) -> Pipeline:

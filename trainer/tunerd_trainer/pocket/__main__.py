@@ -3,14 +3,14 @@
 import sys
 from pathlib import Path
 
-import transformers
-
-from tunerd_trainer.pocket.digits import INKS, write_digits
-from tunerd_trainer.pocket.model import build_pipeline
+from tunerd_trainer.libraries import hidden
 
 if __name__ == "__main__":
-    transformers.logging.disable_progress_bar()
-    folder = Path(sys.argv[1])
-    for ink in INKS:
-        write_digits(folder / f"{ink}-digits", ink)
-    build_pipeline().save_pretrained(folder / "model")
+    with hidden("torchao", "bitsandbytes"):  # diffusers would import them, and the second may reach for the Hub.
+        from tunerd_trainer.pocket.digits import INKS, write_digits
+        from tunerd_trainer.pocket.model import build_pipeline
+
+        folder = Path(sys.argv[1])
+        for ink in INKS:
+            write_digits(folder / f"{ink}-digits", ink)
+        build_pipeline().save_pretrained(folder / "model")

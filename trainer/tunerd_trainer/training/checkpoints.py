@@ -66,11 +66,17 @@ def restore_newest(context: RunContext, learner: Learner) -> None:
             path.rename(aside)
             continue
         theirs, ours = record["recipe"]["spec"], context.spec
-        if (theirs["optimizer"]["name"], theirs["precision"]) == (ours.optimizer.name, ours.precision):
+        if (theirs["optimizer"]["name"], theirs["precision"], theirs["device"]) == (
+            ours.optimizer.name,
+            ours.precision,
+            ours.device,
+        ):
             restore_snapshot(learner, Snapshot(load_file(path / WEIGHTS), load_file(path / OPTIMIZER), record["state"]))
         else:  # It is another run's, from which this one began.
             restore_weights(learner.weights, load_file(path / WEIGHTS))
-            context.reporter.event(Event(notice="The optimizer starts afresh, since it or the precision has changed."))
+            context.reporter.event(
+                Event(notice="The optimizer starts afresh, since it, the precision or the device has changed.")
+            )
         learner.steps_done = checkpoint.step
         return
     if context.recipe.first_step:

@@ -21,7 +21,7 @@ from tunerd_trainer.training.validation import try_validation, validate_first
 MOST_SKIPS_IN_A_ROW = 5
 
 
-def train(context: RunContext, steering: Steering) -> None:
+def train(context: RunContext, steering: Steering, *, validate_if_due: bool = False) -> None:
     """Trains from the newest checkpoint to the run's length, and saves the end."""
     context.reporter.progress("load denoiser", 0, 1)
     learner = Learner.load(context)
@@ -30,7 +30,7 @@ def train(context: RunContext, steering: Steering) -> None:
     if learner.steps_done == context.recipe.first_step:
         validate_first(context, learner)
     with BatchLoader(context) as batches, CheckpointWriter(context, learner) as checkpoints:
-        _Loop(context, steering, learner, batches, checkpoints).run()
+        _Loop(context, steering, learner, batches, checkpoints).run(validate_if_due)
 
 
 class _Loop:
@@ -47,10 +47,17 @@ class _Loop:
         self._relief = Relief(context, learner)
         self._revision, self._validated_step = 0, context.recipe.first_step
 
-    def run(self) -> None:
+    def run(self, validate_if_due: bool) -> None:
         learner, skips = self._learner, 0
         self._steering.on_abandon = lambda tag: self._checkpoints.save_last(self._recipe(), tag)
         self._reporter.event(Event(step=learner.steps_done, state=RUN_STATE_RUNNING))
+        spec = spec_at(self._context.recipe, learner.steps_done)
+        if (
+            validate_if_due
+            and _due(spec.validation.every, learner.steps_done)
+            and learner.steps_done != self._validated_step
+        ):
+            self._validate(spec)
         while True:
             self._checkpoints.wait_for_room()
             turn = self._steering.next(learner.steps_done, self._reporter.idle)
