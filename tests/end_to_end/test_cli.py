@@ -21,7 +21,7 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def test_a_session_at_the_prompt(daemon, spec_file, other_images, tmp_path):
+def test_every_command_at_the_prompt(daemon, spec_file, other_images, tmp_path):
     def run(*arguments, code=0):
         result = daemon.cli(*arguments, cwd=tmp_path)
         assert result.returncode == code, result.stderr
@@ -30,27 +30,27 @@ def test_a_session_at_the_prompt(daemon, spec_file, other_images, tmp_path):
     (tmp_path / "other.yaml").write_text(f"datasets: [{other_images}]")
     assert "sd3, flux, sdxl" in run("capabilities")
     (tmp_path / "resolved.yaml").write_text(run("check", spec_file, "--set", "steps=1e6"))
-    assert run("start", "resolved.yaml", "--id", "session") == "session\n"
-    assert json.loads(run("wait", "session", "--step", "2", "--json"))["step"] >= 2
-    run("wait", "session", "--timeout", "0.1", code=5)
-    assert run("swap", "session", "other.yaml").startswith("session trains on dataset revision 2 from step")
-    run("validate", "session", "--prompt", "a fox", "--prompt", "an owl", "--output", "images")
+    assert run("start", "resolved.yaml", "--id", "walk") == "walk\n"
+    assert json.loads(run("wait", "walk", "--step", "2", "--json"))["step"] >= 2
+    run("wait", "walk", "--timeout", "0.1", code=5)
+    assert run("swap", "walk", "other.yaml").startswith("walk trains on dataset revision 2 from step")
+    run("validate", "walk", "--prompt", "a fox", "--prompt", "an owl", "--output", "images")
     assert sorted(path.name for path in (tmp_path / "images").iterdir()) == ["00-a-fox.png", "01-an-owl.png"]
-    assert run("checkpoint", "session").startswith("Saved step")
-    assert json.loads(run("pause", "session", "--json"))["state"] == "RUN_STATE_PAUSED"
-    assert "will train on dataset revision 3" in run("swap", "session", spec_file)
-    assert run("download", "session", "out") == f"Saved out/{LORA}\n"
-    assert f"{other_images} (7 images)" in run("status", "session")
+    assert run("checkpoint", "walk").startswith("Saved step")
+    assert json.loads(run("pause", "walk", "--json"))["state"] == "RUN_STATE_PAUSED"
+    assert "will train on dataset revision 3" in run("swap", "walk", spec_file)
+    assert run("download", "walk", "out") == f"Saved out/{LORA}\n"
+    assert f"{other_images} (7 images)" in run("status", "walk")
     assert "will train with the change from step 9000" in run(
-        "update", "session", "--set", "steps=1e4", "--at-step", "9000"
+        "update", "walk", "--set", "steps=1e4", "--at-step", "9000"
     )
-    assert "steps = 10000: pending from step 9000" in run("status", "session")
-    step = json.loads(run("status", "session", "--json"))["step"]
+    assert "steps = 10000: pending from step 9000" in run("status", "walk")
+    step = json.loads(run("status", "walk", "--json"))["step"]
     assert (
         run(
             "start",
             "--from",
-            f"session@{step}",
+            f"walk@{step}",
             "--set",
             f"steps={step + 1}",
             "--set",
@@ -62,14 +62,14 @@ def test_a_session_at_the_prompt(daemon, spec_file, other_images, tmp_path):
         == "fork\n"
     )
     run("delete", "fork")
-    run("resume", "session")
-    assert "CANCELLED" in run("cancel", "session")
-    assert json.loads(run("list", "--json"))["runs"][0]["id"] == "session"
-    events = [json.loads(line) for line in run("watch", "session", "--json", "--after", "3", code=1).splitlines()]
+    run("resume", "walk")
+    assert "CANCELLED" in run("cancel", "walk")
+    assert json.loads(run("list", "--json"))["runs"][0]["id"] == "walk"
+    events = [json.loads(line) for line in run("watch", "walk", "--json", "--after", "3", code=1).splitlines()]
     assert (events[0]["sequence"], events[-1]["state"]) == ("4", "RUN_STATE_CANCELLED")
-    assert "PAUSED at step" in run("logs", "session", "--follow")
-    run("delete", "session")
-    assert "session" not in run("list")
+    assert "PAUSED at step" in run("logs", "walk", "--follow")
+    run("delete", "walk")
+    assert "walk" not in run("list")
 
 
 def test_a_log_gets_a_few_plain_lines(daemon, spec_file):
