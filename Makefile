@@ -45,5 +45,5 @@ constraints:
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,bitsandbytes,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,bitsandbytes,s3,dev]'
 	touch $@

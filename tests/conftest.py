@@ -12,6 +12,7 @@ from tests.support import models as tiny
 from tests.support.daemon import Daemon
 from tests.support.data import write_images
 from tests.support.hub import Hub
+from tests.support.s3 import S3Server
 from tunerd import load_spec
 from tunerd_server.processes import Launcher
 
@@ -79,9 +80,22 @@ def hub():
 
 
 @pytest.fixture(scope="session")
-def shared_daemon(tmp_path_factory, hub):
+def shared_s3():
+    with closing(S3Server()) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(shared_s3):
+    yield shared_s3
+    shared_s3.fault = lambda method, path: None
+
+
+@pytest.fixture(scope="session")
+def shared_daemon(tmp_path_factory, hub, shared_s3):
     folder = tmp_path_factory.mktemp("daemon")
-    daemon = Daemon(folder, env={"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hub")})
+    hub_settings = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hub")}
+    daemon = Daemon(folder, env=hub_settings | shared_s3.env)
     yield daemon
     daemon.close()
 

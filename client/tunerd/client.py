@@ -1,15 +1,19 @@
 """The entry point of the Python API."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from tunerd.connection import Connection
+from tunerd.downloads import OnBytes
 from tunerd.handles import OperationHandle, RunHandle, new_request_id
 from tunerd.spec import SpecSource, load_spec
+from tunerd.uploads import upload_datasets
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
-from tunerd_proto.v1.run_pb2 import Run
+from tunerd_proto.v1.data_pb2 import CacheUsage, Inspection
+from tunerd_proto.v1.run_pb2 import Progress, Run
+from tunerd_proto.v1.spec_pb2 import RunSpec
 
 DEFAULT_SERVER = "127.0.0.1:50051"
 
@@ -45,6 +49,28 @@ class Client:
         """
         request = api.CheckSpecRequest(spec=load_spec(spec), assume_device=assume_device)
         return self._connection.call(self._stub.CheckSpec, request)
+
+    def upload(self, spec: SpecSource, *, on_bytes: OnBytes | None = None) -> RunSpec:
+        """Sends the daemon what it lacks of the spec's local datasets, and returns the spec with their new paths."""
+        uploaded = load_spec(spec)
+        upload_datasets(self._connection, (*uploaded.datasets, *uploaded.validation.datasets), on_bytes)
+        return uploaded
+
+    def inspect(
+        self, spec: SpecSource, *, contact_sheet: bool = False, on_progress: Callable[[Progress], None] | None = None
+    ) -> Inspection:
+        """Scans the spec's datasets as a run would. The result's `problems` say why a run would refuse them."""
+        request = api.InspectDatasetsRequest(spec=load_spec(spec), contact_sheet=contact_sheet)
+        for response in self._connection.stream(self._stub.InspectDatasets, lambda: request):
+            if on_progress and response.HasField("progress"):
+                on_progress(response.progress)
+        return response.inspection
+
+    def cache(self, *, prune: bool = False) -> CacheUsage:
+        """Measures the daemon's cache. With `prune`, first removes all that no run needs."""
+        if prune:
+            return self._connection.call(self._stub.PruneCache, api.PruneCacheRequest())
+        return self._connection.call(self._stub.GetCacheUsage, api.GetCacheUsageRequest())
 
     def start(
         self,

@@ -55,16 +55,13 @@ class Connection:
         self, rpc: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request, timeout: float | None = None
     ) -> Response:
         """Sends the same request again if the connection drops, which its `request_id` makes safe."""
-        remaining = _countdown(timeout)
-        while True:
-            started = time.monotonic()
-            try:
-                response = rpc(request, timeout=remaining(), metadata=METADATA)
-            except grpc.RpcError as error:
-                self._recover(error, started, timeout)
-            else:
-                self._has_answered, self._lost_at = True, None
-                return response
+        return self._insist(lambda left: rpc(request, timeout=left, metadata=METADATA), timeout)
+
+    def send(
+        self, rpc: "grpc.StreamUnaryMultiCallable[Request, Response]", requests: Callable[[], Iterator[Request]]
+    ) -> Response:
+        """If the connection drops, `requests` is asked again, for the rest."""
+        return self._insist(lambda left: rpc(requests(), metadata=METADATA), None)
 
     def pages(self, rpc: "grpc.UnaryUnaryMultiCallable[Any, Any]", request: Any) -> Iterator[Any]:
         while True:
@@ -92,6 +89,18 @@ class Connection:
                 self._recover(error, started, timeout)
             finally:
                 responses.cancel()
+
+    def _insist(self, attempt: Callable[[float | None], Response], timeout: float | None) -> Response:
+        remaining = _countdown(timeout)
+        while True:
+            started = time.monotonic()
+            try:
+                response = attempt(remaining())
+            except grpc.RpcError as error:
+                self._recover(error, started, timeout)
+            else:
+                self._has_answered, self._lost_at = True, None
+                return response
 
     def _recover(self, error: grpc.RpcError, started: float, timeout: float | None) -> None:
         """Returns if the call is worth another try."""

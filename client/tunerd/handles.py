@@ -20,6 +20,7 @@ from tunerd_proto.v1.run_pb2 import (
     Artifact,
     Checkpoint,
     Event,
+    Export,
     Run,
     Validation,
 )
@@ -144,6 +145,11 @@ class RunHandle:
         request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step)
         export = self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
         return download_files(self._connection, self.id, export.artifacts, export.folder, Path(folder), on_bytes)
+
+    def export_to(self, destination: str, *, step: int | None = None) -> Export:
+        """Has the daemon write the export of `step`, or the newest, under `s3://BUCKET/PREFIX`."""
+        request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step, destination=destination)
+        return self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
 
     def save_images(self, folder: str | os.PathLike[str], validation: Validation | None = None) -> list[Path]:
         """Fetches the images of one validation into `folder`, or those of all, in a subfolder each."""

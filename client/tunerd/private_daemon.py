@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunerd.client import DEFAULT_SERVER, Client
 from tunerd.errors import RefusedError
 from tunerd_proto.v1.run_pb2 import Problem
 
@@ -58,6 +59,17 @@ def private_daemon(state_dir: Path, metrics_listen: str = "off") -> Iterator[str
             daemon.communicate()
 
 
-def _accepts(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(path) == 0
+@contextmanager
+def named_or_private(client: Client) -> Iterator[Client]:
+    """`client`; or, if no daemon was named and none is running, a client of one that lasts for the block."""
+    host, _, port = DEFAULT_SERVER.rpartition(":")
+    if client.server != DEFAULT_SERVER or missing_server_modules() or _accepts((host, int(port))):
+        yield client
+        return
+    with tempfile.TemporaryDirectory() as state, private_daemon(Path(state)) as address, Client(address) as private:
+        yield private
+
+
+def _accepts(address: str | tuple[str, int]) -> bool:
+    with socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET) as probe:
+        return probe.connect_ex(address) == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunerd.errors import RefusedError
-from tunerd.spec_fields import fill
+from tunerd.spec_fields import LARGEST_SPEC, fill
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 
 SpecSource = RunSpec | Mapping[str, Any] | str | os.PathLike[str]
@@ -35,6 +35,8 @@ def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
     for override in overrides:
         _set(spec, *_parse_override(override), f"--set {override}")
     _anchor_paths(spec, Path.cwd())
+    if spec.ByteSize() > LARGEST_SPEC:
+        raise RefusedError("The spec is larger than 1 MiB. Put long lists of images or captions in a table.")
     return spec
 
 
@@ -44,6 +46,10 @@ def load_datasets(source: DatasetsSource) -> list[DatasetSpec]:
         return list(load_spec(source).datasets)
     specs = (RunSpec(datasets=[each]) if isinstance(each, DatasetSpec) else {"datasets": [each]} for each in source)
     return [load_spec(spec).datasets[0] for spec in specs]
+
+
+def is_url(path: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+://", path))
 
 
 def _fill(message: Any, values: Any, summary: str, path: str = "") -> None:
@@ -108,5 +114,6 @@ def _anchor_paths(spec: RunSpec, base: Path) -> None:
 
     if spec.model.path and (not HUB_ID.fullmatch(spec.model.path) or (base / spec.model.path).exists()):
         spec.model.path = anchored(spec.model.path)
-    for dataset in spec.datasets:
-        dataset.path = anchored(dataset.path)
+    for dataset in (*spec.datasets, *spec.validation.datasets):
+        if not is_url(dataset.path):
+            dataset.path = anchored(dataset.path)

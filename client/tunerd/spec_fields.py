@@ -10,6 +10,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from tunerd_proto.v1.run_pb2 import Problem
 
+LARGEST_SPEC = 2**20
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 

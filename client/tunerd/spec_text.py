@@ -12,8 +12,10 @@ from typing import Any
 import yaml
 
 from tunerd.errors import RefusedError
+from tunerd.spec_fields import LARGEST_SPEC
 
 KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+DEEPEST = 32
 
 
 class _Loader(yaml.SafeLoader):
@@ -21,6 +23,10 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag in KEPT_TAGS]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _require_bounded(node)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -34,9 +40,12 @@ class _Loader(yaml.SafeLoader):
 
 def read_file(path: Path) -> Any:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(LARGEST_SPEC + 1)
     except OSError as error:
         raise RefusedError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(data) > LARGEST_SPEC:
+        raise RefusedError(f"{path} is larger than 1 MiB, so it is not a spec. A table goes in `datasets`.")
     return parse(_decode(data), str(path))
 
 
@@ -54,6 +63,20 @@ def parse(text: str, origin: str) -> Any:
         raise RefusedError(f"{origin} is nested too deeply.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise RefusedError(f"{origin}: {str(error).splitlines()[0]}.") from None
+
+
+def _require_bounded(root: yaml.Node) -> None:
+    """A few lines of aliases can stand for any amount of text, or hold themselves."""
+    pending, size = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        size += 1 + len(node.value)
+        if depth > DEEPEST:
+            raise RecursionError
+        if size > 2 * LARGEST_SPEC:
+            raise ValueError("with its aliases written out, it is larger than 1 MiB")
+        if not isinstance(node, yaml.ScalarNode):
+            pending += [(each, depth + 1) for item in node.value for each in (item if type(item) is tuple else [item])]
 
 
 def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -21,6 +21,12 @@ def seconds(text: str) -> float:
     return float(match[1]) * UNITS[match[2]]
 
 
+def size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())):
+        raise ValueError(f"{text!r} is not a size such as 500MB, 200GB or 1.5TiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
 @click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
 @click.option(
     "--state-dir",
@@ -40,6 +46,8 @@ def seconds(text: str) -> float:
 )
 @click.option("--keep-runs", type=click.IntRange(0), metavar="N", help="Delete ended runs beyond the newest N.")
 @click.option("--keep-runs-for", type=seconds, metavar="TIME", help="Delete runs this long after they end, such as 7d.")
+@click.option("--cache-size", type=size, metavar="SIZE", help="Beyond this, prune what no run needs, such as 200GB.")
+@click.option("--max-upload", type=size, metavar="SIZE", default="100GB", help="The largest dataset to take by upload.")
 @click.option("--stop-with-stdin", is_flag=True, hidden=True, help="Stop when standard input closes.")
 def main(**flags: Any) -> None:
     """Run the daemon.

@@ -1,20 +1,24 @@
-"""Runs the handshake's stages for the daemon: the rules in a thread, the probe and the rehearsal as jobs."""
+"""Runs the handshake's stages for the daemon: the rules in a thread, all else as jobs."""
 
 import asyncio
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tunerd_proto.internal.job_pb2 import Job, Recipe, Rehearsal, Result
+from tunerd_proto.internal.job_pb2 import Job, Recipe, Rehearsal, Survey
 from tunerd_proto.v1.capabilities_pb2 import Machine
-from tunerd_proto.v1.service_pb2 import CheckSpecResponse
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1.data_pb2 import Inspection
+from tunerd_proto.v1.run_pb2 import Event
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse, InspectDatasetsRequest
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_server.devices import Claim, DevicePool
 from tunerd_server.processes import Launcher
 from tunerd_trainer.files import write_file
-from tunerd_trainer.handshake.check import Checked, check_rules
+from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap
 from tunerd_trainer.handshake.defaults import device_for
 from tunerd_trainer.handshake.devices import assumed_machine
 from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
 from tunerd_trainer.handshake.verdict import verdict
+from tunerd_trainer.problems import ProblemError
 
 
 class Handshake:
@@ -22,6 +26,7 @@ class Handshake:
         self._launcher, self._devices, self._cache = launcher, devices, cache
         self._describing = asyncio.create_task(self._describe())
         self._probing, self._rehearsing = asyncio.Lock(), asyncio.Semaphore(2)
+        self._surveying, self._inspecting = asyncio.Semaphore(4), asyncio.Semaphore(2)
 
     def close(self) -> None:
         self._describing.cancel()
@@ -34,18 +39,37 @@ class Handshake:
         if assume_device:
             machine = assumed_machine(assume_device, machine)
         checked = await asyncio.to_thread(check_rules, spec, machine, data_may_be_elsewhere=bool(assume_device))
+        if checked.survey.partial:
+            checked = checked.with_survey(await self._survey(checked.recipe.spec))
+        skipped = []
         if assume_device:
-            checked.skipped.append(f"The probe and the disk check were skipped: {assume_device} is only assumed.")
+            skipped.append(f"The probe and the disk check were skipped: {assume_device} is only assumed.")
         elif not await self._probe_if_free(checked):
-            checked.skipped.append("The probe was skipped: the device is busy. A run is probed when its turn comes.")
+            skipped.append("The probe was skipped: the device is busy. A run is probed when its turn comes.")
         rehearsal = await self.rehearse(checked.recipe, machine)
-        return await asyncio.to_thread(verdict, checked, rehearsal, None if assume_device else self._cache)
+        accepted = await asyncio.to_thread(verdict, checked, rehearsal, None if assume_device else self._cache)
+        accepted.skipped.extend(skipped)
+        return accepted
+
+    async def check_swap(self, datasets: Sequence[DatasetSpec], recipe: Recipe) -> None:
+        """Fills in their defaults."""
+        survey = await asyncio.to_thread(check_swap, datasets, recipe)
+        if survey.partial and (problems := (await self._survey(RunSpec(datasets=datasets))).problems):
+            raise ProblemError(problems)
+
+    async def inspect(self, request: InspectDatasetsRequest, on_event: Callable[[Event], None]) -> Inspection:
+        recipe = await asyncio.to_thread(check_for_inspection, request.spec, await self.machine())
+        async with self._inspecting:
+            job = Job(recipe=recipe, cache_folder=str(self._cache), inspect=request)
+            return (await self._launcher.run(job, on_event=on_event)).inspection
 
     async def rehearse(self, recipe: Recipe, machine: Machine) -> Rehearsal:
         memo = await asyncio.to_thread(rehearsal_memo, self._cache, recipe, machine)
         if not (rehearsal := read_rehearsal(memo)):
             async with self._rehearsing:
-                rehearsal = (await self._run(Job(recipe=recipe, rehearse=device_for(recipe.spec, machine)))).rehearsal
+                rehearsal = (
+                    await self._launcher.run(Job(recipe=recipe, rehearse=device_for(recipe.spec, machine)))
+                ).rehearsal
             write_file(memo, rehearsal.SerializeToString(), durable=False)
         return rehearsal
 
@@ -54,8 +78,13 @@ class Handshake:
 
     async def probe(self, spec: RunSpec, device_id: str, log: Path | None = None) -> None:
         """The caller holds the device."""
-        await self._run(Job(recipe=Recipe(spec=spec), device=device_id, probe=True), log)
+        await self._launcher.run(Job(recipe=Recipe(spec=spec), device=device_id, probe=True), log)
         write_file(await self._probe_memo(spec, device_id), b"", durable=False)
+
+    async def _survey(self, spec: RunSpec) -> Survey:
+        async with self._surveying:
+            job = Job(recipe=Recipe(spec=spec), cache_folder=str(self._cache), survey=True)
+            return (await self._launcher.run(job)).survey
 
     async def _probe_if_free(self, checked: Checked) -> bool:
         spec = checked.recipe.spec
@@ -72,11 +101,6 @@ class Handshake:
         return probe_memo(self._cache, spec, next(each for each in machine.devices if each.id == device_id), machine)
 
     async def _describe(self) -> Machine:
-        machine = (await self._run(Job(describe=True))).machine
+        machine = (await self._launcher.run(Job(describe=True))).machine
         self._devices.add(machine.devices)
         return machine
-
-    async def _run(self, job: Job, log: Path | None = None) -> Result:
-        async with self._launcher.launch(log) as process:
-            process.send(job)
-            return await process.result(lambda event: None)

@@ -155,6 +155,13 @@ class Launcher:
         finally:
             await process.end()
 
+    async def run(
+        self, job: Job, log: Path | None = None, on_event: Callable[[Event], None] = lambda event: None
+    ) -> Result:
+        async with self.launch(log) as process:
+            process.send(job)
+            return await process.result(on_event)
+
     def close(self) -> None:
         self._requests.close()
         self._zygote.kill()

@@ -16,4 +16,5 @@ class Resources:
         self.store, self.launcher, self.metrics = store, launcher, metrics
         self.devices = DevicePool()
         self.handshake = Handshake(launcher, self.devices, self.cache_dir)
+        self.cache_use_changed = asyncio.Event()
         self.prompt_encoding = asyncio.Lock()  # Each holds the text encoders, 10 GB or so, in the host's memory.

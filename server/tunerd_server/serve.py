@@ -19,6 +19,7 @@ from grpc_reflection.v1alpha import reflection
 from tunerd_proto.v1.service_pb2_grpc import add_TunerServiceServicer_to_server
 from tunerd_server.api.interceptor import Interceptor
 from tunerd_server.api.service import Service
+from tunerd_server.cache_keeper import CacheKeeper
 from tunerd_server.daemon import Daemon
 from tunerd_server.housekeeping import keep_house
 from tunerd_server.metrics import Metrics
@@ -46,6 +47,8 @@ class Settings:
     stall_timeout: float
     keep_runs: int | None
     keep_runs_for: float | None
+    cache_size: int | None
+    max_upload: int
     stop_with_stdin: bool
 
 
@@ -60,13 +63,16 @@ async def serve(settings: Settings) -> None:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(state_dir / "cache" / "compiled"))
         launcher = stack.enter_context(closing(Launcher(settings.stall_timeout)))
         daemon = Daemon(Resources(state_dir, store, launcher, metrics))
-        health_service = await _add_services(server, daemon)
+        cache = CacheKeeper(daemon.resources, settings.cache_size, settings.max_upload)
+        health_service = await _add_services(server, Service(daemon, cache))
         await server.start()
         log.info("Listening on %s; metrics: %s; state: %s", address, metrics_url, state_dir)
         watching = asyncio.create_task(_announce_machine(daemon, stop))
         housekeeping = asyncio.create_task(keep_house(daemon, settings.keep_runs, settings.keep_runs_for))
+        pruning = asyncio.create_task(cache.keep_within_limit())
         await stop.wait()
         housekeeping.cancel()
+        pruning.cancel()
         log.info("Stopping: saving the runs that are training.")
         await health_service.enter_graceful_shutdown()
         await server.stop(grace=None)
@@ -118,8 +124,8 @@ def _own_state(state_dir: Path) -> Iterator[Store]:
         yield store
 
 
-async def _add_services(server: grpc.aio.Server, daemon: Daemon) -> health.aio.HealthServicer:
-    add_TunerServiceServicer_to_server(Service(daemon), server)
+async def _add_services(server: grpc.aio.Server, service: Service) -> health.aio.HealthServicer:
+    add_TunerServiceServicer_to_server(service, server)
     health_service = health.aio.HealthServicer()
     await health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)

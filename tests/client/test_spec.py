@@ -137,3 +137,33 @@ def test_a_bad_override_names_itself(override, message, path):
 def test_datasets_come_from_a_spec_or_a_list(path):
     assert load_datasets(path) == list(load_spec(path).datasets)
     assert load_datasets([{"path": "/a"}, DatasetSpec(path="/b")]) == [DatasetSpec(path="/a"), DatasetSpec(path="/b")]
+
+
+def test_local_paths_start_at_the_file_and_urls_stay_as_they_are(tmp_path):
+    (tmp_path / "spec.yaml").write_text("datasets: ['s3://bucket/a b/']\nvalidation: {datasets: [held]}")
+
+    spec = load_spec(tmp_path / "spec.yaml")
+
+    assert (spec.datasets[0].path, spec.validation.datasets[0].path) == ("s3://bucket/a b/", str(tmp_path / "held"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 2**21, "larger than 1 MiB"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)), "aliases"),
+        (
+            "a0: &a0 {x: y}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)),
+            "aliases",
+        ),
+        ("datasets: &self [*self]", "nested too deeply"),
+        ("steps: " + "[" * 40 + "]" * 40, "nested too deeply"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=["size", "aliases", "merges", "cycle", "depth", "json depth"],
+)
+def test_a_spec_past_a_limit_is_refused(text, message, tmp_path):
+    (tmp_path / "spec.yaml").write_text(text)
+
+    with pytest.raises(RefusedError, match=message):
+        load_spec(tmp_path / "spec.yaml")

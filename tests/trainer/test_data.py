@@ -1,90 +1,27 @@
 """From files to the cache."""
 
-import io
 import shutil
+from collections import Counter
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
+import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.data import picture, write_images
-from tunerd_trainer.data.buckets import Canvas, Size, buckets_for, nearest_bucket, size_for
-from tunerd_trainer.data.images import decode, pixels_for
-from tunerd_trainer.data.manifest import read_manifest
+from tests.support.data import CAPTIONS, write_images
+from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.data.manifest import Manifest
 from tunerd_trainer.library import prepare, train
 from tunerd_trainer.problems import ProblemError
-
-FULL_SIZE = Canvas(multiple=16, native_side=1024)
 
 
 def entries(cache, kind):
     return {path: path.read_bytes() for path in (cache / kind).glob("*/*")}
 
 
-def encoded(image, **options):
-    image.save(data := io.BytesIO(), **{"format": "PNG"} | options)
-    return data.getvalue()
-
-
-@given(st.sampled_from([8, 16, 32, 64]), st.integers(256, 2048))
-def test_buckets_are_few_aligned_and_of_about_the_asked_area(multiple, side):
-    buckets = buckets_for(str(side), Canvas(multiple, 1024))
-
-    assert len(set(buckets)) == len(buckets) <= 25
-    assert all(length % multiple == 0 for bucket in buckets for length in bucket)
-    assert all(0.7 < bucket.width * bucket.height / side**2 < 1.4 for bucket in buckets)
-
-
-def test_buckets_at_1024_are_the_usual_ones_and_respect_the_models_largest_side():
-    buckets = buckets_for("1024", FULL_SIZE)
-
-    assert nearest_bucket(Size(1920, 1080), buckets) == (1344, 768)
-    assert nearest_bucket(Size(3024, 4032), buckets) == (896, 1152)
-    assert max(map(max, buckets_for("1024", Canvas(16, 1024, max_side=1536)))) <= 1536
-
-
-@pytest.mark.parametrize(
-    ("text", "size"), [("1.0", (1024, 1024)), (".25", (512, 512)), ("768", (768, 768)), ("1216 X 832", (1216, 832))]
-)
-def test_a_resolution_is_a_side_megapixels_or_a_size(text, size):
-    assert size_for(text, FULL_SIZE) == size
-
-
-@pytest.mark.parametrize("text", ["", "0", "-5", "big", "nan", "1000x1000", "0x0", "99999", "1,024"])
-def test_other_resolutions_are_refused(text):
-    with pytest.raises(ValueError, match=r"is not a side|multiples of 16|largest side"):
-        size_for(text, FULL_SIZE)
-
-
-@given(st.integers(1, 300), st.integers(1, 300))
-def test_any_image_fills_its_bucket(width, height):
-    bucket = nearest_bucket(Size(width, height), buckets_for("64", Canvas(8, 64)))
-
-    pixels = pixels_for(Image.new("RGB", (width, height), "white"), bucket)
-
-    assert pixels.shape == (3, bucket.height, bucket.width)
-    assert (pixels == 1).all()
-
-
-def test_the_crop_keeps_the_centre():
-    image = Image.new("RGB", (300, 100), "black")
-    image.paste("white", (90, 0, 210, 100))
-
-    assert (pixels_for(image, Size(50, 50)) == 1).all()
-
-
-def test_decoding_turns_composites_and_scales():
-    upright, exif = picture((8, 12), 0), Image.Exif()
-    exif[0x0112] = 6
-    sideways = upright.transpose(Image.Transpose.ROTATE_90)
-
-    assert np.array_equal(decode(encoded(sideways, exif=exif)), upright)
-    assert decode(encoded(Image.new("RGBA", (2, 2), (9, 9, 9, 0)))).getpixel((0, 0)) == (255, 255, 255)
-    assert decode(encoded(Image.new("I;16", (2, 2), 100 * 257))).getpixel((0, 0)) == (100, 100, 100)
+def first_revision(context):
+    return context.recipe.journal.changes[0].revision
 
 
 def test_every_image_is_in_the_manifest_or_named(make_spec, tmp_path):
@@ -97,9 +34,12 @@ def test_every_image_is_in_the_manifest_or_named(make_spec, tmp_path):
     (data / "loop").symlink_to(data)
     before, events = {path: path.read_bytes() for path in data.glob("*.*")}, []
 
-    context = prepare(make_spec(f"datasets[0].path={data}"), tmp_path / "run", on_event=events.append)
+    with pytest.raises(ProblemError, match=r"3 of the 5 images .* --set datasets\[0\].max_skipped=1"):
+        prepare(make_spec(f"datasets[0].path={data}"), tmp_path / "run")
+    spec = make_spec(f"datasets[0].path={data}", "datasets[0].max_skipped=0.6")
+    context = prepare(spec, tmp_path / "run", on_event=events.append)
 
-    assert [sample.caption for sample in read_manifest(context.folder.manifest(1))] == ["caf\xe9 fox", "a blue owl"]
+    assert [sample.captions[0] for sample in Manifest(context.folder.manifest(1))] == ["caf\xe9 fox", "a blue owl"]
     first, second, third = (event.warning.reason for event in events if event.HasField("warning"))
     assert first == f"{data / '000.png'} is skipped: it is not an image in a known format."
     assert second.startswith(f"{data / '001.png'} is skipped: it cannot be decoded")
@@ -130,6 +70,9 @@ def test_an_entrys_bits_do_not_depend_on_its_neighbours(make_spec, tmp_path):
     [
         ("seed=1", False, False),
         ("datasets[0].resolution=48", True, False),
+        ("datasets[0].flip=true", True, False),
+        ("datasets[0].crop=random", True, False),
+        ("datasets[0].trigger=sks", False, True),
         ("model.max_text_tokens=5", False, True),
         ("precision=bf16", False, True),
     ],
@@ -179,7 +122,7 @@ def test_four_datasets_of_81_images_in_six_passes_make_an_epoch_of_1944(make_spe
 
     context = prepare(make_spec(f"datasets=[{datasets}]"), tmp_path / "run")
 
-    assert context.recipe.journal.changes[0].revision.samples == 1944
+    assert first_revision(context).samples == 1944
 
 
 @pytest.mark.parametrize(("gain", "is_usable"), [(1e6, True), (float("inf"), False)])
@@ -195,3 +138,79 @@ def test_a_vae_that_overflows_fp16_runs_in_fp32_and_no_latent_that_is_not_finite
         prepare(make_spec(f"model.path={tmp_path / 'model'}", "precision=fp16", family="sdxl"), tmp_path)
 
     assert len(entries(tmp_path / "cache", "latents")) == (7 if is_usable else 0)
+
+
+def test_a_thousand_images_of_mixed_sizes_make_250_steps_of_four_that_use_them_all(family, make_spec, tmp_path):
+    sizes = np.random.default_rng(0).integers(20, 130, (1000, 2)).tolist()
+    data = write_images(tmp_path / "data", map(tuple, sizes))
+
+    context = prepare(
+        make_spec(f"datasets=[{{path: {data}, resolution: 64}}]", "batch_size=4", family=family), tmp_path
+    )
+
+    plan, canvas = context.plan(first_revision(context)), context.model.layout.canvas
+    samples = [view.sample for step in range(250) for view in plan.batch(step)]
+    assert sorted(sample.location.path for sample in samples) == sorted(map(str, data.glob("*.png")))
+    assert 3 < first_revision(context).buckets <= 36
+    assert {side % canvas.multiple for sample in samples for side in sample.bucket} == {0}
+
+
+@pytest.mark.parametrize("shaping", ["sizing: area", "sizing: shorter-edge, crop: random, flip: yes"])
+def test_sizes_whose_latents_would_be_odd_train_in_every_family(shaping, family, make_spec, tmp_path):
+    data, events = write_images(tmp_path / "data", [(41, 32), (82, 64), (33, 95), (127, 31), (7, 9), (50, 51)]), []
+
+    spec = make_spec(f"datasets=[{{path: {data}, resolution: 34, {shaping}}}]", "steps=6", family=family)
+    train(spec, tmp_path, on_event=events.append)
+
+    losses = [event.step_done.loss for event in events if event.HasField("step_done")]
+    assert len(losses) == 6
+    assert np.isfinite(losses).all()
+
+
+def test_kohya_folders_and_the_datasets_repeats_multiply(make_spec, tmp_path):
+    write_images(tmp_path / "data" / "3_fox", [(32, 32)] * 2)
+    write_images(tmp_path / "data" / "2024_trip", [(32, 32)], seed=1)
+
+    context = prepare(make_spec(f"datasets[0].path={tmp_path / 'data'}", "datasets[0].repeats=2"), tmp_path)
+
+    plan = context.plan(first_revision(context))
+    shown = Counter(view.sample.location.path.split("/")[-2] for step in range(7) for view in plan.batch(step))
+    assert (first_revision(context).samples, shown) == (14, {"3_fox": 12, "2024_trip": 2})
+
+
+@pytest.mark.parametrize(("split", "held"), [(0.25, 5), (3, 3), (0.001, 1)])
+def test_held_out_images_and_their_copies_are_never_trained_on_whatever_the_seed(split, held, make_spec, tmp_path):
+    data, given = write_images(tmp_path / "data", [(32, 32)] * 21), write_images(tmp_path / "given", [(32, 32)])
+    copies = shutil.copytree(data, tmp_path / "copies")
+    settings = (f"datasets=[{data}, {copies}]", f"validation.split={split}", f"validation.datasets=[{given}]")
+
+    first, second = (prepare(make_spec(*settings, f"seed={seed}"), tmp_path / str(seed)) for seed in (1, 2))
+
+    held_out = {view.sample.sha256 for view in first.held_out()}
+    trained = [sample.sha256 for sample in Manifest(first.folder.manifest(1))]
+    assert (len(held_out), len(trained), first_revision(first).held_out) == (held + 1, 2 * (20 - held), 2 * held + 2)
+    assert held_out.isdisjoint(trained)
+    assert first.held_out() == second.held_out()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("validation.split=7", "holds out 7 of 7 images"), ("validation.datasets=[{}]", "is held out for validation")],
+)
+def test_holding_out_every_image_is_refused(override, message, images, make_spec, tmp_path):
+    with pytest.raises(ProblemError, match=message):
+        prepare(make_spec(override.format(images)), tmp_path)
+
+
+def test_an_epoch_too_long_for_memory_is_refused(make_spec, tmp_path):
+    write_images(tmp_path / "data" / "999_fox")
+
+    with pytest.raises(ProblemError, match="An epoch would have 69,930,000 samples"):
+        prepare(make_spec(f"datasets[0].path={tmp_path / 'data'}", "datasets[0].repeats=10000"), tmp_path)
+
+
+def test_each_distinct_caption_is_stored_once_in_the_training_dtype(make_spec, tmp_path):
+    context = prepare(make_spec("precision=bf16", "steps=20"), tmp_path)
+
+    assert len(entries(tmp_path / "cache", "texts")) == len({*CAPTIONS, ""})
+    assert {tensor.dtype for tensor in read_entry(context.cache.text(CAPTIONS[0])).values()} == {torch.bfloat16}

@@ -88,13 +88,13 @@ def test_the_text_shapes_known_from_configs_are_those_encoded(family, make_spec,
 def test_latents_are_on_the_scale_that_the_stock_pipeline_decodes(family, models, make_spec, tmp_path):
     data = write_images(tmp_path / "data", [(WIDTH, HEIGHT)])
     context = prepare(make_spec(f"datasets=[{{path: {data}, resolution: {WIDTH}x{HEIGHT}}}]", family=family), tmp_path)
-    (sample, _) = context.plan(context.recipe.journal.changes[0].revision).batch(0)
+    (view, _) = context.plan(context.recipe.journal.changes[0].revision).batch(0)
     stock = stock_pipeline(models[family])
     config = stock.vae.config
 
     posterior = stock.vae.encode(stock.image_processor.preprocess(picture((WIDTH, HEIGHT), (0, 0)))).latent_dist
 
-    cached = read_entry(context.cache.latent(sample))
+    cached = read_entry(context.cache.latent(view))
     torch.testing.assert_close(cached["mean"], (posterior.mean[0] - (config.shift_factor or 0)) * config.scaling_factor)
     torch.testing.assert_close(cached["std"], posterior.std[0] * config.scaling_factor)
 

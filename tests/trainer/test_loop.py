@@ -123,7 +123,7 @@ def test_resuming_with_another_spec_is_refused_by_name(make_spec, tmp_path):
 
 
 def test_the_held_out_loss_is_the_same_question_at_every_step_and_the_best_checkpoint_stays(
-    make_spec, images, tmp_path
+    make_spec, other_images, tmp_path
 ):
     settings = (
         "method=full",
@@ -132,11 +132,11 @@ def test_the_held_out_loss_is_the_same_question_at_every_step_and_the_best_check
         "checkpoint={every: 5, keep: 1}",
         "validation.every=5",
     )
-    spec, events = make_spec(*settings, f"validation.datasets=[{images}]"), []
+    spec, events = make_spec(*settings, f"validation.datasets=[{other_images}]"), []
 
     train(spec, tmp_path / "run", on_event=events.append)
     train(
-        make_spec(*settings, f"validation.datasets=[{images}]", "seed=1", "batch_size=3", "steps=1"),
+        make_spec(*settings, f"validation.datasets=[{other_images}]", "seed=1", "batch_size=3", "steps=1"),
         tmp_path / "other",
         on_event=events.append,
     )
@@ -149,12 +149,14 @@ def test_the_held_out_loss_is_the_same_question_at_every_step_and_the_best_check
     assert kept == {f"step-{step:06d}" for step in (best.step, 60)}
 
 
-def test_a_checkpoint_with_a_lower_loss_outlives_newer_ones(make_spec, images, tmp_path, monkeypatch):
+def test_a_checkpoint_with_a_lower_loss_outlives_newer_ones(make_spec, other_images, tmp_path, monkeypatch):
     losses = iter([9, 5, 3, 4, 6, 7, 8, 8])
     monkeypatch.setattr(validation, "held_out_loss", lambda *arguments: next(losses))
 
     train(
-        make_spec("steps=7", "checkpoint={every: 3, keep: 2}", "validation.every=1", f"validation.datasets=[{images}]"),
+        make_spec(
+            "steps=7", "checkpoint={every: 3, keep: 2}", "validation.every=1", f"validation.datasets=[{other_images}]"
+        ),
         tmp_path,
     )
 

@@ -1,4 +1,6 @@
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,48 +10,70 @@ from tunerd_proto.internal.job_pb2 import Change, Journal, Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_trainer.data.buckets import Size
-from tunerd_trainer.data.manifest import Sample
+from tunerd_trainer.data.manifest import ROWS_IN_A_BATCH, Manifest, write_manifest
 from tunerd_trainer.data.mixing import epoch_counts
 from tunerd_trainer.data.plan import Plan
+from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.journal import data_at, must_wait, spans, spec_at, total_steps
+from tunerd_trainer.sources.entries import Location
 
 
-def samples_of(pairs):
-    """Each pair is a bucket and a dataset. Dataset n has n + 1 repeats."""
-    return [
-        Sample(str(index), "", "", Size(1, 1), Size(bucket, 1), repeats - 1)
-        for index, (bucket, repeats) in enumerate(pairs)
-    ]
+def samples_of(rows):
+    """Each row is a bucket, a dataset counted from 1, and optionally the sample's own repeats and its choices."""
+
+    def sample(index, bucket, dataset, repeats=1, captions=1, random_crop=False, flip=False):
+        texts = tuple(f"{index} {variant}" for variant in range(captions))
+        return Sample(
+            Location(str(index)), "", texts, Size(1, 1), Size(bucket, 1), dataset - 1, repeats, random_crop, flip
+        )
+
+    return [sample(index, *row) for index, row in enumerate(rows)]
+
+
+def manifest_of(samples):
+    with tempfile.TemporaryDirectory() as folder:
+        write_manifest(Path(folder, "manifest"), samples)
+        return Manifest(Path(folder, "manifest"))
+
+
+def times_in_an_epoch(sample):
+    """Dataset n has n + 1 repeats."""
+    return (sample.dataset + 1) * sample.repeats
 
 
 def plan_of(samples, *arguments):
-    return Plan(
-        samples, [sum(each.dataset == index for each in samples) * (index + 1) for index in range(3)], *arguments
-    )
+    counts = [sum(times_in_an_epoch(each) for each in samples if each.dataset == index) for index in range(3)]
+    return Plan(manifest_of(samples), counts, *arguments)
 
 
-datasets = st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), min_size=1, max_size=40).map(samples_of)
+def buckets_in(batch):
+    return len({view.sample.bucket for view in batch})
+
+
+few = st.integers(1, 3)
+rows = st.tuples(st.integers(1, 4), few, few, few, st.booleans(), st.booleans())
+datasets = st.lists(rows, min_size=1, max_size=30).map(samples_of)
 batch_sizes, seeds = st.integers(1, 12), st.integers(0, 2**62)
 
 
 @given(datasets, batch_sizes, seeds)
 def test_every_epoch_holds_each_image_its_repeats_times_in_full_batches(samples, batch_size, seed):
-    plan, epoch = plan_of(samples, batch_size, seed, 1), sum(sample.dataset + 1 for sample in samples)
+    plan, epoch = plan_of(samples, batch_size, seed, 1), sum(map(times_in_an_epoch, samples))
 
     batches = [plan.batch(step) for step in range(3 * epoch // batch_size + 1)]
 
     assert {len(batch) for batch in batches} == {batch_size}
-    stream = [sample for batch in batches for sample in batch]
+    stream = [view.sample for batch in batches for view in batch]
     for start in (0, epoch, 2 * epoch):
-        assert Counter(stream[start : start + epoch]) == {sample: sample.dataset + 1 for sample in samples}
+        assert Counter(stream[start : start + epoch]) == {sample: times_in_an_epoch(sample) for sample in samples}
 
 
 @given(datasets, batch_sizes, seeds)
 def test_the_first_epoch_mixes_buckets_only_for_leftovers(samples, batch_size, seed):
-    sizes = Counter(sample.bucket for sample in samples for _ in range(sample.dataset + 1))
+    sizes = Counter(sample.bucket for sample in samples for _ in range(times_in_an_epoch(sample)))
     plan = plan_of(samples, batch_size, seed, 1)
 
-    pure = sum(len({each.bucket for each in plan.batch(step)}) == 1 for step in range(sizes.total() // batch_size))
+    pure = sum(buckets_in(plan.batch(step)) == 1 for step in range(sizes.total() // batch_size))
 
     assert pure >= sum(size // batch_size for size in sizes.values())
 
@@ -57,19 +81,34 @@ def test_the_first_epoch_mixes_buckets_only_for_leftovers(samples, batch_size, s
 def test_later_epochs_keep_whole_batches_though_they_begin_inside_one():
     plan = plan_of(samples_of([(index % 3, 1) for index in range(101)]), 8, 0, 1)
 
-    mixed = sum(len({each.bucket for each in plan.batch(step)}) > 1 for step in range(101))
+    mixed = sum(buckets_in(plan.batch(step)) > 1 for step in range(101))
 
     assert mixed <= 2 * 8  # At most two in each of the eight epochs.
 
 
 @given(datasets, batch_sizes, seeds, st.integers(0, 50), st.integers(0, 50))
-def test_reached_samples_are_those_of_the_steps_in_any_order_of_asking(samples, batch_size, seed, start, length):
+def test_what_is_reached_holds_all_that_the_steps_need_in_any_order_of_asking(samples, batch_size, seed, start, length):
     steps = range(start, start + length)
 
-    reached = plan_of(samples, batch_size, seed, 1).reached(steps)
+    reached = set(plan_of(samples, batch_size, seed, 1).reached(steps))
 
     plan = plan_of(samples, batch_size, seed, 1)
-    assert set(reached) == {sample for step in reversed(steps) for sample in plan.batch(step)}
+    shown = {view for step in reversed(steps) for view in plan.batch(step)}
+    assert {view.caption for view in reached} >= {view.caption for view in shown}
+    assert {view._replace(caption="") for view in reached} >= {view._replace(caption="") for view in shown}
+    assert reached == shown or length * batch_size > 16 * sum(map(times_in_an_epoch, samples))
+
+
+def test_captions_crops_and_flips_are_drawn_evenly_and_only_where_asked():
+    varied, plain = samples = samples_of([(1, 1, 1, 3, True, True), (1, 1)])
+    plan = plan_of(samples, 2 * 1500, 0, 1)
+
+    shown = Counter(plan.batch(0))
+
+    assert [view[1:] for view in shown if view.sample == plain] == [("1 0", 2, False)]
+    counts = [count for view, count in shown.items() if view.sample == varied]
+    assert len(counts) == 3 * 5 * 2
+    assert 25 < min(counts) <= max(counts) < 75
 
 
 def test_the_order_changes_with_the_epoch_the_revision_and_every_bit_of_the_seed():
@@ -79,6 +118,17 @@ def test_the_order_changes_with_the_epoch_the_revision_and_every_bit_of_the_seed
     orders = {tuple(plan_of(samples, 30, seed, revision).batch(epoch)) for seed, revision, epoch in cases}
 
     assert len(orders) == len(cases)
+
+
+def test_a_manifest_of_several_batches_gives_back_any_of_its_samples():
+    samples = samples_of([(1, 1)] * (ROWS_IN_A_BATCH + 5))
+    samples[-1] = samples[-1]._replace(location=Location("caf\udce9.parquet", 7, "image"), background="#102030")
+    indices = [-1 % len(samples), 0, ROWS_IN_A_BATCH, ROWS_IN_A_BATCH - 1, 0]
+
+    manifest = manifest_of(samples)
+
+    assert list(manifest) == samples
+    assert list(manifest.take(indices)) == [samples[index] for index in indices]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +176,7 @@ def test_weights_set_the_shares_and_no_weighted_image_is_left_out_of_an_epoch(si
     )
     samples = samples_of([(1, index + 1) for index, size in enumerate(sizes) for _ in range(size)])
 
-    epoch = Plan(samples, counts, sum(counts), seed, 1).batch(0)
+    epoch = [view.sample for view in Plan(manifest_of(samples), counts, sum(counts), seed, 1).batch(0)]
 
     assert set(epoch) == {sample for sample in samples if weights[sample.dataset]}
     for index, weight in enumerate(weights):

@@ -1,5 +1,6 @@
 """What every piece of a run's work starts from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,9 +8,11 @@ from tunerd_proto.internal.job_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.data.cache import Cache
-from tunerd_trainer.data.manifest import Sample, read_manifest
+from tunerd_trainer.data.manifest import Manifest
 from tunerd_trainer.data.mixing import epoch_counts
 from tunerd_trainer.data.plan import Plan
+from tunerd_trainer.data.samples import View, plain_view
+from tunerd_trainer.journal import spans, total_steps
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
@@ -38,9 +41,18 @@ class RunContext:
         """As the run was created. For what an update can change, ask `journal.spec_at`."""
         return self.recipe.spec
 
-    def held_out(self) -> list[Sample]:
-        return read_manifest(self.folder.manifest(0)) if self.recipe.HasField("held_out") else []
+    def held_out(self) -> list[View]:
+        return list(map(plain_view, Manifest(self.folder.manifest(0)))) if self.recipe.HasField("held_out") else []
 
     def plan(self, revision: DatasetRevision) -> Plan:
-        samples = read_manifest(self.folder.manifest(revision.scan))
-        return Plan(samples, epoch_counts(revision), self.spec.batch_size, self.spec.seed, revision.number)
+        manifest = Manifest(self.folder.manifest(revision.scan))
+        return Plan(manifest, epoch_counts(revision), self.spec.batch_size, self.spec.seed, revision.number)
+
+    def views_to_come(self, from_step: int) -> Iterator[View]:
+        """What the run will need from the cache once `from_step` steps are done."""
+        for change, steps in spans(self.recipe.journal, from_step, total_steps(self.recipe)):
+            if steps:
+                yield from self.plan(change.revision).reached(
+                    range(steps.start - change.step, steps.stop - change.step)
+                )
+        yield from self.held_out()

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from tunerd_proto.v1.run_pb2 import Problem
 
@@ -34,10 +35,18 @@ def key_of(*parts: object) -> str:
 
 
 def write_file(path: Path, data: bytes, *, durable: bool = True) -> None:
+    with writing(path, durable=durable) as file:
+        file.write(data)
+
+
+@contextmanager
+def writing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file that becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial_name(path)
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            yield file
         if durable:
             _sync(partial)
         partial.replace(path)

@@ -32,6 +32,12 @@ def spec_at(recipe: Recipe, step: int) -> RunSpec:
     return spec
 
 
+def prompts_of(recipe: Recipe) -> list[str]:
+    """The validation prompts of every step."""
+    specs = (recipe.spec, *(change.settings for change in recipe.journal.changes))
+    return [prompt for spec in specs for prompt in spec.validation.prompts]
+
+
 def apply_change(spec: RunSpec, change: Change) -> None:
     for key in change.keys:
         owner, _, name = key.rpartition(".")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from google.protobuf.json_format import MessageToJson, Parse
 
-from tunerd_proto.internal.job_pb2 import Change, Encode, Journal, Recipe
+from tunerd_proto.internal.job_pb2 import Change, Encode, Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -18,15 +18,16 @@ from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
 from tunerd_trainer.handshake.probe import probe
 from tunerd_trainer.handshake.rehearsal import rehearse
+from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.journal import total_steps
 from tunerd_trainer.machine import claim_device, describe_machine
-from tunerd_trainer.models.pinning import layout_of, pin_model
+from tunerd_trainer.models.pinning import pin_model
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 from tunerd_trainer.training import loop
-from tunerd_trainer.training.export import export
+from tunerd_trainer.training.export import export, publish
 from tunerd_trainer.training.placement import Placement
 from tunerd_trainer.training.steering import Steering
 
@@ -42,7 +43,11 @@ def train(
     """
     context = prepare(spec, folder, cache=cache, on_event=on_event)
     loop.train(context, Steering(context.recipe.journal))
-    return context.folder.root / export(context, total_steps(context.recipe)).folder
+    exported = export(context, total_steps(context.recipe))
+    if context.spec.export.path:
+        exported.destination = context.spec.export.path
+        publish(exported, context.folder, context.reporter)
+    return context.folder.root / exported.folder
 
 
 def prepare(
@@ -66,6 +71,8 @@ def check(spec: RunSpec, cache: Path) -> CheckSpecResponse:
     machine = describe_machine()
     checked = check_rules(spec, machine)
     spec = checked.recipe.spec
+    if checked.survey.partial:
+        checked = checked.with_survey(survey(spec, cache))
     placement = Placement.of(spec, _first_device(spec))
     claim_device(placement.device, spec)
     if not (passed := probe_memo(cache, spec, checked.device, machine)).exists():
@@ -93,15 +100,11 @@ def _recipe(spec: RunSpec, folder: Path, cache: Path, reporter: Reporter) -> Rec
             raise refusal("SPEC_CHANGED", f"{folder} holds a run that differs in: {changed}.", "Use another folder.")
         recipe.model.CopyFrom(pin_model(spec.model, cache, reporter, recipe.model))
         return recipe
-    model = pin_model(spec.model, cache, reporter)
+    recipe = Recipe(spec=spec, model=pin_model(spec.model, cache, reporter))
     first = DatasetRevision(number=1, datasets=spec.datasets, device=spec.device)
-    revision = scan(first, layout_of(model).canvas, RunFolder(folder), reporter)
-    recipe = Recipe(spec=spec, model=model, journal=Journal(changes=[Change(revision=revision)]))
-    if spec.validation.datasets:
-        recipe.held_out.CopyFrom(
-            scan(
-                DatasetRevision(datasets=spec.validation.datasets), layout_of(model).canvas, RunFolder(folder), reporter
-            )
-        )
+    scanned = scan(first, recipe, RunFolder(folder), cache, reporter)
+    recipe.journal.changes.append(Change(revision=scanned.revision))
+    if scanned.HasField("held_out"):
+        recipe.held_out.CopyFrom(scanned.held_out)
     write_file(stored, MessageToJson(recipe, preserving_proto_field_name=True).encode())
     return recipe

@@ -20,7 +20,7 @@ class RunFolder:
         return self.root / "log.txt"
 
     def manifest(self, revision: int) -> Path:
-        return self.root / "revisions" / f"{revision}.jsonl"
+        return self.root / "revisions" / f"{revision}.arrow"
 
     def checkpoint(self, step: int) -> Path:
         return self.root / "checkpoints" / _step_name(step)

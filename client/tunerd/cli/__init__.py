@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from tunerd.cli import control, local, looking
+from tunerd.cli import control, data, local, looking
 from tunerd.errors import TunerdError
 
 
@@ -21,7 +21,7 @@ def tunerd() -> None:
     """
 
 
-for module in (control, looking, local):
+for module in (control, data, looking, local):
     for command in module.COMMANDS:
         tunerd.add_command(command)
 

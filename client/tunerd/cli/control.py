@@ -8,8 +8,17 @@ import click
 from google.protobuf.empty_pb2 import Empty
 
 from tunerd.cli import formats
-from tunerd.cli.options import FOLDER, at_step_option, set_option, timeout_option, with_client, with_run, with_spec
-from tunerd.cli.progress import checking, following
+from tunerd.cli.options import (
+    FOLDER,
+    at_step_option,
+    set_option,
+    timeout_option,
+    upload_option,
+    with_client,
+    with_run,
+    with_spec,
+)
+from tunerd.cli.progress import checking, following, uploaded
 from tunerd.client import Client
 from tunerd.errors import TimedOutError
 from tunerd.handles import OperationHandle, RunHandle
@@ -29,6 +38,7 @@ def _origin(text: str) -> tuple[str, int]:
 @click.command()
 @click.argument("spec_file", metavar="[SPEC]", required=False, type=click.Path(path_type=Path))
 @set_option
+@upload_option
 @with_client
 @click.option("--id", "run_id", default="", metavar="ID", help="A name for the run. Default: a random one.")
 @click.option(
@@ -45,6 +55,7 @@ def start(
     overrides: tuple[str, ...],
     run_id: str,
     origin: tuple[str, int] | None,
+    upload: bool,
     priority: int,
     paused: bool,
     wait: bool,
@@ -54,8 +65,10 @@ def start(
     source = spec_file or (client.run(origin[0]).spec_at(origin[1]) if origin else None)
     if source is None:
         raise click.UsageError("Give a SPEC file, or --from RUN@STEP.")
+    spec = load_spec(source, overrides)
+    spec = uploaded(client, spec) if upload else spec
     with checking():
-        run = client.start(load_spec(source, overrides), id=run_id, paused=paused, priority=priority, origin=origin)
+        run = client.start(spec, id=run_id, paused=paused, priority=priority, origin=origin)
     if not as_json:
         click.echo(run.id)
     if wait:
@@ -109,15 +122,23 @@ def checkpoint(run: RunHandle, timeout: float | None, as_json: bool) -> None:
 
 
 @click.command()
-@with_run
+@click.argument("run_id", metavar="ID")
 @with_spec
+@upload_option
+@with_client
 @at_step_option
 @click.option("--wait", is_flag=True, help="Return only once the run trains on the new data.")
-def swap(run: RunHandle, spec: RunSpec, at_step: int | None, wait: bool, as_json: bool) -> None:
+def swap(
+    client: Client, run_id: str, spec: RunSpec, upload: bool, at_step: int | None, wait: bool, as_json: bool
+) -> None:
     """Switch a run to the datasets in SPEC, which may hold only `datasets:`.
 
     The run trains on while they are prepared. If that fails, it keeps its data.
     """
+    run = client.run(run_id)
+    if upload:
+        run.status()  # A wrong id is found before the upload.
+        spec = uploaded(client, RunSpec(datasets=spec.datasets))
     _change(run, lambda: run.swap(spec, at_step=at_step), at_step, wait, as_json)
 
 

@@ -15,7 +15,7 @@ from tunerd.client import Client
 from tunerd.errors import FailedError, RefusedError, UnreachableError
 from tunerd.handles import RunHandle
 from tunerd.private_daemon import private_daemon, server_command
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, Problem
+from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
 STOPPED = 143
@@ -37,7 +37,8 @@ def serve(flags: tuple[str, ...]) -> None:
 def train(spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: str, as_json: bool) -> None:
     """Train SPEC to its end on a private daemon.
 
-    Told to stop, it saves the run and exits with 143. The same command again resumes it.
+    Told to stop, it saves the run and exits with 143. The same command again resumes it, and takes up
+    any change to the spec's datasets.
     """
     server_command()
     output.mkdir(parents=True, exist_ok=True)
@@ -47,8 +48,7 @@ def train(spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: s
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with private_daemon(state_dir, metrics_listen) as address, Client(address, reconnect_seconds=0) as client:
-            with checking():
-                run, seen = _start_or_resume(client, spec, run_id)
+            run, seen = _start_or_resume(client, spec, run_id)
             with following(run, after=seen) as screen:
                 finished = run.wait()
                 paths = run.download(output, on_bytes=screen.transfer)
@@ -85,25 +85,45 @@ def _start_or_resume(client: Client, spec: RunSpec, run_id: str) -> tuple[RunHan
     if earlier and earlier.state == RUN_STATE_FAILED and not earlier.checkpoints:
         client.run(run_id).delete()  # It has nothing to lose, and the spec may be what was wrong.
         earlier = None
-    request_id = f"{run_id}-{_digest(spec.SerializeToString(deterministic=True))}"
+    request_id, is_first_spec = f"{run_id}-{_digest(spec.SerializeToString(deterministic=True))}", True
     try:
-        run = client.start(spec, id=run_id, request_id=request_id)
+        with checking():
+            run = client.start(spec, id=run_id, request_id=request_id)
     except RefusedError as error:
         if not earlier or [problem.code for problem in error.problems] != ["RUN_EXISTS"]:
             raise
-        run = client.run(run_id)
-        _require_same(earlier.spec, client.check(spec).spec)
+        run, is_first_spec = client.run(run_id), False
+    if earlier and (not is_first_spec or earlier.changes):
+        _follow_datasets(client, run, spec)
     if run.status().state in (RUN_STATE_PAUSED, RUN_STATE_FAILED) and earlier:
         run.resume()
     return run, earlier.last_sequence if earlier else 0
 
 
-def _require_same(stored: RunSpec, given: RunSpec) -> None:
-    old, new = formats.to_dict(stored), formats.to_dict(given)
-    if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+def _follow_datasets(client: Client, run: RunHandle, given: RunSpec) -> None:
+    """Swaps to the spec's datasets if they differ from the run's, and refuses any other difference."""
+    earlier = run.status() if run.status().HasField("end_time") else run.pause()
+    stored, wanted = earlier.spec, client.check(_with_choices(given, earlier.spec)).spec
+    old, new = formats.to_dict(stored), formats.to_dict(wanted)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    if changed == ["datasets"] and earlier.state != RUN_STATE_SUCCEEDED and earlier.step < (earlier.total_steps or 1):
+        run.swap(wanted).wait(applied=False)
+    elif changed:
         reason = f"This output already has a run, whose spec differs in: {', '.join(changed)}."
         fix = "Put the spec back to resume that run, or use another --output to start a new one."
         raise RefusedError(problems=[Problem(code="SPEC_CHANGED", reason=reason, fix=fix)])
+
+
+def _with_choices(given: RunSpec, stored: RunSpec) -> RunSpec:
+    """The defaults that follow from a run's first datasets stay as they were."""
+    spec = RunSpec(microbatch_size=stored.microbatch_size)
+    spec.validation.resolution = stored.validation.resolution
+    spec.MergeFrom(given)
+    if spec.gradient_checkpointing in ("", "auto"):
+        spec.gradient_checkpointing = stored.gradient_checkpointing
+    for dataset, earlier in zip(spec.validation.datasets, stored.validation.datasets, strict=False):
+        dataset.resolution = dataset.resolution or earlier.resolution
+    return spec
 
 
 def _digest(data: bytes) -> str:

@@ -1,18 +1,19 @@
 """The commands that change nothing."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import click
 
 from tunerd.cli import formats
-from tunerd.cli.options import FOLDER, STEP, timeout_option, with_client, with_run, with_spec
-from tunerd.cli.progress import checking, display, following
-from tunerd.client import DEFAULT_SERVER, Client
-from tunerd.errors import UnreachableError, describe
+from tunerd.cli.options import STEP, timeout_option, upload_option, with_client, with_run, with_spec
+from tunerd.cli.progress import checking, display, following, uploaded
+from tunerd.client import Client
+from tunerd.errors import describe
 from tunerd.handles import RunHandle
-from tunerd.private_daemon import missing_server_modules, private_daemon
+from tunerd.private_daemon import named_or_private
+from tunerd.spec import is_url
 from tunerd_proto.v1.run_pb2 import Artifact
 from tunerd_proto.v1.service_pb2 import ListArtifactsResponse, ListRunsResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -32,19 +33,15 @@ def capabilities(client: Client, as_json: bool) -> None:
 @click.option(
     "--assume-device", default="", metavar="NAME", help="Check it for this device, such as rtx4090, a100-40g or m1."
 )
-@checking()
-def check(client: Client, spec: RunSpec, assume_device: str, as_json: bool) -> None:
+@upload_option
+def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_json: bool) -> None:
     """Check a spec without starting it. Print its memory, and the spec with its defaults.
 
     With --assume-device and no daemon named or running, a private one is used.
     """
-    try:
-        checked = client.check(spec, assume_device=assume_device)
-    except UnreachableError:
-        if not assume_device or client.server != DEFAULT_SERVER or missing_server_modules():
-            raise
-        with TemporaryDirectory() as state, private_daemon(Path(state)) as address, Client(address) as private:
-            checked = private.check(spec, assume_device=assume_device)
+    spec = uploaded(client, spec) if upload else spec
+    with checking(), named_or_private(client) if assume_device else nullcontext(client) as daemon:
+        checked = daemon.check(spec, assume_device=assume_device)
     for note in (*(f"Warning: {describe(warning)}" for warning in checked.warnings), *checked.skipped):
         click.echo(note, err=True)
     formats.show(checked, as_json, formats.check_report(checked))
@@ -108,13 +105,24 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, as_json: bool)
 
 @click.command()
 @with_run
-@click.argument("folder", type=FOLDER)
+@click.argument("target", metavar="FOLDER", type=click.Path(file_okay=False))
 @click.option("--step", type=STEP, metavar="N", help="The checkpoint to export. Default: the newest.")
 @click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
-def download(run: RunHandle, folder: Path, step: int | None, images: bool, as_json: bool) -> None:
-    """Save a run's result in FOLDER: a LoRA file, or a whole diffusers pipeline."""
+def download(run: RunHandle, target: str, step: int | None, images: bool, as_json: bool) -> None:
+    """Save a run's result in FOLDER: a LoRA file, or a whole diffusers pipeline.
+
+    If FOLDER is s3://BUCKET/PREFIX, the daemon writes it there.
+    """
     if images and step is not None:
         raise click.UsageError("--images fetches the images of every step, so it takes no --step.")
+    if is_url(target):
+        if images:
+            raise click.UsageError("--images saves to a folder on this machine.")
+        with following(run):
+            export = run.export_to(target, step=step)
+        formats.show(export, as_json, f"Saved step {export.step} in {target}")
+        return
+    folder = Path(target)
     with following(run) as screen:
         paths = run.save_images(folder) if images else run.download(folder, step=step, on_bytes=screen.transfer)
     saved = ListArtifactsResponse(

@@ -19,6 +19,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the AP
 set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Set a key, such as steps=500."
 )
+upload_option = click.option("--upload", is_flag=True, help="Send the daemon what it lacks of the local datasets.")
 at_step_option = click.option(
     "--at-step", type=STEP, metavar="N", help="Hold once N steps are done; return when that is accepted."
 )

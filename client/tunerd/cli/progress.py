@@ -4,13 +4,16 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import TextIO
 
 from tunerd.cli.formats import duration
+from tunerd.client import Client
 from tunerd.errors import FailedError, TunerdError
 from tunerd.handles import RunHandle
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, Event
+from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, Event, Progress
+from tunerd_proto.v1.spec_pb2 import RunSpec
 
 LINE_INTERVAL_SECONDS = 10
 CATCH_UP_SECONDS = 2
@@ -34,6 +37,13 @@ class Lines:
             self._printed_at[phase] = now
         if done >= total:
             del self._printed_at[phase]
+
+    def transfer(self, phase: str, done: int, total: int) -> None:
+        self.advance(phase, done, total, f"{phase} {done / 1e6:,.1f}/{total / 1e6:,.1f} MB", time.time())
+
+    def count(self, progress: Progress) -> None:
+        phase, done, total = progress.phase, progress.done, progress.total
+        self.advance(phase, done, total, f"{phase} {done}/{total}", time.time())
 
     def clear(self) -> None:
         self._printed_at.clear()
@@ -112,16 +122,22 @@ class Display:
             self._screen.line(f"FAILED at step {event.step}." if event.state == RUN_STATE_FAILED else event.message)
 
     def transfer(self, done: int, total: int) -> None:
-        self._screen.advance("save", done, total, f"save {done / 1e6:,.1f}/{total / 1e6:,.1f} MB", time.time())
+        self._screen.transfer("save", done, total)
+
+
+def screen_on(out: TextIO) -> closing[Lines]:
+    return closing(Bars(out) if out.isatty() else Lines(out))
 
 
 @contextmanager
 def display(run: RunHandle, out: TextIO) -> Iterator[Display]:
-    screen = Bars(out) if out.isatty() else Lines(out)
-    try:
+    with screen_on(out) as screen:
         yield Display(run, screen)
-    finally:
-        screen.close()
+
+
+def uploaded(client: Client, spec: RunSpec) -> RunSpec:
+    with screen_on(sys.stderr) as screen:
+        return client.upload(spec, on_bytes=partial(screen.transfer, "upload"))
 
 
 @contextmanager
@@ -166,7 +182,7 @@ def following(run: RunHandle, after: int | None = None) -> Iterator[Display]:
 @contextmanager
 def checking() -> Iterator[None]:
     """The handshake is one call. If it takes a while, say why."""
-    note = "Probing the device and rehearsing the run; the daemon remembers both."
+    note = "Listing the data, probing the device and rehearsing the run."
     timer = threading.Timer(PATIENCE_SECONDS, print, [note], {"file": sys.stderr, "flush": True})
     timer.start()
     try:

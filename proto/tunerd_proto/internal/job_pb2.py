@@ -23,13 +23,14 @@ _sym_db = _symbol_database.Default()
 
 
 from tunerd_proto.v1 import capabilities_pb2 as tunerd__proto_dot_v1_dot_capabilities__pb2
+from tunerd_proto.v1 import data_pb2 as tunerd__proto_dot_v1_dot_data__pb2
 from tunerd_proto.v1 import operation_pb2 as tunerd__proto_dot_v1_dot_operation__pb2
 from tunerd_proto.v1 import run_pb2 as tunerd__proto_dot_v1_dot_run__pb2
 from tunerd_proto.v1 import service_pb2 as tunerd__proto_dot_v1_dot_service__pb2
 from tunerd_proto.v1 import spec_pb2 as tunerd__proto_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunerd_proto/internal/job.proto\x12\x0ftunerd.internal\x1a\"tunerd_proto/v1/capabilities.proto\x1a\x1ftunerd_proto/v1/operation.proto\x1a\x19tunerd_proto/v1/run.proto\x1a\x1dtunerd_proto/v1/service.proto\x1a\x1atunerd_proto/v1/spec.proto\"\x93\x01\n\x0bPinnedModel\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x36\n\x05\x66iles\x18\x03 \x03(\x0b\x32\'.tunerd.internal.PinnedModel.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"3\n\x07Journal\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.tunerd.internal.Change\"\xd9\x01\n\x06\x43hange\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12,\n\x08revision\x18\x03 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x0e\n\x06number\x18\x04 \x01(\x03\x12\x10\n\x08reserved\x18\x05 \x01(\x08\x12$\n\x08settings\x18\x06 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0c\n\x04keys\x18\x07 \x03(\t\x12\'\n\x06relief\x18\x08 \x01(\x0b\x32\x17.tunerd.v1.MemoryRelief\"\xc4\x01\n\x06Recipe\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12+\n\x05model\x18\x02 \x01(\x0b\x32\x1c.tunerd.internal.PinnedModel\x12)\n\x07journal\x18\x03 \x01(\x0b\x32\x18.tunerd.internal.Journal\x12,\n\x08held_out\x18\x04 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x12\n\nfirst_step\x18\x05 \x01(\x05\"x\n\tRunRecord\x12\x1b\n\x03run\x18\x01 \x01(\x0b\x32\x0e.tunerd.v1.Run\x12\'\n\x06recipe\x18\x02 \x01(\x0b\x32\x17.tunerd.internal.Recipe\x12\x15\n\rfurthest_step\x18\x03 \x01(\x05\x12\x0e\n\x06ticket\x18\x04 \x01(\x03\"\xc3\x02\n\x0fOperationRecord\x12\'\n\toperation\x18\x01 \x01(\x0b\x32\x14.tunerd.v1.Operation\x12.\n\x04swap\x18\x02 \x01(\x0b\x32\x1e.tunerd.v1.SwapDatasetsRequestH\x00\x12\x31\n\x08validate\x18\x03 \x01(\x0b\x32\x1d.tunerd.v1.ValidateRunRequestH\x00\x12-\n\x06\x65xport\x18\x04 \x01(\x0b\x32\x1b.tunerd.v1.ExportRunRequestH\x00\x12-\n\x06update\x18\x05 \x01(\x0b\x32\x1b.tunerd.v1.UpdateRunRequestH\x00\x12+\n\x05pause\x18\x06 \x01(\x0b\x32\x1a.tunerd.v1.PauseRunRequestH\x00\x12\x0e\n\x06number\x18\x07 \x01(\x03\x42\t\n\x07request\"\x9c\x03\n\x03Job\x12\'\n\x06recipe\x18\x01 \x01(\x0b\x32\x17.tunerd.internal.Recipe\x12\x12\n\nrun_folder\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61\x63he_folder\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x05 \x01(\x03\x12\x12\n\x08\x64\x65scribe\x18\x06 \x01(\x08H\x00\x12\r\n\x03pin\x18\x07 \x01(\x08H\x00\x12*\n\x04scan\x18\x08 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevisionH\x00\x12)\n\x06\x65ncode\x18\t \x01(\x0b\x32\x17.tunerd.internal.EncodeH\x00\x12\'\n\x05train\x18\n \x01(\x0b\x32\x16.tunerd.internal.TrainH\x00\x12%\n\x04\x64raw\x18\x0b \x01(\x0b\x32\x15.tunerd.internal.DrawH\x00\x12\x10\n\x06\x65xport\x18\x0c \x01(\x05H\x00\x12\x0f\n\x05probe\x18\r \x01(\x08H\x00\x12%\n\x08rehearse\x18\x0e \x01(\x0b\x32\x11.tunerd.v1.DeviceH\x00\x42\x06\n\x04task\"k\n\tRehearsal\x12\x17\n\x0fmicrobatch_size\x18\x01 \x01(\x05\x12\x1e\n\x16gradient_checkpointing\x18\x02 \x01(\t\x12%\n\x08\x65stimate\x18\x03 \x01(\x0b\x32\x13.tunerd.v1.Estimate\" \n\x05Train\x12\x17\n\x0fvalidate_if_due\x18\x01 \x01(\x08\"O\n\x06\x45ncode\x12\x16\n\tfrom_step\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07prompts\x18\x02 \x03(\t\x12\x0e\n\x06verify\x18\x03 \x01(\x08\x42\x0c\n\n_from_step\"4\n\x04\x44raw\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0f\n\x07prompts\x18\x02 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x03 \x01(\x08\"\xcf\x01\n\x07\x43ommand\x12\x0b\n\x03tag\x18\x01 \x01(\x03\x12\x0f\n\x05\x66\x65nce\x18\x02 \x01(\x08H\x00\x12+\n\x07journal\x18\x03 \x01(\x0b\x32\x18.tunerd.internal.JournalH\x00\x12%\n\x04\x64raw\x18\x04 \x01(\x0b\x32\x15.tunerd.internal.DrawH\x00\x12\x14\n\ncheckpoint\x18\x05 \x01(\x08H\x00\x12\x0e\n\x04hold\x18\x06 \x01(\x08H\x00\x12\x11\n\x07release\x18\x07 \x01(\x08H\x00\x12\x11\n\x07\x61\x62\x61ndon\x18\x08 \x01(\x08H\x00\x42\x06\n\x04kind\"\x82\x01\n\x06Report\x12\x0b\n\x03tag\x18\x01 \x01(\x03\x12!\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x10.tunerd.v1.EventH\x00\x12\x15\n\x0b\x66\x65nced_step\x18\x03 \x01(\x05H\x00\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x17.tunerd.internal.ResultH\x00\x42\x06\n\x04kind\"\xd3\x02\n\x06Result\x12$\n\x08problems\x18\x01 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12\x11\n\ttransient\x18\x02 \x01(\x08\x12%\n\x07machine\x18\x03 \x01(\x0b\x32\x12.tunerd.v1.MachineH\x00\x12-\n\x05model\x18\x04 \x01(\x0b\x32\x1c.tunerd.internal.PinnedModelH\x00\x12.\n\x08revision\x18\x05 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevisionH\x00\x12+\n\nvalidation\x18\x06 \x01(\x0b\x32\x15.tunerd.v1.ValidationH\x00\x12#\n\x06\x65xport\x18\x07 \x01(\x0b\x32\x11.tunerd.v1.ExportH\x00\x12/\n\trehearsal\x18\x08 \x01(\x0b\x32\x1a.tunerd.internal.RehearsalH\x00\x42\x07\n\x05valueb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunerd_proto/internal/job.proto\x12\x0ftunerd.internal\x1a\"tunerd_proto/v1/capabilities.proto\x1a\x1atunerd_proto/v1/data.proto\x1a\x1ftunerd_proto/v1/operation.proto\x1a\x19tunerd_proto/v1/run.proto\x1a\x1dtunerd_proto/v1/service.proto\x1a\x1atunerd_proto/v1/spec.proto\"\x93\x01\n\x0bPinnedModel\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x36\n\x05\x66iles\x18\x03 \x03(\x0b\x32\'.tunerd.internal.PinnedModel.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"3\n\x07Journal\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.tunerd.internal.Change\"\xd9\x01\n\x06\x43hange\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12,\n\x08revision\x18\x03 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x0e\n\x06number\x18\x04 \x01(\x03\x12\x10\n\x08reserved\x18\x05 \x01(\x08\x12$\n\x08settings\x18\x06 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0c\n\x04keys\x18\x07 \x03(\t\x12\'\n\x06relief\x18\x08 \x01(\x0b\x32\x17.tunerd.v1.MemoryRelief\"\xc4\x01\n\x06Recipe\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12+\n\x05model\x18\x02 \x01(\x0b\x32\x1c.tunerd.internal.PinnedModel\x12)\n\x07journal\x18\x03 \x01(\x0b\x32\x18.tunerd.internal.Journal\x12,\n\x08held_out\x18\x04 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x12\n\nfirst_step\x18\x05 \x01(\x05\"x\n\tRunRecord\x12\x1b\n\x03run\x18\x01 \x01(\x0b\x32\x0e.tunerd.v1.Run\x12\'\n\x06recipe\x18\x02 \x01(\x0b\x32\x17.tunerd.internal.Recipe\x12\x15\n\rfurthest_step\x18\x03 \x01(\x05\x12\x0e\n\x06ticket\x18\x04 \x01(\x03\"\xc3\x02\n\x0fOperationRecord\x12\'\n\toperation\x18\x01 \x01(\x0b\x32\x14.tunerd.v1.Operation\x12.\n\x04swap\x18\x02 \x01(\x0b\x32\x1e.tunerd.v1.SwapDatasetsRequestH\x00\x12\x31\n\x08validate\x18\x03 \x01(\x0b\x32\x1d.tunerd.v1.ValidateRunRequestH\x00\x12-\n\x06\x65xport\x18\x04 \x01(\x0b\x32\x1b.tunerd.v1.ExportRunRequestH\x00\x12-\n\x06update\x18\x05 \x01(\x0b\x32\x1b.tunerd.v1.UpdateRunRequestH\x00\x12+\n\x05pause\x18\x06 \x01(\x0b\x32\x1a.tunerd.v1.PauseRunRequestH\x00\x12\x0e\n\x06number\x18\x07 \x01(\x03\x42\t\n\x07request\"\xb3\x04\n\x03Job\x12\'\n\x06recipe\x18\x01 \x01(\x0b\x32\x17.tunerd.internal.Recipe\x12\x12\n\nrun_folder\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61\x63he_folder\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x05 \x01(\x03\x12\x12\n\x08\x64\x65scribe\x18\x06 \x01(\x08H\x00\x12\r\n\x03pin\x18\x07 \x01(\x08H\x00\x12*\n\x04scan\x18\x08 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevisionH\x00\x12)\n\x06\x65ncode\x18\t \x01(\x0b\x32\x17.tunerd.internal.EncodeH\x00\x12\'\n\x05train\x18\n \x01(\x0b\x32\x16.tunerd.internal.TrainH\x00\x12%\n\x04\x64raw\x18\x0b \x01(\x0b\x32\x15.tunerd.internal.DrawH\x00\x12\x10\n\x06\x65xport\x18\x0c \x01(\x05H\x00\x12\x0f\n\x05probe\x18\r \x01(\x08H\x00\x12%\n\x08rehearse\x18\x0e \x01(\x0b\x32\x11.tunerd.v1.DeviceH\x00\x12\x10\n\x06survey\x18\x0f \x01(\x08H\x00\x12\x34\n\x07inspect\x18\x10 \x01(\x0b\x32!.tunerd.v1.InspectDatasetsRequestH\x00\x12$\n\x07publish\x18\x11 \x01(\x0b\x32\x11.tunerd.v1.ExportH\x00\x12\'\n\x05prune\x18\x12 \x01(\x0b\x32\x16.tunerd.internal.PruneH\x00\x42\x06\n\x04task\"r\n\x06Survey\x12\x0e\n\x06images\x18\x01 \x01(\x03\x12\x0f\n\x07latents\x18\x02 \x01(\x03\x12\x10\n\x08\x63\x61ptions\x18\x03 \x01(\x03\x12$\n\x08problems\x18\x04 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12\x0f\n\x07partial\x18\x05 \x01(\x08\"s\n\x05Prune\x12)\n\x05users\x18\x01 \x03(\x0b\x32\x1a.tunerd.internal.CacheUser\x12\x19\n\x0ctarget_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0bspare_after\x18\x03 \x01(\x03\x42\x0f\n\r_target_bytes\"\x83\x01\n\tCacheUser\x12\'\n\x06recipe\x18\x01 \x01(\x0b\x32\x17.tunerd.internal.Recipe\x12\x12\n\nrun_folder\x18\x02 \x01(\t\x12\x11\n\tfrom_step\x18\x03 \x01(\x05\x12&\n\x06\x63oming\x18\x04 \x03(\x0b\x32\x16.tunerd.v1.DatasetSpec\"e\n\x07Scanned\x12,\n\x08revision\x18\x01 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12,\n\x08held_out\x18\x02 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\"k\n\tRehearsal\x12\x17\n\x0fmicrobatch_size\x18\x01 \x01(\x05\x12\x1e\n\x16gradient_checkpointing\x18\x02 \x01(\t\x12%\n\x08\x65stimate\x18\x03 \x01(\x0b\x32\x13.tunerd.v1.Estimate\" \n\x05Train\x12\x17\n\x0fvalidate_if_due\x18\x01 \x01(\x08\"O\n\x06\x45ncode\x12\x16\n\tfrom_step\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07prompts\x18\x02 \x03(\t\x12\x0e\n\x06verify\x18\x03 \x01(\x08\x42\x0c\n\n_from_step\"4\n\x04\x44raw\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0f\n\x07prompts\x18\x02 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x03 \x01(\x08\"\xcf\x01\n\x07\x43ommand\x12\x0b\n\x03tag\x18\x01 \x01(\x03\x12\x0f\n\x05\x66\x65nce\x18\x02 \x01(\x08H\x00\x12+\n\x07journal\x18\x03 \x01(\x0b\x32\x18.tunerd.internal.JournalH\x00\x12%\n\x04\x64raw\x18\x04 \x01(\x0b\x32\x15.tunerd.internal.DrawH\x00\x12\x14\n\ncheckpoint\x18\x05 \x01(\x08H\x00\x12\x0e\n\x04hold\x18\x06 \x01(\x08H\x00\x12\x11\n\x07release\x18\x07 \x01(\x08H\x00\x12\x11\n\x07\x61\x62\x61ndon\x18\x08 \x01(\x08H\x00\x42\x06\n\x04kind\"\x82\x01\n\x06Report\x12\x0b\n\x03tag\x18\x01 \x01(\x03\x12!\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x10.tunerd.v1.EventH\x00\x12\x15\n\x0b\x66\x65nced_step\x18\x03 \x01(\x05H\x00\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x17.tunerd.internal.ResultH\x00\x42\x06\n\x04kind\"\xd0\x03\n\x06Result\x12$\n\x08problems\x18\x01 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12\x11\n\ttransient\x18\x02 \x01(\x08\x12%\n\x07machine\x18\x03 \x01(\x0b\x32\x12.tunerd.v1.MachineH\x00\x12-\n\x05model\x18\x04 \x01(\x0b\x32\x1c.tunerd.internal.PinnedModelH\x00\x12+\n\x07scanned\x18\x05 \x01(\x0b\x32\x18.tunerd.internal.ScannedH\x00\x12+\n\nvalidation\x18\x06 \x01(\x0b\x32\x15.tunerd.v1.ValidationH\x00\x12#\n\x06\x65xport\x18\x07 \x01(\x0b\x32\x11.tunerd.v1.ExportH\x00\x12/\n\trehearsal\x18\x08 \x01(\x0b\x32\x1a.tunerd.internal.RehearsalH\x00\x12)\n\x06survey\x18\t \x01(\x0b\x32\x17.tunerd.internal.SurveyH\x00\x12+\n\ninspection\x18\n \x01(\x0b\x32\x15.tunerd.v1.InspectionH\x00\x12&\n\x05\x63\x61\x63he\x18\x0b \x01(\x0b\x32\x15.tunerd.v1.CacheUsageH\x00\x42\x07\n\x05valueb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,34 +39,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PINNEDMODEL_FILESENTRY']._loaded_options = None
   _globals['_PINNEDMODEL_FILESENTRY']._serialized_options = b'8\001'
-  _globals['_PINNEDMODEL']._serialized_start=208
-  _globals['_PINNEDMODEL']._serialized_end=355
-  _globals['_PINNEDMODEL_FILESENTRY']._serialized_start=311
-  _globals['_PINNEDMODEL_FILESENTRY']._serialized_end=355
-  _globals['_JOURNAL']._serialized_start=357
-  _globals['_JOURNAL']._serialized_end=408
-  _globals['_CHANGE']._serialized_start=411
-  _globals['_CHANGE']._serialized_end=628
-  _globals['_RECIPE']._serialized_start=631
-  _globals['_RECIPE']._serialized_end=827
-  _globals['_RUNRECORD']._serialized_start=829
-  _globals['_RUNRECORD']._serialized_end=949
-  _globals['_OPERATIONRECORD']._serialized_start=952
-  _globals['_OPERATIONRECORD']._serialized_end=1275
-  _globals['_JOB']._serialized_start=1278
-  _globals['_JOB']._serialized_end=1690
-  _globals['_REHEARSAL']._serialized_start=1692
-  _globals['_REHEARSAL']._serialized_end=1799
-  _globals['_TRAIN']._serialized_start=1801
-  _globals['_TRAIN']._serialized_end=1833
-  _globals['_ENCODE']._serialized_start=1835
-  _globals['_ENCODE']._serialized_end=1914
-  _globals['_DRAW']._serialized_start=1916
-  _globals['_DRAW']._serialized_end=1968
-  _globals['_COMMAND']._serialized_start=1971
-  _globals['_COMMAND']._serialized_end=2178
-  _globals['_REPORT']._serialized_start=2181
-  _globals['_REPORT']._serialized_end=2311
-  _globals['_RESULT']._serialized_start=2314
-  _globals['_RESULT']._serialized_end=2653
+  _globals['_PINNEDMODEL']._serialized_start=236
+  _globals['_PINNEDMODEL']._serialized_end=383
+  _globals['_PINNEDMODEL_FILESENTRY']._serialized_start=339
+  _globals['_PINNEDMODEL_FILESENTRY']._serialized_end=383
+  _globals['_JOURNAL']._serialized_start=385
+  _globals['_JOURNAL']._serialized_end=436
+  _globals['_CHANGE']._serialized_start=439
+  _globals['_CHANGE']._serialized_end=656
+  _globals['_RECIPE']._serialized_start=659
+  _globals['_RECIPE']._serialized_end=855
+  _globals['_RUNRECORD']._serialized_start=857
+  _globals['_RUNRECORD']._serialized_end=977
+  _globals['_OPERATIONRECORD']._serialized_start=980
+  _globals['_OPERATIONRECORD']._serialized_end=1303
+  _globals['_JOB']._serialized_start=1306
+  _globals['_JOB']._serialized_end=1869
+  _globals['_SURVEY']._serialized_start=1871
+  _globals['_SURVEY']._serialized_end=1985
+  _globals['_PRUNE']._serialized_start=1987
+  _globals['_PRUNE']._serialized_end=2102
+  _globals['_CACHEUSER']._serialized_start=2105
+  _globals['_CACHEUSER']._serialized_end=2236
+  _globals['_SCANNED']._serialized_start=2238
+  _globals['_SCANNED']._serialized_end=2339
+  _globals['_REHEARSAL']._serialized_start=2341
+  _globals['_REHEARSAL']._serialized_end=2448
+  _globals['_TRAIN']._serialized_start=2450
+  _globals['_TRAIN']._serialized_end=2482
+  _globals['_ENCODE']._serialized_start=2484
+  _globals['_ENCODE']._serialized_end=2563
+  _globals['_DRAW']._serialized_start=2565
+  _globals['_DRAW']._serialized_end=2617
+  _globals['_COMMAND']._serialized_start=2620
+  _globals['_COMMAND']._serialized_end=2827
+  _globals['_REPORT']._serialized_start=2830
+  _globals['_REPORT']._serialized_end=2960
+  _globals['_RESULT']._serialized_start=2963
+  _globals['_RESULT']._serialized_end=3427
 # @@protoc_insertion_point(module_scope)

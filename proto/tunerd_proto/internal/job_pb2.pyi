@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tunerd_proto.v1 import capabilities_pb2 as _capabilities_pb2
+from tunerd_proto.v1 import data_pb2 as _data_pb2
 from tunerd_proto.v1 import operation_pb2 as _operation_pb2
 from tunerd_proto.v1 import run_pb2 as _run_pb2
 from tunerd_proto.v1 import service_pb2 as _service_pb2
@@ -184,7 +185,7 @@ class Recipe(_message.Message):
 
     @_builtins.property
     def held_out(self) -> _run_pb2.DatasetRevision:
-        """The scan of `validation.datasets`, as revision 0."""
+        """The images of `validation.datasets` and `validation.split`, as revision 0."""
 
     def __init__(
         self,
@@ -321,6 +322,10 @@ class Job(_message.Message):
     EXPORT_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     REHEARSE_FIELD_NUMBER: _builtins.int
+    SURVEY_FIELD_NUMBER: _builtins.int
+    INSPECT_FIELD_NUMBER: _builtins.int
+    PUBLISH_FIELD_NUMBER: _builtins.int
+    PRUNE_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """The folder of the run's revisions, checkpoints, images and exports."""
     cache_folder: _builtins.str
@@ -337,6 +342,8 @@ class Job(_message.Message):
     """Export the checkpoint of this step."""
     probe: _builtins.bool
     """Train a miniature model as the spec asks."""
+    survey: _builtins.bool
+    """List the spec's datasets, and try the place of its export."""
     @_builtins.property
     def recipe(self) -> Global___Recipe:
         """The run."""
@@ -361,6 +368,18 @@ class Job(_message.Message):
     def rehearse(self) -> _capabilities_pb2.Device:
         """Rehearse the spec, from the model's configs, for this device."""
 
+    @_builtins.property
+    def inspect(self) -> _service_pb2.InspectDatasetsRequest:
+        """Scan the spec's datasets, for a person to look at."""
+
+    @_builtins.property
+    def publish(self) -> _run_pb2.Export:
+        """Write this export to its destination."""
+
+    @_builtins.property
+    def prune(self) -> Global___Prune:
+        """Measure the cache, and shrink it."""
+
     def __init__(
         self,
         *,
@@ -378,16 +397,162 @@ class Job(_message.Message):
         export: _builtins.int = ...,
         probe: _builtins.bool = ...,
         rehearse: _capabilities_pb2.Device | None = ...,
+        survey: _builtins.bool = ...,
+        inspect: _service_pb2.InspectDatasetsRequest | None = ...,
+        publish: _run_pb2.Export | None = ...,
+        prune: Global___Prune | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "pin", b"pin", "probe", b"probe", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "task", b"task", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "pin", b"pin", "probe", b"probe", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Survey(_message.Message):
+    """What listing a spec's datasets found. No image has been decoded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGES_FIELD_NUMBER: _builtins.int
+    LATENTS_FIELD_NUMBER: _builtins.int
+    CAPTIONS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
+    images: _builtins.int
+    """The captioned images."""
+    latents: _builtins.int
+    """The same, with each of their crops and flips."""
+    captions: _builtins.int
+    """About how many distinct captions there are."""
+    partial: _builtins.bool
+    """True if something was left out for being slow to look at."""
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
+        """Why the datasets or the export's place cannot be used."""
+
+    def __init__(
+        self,
+        *,
+        images: _builtins.int = ...,
+        latents: _builtins.int = ...,
+        captions: _builtins.int = ...,
+        problems: _abc.Iterable[_run_pb2.Problem] | None = ...,
+        partial: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["captions", b"captions", "images", b"images", "latents", b"latents", "partial", b"partial", "problems", b"problems"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Survey: _TypeAlias = Survey  # noqa: Y015
+
+@_typing.final
+class Prune(_message.Message):
+    """What to leave of the cache."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USERS_FIELD_NUMBER: _builtins.int
+    TARGET_BYTES_FIELD_NUMBER: _builtins.int
+    SPARE_AFTER_FIELD_NUMBER: _builtins.int
+    target_bytes: _builtins.int
+    """Remove what none of them needs, least recently used first, until no more than this is left. Unset: remove nothing."""
+    spare_after: _builtins.int
+    """Work that `users` does not describe may need what has been used since this time, in nanoseconds."""
+    @_builtins.property
+    def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheUser]:
+        """The runs that may still train."""
+
+    def __init__(
+        self,
+        *,
+        users: _abc.Iterable[Global___CacheUser] | None = ...,
+        target_bytes: _builtins.int | None = ...,
+        spare_after: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "target_bytes", b"target_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "spare_after", b"spare_after", "target_bytes", b"target_bytes", "users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__target_bytes: _TypeAlias = _typing.Literal["target_bytes"]  # noqa: Y015
+    _WhichOneofArgType__target_bytes: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__target_bytes) -> _WhichOneofReturnType__target_bytes | None: ...
+
+Global___Prune: _TypeAlias = Prune  # noqa: Y015
+
+@_typing.final
+class CacheUser(_message.Message):
+    """A run that needs the cache."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECIPE_FIELD_NUMBER: _builtins.int
+    RUN_FOLDER_FIELD_NUMBER: _builtins.int
+    FROM_STEP_FIELD_NUMBER: _builtins.int
+    COMING_FIELD_NUMBER: _builtins.int
+    run_folder: _builtins.str
+    """Its folder."""
+    from_step: _builtins.int
+    """The earliest step from which it may go on."""
+    @_builtins.property
+    def recipe(self) -> Global___Recipe:
+        """The run."""
+
+    @_builtins.property
+    def coming(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
+        """The datasets of its swaps that are not yet prepared."""
+
+    def __init__(
+        self,
+        *,
+        recipe: Global___Recipe | None = ...,
+        run_folder: _builtins.str = ...,
+        from_step: _builtins.int = ...,
+        coming: _abc.Iterable[_spec_pb2.DatasetSpec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "from_step", b"from_step", "recipe", b"recipe", "run_folder", b"run_folder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheUser: _TypeAlias = CacheUser  # noqa: Y015
+
+@_typing.final
+class Scanned(_message.Message):
+    """What a scan wrote."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def revision(self) -> _run_pb2.DatasetRevision:
+        """The images to train on."""
+
+    @_builtins.property
+    def held_out(self) -> _run_pb2.DatasetRevision:
+        """The held-out images, if this was the run's first scan and it has any."""
+
+    def __init__(
+        self,
+        *,
+        revision: _run_pb2.DatasetRevision | None = ...,
+        held_out: _run_pb2.DatasetRevision | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "revision", b"revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scanned: _TypeAlias = Scanned  # noqa: Y015
 
 @_typing.final
 class Rehearsal(_message.Message):
@@ -615,10 +780,13 @@ class Result(_message.Message):
     TRANSIENT_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
-    REVISION_FIELD_NUMBER: _builtins.int
+    SCANNED_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
     REHEARSAL_FIELD_NUMBER: _builtins.int
+    SURVEY_FIELD_NUMBER: _builtins.int
+    INSPECTION_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     transient: _builtins.bool
     """True if the same job may well succeed when it is tried again."""
     @_builtins.property
@@ -634,7 +802,7 @@ class Result(_message.Message):
         """From `pin`."""
 
     @_builtins.property
-    def revision(self) -> _run_pb2.DatasetRevision:
+    def scanned(self) -> Global___Scanned:
         """From `scan`."""
 
     @_builtins.property
@@ -649,6 +817,18 @@ class Result(_message.Message):
     def rehearsal(self) -> Global___Rehearsal:
         """From `rehearse`."""
 
+    @_builtins.property
+    def survey(self) -> Global___Survey:
+        """From `survey`."""
+
+    @_builtins.property
+    def inspection(self) -> _data_pb2.Inspection:
+        """From `inspect`."""
+
+    @_builtins.property
+    def cache(self) -> _data_pb2.CacheUsage:
+        """From `prune`."""
+
     def __init__(
         self,
         *,
@@ -656,16 +836,19 @@ class Result(_message.Message):
         transient: _builtins.bool = ...,
         machine: _capabilities_pb2.Machine | None = ...,
         model: Global___PinnedModel | None = ...,
-        revision: _run_pb2.DatasetRevision | None = ...,
+        scanned: Global___Scanned | None = ...,
         validation: _run_pb2.Validation | None = ...,
         export: _run_pb2.Export | None = ...,
         rehearsal: Global___Rehearsal | None = ...,
+        survey: Global___Survey | None = ...,
+        inspection: _data_pb2.Inspection | None = ...,
+        cache: _data_pb2.CacheUsage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "machine", b"machine", "model", b"model", "rehearsal", b"rehearsal", "revision", b"revision", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "machine", b"machine", "model", b"model", "problems", b"problems", "rehearsal", b"rehearsal", "revision", b"revision", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "problems", b"problems", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "revision", "validation", "export", "rehearsal"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "rehearsal", "survey", "inspection", "cache"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

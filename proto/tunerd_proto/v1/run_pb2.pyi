@@ -354,8 +354,8 @@ class Progress(_message.Message):
     DONE_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
-    """The work: `probe`, `download`, `hash model files`, `scan`, `load text encoders`, `encode captions`, `encode images`,
-    `load denoiser`, `validate` or `export`.
+    """The work: `probe`, `download`, `hash model files`, `read captions`, `scan`, `count tokens`, `load text encoders`,
+    `encode captions`, `encode images`, `load denoiser`, `validate`, `export` or `write export`.
     """
     done: _builtins.int
     """The units done: bytes for `download`, else items."""
@@ -438,12 +438,14 @@ class DatasetRevision(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     SIZES_FIELD_NUMBER: _builtins.int
     SCAN_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 within the run."""
     first_step: _builtins.int
     """The revision is trained on once this many steps are done, until a later one takes over."""
     images: _builtins.int
-    """The usable images."""
+    """The images that are trained on."""
     samples: _builtins.int
     """The samples in one epoch, repeats included."""
     buckets: _builtins.int
@@ -454,13 +456,17 @@ class DatasetRevision(_message.Message):
     """The kind of device that encoded it."""
     scan: _builtins.int
     """The number of the revision that scanned these images: its own, unless it only changes weights."""
+    held_out: _builtins.int
+    """The images that are left out because they are held out for validation."""
+    truncated: _builtins.int
+    """The distinct captions that are longer than one of the text encoders takes."""
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
         """What was scanned."""
 
     @_builtins.property
     def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The usable images of each dataset."""
+        """The samples in one pass over each dataset: its images, with the repeats of kohya-style folders."""
 
     def __init__(
         self,
@@ -475,10 +481,12 @@ class DatasetRevision(_message.Message):
         device: _builtins.str = ...,
         sizes: _abc.Iterable[_builtins.int] | None = ...,
         scan: _builtins.int = ...,
+        held_out: _builtins.int = ...,
+        truncated: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "images", b"images", "number", b"number", "samples", b"samples", "scan", b"scan", "sizes", b"sizes", "skipped", b"skipped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "held_out", b"held_out", "images", b"images", "number", b"number", "samples", b"samples", "scan", b"scan", "sizes", b"sizes", "skipped", b"skipped", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -627,10 +635,13 @@ class Export(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
     ARTIFACTS_FIELD_NUMBER: _builtins.int
+    DESTINATION_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The steps done."""
     folder: _builtins.str
     """The folder under which all the artifacts' names lie."""
+    destination: _builtins.str
+    """The `s3://` prefix that they were also written to, if any."""
     @_builtins.property
     def artifacts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Artifact]:
         """A LoRA file, or the files of a whole pipeline."""
@@ -641,10 +652,11 @@ class Export(_message.Message):
         step: _builtins.int = ...,
         folder: _builtins.str = ...,
         artifacts: _abc.Iterable[Global___Artifact] | None = ...,
+        destination: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifacts", b"artifacts", "folder", b"folder", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifacts", b"artifacts", "destination", b"destination", "folder", b"folder", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

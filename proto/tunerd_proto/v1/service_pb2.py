@@ -25,70 +25,85 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mask__pb2
 from tunerd_proto.v1 import capabilities_pb2 as tunerd__proto_dot_v1_dot_capabilities__pb2
+from tunerd_proto.v1 import data_pb2 as tunerd__proto_dot_v1_dot_data__pb2
 from tunerd_proto.v1 import operation_pb2 as tunerd__proto_dot_v1_dot_operation__pb2
 from tunerd_proto.v1 import run_pb2 as tunerd__proto_dot_v1_dot_run__pb2
 from tunerd_proto.v1 import spec_pb2 as tunerd__proto_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtunerd_proto/v1/service.proto\x12\ttunerd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\"tunerd_proto/v1/capabilities.proto\x1a\x1ftunerd_proto/v1/operation.proto\x1a\x19tunerd_proto/v1/run.proto\x1a\x1atunerd_proto/v1/spec.proto\"\x18\n\x16GetCapabilitiesRequest\"K\n\x10\x43heckSpecRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x15\n\rassume_device\x18\x02 \x01(\t\"\xb3\x01\n\x11\x43heckSpecResponse\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x01(\x05\x12$\n\x08warnings\x18\x04 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12%\n\x08\x65stimate\x18\x05 \x01(\x0b\x32\x13.tunerd.v1.Estimate\x12\x0f\n\x07skipped\x18\x06 \x03(\t\"\x9d\x01\n\x10\x43reateRunRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0e\n\x06paused\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12!\n\x06origin\x18\x06 \x01(\x0b\x32\x11.tunerd.v1.Origin\"K\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x19\n\x0cspec_at_step\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0f\n\r_spec_at_step\"8\n\x0fListRunsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"I\n\x10ListRunsResponse\x12\x1c\n\x04runs\x18\x01 \x03(\x0b\x32\x0e.tunerd.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x0eWaitRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_step\"9\n\x0fWatchRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\"4\n\x10WatchRunResponse\x12 \n\x06\x65vents\x18\x01 \x03(\x0b\x32\x10.tunerd.v1.Event\"@\n\x0eReadLogRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"C\n\x0fPauseRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04hold\x18\x03 \x01(\x08\"6\n\x10ResumeRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"6\n\x10\x43\x61ncelRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"6\n\x10\x44\x65leteRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x85\x01\n\x13SwapDatasetsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12(\n\x08\x64\x61tasets\x18\x03 \x03(\x0b\x32\x16.tunerd.v1.DatasetSpec\x12\x14\n\x07\x61t_step\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\n\n\x08_at_step\"\xab\x01\n\x10UpdateRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12 \n\x04spec\x18\x03 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12/\n\x0bupdate_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x14\n\x07\x61t_step\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\n\n\x08_at_step\"W\n\x12ValidateRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0f\n\x07prompts\x18\x03 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x08\":\n\x14\x43heckpointRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"R\n\x10\x45xportRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\x04step\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_step\"+\n\x13GetOperationRequest\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\"V\n\x14WaitOperationRequest\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\x12(\n\x05state\x18\x02 \x01(\x0e\x32\x19.tunerd.v1.OperationState\"]\n\x14ListArtifactsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"X\n\x15ListArtifactsResponse\x12&\n\tartifacts\x18\x01 \x03(\x0b\x32\x13.tunerd.v1.Artifact\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"G\n\x17\x44ownloadArtifactRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x32\x83\x0b\n\x0cTunerService\x12M\n\x0fGetCapabilities\x12!.tunerd.v1.GetCapabilitiesRequest\x1a\x17.tunerd.v1.Capabilities\x12\x46\n\tCheckSpec\x12\x1b.tunerd.v1.CheckSpecRequest\x1a\x1c.tunerd.v1.CheckSpecResponse\x12\x38\n\tCreateRun\x12\x1b.tunerd.v1.CreateRunRequest\x1a\x0e.tunerd.v1.Run\x12\x32\n\x06GetRun\x12\x18.tunerd.v1.GetRunRequest\x1a\x0e.tunerd.v1.Run\x12\x43\n\x08ListRuns\x12\x1a.tunerd.v1.ListRunsRequest\x1a\x1b.tunerd.v1.ListRunsResponse\x12\x34\n\x07WaitRun\x12\x19.tunerd.v1.WaitRunRequest\x1a\x0e.tunerd.v1.Run\x12\x45\n\x08WatchRun\x12\x1a.tunerd.v1.WatchRunRequest\x1a\x1b.tunerd.v1.WatchRunResponse0\x01\x12\x38\n\x07ReadLog\x12\x19.tunerd.v1.ReadLogRequest\x1a\x10.tunerd.v1.Chunk0\x01\x12<\n\x08PauseRun\x12\x1a.tunerd.v1.PauseRunRequest\x1a\x14.tunerd.v1.Operation\x12\x38\n\tResumeRun\x12\x1b.tunerd.v1.ResumeRunRequest\x1a\x0e.tunerd.v1.Run\x12\x38\n\tCancelRun\x12\x1b.tunerd.v1.CancelRunRequest\x1a\x0e.tunerd.v1.Run\x12@\n\tDeleteRun\x12\x1b.tunerd.v1.DeleteRunRequest\x1a\x16.google.protobuf.Empty\x12\x44\n\x0cSwapDatasets\x12\x1e.tunerd.v1.SwapDatasetsRequest\x1a\x14.tunerd.v1.Operation\x12>\n\tUpdateRun\x12\x1b.tunerd.v1.UpdateRunRequest\x1a\x14.tunerd.v1.Operation\x12\x42\n\x0bValidateRun\x12\x1d.tunerd.v1.ValidateRunRequest\x1a\x14.tunerd.v1.Operation\x12\x46\n\rCheckpointRun\x12\x1f.tunerd.v1.CheckpointRunRequest\x1a\x14.tunerd.v1.Operation\x12>\n\tExportRun\x12\x1b.tunerd.v1.ExportRunRequest\x1a\x14.tunerd.v1.Operation\x12\x44\n\x0cGetOperation\x12\x1e.tunerd.v1.GetOperationRequest\x1a\x14.tunerd.v1.Operation\x12\x46\n\rWaitOperation\x12\x1f.tunerd.v1.WaitOperationRequest\x1a\x14.tunerd.v1.Operation\x12R\n\rListArtifacts\x12\x1f.tunerd.v1.ListArtifactsRequest\x1a .tunerd.v1.ListArtifactsResponse\x12J\n\x10\x44ownloadArtifact\x12\".tunerd.v1.DownloadArtifactRequest\x1a\x10.tunerd.v1.Chunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtunerd_proto/v1/service.proto\x12\ttunerd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\"tunerd_proto/v1/capabilities.proto\x1a\x1atunerd_proto/v1/data.proto\x1a\x1ftunerd_proto/v1/operation.proto\x1a\x19tunerd_proto/v1/run.proto\x1a\x1atunerd_proto/v1/spec.proto\"\x18\n\x16GetCapabilitiesRequest\"K\n\x10\x43heckSpecRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x15\n\rassume_device\x18\x02 \x01(\t\"\xb3\x01\n\x11\x43heckSpecResponse\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x01(\x05\x12$\n\x08warnings\x18\x04 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12%\n\x08\x65stimate\x18\x05 \x01(\x0b\x32\x13.tunerd.v1.Estimate\x12\x0f\n\x07skipped\x18\x06 \x03(\t\"\x9d\x01\n\x10\x43reateRunRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0e\n\x06paused\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12!\n\x06origin\x18\x06 \x01(\x0b\x32\x11.tunerd.v1.Origin\"K\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x19\n\x0cspec_at_step\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0f\n\r_spec_at_step\"8\n\x0fListRunsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"I\n\x10ListRunsResponse\x12\x1c\n\x04runs\x18\x01 \x03(\x0b\x32\x0e.tunerd.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x0eWaitRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_step\"9\n\x0fWatchRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\"4\n\x10WatchRunResponse\x12 \n\x06\x65vents\x18\x01 \x03(\x0b\x32\x10.tunerd.v1.Event\"@\n\x0eReadLogRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"C\n\x0fPauseRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04hold\x18\x03 \x01(\x08\"6\n\x10ResumeRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"6\n\x10\x43\x61ncelRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"6\n\x10\x44\x65leteRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x85\x01\n\x13SwapDatasetsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12(\n\x08\x64\x61tasets\x18\x03 \x03(\x0b\x32\x16.tunerd.v1.DatasetSpec\x12\x14\n\x07\x61t_step\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\n\n\x08_at_step\"\xab\x01\n\x10UpdateRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12 \n\x04spec\x18\x03 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12/\n\x0bupdate_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x14\n\x07\x61t_step\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\n\n\x08_at_step\"W\n\x12ValidateRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0f\n\x07prompts\x18\x03 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x08\":\n\x14\x43heckpointRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"g\n\x10\x45xportRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\x04step\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0b\x64\x65stination\x18\x04 \x01(\tB\x07\n\x05_step\"+\n\x13GetOperationRequest\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\"V\n\x14WaitOperationRequest\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\x12(\n\x05state\x18\x02 \x01(\x0e\x32\x19.tunerd.v1.OperationState\"]\n\x14ListArtifactsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"X\n\x15ListArtifactsResponse\x12&\n\tartifacts\x18\x01 \x03(\x0b\x32\x13.tunerd.v1.Artifact\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"G\n\x17\x44ownloadArtifactRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\"Q\n\x16InspectDatasetsRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x15\n\rcontact_sheet\x18\x02 \x01(\x08\"w\n\x17InspectDatasetsResponse\x12\'\n\x08progress\x18\x01 \x01(\x0b\x32\x13.tunerd.v1.ProgressH\x00\x12+\n\ninspection\x18\x02 \x01(\x0b\x32\x15.tunerd.v1.InspectionH\x00\x42\x06\n\x04kind\">\n\x17\x46indMissingFilesRequest\x12\x0e\n\x06sha256\x18\x01 \x03(\t\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\"*\n\x18\x46indMissingFilesResponse\x12\x0e\n\x06sha256\x18\x01 \x03(\t\"2\n\x12UploadFilesRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x16\n\x14GetCacheUsageRequest\"\x13\n\x11PruneCacheRequest2\x90\x0e\n\x0cTunerService\x12M\n\x0fGetCapabilities\x12!.tunerd.v1.GetCapabilitiesRequest\x1a\x17.tunerd.v1.Capabilities\x12\x46\n\tCheckSpec\x12\x1b.tunerd.v1.CheckSpecRequest\x1a\x1c.tunerd.v1.CheckSpecResponse\x12\x38\n\tCreateRun\x12\x1b.tunerd.v1.CreateRunRequest\x1a\x0e.tunerd.v1.Run\x12\x32\n\x06GetRun\x12\x18.tunerd.v1.GetRunRequest\x1a\x0e.tunerd.v1.Run\x12\x43\n\x08ListRuns\x12\x1a.tunerd.v1.ListRunsRequest\x1a\x1b.tunerd.v1.ListRunsResponse\x12\x34\n\x07WaitRun\x12\x19.tunerd.v1.WaitRunRequest\x1a\x0e.tunerd.v1.Run\x12\x45\n\x08WatchRun\x12\x1a.tunerd.v1.WatchRunRequest\x1a\x1b.tunerd.v1.WatchRunResponse0\x01\x12\x38\n\x07ReadLog\x12\x19.tunerd.v1.ReadLogRequest\x1a\x10.tunerd.v1.Chunk0\x01\x12<\n\x08PauseRun\x12\x1a.tunerd.v1.PauseRunRequest\x1a\x14.tunerd.v1.Operation\x12\x38\n\tResumeRun\x12\x1b.tunerd.v1.ResumeRunRequest\x1a\x0e.tunerd.v1.Run\x12\x38\n\tCancelRun\x12\x1b.tunerd.v1.CancelRunRequest\x1a\x0e.tunerd.v1.Run\x12@\n\tDeleteRun\x12\x1b.tunerd.v1.DeleteRunRequest\x1a\x16.google.protobuf.Empty\x12\x44\n\x0cSwapDatasets\x12\x1e.tunerd.v1.SwapDatasetsRequest\x1a\x14.tunerd.v1.Operation\x12>\n\tUpdateRun\x12\x1b.tunerd.v1.UpdateRunRequest\x1a\x14.tunerd.v1.Operation\x12\x42\n\x0bValidateRun\x12\x1d.tunerd.v1.ValidateRunRequest\x1a\x14.tunerd.v1.Operation\x12\x46\n\rCheckpointRun\x12\x1f.tunerd.v1.CheckpointRunRequest\x1a\x14.tunerd.v1.Operation\x12>\n\tExportRun\x12\x1b.tunerd.v1.ExportRunRequest\x1a\x14.tunerd.v1.Operation\x12\x44\n\x0cGetOperation\x12\x1e.tunerd.v1.GetOperationRequest\x1a\x14.tunerd.v1.Operation\x12\x46\n\rWaitOperation\x12\x1f.tunerd.v1.WaitOperationRequest\x1a\x14.tunerd.v1.Operation\x12R\n\rListArtifacts\x12\x1f.tunerd.v1.ListArtifactsRequest\x1a .tunerd.v1.ListArtifactsResponse\x12J\n\x10\x44ownloadArtifact\x12\".tunerd.v1.DownloadArtifactRequest\x1a\x10.tunerd.v1.Chunk0\x01\x12Z\n\x0fInspectDatasets\x12!.tunerd.v1.InspectDatasetsRequest\x1a\".tunerd.v1.InspectDatasetsResponse0\x01\x12[\n\x10\x46indMissingFiles\x12\".tunerd.v1.FindMissingFilesRequest\x1a#.tunerd.v1.FindMissingFilesResponse\x12\x46\n\x0bUploadFiles\x12\x1d.tunerd.v1.UploadFilesRequest\x1a\x16.google.protobuf.Empty(\x01\x12G\n\rGetCacheUsage\x12\x1f.tunerd.v1.GetCacheUsageRequest\x1a\x15.tunerd.v1.CacheUsage\x12\x41\n\nPruneCache\x12\x1c.tunerd.v1.PruneCacheRequest\x1a\x15.tunerd.v1.CacheUsageb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tunerd_proto.v1.service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_GETCAPABILITIESREQUEST']._serialized_start=231
-  _globals['_GETCAPABILITIESREQUEST']._serialized_end=255
-  _globals['_CHECKSPECREQUEST']._serialized_start=257
-  _globals['_CHECKSPECREQUEST']._serialized_end=332
-  _globals['_CHECKSPECRESPONSE']._serialized_start=335
-  _globals['_CHECKSPECRESPONSE']._serialized_end=514
-  _globals['_CREATERUNREQUEST']._serialized_start=517
-  _globals['_CREATERUNREQUEST']._serialized_end=674
-  _globals['_GETRUNREQUEST']._serialized_start=676
-  _globals['_GETRUNREQUEST']._serialized_end=751
-  _globals['_LISTRUNSREQUEST']._serialized_start=753
-  _globals['_LISTRUNSREQUEST']._serialized_end=809
-  _globals['_LISTRUNSRESPONSE']._serialized_start=811
-  _globals['_LISTRUNSRESPONSE']._serialized_end=884
-  _globals['_WAITRUNREQUEST']._serialized_start=886
-  _globals['_WAITRUNREQUEST']._serialized_end=946
-  _globals['_WATCHRUNREQUEST']._serialized_start=948
-  _globals['_WATCHRUNREQUEST']._serialized_end=1005
-  _globals['_WATCHRUNRESPONSE']._serialized_start=1007
-  _globals['_WATCHRUNRESPONSE']._serialized_end=1059
-  _globals['_READLOGREQUEST']._serialized_start=1061
-  _globals['_READLOGREQUEST']._serialized_end=1125
-  _globals['_CHUNK']._serialized_start=1127
-  _globals['_CHUNK']._serialized_end=1148
-  _globals['_PAUSERUNREQUEST']._serialized_start=1150
-  _globals['_PAUSERUNREQUEST']._serialized_end=1217
-  _globals['_RESUMERUNREQUEST']._serialized_start=1219
-  _globals['_RESUMERUNREQUEST']._serialized_end=1273
-  _globals['_CANCELRUNREQUEST']._serialized_start=1275
-  _globals['_CANCELRUNREQUEST']._serialized_end=1329
-  _globals['_DELETERUNREQUEST']._serialized_start=1331
-  _globals['_DELETERUNREQUEST']._serialized_end=1385
-  _globals['_SWAPDATASETSREQUEST']._serialized_start=1388
-  _globals['_SWAPDATASETSREQUEST']._serialized_end=1521
-  _globals['_UPDATERUNREQUEST']._serialized_start=1524
-  _globals['_UPDATERUNREQUEST']._serialized_end=1695
-  _globals['_VALIDATERUNREQUEST']._serialized_start=1697
-  _globals['_VALIDATERUNREQUEST']._serialized_end=1784
-  _globals['_CHECKPOINTRUNREQUEST']._serialized_start=1786
-  _globals['_CHECKPOINTRUNREQUEST']._serialized_end=1844
-  _globals['_EXPORTRUNREQUEST']._serialized_start=1846
-  _globals['_EXPORTRUNREQUEST']._serialized_end=1928
-  _globals['_GETOPERATIONREQUEST']._serialized_start=1930
-  _globals['_GETOPERATIONREQUEST']._serialized_end=1973
-  _globals['_WAITOPERATIONREQUEST']._serialized_start=1975
-  _globals['_WAITOPERATIONREQUEST']._serialized_end=2061
-  _globals['_LISTARTIFACTSREQUEST']._serialized_start=2063
-  _globals['_LISTARTIFACTSREQUEST']._serialized_end=2156
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=2158
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=2246
-  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_start=2248
-  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_end=2319
-  _globals['_TUNERSERVICE']._serialized_start=2322
-  _globals['_TUNERSERVICE']._serialized_end=3733
+  _globals['_GETCAPABILITIESREQUEST']._serialized_start=259
+  _globals['_GETCAPABILITIESREQUEST']._serialized_end=283
+  _globals['_CHECKSPECREQUEST']._serialized_start=285
+  _globals['_CHECKSPECREQUEST']._serialized_end=360
+  _globals['_CHECKSPECRESPONSE']._serialized_start=363
+  _globals['_CHECKSPECRESPONSE']._serialized_end=542
+  _globals['_CREATERUNREQUEST']._serialized_start=545
+  _globals['_CREATERUNREQUEST']._serialized_end=702
+  _globals['_GETRUNREQUEST']._serialized_start=704
+  _globals['_GETRUNREQUEST']._serialized_end=779
+  _globals['_LISTRUNSREQUEST']._serialized_start=781
+  _globals['_LISTRUNSREQUEST']._serialized_end=837
+  _globals['_LISTRUNSRESPONSE']._serialized_start=839
+  _globals['_LISTRUNSRESPONSE']._serialized_end=912
+  _globals['_WAITRUNREQUEST']._serialized_start=914
+  _globals['_WAITRUNREQUEST']._serialized_end=974
+  _globals['_WATCHRUNREQUEST']._serialized_start=976
+  _globals['_WATCHRUNREQUEST']._serialized_end=1033
+  _globals['_WATCHRUNRESPONSE']._serialized_start=1035
+  _globals['_WATCHRUNRESPONSE']._serialized_end=1087
+  _globals['_READLOGREQUEST']._serialized_start=1089
+  _globals['_READLOGREQUEST']._serialized_end=1153
+  _globals['_CHUNK']._serialized_start=1155
+  _globals['_CHUNK']._serialized_end=1176
+  _globals['_PAUSERUNREQUEST']._serialized_start=1178
+  _globals['_PAUSERUNREQUEST']._serialized_end=1245
+  _globals['_RESUMERUNREQUEST']._serialized_start=1247
+  _globals['_RESUMERUNREQUEST']._serialized_end=1301
+  _globals['_CANCELRUNREQUEST']._serialized_start=1303
+  _globals['_CANCELRUNREQUEST']._serialized_end=1357
+  _globals['_DELETERUNREQUEST']._serialized_start=1359
+  _globals['_DELETERUNREQUEST']._serialized_end=1413
+  _globals['_SWAPDATASETSREQUEST']._serialized_start=1416
+  _globals['_SWAPDATASETSREQUEST']._serialized_end=1549
+  _globals['_UPDATERUNREQUEST']._serialized_start=1552
+  _globals['_UPDATERUNREQUEST']._serialized_end=1723
+  _globals['_VALIDATERUNREQUEST']._serialized_start=1725
+  _globals['_VALIDATERUNREQUEST']._serialized_end=1812
+  _globals['_CHECKPOINTRUNREQUEST']._serialized_start=1814
+  _globals['_CHECKPOINTRUNREQUEST']._serialized_end=1872
+  _globals['_EXPORTRUNREQUEST']._serialized_start=1874
+  _globals['_EXPORTRUNREQUEST']._serialized_end=1977
+  _globals['_GETOPERATIONREQUEST']._serialized_start=1979
+  _globals['_GETOPERATIONREQUEST']._serialized_end=2022
+  _globals['_WAITOPERATIONREQUEST']._serialized_start=2024
+  _globals['_WAITOPERATIONREQUEST']._serialized_end=2110
+  _globals['_LISTARTIFACTSREQUEST']._serialized_start=2112
+  _globals['_LISTARTIFACTSREQUEST']._serialized_end=2205
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=2207
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=2295
+  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_start=2297
+  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_end=2368
+  _globals['_INSPECTDATASETSREQUEST']._serialized_start=2370
+  _globals['_INSPECTDATASETSREQUEST']._serialized_end=2451
+  _globals['_INSPECTDATASETSRESPONSE']._serialized_start=2453
+  _globals['_INSPECTDATASETSRESPONSE']._serialized_end=2572
+  _globals['_FINDMISSINGFILESREQUEST']._serialized_start=2574
+  _globals['_FINDMISSINGFILESREQUEST']._serialized_end=2636
+  _globals['_FINDMISSINGFILESRESPONSE']._serialized_start=2638
+  _globals['_FINDMISSINGFILESRESPONSE']._serialized_end=2680
+  _globals['_UPLOADFILESREQUEST']._serialized_start=2682
+  _globals['_UPLOADFILESREQUEST']._serialized_end=2732
+  _globals['_GETCACHEUSAGEREQUEST']._serialized_start=2734
+  _globals['_GETCACHEUSAGEREQUEST']._serialized_end=2756
+  _globals['_PRUNECACHEREQUEST']._serialized_start=2758
+  _globals['_PRUNECACHEREQUEST']._serialized_end=2777
+  _globals['_TUNERSERVICE']._serialized_start=2780
+  _globals['_TUNERSERVICE']._serialized_end=4588
 # @@protoc_insertion_point(module_scope)

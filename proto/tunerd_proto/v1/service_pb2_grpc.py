@@ -5,6 +5,7 @@ import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from tunerd_proto.v1 import capabilities_pb2 as tunerd__proto_dot_v1_dot_capabilities__pb2
+from tunerd_proto.v1 import data_pb2 as tunerd__proto_dot_v1_dot_data__pb2
 from tunerd_proto.v1 import operation_pb2 as tunerd__proto_dot_v1_dot_operation__pb2
 from tunerd_proto.v1 import run_pb2 as tunerd__proto_dot_v1_dot_run__pb2
 from tunerd_proto.v1 import service_pb2 as tunerd__proto_dot_v1_dot_service__pb2
@@ -148,6 +149,31 @@ class TunerServiceStub:
                 '/tunerd.v1.TunerService/DownloadArtifact',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.DownloadArtifactRequest.SerializeToString,
                 response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.Chunk.FromString,
+                _registered_method=True)
+        self.InspectDatasets = channel.unary_stream(
+                '/tunerd.v1.TunerService/InspectDatasets',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.InspectDatasetsRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.InspectDatasetsResponse.FromString,
+                _registered_method=True)
+        self.FindMissingFiles = channel.unary_unary(
+                '/tunerd.v1.TunerService/FindMissingFiles',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.FindMissingFilesRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.FindMissingFilesResponse.FromString,
+                _registered_method=True)
+        self.UploadFiles = channel.stream_unary(
+                '/tunerd.v1.TunerService/UploadFiles',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.UploadFilesRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.GetCacheUsage = channel.unary_unary(
+                '/tunerd.v1.TunerService/GetCacheUsage',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.GetCacheUsageRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.FromString,
+                _registered_method=True)
+        self.PruneCache = channel.unary_unary(
+                '/tunerd.v1.TunerService/PruneCache',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.PruneCacheRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.FromString,
                 _registered_method=True)
 
 
@@ -307,6 +333,41 @@ class TunerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InspectDatasets(self, request, context):
+        """Scans a spec's datasets as a run would, without the model's weights. Streams progress, and then the findings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindMissingFiles(self, request, context):
+        """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UploadFiles(self, request_iterator, context):
+        """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCacheUsage(self, request, context):
+        """Measures the cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneCache(self, request, context):
+        """Removes from the cache all that no run needs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TunerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -414,6 +475,31 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     servicer.DownloadArtifact,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.DownloadArtifactRequest.FromString,
                     response_serializer=tunerd__proto_dot_v1_dot_service__pb2.Chunk.SerializeToString,
+            ),
+            'InspectDatasets': grpc.unary_stream_rpc_method_handler(
+                    servicer.InspectDatasets,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.InspectDatasetsRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.InspectDatasetsResponse.SerializeToString,
+            ),
+            'FindMissingFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindMissingFiles,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.FindMissingFilesRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.FindMissingFilesResponse.SerializeToString,
+            ),
+            'UploadFiles': grpc.stream_unary_rpc_method_handler(
+                    servicer.UploadFiles,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.UploadFilesRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'GetCacheUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCacheUsage,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.GetCacheUsageRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.SerializeToString,
+            ),
+            'PruneCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneCache,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.PruneCacheRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -989,6 +1075,141 @@ class TunerService:
             '/tunerd.v1.TunerService/DownloadArtifact',
             tunerd__proto_dot_v1_dot_service__pb2.DownloadArtifactRequest.SerializeToString,
             tunerd__proto_dot_v1_dot_service__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InspectDatasets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tunerd.v1.TunerService/InspectDatasets',
+            tunerd__proto_dot_v1_dot_service__pb2.InspectDatasetsRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.InspectDatasetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindMissingFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/FindMissingFiles',
+            tunerd__proto_dot_v1_dot_service__pb2.FindMissingFilesRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.FindMissingFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UploadFiles(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tunerd.v1.TunerService/UploadFiles',
+            tunerd__proto_dot_v1_dot_service__pb2.UploadFilesRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCacheUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/GetCacheUsage',
+            tunerd__proto_dot_v1_dot_service__pb2.GetCacheUsageRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/PruneCache',
+            tunerd__proto_dot_v1_dot_service__pb2.PruneCacheRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from tunerd_proto.v1 import capabilities_pb2 as _capabilities_pb2
+from tunerd_proto.v1 import data_pb2 as _data_pb2
 from tunerd_proto.v1 import operation_pb2 as _operation_pb2
 from tunerd_proto.v1 import run_pb2 as _run_pb2
 from tunerd_proto.v1 import service_pb2 as _service_pb2
@@ -85,6 +86,16 @@ class TunerServiceStub:
     """Lists a run's validation images and exported files, by name."""
     DownloadArtifact: _grpc.UnaryStreamMultiCallable[_service_pb2.DownloadArtifactRequest, _service_pb2.Chunk]
     """Streams one artifact. Check the bytes against its `sha256`."""
+    InspectDatasets: _grpc.UnaryStreamMultiCallable[_service_pb2.InspectDatasetsRequest, _service_pb2.InspectDatasetsResponse]
+    """Scans a spec's datasets as a run would, without the model's weights. Streams progress, and then the findings."""
+    FindMissingFiles: _grpc.UnaryUnaryMultiCallable[_service_pb2.FindMissingFilesRequest, _service_pb2.FindMissingFilesResponse]
+    """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
+    UploadFiles: _grpc.StreamUnaryMultiCallable[_service_pb2.UploadFilesRequest, _empty_pb2.Empty]
+    """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+    GetCacheUsage: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]
+    """Measures the cache."""
+    PruneCache: _grpc.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]
+    """Removes from the cache all that no run needs."""
 
 @_typing.type_check_only
 class TunerServiceAsyncStub(TunerServiceStub):
@@ -139,6 +150,16 @@ class TunerServiceAsyncStub(TunerServiceStub):
     """Lists a run's validation images and exported files, by name."""
     DownloadArtifact: _aio.UnaryStreamMultiCallable[_service_pb2.DownloadArtifactRequest, _service_pb2.Chunk]  # type: ignore[assignment]
     """Streams one artifact. Check the bytes against its `sha256`."""
+    InspectDatasets: _aio.UnaryStreamMultiCallable[_service_pb2.InspectDatasetsRequest, _service_pb2.InspectDatasetsResponse]  # type: ignore[assignment]
+    """Scans a spec's datasets as a run would, without the model's weights. Streams progress, and then the findings."""
+    FindMissingFiles: _aio.UnaryUnaryMultiCallable[_service_pb2.FindMissingFilesRequest, _service_pb2.FindMissingFilesResponse]  # type: ignore[assignment]
+    """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
+    UploadFiles: _aio.StreamUnaryMultiCallable[_service_pb2.UploadFilesRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+    GetCacheUsage: _aio.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
+    """Measures the cache."""
+    PruneCache: _aio.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
+    """Removes from the cache all that no run needs."""
 
 class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Starts, steers and watches fine-tunes.
@@ -316,5 +337,45 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_service_pb2.Chunk], _abc.AsyncIterator[_service_pb2.Chunk]]:
         """Streams one artifact. Check the bytes against its `sha256`."""
+
+    @_abc_1.abstractmethod
+    def InspectDatasets(
+        self,
+        request: _service_pb2.InspectDatasetsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_service_pb2.InspectDatasetsResponse], _abc.AsyncIterator[_service_pb2.InspectDatasetsResponse]]:
+        """Scans a spec's datasets as a run would, without the model's weights. Streams progress, and then the findings."""
+
+    @_abc_1.abstractmethod
+    def FindMissingFiles(
+        self,
+        request: _service_pb2.FindMissingFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_service_pb2.FindMissingFilesResponse, _abc.Awaitable[_service_pb2.FindMissingFilesResponse]]:
+        """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
+
+    @_abc_1.abstractmethod
+    def UploadFiles(
+        self,
+        request_iterator: _MaybeAsyncIterator[_service_pb2.UploadFilesRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+
+    @_abc_1.abstractmethod
+    def GetCacheUsage(
+        self,
+        request: _service_pb2.GetCacheUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_data_pb2.CacheUsage, _abc.Awaitable[_data_pb2.CacheUsage]]:
+        """Measures the cache."""
+
+    @_abc_1.abstractmethod
+    def PruneCache(
+        self,
+        request: _service_pb2.PruneCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_data_pb2.CacheUsage, _abc.Awaitable[_data_pb2.CacheUsage]]:
+        """Removes from the cache all that no run needs."""
 
 def add_TunerServiceServicer_to_server(servicer: TunerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

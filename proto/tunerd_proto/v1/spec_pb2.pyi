@@ -11,10 +11,10 @@ import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 10):
-    from typing import TypeAlias as _TypeAlias
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    from typing_extensions import TypeAlias as _TypeAlias
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -46,6 +46,7 @@ class RunSpec(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     DETERMINISTIC_FIELD_NUMBER: _builtins.int
     TF32_FIELD_NUMBER: _builtins.int
+    EXPORT_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     """What is trained: `lora` (default) or `full`."""
     device: _builtins.str
@@ -98,6 +99,10 @@ class RunSpec(_message.Message):
     def checkpoint(self) -> Global___CheckpointSpec:
         """When the run is saved."""
 
+    @_builtins.property
+    def export(self) -> Global___ExportSpec:
+        """Where the result is also written when the run ends."""
+
     def __init__(
         self,
         *,
@@ -121,10 +126,11 @@ class RunSpec(_message.Message):
         checkpoint: Global___CheckpointSpec | None = ...,
         deterministic: _builtins.bool | None = ...,
         tf32: _builtins.bool | None = ...,
+        export: Global___ExportSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "epochs", b"epochs", "lora", b"lora", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "epochs", b"epochs", "export", b"export", "lora", b"lora", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "epochs", b"epochs", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "epochs", b"epochs", "export", b"export", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__batch_size: _TypeAlias = _typing.Literal["batch_size"]  # noqa: Y015
     _WhichOneofArgType__batch_size: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size"]  # noqa: Y015
@@ -349,20 +355,62 @@ class DatasetSpec(_message.Message):
     CAPTION_FIELD_NUMBER: _builtins.int
     REPEATS_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    CAPTIONS_FIELD_NUMBER: _builtins.int
+    TRIGGER_FIELD_NUMBER: _builtins.int
+    IMAGE_COLUMN_FIELD_NUMBER: _builtins.int
+    CAPTION_COLUMN_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
+    FOLDER_REPEATS_FIELD_NUMBER: _builtins.int
+    SIZING_FIELD_NUMBER: _builtins.int
+    CROP_FIELD_NUMBER: _builtins.int
+    FLIP_FIELD_NUMBER: _builtins.int
+    MIN_SIZE_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    MAX_SKIPPED_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """A folder of images, searched recursively. Each image has its caption in a `.txt` or `.caption` file of the same name."""
+    """A folder of images, searched recursively, or a CSV, TSV, JSON, JSONL or Parquet table of images and captions.
+    It may be an `s3://BUCKET/KEY` or an `upload://` path.
+    """
     resolution: _builtins.str
-    """A side (`1024`) or megapixels (`1.0`) for aspect buckets of about that area, or one exact size (`1216x832`).
-    Images are scaled to cover their bucket and centre-cropped. Default: the model's own size.
+    """A side (`1024`) or megapixels (`1.0`) for aspect buckets, or one exact size (`1216x832`). Images are scaled to
+    cover their bucket, and cropped. Default: the model's own size.
     """
     caption: _builtins.str
-    """One caption for every image, in place of caption files."""
+    """One caption for every image, in place of any others."""
     repeats: _builtins.int
     """The passes over this dataset in one epoch. Default 1."""
     weight: _builtins.float
     """This dataset's share of the samples, relative to the other datasets' weights and whatever their sizes: 0, or 0.01 to
     100. Once one dataset has a weight, the others default to 1. With no weights, shares follow the sizes.
     """
+    captions: _builtins.str
+    """Where captions come from: `auto` (default: the table, or else `.txt` and `.caption` files), `filename`, or the
+    ending of the files beside the images, such as `.tags`.
+    """
+    trigger: _builtins.str
+    """A word that is put before each caption that lacks it."""
+    image_column: _builtins.str
+    """The table's column of image paths or bytes. Default: the one with a usual name, such as `image` or `file_name`."""
+    caption_column: _builtins.str
+    """The table's column of captions. Default: the one with a usual name, such as `text` or `caption`."""
+    encoding: _builtins.str
+    """The code page of the text files that are not Unicode. Default `cp1252`, that of Windows in western languages."""
+    folder_repeats: _builtins.bool
+    """Whether a subfolder named like `10_fox` repeats its images ten times, as in kohya's trainer. Default true."""
+    sizing: _builtins.str
+    """What the resolution's side measures: `area` (default: buckets of about its square) or `shorter-edge`."""
+    crop: _builtins.str
+    """`center` (default); `random`, at a place drawn anew each time; or `square`, the centre's square."""
+    flip: _builtins.bool
+    """Mirror each image half of the time. Default false."""
+    min_size: _builtins.str
+    """Skip smaller images: the shorter side in pixels (`512`) or, with a decimal point, megapixels (`0.25`).
+    Default: an eighth of the resolution's side.
+    """
+    background: _builtins.str
+    """What shows through transparency: `white` (default), `black`, `gray` or `#RRGGBB`."""
+    max_skipped: _builtins.float
+    """The dataset is refused if more than this share of its images is skipped, from 0 to 1. Default 0.5."""
     def __init__(
         self,
         *,
@@ -371,15 +419,39 @@ class DatasetSpec(_message.Message):
         caption: _builtins.str = ...,
         repeats: _builtins.int | None = ...,
         weight: _builtins.float | None = ...,
+        captions: _builtins.str = ...,
+        trigger: _builtins.str = ...,
+        image_column: _builtins.str = ...,
+        caption_column: _builtins.str = ...,
+        encoding: _builtins.str = ...,
+        folder_repeats: _builtins.bool | None = ...,
+        sizing: _builtins.str = ...,
+        crop: _builtins.str = ...,
+        flip: _builtins.bool | None = ...,
+        min_size: _builtins.str = ...,
+        background: _builtins.str = ...,
+        max_skipped: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_repeats", b"_repeats", "_weight", b"_weight", "repeats", b"repeats", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_repeats", b"_repeats", "_weight", b"_weight", "flip", b"flip", "folder_repeats", b"folder_repeats", "max_skipped", b"max_skipped", "repeats", b"repeats", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repeats", b"_repeats", "_weight", b"_weight", "caption", b"caption", "path", b"path", "repeats", b"repeats", "resolution", b"resolution", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_repeats", b"_repeats", "_weight", b"_weight", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "captions", b"captions", "crop", b"crop", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "image_column", b"image_column", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "repeats", b"repeats", "resolution", b"resolution", "sizing", b"sizing", "trigger", b"trigger", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__flip: _TypeAlias = _typing.Literal["flip"]  # noqa: Y015
+    _WhichOneofArgType__flip: _TypeAlias = _typing.Literal["_flip", b"_flip"]  # noqa: Y015
+    _WhichOneofReturnType__folder_repeats: _TypeAlias = _typing.Literal["folder_repeats"]  # noqa: Y015
+    _WhichOneofArgType__folder_repeats: _TypeAlias = _typing.Literal["_folder_repeats", b"_folder_repeats"]  # noqa: Y015
+    _WhichOneofReturnType__max_skipped: _TypeAlias = _typing.Literal["max_skipped"]  # noqa: Y015
+    _WhichOneofArgType__max_skipped: _TypeAlias = _typing.Literal["_max_skipped", b"_max_skipped"]  # noqa: Y015
     _WhichOneofReturnType__repeats: _TypeAlias = _typing.Literal["repeats"]  # noqa: Y015
     _WhichOneofArgType__repeats: _TypeAlias = _typing.Literal["_repeats", b"_repeats"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__flip) -> _WhichOneofReturnType__flip | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__folder_repeats) -> _WhichOneofReturnType__folder_repeats | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_skipped) -> _WhichOneofReturnType__max_skipped | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repeats) -> _WhichOneofReturnType__repeats | None: ...
     @_typing.overload
@@ -399,6 +471,7 @@ class ValidationSpec(_message.Message):
     INFERENCE_STEPS_FIELD_NUMBER: _builtins.int
     GUIDANCE_FIELD_NUMBER: _builtins.int
     DATASETS_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
     every: _builtins.int
     """The steps between validations; there is also one at the end. 0 turns those off.
     One validation always comes before the first step. Default 250.
@@ -409,6 +482,8 @@ class ValidationSpec(_message.Message):
     """The sampler's steps. Default 20."""
     guidance: _builtins.float
     """The guidance scale. The default is that of the family's diffusers pipeline."""
+    split: _builtins.float
+    """Hold out this many of the first datasets' images as well; below 1, this share of them. Default 0."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """One image is drawn for each prompt."""
@@ -426,10 +501,11 @@ class ValidationSpec(_message.Message):
         inference_steps: _builtins.int | None = ...,
         guidance: _builtins.float | None = ...,
         datasets: _abc.Iterable[Global___DatasetSpec] | None = ...,
+        split: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_inference_steps", b"_inference_steps", "every", b"every", "guidance", b"guidance", "inference_steps", b"inference_steps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_inference_steps", b"_inference_steps", "_split", b"_split", "every", b"every", "guidance", b"guidance", "inference_steps", b"inference_steps", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_inference_steps", b"_inference_steps", "datasets", b"datasets", "every", b"every", "guidance", b"guidance", "inference_steps", b"inference_steps", "prompts", b"prompts", "resolution", b"resolution"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_inference_steps", b"_inference_steps", "_split", b"_split", "datasets", b"datasets", "every", b"every", "guidance", b"guidance", "inference_steps", b"inference_steps", "prompts", b"prompts", "resolution", b"resolution", "split", b"split"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
     _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
@@ -437,12 +513,16 @@ class ValidationSpec(_message.Message):
     _WhichOneofArgType__guidance: _TypeAlias = _typing.Literal["_guidance", b"_guidance"]  # noqa: Y015
     _WhichOneofReturnType__inference_steps: _TypeAlias = _typing.Literal["inference_steps"]  # noqa: Y015
     _WhichOneofArgType__inference_steps: _TypeAlias = _typing.Literal["_inference_steps", b"_inference_steps"]  # noqa: Y015
+    _WhichOneofReturnType__split: _TypeAlias = _typing.Literal["split"]  # noqa: Y015
+    _WhichOneofArgType__split: _TypeAlias = _typing.Literal["_split", b"_split"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__every) -> _WhichOneofReturnType__every | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance) -> _WhichOneofReturnType__guidance | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__inference_steps) -> _WhichOneofReturnType__inference_steps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__split) -> _WhichOneofReturnType__split | None: ...
 
 Global___ValidationSpec: _TypeAlias = ValidationSpec  # noqa: Y015
 
@@ -478,3 +558,25 @@ class CheckpointSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep) -> _WhichOneofReturnType__keep | None: ...
 
 Global___CheckpointSpec: _TypeAlias = CheckpointSpec  # noqa: Y015
+
+@_typing.final
+class ExportSpec(_message.Message):
+    """A place for a run's result, beside the daemon's own copy."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """An `s3://BUCKET/PREFIX`. Objects there with the names of the export's files are replaced."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportSpec: _TypeAlias = ExportSpec  # noqa: Y015

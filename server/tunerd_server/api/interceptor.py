@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 import grpc
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from google.rpc import error_details_pb2, status_pb2
@@ -29,6 +30,8 @@ STATUS_CODES = {
     "WRONG_STATE": grpc.StatusCode.FAILED_PRECONDITION,
     "NO_CHECKPOINT": grpc.StatusCode.FAILED_PRECONDITION,
     "STEP_PASSED": grpc.StatusCode.FAILED_PRECONDITION,
+    "CACHE_IN_DOUBT": grpc.StatusCode.FAILED_PRECONDITION,
+    "UPLOAD_TOO_LARGE": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "DISK_FULL": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "INTERNAL": grpc.StatusCode.INTERNAL,
 }
@@ -59,7 +62,18 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 async for response in handler.unary_stream(request, context):
                     yield response
 
+        async def intake(requests: AsyncIterator[Message], context: Any) -> Any:
+            async def known() -> AsyncIterator[Message]:
+                async for request in requests:
+                    _require_known_fields(request, context)
+                    yield request
+
+            async with self._call(method, Empty(), context):
+                return await handler.stream_unary(known(), context)
+
         codecs = (handler.request_deserializer, handler.response_serializer)
+        if handler.request_streaming:
+            return grpc.stream_unary_rpc_method_handler(intake, *codecs)
         if handler.response_streaming:
             return grpc.unary_stream_rpc_method_handler(stream, *codecs)
         return grpc.unary_unary_rpc_method_handler(unary, *codecs)

@@ -11,9 +11,11 @@ from google.protobuf.empty_pb2 import Empty
 from tunerd_proto.internal.job_pb2 import OperationRecord
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
+from tunerd_proto.v1.data_pb2 import CacheUsage
 from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Run
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Event, Run
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
+from tunerd_server.cache_keeper import CacheKeeper
 from tunerd_server.daemon import Daemon
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ENDED
@@ -42,8 +44,8 @@ RunChange = (
 
 
 class Service(TunerServiceServicer):
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon, self._store = daemon, daemon.store
+    def __init__(self, daemon: Daemon, cache: CacheKeeper) -> None:
+        self._daemon, self._store, self._cache = daemon, daemon.store, cache
         self._watchers = 0
 
     async def GetCapabilities(self, request: api.GetCapabilitiesRequest, context: object) -> Capabilities:
@@ -176,6 +178,34 @@ class Service(TunerServiceServicer):
             raise refusal("ARTIFACT_NOT_FOUND", f"Run {request.run_id} has no artifact {request.name!r}.")
         async for chunk in _chunks(ledger.folder.root / request.name, request.offset):
             yield chunk
+
+    async def InspectDatasets(
+        self, request: api.InspectDatasetsRequest, context: object
+    ) -> AsyncIterator[api.InspectDatasetsResponse]:
+        events = asyncio.Queue[Event | None]()
+        inspecting = asyncio.create_task(self._daemon.handshake.inspect(request, events.put_nowait))
+        inspecting.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            while event := await events.get():
+                yield api.InspectDatasetsResponse(progress=event.progress)
+            yield api.InspectDatasetsResponse(inspection=await inspecting)
+        finally:
+            inspecting.cancel()
+
+    async def FindMissingFiles(
+        self, request: api.FindMissingFilesRequest, context: object
+    ) -> api.FindMissingFilesResponse:
+        return api.FindMissingFilesResponse(sha256=await self._cache.missing(request.sha256, request.total_bytes))
+
+    async def UploadFiles(self, request_iterator: AsyncIterator[api.UploadFilesRequest], context: object) -> Empty:
+        await self._cache.receive(request_iterator)
+        return Empty()
+
+    async def GetCacheUsage(self, request: api.GetCacheUsageRequest, context: object) -> CacheUsage:
+        return await self._cache.prune(None)
+
+    async def PruneCache(self, request: api.PruneCacheRequest, context: object) -> CacheUsage:
+        return await self._cache.prune(0)
 
     def _ledger(self, run_id: str) -> Ledger:
         return self._daemon.supervisor(run_id).ledger

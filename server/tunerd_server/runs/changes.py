@@ -16,11 +16,11 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.narration import summarise_update
 from tunerd_server.runs.states import ACTIVE, require_state
 from tunerd_server.runs.training import Training
-from tunerd_trainer.data.mixing import epoch_counts
-from tunerd_trainer.handshake.check import check_swap, layout_for
+from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
+from tunerd_trainer.handshake.check import layout_for
 from tunerd_trainer.handshake.updates import MIXING_KEY, check_update, reweighted
 from tunerd_trainer.journal import data_at, length_of, spec_at, timeline, total_steps
-from tunerd_trainer.problems import problem_from, refusal
+from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 
 class Changes:
@@ -32,7 +32,7 @@ class Changes:
     async def accept_swap(self, record: OperationRecord) -> None:
         request = record.swap
         require_state(self._ledger.run, "swap")
-        await asyncio.to_thread(check_swap, request.datasets, self._ledger.recipe())
+        await self._handshake.check_swap(request.datasets, self._ledger.recipe())
         if request.HasField("at_step"):
             record.operation.step = request.at_step
         await self._accept(record, f"swap to {', '.join(dataset.path for dataset in request.datasets)}", Change())
@@ -86,7 +86,8 @@ class Changes:
             await self._jobs.pin_model()
             await self._jobs.scan_first_datasets()
             await self._rehearse(record.swap.datasets, Change())
-            change = Change(step=self._earliest(record.operation), revision=await self._jobs.scan(record.swap.datasets))
+            scanned = await self._jobs.scan(record.swap.datasets)
+            change = Change(step=self._earliest(record.operation), revision=scanned.revision)
             await self._encode_samples(change)
             await self._schedule(record, change)
 
@@ -130,6 +131,8 @@ class Changes:
         revision.CopyFrom(basis)
         del revision.datasets[:]
         revision.datasets.extend(reweighted(basis.datasets, request.spec, request.update_mask.paths))
+        if problems := list(epoch_problems(revision)):
+            raise ProblemError(problems)
         revision.number, revision.samples = self._jobs.next_revision(), sum(epoch_counts(revision))
         return revision
 

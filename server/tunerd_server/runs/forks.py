@@ -22,7 +22,11 @@ def inherit(record: RunRecord, parent: Ledger, step: int) -> None:
         recipe.spec.steps = length_of(recipe.spec, theirs.journal)
         recipe.spec.ClearField("epochs")
     data = data_at(theirs.journal, step)
-    if data.revision.datasets == recipe.spec.datasets and recipe.spec.device == theirs.spec.device:
+    ours, other = recipe.spec.validation, theirs.spec.validation
+    holds_out_alike = (ours.datasets, ours.split) == (other.datasets, other.split)
+    if holds_out_alike and theirs.HasField("held_out"):  # Only of these is it known that the weights never saw them.
+        recipe.held_out.CopyFrom(theirs.held_out)
+    if holds_out_alike and data.revision.datasets == recipe.spec.datasets and recipe.spec.device == theirs.spec.device:
         recipe.journal.changes.append(Change(step=data.step, revision=data.revision))
         recipe.journal.changes.extend(
             each for each in timeline(theirs.journal) if each.HasField("relief") and each.step < step
@@ -43,8 +47,8 @@ def copy_files(record: RunRecord, source: RunFolder, target: RunFolder) -> None:
             for file in source.checkpoint(step).iterdir():
                 if file.name != LOSS:
                     link_or_copy(file, partial / file.name)
-        for revision in record.run.revisions:
-            target.manifest(revision.scan).parent.mkdir()
+        for revision in (*record.run.revisions, *[record.recipe.held_out] * record.recipe.HasField("held_out")):
+            target.manifest(revision.scan).parent.mkdir(exist_ok=True)
             shutil.copyfile(source.manifest(revision.scan), target.manifest(revision.scan))
     except FileNotFoundError as error:
         raise refusal("NO_CHECKPOINT", f"The checkpoint of step {step} was removed just now.") from error

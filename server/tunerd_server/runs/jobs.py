@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import closing
 
-from tunerd_proto.internal.job_pb2 import Change, Encode, Job, Result
+from tunerd_proto.internal.job_pb2 import Change, Encode, Job, Result, Scanned
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Event, Export, Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_server.resources import Resources
@@ -65,9 +65,9 @@ class Jobs:
         with closing(Retries(self._ledger, waits_for)) as retries:
             while True:
                 try:
-                    async with self._resources.launcher.launch(self._ledger.folder.log) as process:
-                        process.send(self.complete(task))
-                        return await process.result(self._ledger.emit)
+                    return await self._resources.launcher.run(
+                        self.complete(task), self._ledger.folder.log, self._ledger.emit
+                    )
                 except ProblemError as error:
                     await retries.back_off_or_raise(error)
 
@@ -81,20 +81,19 @@ class Jobs:
     async def scan_first_datasets(self) -> None:
         ledger, recipe = self._ledger, self._ledger.record.recipe
         async with self._first_scan:
-            if recipe.spec.validation.datasets and not recipe.HasField("held_out"):
-                held_out = await self.run(Job(scan=DatasetRevision(datasets=recipe.spec.validation.datasets)))
-                with ledger.change():
-                    recipe.held_out.CopyFrom(held_out.revision)
             if not ledger.run.revisions:
-                revision = await self.scan(recipe.spec.datasets)
+                scanned = await self.scan(recipe.spec.datasets)
+                revision = scanned.revision
                 revision.first_step = recipe.first_step
                 with ledger.change():
+                    if scanned.HasField("held_out"):
+                        recipe.held_out.CopyFrom(scanned.held_out)
                     ledger.journal.changes.insert(0, Change(step=revision.first_step, revision=revision))
                     ledger.emit(Event(revision_scheduled=revision))
 
-    async def scan(self, datasets: Sequence[DatasetSpec]) -> DatasetRevision:
+    async def scan(self, datasets: Sequence[DatasetSpec]) -> Scanned:
         revision = DatasetRevision(number=self.next_revision(), datasets=datasets, device=self._ledger.run.spec.device)
-        return (await self.run(Job(scan=revision))).revision
+        return (await self.run(Job(scan=revision))).scanned
 
     def next_revision(self) -> int:
         """A failed swap gives its number back, so that it leaves no mark on the sample order."""
@@ -105,13 +104,18 @@ class Jobs:
         async with self._resources.prompt_encoding:
             await self.run(Job(encode=Encode(prompts=prompts), device="cpu"))
 
-    async def export(self, step: int) -> Export:
+    async def export(self, step: int, destination: str = "") -> Export:
         ledger = self._ledger
         async with self._exporting:
             folder = ledger.folder.export(step).relative_to(ledger.folder.root).as_posix()
             artifacts = self._resources.store.artifacts(ledger.run.id, f"{folder}/")
             if artifacts and all((ledger.folder.root / artifact.name).exists() for artifact in artifacts):
-                return Export(step=step, folder=folder, artifacts=artifacts)
-            result = await self.run(Job(export=step, device="cpu"))
-            ledger.emit(Event(export=result.export))
-            return result.export
+                export = Export(step=step, folder=folder, artifacts=artifacts)
+            else:
+                export = (await self.run(Job(export=step, device="cpu"))).export
+                ledger.emit(Event(export=export))
+            if destination:
+                export.destination = destination
+                await self.run(Job(publish=export))
+                ledger.emit(Event(export=export))
+            return export

@@ -23,7 +23,7 @@ class Ledger:
         self.record, self.run, self.journal = record, record.run, record.recipe.journal
         self.folder = RunFolder(resources.runs_dir / self.run.id)
         self._store, self._metrics = resources.store, resources.metrics
-        self._changed = asyncio.Event()
+        self._changed, self._cache_use_changed = asyncio.Event(), resources.cache_use_changed
         self._deleted = False
 
     def recipe(self) -> Recipe:
@@ -63,6 +63,8 @@ class Ledger:
             event.message = narrate(event, self.run)
             self._store.add_event(self.run.id, event)
         self._metrics.observe(self.run, event)
+        if event.WhichOneof("kind") in ("state", "revision_scheduled"):
+            self._cache_use_changed.set()
         with suppress(OSError), self.folder.log.open("a") as log:  # The events are the record; the log is a courtesy.
             log.write(f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {event.message}\n")
 
@@ -105,6 +107,7 @@ class Ledger:
             self._store.delete_run(self.run.id)
             self._deleted = True
         self._metrics.forget(self.run.id)
+        self._cache_use_changed.set()
 
     def _fold(self, event: Event) -> None:
         run = self.run

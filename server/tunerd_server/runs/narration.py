@@ -54,7 +54,8 @@ def narrate(event: Event, run: Run) -> str:
             loss = f", held-out loss {validation.loss:.4f}" if validation.HasField("loss") else ""
             return f"Validated step {validation.step}: {_count(len(validation.images), 'image')}{loss}."
         case "export":
-            return f"Exported step {event.export.step}."
+            where = f" to {event.export.destination}" if event.export.destination else ""
+            return f"Exported step {event.export.step}{where}."
         case "warning":
             return f"Warning: {describe(event.warning)}"
     return event.notice
@@ -91,8 +92,9 @@ def _progress(progress: Progress) -> str:
 
 
 def _revision(revision: DatasetRevision) -> str:
-    skipped = f", {revision.skipped} skipped" if revision.skipped else ""
-    contents = f"{_count(revision.images, 'image')} in {_count(revision.buckets, 'bucket')}{skipped}"
+    rest = {"skipped": revision.skipped, "held out": revision.held_out, "captions cut short": revision.truncated}
+    remarks = "".join(f"; {what}: {number:,}" for what, number in rest.items() if number)
+    contents = f"{_count(revision.images, 'image')} in {_count(revision.buckets, 'bucket')}{remarks}"
     return f"Dataset revision {revision.number} ({contents}) holds from step {revision.first_step}."
 
 

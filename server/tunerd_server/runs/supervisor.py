@@ -20,6 +20,7 @@ from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, require_state
 from tunerd_server.runs.training import Training
+from tunerd_trainer.handshake.dataset_values import export_problems
 from tunerd_trainer.handshake.values import prompt_problems
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
@@ -88,7 +89,7 @@ class Supervisor:
         prompts = record.validate.prompts
         if not prompts:
             prompts.extend(self.run.spec.validation.prompts)
-        if not prompts and not self.run.spec.validation.datasets:
+        if not prompts and not self.run.spec.validation.datasets and not self.run.spec.validation.split:
             raise refusal("REQUIRED", "The spec has no validation prompts.", "Give one with --prompt.", field="prompts")
         if problems := list(prompt_problems(prompts, "prompts")):
             raise ProblemError(problems)
@@ -103,6 +104,8 @@ class Supervisor:
 
     async def export(self, record: OperationRecord) -> None:
         request = record.export
+        if problems := list(export_problems(request.destination, "destination")):
+            raise ProblemError(problems)
         request.step = self.kept_checkpoint(request.step if request.HasField("step") else None).step
         self._accept(record)
 
@@ -140,7 +143,7 @@ class Supervisor:
                     answer = await self._training.ask(Command(checkpoint=True))
                     operation.checkpoint.CopyFrom(answer.event.checkpoint if answer else self.kept_checkpoint(None))
                 case "export":
-                    operation.export.CopyFrom(await self._jobs.export(record.export.step))
+                    operation.export.CopyFrom(await self._jobs.export(record.export.step, record.export.destination))
         except ProblemError as error:
             self.ledger.settle(record, error.problems)
         except Exception as error:

@@ -25,6 +25,7 @@ from tunerd_server.runs.jobs import Jobs, Retries
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, peak_of
+from tunerd_trainer.journal import prompts_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
@@ -188,7 +189,7 @@ class Training:
             finally:
                 with ledger.change():
                     self._claim, ledger.run.device = None, ""
-            await self._jobs.export(ledger.run.step)
+            await self._jobs.export(ledger.run.step, ledger.run.spec.export.path)
         except ProblemError as error:
             if ledger.run.state == RUN_STATE_PAUSED:
                 cause = error.problems[0]
@@ -229,9 +230,7 @@ class Training:
             ledger.emit(Event(progress=Progress(phase="probe", done=1, total=1)))
         await self._jobs.pin_model()
         await self._jobs.scan_first_datasets()
-        recipe = ledger.record.recipe
-        specs = (recipe.spec, *(change.settings for change in recipe.journal.changes))
-        prompts = [prompt for spec in specs for prompt in spec.validation.prompts]
+        prompts = prompts_of(ledger.record.recipe)
         wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
         await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"])
         await ledger.stored()

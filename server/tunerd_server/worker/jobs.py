@@ -22,17 +22,20 @@ from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
 from tunerd_server.framing import frame, read_frame
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
+from tunerd_trainer.data.inspection import inspect
+from tunerd_trainer.data.pruning import prune
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.families.catalog import FAMILIES
 from tunerd_trainer.files import disk_full, is_disk_full
 from tunerd_trainer.handshake.probe import probe
 from tunerd_trainer.handshake.rehearsal import rehearse
+from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.machine import claim_device, describe_machine, is_out_of_memory
-from tunerd_trainer.models.pinning import layout_of, pin_model
+from tunerd_trainer.models.pinning import pin_model
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
-from tunerd_trainer.training.export import export
+from tunerd_trainer.training.export import export, publish
 from tunerd_trainer.training.loop import train
 from tunerd_trainer.training.placement import Placement
 from tunerd_trainer.training.steering import Steering
@@ -85,7 +88,16 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
     if task == "pin":
         return Result(model=pin_model(recipe.spec.model, cache, reporter, recipe.model if recipe.model.files else None))
     if task == "scan":
-        return Result(revision=scan(job.scan, layout_of(recipe.model).canvas, RunFolder(folder), reporter))
+        return Result(scanned=scan(job.scan, recipe, RunFolder(folder), cache, reporter))
+    if task == "survey":
+        return Result(survey=survey(recipe.spec, cache))
+    if task == "inspect":
+        return Result(inspection=inspect(recipe, cache, reporter, contact_sheet=job.inspect.contact_sheet))
+    if task == "prune":
+        return Result(cache=prune(job.prune, cache, reporter))
+    if task == "publish":
+        publish(job.publish, RunFolder(folder), reporter)
+        return Result()
     if task == "rehearse":
         return Result(rehearsal=rehearse(recipe, job.rehearse))
     claim_device(torch.device(job.device), recipe.spec)

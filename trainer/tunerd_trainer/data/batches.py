@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tunerd_proto.internal.job_pb2 import Change
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.data.buckets import Size, centre_crop
+from tunerd_trainer.data.buckets import Size, crop_of
 from tunerd_trainer.data.cache import read_entry
-from tunerd_trainer.data.manifest import Sample
 from tunerd_trainer.data.plan import Plan
 from tunerd_trainer.data.randomness import Purpose, generator
+from tunerd_trainer.data.samples import View
 from tunerd_trainer.families.interface import DenoiserInput, Text
 from tunerd_trainer.training.objectives import Example
 from tunerd_trainer.training.placement import Placement
@@ -56,7 +56,7 @@ class Microbatch:
 
 @dataclass(frozen=True)
 class Slot:
-    sample: Sample
+    view: View
     text: Text
     example: Example
 
@@ -90,22 +90,22 @@ class BatchLoader:
         if not self._plan or self._plan[0] != change.revision.number:
             self._plan = (change.revision.number, self._context.plan(change.revision))
         slots = []
-        for slot, sample in enumerate(self._plan[1].batch(step - change.step)):
+        for slot, view in enumerate(self._plan[1].batch(step - change.step)):
             draw = partial(generator, spec.seed, major=step, minor=slot)
             dropped = draw(Purpose.CAPTION_DROPOUT).random() < spec.caption_dropout
-            posterior = read_entry(entries.latent(sample))
+            posterior = read_entry(entries.latent(view))
             mean, std = posterior["mean"].numpy(), posterior["std"].numpy()
             clean = mean + std * draw(Purpose.LATENT).standard_normal(mean.shape, np.float32)
             noise = draw(Purpose.NOISE).standard_normal(mean.shape, np.float32)
             example = self._objective.corrupt(clean, noise, draw(Purpose.TIME).random())
-            slots.append(Slot(sample, read_text("" if dropped else sample.caption), example))
+            slots.append(Slot(view, read_text("" if dropped else view.caption), example))
         return microbatches_of(slots, spec.microbatch_size, self._context.placement)
 
 
 def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement) -> list[Microbatch]:
     by_bucket: dict[Size, list[Slot]] = {}
     for slot in slots:
-        by_bucket.setdefault(slot.sample.bucket, []).append(slot)
+        by_bucket.setdefault(slot.view.sample.bucket, []).append(slot)
     return [part for group in by_bucket.values() for part in _stack(group, placement).split(size)]
 
 
@@ -121,12 +121,13 @@ def _stack(slots: Sequence[Slot], placement: Placement) -> Microbatch:
         latents=pin(torch.from_numpy(np.stack([slot.example.noisy for slot in slots]))),
         timesteps=pin(torch.tensor([slot.example.timestep for slot in slots], dtype=torch.float32)),
         text={name: pin(torch.cat([slot.text[name] for slot in slots])) for name in slots[0].text},
-        framing=pin(torch.tensor([_framing(slot.sample) for slot in slots], dtype=torch.float32)),
+        framing=pin(torch.tensor([_framing(slot.view) for slot in slots], dtype=torch.float32)),
     )
     targets = pin(torch.from_numpy(np.stack([slot.example.target for slot in slots])))
-    return Microbatch(slots[0].sample.bucket, inputs, targets)
+    return Microbatch(slots[0].view.sample.bucket, inputs, targets)
 
 
-def _framing(sample: Sample) -> tuple[int, ...]:
-    _, left, top = centre_crop(sample.source, sample.bucket)
-    return (sample.source.height, sample.source.width, top, left, sample.bucket.height, sample.bucket.width)
+def _framing(view: View) -> tuple[int, ...]:
+    source, bucket = view.sample.source, view.sample.bucket
+    _, left, top = crop_of(source, bucket, view.crop)
+    return (source.height, source.width, top, left, bucket.height, bucket.width)

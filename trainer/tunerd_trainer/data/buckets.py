@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+
 MEGAPIXEL_SIDE = 1024
 LARGEST_MEGAPIXELS = 8  # No model trains on sides this short, so a smaller number is megapixels.
 LARGEST_SIDE = 8192
+# Each place of a random crop is a latent of its own, so there are few: evenly spaced, from one end to the other.
+CROP_PLACES, CENTRE = 5, 2
 
 
 class Size(NamedTuple):
@@ -29,6 +33,19 @@ class Canvas:
 
     def nearest(self, side: float) -> int:
         return min(max(1, round(side / self.multiple)) * self.multiple, self.max_side or LARGEST_SIDE)
+
+
+def buckets_of(dataset: DatasetSpec, canvas: Canvas) -> list[Size]:
+    first, *others = buckets_for(dataset.resolution, canvas)
+    if dataset.crop == "square" and first.width != first.height:
+        raise ValueError(f"{first} is not the square that `crop` asks for")
+    if dataset.crop == "square" or _parse(dataset.resolution, canvas)[1]:
+        return [first]
+    if dataset.sizing != "shorter-edge":
+        return [first, *others]
+    side, stride = first.width, canvas.nearest(first.width / 16)
+    longer = range(side + stride, min(2 * side, canvas.max_side or LARGEST_SIDE) + 1, stride)
+    return [first, *(bucket for long in longer for bucket in (Size(side, long), Size(long, side)))]
 
 
 def buckets_for(resolution: str, canvas: Canvas) -> list[Size]:
@@ -56,11 +73,27 @@ def nearest_bucket(source: Size, buckets: Sequence[Size]) -> Size:
     return min(buckets, key=lambda bucket: abs(math.log(bucket.width * source.height / (bucket.height * source.width))))
 
 
-def centre_crop(source: Size, bucket: Size) -> tuple[Size, int, int]:
+def crop_of(source: Size, bucket: Size, place: int = CENTRE) -> tuple[Size, int, int]:
     """The size at which `source` just covers `bucket`, and the left and top of the crop in it."""
     scale = max(bucket.width / source.width, bucket.height / source.height)
     scaled = Size(round(source.width * scale), round(source.height * scale))
-    return scaled, (scaled.width - bucket.width) // 2, (scaled.height - bucket.height) // 2
+    left, top = ((have - need) * place // (CROP_PLACES - 1) for have, need in zip(scaled, bucket, strict=True))
+    return scaled, left, top
+
+
+def crop_loss(source: Size, bucket: Size) -> float:
+    """The share of the image that its crop leaves out."""
+    ratio = bucket.width * source.height / (bucket.height * source.width)
+    return 1 - min(ratio, 1 / ratio)
+
+
+def least_size(dataset: DatasetSpec, canvas: Canvas) -> tuple[int, float]:
+    """The shortest side, and the fewest pixels, that an image may have."""
+    if not (text := dataset.min_size.strip()):
+        return min(buckets_for(dataset.resolution, canvas)[0]) // 8, 0
+    if not re.fullmatch(r"\d{0,9}\.?\d{1,9}", text):
+        raise ValueError(f"{text!r} is not a side in pixels (512) or megapixels with a decimal point (0.25)")
+    return (0, float(text) * MEGAPIXEL_SIDE**2) if "." in text else (int(text), 0)
 
 
 def _parse(resolution: str, canvas: Canvas) -> tuple[int, int | None]:

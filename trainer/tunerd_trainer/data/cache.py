@@ -8,8 +8,10 @@ import safetensors.torch
 from torch import Tensor
 
 from tunerd_proto.internal.job_pb2 import Recipe
+from tunerd_trainer.data.buckets import crop_of
+from tunerd_trainer.data.cache_use import LATENTS, TEXTS, mark_used
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
-from tunerd_trainer.data.manifest import Sample
+from tunerd_trainer.data.samples import View
 from tunerd_trainer.files import key_of, write_file
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import refusal
@@ -43,11 +45,13 @@ class Cache:
             text_key,
         )
 
-    def latent(self, sample: Sample) -> Path:
-        return self._entry("latents", self.image_encoder, self.device_kind, sample.sha256, sample.bucket)
+    def latent(self, view: View) -> Path:
+        sample = view.sample
+        shaping = (sample.bucket, crop_of(sample.source, sample.bucket, view.crop), view.flipped, sample.background)
+        return self._entry(LATENTS, self.image_encoder, self.device_kind, sample.sha256, *shaping)
 
     def text(self, caption: str, device_kind: str = "") -> Path:
-        return self._entry("texts", self.text_encoder, device_kind or self.device_kind, caption)
+        return self._entry(TEXTS, self.text_encoder, device_kind or self.device_kind, caption)
 
     def prompt(self, prompt: str) -> Path:
         """A validation prompt does not touch the weights, so one that was encoded on the CPU will do."""
@@ -56,12 +60,13 @@ class Cache:
 
     def _entry(self, kind: str, *parts: object) -> Path:
         key = key_of(*parts)
-        return self.folder / kind / key[:2] / key
+        return self.folder.joinpath(kind, key[:2], key)
 
 
 def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:
     data = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
     write_file(path, _checksum(data) + data, durable=False)  # A torn entry fails its checksum and is rebuilt.
+    mark_used(path)
 
 
 def read_entry(path: Path) -> dict[str, Tensor]:

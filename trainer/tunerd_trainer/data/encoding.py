@@ -1,7 +1,7 @@
 """Fills the cache. Each entry is encoded alone, so that its bits never depend on its neighbours."""
 
-import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -9,12 +9,14 @@ import torch
 from tunerd_proto.internal.job_pb2 import Encode
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.cache import sound_bytes, write_entry
-from tunerd_trainer.data.images import decode, pixels_for
-from tunerd_trainer.data.manifest import Sample
-from tunerd_trainer.journal import spans, total_steps
+from tunerd_trainer.data.cache_use import cache_lock, mark_used
+from tunerd_trainer.data.images import pixels_of
+from tunerd_trainer.data.reading import images_of
+from tunerd_trainer.data.samples import View
 from tunerd_trainer.machine import free_memory, release_memory
 from tunerd_trainer.models.quantization import count_weights
 from tunerd_trainer.problems import refusal
+from tunerd_trainer.storage.paths import Storage
 
 # Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
 VAE_BYTES_PER_PIXEL = 8 * 128 * 4
@@ -22,37 +24,47 @@ VAE_BYTES_PER_PIXEL = 8 * 128 * 4
 SPARE_BYTES = 3 * 2**30
 
 
-@torch.no_grad()
 def encode(context: RunContext, wanted: Encode, *, reserved_bytes: int = 0) -> None:
     """Encodes what the cache lacks. The text encoders and the VAE are loaded in turn, and freed."""
-    cache, kind = context.cache, context.placement.device.type
-    is_present = sound_bytes if wanted.verify else Path.exists
-    samples = (
-        [*_reached_samples(context, wanted.from_step), *context.held_out()] if wanted.HasField("from_step") else []
-    )
-    captions = [*(sample.caption for sample in samples), ""] if samples else []
-    texts = {cache.text(caption): caption for caption in captions}
-    texts |= {cache.text(text, kind): text for text in (*wanted.prompts, "") if not sound_bytes(cache.prompt(text))}
-    texts = {path: text for path, text in texts.items() if not is_present(path)}
-    images = {path: sample for sample in samples if not is_present(path := cache.latent(sample))}
+    cache = context.cache
+    views = context.views_to_come(wanted.from_step) if wanted.HasField("from_step") else None
+    texts, images = _lacking(context, views or (), [""] if views else [], wanted.verify)
+    with cache_lock(cache.folder):
+        for prompt in (*wanted.prompts, ""):
+            if not (mark_used(cache.prompt(prompt)) and sound_bytes(cache.prompt(prompt))):
+                texts[cache.text(prompt, context.placement.device.type)] = prompt
     if reserved_bytes:
         _require_room(context, bool(texts), list(images.values()), reserved_bytes)
+    _fill(context, texts, images)
+
+
+def encode_held_out(context: RunContext) -> None:
+    _fill(context, *_lacking(context, context.held_out(), [], verify=False))
+
+
+def _lacking(
+    context: RunContext, views: Iterable[View], more_captions: Iterable[str], verify: bool
+) -> tuple[dict[Path, str], dict[Path, View]]:
+    def is_present(path: Path) -> bool:
+        return mark_used(path) and (not verify or bool(sound_bytes(path)))
+
+    cache, captions, images = context.cache, dict.fromkeys(more_captions), {}
+    with cache_lock(cache.folder):
+        for view in views:
+            captions[view.caption] = None
+            if not is_present(path := cache.latent(view)):
+                images[path] = view
+        return {path: caption for caption in captions if not is_present(path := cache.text(caption))}, images
+
+
+@torch.no_grad()
+def _fill(context: RunContext, texts: dict[Path, str], images: dict[Path, View]) -> None:
     if texts:
         _encode_texts(context, texts)
         release_memory(context.placement.device)
     if images:
         _encode_images(context, images)
         release_memory(context.placement.device)
-
-
-def _reached_samples(context: RunContext, from_step: int) -> list[Sample]:
-    """The samples that the journal will reach once `from_step` steps are done."""
-    return [
-        sample
-        for change, steps in spans(context.recipe.journal, from_step, total_steps(context.recipe))
-        if steps
-        for sample in context.plan(change.revision).reached(range(steps.start - change.step, steps.stop - change.step))
-    ]
 
 
 def _encode_texts(context: RunContext, texts: dict[Path, str]) -> None:
@@ -64,14 +76,15 @@ def _encode_texts(context: RunContext, texts: dict[Path, str]) -> None:
         _store(path, model.family.encode_text(pipeline, texts[path]), f"The caption {texts[path]!r}")
 
 
-def _encode_images(context: RunContext, images: dict[Path, Sample]) -> None:
+def _encode_images(context: RunContext, images: dict[Path, View]) -> None:
     model, placement = context.model, context.placement
     vae = model.load("vae", placement.image_encoder, placement.device)
-    for path in context.reporter.track("encode images", list(images)):
-        sample = images[path]
-        pixels = torch.from_numpy(pixels_for(decode(_read_unchanged(sample)), sample.bucket))
-        mean, std = model.family.encode_image(vae, pixels[None].to(placement.device, placement.image_encoder))
-        _store(path, {"mean": mean[0], "std": std[0]}, sample.path)
+    paths = sorted(images, key=lambda path: images[path].sample.location)
+    framed = images_of(Storage(context.cache.folder), [images[path] for path in paths])
+    for path, image in zip(context.reporter.track("encode images", paths), framed, strict=True):
+        pixels = torch.from_numpy(pixels_of(image))[None].to(placement.device, placement.image_encoder)
+        mean, std = model.family.encode_image(vae, pixels)
+        _store(path, {"mean": mean[0], "std": std[0]}, str(images[path].sample.location))
 
 
 def _store(path: Path, tensors: dict[str, torch.Tensor], source: str) -> None:
@@ -81,25 +94,14 @@ def _store(path: Path, tensors: dict[str, torch.Tensor], source: str) -> None:
     write_entry(path, tensors)
 
 
-def _read_unchanged(sample: Sample) -> bytes:
-    try:
-        data = Path(sample.path).read_bytes()
-    except OSError:
-        data = b""
-    if hashlib.sha256(data).hexdigest() != sample.sha256:
-        reason = f"{sample.path} must be encoded, but has changed or gone since it was scanned."
-        raise refusal("SOURCE_CHANGED", reason, "Put the file back, or start a new run.")
-    return data
-
-
-def _require_room(context: RunContext, texts: bool, images: Sequence[Sample], reserved_bytes: int) -> None:
+def _require_room(context: RunContext, texts: bool, images: Sequence[View], reserved_bytes: int) -> None:
     """Running out of memory beside the run could end the run, so look first."""
     if not texts and not images:
         return
     model = context.model
     encoders = count_weights(*map(model.skeleton, model.layout.family.text_encoders if texts else ()))
     text_bytes = encoders.bytes(context.placement.compute.itemsize, context.spec.model.text_quantization)
-    pixels = max((sample.bucket.width * sample.bucket.height for sample in images), default=0)
+    pixels = max((math.prod(view.sample.bucket) for view in images), default=0)
     needed, free = (
         max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES,
         free_memory(context.placement.device, reserved_bytes),

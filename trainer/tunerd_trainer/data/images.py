@@ -1,38 +1,81 @@
 """Turns an image file's bytes into pixels."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
+import pillow_heif
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from tunerd_trainer.data.buckets import Size, centre_crop
+from tunerd_trainer.data.buckets import Size, crop_of
+from tunerd_trainer.data.samples import View
 
 # Part of every latent's cache key: raise it when the same bytes would give other pixels.
 PREPROCESSING_VERSION = 1
+MOST_PIXELS = 2**28
+# Not all that Pillow reads: for some formats it starts other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
+
+# Pillow has these two settings only for the whole process. Its own limit is below a phone's 200 megapixels.
+pillow_heif.register_heif_opener()
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS
 
 
-def decode(data: bytes) -> Image.Image:
-    """Upright RGB, with transparency composited on white. Raises ValueError for anything that is not a whole image."""
+def decode(data: bytes, background: str = "white") -> Image.Image:
+    """Upright, opaque and in sRGB. Raises ValueError for anything that is not a whole image."""
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit greys, not scale them.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        ImageOps.exif_transpose(image, in_place=True)
+        return _flattened(image, background)
     except UnidentifiedImageError as error:
-        raise ValueError("it is not an image in a known format") from error
+        raise ValueError("it is not an image in a known format" if data else "it is empty") from error
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"it has more than {MOST_PIXELS:,} pixels") from error
+    except MemoryError:  # The machine's fault, not the file's.
+        raise
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        raise ValueError(f"it cannot be decoded: {error}") from error
+        raise ValueError(f"it cannot be decoded: {' '.join(str(error).split()).rstrip('.')}") from error
 
 
-def pixels_for(image: Image.Image, bucket: Size) -> NDArray[np.float32]:
-    """(3, height, width), from -1 to 1."""
-    scaled, left, top = centre_crop(Size(*image.size), bucket)
+def framed(data: bytes, view: View) -> Image.Image:
+    """The image as the model is shown it."""
+    image, bucket = decode(data, view.sample.background), view.sample.bucket
+    scaled, left, top = crop_of(Size(*image.size), bucket, view.crop)
     x, y = image.width / scaled.width, image.height / scaled.height
     box = (left * x, top * y, min((left + bucket.width) * x, image.width), min((top + bucket.height) * y, image.height))
-    cropped = image.resize(bucket, Image.Resampling.LANCZOS, box)
-    return np.ascontiguousarray(np.asarray(cropped, dtype=np.float32).transpose(2, 0, 1)) / np.float32(
-        127.5
-    ) - np.float32(1)
+    return (ImageOps.mirror(image) if view.flipped else image).resize(bucket, Image.Resampling.LANCZOS, box)
+
+
+def pixels_of(image: Image.Image) -> NDArray[np.float32]:
+    """(3, height, width), from -1 to 1."""
+    channels = np.ascontiguousarray(np.asarray(image, dtype=np.float32).transpose(2, 0, 1))
+    return channels / np.float32(127.5) - np.float32(1)
+
+
+def _flattened(image: Image.Image, background: str) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these greys to 8 bits, not scale them.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() < 2 else 255
+        image = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
+    if not image.has_transparency_data:
+        return _in_srgb(image, profile)
+    with_alpha = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+    flat = Image.new("RGB", image.size, background)
+    flat.paste(_in_srgb(with_alpha, profile), mask=with_alpha.getchannel("A"))
+    return flat
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """A profile that is damaged, or is for other channels, is passed over, as viewers do."""
+    with suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
+        if source and "srgb" not in (source.profile.profile_description or "").lower():
+            colours = image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
+            image = (
+                ImageCms.profileToProfile(colours, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+            )
+    return image if image.mode == "RGB" else image.convert("RGB")

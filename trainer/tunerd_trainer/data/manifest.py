@@ -1,29 +1,73 @@
-"""A dataset revision on disk: one line of JSON for each sample."""
+"""A revision's samples on disk: an Arrow file that is mapped, not read, so that its length costs a run little."""
 
-import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute
 
 from tunerd_trainer.data.buckets import Size
-from tunerd_trainer.files import write_file
+from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.files import writing
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.sources.entries import Location
+
+ROWS_IN_A_BATCH = 2**14
+SCHEMA = pa.schema(
+    {
+        "path": pa.binary(),  # A file's name need not be text.
+        "row": pa.int64(),
+        "column": pa.string(),
+        "sha256": pa.string(),
+        "captions": pa.list_(pa.large_string()),
+        **dict.fromkeys(("width", "height", "bucket_width", "bucket_height", "dataset", "repeats"), pa.int32()),
+        **dict.fromkeys(("random_crop", "flip"), pa.bool_()),
+        "background": pa.string(),
+    },
+    metadata={"tunerd_format": "1"},
+)
 
 
-@dataclass(frozen=True)
-class Sample:
-    path: str
-    sha256: str
-    caption: str
-    source: Size
-    bucket: Size
-    dataset: int
+def write_manifest(path: Path, samples: Sequence[Sample]) -> None:
+    with writing(path) as file, pa.ipc.new_file(file, SCHEMA) as writer:
+        for start in range(0, len(samples), ROWS_IN_A_BATCH):
+            rows = map(_row, samples[start : start + ROWS_IN_A_BATCH])
+            writer.write_batch(pa.record_batch(list(zip(*rows, strict=True)), schema=SCHEMA))
 
 
-def write_manifest(path: Path, samples: Iterable[Sample]) -> None:
-    write_file(path, "".join(json.dumps(vars(sample)) + "\n" for sample in samples).encode())
+class Manifest:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._table = pa.ipc.open_file(pa.memory_map(os.fsencode(path))).read_all()
+        except (OSError, pa.ArrowException) as error:
+            reason = f"The run's list of images, {path}, is damaged or missing."
+            raise refusal("MANIFEST_DAMAGED", reason, "Put it back, or start a new run.") from error
+        self._batches = self._table.to_batches()
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.take(range(self._table.num_rows))
+
+    def take(self, indices: Iterable[int]) -> Iterator[Sample]:
+        for number, group in groupby(indices, lambda index: index // ROWS_IN_A_BATCH):
+            rows = self._batches[number].take([index % ROWS_IN_A_BATCH for index in group])
+            yield from map(_sample, *(column.to_pylist() for column in rows.columns))
+
+    def numbers(self, name: str) -> NDArray[np.int64]:
+        """One for each sample. For `captions`, how many it has."""
+        column = compute.list_value_length(self._table[name]) if name == "captions" else self._table[name]
+        return np.asarray(column.to_numpy(), dtype=np.int64)
 
 
-def read_manifest(path: Path) -> list[Sample]:
-    with path.open() as lines:
-        rows = map(json.loads, lines)
-        return [Sample(**row | {"source": Size(*row["source"]), "bucket": Size(*row["bucket"])}) for row in rows]
+def _row(sample: Sample) -> tuple[Any, ...]:
+    (path, row, column), sha256, captions, source, bucket, *rest = sample
+    return os.fsencode(path), row, column, sha256, captions, *source, *bucket, *rest
+
+
+def _sample(path: bytes, row: int, column: str, sha256: str, captions: list[str], *rest: Any) -> Sample:
+    location = Location(os.fsdecode(path), row, column)
+    return Sample(location, sha256, tuple(captions), Size(*rest[:2]), Size(*rest[2:4]), *rest[4:])

@@ -1,6 +1,10 @@
 """How many of an epoch's samples each dataset gives."""
 
-from tunerd_proto.v1.run_pb2 import DatasetRevision
+from collections.abc import Iterator
+
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
+
+LONGEST_EPOCH = 50_000_000  # Its order is held in memory.
 
 
 def epoch_counts(revision: DatasetRevision) -> list[int]:
@@ -11,3 +15,9 @@ def epoch_counts(revision: DatasetRevision) -> list[int]:
     weights = [dataset.weight if dataset.HasField("weight") else 1 for dataset in revision.datasets]
     scale = max(count / weight for count, weight in zip(least, weights, strict=True) if weight)
     return [round(weight * scale) for weight in weights]
+
+
+def epoch_problems(revision: DatasetRevision) -> Iterator[Problem]:
+    if (length := sum(epoch_counts(revision))) > LONGEST_EPOCH:
+        reason = f"An epoch would have {length:,} samples, and may have {LONGEST_EPOCH:,}."
+        yield Problem(code="OUT_OF_RANGE", field="datasets", reason=reason, fix="Use fewer repeats or closer weights.")

@@ -16,6 +16,8 @@ class Purpose(IntEnum):
     LIBRARIES = 6
     ADAPTER = 7
     HELD_OUT = 8
+    VIEW = 9
+    SPLIT = 10
 
 
 def generator(seed: int, purpose: Purpose, major: int = 0, minor: int = 0) -> np.random.Generator:

@@ -1,68 +1,51 @@
-"""Freezes datasets into a revision: every image is decoded once, and is then in the manifest or named."""
+"""Freezes datasets into a revision."""
 
-import hashlib
 import logging
-from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
-from tunerd_trainer.data.buckets import Canvas, Size, buckets_for, nearest_bucket
-from tunerd_trainer.data.images import decode
-from tunerd_trainer.data.manifest import Sample, write_manifest
-from tunerd_trainer.data.mixing import epoch_counts
-from tunerd_trainer.data.sources import Entry, list_entries
-from tunerd_trainer.problems import refusal
+from tunerd_proto.internal.job_pb2 import Recipe, Scanned
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Event, Problem
+from tunerd_trainer.data.examination import Examined, Examiner
+from tunerd_trainer.data.manifest import Manifest, write_manifest
+from tunerd_trainer.data.selection import select
+from tunerd_trainer.data.truncation import truncated
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-DECODING_THREADS = 4
 MOST_WARNINGS = 10
 
 
-def scan(revision: DatasetRevision, canvas: Canvas, folder: RunFolder, reporter: Reporter) -> DatasetRevision:
-    """Writes the manifest of `revision.datasets`, and returns the revision with its counts."""
-    key = "datasets" if revision.number else "validation.datasets"
-    samples: list[Sample] = []
-    skipped: list[str] = []
-    with ThreadPoolExecutor(DECODING_THREADS) as pool:
-        for index, dataset in enumerate(revision.datasets):
-            field, buckets = f"{key}[{index}]", buckets_for(dataset.resolution, canvas)
-            futures = [pool.submit(_examine, entry, buckets, index) for entry in list_entries(dataset, field)]
-            outcomes = [future.result() for future in reporter.track("scan", futures)]
-            if all(isinstance(outcome, str) for outcome in outcomes):
-                reason = f"None of the {len(outcomes)} images in {dataset.path} is usable. {outcomes[0]}"
-                raise refusal("DATASET_UNUSABLE", reason, "Mend or replace the files.", field=f"{field}.path")
-            samples += [outcome for outcome in outcomes if isinstance(outcome, Sample)]
-            skipped += [outcome for outcome in outcomes if isinstance(outcome, str)]
-    _name_skipped(skipped, reporter)
-    write_manifest(folder.manifest(revision.number), samples)
-    scanned = DatasetRevision(
-        images=len(samples),
-        sizes=Counter(sample.dataset for sample in samples).values(),
-        scan=revision.number,
-        buckets=len({sample.bucket for sample in samples}),
-        skipped=len(skipped),
-    )
-    scanned.MergeFrom(revision)
-    scanned.samples = sum(epoch_counts(scanned))
+def scan(revision: DatasetRevision, recipe: Recipe, folder: RunFolder, cache: Path, reporter: Reporter) -> Scanned:
+    """Writes the manifest of `revision.datasets` and, in a run's first scan, that of its held-out images."""
+    model, was_chosen = BaseModel(recipe), recipe.HasField("held_out")
+    held_out = list(Manifest(folder.manifest(0))) if was_chosen else recipe.spec.validation
+    selection = select(Examiner(model.layout.canvas, cache, reporter), revision.datasets, held_out)
+    _tell(selection.examined, reporter)
+    if selection.problems:
+        raise ProblemError(selection.problems)
+    scanned = Scanned(revision=selection.revision)
+    scanned.revision.number = scanned.revision.scan = revision.number
+    scanned.revision.device = revision.device
+    scanned.revision.truncated = len(set().union(*truncated(model, selection.trained, cache, reporter).values()))
+    write_manifest(folder.manifest(revision.number), selection.trained)
+    if selection.held_out and not was_chosen:
+        write_manifest(folder.manifest(0), selection.held_out)
+        scanned.held_out.CopyFrom(
+            DatasetRevision(datasets=recipe.spec.validation.datasets, images=len(selection.held_out))
+        )
     return scanned
 
 
-def _examine(entry: Entry, buckets: Sequence[Size], dataset: int) -> Sample | str:
-    """The sample, or why there is none."""
-    try:
-        caption, data = entry.read_caption(), entry.image.read_bytes()
-        source = Size(*decode(data).size)
-    except (OSError, ValueError) as error:
-        return f"{entry.image} is skipped: {error}."
-    digest = hashlib.sha256(data).hexdigest()
-    return Sample(str(entry.image), digest, caption, source, nearest_bucket(source, buckets), dataset)
-
-
-def _name_skipped(reasons: Sequence[str], reporter: Reporter) -> None:
+def _tell(examined: Sequence[Examined], reporter: Reporter) -> None:
+    for each in examined:
+        for note in each.notes[:MOST_WARNINGS]:
+            reporter.event(Event(notice=f"{each.field}: {note}"))
+    reasons = [f"{skip.name} is skipped: {skip.reason}." for each in examined for skip in each.skips]
     for reason in reasons[:MOST_WARNINGS]:
         reporter.warn(Problem(code="IMAGE_SKIPPED", reason=reason))
     if rest := reasons[MOST_WARNINGS:]:

@@ -25,6 +25,7 @@ class FamilyFacts:
     text_parts: tuple[str, ...]
     default_text_tokens: int | None  # None where no T5 is used.
     grid: Callable[[Config], Grid]  # From the denoiser's config.
+    long_tokenizer: str = ""  # The one that `max_text_tokens` cuts. The others have a length of their own.
     lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
 
     @property
@@ -34,6 +35,10 @@ class FamilyFacts:
     @property
     def text_encoders(self) -> tuple[str, ...]:
         return tuple(part for part in self.text_parts if part.startswith("text_encoder"))
+
+    @property
+    def tokenizers(self) -> tuple[str, ...]:
+        return tuple(part for part in self.text_parts if part.startswith("tokenizer"))
 
 
 def _sd3_grid(config: Config) -> Grid:
@@ -58,6 +63,7 @@ FAMILIES = {
             text_parts=(*TWO_ENCODERS, "text_encoder_3", "tokenizer_3"),
             default_text_tokens=256,
             grid=_sd3_grid,
+            long_tokenizer="tokenizer_3",
         ),
         FamilyFacts(
             name="flux",
@@ -67,6 +73,7 @@ FAMILIES = {
             text_parts=TWO_ENCODERS,
             default_text_tokens=512,
             grid=lambda config: Grid(multiple=2, native_side=128),
+            long_tokenizer="tokenizer_2",
         ),
         FamilyFacts(
             name="sdxl",

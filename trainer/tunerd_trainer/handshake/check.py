@@ -1,73 +1,85 @@
 """The handshake's first stage. It reads configs and lists folders, but opens no weight or image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tunerd_proto.internal.job_pb2 import PinnedModel, Recipe
+from tunerd_proto.internal.job_pb2 import PinnedModel, Recipe, Survey
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
-from tunerd_trainer.data.sources import Entry, is_small, list_entries
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, ModelSpec, RunSpec
+from tunerd_trainer.handshake.dataset_values import dataset_problems, export_problems
 from tunerd_trainer.handshake.defaults import device_for, fill_datasets, with_defaults
 from tunerd_trainer.handshake.rules import rule_problems
-from tunerd_trainer.handshake.values import dataset_problems, doubtful_settings, value_problems
+from tunerd_trainer.handshake.survey import quick_survey
+from tunerd_trainer.handshake.values import doubtful_settings, value_problems
 from tunerd_trainer.models.layout import INDEX, Layout
 from tunerd_trainer.models.pinning import layout_of
-from tunerd_trainer.models.sources import find_model
+from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, mendable, refusal
+
+# These may be true of this machine alone.
+OUT_OF_REACH = ("DATASET_NOT_FOUND", "STORAGE_REFUSED", "STORAGE_UNREACHABLE", "UPLOAD_GONE", "EXTRA_MISSING")
+INSPECTED_KEYS = ("batch_size", "model.max_text_tokens", "validation.split")
 
 
 @dataclass(frozen=True)
 class Checked:
-    """A spec that breaks no rule."""
+    """A spec that breaks no rule. If its survey is partial, `with_survey` completes the check."""
 
     recipe: Recipe  # The spec with its defaults, and a model of which only the configs need be on disk.
     layout: Layout
     device: Device
-    entries: list[Entry]
+    survey: Survey
     warnings: list[Problem]
-    skipped: list[str]
+    data_may_be_elsewhere: bool
+
+    def with_survey(self, survey: Survey) -> "Checked":
+        if problems := _refusing(survey, self.data_may_be_elsewhere):
+            raise ProblemError(problems)
+        return replace(self, survey=survey)
 
 
 def check_rules(given: RunSpec, machine: Machine, *, data_may_be_elsewhere: bool = False) -> Checked:
-    """Raises with every problem. Once a refusal is sure, nothing slow is asked: no Hub, no large folder."""
+    """Raises with every problem. Once a refusal is sure, the Hub is not asked."""
     doomed = bool(_setting_problems(with_defaults(given, machine, None), machine, None))
     problems: list[Problem] = []
     source = layout = None
     try:
-        if not given.model.path:
-            raise refusal("REQUIRED", "There is no base model.", "Give a Hub id or a folder.", field="model.path")
-        source = find_model(given.model, offline=doomed)
+        source = _find_model(given.model, offline=doomed)
         layout = source.layout()
     except ProblemError as error:
         problems += [] if doomed and error.transient else error.problems
     spec = with_defaults(given, machine, layout)
-    problems += _setting_problems(spec, machine, layout)
-    entries = _list_datasets(spec.datasets, layout, problems, only_small=doomed)
-    entries += _list_datasets(spec.validation.datasets, layout, problems, "validation.datasets", only_small=doomed)
-    absent = [problem for problem in problems if data_may_be_elsewhere and problem.code == "DATASET_NOT_FOUND"]
-    device = device_for(spec, machine)
-    if len(problems) > len(absent) or not (source and layout and device):
-        raise ProblemError(problem for problem in problems if problem not in absent)
+    survey, device = quick_survey(spec), device_for(spec, machine)
+    problems += [*_setting_problems(spec, machine, layout), *_data_problems(spec, layout)]
+    problems += [*export_problems(spec.export.path, "export.path"), *_refusing(survey, data_may_be_elsewhere)]
+    if problems or not (source and layout and device):
+        raise ProblemError(problems)
     warnings = list(doubtful_settings(spec, layout))
     if not source.commit and given.model.revision not in ("", "main"):
         warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason="It has no effect on a folder."))
-    spec.model.revision = source.commit
-    model = PinnedModel(
-        folder=str(source.fetch(INDEX).parent), family=layout.family.name, files=dict.fromkeys(layout.files, "")
-    )
-    skipped = [f"{problem.field} was not checked: {problem.reason}" for problem in absent]
-    return Checked(Recipe(spec=spec, model=model), layout, device, entries, warnings, skipped)
+    return Checked(_unpinned(spec, source, layout), layout, device, survey, warnings, data_may_be_elsewhere)
 
 
-def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe) -> None:
+def check_for_inspection(given: RunSpec, machine: Machine) -> Recipe:
+    """Checks only what decides the data, and fetches the model's tokenizers."""
+    source = _find_model(given.model)
+    spec = with_defaults(given, machine, layout := source.layout())
+    problems = [problem for problem in value_problems(spec, layout) if problem.field in INSPECTED_KEYS]
+    if problems := problems + _data_problems(spec, layout):
+        raise ProblemError(problems)
+    for name in layout.files_of(*layout.family.tokenizers):
+        source.fetch(name)
+    return _unpinned(spec, source, layout)
+
+
+def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe) -> Survey:
     """Fills in the defaults of datasets that are to replace those of a run, or raises with every problem."""
     fill_datasets(datasets, recipe.spec.datasets[0].resolution)
-    layout = layout_for(recipe)
-    problems: list[Problem] = []
-    _list_datasets(datasets, layout, problems)
-    if problems:
+    survey = quick_survey(RunSpec(datasets=datasets))
+    if problems := [*dataset_problems(datasets, layout_for(recipe).canvas), *survey.problems]:
         raise ProblemError(problems)
+    return survey
 
 
 def layout_for(recipe: Recipe) -> Layout:
@@ -85,21 +97,24 @@ def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) ->
     ]
 
 
-def _list_datasets(
-    datasets: Sequence[DatasetSpec],
-    layout: Layout | None,
-    problems: list[Problem],
-    key: str = "datasets",
-    *,
-    only_small: bool = False,
-) -> list[Entry]:
-    """Adds to `problems`, and returns the captioned images."""
-    problems += dataset_problems(datasets, layout.canvas if layout else None, key)
-    entries: list[Entry] = []
-    for index, dataset in enumerate(datasets):
-        try:
-            if not only_small or is_small(dataset):
-                entries += (entry for entry in list_entries(dataset, f"{key}[{index}]") if entry.caption is not None)
-        except ProblemError as error:
-            problems += error.problems
-    return entries
+def _data_problems(spec: RunSpec, layout: Layout | None) -> list[Problem]:
+    canvas = layout.canvas if layout else None
+    held_out = dataset_problems(spec.validation.datasets, canvas, "validation.datasets")
+    return [*dataset_problems(spec.datasets, canvas), *held_out]
+
+
+def _refusing(survey: Survey, data_may_be_elsewhere: bool) -> list[Problem]:
+    return [each for each in survey.problems if not (data_may_be_elsewhere and each.code in OUT_OF_REACH)]
+
+
+def _find_model(model: ModelSpec, *, offline: bool = False) -> ModelSource:
+    if not model.path:
+        raise refusal("REQUIRED", "There is no base model.", "Give a Hub id or a folder.", field="model.path")
+    return find_model(model, offline=offline)
+
+
+def _unpinned(spec: RunSpec, source: ModelSource, layout: Layout) -> Recipe:
+    spec.model.revision, folder = source.commit, str(source.fetch(INDEX).parent)
+    return Recipe(
+        spec=spec, model=PinnedModel(folder=folder, family=layout.family.name, files=dict.fromkeys(layout.files, ""))
+    )

@@ -1,5 +1,6 @@
 """The one place where a spec's defaults are filled in. The rehearsal then chooses what depends on memory."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from tunerd_proto.v1.spec_pb2 import (
 from tunerd_trainer.data.buckets import buckets_for
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.options import OPTIMIZERS
+from tunerd_trainer.storage.paths import URL
 from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES
 
 DEFAULT_RANK = 16
@@ -51,9 +53,22 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
 
 def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str) -> None:
     for dataset in datasets:
-        dataset.resolution = dataset.resolution or resolution
-        if not dataset.HasField("repeats"):
-            dataset.repeats = 1
+        filled = DatasetSpec(
+            resolution=resolution,
+            repeats=1,
+            captions="auto",
+            encoding="cp1252",
+            folder_repeats=True,
+            sizing="area",
+            crop="center",
+            flip=False,
+            background="white",
+            max_skipped=0.5,
+        )
+        filled.MergeFrom(dataset)
+        dataset.CopyFrom(filled)
+        if dataset.path and not URL.match(dataset.path):
+            dataset.path = os.path.abspath(dataset.path)  # noqa: PTH100
 
 
 def device_for(spec: RunSpec, machine: Machine) -> Device | None:

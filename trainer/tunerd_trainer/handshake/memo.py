@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from tunerd_proto.internal.job_pb2 import Recipe, Rehearsal
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.data.buckets import buckets_of
 from tunerd_trainer.files import key_of
 from tunerd_trainer.handshake.defaults import device_for
 from tunerd_trainer.models.pinning import layout_of
@@ -25,7 +26,9 @@ def rehearsal_memo(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     spec, layout = recipe.spec, layout_of(recipe.model)
     sizes = (spec.batch_size, spec.microbatch_size, spec.gradient_checkpointing, spec.model.max_text_tokens)
     shapes = (
-        sorted({dataset.resolution for dataset in (*spec.datasets, *spec.validation.datasets)}),
+        sorted(
+            {size for each in (*spec.datasets, *spec.validation.datasets) for size in buckets_of(each, layout.canvas)}
+        ),
         spec.validation.resolution,
         bool(spec.validation.prompts),
     )

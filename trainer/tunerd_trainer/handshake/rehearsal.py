@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from tunerd_proto.internal.job_pb2 import Recipe, Rehearsal
 from tunerd_proto.v1.capabilities_pb2 import Device
 from tunerd_trainer.data.batches import Microbatch
-from tunerd_trainer.data.buckets import Size, buckets_for, size_for
+from tunerd_trainer.data.buckets import Size, buckets_of, size_for
 from tunerd_trainer.families.interface import DenoiserInput
 from tunerd_trainer.handshake.fitting import Counts, fit
 from tunerd_trainer.handshake.tracking import MARKED_BATCH, CudaAutocast, MemoryTimeline, OverBudgetError
@@ -41,7 +41,7 @@ class _Stage:
         self._buckets = {
             bucket
             for each in (*self._spec.datasets, *self._spec.validation.datasets)
-            for bucket in buckets_for(each.resolution, layout.canvas)
+            for bucket in buckets_of(each, layout.canvas)
         }
         self._largest = max(self._buckets, key=lambda size: (math.prod(size), size))
         self._text_shapes = self._model.family.text_shapes(layout)

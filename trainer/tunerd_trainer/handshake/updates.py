@@ -8,11 +8,12 @@ from tunerd_proto.internal.job_pb2 import Change
 from tunerd_proto.v1.capabilities_pb2 import Machine
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_trainer.handshake.dataset_values import dataset_problems
 from tunerd_trainer.handshake.defaults import with_defaults
-from tunerd_trainer.handshake.values import dataset_problems, value_problems
+from tunerd_trainer.handshake.values import value_problems
 from tunerd_trainer.journal import apply_change
 from tunerd_trainer.models.layout import Layout
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.problems import ProblemError, mendable, refusal
 
 LENGTH = ("steps", "epochs")
 CHANGEABLE = (
@@ -72,6 +73,9 @@ def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
         if theirs != ours and (parent.method == child.method == "lora" or not key.startswith("lora.")):
             reason = f"It is {ours}, but the checkpoint's weights are for {theirs}."
             yield Problem(code="CANNOT_CHANGE", field=key, reason=reason, fix="Keep it, or start from the base model.")
+    if child.export.path and child.export.path.rstrip("/") == parent.export.path.rstrip("/"):
+        reason = "The new run would replace the other's export."
+        yield mendable("EXPORT_TAKEN", "export.path", reason, [f"export.path={child.export.path.rstrip('/')}/fork"])
 
 
 def _frozen(key: str) -> Problem:

@@ -4,15 +4,17 @@ import difflib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
-from tunerd_trainer.data.buckets import Canvas, buckets_for, size_for
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.data.buckets import Canvas, size_for
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.options import OPTIMIZERS, QUANTIZATIONS
 from tunerd_trainer.problems import mendable
+from tunerd_trainer.sources.text import LONGEST_CAPTION
 from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES, SCHEDULES
 
 MOST_PROMPTS = 256
@@ -68,21 +70,21 @@ RANGES = {
     "validation.every": Range(0, math.inf, 250),
     "validation.inference_steps": Range(1, 999, 20),
     "validation.guidance": Range(0, math.inf, 4),
+    "validation.split": Range(0, 1_000_000, 16),
     "checkpoint.every": Range(0, math.inf, 250),
     "checkpoint.keep": Range(1, math.inf, 3),
 }
-REPEATS, WEIGHT = Range(1, 10_000, 1), Range(0.01, 100, 1)
 
 
 def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     """`spec` has its defaults. The model's files and the datasets are checked elsewhere."""
     for field, choices in CHOICES.items():
-        yield from _choice_problems(field, attrgetter(field)(spec), choices)
+        yield from choice_problems(field, attrgetter(field)(spec), choices)
     for field, allowed in RANGES.items():
         owner, _, name = field.rpartition(".")
         message: Any = attrgetter(owner)(spec) if owner else spec
         if message.HasField(name):
-            yield from _range_problems(field, attrgetter(field)(spec), allowed)
+            yield from range_problems(field, attrgetter(field)(spec), allowed)
     if spec.HasField("steps") and spec.HasField("epochs"):
         yield mendable("LENGTH", "steps", "The spec gives both steps and epochs.", ["epochs=null"], ["steps=null"])
     if not spec.HasField("steps") and not spec.HasField("epochs"):
@@ -90,35 +92,24 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     if len(spec.optimizer.betas) not in (0, 2) or not all(0 <= beta < 1 for beta in spec.optimizer.betas):
         reason = "It must be two numbers, each at least 0 and below 1."
         yield mendable("OUT_OF_RANGE", "optimizer.betas", reason, ["optimizer.betas=[0.9,0.999]"])
+    if spec.validation.split > 1 and spec.validation.split % 1 > 0:
+        reason = "It must be a share below 1, or a whole number of images."
+        yield mendable("OUT_OF_RANGE", "validation.split", reason, ["validation.split=16"])
     yield from prompt_problems(spec.validation.prompts, "validation.prompts")
     if layout and spec.validation.resolution:
-        yield from _size_problems("validation.resolution", spec.validation.resolution, size_for, layout.canvas)
+        yield from size_problems("validation.resolution", partial(size_for, spec.validation.resolution), layout.canvas)
     if layout and layout.scheduler.get("_class_name", "").startswith("EDM"):
         reason = f"{spec.model.path} was trained with the EDM objective, which tunerd does not have."
         yield Problem(code="FAMILY_UNSUPPORTED", field="model.path", reason=reason, fix="Use another base model.")
-
-
-def dataset_problems(
-    datasets: Sequence[DatasetSpec], canvas: Canvas | None, key: str = "datasets"
-) -> Iterator[Problem]:
-    if not datasets and key == "datasets":
-        yield Problem(
-            code="REQUIRED", field=key, reason="There is no dataset.", fix="Add `datasets: [{path: FOLDER}]`."
-        )
-    elif datasets and all(dataset.HasField("weight") and not dataset.weight for dataset in datasets):
-        yield mendable("OUT_OF_RANGE", key, "Every dataset has the weight 0.", [f"{key}[0].weight=1"])
-    for index, dataset in enumerate(datasets):
-        yield from _range_problems(f"{key}[{index}].repeats", dataset.repeats, REPEATS)
-        if dataset.weight:
-            yield from _range_problems(f"{key}[{index}].weight", dataset.weight, WEIGHT)
-        if canvas:
-            yield from _size_problems(f"{key}[{index}].resolution", dataset.resolution, buckets_for, canvas)
 
 
 def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
     if len(prompts) > MOST_PROMPTS:
         reason = f"There are {len(prompts)} prompts."
         yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix=f"Give at most {MOST_PROMPTS}.")
+    if any(len(prompt) > LONGEST_CAPTION for prompt in prompts):
+        reason = f"A prompt is longer than {LONGEST_CAPTION:,} characters."
+        yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix="Shorten it.")
 
 
 def doubtful_settings(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
@@ -150,22 +141,22 @@ def doubtful_settings(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
         yield mendable("RATE_TOO_LOW", "optimizer.learning_rate", reason, ["optimizer.learning_rate=1"])
 
 
-def _choice_problems(field: str, value: str, choices: Sequence[str]) -> Iterator[Problem]:
+def choice_problems(field: str, value: str, choices: Sequence[str]) -> Iterator[Problem]:
     if value not in choices:
         (nearest,) = difflib.get_close_matches(value.lower(), choices, n=1) or choices[:1]
         reason = f"{value!r} is not one of: {', '.join(choices)}."
         yield mendable("UNKNOWN_VALUE", field, reason, [f"{field}={nearest}"])
 
 
-def _range_problems(field: str, value: float, allowed: Range) -> Iterator[Problem]:
+def range_problems(field: str, value: float, allowed: Range) -> Iterator[Problem]:
     if not allowed.holds(value):
         reason = f"It is {value:g}, and must be {allowed}."
         yield mendable("OUT_OF_RANGE", field, reason, [f"{field}={allowed.example}"])
 
 
-def _size_problems(field: str, text: str, parse: Callable[[str, Canvas], object], canvas: Canvas) -> Iterator[Problem]:
+def size_problems(field: str, parse: Callable[[Canvas], object], canvas: Canvas) -> Iterator[Problem]:
     try:
-        parse(text, canvas)
+        parse(canvas)
     except ValueError as error:
         reason = f"{str(error)[0].upper()}{str(error)[1:]}."
         yield mendable("RESOLUTION", field, reason, [f"{field}={canvas.nearest(canvas.native_side)}"])

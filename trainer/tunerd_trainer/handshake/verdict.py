@@ -1,15 +1,15 @@
 """Puts the handshake's stages together, and checks the disk."""
 
+import math
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
-from tunerd_proto.internal.job_pb2 import Rehearsal
+from tunerd_proto.internal.job_pb2 import Rehearsal, Survey
 from tunerd_proto.v1.capabilities_pb2 import Estimate
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.data.sources import Entry
+from tunerd_trainer.data.cache_use import LATENTS, TEXTS
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, amount, peak_of
 from tunerd_trainer.problems import ProblemError, mendable
@@ -20,21 +20,19 @@ def verdict(checked: Checked, rehearsal: Rehearsal, cache: Path | None) -> Check
     accepted = CheckSpecResponse(
         spec=checked.recipe.spec,
         family=checked.layout.family.name,
-        images=len(checked.entries),
+        images=checked.survey.images,
         warnings=checked.warnings,
         estimate=rehearsal.estimate,
-        skipped=checked.skipped,
+        skipped=[f"{each.field} was not checked: {each.reason}" for each in checked.survey.problems],
     )
     spec, estimate = accepted.spec, accepted.estimate
     spec.microbatch_size, spec.gradient_checkpointing = rehearsal.microbatch_size, rehearsal.gradient_checkpointing
-    estimate.disk = _checkpoint_bytes(spec, estimate) + _cache_bytes(
-        spec, estimate, len(checked.entries), len(checked.entries)
-    )
+    estimate.disk = _checkpoint_bytes(spec, estimate) + _cache_bytes(spec, estimate, checked.survey)
     if peak_of(estimate) > COMFORTABLE_SHARE * estimate.device_memory:
         reason = f"The run should peak at {amount(peak_of(estimate))} of the device's {amount(estimate.device_memory)}."
         accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="It may run out."))
     if cache:
-        _require_disk(spec, estimate, checked.entries, cache)
+        _require_disk(spec, estimate, cache)
     return accepted
 
 
@@ -45,23 +43,20 @@ def _checkpoint_bytes(spec: RunSpec, estimate: Estimate) -> int:
     return count * estimate.checkpoint
 
 
-def _cache_bytes(spec: RunSpec, estimate: Estimate, images: int, captions: int) -> int:
-    reached = spec.steps * spec.batch_size or images
-    return min(images, reached) * estimate.cached_image + min(captions, reached) * estimate.cached_caption
+def _cache_bytes(spec: RunSpec, estimate: Estimate, survey: Survey) -> int:
+    reached = spec.steps * spec.batch_size or math.inf
+    latents, captions = (int(min(count, reached)) for count in (survey.latents, survey.captions))
+    return latents * estimate.cached_image + captions * estimate.cached_caption
 
 
-def _require_disk(spec: RunSpec, estimate: Estimate, entries: list[Entry], cache: Path) -> None:
+def _require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())).free
     if estimate.disk <= free:
         return
-    # Look closer before refusing: captions repeat, and the cache may hold this very data.
-    captions = set()
-    for entry in entries:
-        with suppress(OSError, ValueError):
-            captions.add(entry.read_caption())
-    held = sum(path.stat().st_size for path in cache.glob("*/??/*"))
-    cached = max(0, _cache_bytes(spec, estimate, len(entries), len(captions)) - held)
+    # The cache may hold this very data.
+    held = sum(path.stat().st_size for kind in (LATENTS, TEXTS) for path in (cache / kind).glob("??/[!.]*"))
     saved = _checkpoint_bytes(spec, estimate)
+    cached = max(0, estimate.disk - saved - held)
     if cached + saved > free:
         needs = f"The cache needs {amount(cached)} more and the checkpoints {amount(saved)}"
         reason = f"{needs}, but {cache} has {amount(free)} free."

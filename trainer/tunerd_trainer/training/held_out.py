@@ -16,17 +16,17 @@ QUANTILES = (0.125, 0.375, 0.625, 0.875)
 
 @torch.no_grad()
 def held_out_loss(context: RunContext, denoiser: nn.Module) -> float | None:
-    samples, family, placement = context.held_out(), context.model.family, context.placement
+    views, family, placement = context.held_out(), context.model.family, context.placement
     objective = family.objective(context.model.layout.scheduler)
     total = torch.zeros((), device=placement.device)
-    for index in context.reporter.track("held-out loss", range(len(samples))):
-        sample, slots = samples[index], []
-        clean = read_entry(context.cache.latent(sample))["mean"].numpy()
-        text = read_entry(context.cache.text(sample.caption))
+    for index in context.reporter.track("held-out loss", range(len(views))):
+        view, slots = views[index], []
+        clean = read_entry(context.cache.latent(view))["mean"].numpy()
+        text = read_entry(context.cache.text(view.caption))
         for band, quantile in enumerate(QUANTILES):
             # Not the run's seed, so that the losses of different runs compare too.
             noise = generator(0, Purpose.HELD_OUT, index, band).standard_normal(clean.shape, np.float32)
-            slots.append(Slot(sample, text, objective.corrupt(clean, noise, quantile)))
+            slots.append(Slot(view, text, objective.corrupt(clean, noise, quantile)))
         for microbatch in microbatches_of(slots, context.spec.microbatch_size, placement):
             total += mean_loss(denoiser, family.denoise, microbatch, placement) * len(microbatch.targets)
-    return total.item() / (len(samples) * len(QUANTILES)) if samples else None
+    return total.item() / (len(views) * len(QUANTILES)) if views else None

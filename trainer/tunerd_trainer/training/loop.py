@@ -118,7 +118,7 @@ class _Loop:
 
     def _validate(self, spec: RunSpec) -> None:
         self._validated_step = self._learner.steps_done
-        if spec.validation.prompts or spec.validation.datasets:
+        if spec.validation.prompts or self._context.recipe.HasField("held_out"):
             validation = try_validation(
                 self._context, self._learner, self._recipe(), Draw(prompts=spec.validation.prompts)
             )

@@ -17,6 +17,7 @@ from tunerd_proto.v1.spec_pb2 import ValidationSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.buckets import size_for
 from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.data.encoding import encode_held_out
 from tunerd_trainer.families.interface import Pipeline, Text
 from tunerd_trainer.files import is_disk_full, write_folder
 from tunerd_trainer.journal import spec_at
@@ -67,7 +68,7 @@ def validate_first(context: RunContext, learner: Learner) -> None:
     """The handshake's last stage: the one validation whose failure ends a run, which has yet to lose anything."""
     step = learner.steps_done
     settings = spec_at(context.recipe, step).validation
-    if not settings.prompts and not settings.datasets:
+    if not settings.prompts and not context.recipe.HasField("held_out"):
         return
     try:
         validation = validate(context, learner.denoiser, step, Draw(prompts=settings.prompts), settings)
@@ -84,6 +85,7 @@ def validate_first(context: RunContext, learner: Learner) -> None:
 
 def validate_saved(context: RunContext, draw: Draw) -> Validation:
     """Draws from the newest checkpoint, or from the base model if that is asked for or there is none."""
+    encode_held_out(context)  # Once a run has ended, they may have been pruned.
     saved, denoiser = context.folder.saved_step(), load_denoiser(context)
     if step := 0 if draw.base else saved:
         verified_record(context.folder.checkpoint(step), WEIGHTS)

@@ -1,0 +1,100 @@
+"""The commands that look at datasets and at the cache."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from tunerd.cli import formats
+from tunerd.cli.options import upload_option, with_client, with_spec
+from tunerd.cli.progress import screen_on, uploaded
+from tunerd.client import Client
+from tunerd.errors import RefusedError
+from tunerd.private_daemon import named_or_private
+from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage, Inspection
+from tunerd_proto.v1.spec_pb2 import RunSpec
+
+
+@click.command()
+@with_spec
+@upload_option
+@with_client
+@click.option(
+    "--sheet", type=click.Path(dir_okay=False, path_type=Path), help="Save a PNG of some crops with their captions."
+)
+def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, as_json: bool) -> None:
+    """Show what a run would make of a spec's datasets. It needs no weights.
+
+    The exit code is 2 if a run would refuse them. With no daemon named or running, a private one is used.
+    """
+    if sheet:
+        sheet.parent.mkdir(parents=True, exist_ok=True)
+    spec = uploaded(client, spec) if upload else spec
+    with named_or_private(client) as daemon, screen_on(sys.stderr) as screen:
+        found = daemon.inspect(spec, contact_sheet=bool(sheet), on_progress=screen.count)
+    if sheet and found.contact_sheet:
+        sheet.write_bytes(found.contact_sheet)
+        click.echo(f"Saved {sheet}", err=True)
+    found.ClearField("contact_sheet")
+    formats.show(found, as_json, "\n\n".join(_sections(found)))
+    if found.problems:
+        raise RefusedError(problems=found.problems)
+
+
+@click.command()
+@with_client
+@click.option("--prune", is_flag=True, help="Remove all that no run needs.")
+def cache(client: Client, prune: bool, as_json: bool) -> None:
+    """Show the size of the daemon's cache."""
+    usage = client.cache(prune=prune)
+    removed = f"Removed {_amount(usage.removed_bytes)}.\n" if prune else ""
+    formats.show(usage, as_json, removed + _usage_table(usage))
+
+
+def _sections(found: Inspection) -> Iterator[str]:
+    """The long lists come first, so that the counts stay on the screen."""
+    if found.skipped:
+        yield "\n  ".join(["Skipped:", *(f"{each.name}: {each.reason}" for each in found.skipped)])
+    if found.duplicates:
+        yield "\n  ".join(["The same bytes, each trained on:", *(" = ".join(each.names) for each in found.duplicates)])
+    if found.notes:
+        yield "\n  ".join(["Notes:", *found.notes])
+    if found.buckets:
+        buckets = [
+            (f"{each.width}x{each.height}", f"{each.images:,}", f"{each.crop_loss:.1%}") for each in found.buckets
+        ]
+        yield formats.table([("BUCKET", "IMAGES", "CROP LOSS"), *buckets])
+    datasets = [
+        (each.field, f"{each.images:,}", f"{each.skipped:,}", f"{each.samples:,}", each.path) for each in found.datasets
+    ]
+    yield formats.table([("DATASET", "USABLE", "SKIPPED", "SAMPLES", "PATH"), *datasets])
+    cut = ", ".join(f"{each.captions:,} at {each.tokens} tokens" for each in found.truncations)
+    yield formats.table(
+        [
+            ("images trained on", f"{found.images:,}"),
+            ("images held out", f"{found.held_out:,}"),
+            ("images enlarged", f"{found.enlarged:,}"),
+            ("duplicates", f"{sum(len(each.names) - 1 for each in found.duplicates):,}"),
+            ("crop loss", f"{found.mean_crop_loss:.1%} on average, {found.max_crop_loss:.1%} at most"),
+            ("captions cut short", cut or "0"),
+            ("samples an epoch", f"{found.samples:,}"),
+            ("steps an epoch", f"{found.steps_per_epoch:,}"),
+        ]
+    )
+
+
+def _usage_table(usage: CacheUsage) -> str:
+    sums = {name: sum(getattr(part, name) for part in usage.parts) for name in ("files", "size_bytes", "needed_bytes")}
+    parts = (*usage.parts, CachePart(kind="total", **sums))
+    cells = [(part.kind, f"{part.files:,}", _amount(part.size_bytes), _amount(part.needed_bytes)) for part in parts]
+    limit = f"\nThe limit is {_amount(usage.limit_bytes)}." if usage.HasField("limit_bytes") else ""
+    return formats.table([("KIND", "FILES", "SIZE", "NEEDED"), *cells]) + limit
+
+
+def _amount(size: int) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:,.1f} {unit}"
+
+
+COMMANDS = (inspect, cache)

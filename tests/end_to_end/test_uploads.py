@@ -1,0 +1,118 @@
+import hashlib
+import os
+import shutil
+
+import grpc
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.data import write_images
+from tunerd import RefusedError, load_spec
+from tunerd_proto.v1.data_pb2 import UploadedFile, UploadListing
+from tunerd_proto.v1.service_pb2 import UploadFilesRequest
+from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def send(daemon, *pieces):
+    with grpc.insecure_channel(daemon.address) as channel:
+        TunerServiceStub(channel).UploadFiles(UploadFilesRequest(sha256=name, data=data) for name, data in pieces)
+
+
+def bytes_sent(client, spec):
+    seen = [0]
+    client.upload(spec, on_bytes=lambda done, total: seen.append(done))
+    return seen[-1]
+
+
+def test_start_and_swap_with_upload_need_no_shared_disk_and_give_the_same_weights(daemon, spec_file, tmp_path):
+    first, second = (write_images(tmp_path / name, seed=seed) for seed, name in enumerate(("one", "two"), 200))
+    rows = (f"{path},{path.with_suffix('.txt').read_text()}" for path in sorted(second.glob("*.png")))
+    (table := second / "table.csv").write_text("\n".join(["image,text", *rows]))
+    runs = {"sent": ["--upload"], "in-place": []}
+    for run_id, flags in runs.items():
+        started = daemon.cli("start", spec_file, f"--set=datasets[0].path={first}", "--id", run_id, "--paused", *flags)
+        swapped = daemon.cli("swap", run_id, spec_file, f"--set=datasets[0].path={table}", "--at-step=2", *flags)
+        assert (started.returncode, swapped.returncode) == (0, 0), started.stderr + swapped.stderr
+        if flags:  # Out of the daemon's sight, before it scans the first datasets or encodes them.
+            moved = [folder.rename(f"{folder}-moved") for folder in (first, second)]
+        daemon.client.run(run_id).resume()
+        assert daemon.client.run(run_id).wait().dataset_revision == 2
+        for folder in moved if flags else ():
+            folder.rename(str(folder).removesuffix("-moved"))
+
+    assert daemon.weights(daemon.client.run("sent")) == daemon.weights(daemon.client.run("in-place"))
+
+
+def test_only_what_the_daemon_lacks_is_sent(daemon, make_spec, tmp_path):
+    data = write_images(tmp_path / "data", seed=210)
+    (data / "large.bin").write_bytes(os.urandom(5 * 2**20))
+    for name in (".env", "latents.npz"):
+        (data / name).write_bytes(name.encode())
+    spec = make_spec(f"datasets[0].path={data}")
+
+    first, again = bytes_sent(daemon.client, spec), bytes_sent(daemon.client, spec)
+    (data / "000.txt").write_text("a new caption")
+
+    assert (first > 5 * 2**20, again) == (True, 0)
+    assert 0 < bytes_sent(daemon.client, spec) < 5000  # The caption, and the list of files.
+    assert not {sha256(b".env"), sha256(b"latents.npz")} & {path.name for path in daemon.state.rglob("*")}
+
+
+@pytest.mark.parametrize("name", ["../outside.png", "/outside.png", "data/../../outside.png"])
+def test_an_uploaded_name_cannot_leave_its_folder(name, daemon, images, make_spec):
+    data = (images / "000.png").read_bytes()
+    listing = UploadListing(files=[UploadedFile(name=name.encode(), sha256=sha256(data))]).SerializeToString()
+    send(daemon, (sha256(data), data), (sha256(listing), listing))
+
+    with pytest.raises(RefusedError, match="does not stay within it"):
+        daemon.client.start(make_spec(f"datasets[0].path=upload://{sha256(listing)}", "datasets[0].caption=x"))
+    with pytest.raises(grpc.RpcError, match="is not a SHA-256"):
+        send(daemon, (name, data))
+    assert not list(daemon.state.parent.rglob("outside.png"))
+
+
+def test_an_uploaded_table_reaches_no_file_on_the_daemons_disk(daemon, images, make_spec, tmp_path):
+    (table := tmp_path / "t.csv").write_text(f"image,text\n{images}/000.png,x\n{'../' * 20}{images}/001.png,y")
+
+    found = daemon.client.inspect(daemon.client.upload(make_spec(f"datasets[0].path={table}")))
+
+    assert (found.images, len(found.skipped)) == (0, 2)
+
+
+def test_bytes_that_do_not_match_their_checksum_are_not_kept_but_whole_files_before_them_are(daemon):
+    whole, claimed = os.urandom(9), sha256(os.urandom(9))
+
+    with pytest.raises(grpc.RpcError, match="have another checksum"):
+        send(daemon, (sha256(whole), whole[:4]), ("", whole[4:]), (claimed, b"other"))
+
+    names = [path.name for path in (daemon.state / "cache" / "uploads").glob("*/*")]
+    assert sha256(whole) in names
+    assert not [name for name in names if claimed in name]
+
+
+def test_an_upload_outlasts_a_restart_and_one_beyond_the_limit_is_refused(tmp_path):
+    (tmp_path / "data").mkdir()
+    for index in range(40):
+        (tmp_path / "data" / f"{index}.png").write_bytes(os.urandom(2**20))
+    spec, daemon, restarts = load_spec({"datasets": tmp_path / "data"}), Daemon(tmp_path, "--max-upload=41MiB"), []
+
+    def restart_once(done, total):
+        if done > total // 2 and not restarts:
+            restarts.append(daemon.stop())
+            daemon.start()
+
+    try:
+        daemon.client.upload(spec, on_bytes=restart_once)
+        assert (restarts, bytes_sent(daemon.client, spec)) == ([0], 0)
+        shutil.copytree(tmp_path / "data", tmp_path / "copy")
+        (tmp_path / "copy").rename(tmp_path / "data" / "more")
+        with pytest.raises(RefusedError, match="--max-upload"):
+            daemon.client.upload(spec)
+        with pytest.raises(grpc.RpcError, match="--max-upload"):
+            send(daemon, (sha256(b""), b""), *[("", bytes(2**20))] * 42)
+    finally:
+        daemon.close()

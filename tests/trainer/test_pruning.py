@@ -1,0 +1,55 @@
+import os
+import shutil
+import time
+
+import pytest
+
+from tunerd_proto.internal.job_pb2 import Prune
+from tunerd_trainer.data import pruning
+from tunerd_trainer.data.cache_use import mark_used
+from tunerd_trainer.data.pruning import prune
+from tunerd_trainer.library import prepare
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.reporting import Reporter
+
+
+@pytest.fixture
+def entries(tmp_path):
+    """Five of 100 bytes, the least recently used first."""
+    (tmp_path / "latents" / "00").mkdir(parents=True)
+    paths = [tmp_path / "latents" / "00" / name for name in "caebd"]
+    for second, path in enumerate(paths, 1):
+        path.write_bytes(bytes(100))
+        os.utime(path, (second, second))
+    return paths
+
+
+@pytest.mark.parametrize(("target", "spare_after", "removed"), [(500, 9, 0), (250, 9, 3), (0, 9, 5), (0, 3, 2)])
+def test_the_least_recently_used_go_first_and_no_more_than_need_to(target, spare_after, removed, entries, tmp_path):
+    usage = prune(Prune(target_bytes=target, spare_after=spare_after * 10**9), tmp_path, Reporter())
+
+    assert [path for path in entries if not path.exists()] == entries[:removed]
+    assert usage.removed_bytes == 100 * removed
+
+
+def test_an_entry_that_is_wanted_while_pruning_is_under_way_stays(entries, tmp_path, monkeypatch):
+    listed = list(pruning._stored(tmp_path, Reporter()))
+    monkeypatch.setattr(pruning, "_stored", lambda *arguments: listed)
+    request = Prune(target_bytes=0, spare_after=time.time_ns())
+    mark_used(entries[2])
+
+    prune(request, tmp_path, Reporter())
+
+    assert [path for path in entries if path.exists()] == [entries[2]]
+
+
+def test_nothing_goes_while_a_runs_needs_are_in_doubt(entries, make_spec, tmp_path):
+    context = prepare(make_spec(), tmp_path / "fox", cache=tmp_path)
+    shutil.rmtree(tmp_path / "fox" / "revisions")
+    request = Prune(target_bytes=0, spare_after=time.time_ns())
+    request.users.add(recipe=context.recipe, run_folder=str(tmp_path / "fox"))
+
+    with pytest.raises(ProblemError, match="tunerd delete fox"):
+        prune(request, tmp_path, Reporter())
+
+    assert all(path.exists() for path in entries)

@@ -1,0 +1,265 @@
+"""However a dataset is kept, it gives the same images with the same captions, or says what is wrong."""
+
+import base64
+import csv
+import hashlib
+import io
+import json
+import os
+import unicodedata
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from tests.support.data import picture
+from tunerd import load_spec
+from tunerd_trainer.data import examination
+from tunerd_trainer.data.buckets import Canvas
+from tunerd_trainer.data.examination import Examiner
+from tunerd_trainer.data.reading import images_of
+from tunerd_trainer.data.samples import plain_view
+from tunerd_trainer.handshake.defaults import fill_datasets
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.reporting import Reporter
+from tunerd_trainer.storage import local
+from tunerd_trainer.storage.paths import Storage
+
+
+def png(seed, size=(32, 32)):
+    picture(size, seed).save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
+
+
+IMAGES = {f"{name}.png": png(seed) for seed, name in enumerate("abc")}
+A, B, C = IMAGES.values()
+CAPTIONS = ("a fox, red", 'the "caf\xe9" \u2013 at night', "no")
+ROWS = list(zip(IMAGES, CAPTIONS, strict=True))
+RECORDS = [{"image": name, "caption": caption} for name, caption in ROWS]
+CLEAN = [(data, (caption,)) for data, caption in zip(IMAGES.values(), CAPTIONS, strict=True)]
+
+
+def delimited(header=("image", "caption"), rows=ROWS, **dialect):
+    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def in_parquet(**columns):
+    parquet.write_table(pa.table(columns), data := io.BytesIO(), row_group_size=2)
+    return data.getvalue()
+
+
+def beside(suffix=".txt", encode=str.encode):
+    return IMAGES | {name[0] + suffix: encode(caption) for name, caption in ROWS}
+
+
+@pytest.fixture
+def examine(tmp_path):
+    def examine(files, path="", **settings):
+        for name, content in files.items():
+            (file := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content.encode() if isinstance(content, str) else content)
+        datasets = load_spec({"datasets": [{"path": tmp_path / "data" / path, **settings}]}).datasets
+        fill_datasets(datasets, "32")
+        return Examiner(Canvas(8, 32), tmp_path / "cache", Reporter()).examine(datasets[0], "datasets", 0)
+
+    return examine
+
+
+def contents(examined):
+    known = {hashlib.sha256(data).hexdigest(): data for data in IMAGES.values()}
+    return [(known[sample.sha256], sample.captions) for sample in examined.samples]
+
+
+FOLDERS = {
+    "txt": beside(),
+    "caption": beside(".caption"),
+    "upper case": {name.upper(): content for name, content in beside().items()},
+    "caption in another case": beside(".TXT"),
+    "after the whole name": beside(".png.txt"),
+    "bom": beside(encode=lambda text: text.encode("utf-8-sig")),
+    "utf-16": beside(encode=lambda text: text.encode("utf-16")),
+    "cp1252": beside(encode=lambda text: text.encode("cp1252")),
+    "decomposed": beside(encode=lambda text: unicodedata.normalize("NFD", text)),
+    "several lines": beside(encode=lambda text: " " + text.replace(" ", "\r\n") + "\r\n\r\n"),
+    "nested": {f"{name[0]}/deep/{name}": content for name, content in beside().items()},
+    "wrong extension": {name.replace(".png", ".jpg"): content for name, content in beside().items()},
+    "no extension": {name.removesuffix(".png"): content for name, content in beside().items()},
+    "odd names": {f"[1] *.v2 %20\n\udce9{name}": content for name, content in beside().items()},
+    "litter": beside() | dict.fromkeys(("._a.png", ".DS_Store", "Thumbs.db", "__MACOSX/a.png", "@eaDir/a.png"), A),
+    "metadata.jsonl": IMAGES | {"metadata.jsonl": lines({"file_name": name, "text": text} for name, text in ROWS)},
+    "metadata.csv": {f"train/{name}": data for name, data in (IMAGES | {"metadata.csv": delimited()}).items()},
+    "parquet shards": {
+        "data/0.parquet": in_parquet(image=[A, B], text=CAPTIONS[:2]),
+        "data/1.parquet": in_parquet(image=[C], text=CAPTIONS[2:]),
+    },
+}
+TABLES = {
+    "csv": delimited(),
+    "tsv": delimited(delimiter="\t"),
+    "semicolons and crlf": delimited(delimiter=";", lineterminator="\r\n"),
+    "pipes": delimited(delimiter="|"),
+    "bom": delimited().encode("utf-8-sig"),
+    "utf-16": delimited(delimiter="\t").encode("utf-16"),
+    "cp1252": delimited().encode("cp1252"),
+    "title": "Our pictures, spring\n\n" + delimited(),
+    "empty rows": delimited(rows=[(), ROWS[0], ("", ""), *ROWS[1:], ()]),
+    "several lines": delimited(rows=[(name, text.replace(" ", "\n")) for name, text in ROWS]),
+    "other names": delimited((" Prompt", "id", "File Name"), [(text, 1, name) for name, text in ROWS]),
+    "no header": delimited(ROWS[0], ROWS[1:]),
+    "backslashes": delimited(rows=[(f".\\{name}", text) for name, text in ROWS]),
+    "windows paths": delimited(rows=[(f"C:\\Users\\me\\{name.upper()}", text) for name, text in ROWS]),
+    "stems": delimited(rows=[(name[0], text) for name, text in ROWS]),
+    "base64": delimited(rows=[(base64.b64encode(IMAGES[name]).decode(), text) for name, text in ROWS]),
+    "jsonl": lines(RECORDS),
+    "json": json.dumps(RECORDS, indent=2),
+    "json under a key": json.dumps({"version": 1, "data": RECORDS}),
+    "json by name": json.dumps(dict(ROWS)),
+    "kohya's json": json.dumps({name[0]: {"caption": text} for name, text in ROWS}),
+    "parquet of paths": in_parquet(path=list(IMAGES), caption=CAPTIONS),
+    "parquet of bytes": in_parquet(image=[A, B, C], text=CAPTIONS),
+    "hugging face's parquet": in_parquet(image=[{"bytes": data, "path": None} for data in (A, B, C)], text=CAPTIONS),
+}
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_any_folder_gives_the_clean_result(name, examine):
+    examined = examine(FOLDERS[name])
+
+    assert (contents(examined), examined.skips) == (CLEAN, [])
+
+
+@pytest.mark.parametrize("file", ["table.parquet", "table.csv"])
+@pytest.mark.parametrize("name", TABLES)
+def test_any_table_gives_the_clean_result_whatever_it_is_called(name, file, examine, tmp_path):
+    examined = examine(IMAGES | {file: TABLES[name]}, file)
+
+    assert (contents(examined), examined.skips) == (CLEAN, [])
+    read_again = images_of(Storage(tmp_path), [plain_view(examined.samples[index]) for index in (0, 2, 2)])
+    assert [image.tobytes() for image in read_again] == [picture((32, 32), seed).tobytes() for seed in (0, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "captions"),
+    [
+        ({"red_fox.png": A}, {"captions": "filename"}, ("red fox",)),
+        ({"a.png": A, "a.txt": "other"}, {"caption": "a fox"}, ("a fox",)),
+        ({"a.png": A, "a.txt": "other", "a.tags": "fox"}, {"captions": ".tags"}, ("fox",)),
+        ({"a.png": A, "a.txt": "a fox"}, {"trigger": "sks"}, ("sks, a fox",)),
+        ({"a.png": A, "a.txt": "an SKS fox"}, {"trigger": "sks"}, ("an SKS fox",)),
+        ({"a.png": A, "a.txt": "\n"}, {"trigger": "sks"}, ("sks",)),
+        ({"10_sks fox/a.png": A}, {}, ("sks fox",)),
+        ({"a.png": A, "a.txt": "рыжая лиса".encode("cp1251")}, {"encoding": "cp1251"}, ("рыжая лиса",)),
+        ({"a.png": A, "t": lines([{"image": "a.png", "text": ["one", "two", "one"]}])}, {"path": "t"}, ("one", "two")),
+        ({"a.png": A, "t": "image,text\na.png,one\na.png,two"}, {"path": "t"}, ("one", "two")),
+        ({"a.png": A, "t": "image,text\na.png,\"['one', 'two']\""}, {"path": "t"}, ("one", "two")),
+        (
+            {"a.png": A, "t": "Bild,Text,Lang\na.png,one,two"},
+            {"path": "t", "image_column": "bild", "caption_column": "Lang"},
+            ("two",),
+        ),
+    ],
+)
+def test_captions_come_from_where_the_spec_says(files, settings, captions, examine):
+    assert contents(examine(files, **settings)) == [(A, captions)]
+
+
+def test_two_images_with_one_stem_share_its_caption_unless_one_has_its_own(examine):
+    examined = examine({"a.jpg": A, "a.png": B, "a.webp": C, "a.txt": "both", "a.webp.txt": "own"})
+
+    assert contents(examined) == [(A, ("both",)), (B, ("both",)), (C, ("own",))]
+
+
+def test_each_unusable_image_of_a_folder_is_named_with_its_reason(examine, tmp_path):
+    files = {
+        "small.png": png(0, (40, 15)),
+        "long.png": A,
+        "huge.png": A,
+        "blank.png": A,
+        "binary.png": A,
+        "bare.png": A,
+    }
+    captions = {"long.txt": "word " * 5000, "huge.txt": "x" * 2**21, "blank.txt": " ", "binary.txt": A}
+    examine(beside() | files | captions | dict.fromkeys(("small.txt", "link.txt", "pipe.txt", "vast.txt"), "a fox"))
+    (tmp_path / "data" / "link.png").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "data" / "pipe.png")
+    with (tmp_path / "data" / "vast.png").open("wb") as sparse:
+        sparse.truncate(2**31)
+
+    examined = examine({}, min_size=16)
+
+    assert contents(examined) == CLEAN
+    assert {name.rpartition("/")[2]: reason for name, reason in examined.skips} == {
+        "bare.png": "it has no .txt or .caption file beside it",
+        "binary.png": "its caption is in binary.txt, and it is not text",
+        "blank.png": "its caption is empty",
+        "huge.png": "its caption is in huge.txt, and it is over 1 MiB",
+        "link.png": "it cannot be read: No such file or directory",
+        "long.png": "its caption is longer than 20,000 characters",
+        "pipe.png": "it cannot be read: Not a regular file",
+        "small.png": "it is 40x15, and `min_size` asks for a shorter side of 16",
+        "vast.png": "it is over 1 GiB",
+    }
+
+
+@pytest.mark.parametrize(
+    ("table", "place", "reason"),
+    [
+        (delimited() + "d.png,gone", "line 5", "d.png, does not exist"),
+        (delimited() + "a.png,a fox, red", "line 5", "more cells than the header"),
+        (delimited() + "http://127.0.0.1:9/d.png,far", "line 5", "it is a URL"),
+        (lines(RECORDS) + '{"image": "a.png",', "line 4", "not JSON"),
+        (lines(RECORDS) + '{"image": "a.png", "caption": "x", "caption": "y"}', "line 4", "'caption' twice"),
+        (lines([*RECORDS, {"image": "a.png", "caption": {"en": "x"}}]), "line 4", "neither text nor a list"),
+        (in_parquet(image=[A, B, C, None], text=[*CAPTIONS, "x"]), "row 4", "it is empty"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_a_bad_row_is_named_by_its_line_and_costs_no_other(table, place, reason, examine, tmp_path):
+    examined = examine(IMAGES | {"table": table}, "table")
+
+    assert contents(examined) == CLEAN
+    assert [(skip.name, reason in skip.reason) for skip in examined.skips] == [
+        (f"{tmp_path}/data/table, {place}", True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (
+            "image,text,prompt\na.png,x,y",
+            "several columns that may hold the captions: 'text', 'prompt'.*caption_column",
+        ),
+        ("photo,text\na.png,x", "no image column among its columns: 'photo', 'text'.*image_column"),
+        ('image,text\na.png,x\nb.png,"y\nc.png,z', "a quote in its line 3 is not closed"),
+        ('[\n{"image": "a.png"}\n{"image": "b.png"}]', "its line 3 is not JSON"),
+        ("[" * 100_000, "nested too deeply"),
+        (in_parquet(image=[A], text=["x"])[:-20], "damaged Parquet"),
+        (b"PK\x03\x04", "save it as CSV"),
+    ],
+    ids=lambda value: "",
+)
+def test_a_table_that_is_ambiguous_or_damaged_is_refused_with_the_cause(table, message, examine):
+    with pytest.raises(ProblemError, match=f"data/table.*{message}"):
+        examine(IMAGES | {"table": table}, "table")
+
+
+def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(examine, tmp_path, monkeypatch):
+    decoded, decode, path = [], examination.decode, tmp_path / "data" / "a.txt"
+    monkeypatch.setattr(local, "SETTLING_NANOSECONDS", -(10**9))
+    examine(beside())
+    monkeypatch.setattr(examination, "decode", lambda data: decoded.append(data) or decode(data))
+    before = path.stat()
+    path.with_suffix(".new").write_text("a fox, tan")
+    os.utime(path.with_suffix(".new"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    path.with_suffix(".new").replace(path)
+
+    examined = examine({"d.png": A, "d.txt": "new"})
+
+    assert contents(examined) == [(A, ("a fox, tan",)), *CLEAN[1:], (A, ("new",))]
+    assert decoded == [A]

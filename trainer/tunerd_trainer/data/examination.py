@@ -1,0 +1,130 @@
+"""Opens each image and caption of one dataset. Every image is then a sample, or is named with a reason."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.data.buckets import Canvas, Size, buckets_of, least_size, nearest_bucket
+from tunerd_trainer.data.images import PREPROCESSING_VERSION, decode
+from tunerd_trainer.data.reading import READING_THREADS
+from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.scan_memo import remembered
+from tunerd_trainer.reporting import Reporter
+from tunerd_trainer.sources.entries import Entry, Skip
+from tunerd_trainer.sources.listing import list_dataset, readers
+from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, cleaned, decode_text
+from tunerd_trainer.storage.interface import File, printable
+from tunerd_trainer.storage.paths import Storage
+from tunerd_trainer.storage.uploads import without_upload
+from tunerd_trainer.threads import map_ahead
+
+LARGEST_IMAGE_FILE = 2**30
+
+# What a file holds; or, as text, why it cannot be used; or why it could not be read this time.
+Found = list[Any] | str | OSError
+
+
+@dataclass(frozen=True)
+class Examined:
+    dataset: DatasetSpec
+    field: str
+    samples: list[Sample]
+    skips: list[Skip]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Examiner:
+    canvas: Canvas
+    cache: Path
+    reporter: Reporter
+
+    def examine(self, dataset: DatasetSpec, key: str, index: int) -> Examined:
+        """`dataset` is item `index` of the spec's list `key`."""
+        storage, field = Storage(self.cache), f"{key}[{index}]"
+        listing = list_dataset(storage, dataset, field)
+        skips = listing.skips + [Skip(str(each.location), "it is over 1 GiB") for each in listing.entries if _big(each)]
+        entries = [entry for entry in listing.entries if not _big(entry)]
+        texts = self._caption_files(storage, dataset, entries)
+        bucket_for = cache(partial(nearest_bucket, buckets=buckets_of(dataset, self.canvas)))
+        least, clean = least_size(dataset, self.canvas), cache(partial(cleaned, trigger=dataset.trigger))
+        shaping, samples = (dataset.crop == "random", dataset.flip, dataset.background), []
+        for entry, image in zip(entries, self._images(storage, dataset, entries), strict=True):
+            try:
+                sha256, width, height = _usable(image)
+                _require_size(source := Size(width, height), *least)
+                given = entry.captions
+                captions = clean((_usable(texts[given], given)[0],) if isinstance(given, File) else given)
+            except ValueError as error:
+                skips.append(Skip(str(entry.location), str(error)))
+            else:
+                bucket = bucket_for(source)
+                samples.append(Sample(entry.location, sha256, captions, source, bucket, index, entry.repeats, *shaping))
+        return Examined(dataset, field, samples, sorted(skips), [*listing.notes, *_code_page_notes(texts, dataset)])
+
+    def _images(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> list[Found]:
+        def find(positions: list[int]) -> Iterator[Found]:
+            reads = readers(storage, [entries[position].location for position in positions])
+            return self._each("scan", _image, reads, positions)
+
+        keys = [entry.file.stamp and f"{entry.file.stamp} {entry.row} {entry.column}" for entry in entries]
+        return remembered(self.cache, ("images", PREPROCESSING_VERSION, without_upload(dataset.path)), keys, find)
+
+    def _caption_files(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[File, Found]:
+        def read(file: File) -> list[Any]:
+            if file.size > LARGEST_CAPTION_FILE:
+                raise ValueError("it is over 1 MiB")
+            return list(decode_text(storage.read(file.path), dataset.encoding))
+
+        def find(positions: list[int]) -> Iterator[Found]:
+            return self._each("read captions", read, (files[position] for position in positions), positions)
+
+        files = [entry.captions for entry in entries if isinstance(entry.captions, File)]
+        subject = ("captions", dataset.captions, dataset.encoding, without_upload(dataset.path))
+        return dict(zip(files, remembered(self.cache, subject, [file.stamp for file in files], find), strict=True))
+
+    def _each(
+        self, phase: str, read: Callable[[Any], list[Any]], items: Iterator[Any], positions: Sequence[int]
+    ) -> Iterator[Found]:
+        def attempt(item: Any) -> Found:
+            try:
+                return read(item)
+            except ValueError as error:
+                return str(error)
+            except OSError as error:
+                return error
+
+        outcomes = map_ahead(attempt, items, READING_THREADS)
+        return (outcome for _, outcome in zip(self.reporter.track(phase, positions), outcomes, strict=True))
+
+
+def _big(entry: Entry) -> bool:
+    return not entry.column and entry.file.size > LARGEST_IMAGE_FILE
+
+
+def _image(read: Callable[[], bytes]) -> list[Any]:
+    data = read()
+    return [hashlib.sha256(data).hexdigest(), *decode(data).size]
+
+
+def _usable(found: Found, caption_file: File | None = None) -> list[Any]:
+    if isinstance(found, list):
+        return found
+    reason = f"it cannot be read: {found.strerror}" if isinstance(found, OSError) else found
+    raise ValueError(f"its caption is in {printable(caption_file.name)}, and {reason}" if caption_file else reason)
+
+
+def _require_size(source: Size, side: int, pixels: float) -> None:
+    if min(source) < side or source.width * source.height < pixels:
+        least = f"a shorter side of {side}" if side else f"{pixels:,.0f} pixels"
+        raise ValueError(f"it is {source}, and `min_size` asks for {least}")
+
+
+def _code_page_notes(texts: dict[File, Found], dataset: DatasetSpec) -> Iterator[str]:
+    if read := [(file, found[0]) for file, found in texts.items() if isinstance(found, list) and found[1]]:
+        example = printable(f"{read[0][0].name}: {read[0][1].strip()[:80]}")
+        yield f"Captions that are not Unicode, read as {dataset.encoding}: {len(read):,} ({example}); see `encoding`."

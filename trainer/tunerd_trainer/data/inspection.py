@@ -1,0 +1,79 @@
+"""What a run would make of a spec's datasets, for a person to look at."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+
+from tunerd_proto.internal.job_pb2 import Recipe
+from tunerd_proto.v1.data_pb2 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
+from tunerd_trainer.data.buckets import Size, crop_loss
+from tunerd_trainer.data.contact_sheet import draw_contact_sheet
+from tunerd_trainer.data.examination import Examined, Examiner
+from tunerd_trainer.data.mixing import epoch_counts
+from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.selection import select
+from tunerd_trainer.data.truncation import truncated
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.reporting import Reporter
+from tunerd_trainer.storage.paths import Storage
+
+MOST_NAMES = 100_000  # So that the findings fit in one message.
+
+
+def inspect(recipe: Recipe, cache: Path, reporter: Reporter, *, contact_sheet: bool = False) -> Inspection:
+    """Needs only the model's configs and tokenizers."""
+    model, spec = BaseModel(recipe), recipe.spec
+    selection = select(Examiner(model.layout.canvas, cache, reporter), spec.datasets, spec.validation)
+    trained, examined, revision = selection.trained, selection.examined, selection.revision
+    losses: dict[Size, list[float]] = {}
+    for sample in trained:
+        losses.setdefault(sample.bucket, []).append(crop_loss(sample.source, sample.bucket))
+    skips = (SkippedImage(name=skip.name, reason=skip.reason) for each in examined for skip in each.skips)
+    cut = truncated(model, trained, cache, reporter)
+    inspection = Inspection(
+        images=len(trained),
+        held_out=len(selection.held_out),
+        samples=revision.samples,
+        steps_per_epoch=math.ceil(revision.samples / spec.batch_size),
+        buckets=[
+            BucketSummary(width=size.width, height=size.height, images=len(each), crop_loss=fmean(each))
+            for size, each in sorted(losses.items(), key=lambda pair: (-len(pair[1]), pair[0]))
+        ],
+        mean_crop_loss=sum(map(sum, losses.values())) / max(1, len(trained)),
+        max_crop_loss=max(map(max, losses.values()), default=0),
+        enlarged=sum(map(_is_enlarged, trained)),
+        skipped=islice(skips, MOST_NAMES),
+        duplicates=_duplicates(examined),
+        truncations=[Truncation(tokens=tokens, captions=len(cut[tokens])) for tokens in sorted(cut)],
+        notes=[f"{each.field}: {note}" for each in examined for note in each.notes],
+        problems=selection.problems,
+        contact_sheet=draw_contact_sheet(Storage(cache), trained) if contact_sheet and trained else b"",
+    )
+    counts = iter(epoch_counts(revision) if revision.samples else ())
+    for each in examined:
+        inspection.datasets.add(
+            field=each.field,
+            path=each.dataset.path,
+            images=len(each.samples),
+            skipped=len(each.skips),
+            samples=next(counts, 0),
+        )
+    return inspection
+
+
+def _is_enlarged(sample: Sample) -> bool:
+    return sample.source.width < sample.bucket.width or sample.source.height < sample.bucket.height
+
+
+def _duplicates(examined: Sequence[Examined]) -> Iterator[Duplicates]:
+    room = MOST_NAMES
+    for each in examined:
+        by_bytes: dict[str, list[Sample]] = {}
+        for sample in each.samples:
+            by_bytes.setdefault(sample.sha256, []).append(sample)
+        for same in by_bytes.values():
+            if len(same := same[: max(room, 0)]) > 1:
+                yield Duplicates(names=[str(sample.location) for sample in same])
+                room -= len(same)

@@ -1,0 +1,39 @@
+"""Counts the captions that a text encoder does not read to the end. It loads tokenizers alone."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.scan_memo import remembered
+from tunerd_trainer.files import key_of, sha256_of
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.reporting import Reporter
+
+CAPTIONS_AT_ONCE = 1000
+# A token covers at least a byte, but for those that mark the start, the end and the first word.
+EXTRA_TOKENS = 3
+
+
+def truncated(model: BaseModel, samples: Sequence[Sample], cache: Path, reporter: Reporter) -> dict[int, set[str]]:
+    """For each length in tokens at which some captions are cut, those captions."""
+
+    def lengths(part: str, captions: Sequence[str], positions: list[int]) -> Iterator[int]:
+        tokenizer = model.load(part, torch.float32, torch.device("cpu"))
+        for start in reporter.track("count tokens", range(0, len(positions), CAPTIONS_AT_ONCE)):
+            some = [captions[position] for position in positions[start : start + CAPTIONS_AT_ONCE]]
+            yield from map(len, tokenizer(some, verbose=False).input_ids)
+
+    layout, distinct = model.layout, {caption for sample in samples for caption in sample.captions}
+    cut: dict[int, set[str]] = {}
+    for part in layout.family.tokenizers:
+        is_long = part == layout.family.long_tokenizer
+        limit = model.family.spec.max_text_tokens if is_long else layout.configs[part]["model_max_length"]
+        if captions := [caption for caption in distinct if len(caption.encode()) + EXTRA_TOKENS > limit]:
+            subject = ("tokens", samples[0].sha256, *(sha256_of(model.folder / name) for name in layout.files_of(part)))
+            counts = remembered(cache, subject, list(map(key_of, captions)), partial(lengths, part, captions))
+            if longer := {caption for caption, count in zip(captions, counts, strict=True) if count > limit}:
+                cut.setdefault(limit, set()).update(longer)
+    return cut

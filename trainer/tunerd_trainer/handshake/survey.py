@@ -1,0 +1,82 @@
+"""Lists a spec's datasets and tries the place of its export. It decodes no image."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tunerd_proto.internal.job_pb2 import Survey
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_trainer.data.buckets import CROP_PLACES
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.sources.entries import Entry
+from tunerd_trainer.sources.kinds import TABLE_SUFFIXES
+from tunerd_trainer.sources.listing import list_dataset, skip_problems
+from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE
+from tunerd_trainer.storage.interface import File
+from tunerd_trainer.storage.local import few_names
+from tunerd_trainer.storage.paths import Storage
+from tunerd_trainer.storage.s3 import S3
+
+QUICK_FILES = 1000
+SAMPLED_CAPTIONS = 100
+
+
+def survey(spec: RunSpec, cache: Path) -> Survey:
+    found = _survey_datasets(_datasets_of(spec), Storage(cache))
+    try:
+        if spec.export.path:
+            S3().try_writing(spec.export.path)
+    except ProblemError as error:
+        found.problems.extend(error.problems)
+        found.problems[-1].field = "export.path"
+    return found
+
+
+def quick_survey(spec: RunSpec) -> Survey:
+    """Only of what takes milliseconds and little memory: small folders on this machine, with no table."""
+    datasets = _datasets_of(spec)
+    quick = {field: dataset for field, dataset in datasets.items() if _is_quick(dataset.path)}
+    found = _survey_datasets(quick, Storage(Path(os.devnull)))  # It reads no upload, so it needs no cache.
+    found.partial = len(quick) < len(datasets) or bool(spec.export.path)
+    return found
+
+
+def _datasets_of(spec: RunSpec) -> dict[str, DatasetSpec]:
+    lists = {"datasets": spec.datasets, "validation.datasets": spec.validation.datasets}
+    return {f"{key}[{index}]": each for key, datasets in lists.items() for index, each in enumerate(datasets)}
+
+
+def _is_quick(path: str) -> bool:
+    if not path.startswith("/") or "\0" in path or os.path.isfile(path):  # noqa: PTH113
+        return False
+    names = few_names(path, QUICK_FILES)
+    return names is not None and not any(name.lower().endswith(TABLE_SUFFIXES) for name in names)
+
+
+def _survey_datasets(datasets: dict[str, DatasetSpec], storage: Storage) -> Survey:
+    found, entries = Survey(), list[Entry]()
+    for field, dataset in datasets.items():
+        try:
+            listing = list_dataset(storage, dataset, field)
+        except ProblemError as error:
+            found.problems.extend(error.problems)
+            continue
+        found.problems.extend(skip_problems(dataset, field, len(listing.entries), listing.skips))
+        found.latents += len(listing.entries) * (CROP_PLACES if dataset.crop == "random" else 1) * (1 + dataset.flip)
+        entries += listing.entries
+    found.images, found.captions = len(entries), _distinct_captions(entries, storage)
+    return found
+
+
+def _distinct_captions(entries: Sequence[Entry], storage: Storage) -> int:
+    """Of caption files it reads a sample. The others are as likely to be new as one in the sample is to be alone."""
+    known = {caption for entry in entries if not isinstance(entry.captions, File) for caption in entry.captions}
+    files = list(dict.fromkeys(entry.captions for entry in entries if isinstance(entry.captions, File)))
+    sample, seen = files[:: len(files) // SAMPLED_CAPTIONS + 1], Counter[bytes]()
+    for file in sample:
+        with suppress(OSError, ProblemError):
+            seen[storage.read(file.path).strip() if file.size <= LARGEST_CAPTION_FILE else b""] += 1
+    alone = sum(count == 1 for count in seen.values())
+    return len(known) + len(seen) + (len(files) - len(sample)) * alone // max(1, len(sample))

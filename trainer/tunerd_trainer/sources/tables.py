@@ -1,0 +1,174 @@
+"""The images and captions that a table's rows stand for."""
+
+import ast
+import base64
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import unquote
+
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.sources.entries import Entry, Finding, Note, Skip
+from tunerd_trainer.sources.formats import Table, read_table
+from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, SIGNATURE, caption_in_name, split_suffix
+from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE
+from tunerd_trainer.storage import s3
+from tunerd_trainer.storage.interface import File, printable
+from tunerd_trainer.storage.paths import URL, Storage, joined, url_fault
+
+USUAL_COLUMNS = {
+    "image_column": (
+        *("image", "images", "img", "file_name", "file", "path", "file_path", "image_path", "img_path", "image_file"),
+        *("image_name", "image_file_name", "image_bytes", "jpg", "png", "webp"),
+    ),
+    "caption_column": ("text", "caption", "captions", "prompt", "prompts", "txt", "description"),
+}
+
+
+def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
+    """Rows that name one image file give one entry, with their captions as variants."""
+    with _faults(file.path, field):
+        table = _open(storage, file, dataset.encoding, dataset.image_column)
+        image = _column(table, file, "image_column", dataset, field)
+        has_captions = not dataset.caption and dataset.captions != "filename"
+        caption = _column(table, file, "caption_column", dataset, field) if has_captions else ""
+        embeds = _embeds(table, image)
+        # Embedded images are read only when they are wanted.
+        wanted = [column for column in ("" if embeds and dataset.captions != "filename" else image, caption) if column]
+        variants: dict[File, tuple[str, ...]] = {}
+        for number, row in table.rows(wanted):
+            try:
+                if isinstance(row, str):
+                    raise ValueError(row)
+                name = _name_in(_cell(row, image))
+                if not embeds and not name and not _cell(row, caption):
+                    continue
+                captions = _variants(_cell(row, caption)) if caption else (dataset.caption or _named(name),)
+                if embeds:
+                    yield Entry(file, captions, row=number, column=image)
+                else:
+                    found = _find(storage, file.path.rpartition("/")[0], name)
+                    variants[found] = variants.get(found, ()) + captions
+            except ValueError as error:
+                yield Skip(printable(f"{file.path}, {table.unit} {number}"), str(error))
+        yield from (Entry(found, captions) for found, captions in variants.items())
+    if table.in_code_page:
+        yield Note(f"{printable(file.path)} is not Unicode, and is read as {dataset.encoding}; see `encoding`.")
+
+
+def embedded_images(storage: Storage, path: str, column: str, rows: Sequence[int]) -> Iterator[bytes]:
+    """One for each of `rows`, which never fall; empty where the table, or the image in it, has gone."""
+    cells: Iterator[tuple[int, Any]] = iter(())
+    with suppress(OSError, ValueError):
+        if file := storage.file(path):
+            # Base64 is ASCII, and this code page takes any byte in the other columns.
+            cells = iter(_open(storage, file, "latin-1", column).rows([column]))
+    number, row = 0, dict[str, Any]()
+    for wanted in rows:
+        with suppress(StopIteration, OSError, ValueError):
+            while number < wanted:
+                number, row = next(cells)
+        yield _bytes_in(_cell(row, column)) if number == wanted and not isinstance(row, str) else b""
+
+
+def _open(storage: Storage, file: File, code_page: str, image_column: str) -> Table:
+    names = set(map(_plain, [image_column] if image_column else USUAL_COLUMNS["image_column"]))
+    return read_table(storage, file, code_page, lambda column: _plain(column) in names)
+
+
+def _column(table: Table, file: File, key: str, dataset: DatasetSpec, field: str) -> str:
+    given, what = getattr(dataset, key), key.partition("_")[0]
+    names = set(map(_plain, [given] if given else USUAL_COLUMNS[key]))
+    found = [column for column in table.columns if _plain(column) in names]
+    if given and table.columns.count(given) == 1:
+        return str(given)
+    # The rows of a JSON table may spell one key in several ways.
+    if len(set(map(_plain, found))) == 1 and len(found) == len(set(found)):
+        return found[0]
+    columns = ", ".join(repr(column[:40]) for column in (found or table.columns)[:12]) or "none"
+    state = f"several columns that may hold the {what}s" if found else f"no {given or what} column among its columns"
+    other = f", or give one caption for all with --set {field}.caption='a photo of ...'" if what == "caption" else ""
+    reason, fix = f"{printable(file.path)} has {state}: {columns}.", f"Name one with --set {field}.{key}=NAME{other}."
+    raise refusal("TABLE_COLUMNS", reason, fix, field=f"{field}.{key}")
+
+
+def _plain(column: str) -> str:
+    return re.sub(r"[\s_-]", "", column).casefold()
+
+
+def _cell(row: Mapping[str, Any], column: str) -> Any:
+    if column in row or not column:
+        return row.get(column) if column else None
+    return next((value for key, value in row.items() if _plain(key) == _plain(column)), None)
+
+
+def _embeds(table: Table, column: str) -> bool:
+    cells = (cell for _, row in table.rows([column]) if not isinstance(row, str) and (cell := _cell(row, column)))
+    return bool(_bytes_in(next(cells, None)))
+
+
+def _bytes_in(cell: Any) -> bytes:
+    """From bytes, base64, a data URL, or a Hugging Face image's {"bytes": ...}."""
+    cell = cell.get("bytes") if isinstance(cell, dict) else cell
+    if isinstance(cell, str):
+        with suppress(ValueError):
+            data = base64.b64decode(cell.partition("base64,")[2] or cell)
+            return data if cell.startswith("data:") or SIGNATURE.match(data) else b""
+    return cell if isinstance(cell, bytes) else b""
+
+
+def _name_in(cell: Any) -> str:
+    cell = cell.get("path") if isinstance(cell, dict) else cell
+    return str(cell)[:4096].strip() if isinstance(cell, str | int) else ""
+
+
+def _named(name: str) -> str:
+    return caption_in_name(re.split(r"[\\/]", name)[-1])
+
+
+def _variants(cell: Any) -> tuple[str, ...]:
+    if isinstance(cell, str) and len(cell) < LARGEST_CAPTION_FILE and re.match(r"""\s*\[\s*["']""", cell):
+        for parse in (json.loads, ast.literal_eval):  # A list in a CSV's cell. pandas writes the second form.
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return _variants(list(parse(cell.strip())))
+    cells = [each for each in (cell if isinstance(cell, list) else [cell]) if each is not None and each == each]
+    if not all(isinstance(each, str | int | float) for each in cells):
+        raise ValueError("its caption is neither text nor a list of texts")
+    return tuple(map(str, cells))
+
+
+def _find(storage: Storage, folder: str, name: str) -> File:
+    if not name:
+        raise ValueError("it names no image")
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://"))
+    if fault := url_fault(name, (s3.SCHEME,)):
+        raise ValueError(f"its image cannot be fetched: {fault}")
+    for path in [name] if URL.match(name) else (joined(folder, each) for each in _spellings(name)):
+        if found := storage.find(path):
+            return found
+    raise ValueError(f"its image, {printable(name[:200])}, does not exist")
+
+
+def _spellings(name: str) -> Iterable[str]:
+    yield name
+    yield (name := name.replace("\\", "/"))
+    if re.match(r"[A-Za-z]:/", name):  # From a Windows machine: some tail of it may lie beside the table.
+        yield from (name[match.end() :] for match in re.finditer("/", name))
+    if "/" not in name:
+        yield from (f"images/{name}", f"Images/{name}")
+    if split_suffix(name)[1] not in IMAGE_SUFFIXES:
+        yield from (name + suffix for suffix in IMAGE_SUFFIXES)
+
+
+@contextmanager
+def _faults(path: str, field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        reason = f"{printable(path)} cannot be read as a table: {error}."
+        fix = "Mend it, or give a folder of images or a CSV, TSV, JSON, JSONL or Parquet table."
+        raise refusal("TABLE_UNREADABLE", reason, fix, field=f"{field}.path") from error

@@ -1,0 +1,1 @@
+"""Where datasets lie: the daemon's disks, S3, or uploads."""

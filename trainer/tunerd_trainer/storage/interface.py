@@ -1,0 +1,42 @@
+"""What every kind of storage offers. A fault of one file is an `OSError`; one of the storage is a `ProblemError`."""
+
+from abc import ABC, abstractmethod
+from typing import BinaryIO, NamedTuple
+
+LITTER = {"__macosx", "@eadir", "lost+found", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+    stamp: str  # The same stamp means the same bytes. Empty if that cannot be known without reading them.
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+class Backend(ABC):
+    @abstractmethod
+    def file(self, path: str) -> File | None:
+        """None for a folder, or for nothing."""
+
+    @abstractmethod
+    def files(self, folder: str, *, recursive: bool) -> list[File]:
+        """In any order. Raises FileNotFoundError if there is no such folder."""
+
+    @abstractmethod
+    def open(self, path: str) -> BinaryIO: ...
+
+    def read(self, path: str) -> bytes:
+        with self.open(path) as file:
+            return file.read()
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in LITTER
+
+
+def printable(name: str) -> str:
+    """A file's name may hold any bytes, and a message may not."""
+    return name if name.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)

@@ -1,0 +1,62 @@
+"""The daemon's own file systems."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from tunerd_trainer.storage.interface import Backend, File, is_litter
+
+# A file system's clock may tick this slowly, so a file this new can change again and keep its times.
+SETTLING_NANOSECONDS = 2 * 10**9
+
+
+class Local(Backend):
+    def file(self, path: str) -> File | None:
+        return _file(path) if Path(path).is_file() else None
+
+    def files(self, folder: str, *, recursive: bool) -> list[File]:
+        return list(_walk(folder, recursive, frozenset()))
+
+    def open(self, path: str) -> BinaryIO:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Or a named pipe would never open.
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise OSError(errno.EINVAL, "Not a regular file", path)
+        return os.fdopen(descriptor, "rb")
+
+
+def few_names(folder: str, most: int) -> list[str] | None:
+    """The names in and below a folder, or None if there are more than `most`, which is all that it looks at."""
+    folders, names = [folder], list[str]()
+    while folders and len(names) <= most:
+        with suppress(OSError), os.scandir(folders.pop()) as listing:
+            for entry in islice(listing, most + 1):
+                names.append(entry.name)
+                folders += [entry.path] if entry.is_dir() else []
+    return names if len(names) <= most else None
+
+
+def _walk(folder: str, recursive: bool, ancestors: frozenset[str]) -> Iterator[File]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # A link that leads back up.
+        return
+    for entry in list(os.scandir(folder)):
+        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
+            yield _file(entry.path)
+        elif recursive and not is_litter(entry.name):
+            yield from _walk(entry.path, recursive, ancestors | {real})
+
+
+def _file(path: str) -> File:
+    try:
+        facts = os.stat(path)  # noqa: PTH116
+    except OSError:  # A broken link, which is named when it is read.
+        return File(path, 0, "")
+    stamp = f"{path} {facts.st_ino} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+    return File(path, facts.st_size, stamp if time.time_ns() - facts.st_ctime_ns > SETTLING_NANOSECONDS else "")

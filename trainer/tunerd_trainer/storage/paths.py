@@ -1,0 +1,104 @@
+"""Reads any dataset path, whichever storage it names."""
+
+import errno
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.storage import s3, uploads
+from tunerd_trainer.storage.interface import Backend, File, is_litter, printable
+from tunerd_trainer.storage.local import Local
+
+URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
+# These say nothing about the file that was asked for.
+OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class Storage:
+    """Remembers the folders that it has listed, so make one for each piece of work."""
+
+    def __init__(self, cache_folder: Path) -> None:
+        self.uploads = uploads.Uploads(cache_folder)
+        self._names_in = cache(self._list_names)
+
+    def file(self, path: str) -> File | None:
+        with _outages(path):
+            return self._backend(path).file(path)
+
+    def walk(self, folder: str) -> list[File]:
+        """In the order of their paths, so that the same files give the same run wherever they lie."""
+        with _outages(folder):
+            files = self._backend(folder).files(folder, recursive=True)
+        start = len(folder.rstrip("/")) + 1
+        parts = ((unicodedata.normalize("NFC", file.path[start:]).split("/"), file) for file in files)
+        return [file for _, file in sorted(each for each in parts if not any(map(is_litter, each[0])))]
+
+    def find(self, path: str) -> File | None:
+        """As Windows or macOS would find it: its name in any letter case, and its accents in either form."""
+        for spelling in dict.fromkeys((path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))):
+            folder, _, name = spelling.rpartition("/")
+            names = self._names_in(folder)
+            if found := names.get(name) or names.get(folded(name)):
+                return found
+        return None
+
+    def open(self, path: str) -> BinaryIO:
+        with _outages(path):
+            return self._backend(path).open(path)
+
+    def read(self, path: str) -> bytes:
+        with _outages(path):
+            return self._backend(path).read(path)
+
+    def _list_names(self, folder: str) -> dict[str, File]:
+        with suppress(OSError, ValueError), _outages(folder):
+            files = sorted(self._backend(folder).files(folder or "/", recursive=False))
+            return {folded(file.name): file for file in files} | {file.name: file for file in files}
+        return {}
+
+    def _backend(self, path: str) -> Backend:
+        if path.startswith(s3.SCHEME):
+            return self._s3
+        return self.uploads if path.startswith(uploads.SCHEME) else Local()
+
+    @cached_property
+    def _s3(self) -> s3.S3:
+        return s3.S3()
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def joined(folder: str, name: str) -> str:
+    """Neither `..` nor an absolute name leads out of a bucket or an upload."""
+    root = match[0] if (match := URL.match(folder)) else ""
+    return root + posixpath.normpath(posixpath.join(folder[len(root) :] or "/", name))
+
+
+def url_fault(path: str, schemes: tuple[str, ...] = (s3.SCHEME, uploads.SCHEME)) -> str:
+    """Never quotes the URL, which may hold a secret."""
+    if not (match := URL.match(path)):
+        return ""
+    if not path.startswith(schemes):
+        return f"it is a URL, and not one that begins with {' or '.join(schemes)}"
+    if not re.fullmatch(r"[\w.-]+", match[0].partition("://")[2]) or "?versionId=" in path:
+        return "it must be BUCKET/KEY alone, since the endpoint and the credentials are the daemon's"
+    return ""
+
+
+@contextmanager
+def _outages(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in OUTAGES:
+            raise
+        reason = f"{printable(path)} cannot be read: {error.strerror}."
+        raise refusal("STORAGE_UNREACHABLE", reason, "Check the file system.", transient=True) from error

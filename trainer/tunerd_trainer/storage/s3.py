@@ -1,0 +1,91 @@
+"""S3-compatible storage. The endpoint and the credentials come from this process's environment, as for AWS's tools."""
+
+import errno
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.storage.interface import Backend, File
+
+SCHEME = "s3://"
+BLOCK_BYTES = 8 * 2**20
+# s3fs tries each request five times over. These are the tries within each, which also cover a server's own errors.
+TRIES = {"total_max_attempts": 3, "mode": "standard"}
+SETTINGS = "the daemon's AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+
+
+class S3(Backend):
+    def __init__(self) -> None:
+        try:
+            from s3fs import S3FileSystem
+        except ImportError as error:
+            reason = "An s3:// path needs the [s3] extra."
+            raise refusal("EXTRA_MISSING", reason, "Install tunerd[server,s3] for the daemon.") from error
+        self._remote = S3FileSystem(
+            skip_instance_cache=True, use_listings_cache=False, config_kwargs={"retries": TRIES}
+        )
+
+    def file(self, path: str) -> File | None:
+        with suppress(FileNotFoundError), _faults(path):
+            facts = self._remote.info(path)
+            return _file(facts) if facts["type"] == "file" else None
+        return None
+
+    def files(self, folder: str, *, recursive: bool) -> list[File]:
+        with _faults(folder):
+            found = self._remote.find(folder, detail=True).values() if recursive else self._remote.ls(folder, True)
+        if not found:
+            raise FileNotFoundError(errno.ENOENT, "No such key", folder)
+        return [_file(facts) for facts in found if facts["type"] == "file" and not facts["name"].endswith("/")]
+
+    def open(self, path: str) -> BinaryIO:
+        with _faults(path):
+            file: Any = self._remote.open(path, block_size=BLOCK_BYTES)
+        file.read = _faults(path)(file.read)
+        return file  # type: ignore[no-any-return]
+
+    def read(self, path: str) -> bytes:
+        with _faults(path):
+            return bytes(self._remote.cat_file(path, max_concurrency=1))  # With more, it first asks for the size.
+
+    def write(self, source: Path, path: str) -> None:
+        with _faults(path, writing=True):
+            self._remote.put_file(str(source), path)
+
+    def try_writing(self, folder: str) -> None:
+        """An upload that is begun and dropped proves the right to write, and leaves no object."""
+        bucket, key, _ = self._remote.split_path(f"{folder.rstrip('/')}/.tunerd")
+        with _faults(folder, writing=True):
+            upload = self._remote.call_s3("create_multipart_upload", Bucket=bucket, Key=key)
+            with suppress(PermissionError):
+                self._remote.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
+
+
+def _file(facts: Mapping[str, Any]) -> File:
+    path, tag = SCHEME + facts["name"], facts.get("ETag")
+    return File(path, facts["size"], f"{path} {facts['size']} {tag}" if tag else "")
+
+
+@contextmanager
+def _faults(path: str, *, writing: bool = False) -> Iterator[None]:
+    """An outage must never pass for an unusable image."""
+    from botocore import exceptions
+
+    try:
+        yield
+    except FileNotFoundError as error:
+        if writing:
+            raise refusal("STORAGE_REFUSED", f"The bucket of {path} does not exist.", "Create it.") from error
+        raise FileNotFoundError(errno.ENOENT, "No such key", path) from error
+    except (PermissionError, exceptions.NoCredentialsError, exceptions.ParamValidationError) as error:
+        reason = f"{path} cannot be {'written' if writing else 'read'}: {_first_line(error)}."
+        raise refusal("STORAGE_REFUSED", reason, f"Check the path, and {SETTINGS}.") from error
+    except Exception as error:  # botocore and aiohttp have no common class.
+        reason = f"{path} cannot be reached: {_first_line(error)}."
+        raise refusal("STORAGE_UNREACHABLE", reason, f"Check {SETTINGS}.", transient=True) from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0].rstrip(".")

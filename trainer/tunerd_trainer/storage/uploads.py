@@ -1,0 +1,142 @@
+"""Uploaded datasets. A file is stored under its checksum, so the name that a client gives it never reaches a disk."""
+
+import errno
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from google.protobuf.message import DecodeError
+
+from tunerd_proto.v1.data_pb2 import UploadListing
+from tunerd_trainer.files import writing
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.storage.interface import Backend, File, printable
+
+SCHEME = "upload://"
+KIND = "uploads"
+SHA256 = re.compile(r"[0-9a-f]{64}")
+LARGEST_LISTING = 2**30
+
+
+class Uploads(Backend):
+    def __init__(self, cache_folder: Path) -> None:
+        self._folder = cache_folder / KIND
+        self._listing = cache(self._read_listing)
+
+    def file(self, path: str) -> File | None:
+        digest = self._digests(path).get(path)
+        return self._file(path, digest) if digest else None
+
+    def files(self, folder: str, *, recursive: bool) -> list[File]:
+        prefix = f"{folder.rstrip('/')}/"
+        below = {path: digest for path, digest in self._digests(folder).items() if path.startswith(prefix)}
+        if not below:
+            raise FileNotFoundError(errno.ENOENT, "Not in the upload", folder)
+        return [
+            self._file(path, digest) for path, digest in below.items() if recursive or "/" not in path[len(prefix) :]
+        ]
+
+    def open(self, path: str) -> BinaryIO:
+        return self._stored_as(path).open("rb")
+
+    def read(self, path: str) -> bytes:
+        stored = self._stored_as(path)
+        if hashlib.sha256(data := stored.read_bytes()).hexdigest() != stored.name:
+            stored.unlink()
+            raise _gone(path)
+        return data
+
+    def stored(self, sha256: str) -> Path:
+        if not SHA256.fullmatch(sha256):
+            raise refusal("BAD_UPLOAD", f"{sha256[:80]!r} is not a SHA-256 in lower-case hexadecimal.")
+        return self._folder / sha256[:2] / sha256
+
+    def stored_for(self, path: str) -> Iterable[Path]:
+        """All the files of the upload that `path` is in."""
+        return map(self.stored, (_upload_of(path), *self._digests(path).values()))
+
+    def _digests(self, path: str) -> dict[str, str]:
+        return self._listing(_upload_of(path))
+
+    def _stored_as(self, path: str) -> Path:
+        if not (digest := self._digests(path).get(path)):
+            raise FileNotFoundError(errno.ENOENT, "Not in the upload", path)
+        return self.stored(digest)
+
+    def _file(self, path: str, digest: str) -> File:
+        try:
+            return File(path, self.stored(digest).stat().st_size, digest)
+        except FileNotFoundError as error:
+            raise _gone(path) from error
+
+    def _read_listing(self, upload: str) -> dict[str, str]:
+        root = SCHEME + upload
+        try:
+            if self._file(root, upload).size > LARGEST_LISTING:
+                raise DecodeError
+            files = UploadListing.FromString(self.stored(upload).read_bytes()).files
+        except DecodeError as error:
+            raise refusal("BAD_UPLOAD", f"{root} is not an UploadListing of at most 1 GiB.") from error
+        digests = {os.fsdecode(file.name): file.sha256 for file in files}
+        for name in digests:
+            if {"", ".", ".."} & set(name.split("/")):
+                reason = f"{root} holds the name '{printable(name[:200])}', which does not stay within it."
+                raise refusal("BAD_UPLOAD", reason, "Give relative names, without dots for folders.")
+        return {f"{root}/{name}": digest for name, digest in digests.items()}
+
+
+class Receiver:
+    """Writes the files of one stream. A file is there only once it is whole and matches its checksum."""
+
+    def __init__(self, uploads: Uploads) -> None:
+        self._uploads, self._open = uploads, ExitStack()
+        self._file: BinaryIO | None = None
+        self._wanted, self._digest = "", hashlib.sha256()
+        self._busy = threading.Lock()  # A call that is cancelled ends while its last piece is still being written.
+        self._ended = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        with self._busy, suppress(*(ProblemError, OSError) if error_type else ()):
+            self._ended = True
+            self._finish()
+
+    def add(self, sha256: str, data: bytes) -> None:
+        """A `sha256` begins the next file."""
+        with self._busy:
+            if sha256 and not self._ended:
+                self._finish()
+                self._file = self._open.enter_context(writing(self._uploads.stored(sha256), durable=False))
+                self._wanted, self._digest = sha256, hashlib.sha256()
+            if not self._file:
+                raise refusal("BAD_UPLOAD", "The first piece has no sha256.")
+            self._file.write(data)
+            self._digest.update(data)
+
+    def _finish(self) -> None:
+        file, self._file = self._file, None
+        with self._open:
+            if file and self._digest.hexdigest() != self._wanted:
+                reason = f"The bytes sent for {self._wanted} have another checksum."
+                raise refusal("BAD_UPLOAD", reason, "If a file changed while it was sent, upload again.")
+
+
+def without_upload(path: str) -> str:
+    """The path as its client had it, which stays the same when the files change."""
+    return path.removeprefix(SCHEME + _upload_of(path))
+
+
+def _upload_of(path: str) -> str:
+    return path.removeprefix(SCHEME).partition("/")[0]
+
+
+def _gone(path: str) -> ProblemError:
+    return refusal("UPLOAD_GONE", f"The daemon does not have {printable(path)}.", "Send the data with --upload.")
