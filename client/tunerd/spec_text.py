@@ -5,6 +5,7 @@ Every scalar stays a string, since only its field knows its type: to YAML, `1e-4
 
 import codecs
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from tunerd.spec_fields import LARGEST_SPEC
 
 KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 DEEPEST = 32
+UNQUOTED_HASH = re.compile(r"[ \t]+#\w")
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,7 +32,11 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            end = value.end_mark
+            if value.tag == KEPT_TAGS[0] and not value.value and UNQUOTED_HASH.match(end.buffer, end.pointer):
+                problem = f"{key.value} has no value, since # begins a comment; put the value in quotes"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=end)
             if isinstance(key, yaml.ScalarNode) and key.tag not in KEPT_TAGS:
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)

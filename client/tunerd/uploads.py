@@ -8,42 +8,49 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunerd.connection import Connection
+from tunerd.dataset_files import files_in, files_named
 from tunerd.downloads import OnBytes
 from tunerd.errors import RefusedError
 from tunerd.spec import is_url
 from tunerd_proto.v1.data_pb2 import UploadedFile, UploadListing
-from tunerd_proto.v1.service_pb2 import FindMissingFilesRequest, UploadFilesRequest
+from tunerd_proto.v1.service_pb2 import FindMissingFilesRequest, ListTableImagesRequest, UploadFilesRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 
 PIECE_BYTES, SUMS_AT_ONCE = 2**20, 50_000
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
-# Other trainers leave their caches and weights among the images.
-NEVER_SENT = (".npz", ".npy", ".safetensors", ".ckpt", ".pt")
 
 
 def upload_datasets(connection: Connection, datasets: Iterable[DatasetSpec], on_bytes: OnBytes | None = None) -> None:
     """Replaces each local path, which must be absolute, with that of its upload."""
-    uploaded: dict[str, str] = {}
+    sums: list[str] = []
     for dataset in datasets:
         if dataset.path and not is_url(dataset.path):
             try:
-                uploaded[dataset.path] = uploaded.get(dataset.path) or _upload(connection, dataset.path, on_bytes)
+                sent = _upload(connection, _files_of(connection, dataset), on_bytes)
             except OSError as error:
                 raise RefusedError(f"{error.filename} cannot be uploaded: {error.strerror}.") from None
-            dataset.path = uploaded[dataset.path]
+            dataset.path, sums = f"upload://{sent[0]}{dataset.path}", sums + sent
+    _missing(connection, sums, 0)  # However long this took, the daemon now keeps them all for an hour.
 
 
-def _upload(connection: Connection, path: str, on_bytes: OnBytes | None) -> str:
-    sizes = {file: file.stat().st_size for file in _files_of(Path(path))}
-    if not sizes:
-        raise RefusedError(f"{path} holds no file to upload.")
+def _files_of(connection: Connection, dataset: DatasetSpec) -> list[Path]:
+    if not (path := Path(dataset.path)).is_file():
+        return list(files_in(path))
+    request = ListTableImagesRequest(dataset=dataset)  # Only the daemon can read every kind of table.
+    request.dataset.path = f"upload://{_upload(connection, [path], None)[0]}{path}"
+    responses = connection.stream(connection.stub.ListTableImages, lambda: request)
+    return [path, *files_named((name for response in responses for name in response.names), path.parent)]
+
+
+def _upload(connection: Connection, paths: list[Path], on_bytes: OnBytes | None) -> list[str]:
+    """The checksums of the listing, and then of its files. What is not a file goes as an empty one."""
+    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
     _missing(connection, [], sum(sizes.values()))  # A refusal comes before the files are read.
-    sums = {file: _sha256(file) for file in sizes}
+    sums = {path: _sha256(path if path in sizes else b"") for path in paths}
     # Whole paths, so that a table's absolute ones lead to the same files.
-    files = [UploadedFile(name=os.fsencode(file).lstrip(b"/"), sha256=sha256) for file, sha256 in sums.items()]
+    files = [UploadedFile(name=os.fsencode(path).lstrip(b"/"), sha256=sha256) for path, sha256 in sums.items()]
     listing = UploadListing(files=files).SerializeToString()
-    name = hashlib.sha256(listing).hexdigest()
-    sources: dict[str, Path | bytes] = {**{sha256: file for file, sha256 in sums.items()}, name: listing}
+    sources: dict[str, Path | bytes] = {_sha256(listing): listing}
+    sources |= {sha256: path if path in sizes else b"" for path, sha256 in sums.items()}
 
     def pieces() -> Iterator[UploadFilesRequest]:
         wanted = {sha256: sources[sha256] for sha256 in _missing(connection, list(sources), 0)}
@@ -51,31 +58,12 @@ def _upload(connection: Connection, path: str, on_bytes: OnBytes | None) -> str:
         return _pieces(wanted, total, on_bytes)
 
     connection.send(connection.stub.UploadFiles, pieces)
-    return f"upload://{name}{path}"
+    return list(sources)
 
 
-def _files_of(path: Path) -> list[Path]:
-    """A folder's files; or a table, with the images in and below its folder."""
-    if not path.is_file():
-        return [file for file in _walk(path) if not file.name.lower().endswith(NEVER_SENT)]
-    return [path, *(file for file in _walk(path.parent) if file.name.lower().endswith(IMAGE_SUFFIXES))]
-
-
-def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if (real := folder.resolve()) in ancestors:  # A link that leads back up.
-        return
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            yield from _walk(path, ancestors | {real})
-        elif path.is_file() or not path.exists():  # A broken link must be named, and a pipe never read.
-            yield path
-
-
-def _sha256(path: Path) -> str:
+def _sha256(source: Path | bytes) -> str:
     digest = hashlib.sha256()
-    for data in _blocks(path):
+    for data in _blocks(source):
         digest.update(data)
     return digest.hexdigest()
 

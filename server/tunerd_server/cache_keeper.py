@@ -13,7 +13,7 @@ from tunerd_proto.v1.run_pb2 import OPERATION_STATE_ACCEPTED, RUN_STATE_CANCELLE
 from tunerd_proto.v1.service_pb2 import UploadFilesRequest
 from tunerd_server.resources import Resources
 from tunerd_trainer.data.cache_use import cache_lock, mark_used
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.problems import ProblemError, describe, refusal
 from tunerd_trainer.storage.uploads import Receiver, Uploads
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class CacheKeeper:
     def __init__(self, resources: Resources, limit_bytes: int | None, largest_upload: int) -> None:
         self._resources, self._limit_bytes, self._largest_upload = resources, limit_bytes, largest_upload
         self._uploads, self._pruning = Uploads(resources.cache_dir), asyncio.Lock()
+        self._stream_starts: list[int] = []
 
     async def missing(self, sums: Sequence[str], total_bytes: int) -> list[str]:
         def look() -> list[str]:
@@ -39,12 +40,17 @@ class CacheKeeper:
 
     async def receive(self, pieces: AsyncIterator[UploadFilesRequest]) -> None:
         size = 0
-        with Receiver(self._uploads) as receiver:
-            async for piece in pieces:
-                self._require_within_limit(size := size + len(piece.data))
-                await asyncio.to_thread(receiver.add, piece.sha256, piece.data)
-        await asyncio.to_thread(os.sync)  # Once, since a flush for each small file would take most of the time.
-        self._resources.cache_use_changed.set()
+        self._stream_starts.append(started := time.time_ns())
+        try:
+            with Receiver(self._uploads) as receiver:
+                async for piece in pieces:
+                    self._require_within_limit(size := size + len(piece.data))
+                    await asyncio.to_thread(receiver.add, piece.sha256, piece.data)
+            await asyncio.to_thread(os.sync)  # Once, since a flush for each small file would take most of the time.
+        finally:
+            # An upload may outlast the grace of its first files. This leaves its client time to ask for them again.
+            delay = (time.time_ns() - started) / 1e9
+            asyncio.get_running_loop().call_later(delay, self._stream_starts.remove, started)
 
     async def prune(self, target_bytes: int | None) -> CacheUsage:
         """Without a target, it only measures."""
@@ -62,8 +68,10 @@ class CacheKeeper:
             changed.clear()
             started, complaint = time.monotonic(), ""
             try:
-                if sum(part.size_bytes for part in (await self.prune(limit)).parts) > limit:
-                    complaint = "The cache is over --cache-size, since all that it holds is in use."
+                usage = await self.prune(limit)
+                if sum(part.size_bytes for part in usage.parts) > limit:
+                    why = " ".join(map(describe, usage.warnings)) or "all that it holds is in use."
+                    complaint = f"The cache is over --cache-size: {why}"
             except (ProblemError, OSError) as error:
                 complaint = f"The cache cannot be pruned: {error}"
             if complaint not in ("", last_complaint):
@@ -77,6 +85,7 @@ class CacheKeeper:
         """Work that is not in a journal yet is covered by its time: all that it has marked is newer."""
         store, before = self._resources.store, 2**62
         request = Prune(target_bytes=target_bytes, spare_after=time.time_ns())
+        request.uploading_since = min(self._stream_starts, default=request.spare_after)
         while rows := store.runs(before, RUNS_AT_ONCE):
             before = rows[-1][0]
             for _, record in rows:

@@ -14,7 +14,8 @@ from tunerd_server.devices import Claim, DevicePool
 from tunerd_server.processes import Launcher
 from tunerd_trainer.files import write_file
 from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap
-from tunerd_trainer.handshake.defaults import device_for
+from tunerd_trainer.handshake.dataset_values import dataset_problems
+from tunerd_trainer.handshake.defaults import device_for, fill_datasets
 from tunerd_trainer.handshake.devices import assumed_machine
 from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
 from tunerd_trainer.handshake.verdict import verdict
@@ -56,6 +57,13 @@ class Handshake:
         survey = await asyncio.to_thread(check_swap, datasets, recipe)
         if survey.partial and (problems := (await self._survey(RunSpec(datasets=datasets))).problems):
             raise ProblemError(problems)
+
+    async def name_images(self, dataset: DatasetSpec) -> Sequence[str]:
+        fill_datasets([dataset], "")
+        if problems := list(dataset_problems([dataset], None)):
+            raise ProblemError(problems)
+        async with self._surveying:
+            return (await self._launcher.run(Job(cache_folder=str(self._cache), name_images=dataset))).names.names
 
     async def inspect(self, request: InspectDatasetsRequest, on_event: Callable[[Event], None]) -> Inspection:
         recipe = await asyncio.to_thread(check_for_inspection, request.spec, await self.machine())

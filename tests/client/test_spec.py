@@ -167,3 +167,10 @@ def test_a_spec_past_a_limit_is_refused(text, message, tmp_path):
 
     with pytest.raises(RefusedError, match=message):
         load_spec(tmp_path / "spec.yaml")
+
+
+def test_a_value_that_yaml_would_take_for_a_comment_is_refused(tmp_path):
+    (tmp_path / "spec.yaml").write_text("datasets: #ours\n- path: a\n  trigger: # none\n  background: #000000")
+
+    with pytest.raises(RefusedError, match="line 4: background has no value"):
+        load_spec(tmp_path / "spec.yaml")

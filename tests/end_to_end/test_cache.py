@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.daemon import Daemon, eventually
 from tests.support.data import write_images
+from tunerd import FailedError
 
 
 def files_of(daemon, kind):
@@ -67,3 +68,20 @@ def test_a_size_cap_prunes_a_runs_entries_once_it_has_ended_and_not_before(make_
         eventually(lambda: not files_of(daemon, "latents") and not files_of(daemon, "texts"))
     finally:
         daemon.close()
+
+
+def test_a_new_run_from_a_checkpoint_whose_images_have_changed_and_been_pruned_fails_and_a_swap_mends_it(
+    daemon, make_spec, tmp_path
+):
+    data = write_images(tmp_path / "data", seed=400)
+    (parent := daemon.client.start(make_spec(f"datasets[0].path={data}"))).wait()
+    daemon.client.cache(prune=True)
+    write_images(data, seed=401)
+
+    fork = daemon.client.start(make_spec(f"datasets[0].path={data}", "steps=8"), origin=(parent.id, 4))
+
+    with pytest.raises(FailedError, match="swap the run"):
+        fork.wait(timeout=120)
+    fork.swap([{"path": data}]).wait(applied=False)
+    fork.resume()
+    assert fork.wait().dataset_revision == 2

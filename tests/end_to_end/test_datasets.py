@@ -56,9 +56,13 @@ def test_a_swap_to_the_same_folder_takes_up_the_edits_and_encodes_only_those(dae
 def test_neither_a_swap_nor_a_new_run_from_a_checkpoint_trains_on_held_out_images(
     daemon, images, other_images, make_spec, tmp_path
 ):
+    images = shutil.copytree(images, tmp_path / "first")
     both = shutil.copytree(other_images, shutil.copytree(images, tmp_path / "both") / "more").parent
-    run = daemon.client.start(make_spec("validation.split=3"), paused=True)
+    run = daemon.client.start(make_spec("validation.split=3", f"datasets[0].path={images}"), paused=True)
     run.swap([{"path": both}], at_step=2).wait(applied=False)
+    for path in images.glob("*.png"):  # The same pictures in other bytes.
+        Image.open(path).save(path, compress_level=0)
+    run.swap([{"path": images}], at_step=0).wait(applied=False)
     run.resume()
     parent = run.wait()
 
@@ -70,6 +74,7 @@ def test_neither_a_swap_nor_a_new_run_from_a_checkpoint_trains_on_held_out_image
     assert [(each.images, each.held_out) for each in (*parent.revisions, *fork.wait().revisions)] == [
         (4, 3),
         (11, 3),
+        (4, 3),
         (11, 3),
     ]
     assert events_of(fork, "validation")[0].validation.loss == pytest.approx(parent.last_validation.loss, rel=1e-5)

@@ -113,3 +113,19 @@ def test_a_run_whose_export_is_denied_fails_and_a_resume_writes_it(daemon, s3, m
     assert len(s3.objects(bucket, "out/")) == 1
     spec.steps = 8
     assert problem_of(lambda: daemon.client.start(spec, origin=(run.id, 4))).code == "EXPORT_TAKEN"
+
+
+def test_requests_do_not_multiply_with_crops_other_files_or_a_tables_folders(daemon, s3, make_spec, tmp_path):
+    for index in range(150):
+        (write_images(tmp_path / str(index), [(40, 32)], seed=500 + index) / "clip.mp4").write_bytes(b"video")
+    (tmp_path / "t.csv").write_text("image,text\n" + "".join(f"{index}/000.png,x\n" for index in range(150)))
+    bucket = s3.bucket(tmp_path)
+
+    def requests(ending, work, dataset):
+        s3.requests.clear()
+        work(make_spec(f"datasets[0].path=s3://{bucket}/data{dataset}", "datasets[0].flip=yes", "steps=12"))
+        return sum(method == "GET" and path.rstrip("/").endswith(ending) for method, path in s3.requests)
+
+    assert requests(".mp4", daemon.client.check, "") <= 20
+    assert requests(bucket, daemon.client.check, "/t.csv") < 110
+    assert requests(".png", lambda spec: daemon.client.start(spec).wait(), "/0") == 2  # To scan it, and to encode it.

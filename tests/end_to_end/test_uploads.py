@@ -75,12 +75,36 @@ def test_an_uploaded_name_cannot_leave_its_folder(name, daemon, images, make_spe
     assert not list(daemon.state.parent.rglob("outside.png"))
 
 
-def test_an_uploaded_table_reaches_no_file_on_the_daemons_disk(daemon, images, make_spec, tmp_path):
-    (table := tmp_path / "t.csv").write_text(f"image,text\n{images}/000.png,x\n{'../' * 20}{images}/001.png,y")
+def test_an_uploaded_table_reaches_no_file_on_the_daemons_disk(daemon, images, make_spec):
+    table = f"image,text\n{images}/000.png,x\n{'../' * 20}{images}/001.png,y".encode()
+    listing = UploadListing(files=[UploadedFile(name=b"t.csv", sha256=sha256(table))]).SerializeToString()
+    send(daemon, (sha256(table), table), (sha256(listing), listing))
 
-    found = daemon.client.inspect(daemon.client.upload(make_spec(f"datasets[0].path={table}")))
+    found = daemon.client.inspect(make_spec(f"datasets[0].path=upload://{sha256(listing)}/t.csv"))
 
     assert (found.images, len(found.skipped)) == (0, 2)
+
+
+def test_a_table_goes_with_the_images_that_it_names_and_no_others(daemon, make_spec, tmp_path):
+    outside, inside = (write_images(tmp_path / name, seed=seed) for seed, name in enumerate(("a", "b/images"), 220))
+    (table := tmp_path / "b" / "t.csv").write_text("image,text\n../a/000.png,x\nimages\\001.PNG,y\n002,z\ngone.png,w")
+    spec = make_spec(f"datasets[0].path={table}")
+
+    found = daemon.client.inspect(daemon.client.upload(spec))
+
+    stored = {path.name for path in (daemon.state / "cache" / "uploads").glob("*/*")}
+    sent = {path for path in tmp_path.rglob("*.png") if sha256(path.read_bytes()) in stored}
+    assert sent == {outside / "000.png", inside / "001.png", inside / "002.png"}
+    assert (found.images, found.skipped) == (3, daemon.client.inspect(spec).skipped)
+
+
+def test_a_broken_link_is_named_as_it_is_without_an_upload(daemon, make_spec, tmp_path):
+    (write_images(tmp_path) / "000.png").unlink()
+    (tmp_path / "000.png").symlink_to("nowhere")
+
+    found = daemon.client.inspect(daemon.client.upload(make_spec(f"datasets[0].path={tmp_path}")))
+
+    assert (found.images, [each.name for each in found.skipped]) == (6, [f"{tmp_path}/000.png"])
 
 
 def test_bytes_that_do_not_match_their_checksum_are_not_kept_but_whole_files_before_them_are(daemon):

@@ -42,7 +42,7 @@ def distance(image, other):
 
 
 def shown(image, bucket, **view):
-    return framed(encoded(image), View(Sample(Location(""), "", (), Size(*image.size), bucket), "", **view))
+    return framed(image, View(Sample(Location(""), "", (), Size(*image.size), bucket), "", **view))
 
 
 def linear_profile():
@@ -172,3 +172,10 @@ def test_a_crop_is_the_centre_unless_it_is_moved_or_mirrored(view, top):
     expected = np.asarray(CLEAN)[top : top + 64, :: -1 if view.get("flipped") else 1]
 
     assert np.array_equal(shown(CLEAN, Size(64, 64), **view), expected)
+
+
+def test_a_mistyped_exif_tag_does_not_cost_the_image_or_its_orientation():
+    orientation, resolution_as_text = struct.pack(">HHIHH", 274, 3, 1, 6, 0), struct.pack(">HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + orientation + resolution_as_text + bytes(4)
+
+    assert distance(decode(encoded(CLEAN.transpose(STORED[6]), "PNG", exif=exif)), CLEAN) == 0

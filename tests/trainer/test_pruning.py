@@ -9,7 +9,6 @@ from tunerd_trainer.data import pruning
 from tunerd_trainer.data.cache_use import mark_used
 from tunerd_trainer.data.pruning import prune
 from tunerd_trainer.library import prepare
-from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.reporting import Reporter
 
 
@@ -43,13 +42,25 @@ def test_an_entry_that_is_wanted_while_pruning_is_under_way_stays(entries, tmp_p
     assert [path for path in entries if path.exists()] == [entries[2]]
 
 
-def test_nothing_goes_while_a_runs_needs_are_in_doubt(entries, make_spec, tmp_path):
+def test_no_entry_goes_while_a_runs_needs_are_in_doubt(entries, make_spec, tmp_path):
     context = prepare(make_spec(), tmp_path / "fox", cache=tmp_path)
     shutil.rmtree(tmp_path / "fox" / "revisions")
     request = Prune(target_bytes=0, spare_after=time.time_ns())
     request.users.add(recipe=context.recipe, run_folder=str(tmp_path / "fox"))
 
-    with pytest.raises(ProblemError, match="tunerd delete fox"):
-        prune(request, tmp_path, Reporter())
+    (warning,) = prune(request, tmp_path, Reporter()).warnings
 
+    assert "tunerd delete fox" in warning.fix
     assert all(path.exists() for path in entries)
+
+
+@pytest.mark.parametrize(("hours_ago", "stays"), [(0, False), (2, True)])
+def test_the_grace_of_an_uploaded_file_does_not_run_out_while_an_upload_is_under_way(hours_ago, stays, tmp_path):
+    (path := tmp_path / "uploads" / "00" / "file").parent.mkdir(parents=True)
+    path.write_bytes(b"x")
+    now, hour = time.time_ns(), 3600 * 10**9
+    os.utime(path, ns=(now - 2 * hour,) * 2)
+
+    prune(Prune(target_bytes=0, spare_after=now, uploading_since=now - hours_ago * hour), tmp_path, Reporter())
+
+    assert path.exists() == stays

@@ -2,10 +2,13 @@
 
 import base64
 import csv
+import errno
 import hashlib
 import io
+import itertools
 import json
 import os
+import re
 import unicodedata
 
 import pyarrow as pa
@@ -91,6 +94,15 @@ FOLDERS = {
     "no extension": {name.removesuffix(".png"): content for name, content in beside().items()},
     "odd names": {f"[1] *.v2 %20\n\udce9{name}": content for name, content in beside().items()},
     "litter": beside() | dict.fromkeys(("._a.png", ".DS_Store", "Thumbs.db", "__MACOSX/a.png", "@eaDir/a.png"), A),
+    "an ellipsis": {f"...{name}": content for name, content in beside().items()},
+    "raw twins and videos": beside() | {"a.dng": b"II*", "a.mp4": b"video"},
+    "metadata about something else": beside() | {"metadata.csv": "file_name,label", "metadata.json": '{"title": "x"}'},
+    "splits": {f"train/{name}": content for name, content in beside().items()} | {"test/d.png": A, "test/d.txt": "x"},
+    "shards of two splits, and a banner": {
+        "data/train-00000-of-00001.parquet": in_parquet(image=[A, B, C], text=CAPTIONS),
+        "data/test-00000-of-00001.parquet": in_parquet(image=[C], text=["x"]),
+        "banner.png": A,
+    },
     "metadata.jsonl": IMAGES | {"metadata.jsonl": lines({"file_name": name, "text": text} for name, text in ROWS)},
     "metadata.csv": {f"train/{name}": data for name, data in (IMAGES | {"metadata.csv": delimited()}).items()},
     "parquet shards": {
@@ -107,6 +119,9 @@ TABLES = {
     "utf-16": delimited(delimiter="\t").encode("utf-16"),
     "cp1252": delimited().encode("cp1252"),
     "title": "Our pictures, spring\n\n" + delimited(),
+    "title like a header": "Images, spring\n" + delimited(),
+    "tabs and no header": delimited(ROWS[0], ROWS[1:], delimiter="\t"),
+    "lists of one": lines({"images": [name], "captions": [text]} for name, text in ROWS),
     "empty rows": delimited(rows=[(), ROWS[0], ("", ""), *ROWS[1:], ()]),
     "several lines": delimited(rows=[(name, text.replace(" ", "\n")) for name, text in ROWS]),
     "other names": delimited((" Prompt", "id", "File Name"), [(text, 1, name) for name, text in ROWS]),
@@ -157,6 +172,9 @@ def test_any_table_gives_the_clean_result_whatever_it_is_called(name, file, exam
         ({"a.png": A, "t": lines([{"image": "a.png", "text": ["one", "two", "one"]}])}, {"path": "t"}, ("one", "two")),
         ({"a.png": A, "t": "image,text\na.png,one\na.png,two"}, {"path": "t"}, ("one", "two")),
         ({"a.png": A, "t": "image,text\na.png,\"['one', 'two']\""}, {"path": "t"}, ("one", "two")),
+        ({"a.png": A, "t": "image,text\na.png,\"['one, 1'\n 'two']\""}, {"path": "t"}, ("one, 1", "two")),
+        ({"pics/a.png": A, "t": "image,text\nPICS\\A.PNG,one"}, {"path": "t"}, ("one",)),
+        ({"a.png": A, "t": 'image\ttext\na.png\t"one\na.png\ttwo"'}, {"path": "t"}, ('"one', 'two"')),
         (
             {"a.png": A, "t": "Bild,Text,Lang\na.png,one,two"},
             {"path": "t", "image_column": "bild", "caption_column": "Lang"},
@@ -183,6 +201,7 @@ def test_each_unusable_image_of_a_folder_is_named_with_its_reason(examine, tmp_p
         "binary.png": A,
         "bare.png": A,
     }
+    files["layers.psd"] = b"8BPS"
     captions = {"long.txt": "word " * 5000, "huge.txt": "x" * 2**21, "blank.txt": " ", "binary.txt": A}
     examine(beside() | files | captions | dict.fromkeys(("small.txt", "link.txt", "pipe.txt", "vast.txt"), "a fox"))
     (tmp_path / "data" / "link.png").symlink_to("nowhere")
@@ -198,6 +217,7 @@ def test_each_unusable_image_of_a_folder_is_named_with_its_reason(examine, tmp_p
         "binary.png": "its caption is in binary.txt, and it is not text",
         "blank.png": "its caption is empty",
         "huge.png": "its caption is in huge.txt, and it is over 1 MiB",
+        "layers.psd": "its format is not read; convert it to PNG or JPEG",
         "link.png": "it cannot be read: No such file or directory",
         "long.png": "its caption is longer than 20,000 characters",
         "pipe.png": "it cannot be read: Not a regular file",
@@ -212,6 +232,9 @@ def test_each_unusable_image_of_a_folder_is_named_with_its_reason(examine, tmp_p
         (delimited() + "d.png,gone", "line 5", "d.png, does not exist"),
         (delimited() + "a.png,a fox, red", "line 5", "more cells than the header"),
         (delimited() + "http://127.0.0.1:9/d.png,far", "line 5", "it is a URL"),
+        ("// ours\n" + lines(RECORDS), "line 1", "not JSON"),
+        (lines([*RECORDS, {"image": {"url": "x"}}]), "line 4", "names no image"),
+        (delimited(rows=[("C:/1/a.png", CAPTIONS[0]), *ROWS[1:], ("C:/2/a.png", "x")]), "line 5", "not told apart"),
         (lines(RECORDS) + '{"image": "a.png",', "line 4", "not JSON"),
         (lines(RECORDS) + '{"image": "a.png", "caption": "x", "caption": "y"}', "line 4", "'caption' twice"),
         (lines([*RECORDS, {"image": "a.png", "caption": {"en": "x"}}]), "line 4", "neither text nor a list"),
@@ -238,6 +261,8 @@ def test_a_bad_row_is_named_by_its_line_and_costs_no_other(table, place, reason,
         ("photo,text\na.png,x", "no image column among its columns: 'photo', 'text'.*image_column"),
         ('image,text\na.png,x\nb.png,"y\nc.png,z', "a quote in its line 3 is not closed"),
         ('[\n{"image": "a.png"}\n{"image": "b.png"}]', "its line 3 is not JSON"),
+        ('image,text\na.png,"x\nb.png,y\nc.png,z"', "a quote in its line 2 is not closed"),
+        (delimited().encode() + b"d.png,caf\xe9 noir", "its line 5 is not utf-8"),
         ("[" * 100_000, "nested too deeply"),
         (in_parquet(image=[A], text=["x"])[:-20], "damaged Parquet"),
         (b"PK\x03\x04", "save it as CSV"),
@@ -263,3 +288,40 @@ def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(exami
 
     assert contents(examined) == [(A, ("a fox, tan",)), *CLEAN[1:], (A, ("new",))]
     assert decoded == [A]
+
+
+@pytest.mark.parametrize(
+    ("files", "note"),
+    [
+        ({"img/10_fox/a.png": A, "img/10_fox/a.txt": "x"}, "repeat nothing, since .*: 10_fox"),
+        ({"a.png": A, "a.txt": "x", "metadata.csv": "image,text\na.png,y"}, "caption file is not read, .*: a.png"),
+        ({"train/a.png": A, "train/a.txt": "x", "val/b.png": B}, "not in the train split: val/b.png"),
+        ({"a.png": A, "a.txt": b"caf\xe9"}, "read as cp1252: 1 .a.txt: caf\xe9"),
+    ],
+)
+def test_what_is_assumed_is_noted(files, note, examine):
+    (found,) = examine(files).notes
+
+    assert re.search(note, found)
+
+
+def test_an_outage_while_a_tables_images_are_read_skips_none_and_is_not_remembered(examine, monkeypatch):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            raise OSError(errno.EIO, "Input/output error")
+
+    def break_the_disk(*arguments):
+        outage.setattr(
+            local.Local, "open", lambda self, path: Failing(table) if next(opened) > 1 else io.BytesIO(table)
+        )
+        return readers(*arguments)
+
+    monkeypatch.setattr(local, "SETTLING_NANOSECONDS", -(10**9))
+    readers, opened, table = examination.readers, itertools.count(), TABLES["parquet of bytes"]
+    with monkeypatch.context() as outage:
+        outage.setattr(examination, "readers", break_the_disk)
+        with pytest.raises(ProblemError, match="Input/output error") as raised:
+            examine({"table": table}, "table")
+
+    assert raised.value.transient
+    assert contents(examine({}, "table")) == CLEAN

@@ -10,7 +10,7 @@ from tunerd.cli import formats
 from tunerd.cli.options import upload_option, with_client, with_spec
 from tunerd.cli.progress import screen_on, uploaded
 from tunerd.client import Client
-from tunerd.errors import RefusedError
+from tunerd.errors import RefusedError, describe
 from tunerd.private_daemon import named_or_private
 from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage, Inspection
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -30,9 +30,10 @@ def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, as_
     """
     if sheet:
         sheet.parent.mkdir(parents=True, exist_ok=True)
-    spec = uploaded(client, spec) if upload else spec
-    with named_or_private(client) as daemon, screen_on(sys.stderr) as screen:
-        found = daemon.inspect(spec, contact_sheet=bool(sheet), on_progress=screen.count)
+    with named_or_private(client) as daemon:
+        spec = uploaded(daemon, spec) if upload else spec
+        with screen_on(sys.stderr) as screen:
+            found = daemon.inspect(spec, contact_sheet=bool(sheet), on_progress=screen.count)
     if sheet and found.contact_sheet:
         sheet.write_bytes(found.contact_sheet)
         click.echo(f"Saved {sheet}", err=True)
@@ -48,6 +49,8 @@ def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, as_
 def cache(client: Client, prune: bool, as_json: bool) -> None:
     """Show the size of the daemon's cache."""
     usage = client.cache(prune=prune)
+    for warning in usage.warnings:
+        click.echo(f"Warning: {describe(warning)}", err=True)
     removed = f"Removed {_amount(usage.removed_bytes)}.\n" if prune else ""
     formats.show(usage, as_json, removed + _usage_table(usage))
 
@@ -55,7 +58,9 @@ def cache(client: Client, prune: bool, as_json: bool) -> None:
 def _sections(found: Inspection) -> Iterator[str]:
     """The long lists come first, so that the counts stay on the screen."""
     if found.skipped:
-        yield "\n  ".join(["Skipped:", *(f"{each.name}: {each.reason}" for each in found.skipped)])
+        is_all = len(found.skipped) == sum(each.skipped for each in found.datasets)
+        title = "Skipped:" if is_all else f"Skipped, the first {len(found.skipped):,}:"
+        yield "\n  ".join([title, *(f"{each.name}: {each.reason}" for each in found.skipped)])
     if found.duplicates:
         yield "\n  ".join(["The same bytes, each trained on:", *(" = ".join(each.names) for each in found.duplicates)])
     if found.notes:

@@ -39,9 +39,10 @@ def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_js
 
     With --assume-device and no daemon named or running, a private one is used.
     """
-    spec = uploaded(client, spec) if upload else spec
-    with checking(), named_or_private(client) if assume_device else nullcontext(client) as daemon:
-        checked = daemon.check(spec, assume_device=assume_device)
+    with named_or_private(client) if assume_device else nullcontext(client) as daemon:
+        spec = uploaded(daemon, spec) if upload else spec
+        with checking():
+            checked = daemon.check(spec, assume_device=assume_device)
     for note in (*(f"Warning: {describe(warning)}" for warning in checked.warnings), *checked.skipped):
         click.echo(note, err=True)
     formats.show(checked, as_json, formats.check_report(checked))

@@ -326,6 +326,7 @@ class Job(_message.Message):
     INSPECT_FIELD_NUMBER: _builtins.int
     PUBLISH_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
+    NAME_IMAGES_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """The folder of the run's revisions, checkpoints, images and exports."""
     cache_folder: _builtins.str
@@ -380,6 +381,10 @@ class Job(_message.Message):
     def prune(self) -> Global___Prune:
         """Measure the cache, and shrink it."""
 
+    @_builtins.property
+    def name_images(self) -> _spec_pb2.DatasetSpec:
+        """List the files that this table names."""
+
     def __init__(
         self,
         *,
@@ -401,12 +406,13 @@ class Job(_message.Message):
         inspect: _service_pb2.InspectDatasetsRequest | None = ...,
         publish: _run_pb2.Export | None = ...,
         prune: Global___Prune | None = ...,
+        name_images: _spec_pb2.DatasetSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
@@ -461,10 +467,13 @@ class Prune(_message.Message):
     USERS_FIELD_NUMBER: _builtins.int
     TARGET_BYTES_FIELD_NUMBER: _builtins.int
     SPARE_AFTER_FIELD_NUMBER: _builtins.int
+    UPLOADING_SINCE_FIELD_NUMBER: _builtins.int
     target_bytes: _builtins.int
     """Remove what none of them needs, least recently used first, until no more than this is left. Unset: remove nothing."""
     spare_after: _builtins.int
     """Work that `users` does not describe may need what has been used since this time, in nanoseconds."""
+    uploading_since: _builtins.int
+    """When the oldest upload under way began, or else now."""
     @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheUser]:
         """The runs that may still train."""
@@ -475,10 +484,11 @@ class Prune(_message.Message):
         users: _abc.Iterable[Global___CacheUser] | None = ...,
         target_bytes: _builtins.int | None = ...,
         spare_after: _builtins.int = ...,
+        uploading_since: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "target_bytes", b"target_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "spare_after", b"spare_after", "target_bytes", b"target_bytes", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "spare_after", b"spare_after", "target_bytes", b"target_bytes", "uploading_since", b"uploading_since", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__target_bytes: _TypeAlias = _typing.Literal["target_bytes"]  # noqa: Y015
     _WhichOneofArgType__target_bytes: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes"]  # noqa: Y015
@@ -787,6 +797,7 @@ class Result(_message.Message):
     SURVEY_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
     transient: _builtins.bool
     """True if the same job may well succeed when it is tried again."""
     @_builtins.property
@@ -829,6 +840,10 @@ class Result(_message.Message):
     def cache(self) -> _data_pb2.CacheUsage:
         """From `prune`."""
 
+    @_builtins.property
+    def names(self) -> _service_pb2.ListTableImagesResponse:
+        """From `name_images`."""
+
     def __init__(
         self,
         *,
@@ -843,12 +858,13 @@ class Result(_message.Message):
         survey: Global___Survey | None = ...,
         inspection: _data_pb2.Inspection | None = ...,
         cache: _data_pb2.CacheUsage | None = ...,
+        names: _service_pb2.ListTableImagesResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "problems", b"problems", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "rehearsal", "survey", "inspection", "cache"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "rehearsal", "survey", "inspection", "cache", "names"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

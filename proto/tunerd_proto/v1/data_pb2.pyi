@@ -268,6 +268,7 @@ class CacheUsage(_message.Message):
     PARTS_FIELD_NUMBER: _builtins.int
     LIMIT_BYTES_FIELD_NUMBER: _builtins.int
     REMOVED_BYTES_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     limit_bytes: _builtins.int
     """The daemon's `--cache-size`; unset if it has none."""
     removed_bytes: _builtins.int
@@ -276,16 +277,21 @@ class CacheUsage(_message.Message):
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CachePart]:
         """One for each kind of file."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
+        """Why more counts as needed than may be."""
+
     def __init__(
         self,
         *,
         parts: _abc.Iterable[Global___CachePart] | None = ...,
         limit_bytes: _builtins.int | None = ...,
         removed_bytes: _builtins.int = ...,
+        warnings: _abc.Iterable[_run_pb2.Problem] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "limit_bytes", b"limit_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "limit_bytes", b"limit_bytes", "parts", b"parts", "removed_bytes", b"removed_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "limit_bytes", b"limit_bytes", "parts", b"parts", "removed_bytes", b"removed_bytes", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__limit_bytes: _TypeAlias = _typing.Literal["limit_bytes"]  # noqa: Y015
     _WhichOneofArgType__limit_bytes: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes"]  # noqa: Y015

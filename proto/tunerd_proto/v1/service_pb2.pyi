@@ -947,6 +947,54 @@ class UploadFilesRequest(_message.Message):
 Global___UploadFilesRequest: _TypeAlias = UploadFilesRequest  # noqa: Y015
 
 @_typing.final
+class ListTableImagesRequest(_message.Message):
+    """The request of ListTableImages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def dataset(self) -> _spec_pb2.DatasetSpec:
+        """Its path is that of a table."""
+
+    def __init__(
+        self,
+        *,
+        dataset: _spec_pb2.DatasetSpec | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTableImagesRequest: _TypeAlias = ListTableImagesRequest  # noqa: Y015
+
+@_typing.final
+class ListTableImagesResponse(_message.Message):
+    """Some of a table's image files. A table that holds the images themselves has none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As the table spells them."""
+
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTableImagesResponse: _TypeAlias = ListTableImagesResponse  # noqa: Y015
+
+@_typing.final
 class GetCacheUsageRequest(_message.Message):
     """The request of GetCacheUsage."""
 

@@ -165,6 +165,11 @@ class TunerServiceStub:
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.UploadFilesRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.ListTableImages = channel.unary_stream(
+                '/tunerd.v1.TunerService/ListTableImages',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesResponse.FromString,
+                _registered_method=True)
         self.GetCacheUsage = channel.unary_unary(
                 '/tunerd.v1.TunerService/GetCacheUsage',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.GetCacheUsageRequest.SerializeToString,
@@ -354,6 +359,13 @@ class TunerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListTableImages(self, request, context):
+        """Lists the files that an uploaded table names, so that only those need to be uploaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCacheUsage(self, request, context):
         """Measures the cache.
         """
@@ -490,6 +502,11 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     servicer.UploadFiles,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.UploadFilesRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ListTableImages': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListTableImages,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesResponse.SerializeToString,
             ),
             'GetCacheUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCacheUsage,
@@ -1156,6 +1173,33 @@ class TunerService:
             '/tunerd.v1.TunerService/UploadFiles',
             tunerd__proto_dot_v1_dot_service__pb2.UploadFilesRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTableImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tunerd.v1.TunerService/ListTableImages',
+            tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

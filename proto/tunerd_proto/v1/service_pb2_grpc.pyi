@@ -92,6 +92,8 @@ class TunerServiceStub:
     """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
     UploadFiles: _grpc.StreamUnaryMultiCallable[_service_pb2.UploadFilesRequest, _empty_pb2.Empty]
     """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+    ListTableImages: _grpc.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]
+    """Lists the files that an uploaded table names, so that only those need to be uploaded."""
     GetCacheUsage: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]
     """Measures the cache."""
     PruneCache: _grpc.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]
@@ -156,6 +158,8 @@ class TunerServiceAsyncStub(TunerServiceStub):
     """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
     UploadFiles: _aio.StreamUnaryMultiCallable[_service_pb2.UploadFilesRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+    ListTableImages: _aio.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]  # type: ignore[assignment]
+    """Lists the files that an uploaded table names, so that only those need to be uploaded."""
     GetCacheUsage: _aio.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
     """Measures the cache."""
     PruneCache: _aio.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
@@ -361,6 +365,14 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+
+    @_abc_1.abstractmethod
+    def ListTableImages(
+        self,
+        request: _service_pb2.ListTableImagesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_service_pb2.ListTableImagesResponse], _abc.AsyncIterator[_service_pb2.ListTableImagesResponse]]:
+        """Lists the files that an uploaded table names, so that only those need to be uploaded."""
 
     @_abc_1.abstractmethod
     def GetCacheUsage(

@@ -408,7 +408,7 @@ class DatasetSpec(_message.Message):
     Default: an eighth of the resolution's side.
     """
     background: _builtins.str
-    """What shows through transparency: `white` (default), `black`, `gray` or `#RRGGBB`."""
+    """What shows through transparency: `white` (default), `black`, `gray` or `"#RRGGBB"`."""
     max_skipped: _builtins.float
     """The dataset is refused if more than this share of its images is skipped, from 0 to 1. Default 0.5."""
     def __init__(

@@ -27,7 +27,7 @@ from tunerd_trainer.journal import spec_at
 from tunerd_trainer.problems import refusal
 
 CHUNK_BYTES = 2**20
-EVENTS_AT_ONCE = 200
+EVENTS_AT_ONCE, NAMES_AT_ONCE = 200, 1000
 WATCH_MESSAGES_A_SECOND = 100
 LOG_POLL_SECONDS = 0.25
 
@@ -200,6 +200,13 @@ class Service(TunerServiceServicer):
     async def UploadFiles(self, request_iterator: AsyncIterator[api.UploadFilesRequest], context: object) -> Empty:
         await self._cache.receive(request_iterator)
         return Empty()
+
+    async def ListTableImages(
+        self, request: api.ListTableImagesRequest, context: object
+    ) -> AsyncIterator[api.ListTableImagesResponse]:
+        names = await self._daemon.handshake.name_images(request.dataset)
+        for start in range(0, len(names), NAMES_AT_ONCE):
+            yield api.ListTableImagesResponse(names=names[start : start + NAMES_AT_ONCE])
 
     async def GetCacheUsage(self, request: api.GetCacheUsageRequest, context: object) -> CacheUsage:
         return await self._cache.prune(None)

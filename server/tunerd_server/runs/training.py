@@ -232,7 +232,8 @@ class Training:
         await self._jobs.scan_first_datasets()
         prompts = prompts_of(ledger.record.recipe)
         wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
-        await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"])
+        has_begun = ledger.record.furthest_step > ledger.record.recipe.first_step  # Or it has no claim to the device.
+        await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"] if has_begun else [])
         await ledger.stored()
         async with self._resources.launcher.launch(ledger.folder.log) as worker:
             # A validation that a stop cut short is done again, but not one that may have ended the last worker.

@@ -1,6 +1,7 @@
 """A job's process: reads its `Job` from the socket on standard input, does it with the trainer, and reports back."""
 
 import faulthandler
+import gc
 import importlib
 import logging
 import os
@@ -19,6 +20,7 @@ import torch
 import transformers
 
 from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
+from tunerd_proto.v1.service_pb2 import ListTableImagesResponse
 from tunerd_server.framing import frame, read_frame
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
@@ -35,6 +37,8 @@ from tunerd_trainer.models.pinning import pin_model
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
+from tunerd_trainer.sources.listing import name_images
+from tunerd_trainer.storage.paths import Storage
 from tunerd_trainer.training.export import export, publish
 from tunerd_trainer.training.loop import train
 from tunerd_trainer.training.placement import Placement
@@ -87,10 +91,14 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
         return Result(machine=describe_machine())
     if task == "pin":
         return Result(model=pin_model(recipe.spec.model, cache, reporter, recipe.model if recipe.model.files else None))
+    if task in ("scan", "survey", "inspect", "prune"):
+        gc.set_threshold(50_000)  # They keep millions of small objects, which every collection would go over.
     if task == "scan":
         return Result(scanned=scan(job.scan, recipe, RunFolder(folder), cache, reporter))
     if task == "survey":
         return Result(survey=survey(recipe.spec, cache))
+    if task == "name_images":
+        return Result(names=ListTableImagesResponse(names=name_images(Storage(cache), job.name_images)))
     if task == "inspect":
         return Result(inspection=inspect(recipe, cache, reporter, contact_sheet=job.inspect.contact_sheet))
     if task == "prune":

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 LATENTS, TEXTS, SCANS = "latents", "texts", "scans"
+# An upload comes before the run that names it, and a file that is being written has no owner yet.
+GRACE_NANOSECONDS = 3600 * 10**9
 
 
 def mark_used(path: Path) -> bool:

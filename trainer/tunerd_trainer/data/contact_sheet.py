@@ -18,7 +18,7 @@ CAPTION_LINES, LINE_LENGTH = 3, 31
 
 def draw_contact_sheet(storage: Storage, samples: Sequence[Sample]) -> bytes:
     """A PNG of evenly spaced samples."""
-    count, font = min(len(samples), MOST_CROPS), ImageFont.load_default(12)
+    count, font = min(len(samples), MOST_CROPS), _font()
     chosen = sorted(samples[index * len(samples) // count] for index in range(count))
     width, height = SIDE + GAP, SIDE + TEXT_HEIGHT + GAP
     sheet = Image.new("RGB", (GAP + min(count, COLUMNS) * width, GAP + math.ceil(count / COLUMNS) * height), "#e8e8e8")
@@ -33,3 +33,10 @@ def draw_contact_sheet(storage: Storage, samples: Sequence[Sample]) -> bytes:
         draw.text((left, top + SIDE + 17), caption, "black", font, spacing=3)
     sheet.save(png := io.BytesIO(), "PNG")
     return png.getvalue()
+
+
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 11)
+    except OSError:  # Pillow's own has little beyond ASCII.
+        return ImageFont.load_default(12)

@@ -79,7 +79,7 @@ def _encode_texts(context: RunContext, texts: dict[Path, str]) -> None:
 def _encode_images(context: RunContext, images: dict[Path, View]) -> None:
     model, placement = context.model, context.placement
     vae = model.load("vae", placement.image_encoder, placement.device)
-    paths = sorted(images, key=lambda path: images[path].sample.location)
+    paths = sorted(images, key=lambda path: images[path].sample)
     framed = images_of(Storage(context.cache.folder), [images[path] for path in paths])
     for path, image in zip(context.reporter.track("encode images", paths), framed, strict=True):
         pixels = torch.from_numpy(pixels_of(image))[None].to(placement.device, placement.image_encoder)

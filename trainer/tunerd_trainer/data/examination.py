@@ -17,9 +17,8 @@ from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.sources.entries import Entry, Skip
 from tunerd_trainer.sources.listing import list_dataset, readers
 from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, cleaned, decode_text
-from tunerd_trainer.storage.interface import File, printable
+from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
-from tunerd_trainer.storage.uploads import without_upload
 from tunerd_trainer.threads import map_ahead
 
 LARGEST_IMAGE_FILE = 2**30

@@ -1,12 +1,13 @@
 """Turns an image file's bytes into pixels."""
 
 import io
+import struct
 from contextlib import suppress
 
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tunerd_trainer.data.buckets import Size, crop_of
 from tunerd_trainer.data.samples import View
@@ -16,6 +17,12 @@ PREPROCESSING_VERSION = 1
 MOST_PIXELS = 2**28
 # Not all that Pillow reads: for some formats it starts other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
+# What each EXIF orientation asks for.
+TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 
 # Pillow has these two settings only for the whole process. Its own limit is below a phone's 200 megapixels.
 pillow_heif.register_heif_opener()
@@ -28,8 +35,7 @@ def decode(data: bytes, background: str = "white") -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        ImageOps.exif_transpose(image, in_place=True)
-        return _flattened(image, background)
+        return _flattened(_upright(image), background)
     except UnidentifiedImageError as error:
         raise ValueError("it is not an image in a known format" if data else "it is empty") from error
     except Image.DecompressionBombError as error:
@@ -40,9 +46,9 @@ def decode(data: bytes, background: str = "white") -> Image.Image:
         raise ValueError(f"it cannot be decoded: {' '.join(str(error).split()).rstrip('.')}") from error
 
 
-def framed(data: bytes, view: View) -> Image.Image:
+def framed(image: Image.Image, view: View) -> Image.Image:
     """The image as the model is shown it."""
-    image, bucket = decode(data, view.sample.background), view.sample.bucket
+    bucket = view.sample.bucket
     scaled, left, top = crop_of(Size(*image.size), bucket, view.crop)
     x, y = image.width / scaled.width, image.height / scaled.height
     box = (left * x, top * y, min((left + bucket.width) * x, image.width), min((top + bucket.height) * y, image.height))
@@ -53,6 +59,14 @@ def pixels_of(image: Image.Image) -> NDArray[np.float32]:
     """(3, height, width), from -1 to 1."""
     channels = np.ascontiguousarray(np.asarray(image, dtype=np.float32).transpose(2, 0, 1))
     return channels / np.float32(127.5) - np.float32(1)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the other tags anew, and fails on one that a camera got wrong."""
+    image.load()  # This turns a TIFF, and drops its tag.
+    with suppress(SyntaxError, KeyError, TypeError, struct.error):
+        return image.transpose(Image.Transpose[TURNS[image.getexif()[ExifTags.Base.Orientation]]])
+    return image
 
 
 def _flattened(image: Image.Image, background: str) -> Image.Image:

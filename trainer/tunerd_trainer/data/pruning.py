@@ -1,7 +1,6 @@
 """Measures the cache, and removes from it what no run needs."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +9,14 @@ from typing import NamedTuple
 from tunerd_proto.internal.job_pb2 import CacheUser, Prune
 from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.data.cache_use import LATENTS, SCANS, TEXTS, cache_lock
+from tunerd_trainer.data.cache_use import GRACE_NANOSECONDS, LATENTS, SCANS, TEXTS, cache_lock
 from tunerd_trainer.files import PARTIAL_SUFFIX
 from tunerd_trainer.journal import prompts_of
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.storage import uploads
 
 KINDS, OTHER = (LATENTS, TEXTS, uploads.KIND, SCANS), "other"
-# An upload comes before the run that names it, and a file that is being written has no owner yet.
-GRACE_NANOSECONDS = 3600 * 10**9
 
 
 class Stored(NamedTuple):
@@ -34,13 +31,25 @@ def prune(request: Prune, cache: Path, reporter: Reporter) -> CacheUsage:
     files = sorted(_stored(cache, reporter))
     excess = sum(file.size for file in files) - request.target_bytes if request.HasField("target_bytes") else 0
     users = request.users if excess > 0 or not request.HasField("target_bytes") else ()
-    needed = {path.name for user in users for path in _needs(user, cache, reporter)}
-    grace = time.time_ns() - GRACE_NANOSECONDS
-    usage, parts = CacheUsage(), {kind: CachePart(kind=kind) for kind in (*KINDS, OTHER)}
+    usage, needed = CacheUsage(), set[str]()
+    for user in users:
+        try:
+            needed.update(path.name for path in _needs(user, cache, reporter))
+        except ProblemError as error:
+            run_id = Path(user.run_folder).name
+            reason = (
+                f"No latent or text is pruned, since what run {run_id} needs is unknown: {error.problems[0].reason}"
+            )
+            usage.warnings.add(
+                code="CACHE_IN_DOUBT", reason=reason, fix=f"Put its files back, or: tunerd delete {run_id}"
+            )
+    kept_kinds = (OTHER, LATENTS, TEXTS) if usage.warnings else (OTHER,)
+    grace = request.uploading_since - GRACE_NANOSECONDS
+    parts = {kind: CachePart(kind=kind) for kind in (*KINDS, OTHER)}
     for file in reporter.track("prune", files):
         has_grace = file.kind == uploads.KIND or file.path.endswith(PARTIAL_SUFFIX)
         spare_after = min(request.spare_after, grace) if has_grace else request.spare_after
-        stays = file.kind == OTHER or file.used >= spare_after or file.path.rpartition("/")[2] in needed
+        stays = file.kind in kept_kinds or file.used >= spare_after or file.path.rpartition("/")[2] in needed
         if not stays and usage.removed_bytes < excess and _remove_unless_used(file, cache):
             usage.removed_bytes += file.size
         else:
@@ -72,16 +81,11 @@ def _needs(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
                 yield from uploads.Uploads(cache).stored_for(path)
     if not recipe.model.files:
         return
-    try:
-        context = RunContext.of(recipe, Path(user.run_folder), cache, recipe.spec.device, reporter)
-        for prompt in (*prompts_of(recipe), ""):
-            yield from (context.cache.text(prompt), context.cache.prompt(prompt))
-        for view in context.views_to_come(user.from_step):
-            yield from (context.cache.latent(view), context.cache.text(view.caption))
-    except ProblemError as error:
-        run_id = Path(user.run_folder).name
-        reason = f"What run {run_id} needs of the cache is not known: {error.problems[0].reason}"
-        raise refusal("CACHE_IN_DOUBT", reason, f"Put its files back, or: tunerd delete {run_id}") from error
+    context = RunContext.of(recipe, Path(user.run_folder), cache, recipe.spec.device, reporter)
+    for prompt in (*prompts_of(recipe), ""):
+        yield from (context.cache.text(prompt), context.cache.prompt(prompt))
+    for view in context.views_to_come(user.from_step):
+        yield from (context.cache.latent(view), context.cache.text(view.caption))
     reporter.idle()
 
 

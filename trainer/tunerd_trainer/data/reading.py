@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, groupby
 
 from PIL import Image
 
-from tunerd_trainer.data.images import framed
+from tunerd_trainer.data.images import decode, framed
 from tunerd_trainer.data.samples import View
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.sources.listing import readers
@@ -17,17 +18,20 @@ READING_THREADS = 4
 
 
 def images_of(storage: Storage, views: Sequence[View]) -> Iterator[Image.Image]:
-    """`views` are in the order of their locations."""
-    reads = readers(storage, [view.sample.location for view in views])
-    return map_ahead(lambda pair: _unchanged(*pair), zip(views, reads, strict=True), READING_THREADS)
+    """`views` are in the order of their locations. All the crops of an image come from one reading of it."""
+    groups = [list(group) for _, group in groupby(views, lambda view: view.sample)]
+    reads = readers(storage, [group[0].sample.location for group in groups])
+    return chain.from_iterable(map_ahead(lambda pair: _crops(*pair), zip(groups, reads, strict=True), READING_THREADS))
 
 
-def _unchanged(view: View, read: Callable[[], bytes]) -> Image.Image:
+def _crops(views: Sequence[View], read: Callable[[], bytes]) -> list[Image.Image]:
+    sample = views[0].sample
     try:
         data = read()
     except OSError:
         data = b""
-    if hashlib.sha256(data).hexdigest() != view.sample.sha256:
-        reason = f"{view.sample.location} must be encoded, but has changed or gone since it was scanned."
-        raise refusal("SOURCE_CHANGED", reason, "Put the file back, or start a new run.")
-    return framed(data, view)
+    if hashlib.sha256(data).hexdigest() != sample.sha256:
+        reason = f"{sample.location} must be encoded, but has changed or gone since it was scanned."
+        raise refusal("SOURCE_CHANGED", reason, "Put the file back, or swap the run to its data as it is now.")
+    image = decode(data, sample.background)
+    return [framed(image, view) for view in views]

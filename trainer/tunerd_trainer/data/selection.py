@@ -12,6 +12,7 @@ from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.problems import mendable
 from tunerd_trainer.sources.listing import skip_problems
+from tunerd_trainer.storage.interface import without_upload
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Selection:
 
 
 def select(examiner: Examiner, datasets: Sequence[DatasetSpec], held_out: ValidationSpec | list[Sample]) -> Selection:
-    """`held_out` says how to choose those images, or has them. No image with the bytes of one is trained on."""
+    """`held_out` says how to choose those images, or has them."""
     own = [examiner.examine(dataset, "datasets", index) for index, dataset in enumerate(datasets)]
     usable, others = [sample for each in own for sample in each.samples], []
     problems: list[Problem] = []
@@ -32,8 +33,9 @@ def select(examiner: Examiner, datasets: Sequence[DatasetSpec], held_out: Valida
         others = [examiner.examine(each, "validation.datasets", index) for index, each in enumerate(held_out.datasets)]
         given = [sample for each in others for sample in each.samples]
         held_out = given + _split(usable, {sample.sha256 for sample in given}, held_out.split, problems)
-    excluded = {sample.sha256 for sample in held_out}
-    trained, sizes = [sample for sample in usable if sample.sha256 not in excluded], Counter[int]()
+    excluded = {mark for sample in held_out for mark in _marks(sample)}
+    trained = [sample for sample in usable if not excluded or excluded.isdisjoint(_marks(sample))]
+    sizes = Counter[int]()
     for sample in trained:
         sizes[sample.dataset] += sample.repeats
     revision = DatasetRevision(
@@ -50,6 +52,11 @@ def select(examiner: Examiner, datasets: Sequence[DatasetSpec], held_out: Valida
     problems = unusable or [*problems, *_emptied(own, revision.sizes), *epoch_problems(revision)]
     revision.samples = 0 if list(epoch_problems(revision)) else sum(epoch_counts(revision))
     return Selection(own + others, trained, held_out, revision, problems)
+
+
+def _marks(sample: Sample) -> tuple[str, ...]:
+    """An image is known by its bytes; and by its file, which may have been saved again since."""
+    return (sample.sha256,) if sample.location.row else (sample.sha256, without_upload(sample.location.path))
 
 
 def _split(samples: Sequence[Sample], taken: set[str], split: float, problems: list[Problem]) -> list[Sample]:

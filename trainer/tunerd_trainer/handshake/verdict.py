@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from tunerd_proto.internal.job_pb2 import Rehearsal, Survey
@@ -54,7 +55,10 @@ def _require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:
     if estimate.disk <= free:
         return
     # The cache may hold this very data.
-    held = sum(path.stat().st_size for kind in (LATENTS, TEXTS) for path in (cache / kind).glob("??/[!.]*"))
+    held = 0
+    for path in (path for kind in (LATENTS, TEXTS) for path in (cache / kind).glob("*/*")):
+        with suppress(FileNotFoundError):  # It may be being pruned.
+            held += path.stat().st_size
     saved = _checkpoint_bytes(spec, estimate)
     cached = max(0, estimate.disk - saved - held)
     if cached + saved > free:

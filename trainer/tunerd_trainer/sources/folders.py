@@ -1,94 +1,110 @@
 """The images in a folder, each with its caption from a metadata table, a file beside it or a name."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.sources import kinds
+from tunerd_trainer.sources.contents import Contents, contents_of
 from tunerd_trainer.sources.entries import Entry, Finding, Note, Skip
-from tunerd_trainer.sources.kinds import CAPTION_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, split_suffix
+from tunerd_trainer.sources.kinds import CAPTION_SUFFIXES, IMAGE_SUFFIXES, caption_in_name, split_suffix
 from tunerd_trainer.sources.tables import list_table
 from tunerd_trainer.storage.interface import File, printable
-from tunerd_trainer.storage.paths import Storage, folded
+from tunerd_trainer.storage.paths import Storage
 
 # Not a year, as in 2023_holiday, and not a padded number, as in 01_intro.
-KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_([^/]+)/")
+KOHYA_FOLDER = re.compile(r"/([1-9]\d{0,2})_([^/]+)(?=/)")
+SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.parquet$")
+
+# Each is followed by the names that it is true of.
+REPEATING = "Folders that repeat their images by their number (see `folder_repeats`)"
+NOT_REPEATING = "Numbered folders that repeat nothing, since they are not directly within the dataset's folder"
+NAMED_BY_FOLDER = "Images with no caption but their folder's name"
+SEVERAL_FILES = "Images with a .txt and a .caption file, of which the .txt is read"
+SEVERAL_TABLES = "Images that several metadata tables list, of which the first is read"
+TABLE_AND_FILE = "Images whose caption file is not read, since a metadata table lists them (see `captions`)"
+OTHER_SPLITS = "Passed over, as not in the train split"
+OTHERS = "Passed over, as neither images nor captions"
+Remarks = defaultdict[str, list[str]]
 
 
 def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
     root = dataset.path.rstrip("/")
     suffixes = (dataset.captions.lower(),) if dataset.captions.startswith(".") else CAPTION_SUFFIXES
-    images, beside, tables, others = _sort_out(storage, storage.walk(root or "/"), suffixes)
-    if not images:
-        yield from _list_shards(storage, tables, dataset, field)
-        return
-    uses_metadata = dataset.captions == "auto" and not dataset.caption
-    metadata = [table for table in tables if uses_metadata and split_suffix(table.name)[0].lower() == "metadata"]
-    listed: dict[str, Entry] = {}
-    for finding in (each for table in metadata for each in list_table(storage, table, dataset, field)):
-        if isinstance(finding, Entry) and not finding.row:
-            listed.setdefault(finding.file.path, finding)
-        else:
-            yield finding
-    captioned, kohya, assumed = 0, Counter[str](), Counter[str]()
-    for image in images:
-        folder = KOHYA_FOLDER.match(image.path, len(root) + 1) if dataset.folder_repeats else None
-        captions: tuple[str, ...] | File | None
-        if dataset.caption or dataset.captions == "filename":
-            captions = (dataset.caption or kinds.caption_in_name(image.name),)
-        elif image.path in listed:
-            captions = listed.pop(image.path).captions
-        else:
-            stems = (image.path, split_suffix(image.path)[0])
-            found = next((files for stem in stems if (files := beside.get(stem) or beside.get(folded(stem)))), [])
-            captions = found[0] if found else (folder[2],) if folder else None
-            assumed["several"] += len(found) > 1
-            assumed["folder"] += bool(folder and not found)
-        if captions is None:
-            where = f"no row in {metadata[0].name}" if metadata else f"no {' or '.join(suffixes)} file beside it"
-            yield Skip(printable(image.path), f"it has {where}")
+    contents, remarks = contents_of(storage, root, suffixes), Remarks(list)
+    remarks[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
+    remarks[OTHERS] += (file.name for file in contents.others)
+    if not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
+        yield from _list_shards(storage, contents.tables, dataset, field)
+        remarks["Passed over, unless the tables name them"] += (file.name for file in contents.images)
+    else:
+        listed: dict[str, Entry] = {}
+        yield from _read_metadata(storage, contents, dataset, field, listed, remarks)
+        where = "no row in the metadata" if listed else f"no {' or '.join(suffixes)} file beside it"
+        entries = [_entry(image, contents, dataset, listed, remarks) for image in contents.images]
+        if not any(entries) and not listed:
+            raise _no_captions(contents.images, contents.tables, suffixes[0], root, field)
+        for image, entry in zip(contents.images, entries, strict=True):
+            yield entry or Skip(printable(image.path), f"it has {where}")
+        yield from listed.values()  # They lie outside the folder.
+    yield from _unread(contents, remarks)
+    yield from (Note(f"{text}: {_some(list(dict.fromkeys(names)))}.") for text, names in remarks.items() if names)
+
+
+def _read_metadata(
+    storage: Storage, contents: Contents, dataset: DatasetSpec, field: str, listed: dict[str, Entry], remarks: Remarks
+) -> Iterator[Finding]:
+    """Adds the entries of image files to `listed`, and yields the rest."""
+    for table in contents.tables:
+        findings: list[Finding] = []
+        if split_suffix(table.name)[0].lower() == "metadata" and dataset.captions == "auto" and not dataset.caption:
+            try:
+                findings += list_table(storage, table, dataset, field)
+            except ProblemError as error:
+                if not contents.captions or error.problems[0].code != "TABLE_COLUMNS":
+                    raise
+        if not findings or (contents.captions and not any(isinstance(each, Entry) for each in findings)):
+            remarks[OTHERS].append(table.name)  # It is about something else.
             continue
-        captioned += 1
-        kohya.update([folder[0].rstrip("/")] if folder else ())
-        yield Entry(image, captions, int(folder[1]) if folder else 1)
-    yield from listed.values()
-    if not captioned and not listed:
-        raise _no_captions(images, [table for table in tables if table not in metadata], suffixes[0], root, field)
-    yield from _notes(kohya, assumed, [*others, *(table for table in tables if table not in metadata)])
+        for finding in findings:
+            if not isinstance(finding, Entry) or finding.row:
+                yield finding
+            elif listed.setdefault(finding.file.path, finding).captions != finding.captions:
+                remarks[SEVERAL_TABLES].append(finding.file.name)
 
 
-def _sort_out(
-    storage: Storage, files: Sequence[File], suffixes: Sequence[str]
-) -> tuple[list[File], dict[str, list[File]], list[File], list[File]]:
-    """The images; the caption files by their paths without the suffix, the preferred first; the tables; the rest."""
-    images, tables, others = [], [], []
-    captions: dict[str, list[tuple[str, File]]] = {suffix: [] for suffix in suffixes}
-    for file in files:
-        stem, suffix = split_suffix(file.path)
-        if suffix in captions:
-            captions[suffix].append((stem, file))
-        elif suffix in IMAGE_SUFFIXES or (suffix not in kinds.OTHER_SUFFIXES and _is_image(storage, file)):
-            images.append(file)
-        elif suffix in TABLE_SUFFIXES:
-            tables.append(file)
-        elif suffix not in CAPTION_SUFFIXES:
-            others.append(file)
-    beside: dict[str, list[File]] = {}
-    pairs = [pair for each in captions.values() for pair in each]
-    for stem, file in pairs:
-        beside.setdefault(stem, []).append(file)
-    for stem, _ in pairs:
-        beside.setdefault(folded(stem), beside[stem])
-    return images, beside, tables, others
+def _entry(
+    image: File, contents: Contents, dataset: DatasetSpec, listed: dict[str, Entry], remarks: Remarks
+) -> Entry | None:
+    """None if the image has no caption. Takes its row out of `listed`."""
+    start, numbered = len(dataset.path.rstrip("/")), None
+    if dataset.folder_repeats and (match := KOHYA_FOLDER.search(image.path, dataset.path.rfind("/", 0, start))):
+        numbered = KOHYA_FOLDER.match(image.path, start)
+        remarks[REPEATING if numbered else NOT_REPEATING].append((numbered or match)[0][1:])
+    repeats, files = int(numbered[1]) if numbered else 1, contents.captions_of(image)
+    if dataset.caption or dataset.captions == "filename":
+        return Entry(image, (dataset.caption or caption_in_name(image.name),), repeats)
+    if image.path in listed:
+        remarks[TABLE_AND_FILE] += [image.name] * bool(files)
+        return Entry(image, listed.pop(image.path).captions, repeats)
+    if files:
+        remarks[SEVERAL_FILES] += [image.name] * (len(files) > 1)
+        return Entry(image, files[0], repeats)
+    if numbered:
+        remarks[NAMED_BY_FOLDER].append(image.name)
+        return Entry(image, (numbered[2],), repeats)
+    return None
 
 
-def _is_image(storage: Storage, file: File) -> bool:
-    with suppress(OSError), storage.open(file.path) as stream:
-        return bool(kinds.SIGNATURE.match(stream.read(kinds.SIGNATURE_BYTES)))
-    return False
+def _unread(contents: Contents, remarks: Remarks) -> Iterator[Skip]:
+    """A camera may keep each picture in two formats."""
+    stems = {split_suffix(image.path)[0] for image in contents.images} if contents.unread_images else ()
+    for file in contents.unread_images:
+        if split_suffix(file.path)[0] in stems:
+            remarks["Passed over, for the image of the same name"].append(file.name)
+        else:
+            yield Skip(printable(file.path), "its format is not read; convert it to PNG or JPEG")
 
 
 def _list_shards(storage: Storage, tables: Sequence[File], dataset: DatasetSpec, field: str) -> Iterator[Finding]:
@@ -110,17 +126,6 @@ def _no_captions(images: Sequence[File], tables: Sequence[File], suffix: str, ro
     )
     reason = f"None of the {len(images)} images in {root} has a caption."
     return refusal("CAPTIONS_MISSING", reason, printable(fix), field=f"{field}.path")
-
-
-def _notes(kohya: Counter[str], assumed: Counter[str], others: Sequence[File]) -> Iterator[Note]:
-    if kohya:
-        yield Note(f"Folders that repeat their images by their number: {_some(list(kohya))}; see `folder_repeats`.")
-    if assumed["folder"]:
-        yield Note(f"Images with no caption but their folder's name: {assumed['folder']:,}.")
-    if assumed["several"]:
-        yield Note(f"Images with a .txt and a .caption file, of which the .txt is read: {assumed['several']:,}.")
-    if others:
-        yield Note(f"Passed over, as neither images nor captions: {_some([file.name for file in others])}.")
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,7 +1,6 @@
 """Reads a table's rows. Its content decides its format, never its name."""
 
 import csv
-import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,13 +12,15 @@ from typing import Any
 from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, split_suffix
 from tunerd_trainer.sources.text import decode_text
 from tunerd_trainer.storage.interface import File
-from tunerd_trainer.storage.paths import Storage
+from tunerd_trainer.storage.paths import Storage, outages
 
 PARQUET_SIGNATURE = b"PAR1"
 LARGEST_TEXT_TABLE = 2**30
 PARQUET_ROWS_AT_ONCE, PARQUET_BUFFER_BYTES = 64, 2**23
 SEPARATORS = (",", "\t", ";", "|")
 HEADER_LINES = 20  # The header is among the first so many.
+JSON_START = re.compile(r'\s*((//|#|```).*\s+)?(\{|\[\s*[{\]\["])')
+LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 KEYED_ROWS = 100  # The rows whose keys make a JSON table's columns.
 
 # A row's number, and its cells or what is wrong with it.
@@ -46,9 +47,14 @@ def read_table(storage: Storage, file: File, code_page: str, is_image_column: Is
     if file.size > LARGEST_TEXT_TABLE:
         raise ValueError("it is larger than 1 GiB, and only a Parquet table may be")
     text, in_code_page = decode_text(storage.read(file.path), code_page)
-    parse = _json if re.match(r'\s*(\{|\[\s*[{\]\["])', text) else _delimited
+    parse = _json if JSON_START.match(text) else _delimited
     table = parse(text, is_image_column)
     return Table(table.columns, table.rows, table.unit, in_code_page)
+
+
+def _lines(text: str) -> Iterator[str]:
+    """One at a time. `StringIO` would copy the text, at four bytes a character."""
+    return (match[0] for match in LINE.finditer(text))
 
 
 def _parquet(storage: Storage, path: str) -> Table:
@@ -57,7 +63,7 @@ def _parquet(storage: Storage, path: str) -> Table:
     def rows(columns: Sequence[str]) -> Iterator[Row]:
         number = 0
         try:
-            with storage.open(path) as stream:
+            with outages(path), storage.open(path) as stream:
                 reader = parquet.ParquetFile(stream, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
                 for batch in reader.iter_batches(PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False):
                     yield from enumerate(batch.to_pylist() if columns else [{}] * batch.num_rows, number + 1)
@@ -66,7 +72,7 @@ def _parquet(storage: Storage, path: str) -> Table:
             raise ValueError(f"it is damaged after row {number}: {error}") from error
 
     try:
-        with storage.open(path) as stream:
+        with outages(path), storage.open(path) as stream:
             return Table(parquet.read_schema(stream).names, rows, "row")
     except (ArrowException, OSError) as error:
         raise ValueError(f"it is a damaged Parquet file: {error}") from error
@@ -74,7 +80,7 @@ def _parquet(storage: Storage, path: str) -> Table:
 
 def _json(text: str, is_image_column: IsImageColumn) -> Table:
     def lines(columns: Sequence[str]) -> Iterator[Row]:
-        for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        for number, line in enumerate(_lines(text), 1):
             if line.strip():
                 try:
                     yield _json_row(number, _load(line))
@@ -84,7 +90,7 @@ def _json(text: str, is_image_column: IsImageColumn) -> Table:
     try:
         records = _records(_load(text), is_image_column)
     except json.JSONDecodeError as error:
-        if text.lstrip().startswith("[") or not any(map(_is_object, islice(io.StringIO(text, None), 2))):
+        if text.lstrip().startswith("[") or not any(map(_is_object, islice(_lines(text), 2))):
             raise ValueError(f"its line {error.lineno} is not JSON ({error.msg})") from None
         return Table(_keys(lines(())), lines)
     rows = [_json_row(number, record) for number, record in enumerate(records, 1)]
@@ -143,12 +149,17 @@ def _keys(rows: Iterable[Row]) -> list[str]:
 def _delimited(text: str, is_image_column: IsImageColumn) -> Table:
     csv.field_size_limit(LARGEST_TEXT_TABLE)  # A cell may hold an image.
     start, separator, columns = _header(text, is_image_column)
+    # Two stray quotes are sound CSV, and make one cell of all the rows between them.
+    endings, mark = "|".join(map(re.escape, IMAGE_SUFFIXES)), re.escape(separator)
+    swallowed_row = re.compile(rf"[\r\n].*({endings}){mark}", re.IGNORECASE)
 
     def records(quoting: Any) -> Iterator[tuple[int, list[str]]]:
-        lines = islice(io.StringIO(text, newline=None), start, None)
+        lines = islice(_lines(text), start, None)
         reader, number = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True), 1
         try:
             for cells in reader:
+                if reader.line_num > number and any(map(swallowed_row.search, cells)):
+                    raise csv.Error
                 yield start + number, cells
                 number = reader.line_num + 1
         except csv.Error:
@@ -173,17 +184,20 @@ def _delimited(text: str, is_image_column: IsImageColumn) -> Table:
 def _header(text: str, is_image_column: IsImageColumn) -> tuple[int, str, list[str]]:
     """The number of lines before the rows, the separator, and the columns."""
     guesses = []
-    for number, line in enumerate(islice(io.StringIO(text, newline=None), HEADER_LINES)):
+    for number, line in enumerate(islice(_lines(text), HEADER_LINES)):
         for separator in SEPARATORS:
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
             while cells and not cells[-1]:
                 cells.pop()
             guesses.append((number, separator, cells))
-    # A title may be one word, such as "Images", so a header of several columns goes first.
-    for number, separator, cells in sorted(guesses, key=lambda guess: len(guess[2]) < 2):
+    rows = [guess for guess in guesses if any(split_suffix(cell)[1] in IMAGE_SUFFIXES for cell in guess[2])]
+    # A title may have a column's name in it, so the line nearest to the rows goes first, and one of several columns.
+    above = [guess for guess in reversed(guesses) if guess[0] < rows[0][0]] if rows else guesses
+    for number, separator, cells in sorted(above, key=lambda guess: len(guess[2]) < 2):
         if any(map(is_image_column, cells)):
             return number + 1, separator, cells
-    number, separator, cells = next((guess for guess in guesses if len(guess[2]) > 1), (0, ",", []))
-    if cells and split_suffix(cells[0])[1] in IMAGE_SUFFIXES and len(cells) == 2:
-        return number, separator, ["image", "caption"]
-    return number + 1, separator, cells
+    first = next((guess for guess in guesses if len(guess[2]) > 1), (0, ",", []))
+    for number, separator, cells in rows:
+        if number == first[0] and len(cells) == 2 and split_suffix(cells[0])[1] in IMAGE_SUFFIXES:
+            return number, separator, ["image", "caption"]
+    return first[0] + 1, first[1], first[2]

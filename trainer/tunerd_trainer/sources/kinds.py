@@ -5,6 +5,8 @@ import re
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
 CAPTION_SUFFIXES = (".txt", ".caption")
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+# Images that cannot be read, and must not pass for other files.
+UNREAD_SUFFIXES = (".jxl", ".jp2", ".psd", ".exr", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf")
 # Files with these endings are not opened to see whether they are images.
 OTHER_SUFFIXES = (*CAPTION_SUFFIXES, *TABLE_SUFFIXES, ".npz", ".npy", ".safetensors", ".toml", ".xml", ".xmp", ".md")
 # Not TIFF's, which cameras' raw files share.

@@ -11,7 +11,7 @@ from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.sources.entries import Entry, Finding, Location, Note, Skip
 from tunerd_trainer.sources.folders import list_folder
 from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, split_suffix
-from tunerd_trainer.sources.tables import embedded_images, list_table
+from tunerd_trainer.sources.tables import embedded_images, image_names, list_table
 from tunerd_trainer.storage.interface import printable
 from tunerd_trainer.storage.paths import Storage
 
@@ -43,6 +43,12 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
         [each for each in found if isinstance(each, Skip)],
         [each.text for each in found if isinstance(each, Note)],
     )
+
+
+def name_images(storage: Storage, dataset: DatasetSpec) -> list[str]:
+    if not (file := storage.file(dataset.path)):
+        raise refusal("DATASET_NOT_FOUND", f"{printable(dataset.path)} is not a table.", field="dataset.path")
+    return image_names(storage, file, dataset, "datasets[0]")
 
 
 def skip_problems(dataset: DatasetSpec, field: str, usable: int, skips: Sequence[Skip]) -> Iterator[Problem]:

@@ -4,21 +4,25 @@ import ast
 import base64
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from itertools import islice
+from typing import Any, cast
 from urllib.parse import unquote
 
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.sources.entries import Entry, Finding, Note, Skip
-from tunerd_trainer.sources.formats import Table, read_table
+from tunerd_trainer.sources.formats import KEYED_ROWS, Table, read_table
 from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, SIGNATURE, caption_in_name, split_suffix
 from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE
 from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import File, printable
-from tunerd_trainer.storage.paths import URL, Storage, joined, url_fault
+from tunerd_trainer.storage.paths import URL, Storage, folded, joined, url_fault
 
+QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
 USUAL_COLUMNS = {
     "image_column": (
         *("image", "images", "img", "file_name", "file", "path", "file_path", "image_path", "img_path", "image_file"),
@@ -30,7 +34,7 @@ USUAL_COLUMNS = {
 
 def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
     """Rows that name one image file give one entry, with their captions as variants."""
-    with _faults(file.path, field):
+    with _faults(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
         image = _column(table, file, "image_column", dataset, field)
         has_captions = not dataset.caption and dataset.captions != "filename"
@@ -39,18 +43,23 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
         # Embedded images are read only when they are wanted.
         wanted = [column for column in ("" if embeds and dataset.captions != "filename" else image, caption) if column]
         variants: dict[File, tuple[str, ...]] = {}
+        spelt: dict[File, str] = {}
         for number, row in table.rows(wanted):
             try:
                 if isinstance(row, str):
                     raise ValueError(row)
                 name = _name_in(_cell(row, image))
-                if not embeds and not name and not _cell(row, caption):
+                if not embeds and not name and not any(_is_filled(_cell(row, each)) for each in (image, caption)):
                     continue
                 captions = _variants(_cell(row, caption)) if caption else (dataset.caption or _named(name),)
                 if embeds:
                     yield Entry(file, captions, row=number, column=image)
                 else:
                     found = _find(storage, file.path.rpartition("/")[0], name)
+                    if WINDOWS_PATH.match(name) and folded(spelt.setdefault(found, name)) != folded(name):
+                        raise ValueError(
+                            f"its image, {printable(name)}, is not told apart from {printable(spelt[found])}"
+                        )
                     variants[found] = variants.get(found, ()) + captions
             except ValueError as error:
                 yield Skip(printable(f"{file.path}, {table.unit} {number}"), str(error))
@@ -59,19 +68,27 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
         yield Note(f"{printable(file.path)} is not Unicode, and is read as {dataset.encoding}; see `encoding`.")
 
 
+def image_names(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> list[str]:
+    """The files that a table names, as it spells them."""
+    with _faults(file.path, f"{field}.path"):
+        table = _open(storage, file, dataset.encoding, dataset.image_column)
+        image = _column(table, file, "image_column", dataset, field)
+        rows = () if _embeds(table, image) else table.rows([image])
+        names = (_name_in(_cell(row, image)) for _, row in rows if not isinstance(row, str))
+        return [name for name in dict.fromkeys(names) if name.isprintable() and name]
+
+
 def embedded_images(storage: Storage, path: str, column: str, rows: Sequence[int]) -> Iterator[bytes]:
     """One for each of `rows`, which never fall; empty where the table, or the image in it, has gone."""
-    cells: Iterator[tuple[int, Any]] = iter(())
-    with suppress(OSError, ValueError):
-        if file := storage.file(path):
-            # Base64 is ASCII, and this code page takes any byte in the other columns.
-            cells = iter(_open(storage, file, "latin-1", column).rows([column]))
-    number, row = 0, dict[str, Any]()
-    for wanted in rows:
-        with suppress(StopIteration, OSError, ValueError):
+    with _faults(path, ""):
+        # Base64 is ASCII, and this code page takes any byte in the other columns.
+        file = storage.file(path)
+        cells = iter(_open(storage, file, "latin-1", column).rows([column]) if file else ())
+        number, row = 0, cast(Mapping[str, Any] | str, "")
+        for wanted in rows:
             while number < wanted:
-                number, row = next(cells)
-        yield _bytes_in(_cell(row, column)) if number == wanted and not isinstance(row, str) else b""
+                number, row = next(cells, (sys.maxsize, ""))
+            yield _bytes_in(_cell(row, column)) if number == wanted and not isinstance(row, str) else b""
 
 
 def _open(storage: Storage, file: File, code_page: str, image_column: str) -> Table:
@@ -107,12 +124,18 @@ def _cell(row: Mapping[str, Any], column: str) -> Any:
 
 def _embeds(table: Table, column: str) -> bool:
     cells = (cell for _, row in table.rows([column]) if not isinstance(row, str) and (cell := _cell(row, column)))
-    return bool(_bytes_in(next(cells, None)))
+    return any(map(_bytes_in, islice(cells, KEYED_ROWS)))
+
+
+def _unwrapped(cell: Any, key: str) -> Any:
+    """From a list of one image, or a Hugging Face image's {"bytes": ..., "path": ...}."""
+    cell = cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+    return cell.get(key) if isinstance(cell, dict) else cell
 
 
 def _bytes_in(cell: Any) -> bytes:
-    """From bytes, base64, a data URL, or a Hugging Face image's {"bytes": ...}."""
-    cell = cell.get("bytes") if isinstance(cell, dict) else cell
+    """From bytes, base64 or a data URL."""
+    cell = _unwrapped(cell, "bytes")
     if isinstance(cell, str):
         with suppress(ValueError):
             data = base64.b64decode(cell.partition("base64,")[2] or cell)
@@ -120,8 +143,12 @@ def _bytes_in(cell: Any) -> bytes:
     return cell if isinstance(cell, bytes) else b""
 
 
+def _is_filled(cell: Any) -> bool:
+    return bool(cell.strip() if isinstance(cell, str) else cell)
+
+
 def _name_in(cell: Any) -> str:
-    cell = cell.get("path") if isinstance(cell, dict) else cell
+    cell = _unwrapped(cell, "path")
     return str(cell)[:4096].strip() if isinstance(cell, str | int) else ""
 
 
@@ -131,9 +158,11 @@ def _named(name: str) -> str:
 
 def _variants(cell: Any) -> tuple[str, ...]:
     if isinstance(cell, str) and len(cell) < LARGEST_CAPTION_FILE and re.match(r"""\s*\[\s*["']""", cell):
-        for parse in (json.loads, ast.literal_eval):  # A list in a CSV's cell. pandas writes the second form.
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return _variants(list(parse(cell.strip())))
+        with suppress(ValueError, RecursionError):  # A list in a CSV's cell.
+            return _variants(json.loads(cell))
+        if re.fullmatch(r"\s*\[[\s,]*\]\s*", QUOTED.sub("", cell)):  # As Python prints one, or NumPy, with no commas.
+            with suppress(ValueError, SyntaxError):
+                return tuple(map(ast.literal_eval, QUOTED.findall(cell)))
     cells = [each for each in (cell if isinstance(cell, list) else [cell]) if each is not None and each == each]
     if not all(isinstance(each, str | int | float) for each in cells):
         raise ValueError("its caption is neither text nor a list of texts")
@@ -148,7 +177,7 @@ def _find(storage: Storage, folder: str, name: str) -> File:
     if fault := url_fault(name, (s3.SCHEME,)):
         raise ValueError(f"its image cannot be fetched: {fault}")
     for path in [name] if URL.match(name) else (joined(folder, each) for each in _spellings(name)):
-        if found := storage.find(path):
+        if found := storage.find(path, folder):
             return found
     raise ValueError(f"its image, {printable(name[:200])}, does not exist")
 
@@ -156,12 +185,13 @@ def _find(storage: Storage, folder: str, name: str) -> File:
 def _spellings(name: str) -> Iterable[str]:
     yield name
     yield (name := name.replace("\\", "/"))
-    if re.match(r"[A-Za-z]:/", name):  # From a Windows machine: some tail of it may lie beside the table.
+    if WINDOWS_PATH.match(name):  # Some tail of it may lie beside the table.
         yield from (name[match.end() :] for match in re.finditer("/", name))
-    if "/" not in name:
-        yield from (f"images/{name}", f"Images/{name}")
+    folder, _, file = name.rpartition("/")
+    elsewhere = [f"{each}/{file}" for each in ((folder or "images").lower(), (folder or "images").title())]
+    yield from elsewhere
     if split_suffix(name)[1] not in IMAGE_SUFFIXES:
-        yield from (name + suffix for suffix in IMAGE_SUFFIXES)
+        yield from (stem + suffix for stem in (name, *elsewhere) for suffix in IMAGE_SUFFIXES)
 
 
 @contextmanager
@@ -171,4 +201,4 @@ def _faults(path: str, field: str) -> Iterator[None]:
     except ValueError as error:
         reason = f"{printable(path)} cannot be read as a table: {error}."
         fix = "Mend it, or give a folder of images or a CSV, TSV, JSON, JSONL or Parquet table."
-        raise refusal("TABLE_UNREADABLE", reason, fix, field=f"{field}.path") from error
+        raise refusal("TABLE_UNREADABLE", reason, fix, field=field) from error

@@ -20,11 +20,21 @@ def decode_text(data: bytes, code_page: str) -> tuple[str, bool]:
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=candidates, no_match_encoding=code_page)
     if not (encoding := found["encoding"]):
         raise ValueError("it is not text")
+    name = codecs.lookup(encoding).name
+    if name == "cp1252" and _is_mostly_utf8(data):  # One stray byte would garble all the rest.
+        encoding = "utf-8"
     try:
-        return data.decode(encoding), not codecs.lookup(encoding).name.startswith(("ascii", "utf"))
+        return data.decode(encoding), not name.startswith(("ascii", "utf"))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"its line {line} is not {encoding} text (name its code page with `encoding`)") from None
+        raise ValueError(
+            f"its line {line} is not {encoding} text (save the file as UTF-8, or set `encoding`)"
+        ) from None
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    text = data.decode(errors="replace")
+    return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd")
 
 
 def is_code_page(name: str) -> bool:

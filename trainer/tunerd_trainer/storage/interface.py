@@ -1,5 +1,6 @@
 """What every kind of storage offers. A fault of one file is an `OSError`; one of the storage is a `ProblemError`."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import BinaryIO, NamedTuple
 
@@ -34,9 +35,14 @@ class Backend(ABC):
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in LITTER
+    return (name.startswith((".", "~$")) and not name.startswith("...")) or name.lower() in LITTER
+
+
+def without_upload(path: str) -> str:
+    return re.sub(r"^upload://[0-9a-f]{64}(?=/)", "", path)
 
 
 def printable(name: str) -> str:
-    """A file's name may hold any bytes, and a message may not."""
+    """A name may hold any bytes, and a message may not. An uploaded file goes by the name that its owner knows."""
+    name = without_upload(name)
     return name if name.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +15,7 @@ from tunerd_trainer.storage import s3, uploads
 from tunerd_trainer.storage.interface import Backend, File, is_litter, printable
 from tunerd_trainer.storage.local import Local
 
+MOST_REMOTE_LISTINGS = 100
 URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 # These say nothing about the file that was asked for.
 OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -25,42 +26,56 @@ class Storage:
 
     def __init__(self, cache_folder: Path) -> None:
         self.uploads = uploads.Uploads(cache_folder)
-        self._names_in = cache(self._list_names)
+        self._names: dict[str, dict[str, File]] = {}
+        self._walked: set[str] = set()
 
     def file(self, path: str) -> File | None:
-        with _outages(path):
+        with outages(path):
             return self._backend(path).file(path)
 
     def walk(self, folder: str) -> list[File]:
         """In the order of their paths, so that the same files give the same run wherever they lie."""
-        with _outages(folder):
+        with outages(folder):
             files = self._backend(folder).files(folder, recursive=True)
         start = len(folder.rstrip("/")) + 1
         parts = ((unicodedata.normalize("NFC", file.path[start:]).split("/"), file) for file in files)
         return [file for _, file in sorted(each for each in parts if not any(map(is_litter, each[0])))]
 
-    def find(self, path: str) -> File | None:
-        """As Windows or macOS would find it: its name in any letter case, and its accents in either form."""
+    def find(self, path: str, root: str) -> File | None:
+        """As Windows or macOS would find it: its name in any letter case, and its accents in either form.
+
+        `root` is the folder in or below which most of such paths are.
+        """
         for spelling in dict.fromkeys((path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))):
             folder, _, name = spelling.rpartition("/")
-            names = self._names_in(folder)
+            names = self._names_in(folder, root)
             if found := names.get(name) or names.get(folded(name)):
                 return found
         return None
 
     def open(self, path: str) -> BinaryIO:
-        with _outages(path):
+        with outages(path):
             return self._backend(path).open(path)
 
     def read(self, path: str) -> bytes:
-        with _outages(path):
+        with outages(path):
             return self._backend(path).read(path)
 
-    def _list_names(self, folder: str) -> dict[str, File]:
-        with suppress(OSError, ValueError), _outages(folder):
-            files = sorted(self._backend(folder).files(folder or "/", recursive=False))
-            return {folded(file.name): file for file in files} | {file.name: file for file in files}
-        return {}
+    def _names_in(self, folder: str, root: str) -> dict[str, File]:
+        if root.startswith(s3.SCHEME) and folder.startswith(f"{root}/") and len(self._names) > MOST_REMOTE_LISTINGS:
+            if root not in self._walked:  # A request for each of many folders would take hours.
+                self._walked.add(root)
+                self._learn(root, recursive=True)
+        elif folder not in self._names:
+            self._learn(folder, recursive=False)
+        return self._names.setdefault(folder, {})
+
+    def _learn(self, folder: str, *, recursive: bool) -> None:
+        with suppress(OSError, ValueError), outages(folder):
+            for file in sorted(self._backend(folder).files(folder or "/", recursive=recursive)):
+                names = self._names.setdefault(file.path.rpartition("/")[0], {})
+                names.setdefault(folded(file.name), file)
+                names[file.name] = file
 
     def _backend(self, path: str) -> Backend:
         if path.startswith(s3.SCHEME):
@@ -94,7 +109,7 @@ def url_fault(path: str, schemes: tuple[str, ...] = (s3.SCHEME, uploads.SCHEME))
 
 
 @contextmanager
-def _outages(path: str) -> Iterator[None]:
+def outages(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

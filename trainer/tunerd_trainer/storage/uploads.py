@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import threading
+from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -28,19 +29,19 @@ class Uploads(Backend):
     def __init__(self, cache_folder: Path) -> None:
         self._folder = cache_folder / KIND
         self._listing = cache(self._read_listing)
+        self._sorted = cache(lambda upload: sorted(self._listing(upload)))
 
     def file(self, path: str) -> File | None:
         digest = self._digests(path).get(path)
         return self._file(path, digest) if digest else None
 
     def files(self, folder: str, *, recursive: bool) -> list[File]:
-        prefix = f"{folder.rstrip('/')}/"
-        below = {path: digest for path, digest in self._digests(folder).items() if path.startswith(prefix)}
+        prefix, digests = f"{folder.rstrip('/')}/", self._digests(folder)
+        paths = self._sorted(_upload_of(folder))
+        below = paths[bisect_left(paths, prefix) : bisect_left(paths, f"{prefix[:-1]}0")]  # "0" comes after "/".
         if not below:
             raise FileNotFoundError(errno.ENOENT, "Not in the upload", folder)
-        return [
-            self._file(path, digest) for path, digest in below.items() if recursive or "/" not in path[len(prefix) :]
-        ]
+        return [self._file(path, digests[path]) for path in below if recursive or "/" not in path[len(prefix) :]]
 
     def open(self, path: str) -> BinaryIO:
         return self._stored_as(path).open("rb")
@@ -127,11 +128,6 @@ class Receiver:
             if file and self._digest.hexdigest() != self._wanted:
                 reason = f"The bytes sent for {self._wanted} have another checksum."
                 raise refusal("BAD_UPLOAD", reason, "If a file changed while it was sent, upload again.")
-
-
-def without_upload(path: str) -> str:
-    """The path as its client had it, which stays the same when the files change."""
-    return path.removeprefix(SCHEME + _upload_of(path))
 
 
 def _upload_of(path: str) -> str:
