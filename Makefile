@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 STUBS ?= proto
 
-.PHONY: demo test test-slow test-gpu lint stubs stubs-check constraints
+.PHONY: demo test test-slow test-system test-gpu lint stubs stubs-check constraints
 
 demo: $(INSTALLED)
 	$(BIN)/tunerd demo
@@ -14,6 +14,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+# .ci/system-tools installs what these need. If something is missing, they fail.
+test-system: $(INSTALLED)
+	PATH="$$PATH:$(abspath .tools/bin)" $(BIN)/pytest -m system tests/system
 
 # For a machine with a CUDA device.
 test-gpu: $(INSTALLED)

@@ -7,13 +7,24 @@ with tunerd.Client() as client:
 """
 
 from tunerd.client import Client
-from tunerd.errors import FailedError, NotFoundError, RefusedError, TimedOutError, TunerdError, UnreachableError
+from tunerd.credentials import Credentials
+from tunerd.errors import (
+    FailedError,
+    GateError,
+    NotFoundError,
+    RefusedError,
+    TimedOutError,
+    TunerdError,
+    UnreachableError,
+)
 from tunerd.handles import OperationHandle, RunHandle
 from tunerd.spec import load_spec
 
 __all__ = [
     "Client",
+    "Credentials",
     "FailedError",
+    "GateError",
     "NotFoundError",
     "OperationHandle",
     "RefusedError",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from tunerd.connection import Connection
+from tunerd.credentials import Credentials
 from tunerd.downloads import OnBytes
 from tunerd.handles import OperationHandle, RunHandle, new_request_id
 from tunerd.spec import SpecSource, load_spec
@@ -21,13 +22,17 @@ DEFAULT_SERVER = "127.0.0.1:50051"
 class Client:
     """Talks to one daemon: `server`, or else the one that TUNERD_SERVER names, or else the local one.
 
+    An address that begins with `tls://` uses TLS. Without `credentials`, those in the environment are used.
+
     A daemon that has never answered raises `UnreachableError` at once. One that has answered is given
     `reconnect_seconds` to come back, and calls and streams then go on where they were.
     """
 
-    def __init__(self, server: str | None = None, *, reconnect_seconds: float = 60) -> None:
+    def __init__(
+        self, server: str | None = None, *, credentials: Credentials | None = None, reconnect_seconds: float = 60
+    ) -> None:
         self.server = server or os.environ.get("TUNERD_SERVER") or DEFAULT_SERVER
-        self._connection = Connection(self.server, reconnect_seconds)
+        self._connection = Connection(self.server, credentials or Credentials.from_environment(), reconnect_seconds)
         self._stub = self._connection.stub
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """The channel to one daemon: typed errors, deadlines, and calls that outlast a restart."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError
 
+from tunerd.credentials import Credentials
 from tunerd.errors import FailedError, NotFoundError, RefusedError, TimedOutError, TunerdError, UnreachableError
 from tunerd.version import VERSION
 from tunerd_proto.v1.run_pb2 import Problem
@@ -16,7 +18,7 @@ from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
-METADATA = (("tunerd-version", VERSION),)
+TLS_SCHEME = "tls://"
 RETRY_SECONDS = 0.2
 CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -39,10 +41,14 @@ ERRORS: dict[grpc.StatusCode, type[TunerdError]] = {
 
 
 class Connection:
-    def __init__(self, address: str, reconnect_seconds: float) -> None:
+    def __init__(self, address: str, credentials: Credentials, reconnect_seconds: float) -> None:
         self.address, self._reconnect_seconds = address, reconnect_seconds
-        is_local = address.startswith(("127.", "localhost:", "[::1]", "unix:"))
-        self._channel = grpc.insecure_channel(address, (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", not is_local)))
+        self._metadata = (("tunerd-version", VERSION), *credentials.metadata())
+        target = address.removeprefix(TLS_SCHEME)
+        is_local = target.startswith(("127.", "localhost:", "[::1]", "unix:"))
+        options = (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", not is_local))
+        self._tls = tls = None if target.startswith("unix:") else credentials.tls(required=target != address)
+        self._channel = grpc.secure_channel(target, tls, options) if tls else grpc.insecure_channel(target, options)
         self.stub = TunerServiceStub(self._channel)
         self._has_answered = False
         self._lost_at: float | None = None
@@ -55,13 +61,13 @@ class Connection:
         self, rpc: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request, timeout: float | None = None
     ) -> Response:
         """Sends the same request again if the connection drops, which its `request_id` makes safe."""
-        return self._insist(lambda left: rpc(request, timeout=left, metadata=METADATA), timeout)
+        return self._insist(lambda left: rpc(request, timeout=left, metadata=self._metadata), timeout)
 
     def send(
         self, rpc: "grpc.StreamUnaryMultiCallable[Request, Response]", requests: Callable[[], Iterator[Request]]
     ) -> Response:
         """If the connection drops, `requests` is asked again, for the rest."""
-        return self._insist(lambda left: rpc(requests(), metadata=METADATA), None)
+        return self._insist(lambda left: rpc(requests(), metadata=self._metadata), None)
 
     def pages(self, rpc: "grpc.UnaryUnaryMultiCallable[Any, Any]", request: Any) -> Iterator[Any]:
         while True:
@@ -79,7 +85,7 @@ class Connection:
         """If the connection drops, `request` is asked again, for the rest."""
         remaining = _countdown(timeout)
         while True:
-            started, responses = time.monotonic(), rpc(request(), timeout=remaining(), metadata=METADATA)
+            started, responses = time.monotonic(), rpc(request(), timeout=remaining(), metadata=self._metadata)
             try:
                 for response in responses:
                     self._has_answered, self._lost_at = True, None
@@ -118,11 +124,22 @@ class Connection:
         if self._lost_at is None or now - started > 10:
             self._lost_at = now
         if not self._has_answered or now - self._lost_at >= self._reconnect_seconds:
-            fix = "Start one with `tunerd serve`, or name another with TUNERD_SERVER or --server."
-            raise UnreachableError(
-                "", [Problem(code="UNREACHABLE", reason=f"No daemon answers at {self.address}.", fix=fix)]
-            ) from None
+            raise UnreachableError("", [self._unreachable(error.details() or "")]) from None
         time.sleep(RETRY_SECONDS)
+
+    def _unreachable(self, details: str) -> Problem:
+        reason = f"No daemon answers at {self.address}."
+        fix = "Start one with `tunerd serve`, or name another with TUNERD_SERVER or --server."
+        if not self._has_answered and re.search(
+            "(?i)ssl|tls|socket closed|reset by peer|broken pipe|peer name", details
+        ):
+            reason = f"The server at {self.address} hung up, or its certificate is not trusted ({details})."
+            fix = "If it serves TLS, set TUNERD_CA_FILE or put tls:// before its address."
+            if self._tls:
+                fix = (
+                    "Check that it serves TLS for that name, and TUNERD_CA_FILE, TUNERD_CERT_FILE and TUNERD_KEY_FILE."
+                )
+        return Problem(code="UNREACHABLE", reason=reason, fix=fix)
 
 
 def _countdown(timeout: float | None) -> Callable[[], float | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tunerd.text import inert, one_line
 from tunerd_proto.v1.run_pb2 import Problem
 
 
@@ -21,6 +22,12 @@ class TunerdError(Exception):
 
 class FailedError(TunerdError):
     """A run or an operation was accepted, and then failed or was cancelled."""
+
+
+class GateError(FailedError):
+    """A run trained to its end, and its result missed one of the spec's `gates`."""
+
+    exit_code = 3
 
 
 class RefusedError(TunerdError):
@@ -47,6 +54,6 @@ class TimedOutError(TunerdError, TimeoutError):
 
 def describe(problem: Problem) -> str:
     field = f"{problem.field}: " if problem.field else ""
-    fix = f"\n  Fix: {problem.fix}" if problem.fix else ""
+    fix = f"\n  Fix: {one_line(problem.fix)}" if problem.fix else ""
     stack = f"\n{problem.stack.rstrip()}" if problem.stack else ""
-    return f"{field}{problem.reason}{fix}{stack}"
+    return f"{one_line(field + problem.reason)}{fix}{inert(stack)}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunerd.connection import Connection
 from tunerd.downloads import OnBytes, download_files
-from tunerd.errors import FailedError
+from tunerd.errors import FailedError, GateError, UnreachableError
 from tunerd.spec import DatasetsSource, load_datasets, load_update
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.operation_pb2 import Operation
@@ -72,6 +72,8 @@ class RunHandle:
         run = self._connection.call(self._stub.WaitRun, api.WaitRunRequest(run_id=self.id, step=step), timeout)
         if step is not None and run.step >= step:
             return run
+        if any(problem.code == "GATE_MISSED" for problem in run.problems):
+            raise GateError(f"Run {run.id} missed a quality gate.", run.problems)
         if run.state == RUN_STATE_FAILED:
             raise FailedError(f"Run {run.id} failed at step {run.step}.", run.problems)
         if run.state == RUN_STATE_CANCELLED:
@@ -141,13 +143,21 @@ class RunHandle:
     def download(
         self, folder: str | os.PathLike[str], *, step: int | None = None, on_bytes: OnBytes | None = None
     ) -> list[Path]:
-        """Exports the checkpoint of `step`, or the newest, into `folder`: a LoRA file or a whole diffusers pipeline."""
+        """Exports the run's result, or the checkpoint of `step`, into `folder`: a LoRA file or a diffusers pipeline."""
         request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step)
-        export = self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
+        try:
+            export = self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
+        except UnreachableError as error:  # A read-only token cannot make an export, but may fetch one that exists.
+            if [problem.code for problem in error.problems] != ["PERMISSION_DENIED"]:
+                raise
+            export = Export(folder=f"exports/step-{self.status().outcome.step if step is None else step:06d}")
+            export.artifacts.extend(self.artifacts(f"{export.folder}/"))
+            if not export.artifacts:
+                raise
         return download_files(self._connection, self.id, export.artifacts, export.folder, Path(folder), on_bytes)
 
     def export_to(self, destination: str, *, step: int | None = None) -> Export:
-        """Has the daemon write the export of `step`, or the newest, under `s3://BUCKET/PREFIX`."""
+        """Has the daemon write the run's result, or the checkpoint of `step`, under `s3://BUCKET/PREFIX`."""
         request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step, destination=destination)
         return self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
 
@@ -160,6 +170,13 @@ class RunHandle:
         images = [image.artifact for image in validation.images]
         under = str(PurePosixPath(images[0].name).parent) if images else ""
         return download_files(self._connection, self.id, images, under, Path(folder))
+
+    def read(self, artifact: Artifact) -> bytes:
+        request, data = api.DownloadArtifactRequest(run_id=self.id, name=artifact.name), bytearray()
+        for chunk in self._connection.stream(self._stub.DownloadArtifact, lambda: request):
+            data += chunk.data
+            request.offset = len(data)
+        return bytes(data)
 
     def artifacts(self, prefix: str = "") -> Iterator[Artifact]:
         request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix)

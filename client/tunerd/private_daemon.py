@@ -1,6 +1,7 @@
 """Starts the daemon from the client, which never imports it."""
 
 import importlib.util
+import os
 import socket
 import subprocess
 import sys
@@ -16,6 +17,9 @@ from tunerd_proto.v1.run_pb2 import Problem
 
 SERVER_MODULES = ("torch", "diffusers", "transformers", "peft", "prometheus_client", "grpc_health", "grpc_reflection")
 POLL_SECONDS = 0.05
+FOR_A_SHARED_DAEMON = tuple(
+    f"TUNERD_{name}" for name in ("TOKEN", "READ_TOKEN", "TLS_", "ALLOW_PATH", "KEEP_RUNS", "LOG_")
+)
 
 
 def missing_server_modules() -> list[str]:
@@ -47,7 +51,10 @@ def private_daemon(state_dir: Path, metrics_listen: str = "off") -> Iterator[str
     with tempfile.TemporaryDirectory(prefix="tunerd-") as private, log_path.open("a+") as log:
         socket_path, log_start = f"{private}/api", log.tell()
         command += ["--listen", f"unix:{socket_path}"]
-        daemon = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(FOR_A_SHARED_DAEMON)}
+        daemon = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
         try:
             while not _accepts(socket_path):
                 if daemon.poll() is not None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
+
 from tunerd.errors import RefusedError
 from tunerd.spec_fields import LARGEST_SPEC, fill
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
@@ -46,6 +48,13 @@ def load_datasets(source: DatasetsSource) -> list[DatasetSpec]:
         return list(load_spec(source).datasets)
     specs = (RunSpec(datasets=[each]) if isinstance(each, DatasetSpec) else {"datasets": [each]} for each in source)
     return [load_spec(spec).datasets[0] for spec in specs]
+
+
+def to_yaml(spec: RunSpec) -> str:
+    import yaml
+
+    values = MessageToDict(spec, preserving_proto_field_name=True) | {"seed": spec.seed}  # JSON has it as text.
+    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120).rstrip()
 
 
 def is_url(path: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 import sys
 from pathlib import Path
@@ -9,7 +10,10 @@ from typing import Any
 
 import click
 
-from tunerd_server.serve import Settings, serve
+from tunerd_server.logs import start_logging
+from tunerd_server.redaction import Redactor
+from tunerd_server.serve import serve
+from tunerd_server.settings import Settings
 from tunerd_trainer.problems import ProblemError
 
 UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -27,7 +31,23 @@ def size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
-@click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+class Place(click.ParamType[str]):
+    """A folder, or an S3 prefix."""
+
+    name, envvar_list_splitter = "place", ","
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not (place := value.strip()) or ("://" in place and not place.startswith("s3://")):
+            self.fail(f"{value!r} is neither a folder nor an s3:// prefix.")
+        return os.path.expanduser(place)  # noqa: PTH111
+
+
+FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command(
+    context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "auto_envvar_prefix": "TUNERD"}
+)
 @click.option(
     "--state-dir",
     type=click.Path(path_type=Path),
@@ -36,7 +56,19 @@ def size(text: str) -> int:
 )
 @click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:50051", help="The API's address, or unix:PATH.")
 @click.option(
-    "--metrics-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="The address of /metrics, or off."
+    "--metrics-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="For /metrics and the probes, or off."
+)
+@click.option("--token-file", type=FILE, help="Holds the tokens that may do anything, one a line.")
+@click.option("--read-token-file", type=FILE, help="Holds the tokens that may only read.")
+@click.option("--tls-cert", type=FILE, help="Serve TLS with this PEM certificate chain.")
+@click.option("--tls-key", type=FILE, help="The certificate's private key.")
+@click.option("--tls-client-ca", type=FILE, help="Let in only clients with a certificate from this authority.")
+@click.option("--no-auth", is_flag=True, help="Listen beyond loopback though no caller is authenticated.")
+@click.option(
+    "--allow-path",
+    type=Place(),
+    multiple=True,
+    help="A folder or s3:// prefix that specs may name; repeat it for more.",
 )
 @click.option(
     "--stop-deadline", type=seconds, metavar="TIME", default="25s", help="Once told to stop, exit within this."
@@ -48,18 +80,28 @@ def size(text: str) -> int:
 @click.option("--keep-runs-for", type=seconds, metavar="TIME", help="Delete runs this long after they end, such as 7d.")
 @click.option("--cache-size", type=size, metavar="SIZE", help="Beyond this, prune what no run needs, such as 200GB.")
 @click.option("--max-upload", type=size, metavar="SIZE", default="100GB", help="The largest dataset to take by upload.")
+@click.option(
+    "--max-queue", type=click.IntRange(1), metavar="N", default=1000, help="The most runs that have not ended."
+)
+@click.option(
+    "--max-streams", type=click.IntRange(1), metavar="N", default=1000, help="The most open streams and waits."
+)
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="The form of the daemon's log.")
 @click.option("--stop-with-stdin", is_flag=True, hidden=True, help="Stop when standard input closes.")
-def main(**flags: Any) -> None:
+def main(log_format: str, **flags: Any) -> None:
     """Run the daemon.
 
-    On SIGTERM or Ctrl-C it saves the runs that are training; the next start resumes them.
+    On SIGTERM or Ctrl-C it saves the runs that are training; the next start resumes them. Each flag is also a variable:
+    --state-dir is TUNERD_STATE_DIR, and TUNERD_ALLOW_PATH takes commas.
     """
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("tunerd_server").setLevel(logging.INFO)
+    start_logging(log_format, Redactor(os.environ))
     try:
         asyncio.run(serve(Settings(**flags)))
     except ProblemError as error:
-        click.echo(f"Error: {error}", err=True)
+        if log_format == "json":
+            logging.error(error)
+        else:
+            click.echo(f"Error: {error}", err=True)
         sys.exit(2)
 
 

@@ -1,6 +1,7 @@
 """All the runs of one state folder."""
 
 import asyncio
+import math
 import re
 import secrets
 import time
@@ -34,7 +35,8 @@ Action = Callable[[OperationRecord], Awaitable[None]]
 
 
 class Daemon:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, longest_queue: float = math.inf) -> None:
+        self._longest_queue = longest_queue
         self.resources, self.store, self.handshake = resources, resources.store, resources.handshake
         self._supervisors: dict[str, Supervisor] = {}
         self._in_flight: dict[str, asyncio.Future[None]] = {}
@@ -88,7 +90,7 @@ class Daemon:
 
     async def create(self, request: CreateRunRequest, record: OperationRecord) -> None:
         run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
-        self._require_unused(run_id)
+        self._require_room_for(run_id)
         checked = await self.handshake.check(request.spec)
         run = Run(
             id=run_id, spec=checked.spec, family=checked.family, estimate=checked.estimate, priority=request.priority
@@ -138,17 +140,20 @@ class Daemon:
 
     @contextmanager
     def _reserving(self, run_id: str) -> Iterator[None]:
-        self._require_unused(run_id)
+        self._require_room_for(run_id)
         self._changing.add(run_id)
         try:
             yield
         finally:
             self._changing.remove(run_id)
 
-    def _require_unused(self, run_id: str) -> None:
+    def _require_room_for(self, run_id: str) -> None:
         if run_id in self._changing or self.store.is_taken(run_id):
             fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
             raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
+        if (count := self.store.count_unended()) + len(self._changing) >= self._longest_queue:
+            reason = f"The daemon has {count:,} runs that have not ended, and takes no more."
+            raise refusal("QUEUE_FULL", reason, "Wait, cancel one, or raise the daemon's --max-queue.")
 
 
 def _plan_notice(checked: CheckSpecResponse) -> str:

@@ -20,11 +20,12 @@ from tunerd_trainer.handshake.devices import assumed_machine
 from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
 from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.storage.allowed import AllowedPaths
 
 
 class Handshake:
-    def __init__(self, launcher: Launcher, devices: DevicePool, cache: Path) -> None:
-        self._launcher, self._devices, self._cache = launcher, devices, cache
+    def __init__(self, launcher: Launcher, devices: DevicePool, cache: Path, allowed: AllowedPaths) -> None:
+        self._launcher, self._devices, self._cache, self._allowed = launcher, devices, cache, allowed
         self._describing = asyncio.create_task(self._describe())
         self._probing, self._rehearsing = asyncio.Lock(), asyncio.Semaphore(2)
         self._surveying, self._inspecting = asyncio.Semaphore(4), asyncio.Semaphore(2)
@@ -39,7 +40,9 @@ class Handshake:
         machine = await self.machine()
         if assume_device:
             machine = assumed_machine(assume_device, machine)
-        checked = await asyncio.to_thread(check_rules, spec, machine, data_may_be_elsewhere=bool(assume_device))
+        checked = await asyncio.to_thread(
+            check_rules, spec, machine, self._allowed, data_may_be_elsewhere=bool(assume_device)
+        )
         if checked.survey.partial:
             checked = checked.with_survey(await self._survey(checked.recipe.spec))
         skipped = []
@@ -54,7 +57,7 @@ class Handshake:
 
     async def check_swap(self, datasets: Sequence[DatasetSpec], recipe: Recipe) -> None:
         """Fills in their defaults."""
-        survey = await asyncio.to_thread(check_swap, datasets, recipe)
+        survey = await asyncio.to_thread(check_swap, datasets, recipe, self._allowed)
         if survey.partial and (problems := (await self._survey(RunSpec(datasets=datasets))).problems):
             raise ProblemError(problems)
 
@@ -63,12 +66,12 @@ class Handshake:
         if problems := list(dataset_problems([dataset], None)):
             raise ProblemError(problems)
         async with self._surveying:
-            return (await self._launcher.run(Job(cache_folder=str(self._cache), name_images=dataset))).names.names
+            return (await self._launcher.run(self._on_data(Job(name_images=dataset)))).names.names
 
     async def inspect(self, request: InspectDatasetsRequest, on_event: Callable[[Event], None]) -> Inspection:
-        recipe = await asyncio.to_thread(check_for_inspection, request.spec, await self.machine())
+        recipe = await asyncio.to_thread(check_for_inspection, request.spec, await self.machine(), self._allowed)
         async with self._inspecting:
-            job = Job(recipe=recipe, cache_folder=str(self._cache), inspect=request)
+            job = self._on_data(Job(recipe=recipe, inspect=request))
             return (await self._launcher.run(job, on_event=on_event)).inspection
 
     async def rehearse(self, recipe: Recipe, machine: Machine) -> Rehearsal:
@@ -89,9 +92,13 @@ class Handshake:
         await self._launcher.run(Job(recipe=Recipe(spec=spec), device=device_id, probe=True), log)
         write_file(await self._probe_memo(spec, device_id), b"", durable=False)
 
+    def _on_data(self, job: Job) -> Job:
+        job.MergeFrom(Job(cache_folder=str(self._cache), allowed_paths=self._allowed.roots))
+        return job
+
     async def _survey(self, spec: RunSpec) -> Survey:
         async with self._surveying:
-            job = Job(recipe=Recipe(spec=spec), cache_folder=str(self._cache), survey=True)
+            job = self._on_data(Job(recipe=Recipe(spec=spec), survey=True))
             return (await self._launcher.run(job)).survey
 
     async def _probe_if_free(self, checked: Checked) -> bool:

@@ -1,7 +1,9 @@
 """Prometheus metrics, kept up from the events of runs."""
 
 import asyncio
+import shutil
 import time
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics import MetricWrapperBase
@@ -11,6 +13,7 @@ from tunerd_server.runs.states import state_name
 
 KEEP_ENDED_SECONDS = 3600
 MOST_ENDED_RUNS = 20
+CRASHES = ("WORKER_DIED", "WORKER_HUNG", "INTERNAL")
 STEP_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 4, 6, 10, 15, 25, 40, 60, 120)
 
 
@@ -44,6 +47,10 @@ class Metrics:
         self._validation_loss = gauge("validation_loss", "The latest held-out loss.")
         self._waiting = gauge("waiting", "1 while the run stands still for a full disk or a missing file.")
         self._revision = gauge("dataset_revision", "The number of the dataset revision in training.")
+        self._idle = gauge("idle_seconds", "The time since the run's latest event.")
+        self._restarts = counter("restarts", "Jobs that were started again, having died, hung or crashed.")
+        self._checkpoint_wait = counter("checkpoint_wait_seconds", "Time that training stood still for checkpoints.")
+        self._validation_time = counter("validation_seconds", "Time spent on validations.")
         self._samples = counter("samples", "Samples trained on, those redone after a crash included.")
         self._skipped = counter("skipped_steps", "Steps not applied because the loss or gradient was not finite.")
         self._data_wait = counter("data_wait_seconds", "Time that steps spent waiting for their batch.")
@@ -67,13 +74,22 @@ class Metrics:
         )
         self._expiries: dict[str, asyncio.TimerHandle] = {}
 
+    def watch_disk(self, folder: Path) -> None:
+        free = Gauge("tunerd_disk_free_bytes", "The room on the state folder's disk.", registry=self.registry)
+        size = Gauge("tunerd_disk_size_bytes", "That disk's size.", registry=self.registry)
+        free.set_function(lambda: shutil.disk_usage(folder).free)
+        size.set_function(lambda: shutil.disk_usage(folder).total)
+
     def observe(self, run: Run, event: Event) -> None:
         """`run` is as the event left it."""
+        self._note_activity(run)
         if event.HasField("step_done"):
             self._observe_step(run)
         elif not event.HasField("progress"):
             self.show(run)
             self._validations.labels(run.id).inc(event.HasField("validation"))
+            self._validation_time.labels(run.id).inc(event.validation.seconds)
+            self._restarts.labels(run.id).inc(event.warning.code in CRASHES)
             if event.HasField("warning"):
                 self._warnings.labels(run.id, event.warning.code).inc()
 
@@ -82,6 +98,9 @@ class Metrics:
         for state in RunState.values()[1:]:
             self._state.labels(run.id, state_name(state).lower()).set(state == run.state)
         (self._queued.add if run.state == RUN_STATE_QUEUED else self._queued.discard)(run.id)
+        self._note_activity(run)
+        for counter in (self._restarts, self._skipped, self._samples):
+            counter.labels(run.id)  # Prometheus sees no rise in a series that begins above 0.
         self._step.labels(run.id).set(run.step)
         self._length.labels(run.id).set(run.total_steps)
         self._revision.labels(run.id).set(run.dataset_revision)
@@ -107,6 +126,10 @@ class Metrics:
         self._rpcs.labels(method, code).inc()
         self._rpc_seconds.labels(method).observe(seconds)
 
+    def _note_activity(self, run: Run) -> None:
+        now = time.monotonic()
+        self._idle.labels(run.id).set_function(lambda: time.monotonic() - now)
+
     def _observe_step(self, run: Run) -> None:
         report = run.last_step
         self._step.labels(run.id).set(run.step)
@@ -117,6 +140,7 @@ class Metrics:
         self._samples.labels(run.id).inc(run.spec.batch_size)
         self._skipped.labels(run.id).inc(report.skipped)
         self._data_wait.labels(run.id).inc(report.data_wait_seconds)
+        self._checkpoint_wait.labels(run.id).inc(report.checkpoint_wait_seconds)
         self._step_seconds.labels(run.id).observe(report.seconds)
 
     def _schedule_expiry(self, run: Run) -> None:

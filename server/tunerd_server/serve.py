@@ -8,25 +8,30 @@ import signal
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
-import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tunerd_proto.v1.service_pb2_grpc import add_TunerServiceServicer_to_server
 from tunerd_server.api.interceptor import Interceptor
+from tunerd_server.api.listening import bind
+from tunerd_server.api.monitoring import serve_monitoring
 from tunerd_server.api.service import Service
+from tunerd_server.api.tokens import Tokens
 from tunerd_server.cache_keeper import CacheKeeper
 from tunerd_server.daemon import Daemon
+from tunerd_server.gpu_metrics import GpuCollector
 from tunerd_server.housekeeping import keep_house
 from tunerd_server.metrics import Metrics
 from tunerd_server.processes import Launcher
+from tunerd_server.redaction import Redactor
 from tunerd_server.resources import Resources
+from tunerd_server.settings import Settings
 from tunerd_server.store import Store
 from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.storage.allowed import AllowedPaths
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +39,9 @@ SERVICE_NAME = "tunerd.v1.TunerService"
 EXIT_SECONDS = 1  # Of the deadline, for ending the workers and closing the database.
 SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second daemon would share the port, and get half the calls.
+    ("grpc.max_receive_message_length", 4 * 2**20),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # Clients ping during a long wait.
 )
-
-
-@dataclass(frozen=True)
-class Settings:
-    state_dir: Path
-    listen: str
-    metrics_listen: str
-    stop_deadline: float
-    stall_timeout: float
-    keep_runs: int | None
-    keep_runs_for: float | None
-    cache_size: int | None
-    max_upload: int
-    stop_with_stdin: bool
 
 
 async def serve(settings: Settings) -> None:
@@ -57,15 +49,23 @@ async def serve(settings: Settings) -> None:
     with ExitStack() as stack:
         state_dir, metrics = settings.state_dir.expanduser().absolute(), Metrics()
         store = stack.enter_context(_own_state(state_dir))
-        server = grpc.aio.server(interceptors=[Interceptor(metrics)], options=SERVER_OPTIONS)
-        address = _bind(server, settings.listen)
-        metrics_url = _serve_metrics(metrics, settings.metrics_listen)
+        tokens, started = Tokens(settings.token_file, settings.read_token_file), asyncio.Event()
+        interceptor = Interceptor(metrics, tokens, Redactor(os.environ), settings.max_streams)
+        server = grpc.aio.server(interceptors=[interceptor], options=SERVER_OPTIONS)
+        address = bind(server, settings)
+        metrics.watch_disk(state_dir)
+        metrics_url = serve_monitoring(
+            settings.metrics_listen, metrics.registry, lambda: started.is_set() and not stop.is_set()
+        )
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(state_dir / "cache" / "compiled"))
         launcher = stack.enter_context(closing(Launcher(settings.stall_timeout)))
-        daemon = Daemon(Resources(state_dir, store, launcher, metrics))
+        daemon = Daemon(
+            Resources(state_dir, store, launcher, metrics, AllowedPaths(settings.allow_path)), settings.max_queue
+        )
         cache = CacheKeeper(daemon.resources, settings.cache_size, settings.max_upload)
         health_service = await _add_services(server, Service(daemon, cache))
         await server.start()
+        started.set()
         log.info("Listening on %s; metrics: %s; state: %s", address, metrics_url, state_dir)
         watching = asyncio.create_task(_announce_machine(daemon, stop))
         housekeeping = asyncio.create_task(keep_house(daemon, settings.keep_runs, settings.keep_runs_for))
@@ -89,6 +89,7 @@ async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:
         raise refusal(
             "WORKER_BROKEN", f"The training libraries do not load. {error.problems[0].reason}", "See above."
         ) from error
+    daemon.resources.metrics.registry.register(GpuCollector(machine.devices))
     log.info("Ready to train on: %s", "; ".join(f"{device.id} ({device.name})" for device in machine.devices))
 
 
@@ -131,35 +132,3 @@ async def _add_services(server: grpc.aio.Server, service: Service) -> health.aio
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     return health_service
-
-
-def _bind(server: grpc.aio.Server, address: str) -> str:
-    host = "" if address.startswith("unix:") else _split(address, "--listen")[0]
-    try:
-        port = server.add_insecure_port(address)
-    except RuntimeError as error:
-        raise _cannot_listen(address, "--listen") from error
-    return f"{host}:{port}" if host else address
-
-
-def _serve_metrics(metrics: Metrics, address: str) -> str:
-    if address == "off":
-        return address
-    host, port = _split(address, "--metrics-listen")
-    prometheus_client.disable_created_metrics()
-    try:
-        server, _ = prometheus_client.start_http_server(port, host.strip("[]"), metrics.registry)
-    except OSError as error:
-        raise _cannot_listen(address, "--metrics-listen") from error
-    return f"http://{host}:{server.server_port}/metrics"
-
-
-def _split(address: str, flag: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise refusal("BAD_ADDRESS", f"{address!r} is not HOST:PORT.", "For example: 127.0.0.1:50051", field=flag)
-    return host, int(port)
-
-
-def _cannot_listen(address: str, flag: str) -> ProblemError:
-    return refusal("BAD_ADDRESS", f"{address} is in use, or is not this machine's.", "Choose another.", field=flag)

@@ -110,6 +110,9 @@ class Store:
         )
         return [run_id for (run_id,) in self._db.execute(query)]
 
+    def count_unended(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM runs WHERE ended = 0").fetchone()[0])
+
     def ended_runs(self) -> list[tuple[str, int]]:
         """Those with no operation under way, the last to end first, each with the time of its end in nanoseconds."""
         query = (

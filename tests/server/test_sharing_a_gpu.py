@@ -15,12 +15,13 @@ from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_QUEUED
 from tunerd_server.daemon import Daemon
 from tunerd_server.metrics import Metrics
+from tunerd_server.processes import Launcher
 from tunerd_server.resources import Resources
 from tunerd_server.store import Store
 from tunerd_trainer.problems import refusal
 
 
-class PretendGpus:
+class PretendGpus(Launcher):
     def __init__(self, launcher, count, has_room):
         self._launcher, self._count, self._has_room = launcher, count, has_room
         self.encodings = []

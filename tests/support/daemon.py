@@ -40,13 +40,14 @@ def cli(*arguments, env=(), cwd=None):
 
 
 class Daemon:
-    def __init__(self, folder, *flags, env=(), prefix=()):
+    def __init__(self, folder, *flags, env=(), prefix=(), credentials=None):
         self._folder, self._prefix = folder, prefix
         self.state, self._log = folder / "state", folder / "daemon.log"
         self._flags, self._env = flags, os.environ | dict(env)
         self.address = "127.0.0.1:0"
         self.start()
-        self.client = Client(self.address)
+        self.client = Client(self.address, credentials=credentials)
+        self._token = credentials.token if credentials else ""
 
     def start(self):
         addresses = ("--listen", self.address, "--metrics-listen", "127.0.0.1:0")
@@ -84,7 +85,7 @@ class Daemon:
         return found
 
     def cli(self, *arguments, cwd=None):
-        return cli(*arguments, env={"TUNERD_SERVER": self.address}, cwd=cwd)
+        return cli(*arguments, env={"TUNERD_SERVER": self.address, "TUNERD_TOKEN": self._token}, cwd=cwd)
 
     def metrics(self):
         """{(name, *label values in the order of their names): value}"""

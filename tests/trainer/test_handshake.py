@@ -102,6 +102,10 @@ def rename_pipeline(model):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": "KandinskyPipeline"}))
 
 
+def editing(name, **settings):
+    return lambda model: (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | settings))
+
+
 def pickle_the_vae(model):
     weights = model / "vae" / "diffusion_pytorch_model.safetensors"
     weights.rename(weights.with_suffix(".bin"))
@@ -116,6 +120,8 @@ def pickle_the_vae(model):
         (lambda model: (model / "transformer" / "config.json").write_text("{}"), "lacks 'patch_size'"),
         (lambda model: shutil.rmtree(model / "tokenizer_3"), "tokenizer_3 folder is missing"),
         (rename_pipeline, "is a KandinskyPipeline"),
+        (editing("model_index.json", tokenizer=["transformers", "AutoTokenizer"]), "names no tokenizer"),
+        (editing("text_encoder/config.json", _attn_implementation_internal="some/kernel"), "code from the Hub"),
         (pickle_the_vae, "pickles are never loaded"),
     ],
 )
@@ -140,4 +146,14 @@ def test_damaged_weights_are_named_and_never_replaced_by_random_ones(part, damag
         save_file(weights, path, {"format": "pt"})
 
     with pytest.raises(ProblemError, match=f"{part} cannot be loaded"):
+        train(make_spec(f"model.path={tmp_path / 'model'}"), tmp_path / "run")
+
+
+@pytest.mark.parametrize("shard", ["../vae/diffusion_pytorch_model.safetensors", "weights.bin"])
+def test_an_index_of_shards_leads_to_no_other_file(shard, models, make_spec, tmp_path):
+    folder = shutil.copytree(models["sd3"], tmp_path / "model") / "text_encoder"
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"weight": shard}}))
+
+    with pytest.raises(ProblemError, match="names files other than"):
         train(make_spec(f"model.path={tmp_path / 'model'}"), tmp_path / "run")

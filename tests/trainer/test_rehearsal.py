@@ -121,7 +121,7 @@ def test_a_disk_that_is_too_small_is_refused_but_not_for_repeated_captions(make_
     def leave(free):
         monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(free))
 
-    leave(estimate.disk - 50 * estimate.cached_caption)
+    leave(5 * estimate.checkpoint + 3 * estimate.cached_caption + 60 * estimate.cached_image)
     check(spec, tmp_path)
     leave(3 * estimate.checkpoint + 3 * estimate.cached_caption + 60 * estimate.cached_image)
     assert problem_of(lambda: check(spec, tmp_path)).fix == "--set checkpoint.keep=1"

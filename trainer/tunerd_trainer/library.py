@@ -14,16 +14,16 @@ from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.files import write_file
+from tunerd_trainer.gates import missed_gates
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
 from tunerd_trainer.handshake.probe import probe
 from tunerd_trainer.handshake.rehearsal import rehearse
 from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.handshake.verdict import verdict
-from tunerd_trainer.journal import total_steps
 from tunerd_trainer.machine import claim_device, describe_machine
 from tunerd_trainer.models.pinning import pin_model
-from tunerd_trainer.problems import refusal
+from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 from tunerd_trainer.training import loop
@@ -39,11 +39,14 @@ def train(
 ) -> Path:
     """Trains `spec` in `folder`, and returns the folder of the export. The same call again resumes the run.
 
-    Raises `ProblemError` with every cause if the spec cannot work. `on_event` may be called from other threads.
+    Raises `ProblemError` with every cause if the spec cannot work, or a gate is missed. `on_event` may be called from
+    other threads.
     """
     context = prepare(spec, folder, cache=cache, on_event=on_event)
-    loop.train(context, Steering(context.recipe.journal))
-    exported = export(context, total_steps(context.recipe))
+    outcome = loop.train(context, Steering(context.recipe.journal))
+    exported = export(context, outcome.step)
+    if missed := list(missed_gates(outcome)):
+        raise ProblemError(missed)
     if context.spec.export.path:
         exported.destination = context.spec.export.path
         publish(exported, context.folder, context.reporter)

@@ -15,6 +15,7 @@ import torch
 
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.cgroup import memory_limit
 from tunerd_trainer.handshake.devices import LIBRARIES, apple_device, cuda_device
 
 
@@ -25,11 +26,9 @@ def describe_machine() -> Machine:
     features = torch.cpu.get_capabilities()
     name = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
     native_bf16 = any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
-    devices.append(
-        Device(id="cpu", kind="cpu", name=name, memory_bytes=psutil.virtual_memory().total, native_bf16=native_bf16)
-    )
+    devices.append(Device(id="cpu", kind="cpu", name=name, memory_bytes=_host_memory(), native_bf16=native_bf16))
     compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
-    machine = Machine(devices=devices, compiler=compiler or "")
+    machine = Machine(devices=devices, compiler=compiler or "", threads=torch.get_num_threads())
     for library in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             machine.libraries[library] = metadata.version(library)
@@ -50,8 +49,8 @@ def claim_device(device: torch.device, spec: RunSpec) -> None:
 
 def free_memory(device: torch.device, reserved_bytes: int) -> int:
     """What is free now, and would still be if another process came to hold `reserved_bytes`."""
-    host = psutil.virtual_memory()
-    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (host.available, host.total)
+    host = (psutil.virtual_memory().available, _host_memory())
+    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else host
     return max(0, min(int(free), int(total) - reserved_bytes))
 
 
@@ -77,4 +76,10 @@ def release_memory(device: torch.device) -> None:
 
 def _cuda_device(index: int) -> Device:
     card = torch.cuda.get_device_properties(index)
-    return cuda_device(index, card.name, card.total_memory, 0 if torch.version.hip else 10 * card.major + card.minor)
+    device = cuda_device(index, card.name, card.total_memory, 0 if torch.version.hip else 10 * card.major + card.minor)
+    device.uuid = "" if torch.version.hip else f"GPU-{card.uuid}"
+    return device
+
+
+def _host_memory() -> int:
+    return int(min(psutil.virtual_memory().total, memory_limit()))

@@ -1,5 +1,6 @@
 """Where a run keeps its files."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from tunerd_proto.v1.run_pb2 import Artifact, Checkpoint
 from tunerd_trainer.files import remove_partials, sha256_of, write_file
 
-LOSS = "validation_loss.txt"
+LOSS, LOSSES = "validation_loss.txt", "losses.json"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,15 @@ class RunFolder:
 
     def mark_loss(self, step: int, loss: float) -> None:
         write_file(self.checkpoint(step) / LOSS, repr(loss).encode())
+
+    def losses(self) -> dict[int, float]:
+        """The held-out losses that judge the run, by step: not those of validations on request. 0 is the base model."""
+        with suppress(FileNotFoundError, ValueError):
+            return {int(step): loss for step, loss in json.loads((self.root / LOSSES).read_bytes()).items()}
+        return {}
+
+    def add_loss(self, step: int, loss: float) -> None:
+        write_file(self.root / LOSSES, json.dumps(self.losses() | {step: loss}).encode())
 
     def saved_step(self) -> int:
         """The step from which the run would resume."""

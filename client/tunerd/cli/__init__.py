@@ -7,6 +7,7 @@ import click
 
 from tunerd.cli import control, data, local, looking
 from tunerd.errors import TunerdError
+from tunerd.text import inert
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -36,7 +37,7 @@ def main() -> None:
     except click.Abort:
         sys.exit(130)
     except TunerdError as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(inert(f"Error: {error}"), err=True)
         sys.exit(error.exit_code)
     except OSError as error:
         click.echo(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}", err=True)

@@ -1,16 +1,18 @@
 """The commands that start and steer runs."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import click
 from google.protobuf.empty_pb2 import Empty
 
 from tunerd.cli import formats
+from tunerd.cli.interruption import cancelling
 from tunerd.cli.options import (
     FOLDER,
     at_step_option,
+    cancel_option,
     set_option,
     timeout_option,
     upload_option,
@@ -49,6 +51,7 @@ def _origin(text: str) -> tuple[str, int]:
 )
 @click.option("--paused", is_flag=True, help="Create it paused, to schedule changes before its first step.")
 @click.option("--wait", is_flag=True, help="Show progress until it ends.")
+@cancel_option
 def start(
     client: Client,
     spec_file: Path | None,
@@ -59,21 +62,25 @@ def start(
     priority: int,
     paused: bool,
     wait: bool,
+    cancel_on_exit: bool,
     as_json: bool,
 ) -> None:
     """Check a spec, queue its run, and print the run's id."""
     source = spec_file or (client.run(origin[0]).spec_at(origin[1]) if origin else None)
     if source is None:
         raise click.UsageError("Give a SPEC file, or --from RUN@STEP.")
+    if cancel_on_exit and not wait:
+        raise click.UsageError("--cancel-on-exit goes with --wait.")
     spec = load_spec(source, overrides)
     spec = uploaded(client, spec) if upload else spec
     with checking():
         run = client.start(spec, id=run_id, paused=paused, priority=priority, origin=origin)
-    if not as_json:
-        click.echo(run.id)
-    if wait:
-        with following(run, after=0):
-            run.wait()
+    with cancelling(run) if cancel_on_exit else nullcontext():
+        if not as_json:
+            click.echo(run.id)
+        if wait:
+            with following(run, after=0):
+                run.wait()
     if as_json:
         click.echo(formats.to_json(run.status()))
 

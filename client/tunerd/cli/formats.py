@@ -11,6 +11,8 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from tunerd.errors import describe
+from tunerd.spec import to_yaml
+from tunerd.text import inert, one_line
 from tunerd.version import VERSION
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
 from tunerd_proto.v1.run_pb2 import (
@@ -33,7 +35,7 @@ CHANGE_STATES = {
 
 
 def show(message: Message, as_json: bool, text: str) -> None:
-    click.echo(to_json(message) if as_json else text)
+    click.echo(to_json(message) if as_json else inert(text))
 
 
 def to_json(message: Message, indent: int | None = 2) -> str:
@@ -45,7 +47,7 @@ def to_dict(message: Message, **options: Any) -> dict[str, Any]:
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
@@ -114,6 +116,12 @@ def run_details(run: Run) -> str:
     if run.HasField("last_validation"):
         loss = f", held-out loss {run.last_validation.loss:.4f}" if run.last_validation.HasField("loss") else ""
         rows.append(("validated", f"at step {run.last_validation.step}{loss}"))
+    if run.outcome.stopped_early:
+        rows.append(("result", f"step {run.outcome.step}, the best before it stopped early"))
+    for gate in run.outcome.gates:
+        rows.append(
+            ("gate", f"{gate.name} {gate.limit:g}: {'passed' if gate.passed else 'missed'} with {gate.value:.4f}")
+        )
     waiting = [f"Waiting: {describe(run.waiting_for)}"] if run.HasField("waiting_for") else []
     return "\n".join([table(rows), *waiting, *map(describe, run.problems)])
 
@@ -131,6 +139,7 @@ def capability_report(capabilities: Capabilities) -> str:
     rows = [
         ("tunerd", f"daemon {capabilities.version}, client {VERSION}"),
         ("compiler", machine.compiler or "none"),
+        ("threads", str(machine.threads)),
         ("libraries", ", ".join(f"{name} {version}" for name, version in sorted(machine.libraries.items()))),
         ("families", ", ".join(capabilities.families)),
         *((device.id, f"{device.name}, {device.memory_bytes / 2**30:.0f} GiB") for device in machine.devices),
@@ -151,8 +160,6 @@ def capability_report(capabilities: Capabilities) -> str:
 
 def check_report(checked: CheckSpecResponse) -> str:
     """The whole is a spec: the findings are its comments."""
-    import yaml
-
     estimate = checked.estimate
     parts = {name: getattr(estimate, name) for name in ("weights", "gradients", "optimizer", "activations")}
     sizes = {f"  {name}": size for name, size in parts.items()}
@@ -161,9 +168,7 @@ def check_report(checked: CheckSpecResponse) -> str:
     unit, scale = ("GiB", 2**30) if sizes["a step"] >= 2**30 else ("MiB", 2**20)
     memory = table((name, f"{size / scale:>9,.1f} {unit}") for name, size in sizes.items() if size)
     findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
-    values = to_dict(checked.spec) | {"seed": checked.spec.seed}  # JSON's form of a 64-bit number is text.
-    resolved = yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
-    return "".join(f"# {line}\n" for line in findings) + resolved.rstrip()
+    return "".join(f"# {line}\n" for line in findings) + to_yaml(checked.spec)
 
 
 def saved_line(paths: Sequence[Path], folder: Path) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -12,10 +13,11 @@ from tunerd.cli import formats
 from tunerd.cli.options import FOLDER, json_option, with_spec
 from tunerd.cli.progress import checking, following
 from tunerd.client import Client
-from tunerd.errors import FailedError, RefusedError, UnreachableError
+from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.handles import RunHandle
 from tunerd.private_daemon import private_daemon, server_command
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, Problem
+from tunerd.report import write_report
+from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, Problem, Run
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
 STOPPED = 143
@@ -33,8 +35,11 @@ def serve(flags: tuple[str, ...]) -> None:
 @click.option("--output", type=FOLDER, required=True, help="Where to leave the LoRA file or the pipeline.")
 @click.option("--state-dir", type=FOLDER, help="Holds the checkpoints and the cache. Default: OUTPUT/.tunerd.")
 @click.option("--metrics-listen", metavar="HOST:PORT", default="off", help="Serve /metrics here.")
+@click.option("--report", type=FOLDER, help="Write report.html and summary.md here, however the run ends.")
 @json_option
-def train(spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: str, as_json: bool) -> None:
+def train(
+    spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: str, report: Path | None, as_json: bool
+) -> None:
     """Train SPEC to its end on a private daemon.
 
     Told to stop, it saves the run and exits with 143. The same command again resumes it, and takes up
@@ -50,7 +55,7 @@ def train(spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: s
         with private_daemon(state_dir, metrics_listen) as address, Client(address, reconnect_seconds=0) as client:
             run, seen = _start_or_resume(client, spec, run_id)
             with following(run, after=seen) as screen:
-                finished = run.wait()
+                finished = _finish(run, report, state_dir / "runs" / run_id)
                 paths = run.download(output, on_bytes=screen.transfer)
     except KeyboardInterrupt:
         click.echo("Stopped. The same command resumes the run.", err=True)
@@ -73,6 +78,19 @@ def demo(output: Path) -> None:
 
     root = click.get_current_context().find_root().command
     run_tour(output, lambda arguments: root.main(arguments, standalone_mode=False))
+
+
+def _finish(run: RunHandle, report: Path | None, folder: Path) -> Run:
+    if report:
+        with suppress(FailedError):
+            run.wait()
+        write_report(run, report)
+    try:
+        return run.wait()
+    except GateError as error:
+        raise GateError(
+            f"The run missed a quality gate. Its result stays in {folder / 'exports'}", error.problems
+        ) from None
 
 
 def _start_or_resume(client: Client, spec: RunSpec, run_id: str) -> tuple[RunHandle, int]:

@@ -1,5 +1,6 @@
 """The commands that change nothing."""
 
+import codecs
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -7,13 +8,25 @@ from pathlib import Path
 import click
 
 from tunerd.cli import formats
-from tunerd.cli.options import STEP, timeout_option, upload_option, with_client, with_run, with_spec
+from tunerd.cli.interruption import cancelling
+from tunerd.cli.options import (
+    FOLDER,
+    STEP,
+    cancel_option,
+    timeout_option,
+    upload_option,
+    with_client,
+    with_run,
+    with_spec,
+)
 from tunerd.cli.progress import checking, display, following, uploaded
 from tunerd.client import Client
 from tunerd.errors import describe
 from tunerd.handles import RunHandle
 from tunerd.private_daemon import named_or_private
+from tunerd.report import write_report
 from tunerd.spec import is_url
+from tunerd.text import inert
 from tunerd_proto.v1.run_pb2 import Artifact
 from tunerd_proto.v1.service_pb2 import ListArtifactsResponse, ListRunsResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -89,17 +102,18 @@ def logs(run: RunHandle, follow: bool, as_json: bool) -> None:
     """Print a run's log: its events, and all that its processes printed."""
     if as_json:
         raise click.UsageError("A log is plain text. For events as JSON, use: tunerd watch --json")
-    for data in run.logs(follow=follow):
-        click.echo(data, nl=False)
+    for text in codecs.iterdecode(run.logs(follow=follow), "utf-8", "replace"):
+        click.echo(inert(text), nl=False)
 
 
 @click.command()
 @with_run
 @click.option("--step", type=STEP, metavar="N", help="Wait only until N steps are done.")
 @timeout_option
-def wait(run: RunHandle, step: int | None, timeout: float | None, as_json: bool) -> None:
-    """Wait until a run succeeds. The exit code is 1 if it fails or is cancelled."""
-    with following(run):
+@cancel_option
+def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit: bool, as_json: bool) -> None:
+    """Wait until a run succeeds. The exit code is 1 if it fails or is cancelled, and 3 if it misses a gate."""
+    with cancelling(run) if cancel_on_exit else nullcontext(), following(run):
         found = run.wait(step=step, timeout=timeout)
     formats.show(found, as_json, formats.run_line(found))
 
@@ -107,7 +121,7 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, as_json: bool)
 @click.command()
 @with_run
 @click.argument("target", metavar="FOLDER", type=click.Path(file_okay=False))
-@click.option("--step", type=STEP, metavar="N", help="The checkpoint to export. Default: the newest.")
+@click.option("--step", type=STEP, metavar="N", help="The checkpoint to export. Default: the run's result.")
 @click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
 def download(run: RunHandle, target: str, step: int | None, images: bool, as_json: bool) -> None:
     """Save a run's result in FOLDER: a LoRA file, or a whole diffusers pipeline.
@@ -126,10 +140,20 @@ def download(run: RunHandle, target: str, step: int | None, images: bool, as_jso
     folder = Path(target)
     with following(run) as screen:
         paths = run.save_images(folder) if images else run.download(folder, step=step, on_bytes=screen.transfer)
-    saved = ListArtifactsResponse(
-        artifacts=[Artifact(name=str(path), size_bytes=path.stat().st_size) for path in paths]
-    )
-    formats.show(saved, as_json, formats.saved_line(paths, folder))
+    formats.show(_saved(paths), as_json, formats.saved_line(paths, folder))
 
 
-COMMANDS = (capabilities, check, list_runs, status, watch, logs, wait, download)
+@click.command()
+@with_run
+@click.option("--output", type=FOLDER, help="Where to write them. Default: ./ID-report.")
+def report(run: RunHandle, output: Path | None, as_json: bool) -> None:
+    """Write report.html, a page that needs no other file, and summary.md, for a CI job's page."""
+    paths = write_report(run, output or Path(f"{run.id}-report"))
+    formats.show(_saved(paths), as_json, f"Saved {' and '.join(map(str, paths))}")
+
+
+def _saved(paths: list[Path]) -> ListArtifactsResponse:
+    return ListArtifactsResponse(artifacts=[Artifact(name=str(path), size_bytes=path.stat().st_size) for path in paths])
+
+
+COMMANDS = (capabilities, check, list_runs, status, watch, logs, wait, download, report)

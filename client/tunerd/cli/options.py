@@ -20,6 +20,9 @@ set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Set a key, such as steps=500."
 )
 upload_option = click.option("--upload", is_flag=True, help="Send the daemon what it lacks of the local datasets.")
+cancel_option = click.option(
+    "--cancel-on-exit", is_flag=True, help="Cancel the run if this command is interrupted, terminated or timed out."
+)
 at_step_option = click.option(
     "--at-step", type=STEP, metavar="N", help="Hold once N steps are done; return when that is accepted."
 )

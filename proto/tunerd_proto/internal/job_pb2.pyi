@@ -327,6 +327,7 @@ class Job(_message.Message):
     PUBLISH_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
     NAME_IMAGES_FIELD_NUMBER: _builtins.int
+    ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """The folder of the run's revisions, checkpoints, images and exports."""
     cache_folder: _builtins.str
@@ -385,6 +386,10 @@ class Job(_message.Message):
     def name_images(self) -> _spec_pb2.DatasetSpec:
         """List the files that this table names."""
 
+    @_builtins.property
+    def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The daemon's `--allow-path`s. With none, any path may be read."""
+
     def __init__(
         self,
         *,
@@ -407,10 +412,11 @@ class Job(_message.Message):
         publish: _run_pb2.Export | None = ...,
         prune: Global___Prune | None = ...,
         name_images: _spec_pb2.DatasetSpec | None = ...,
+        allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015

@@ -99,8 +99,11 @@ class Machine(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     LIBRARIES_FIELD_NUMBER: _builtins.int
     COMPILER_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
     compiler: _builtins.str
     """The C++ compiler that `torch.compile` would use; empty if there is none."""
+    threads: _builtins.int
+    """The threads that a job computes with on the CPU."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
         """The devices, fastest kind first. The CPU is always last."""
@@ -115,10 +118,11 @@ class Machine(_message.Message):
         devices: _abc.Iterable[Global___Device] | None = ...,
         libraries: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         compiler: _builtins.str = ...,
+        threads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiler", b"compiler", "devices", b"devices", "libraries", b"libraries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiler", b"compiler", "devices", b"devices", "libraries", b"libraries", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -137,6 +141,7 @@ class Device(_message.Message):
     NATIVE_BF16_FIELD_NUMBER: _builtins.int
     COMPUTE_CAPABILITY_FIELD_NUMBER: _builtins.int
     ROCM_FIELD_NUMBER: _builtins.int
+    UUID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its name in torch, such as `cuda:0`."""
     kind: _builtins.str
@@ -151,6 +156,8 @@ class Device(_message.Message):
     """An NVIDIA card's compute capability times ten, such as 89; otherwise 0."""
     rocm: _builtins.bool
     """True for an AMD card, which torch also calls `cuda`."""
+    uuid: _builtins.str
+    """An NVIDIA card's UUID."""
     def __init__(
         self,
         *,
@@ -161,10 +168,11 @@ class Device(_message.Message):
         native_bf16: _builtins.bool = ...,
         compute_capability: _builtins.int = ...,
         rocm: _builtins.bool = ...,
+        uuid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_capability", b"compute_capability", "id", b"id", "kind", b"kind", "memory_bytes", b"memory_bytes", "name", b"name", "native_bf16", b"native_bf16", "rocm", b"rocm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_capability", b"compute_capability", "id", b"id", "kind", b"kind", "memory_bytes", b"memory_bytes", "name", b"name", "native_bf16", b"native_bf16", "rocm", b"rocm", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

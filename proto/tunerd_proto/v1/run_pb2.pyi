@@ -104,6 +104,26 @@ class Run(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
@@ -128,6 +148,9 @@ class Run(_message.Message):
     WAITING_FOR_FIELD_NUMBER: _builtins.int
     SKIPPED_STEPS_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    DEVICE_NAME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that the caller chose, or one that the daemon made."""
     state: Global___RunState.ValueType
@@ -150,6 +173,8 @@ class Run(_message.Message):
     """A run with a higher priority gets a device first."""
     skipped_steps: _builtins.int
     """The steps that were not applied because the loss or gradient was not finite."""
+    device_name: _builtins.str
+    """The name of that device."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec in force, with every default filled in and the swaps and updates so far applied."""
@@ -202,6 +227,14 @@ class Run(_message.Message):
     def origin(self) -> Global___Origin:
         """The checkpoint that the run began from, if it did not begin from the base model."""
 
+    @_builtins.property
+    def outcome(self) -> Global___Outcome:
+        """Set once training has ended."""
+
+    @_builtins.property
+    def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Of tunerd and its libraries, when the run last got a device."""
+
     def __init__(
         self,
         *,
@@ -229,14 +262,98 @@ class Run(_message.Message):
         waiting_for: Global___Problem | None = ...,
         skipped_steps: _builtins.int = ...,
         origin: Global___Origin | None = ...,
+        outcome: Global___Outcome | None = ...,
+        versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        device_name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "origin", b"origin", "progress", b"progress", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "origin", b"origin", "priority", b"priority", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "origin", b"origin", "outcome", b"outcome", "priority", b"priority", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class Outcome(_message.Message):
+    """What a run's training came to."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    STOPPED_EARLY_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
+    BASE_LOSS_FIELD_NUMBER: _builtins.int
+    GATES_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """The checkpoint that is the result: the last, or after early stopping the best."""
+    stopped_early: _builtins.bool
+    """True if it ended before its length, for lack of improvement."""
+    loss: _builtins.float
+    """The result's held-out loss, if it was measured."""
+    base_loss: _builtins.float
+    """The base model's."""
+    @_builtins.property
+    def gates(self) -> _containers.RepeatedCompositeFieldContainer[Global___GateResult]:
+        """One for each of the spec's `gates`. If one is missed, the run fails with the code GATE_MISSED."""
+
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        stopped_early: _builtins.bool = ...,
+        loss: _builtins.float | None = ...,
+        base_loss: _builtins.float | None = ...,
+        gates: _abc.Iterable[Global___GateResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_loss", b"_loss", "base_loss", b"base_loss", "loss", b"loss"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_loss", b"_loss", "base_loss", b"base_loss", "gates", b"gates", "loss", b"loss", "step", b"step", "stopped_early", b"stopped_early"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__base_loss: _TypeAlias = _typing.Literal["base_loss"]  # noqa: Y015
+    _WhichOneofArgType__base_loss: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss"]  # noqa: Y015
+    _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
+    _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__base_loss) -> _WhichOneofReturnType__base_loss | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
+
+Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
+
+@_typing.final
+class GateResult(_message.Message):
+    """How a result stands against one gate."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    PASSED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its key in the spec's `gates`."""
+    limit: _builtins.float
+    """What the spec asks for."""
+    value: _builtins.float
+    """What was measured."""
+    passed: _builtins.bool
+    """Whether that is good enough."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        limit: _builtins.float = ...,
+        value: _builtins.float = ...,
+        passed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "name", b"name", "passed", b"passed", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GateResult: _TypeAlias = GateResult  # noqa: Y015
 
 @_typing.final
 class Origin(_message.Message):
@@ -389,6 +506,7 @@ class StepReport(_message.Message):
     DATA_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     loss: _builtins.float
     """The mean loss over the batch."""
     learning_rate: _builtins.float
@@ -403,6 +521,8 @@ class StepReport(_message.Message):
     """The worker's peak memory: allocated on the device, or resident on a CPU."""
     skipped: _builtins.bool
     """True if the loss or gradient was not finite, so that the weights were left as they were."""
+    checkpoint_wait_seconds: _builtins.float
+    """The time that training stood still for checkpoints since the step before. It is not part of `seconds`."""
     def __init__(
         self,
         *,
@@ -413,10 +533,11 @@ class StepReport(_message.Message):
         data_wait_seconds: _builtins.float = ...,
         memory_bytes: _builtins.int = ...,
         skipped: _builtins.bool = ...,
+        checkpoint_wait_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_wait_seconds", b"data_wait_seconds", "gradient_norm", b"gradient_norm", "learning_rate", b"learning_rate", "loss", b"loss", "memory_bytes", b"memory_bytes", "seconds", b"seconds", "skipped", b"skipped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_wait_seconds", b"checkpoint_wait_seconds", "data_wait_seconds", b"data_wait_seconds", "gradient_norm", b"gradient_norm", "learning_rate", b"learning_rate", "loss", b"loss", "memory_bytes", b"memory_bytes", "seconds", b"seconds", "skipped", b"skipped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -575,7 +696,7 @@ class Validation(_message.Message):
     seconds: _builtins.float
     """The time that drawing took."""
     loss: _builtins.float
-    """The mean loss on `validation.datasets`, at the same timesteps and noise every time. Unset if there are none."""
+    """The mean loss on the held-out images, at the same timesteps and noise every time. Unset if there are none."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValidationImage]:
         """One image for each prompt, in order."""
@@ -716,6 +837,7 @@ class Event(_message.Message):
     UPDATE_APPLIED_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
     MEMORY_RELIEF_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts from 1 within the run, with no gap."""
     attempt: _builtins.int
@@ -772,6 +894,10 @@ class Event(_message.Message):
     def memory_relief(self) -> Global___MemoryRelief:
         """The run ran out of memory, and redoes the step in a way that takes less."""
 
+    @_builtins.property
+    def outcome(self) -> Global___Outcome:
+        """Training has ended."""
+
     def __init__(
         self,
         *,
@@ -793,12 +919,13 @@ class Event(_message.Message):
         update_applied: _builtins.str = ...,
         waiting_for: Global___Problem | None = ...,
         memory_relief: Global___MemoryRelief | None = ...,
+        outcome: Global___Outcome | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "memory_relief", b"memory_relief", "notice", b"notice", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "state", b"state", "step_done", b"step_done", "time", b"time", "update_applied", b"update_applied", "validation", b"validation", "waiting_for", b"waiting_for", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "memory_relief", b"memory_relief", "notice", b"notice", "outcome", b"outcome", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "state", b"state", "step_done", b"step_done", "time", b"time", "update_applied", b"update_applied", "validation", b"validation", "waiting_for", b"waiting_for", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "memory_relief", b"memory_relief", "message", b"message", "notice", b"notice", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "sequence", b"sequence", "state", b"state", "step", b"step", "step_done", b"step_done", "time", b"time", "update_applied", b"update_applied", "validation", b"validation", "waiting_for", b"waiting_for", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "export", b"export", "kind", b"kind", "memory_relief", b"memory_relief", "message", b"message", "notice", b"notice", "outcome", b"outcome", "progress", b"progress", "revision_applied", b"revision_applied", "revision_scheduled", b"revision_scheduled", "sequence", b"sequence", "state", b"state", "step", b"step", "step_done", b"step_done", "time", b"time", "update_applied", b"update_applied", "validation", b"validation", "waiting_for", b"waiting_for", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state", "progress", "step_done", "revision_scheduled", "revision_applied", "checkpoint", "validation", "export", "warning", "notice", "update_applied", "waiting_for", "memory_relief"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["state", "progress", "step_done", "revision_scheduled", "revision_applied", "checkpoint", "validation", "export", "warning", "notice", "update_applied", "waiting_for", "memory_relief", "outcome"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -647,7 +647,7 @@ class ExportRunRequest(_message.Message):
     request_id: _builtins.str
     """Makes a retry safe, and names the operation."""
     step: _builtins.int
-    """The step of a kept checkpoint. Default: the newest."""
+    """The step of a kept checkpoint. Default: that of the run's `outcome`, or else the newest."""
     destination: _builtins.str
     """Also write the files under this `s3://BUCKET/PREFIX`."""
     def __init__(

@@ -37,6 +37,9 @@ class TunerServiceStub:
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
+
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    NO_SIDE_EFFECTS.
     """
 
     def __init__(self, channel):
@@ -189,6 +192,9 @@ class TunerServiceServicer:
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
+
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    NO_SIDE_EFFECTS.
     """
 
     def GetCapabilities(self, request, context):
@@ -533,6 +539,9 @@ class TunerService:
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
+
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    NO_SIDE_EFFECTS.
     """
 
     @staticmethod

@@ -38,6 +38,9 @@ class TunerServiceStub:
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
+
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    NO_SIDE_EFFECTS.
     """
 
     @_typing.overload
@@ -107,6 +110,9 @@ class TunerServiceAsyncStub(TunerServiceStub):
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
+
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    NO_SIDE_EFFECTS.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -172,6 +178,9 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
     A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
     `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
+
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    NO_SIDE_EFFECTS.
     """
 
     @_abc_1.abstractmethod

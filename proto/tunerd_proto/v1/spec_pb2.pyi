@@ -47,6 +47,8 @@ class RunSpec(_message.Message):
     DETERMINISTIC_FIELD_NUMBER: _builtins.int
     TF32_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
+    GATES_FIELD_NUMBER: _builtins.int
+    EARLY_STOPPING_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     """What is trained: `lora` (default) or `full`."""
     device: _builtins.str
@@ -103,6 +105,14 @@ class RunSpec(_message.Message):
     def export(self) -> Global___ExportSpec:
         """Where the result is also written when the run ends."""
 
+    @_builtins.property
+    def gates(self) -> Global___GatesSpec:
+        """What the result must achieve, or the run fails."""
+
+    @_builtins.property
+    def early_stopping(self) -> Global___EarlyStoppingSpec:
+        """When to end a run that has ceased to improve."""
+
     def __init__(
         self,
         *,
@@ -127,10 +137,12 @@ class RunSpec(_message.Message):
         deterministic: _builtins.bool | None = ...,
         tf32: _builtins.bool | None = ...,
         export: Global___ExportSpec | None = ...,
+        gates: Global___GatesSpec | None = ...,
+        early_stopping: Global___EarlyStoppingSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "epochs", b"epochs", "export", b"export", "lora", b"lora", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "early_stopping", b"early_stopping", "epochs", b"epochs", "export", b"export", "gates", b"gates", "lora", b"lora", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "epochs", b"epochs", "export", b"export", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "early_stopping", b"early_stopping", "epochs", b"epochs", "export", b"export", "gates", b"gates", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__batch_size: _TypeAlias = _typing.Literal["batch_size"]  # noqa: Y015
     _WhichOneofArgType__batch_size: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size"]  # noqa: Y015
@@ -580,3 +592,69 @@ class ExportSpec(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExportSpec: _TypeAlias = ExportSpec  # noqa: Y015
+
+@_typing.final
+class GatesSpec(_message.Message):
+    """Conditions on the held-out loss of a run's result. They need `validation.split` or `validation.datasets`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_VALIDATION_LOSS_FIELD_NUMBER: _builtins.int
+    MIN_IMPROVEMENT_FIELD_NUMBER: _builtins.int
+    max_validation_loss: _builtins.float
+    """The most that it may be."""
+    min_improvement: _builtins.float
+    """The least share by which it must be below the base model's, such as 0.05."""
+    def __init__(
+        self,
+        *,
+        max_validation_loss: _builtins.float | None = ...,
+        min_improvement: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_validation_loss", b"_max_validation_loss", "_min_improvement", b"_min_improvement", "max_validation_loss", b"max_validation_loss", "min_improvement", b"min_improvement"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_validation_loss", b"_max_validation_loss", "_min_improvement", b"_min_improvement", "max_validation_loss", b"max_validation_loss", "min_improvement", b"min_improvement"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_validation_loss: _TypeAlias = _typing.Literal["max_validation_loss"]  # noqa: Y015
+    _WhichOneofArgType__max_validation_loss: _TypeAlias = _typing.Literal["_max_validation_loss", b"_max_validation_loss"]  # noqa: Y015
+    _WhichOneofReturnType__min_improvement: _TypeAlias = _typing.Literal["min_improvement"]  # noqa: Y015
+    _WhichOneofArgType__min_improvement: _TypeAlias = _typing.Literal["_min_improvement", b"_min_improvement"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_validation_loss) -> _WhichOneofReturnType__max_validation_loss | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_improvement) -> _WhichOneofReturnType__min_improvement | None: ...
+
+Global___GatesSpec: _TypeAlias = GatesSpec  # noqa: Y015
+
+@_typing.final
+class EarlyStoppingSpec(_message.Message):
+    """Ends a run before its length. Its result is then the checkpoint with the lowest held-out loss."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATIENCE_FIELD_NUMBER: _builtins.int
+    MIN_IMPROVEMENT_FIELD_NUMBER: _builtins.int
+    patience: _builtins.int
+    """End once this many periodic validations in a row have not improved on the lowest held-out loss. Default: never."""
+    min_improvement: _builtins.float
+    """The share of that loss by which a validation must be below it to count. Default 0."""
+    def __init__(
+        self,
+        *,
+        patience: _builtins.int | None = ...,
+        min_improvement: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_improvement", b"_min_improvement", "_patience", b"_patience", "min_improvement", b"min_improvement", "patience", b"patience"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_improvement", b"_min_improvement", "_patience", b"_patience", "min_improvement", b"min_improvement", "patience", b"patience"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__min_improvement: _TypeAlias = _typing.Literal["min_improvement"]  # noqa: Y015
+    _WhichOneofArgType__min_improvement: _TypeAlias = _typing.Literal["_min_improvement", b"_min_improvement"]  # noqa: Y015
+    _WhichOneofReturnType__patience: _TypeAlias = _typing.Literal["patience"]  # noqa: Y015
+    _WhichOneofArgType__patience: _TypeAlias = _typing.Literal["_patience", b"_patience"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_improvement) -> _WhichOneofReturnType__min_improvement | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__patience) -> _WhichOneofReturnType__patience | None: ...
+
+Global___EarlyStoppingSpec: _TypeAlias = EarlyStoppingSpec  # noqa: Y015

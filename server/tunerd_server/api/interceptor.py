@@ -1,21 +1,27 @@
-"""What every RPC has in common: its metrics, and turning a `ProblemError` into a status with details."""
+"""What every RPC has in common: its token, limits and metrics, and a `ProblemError` as a status with details."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib import metadata
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from google.rpc import error_details_pb2, status_pb2
+from grpc_health.v1 import health
 from grpc_status import rpc_status
 
+from tunerd_proto.v1.service_pb2 import DESCRIPTOR
+from tunerd_server.api.tokens import Tokens
 from tunerd_server.metrics import Metrics
+from tunerd_server.redaction import Redactor
 from tunerd_trainer.files import is_disk_full
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
@@ -31,33 +37,49 @@ STATUS_CODES = {
     "NO_CHECKPOINT": grpc.StatusCode.FAILED_PRECONDITION,
     "STEP_PASSED": grpc.StatusCode.FAILED_PRECONDITION,
     "UPLOAD_TOO_LARGE": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "UNAUTHENTICATED": grpc.StatusCode.UNAUTHENTICATED,
+    "PERMISSION_DENIED": grpc.StatusCode.PERMISSION_DENIED,
+    "QUEUE_FULL": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "TOO_MANY_STREAMS": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "DISK_FULL": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "INTERNAL": grpc.StatusCode.INTERNAL,
 }
 # A status travels in a header, which clients limit.
 MOST_PROBLEMS, LONGEST_TEXT = 40, 1000
 
+SERVICE = DESCRIPTOR.services_by_name["TunerService"]
+
 Handler = Any
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: Metrics, tokens: Tokens, redactor: Redactor, most_streams: int) -> None:
+        self._metrics, self._tokens, self._redactor, self._most_streams = metrics, tokens, redactor, most_streams
+        self._streams = 0
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Handler]], details: grpc.HandlerCallDetails
     ) -> Handler:
         handler = await continuation(details)
         service, _, method = details.method.rpartition("/")
-        if handler is None or service != "/tunerd.v1.TunerService":
+        if handler is None or service == f"/{health.SERVICE_NAME}":
             return handler
+        rpc = SERVICE.methods_by_name[method] if service == f"/{SERVICE.full_name}" else None  # Or it is reflection.
+        only_reads = not rpc or rpc.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
+        authorization = str(dict(details.invocation_metadata or ()).get("authorization", ""))
+        if denial := self._tokens.denial(authorization, only_reads=only_reads):
+            return grpc.stream_stream_rpc_method_handler(partial(self._deny, method, denial))  # No request is read.
+        if not rpc:
+            return handler
+        is_long = rpc.client_streaming or rpc.server_streaming or method.startswith("Wait")
+        call = partial(self._call, method, is_long)
 
         async def unary(request: Message, context: Any) -> Any:
-            async with self._call(method, request, context):
+            async with call(request, context):
                 return await handler.unary_unary(request, context)
 
         async def stream(request: Message, context: Any) -> AsyncIterator[Message]:
-            async with self._call(method, request, context):
+            async with call(request, context):
                 async for response in handler.unary_stream(request, context):
                     yield response
 
@@ -67,7 +89,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
                     _require_known_fields(request, context)
                     yield request
 
-            async with self._call(method, Empty(), context):
+            async with call(Empty(), context):
                 return await handler.stream_unary(known(), context)
 
         codecs = (handler.request_deserializer, handler.response_serializer)
@@ -77,10 +99,18 @@ class Interceptor(grpc.aio.ServerInterceptor):
             return grpc.unary_stream_rpc_method_handler(stream, *codecs)
         return grpc.unary_unary_rpc_method_handler(unary, *codecs)
 
+    async def _deny(self, method: str, denial: ProblemError, requests: object, context: Any) -> None:
+        async with self._call(method, False, Empty(), context):
+            raise denial
+
     @asynccontextmanager
-    async def _call(self, method: str, request: Message, context: Any) -> AsyncIterator[None]:
+    async def _call(self, method: str, is_long: bool, request: Message, context: Any) -> AsyncIterator[None]:
         started, code = time.perf_counter(), grpc.StatusCode.OK
+        self._streams += is_long
         try:
+            if is_long and self._streams > self._most_streams:  # Short calls, such as a cancel, still get through.
+                reason = f"The daemon has {self._most_streams:,} streams and waits open, and takes no more."
+                raise refusal("TOO_MANY_STREAMS", reason, "Try again later, or raise the daemon's --max-streams.")
             _require_known_fields(request, context)
             yield
         except (asyncio.CancelledError, GeneratorExit):
@@ -93,8 +123,10 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 log.exception("%s failed", method)
                 error = ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
             code = STATUS_CODES.get(error.problems[0].code, grpc.StatusCode.INVALID_ARGUMENT)
-            await context.abort_with_status(rpc_status.to_status(_status(code, error)))
+            self._redactor.clean(error.problems)
+            await context.abort_with_status(rpc_status.to_status(_status(code, ProblemError(error.problems))))
         finally:
+            self._streams -= is_long
             self._metrics.observe_rpc(method, code.name, time.perf_counter() - started)
 
 

@@ -56,6 +56,7 @@ class Jobs:
     def complete(self, task: Job) -> Job:
         """Adds the run's recipe, unless the task has its own, and its folders."""
         job = Job(run_folder=str(self._ledger.folder.root), cache_folder=str(self._resources.cache_dir))
+        job.allowed_paths.extend(self._resources.allowed.roots)
         if not task.HasField("recipe"):
             job.recipe.CopyFrom(self._ledger.recipe())
         job.MergeFrom(task)

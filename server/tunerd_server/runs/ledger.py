@@ -1,6 +1,7 @@
 """One run's stored state. Every change to it goes through here: stored first, then shown."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,6 +13,9 @@ from tunerd_server.runs.states import ENDED
 from tunerd_trainer.journal import spec_at, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run_folder import RunFolder
+from tunerd_trainer.storage.interface import printable
+
+log = logging.getLogger(__name__)
 
 
 def run_not_found(run_id: str) -> ProblemError:
@@ -60,13 +64,16 @@ class Ledger:
             self.run.last_sequence += 1
             event.sequence, event.attempt, event.step = self.run.last_sequence, self.run.attempt, self.run.step
             event.time.GetCurrentTime()
-            event.message = narrate(event, self.run)
+            event.message = printable(narrate(event, self.run))
             self._store.add_event(self.run.id, event)
         self._metrics.observe(self.run, event)
         if event.WhichOneof("kind") in ("state", "revision_scheduled"):
             self._cache_use_changed.set()
-        with suppress(OSError), self.folder.log.open("a") as log:  # The events are the record; the log is a courtesy.
-            log.write(f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {event.message}\n")
+        if (kind := event.WhichOneof("kind")) in ("state", "warning", "waiting_for", "outcome"):
+            level = logging.WARNING if kind in ("warning", "waiting_for") else logging.INFO
+            log.log(level, "%s: %s", self.run.id, event.message, extra={"run": self.run.id, "step": event.step})
+        with suppress(OSError), self.folder.log.open("a") as file:  # The events are the record; the log is a courtesy.
+            file.write(f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {event.message}\n")
 
     def enter(self, state: RunState.ValueType, problems: Iterable[Problem] = ()) -> None:
         """With no worker alive, the truth about checkpoints and progress is what is on disk."""
@@ -119,6 +126,10 @@ class Ledger:
                 run.ClearField("waiting_for")
                 if run.state in ENDED:
                     run.end_time.GetCurrentTime()
+                else:
+                    run.ClearField("outcome")
+            case "outcome":
+                run.outcome.CopyFrom(event.outcome)
             case "progress":
                 run.progress.CopyFrom(event.progress)
                 if event.progress.done == event.progress.total:

@@ -10,6 +10,7 @@ from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_PREPARING,
     DatasetRevision,
     Event,
+    Outcome,
     Progress,
     Run,
 )
@@ -56,6 +57,8 @@ def narrate(event: Event, run: Run) -> str:
         case "export":
             where = f" to {event.export.destination}" if event.export.destination else ""
             return f"Exported step {event.export.step}{where}."
+        case "outcome":
+            return _outcome(event.outcome, event.step)
         case "warning":
             return f"Warning: {describe(event.warning)}"
     return event.notice
@@ -81,6 +84,14 @@ def _state(run: Run) -> str:
         return f"PAUSED at step {run.step}, holding {run.device}."
     causes = " ".join(map(describe, run.problems)) if run.state == RUN_STATE_FAILED else ""
     return f"{state_name(run.state)} at step {run.step}. {causes}".strip()
+
+
+def _outcome(outcome: Outcome, step: int) -> str:
+    end = f"Training ended at step {step}."
+    if outcome.stopped_early:
+        end = f"Stopped early at step {step}, for lack of improvement. The result is step {outcome.step}."
+    passed = sum(gate.passed for gate in outcome.gates)
+    return f"{end} Gates passed: {passed} of {len(outcome.gates)}." if outcome.gates else end
 
 
 def _progress(progress: Progress) -> str:

@@ -26,6 +26,8 @@ from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
 
+MOST_OPERATIONS = 100
+
 
 class Supervisor:
     def __init__(self, record: RunRecord, resources: Resources) -> None:
@@ -35,7 +37,7 @@ class Supervisor:
         self._training = Training(self.ledger, self._jobs, resources, self._on_finished)
         self._changes = Changes(self.ledger, self._jobs, self._training, resources)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._stopped = False
+        self._stopped, self._allowed = False, resources.allowed
 
     def start(self) -> None:
         """Takes up whatever the stored state says is under way."""
@@ -78,10 +80,12 @@ class Supervisor:
             await asyncio.to_thread(self.ledger.folder.remove_partials)
 
     async def swap(self, record: OperationRecord) -> None:
+        self._require_room()
         await self._changes.accept_swap(record)
         self._spawn(record)
 
     async def update(self, record: OperationRecord) -> None:
+        self._require_room()
         await self._changes.accept_update(record)
         self._spawn(record)
 
@@ -106,7 +110,10 @@ class Supervisor:
         request = record.export
         if problems := list(export_problems(request.destination, "destination")):
             raise ProblemError(problems)
-        request.step = self.kept_checkpoint(request.step if request.HasField("step") else None).step
+        if request.destination:
+            self._allowed.require(request.destination, "destination")
+        default = self.run.outcome.step if self.run.HasField("outcome") else None
+        request.step = self.kept_checkpoint(request.step if request.HasField("step") else default).step
         self._accept(record)
 
     def kept_checkpoint(self, step: int | None) -> Checkpoint:
@@ -119,7 +126,13 @@ class Supervisor:
         steps = ", ".join(str(checkpoint.step) for checkpoint in self.run.checkpoints)
         raise refusal("NO_CHECKPOINT", f"Run {self.run.id} has no checkpoint of step {step}.", f"It keeps: {steps}.")
 
+    def _require_room(self) -> None:
+        if len(self._tasks) >= MOST_OPERATIONS:
+            reason = f"Run {self.run.id} has {len(self._tasks)} requests under way."
+            raise refusal("QUEUE_FULL", reason, "Wait for some of them.")
+
     def _accept(self, record: OperationRecord) -> None:
+        self._require_room()
         self.ledger.put(record)
         self._spawn(record)
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from importlib import metadata
 
 from tunerd_proto.internal.job_pb2 import Command, Encode, Job, OperationRecord, Report, Result, Train
 from tunerd_proto.v1.run_pb2 import (
@@ -24,6 +25,7 @@ from tunerd_server.resources import Resources
 from tunerd_server.runs.jobs import Jobs, Retries
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
+from tunerd_trainer.gates import missed_gates
 from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.journal import prompts_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
@@ -189,7 +191,8 @@ class Training:
             finally:
                 with ledger.change():
                     self._claim, ledger.run.device = None, ""
-            await self._jobs.export(ledger.run.step, ledger.run.spec.export.path)
+            missed = list(missed_gates(ledger.run.outcome))
+            await self._jobs.export(ledger.run.outcome.step, "" if missed else ledger.run.spec.export.path)
         except ProblemError as error:
             if ledger.run.state == RUN_STATE_PAUSED:
                 cause = error.problems[0]
@@ -204,7 +207,7 @@ class Training:
         else:
             with ledger.change():
                 self._on_finished()
-                ledger.enter(RUN_STATE_SUCCEEDED)
+                ledger.enter(RUN_STATE_FAILED if missed else RUN_STATE_SUCCEEDED, missed)
 
     async def _train_to_the_end(self, device: str) -> None:
         ledger, retries, cause = self._ledger, Retries(self._ledger), ""
@@ -222,9 +225,12 @@ class Training:
 
     async def _attempt(self, device: str, last_failure: str) -> None:
         ledger, run = self._ledger, self._ledger.run
+        machine = await (handshake := self._resources.handshake).machine()
         run.attempt, run.device = run.attempt + 1, device
+        run.device_name = next(each.name for each in machine.devices if each.id == device)
+        run.versions.update({"tunerd": metadata.version("tunerd"), **machine.libraries})
         ledger.enter(RUN_STATE_PREPARING)
-        if await (handshake := self._resources.handshake).needs_probe(run.spec, device):
+        if await handshake.needs_probe(run.spec, device):
             ledger.emit(Event(progress=Progress(phase="probe", total=1)))
             await handshake.probe(run.spec, device, ledger.folder.log)
             ledger.emit(Event(progress=Progress(phase="probe", done=1, total=1)))

@@ -22,6 +22,8 @@ import transformers
 from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
 from tunerd_proto.v1.service_pb2 import ListTableImagesResponse
 from tunerd_server.framing import frame, read_frame
+from tunerd_server.logs import start_logging
+from tunerd_server.redaction import Redactor
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.inspection import inspect
@@ -38,6 +40,7 @@ from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 from tunerd_trainer.sources.listing import name_images
+from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
 from tunerd_trainer.training.export import export, publish
 from tunerd_trainer.training.loop import train
@@ -63,10 +66,11 @@ def preload() -> None:
 def main() -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # How the daemon gets the stack of a job that hangs.
-    logging.basicConfig(format="%(message)s")
+    start_logging("plain", redactor := Redactor(os.environ))
     channel, sending = socket.socket(fileno=os.dup(0)), threading.Lock()
 
     def send(report: Report) -> None:
+        redactor.clean([report.event.warning, *report.result.problems, *report.result.survey.problems])
         with sending:
             channel.sendall(frame(report))
 
@@ -86,24 +90,26 @@ def main() -> NoReturn:
 
 def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
     recipe, folder, cache = job.recipe, Path(job.run_folder), Path(job.cache_folder)
-    task = job.WhichOneof("task")
+    task, allowed = job.WhichOneof("task"), AllowedPaths(job.allowed_paths)
     if task == "describe":
         return Result(machine=describe_machine())
     if task == "pin":
-        return Result(model=pin_model(recipe.spec.model, cache, reporter, recipe.model if recipe.model.files else None))
+        earlier = recipe.model if recipe.model.files else None
+        return Result(model=pin_model(recipe.spec.model, cache, reporter, earlier, allowed))
     if task in ("scan", "survey", "inspect", "prune"):
         gc.set_threshold(50_000)  # They keep millions of small objects, which every collection would go over.
     if task == "scan":
-        return Result(scanned=scan(job.scan, recipe, RunFolder(folder), cache, reporter))
+        return Result(scanned=scan(job.scan, recipe, RunFolder(folder), cache, reporter, allowed))
     if task == "survey":
-        return Result(survey=survey(recipe.spec, cache))
+        return Result(survey=survey(recipe.spec, cache, allowed))
     if task == "name_images":
-        return Result(names=ListTableImagesResponse(names=name_images(Storage(cache), job.name_images)))
+        return Result(names=ListTableImagesResponse(names=name_images(Storage(cache, allowed), job.name_images)))
     if task == "inspect":
-        return Result(inspection=inspect(recipe, cache, reporter, contact_sheet=job.inspect.contact_sheet))
+        return Result(inspection=inspect(recipe, cache, reporter, allowed, contact_sheet=job.inspect.contact_sheet))
     if task == "prune":
         return Result(cache=prune(job.prune, cache, reporter))
     if task == "publish":
+        allowed.require(job.publish.destination)
         publish(job.publish, RunFolder(folder), reporter)
         return Result()
     if task == "rehearse":

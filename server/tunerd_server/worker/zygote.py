@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from tunerd_trainer.cgroup import cpu_limit
 from tunerd_trainer.libraries import hidden, no_warnings
 
 PR_SET_PDEATHSIG = 1
@@ -65,6 +66,8 @@ def main() -> None:
 def _import_libraries() -> Callable[[], NoReturn]:
     # Otherwise `torch.cuda.is_available()`, which libraries call on import, starts CUDA, and a fork cannot use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    if (cores := cpu_limit()) < (os.cpu_count() or 1):  # torch would take every core.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cores))))
     # These two start CUDA when they are imported, and diffusers and PEFT import them if they can. Jobs that need them
     # import them later, and call them directly.
     with hidden("torchao", "bitsandbytes"), no_warnings():

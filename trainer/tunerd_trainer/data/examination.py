@@ -17,6 +17,7 @@ from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.sources.entries import Entry, Skip
 from tunerd_trainer.sources.listing import list_dataset, readers
 from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, cleaned, decode_text
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
 from tunerd_trainer.threads import map_ahead
@@ -41,10 +42,11 @@ class Examiner:
     canvas: Canvas
     cache: Path
     reporter: Reporter
+    allowed: AllowedPaths = ANYWHERE
 
     def examine(self, dataset: DatasetSpec, key: str, index: int) -> Examined:
         """`dataset` is item `index` of the spec's list `key`."""
-        storage, field = Storage(self.cache), f"{key}[{index}]"
+        storage, field = Storage(self.cache, self.allowed), f"{key}[{index}]"
         listing = list_dataset(storage, dataset, field)
         skips = listing.skips + [Skip(str(each.location), "it is over 1 GiB") for each in listing.entries if _big(each)]
         entries = [entry for entry in listing.entries if not _big(entry)]

@@ -17,15 +17,18 @@ from tunerd_trainer.data.selection import select
 from tunerd_trainer.data.truncation import truncated
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.reporting import Reporter
+from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
 
 MOST_NAMES = 100_000  # So that the findings fit in one message.
 
 
-def inspect(recipe: Recipe, cache: Path, reporter: Reporter, *, contact_sheet: bool = False) -> Inspection:
+def inspect(
+    recipe: Recipe, cache: Path, reporter: Reporter, allowed: AllowedPaths, *, contact_sheet: bool = False
+) -> Inspection:
     """Needs only the model's configs and tokenizers."""
     model, spec = BaseModel(recipe), recipe.spec
-    selection = select(Examiner(model.layout.canvas, cache, reporter), spec.datasets, spec.validation)
+    selection = select(Examiner(model.layout.canvas, cache, reporter, allowed), spec.datasets, spec.validation)
     trained, examined, revision = selection.trained, selection.examined, selection.revision
     losses: dict[Size, list[float]] = {}
     for sample in trained:

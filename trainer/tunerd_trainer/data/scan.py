@@ -14,17 +14,25 @@ from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 log = logging.getLogger(__name__)
 
 MOST_WARNINGS = 10
 
 
-def scan(revision: DatasetRevision, recipe: Recipe, folder: RunFolder, cache: Path, reporter: Reporter) -> Scanned:
+def scan(
+    revision: DatasetRevision,
+    recipe: Recipe,
+    folder: RunFolder,
+    cache: Path,
+    reporter: Reporter,
+    allowed: AllowedPaths = ANYWHERE,
+) -> Scanned:
     """Writes the manifest of `revision.datasets` and, in a run's first scan, that of its held-out images."""
     model, was_chosen = BaseModel(recipe), recipe.HasField("held_out")
     held_out = list(Manifest(folder.manifest(0))) if was_chosen else recipe.spec.validation
-    selection = select(Examiner(model.layout.canvas, cache, reporter), revision.datasets, held_out)
+    selection = select(Examiner(model.layout.canvas, cache, reporter, allowed), revision.datasets, held_out)
     _tell(selection.examined, reporter)
     if selection.problems:
         raise ProblemError(selection.problems)

@@ -16,6 +16,7 @@ from tunerd_trainer.models.layout import INDEX, Layout
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, mendable, refusal
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 # These may be true of this machine alone.
 OUT_OF_REACH = ("DATASET_NOT_FOUND", "STORAGE_REFUSED", "STORAGE_UNREACHABLE", "UPLOAD_GONE", "EXTRA_MISSING")
@@ -39,18 +40,20 @@ class Checked:
         return replace(self, survey=survey)
 
 
-def check_rules(given: RunSpec, machine: Machine, *, data_may_be_elsewhere: bool = False) -> Checked:
+def check_rules(
+    given: RunSpec, machine: Machine, allowed: AllowedPaths = ANYWHERE, *, data_may_be_elsewhere: bool = False
+) -> Checked:
     """Raises with every problem. Once a refusal is sure, the Hub is not asked."""
     doomed = bool(_setting_problems(with_defaults(given, machine, None), machine, None))
     problems: list[Problem] = []
     source = layout = None
     try:
-        source = _find_model(given.model, offline=doomed)
+        source = _find_model(given.model, allowed, offline=doomed)
         layout = source.layout()
     except ProblemError as error:
         problems += [] if doomed and error.transient else error.problems
     spec = with_defaults(given, machine, layout)
-    survey, device = quick_survey(spec), device_for(spec, machine)
+    survey, device = quick_survey(spec, allowed), device_for(spec, machine)
     problems += [*_setting_problems(spec, machine, layout), *_data_problems(spec, layout)]
     problems += [*export_problems(spec.export.path, "export.path"), *_refusing(survey, data_may_be_elsewhere)]
     if problems or not (source and layout and device):
@@ -61,9 +64,9 @@ def check_rules(given: RunSpec, machine: Machine, *, data_may_be_elsewhere: bool
     return Checked(_unpinned(spec, source, layout), layout, device, survey, warnings, data_may_be_elsewhere)
 
 
-def check_for_inspection(given: RunSpec, machine: Machine) -> Recipe:
+def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths) -> Recipe:
     """Checks only what decides the data, and fetches the model's tokenizers."""
-    source = _find_model(given.model)
+    source = _find_model(given.model, allowed)
     spec = with_defaults(given, machine, layout := source.layout())
     problems = [problem for problem in value_problems(spec, layout) if problem.field in INSPECTED_KEYS]
     if problems := problems + _data_problems(spec, layout):
@@ -73,10 +76,10 @@ def check_for_inspection(given: RunSpec, machine: Machine) -> Recipe:
     return _unpinned(spec, source, layout)
 
 
-def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe) -> Survey:
+def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths) -> Survey:
     """Fills in the defaults of datasets that are to replace those of a run, or raises with every problem."""
     fill_datasets(datasets, recipe.spec.datasets[0].resolution)
-    survey = quick_survey(RunSpec(datasets=datasets))
+    survey = quick_survey(RunSpec(datasets=datasets), allowed)
     if problems := [*dataset_problems(datasets, layout_for(recipe).canvas), *survey.problems]:
         raise ProblemError(problems)
     return survey
@@ -107,10 +110,10 @@ def _refusing(survey: Survey, data_may_be_elsewhere: bool) -> list[Problem]:
     return [each for each in survey.problems if not (data_may_be_elsewhere and each.code in OUT_OF_REACH)]
 
 
-def _find_model(model: ModelSpec, *, offline: bool = False) -> ModelSource:
+def _find_model(model: ModelSpec, allowed: AllowedPaths, *, offline: bool = False) -> ModelSource:
     if not model.path:
         raise refusal("REQUIRED", "There is no base model.", "Give a Hub id or a folder.", field="model.path")
-    return find_model(model, offline=offline)
+    return find_model(model, allowed, offline=offline)
 
 
 def _unpinned(spec: RunSpec, source: ModelSource, layout: Layout) -> Recipe:

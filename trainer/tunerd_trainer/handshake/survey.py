@@ -14,6 +14,7 @@ from tunerd_trainer.sources.entries import Entry
 from tunerd_trainer.sources.kinds import TABLE_SUFFIXES
 from tunerd_trainer.sources.listing import list_dataset, skip_problems
 from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.local import few_names
 from tunerd_trainer.storage.paths import Storage
@@ -23,10 +24,11 @@ QUICK_FILES = 1000
 SAMPLED_CAPTIONS = 100
 
 
-def survey(spec: RunSpec, cache: Path) -> Survey:
-    found = _survey_datasets(_datasets_of(spec), Storage(cache))
+def survey(spec: RunSpec, cache: Path, allowed: AllowedPaths = ANYWHERE) -> Survey:
+    found = _survey_datasets(_datasets_of(spec), Storage(cache, allowed))
     try:
         if spec.export.path:
+            allowed.require(spec.export.path)
             S3().try_writing(spec.export.path)
     except ProblemError as error:
         found.problems.extend(error.problems)
@@ -34,11 +36,11 @@ def survey(spec: RunSpec, cache: Path) -> Survey:
     return found
 
 
-def quick_survey(spec: RunSpec) -> Survey:
+def quick_survey(spec: RunSpec, allowed: AllowedPaths) -> Survey:
     """Only of what takes milliseconds and little memory: small folders on this machine, with no table."""
     datasets = _datasets_of(spec)
     quick = {field: dataset for field, dataset in datasets.items() if _is_quick(dataset.path)}
-    found = _survey_datasets(quick, Storage(Path(os.devnull)))  # It reads no upload, so it needs no cache.
+    found = _survey_datasets(quick, Storage(Path(os.devnull), allowed))  # It reads no upload, so needs no cache.
     found.partial = len(quick) < len(datasets) or bool(spec.export.path)
     return found
 

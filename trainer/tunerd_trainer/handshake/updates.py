@@ -22,6 +22,10 @@ CHANGEABLE = (
     *(f"validation.{name}" for name in ("prompts", "every", "resolution", "inference_steps", "guidance")),
     "checkpoint.every",
     "checkpoint.keep",
+    "gates.max_validation_loss",
+    "gates.min_improvement",
+    "early_stopping.patience",
+    "early_stopping.min_improvement",
 )
 MIXING_KEY = re.compile(r"datasets\.(\d{1,6})\.(weight|repeats)")
 # A checkpoint's weights mean nothing without these.

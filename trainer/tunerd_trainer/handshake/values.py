@@ -73,6 +73,10 @@ RANGES = {
     "validation.split": Range(0, 1_000_000, 16),
     "checkpoint.every": Range(0, math.inf, 250),
     "checkpoint.keep": Range(1, math.inf, 3),
+    "gates.max_validation_loss": Range(0, math.inf, 1),
+    "gates.min_improvement": Range(-1, 1, 0.05),
+    "early_stopping.patience": Range(1, math.inf, 3),
+    "early_stopping.min_improvement": Range(0, 0.5, 0.01),
 }
 
 
@@ -95,6 +99,7 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     if spec.validation.split > 1 and spec.validation.split % 1 > 0:
         reason = "It must be a share below 1, or a whole number of images."
         yield mendable("OUT_OF_RANGE", "validation.split", reason, ["validation.split=16"])
+    yield from _judging_problems(spec)
     yield from prompt_problems(spec.validation.prompts, "validation.prompts")
     if layout and spec.validation.resolution:
         yield from size_problems("validation.resolution", partial(size_for, spec.validation.resolution), layout.canvas)
@@ -139,6 +144,18 @@ def doubtful_settings(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
     if optimizer.name == "prodigy" and optimizer.learning_rate < 0.1:
         reason = "Prodigy finds its own rate and multiplies it by this, so it will hardly learn."
         yield mendable("RATE_TOO_LOW", "optimizer.learning_rate", reason, ["optimizer.learning_rate=1"])
+
+
+def _judging_problems(spec: RunSpec) -> Iterator[Problem]:
+    for field in ("gates", "early_stopping"):
+        if getattr(spec, field).ListFields() and not spec.validation.datasets and not spec.validation.split:
+            reason = "It needs a held-out loss, and no image is held out."
+            yield mendable("NOTHING_HELD_OUT", field, reason, ["validation.split=0.05"], [f"{field}=null"])
+    if spec.early_stopping.ListFields() and not spec.early_stopping.HasField("patience"):
+        yield mendable("REQUIRED", "early_stopping.patience", "It is not given.", ["early_stopping.patience=3"])
+    if spec.early_stopping.ListFields() and not spec.validation.every:
+        reason = "Early stopping needs periodic validations."
+        yield mendable("OUT_OF_RANGE", "validation.every", reason, ["validation.every=250"])
 
 
 def choice_problems(field: str, value: str, choices: Sequence[str]) -> Iterator[Problem]:

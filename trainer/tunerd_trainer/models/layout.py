@@ -64,18 +64,37 @@ def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) 
     family = _detect(label, index)
     files = [INDEX]
     for part in family.parts:
-        library, _ = index.get(part) or (None, None)
-        if library not in ("diffusers", "transformers"):
+        library, class_name = index.get(part) or (None, None)
+        # An Auto class, or a pipeline, would load whatever code its config names.
+        if library not in ("diffusers", "transformers") or re.search("^Auto(?!encoder)|Pipeline", str(class_name)):
             raise _unusable(label, f"its {INDEX} names no {part} from diffusers or transformers")
         own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
         files += [f"{part}/{name}" for name in _needed(label, part, own)]
     configs = {part: config(f"{part}/{_config_name(part)}") for part in family.parts}
+    for part, settings in configs.items():
+        if any("_implementation" in key and "/" in str(value) for key, value in settings.items()):
+            raise _unusable(label, f"the config of its {part} asks for code from the Hub, which is never run")
     layout = Layout(family, index, configs, tuple(files))
     try:
         layout.canvas  # noqa: B018
     except (KeyError, TypeError) as error:
         raise _unusable(label, f"the config of its {family.denoiser} or VAE lacks {error}") from error
     return layout
+
+
+def require_own_shards(label: str, folder: Path, layout: Layout) -> None:
+    """A loader opens whatever an index of shards names: a pickle, or a file anywhere else."""
+    for name in layout.files:
+        part, _, file = name.partition("/")
+        if WEIGHTS_INDEX.fullmatch(without_variant(file)):
+            try:
+                shards = {
+                    f"{part}/{shard}" for shard in json.loads((folder / name).read_bytes())["weight_map"].values()
+                }
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise _unusable(label, f"its {name} cannot be read ({error})") from error
+            if not all(shard in layout.files and shard.endswith(".safetensors") for shard in shards):
+                raise _unusable(label, f"its {name} names files other than the .safetensors shards beside it")
 
 
 def without_variant(name: str) -> str:

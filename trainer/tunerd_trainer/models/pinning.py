@@ -6,20 +6,28 @@ from pathlib import Path
 from tunerd_proto.internal.job_pb2 import PinnedModel
 from tunerd_proto.v1.spec_pb2 import ModelSpec
 from tunerd_trainer.files import key_of, sha256_of, write_file
-from tunerd_trainer.models.layout import INDEX, Layout, read_layout
+from tunerd_trainer.models.layout import INDEX, Layout, read_layout, require_own_shards
 from tunerd_trainer.models.sources import ModelSource, find_model, remove_abandoned_downloads
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.reporting import Reporter
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 
-def pin_model(spec: ModelSpec, cache: Path, reporter: Reporter, earlier: PinnedModel | None = None) -> PinnedModel:
+def pin_model(
+    spec: ModelSpec,
+    cache: Path,
+    reporter: Reporter,
+    earlier: PinnedModel | None = None,
+    allowed: AllowedPaths = ANYWHERE,
+) -> PinnedModel:
     """Downloads what is missing. A model pinned `earlier` must still have the same bytes."""
     if earlier and all(Path(earlier.folder, name).is_file() for name in earlier.files):
         folder, layout = Path(earlier.folder), layout_of(earlier)
     else:
-        source = find_model(spec)
+        source = find_model(spec, allowed)
         layout = source.layout()
         folder = source.folder or _download(source, layout, reporter)
+    require_own_shards(spec.path, folder, layout)
     files = _digests(folder, layout.files, cache, reporter)
     changed = sorted(name for name, digest in earlier.files.items() if files.get(name) != digest) if earlier else []
     if changed:

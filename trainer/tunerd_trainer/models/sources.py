@@ -15,6 +15,7 @@ from tqdm import tqdm
 from tunerd_proto.v1.spec_pb2 import ModelSpec
 from tunerd_trainer.models.layout import INDEX, Layout, read_layout
 from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 HUB_TIMEOUT_SECONDS = 20
 TOKEN_FIX = "set HF_TOKEN, where the daemon runs, to the token of an account that has access."
@@ -37,12 +38,15 @@ class ModelSource:
             return Path(hf_hub_download(self.path, name, revision=self.commit, tqdm_class=_silent_bar(on_bytes)))
 
 
-def find_model(spec: ModelSpec, *, offline: bool = False) -> ModelSource:
+def find_model(spec: ModelSpec, allowed: AllowedPaths = ANYWHERE, *, offline: bool = False) -> ModelSource:
     """A Hub model is taken from the Hub's cache on disk if the Hub cannot, or with `offline` may not, be asked."""
     local = Path(spec.path)
-    if local.is_dir():
-        return ModelSource(spec.path, _sizes_in(local), folder=local.absolute())
-    if local.is_absolute() or local.exists() or spec.path.startswith("."):
+    if local.is_absolute() or spec.path.startswith(".") or ".." in local.parts or local.exists():
+        allowed.require(spec.path, "model.path")
+        if local.is_dir():
+            for name in (sizes := _sizes_in(local)):
+                allowed.require(str(local / name), "model.path")
+            return ModelSource(spec.path, sizes, folder=local.absolute())
         state = "is a file, not a folder" if local.exists() else "does not exist on the daemon's machine"
         fix = f"Give the folder that holds {INDEX}, or a Hub id."
         raise refusal("MODEL_NOT_FOUND", f"{spec.path} {state}.", fix, field="model.path")

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.interface import Backend, File, is_litter
 
 # A file system's clock may tick this slowly, so a file this new can change again and keep its times.
@@ -17,18 +20,27 @@ SETTLING_NANOSECONDS = 2 * 10**9
 
 
 class Local(Backend):
+    def __init__(self, allowed: AllowedPaths) -> None:
+        self._allowed = allowed
+
     def file(self, path: str) -> File | None:
         return _file(path) if Path(path).is_file() else None
 
     def files(self, folder: str, *, recursive: bool) -> list[File]:
-        return list(_walk(folder, recursive, frozenset()))
+        return list(_walk(folder, recursive, self._allowed, frozenset()))
 
     def open(self, path: str) -> BinaryIO:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Or a named pipe would never open.
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise OSError(errno.EINVAL, "Not a regular file", path)
-        return os.fdopen(descriptor, "rb")
+        file = os.fdopen(descriptor, "rb")
+        try:  # By what was opened, since a link may have been put in its way after it was checked.
+            self._allowed.require(path, opened_as=f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else "")
+        except ProblemError:
+            file.close()
+            raise
+        return file
 
 
 def few_names(folder: str, most: int) -> list[str] | None:
@@ -42,15 +54,17 @@ def few_names(folder: str, most: int) -> list[str] | None:
     return names if len(names) <= most else None
 
 
-def _walk(folder: str, recursive: bool, ancestors: frozenset[str]) -> Iterator[File]:
+def _walk(folder: str, recursive: bool, allowed: AllowedPaths, ancestors: frozenset[str]) -> Iterator[File]:
     real = os.path.realpath(folder)
     if real in ancestors:  # A link that leads back up.
         return
     for entry in list(os.scandir(folder)):
+        if recursive and entry.is_symlink() and not is_litter(entry.name):
+            allowed.require(entry.path)
         if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
             yield _file(entry.path)
         elif recursive and not is_litter(entry.name):
-            yield from _walk(entry.path, recursive, ancestors | {real})
+            yield from _walk(entry.path, recursive, allowed, ancestors | {real})
 
 
 def _file(path: str) -> File:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3, uploads
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import Backend, File, is_litter, printable
 from tunerd_trainer.storage.local import Local
 
@@ -24,7 +25,8 @@ OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFIL
 class Storage:
     """Remembers the folders that it has listed, so make one for each piece of work."""
 
-    def __init__(self, cache_folder: Path) -> None:
+    def __init__(self, cache_folder: Path, allowed: AllowedPaths = ANYWHERE) -> None:
+        self._allowed = allowed
         self.uploads = uploads.Uploads(cache_folder)
         self._names: dict[str, dict[str, File]] = {}
         self._walked: set[str] = set()
@@ -50,6 +52,7 @@ class Storage:
             folder, _, name = spelling.rpartition("/")
             names = self._names_in(folder, root)
             if found := names.get(name) or names.get(folded(name)):
+                self._allowed.require(found.path)
                 return found
         return None
 
@@ -78,9 +81,10 @@ class Storage:
                 names[file.name] = file
 
     def _backend(self, path: str) -> Backend:
+        self._allowed.require(path)
         if path.startswith(s3.SCHEME):
             return self._s3
-        return self.uploads if path.startswith(uploads.SCHEME) else Local()
+        return self.uploads if path.startswith(uploads.SCHEME) else Local(self._allowed)
 
     @cached_property
     def _s3(self) -> s3.S3:

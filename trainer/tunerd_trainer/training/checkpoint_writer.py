@@ -4,7 +4,10 @@ import logging
 import math
 import shutil
 import threading
+import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Self
 
 from tunerd_proto.internal.job_pb2 import Recipe
@@ -32,6 +35,7 @@ class CheckpointWriter:
         self._writing: Future[bool] | None = None
         self._has_room, self._closing = threading.Event(), threading.Event()
         self._has_room.set()
+        self._waited = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -50,23 +54,38 @@ class CheckpointWriter:
         self._start(recipe, tag, None)
 
     def save_if_best(self, recipe: Recipe, loss: float) -> None:
-        if self._writing:
-            self._writing.result()
+        self.wait()
         best = best_of(self._folder.checkpoints())
         if loss < (best.validation_loss if best else math.inf):
             self.save(recipe, loss=loss)
+
+    def wait(self) -> None:
+        if self._writing:
+            with self._timed():
+                self._writing.result()
+
+    def take_waited_seconds(self) -> float:
+        """The time for which callers were held up since this was last asked."""
+        waited, self._waited = self._waited, 0.0
+        return waited
 
     def wait_for_room(self) -> None:
         """Steps that cannot be saved are not worth taking."""
         self._has_room.wait()
 
     def _start(self, recipe: Recipe, tag: int, loss: float | None) -> Future[bool]:
-        if self._writing:
-            self._writing.result()  # Two copies of a large state might not fit in the host's memory.
+        self.wait()  # Two copies of a large state might not fit in the host's memory.
         step = self._learner.steps_done
-        snapshot = None if self._folder.checkpoint(step).exists() else take_snapshot(self._learner)
+        with self._timed():
+            snapshot = None if self._folder.checkpoint(step).exists() else take_snapshot(self._learner)
         self._writing = self._thread.submit(self._write, step, recipe, snapshot, tag, loss)
         return self._writing
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - started
 
     def _write(self, step: int, recipe: Recipe, snapshot: Snapshot | None, tag: int, loss: float | None) -> bool:
         try:

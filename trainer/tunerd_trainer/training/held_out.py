@@ -1,5 +1,8 @@
 """The loss on images that are never trained on. Its noise and timesteps are fixed, so it compares from step to step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import nn
@@ -12,6 +15,16 @@ from tunerd_trainer.training.step import mean_loss
 
 # The middles of four equally likely bands of the objective's timesteps.
 QUANTILES = (0.125, 0.375, 0.625, 0.875)
+
+
+@contextmanager
+def evaluating(denoiser: nn.Module) -> Iterator[None]:
+    was_training = denoiser.training
+    denoiser.eval()
+    try:
+        yield
+    finally:
+        denoiser.train(was_training)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import time
 
 from tunerd_proto.internal.job_pb2 import Change, Command, Draw, Journal, Recipe
-from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, StepReport
+from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, StepReport
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import BatchLoader
@@ -12,6 +12,7 @@ from tunerd_trainer.machine import peak_memory
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.training.checkpoint_writer import CheckpointWriter
 from tunerd_trainer.training.checkpoints import restore_newest
+from tunerd_trainer.training.judge import Judge
 from tunerd_trainer.training.relief import Relief
 from tunerd_trainer.training.schedules import learning_rate
 from tunerd_trainer.training.steering import Steering
@@ -21,16 +22,21 @@ from tunerd_trainer.training.validation import try_validation, validate_first
 MOST_SKIPS_IN_A_ROW = 5
 
 
-def train(context: RunContext, steering: Steering, *, validate_if_due: bool = False) -> None:
-    """Trains from the newest checkpoint to the run's length, and saves the end."""
+def train(context: RunContext, steering: Steering, *, validate_if_due: bool = False) -> Outcome:
+    """Trains from the newest checkpoint to the run's end, and saves that."""
     context.reporter.progress("load denoiser", 0, 1)
     learner = Learner.load(context)
+    judge = Judge(context, learner)
+    if context.recipe.first_step:  # Its first validation is not of the base model, which is loaded only now.
+        judge.measure()
     restore_newest(context, learner)
     context.reporter.progress("load denoiser", 1, 1)
     if learner.steps_done == context.recipe.first_step:
-        validate_first(context, learner)
+        validation = validate_first(context, learner)
+        if validation and validation.HasField("loss"):
+            judge.record(validation.loss)
     with BatchLoader(context) as batches, CheckpointWriter(context, learner) as checkpoints:
-        _Loop(context, steering, learner, batches, checkpoints).run(validate_if_due)
+        return _Loop(context, steering, learner, batches, checkpoints, judge).run(validate_if_due)
 
 
 class _Loop:
@@ -41,19 +47,22 @@ class _Loop:
         learner: Learner,
         batches: BatchLoader,
         checkpoints: CheckpointWriter,
+        judge: Judge,
     ) -> None:
         self._context, self._steering, self._reporter = context, steering, context.reporter
         self._learner, self._batches, self._checkpoints = learner, batches, checkpoints
-        self._relief = Relief(context, learner)
+        self._relief, self._judge = Relief(context, learner), judge
         self._revision, self._validated_step = 0, context.recipe.first_step
 
-    def run(self, validate_if_due: bool) -> None:
+    def run(self, validate_if_due: bool) -> Outcome:
         learner, skips = self._learner, 0
         self._steering.on_abandon = lambda tag: self._checkpoints.save_last(self._recipe(), tag)
         self._reporter.event(Event(step=learner.steps_done, state=RUN_STATE_RUNNING))
         spec = spec_at(self._context.recipe, learner.steps_done)
+        # Without this step's loss, the run might stop elsewhere than its undisturbed twin.
+        is_needed = spec.early_stopping.patience and not self._judge.knows(learner.steps_done)
         if (
-            validate_if_due
+            (validate_if_due or is_needed)
             and _due(spec.validation.every, learner.steps_done)
             and learner.steps_done != self._validated_step
         ):
@@ -67,7 +76,7 @@ class _Loop:
             spec = spec_at(Recipe(spec=self._context.spec, journal=turn), learner.steps_done)
             length = length_of(spec, turn)
             self._announce(turn)
-            if learner.steps_done >= length:
+            if learner.steps_done >= length or self._judge.says_stop(spec):
                 break
             report = self._step(spec, data_at(turn, learner.steps_done), length)
             self._reporter.event(Event(step=learner.steps_done, step_done=report))
@@ -85,6 +94,10 @@ class _Loop:
             raise refusal("CHECKPOINT_FAILED", "The last checkpoint was not written.", "Mend the cause, and resume.")
         if spec.validation.every and self._validated_step != learner.steps_done:
             self._validate(spec)
+        self._checkpoints.wait()
+        outcome = self._judge.outcome(spec, stopped_early=learner.steps_done < length)
+        self._reporter.event(Event(step=learner.steps_done, outcome=outcome))
+        return outcome
 
     def _step(self, spec: RunSpec, data: Change, length: int) -> StepReport:
         started, step = time.perf_counter(), self._learner.steps_done
@@ -94,6 +107,7 @@ class _Loop:
             self._batches.prefetch(step + 1, data)
         report = self._relief.step(batch, learning_rate(spec.optimizer, step, length))
         report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
+        report.checkpoint_wait_seconds = self._checkpoints.take_waited_seconds()
         report.memory_bytes = peak_memory(self._context.placement.device)
         return report
 
@@ -124,6 +138,9 @@ class _Loop:
             )
             if validation and validation.HasField("loss"):
                 self._checkpoints.save_if_best(self._recipe(), validation.loss)
+                if spec.early_stopping.patience:  # A restart may not validate a known step, so its mark comes first.
+                    self._checkpoints.wait()
+                self._judge.record(validation.loss)
 
     def _recipe(self) -> Recipe:
         recipe = Recipe()

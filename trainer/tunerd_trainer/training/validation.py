@@ -25,7 +25,7 @@ from tunerd_trainer.machine import release_memory
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.training.checkpoints import WEIGHTS, verified_record
 from tunerd_trainer.training.denoiser import load_denoiser
-from tunerd_trainer.training.held_out import held_out_loss
+from tunerd_trainer.training.held_out import evaluating, held_out_loss
 from tunerd_trainer.training.methods import METHODS
 from tunerd_trainer.training.placement import HOST
 from tunerd_trainer.training.state import restore_weights
@@ -35,17 +35,14 @@ log = logging.getLogger(__name__)
 
 
 def validate(context: RunContext, denoiser: nn.Module, step: int, draw: Draw, settings: ValidationSpec) -> Validation:
-    started, was_training = time.perf_counter(), denoiser.training
-    try:
-        denoiser.eval()
+    started = time.perf_counter()
+    with evaluating(denoiser):
         images = (
             _draw_images(context, denoiser, context.folder.validation(step, draw.label), draw, settings)
             if draw.prompts
             else []
         )
         loss = held_out_loss(context, denoiser)
-    finally:
-        denoiser.train(was_training)
     return Validation(step=step, images=images, loss=loss, seconds=time.perf_counter() - started)
 
 
@@ -64,12 +61,12 @@ def try_validation(
     return validation
 
 
-def validate_first(context: RunContext, learner: Learner) -> None:
+def validate_first(context: RunContext, learner: Learner) -> Validation | None:
     """The handshake's last stage: the one validation whose failure ends a run, which has yet to lose anything."""
     step = learner.steps_done
     settings = spec_at(context.recipe, step).validation
     if not settings.prompts and not context.recipe.HasField("held_out"):
-        return
+        return None
     try:
         validation = validate(context, learner.denoiser, step, Draw(prompts=settings.prompts), settings)
     except Exception as error:
@@ -81,6 +78,7 @@ def validate_first(context: RunContext, learner: Learner) -> None:
         raise ProblemError([problem]) from error
     context.reporter.event(Event(step=step, validation=validation))
     release_memory(context.placement.device)
+    return validation
 
 
 def validate_saved(context: RunContext, draw: Draw) -> Validation:

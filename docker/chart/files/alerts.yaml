@@ -1,0 +1,65 @@
+groups:
+  - name: tunerd
+    rules:
+      - alert: TunerdStalled
+        expr: tunerd_idle_seconds > 900 and ignoring (state) tunerd_run_state{state=~"preparing|running"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} has done nothing for 15 minutes.
+          description: >-
+            `tunerd status {{ $labels.run }}` shows what it waits for. A job that hangs is restarted after --stall-timeout.
+      - alert: TunerdWaiting
+        expr: tunerd_waiting == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} stands still for a full disk or a missing file.
+          description: >-
+            `tunerd status {{ $labels.run }}` names the cause. Once that is mended, the run goes on by itself.
+      - alert: TunerdNotFinite
+        expr: increase(tunerd_skipped_steps_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} skipped steps whose loss or gradient was not finite.
+          description: >-
+            Lower optimizer.learning_rate with `tunerd update`, or start from a checkpoint with precision bf16.
+      - alert: TunerdCrashLooping
+        expr: increase(tunerd_restarts_total[30m]) >= 3
+        labels: {severity: critical}
+        annotations:
+          summary: The jobs of run {{ $labels.run }} keep dying.
+          description: >-
+            `tunerd logs {{ $labels.run }}` has the stacks. If they end by SIGKILL, raise the memory limit.
+      - alert: TunerdStaleCheckpoint
+        expr: tunerd_run_state{state="running"} == 1 unless ignoring (state) tunerd_checkpoint_age_seconds < 3600
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} has trained for over an hour with no checkpoint.
+          description: >-
+            Save it with `tunerd checkpoint {{ $labels.run }}`, and lower checkpoint.every with `tunerd update`.
+      - alert: TunerdStarvedForData
+        expr: rate(tunerd_data_wait_seconds_total[10m]) / rate(tunerd_step_duration_seconds_sum[10m]) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} waits for data for over a fifth of each step.
+          description: >-
+            Put the state folder on a faster disk, or give the daemon more cores.
+      - alert: TunerdLowDisk
+        expr: tunerd_disk_free_bytes / tunerd_disk_size_bytes < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The disk of {{ $labels.instance }} is over 90% full.
+          description: >-
+            Run `tunerd cache --prune`, delete ended runs, or grow the volume. --cache-size and --keep-runs prevent it.
+      - alert: TunerdDown
+        expr: up{job="tunerd"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The daemon at {{ $labels.instance }} does not answer.
+          description: >-
+            Read its log. Once it starts again, it resumes its runs.

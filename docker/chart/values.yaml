@@ -1,0 +1,84 @@
+image:
+  # Build docker/Dockerfile, and push it where the cluster can pull it.
+  repository: tunerd
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+gpu:
+  # Each trains one run at a time. 0 trains on the CPU.
+  count: 1
+  resource: nvidia.com/gpu
+
+resources:
+  requests: {cpu: "4", memory: 48Gi}
+  limits: {memory: 48Gi}
+
+# The size of /dev/shm. What is used of it counts against the memory limit.
+sharedMemory: 8Gi
+
+# Holds the runs, the cache and the Hub's models. It must be a block volume, since SQLite does not work on NFS.
+storage:
+  size: 500Gi
+  storageClassName: ""
+
+# The time that a pod has to save its runs. The daemon's own deadline is 5 seconds less.
+gracePeriodSeconds: 120
+
+# The names of Secrets in the release's namespace.
+secrets:
+  # `token` holds the tokens that may do anything, one a line.
+  token: tunerd-token
+  # Set if that Secret also has `read-token`, for those that may only read.
+  hasReadToken: false
+  # `tls.crt` and `tls.key`. Without it there is no TLS.
+  tls: ""
+  # `ca.crt`. With it, a client also needs a certificate from that authority.
+  clientCa: ""
+  # `token`, for gated and private models on the Hugging Face Hub.
+  hub: ""
+
+# The folders and s3:// prefixes that specs may name. Uploads and Hub models are always allowed.
+allowPaths: [/data]
+
+# The daemon's other flags, without their dashes, such as `cache-size: 300GB` or `keep-runs-for: 30d`.
+flags:
+  log-format: json
+
+# For S3: AWS_ENDPOINT_URL here, and the keys from a Secret or the service account.
+env: []
+envFrom: []
+serviceAccountName: ""
+
+# For data and models, such as a claim at /data.
+volumes: []
+volumeMounts: []
+
+service:
+  type: ClusterIP
+  port: 50051
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the API. Default: the pods of the release's namespace.
+  apiFrom: [{podSelector: {}}]
+  # Who may reach /metrics, which needs no token. Default: the pods of any namespace.
+  metricsFrom: [{namespaceSelector: {}}]
+
+monitoring:
+  # These two need the Prometheus operator.
+  serviceMonitor: false
+  prometheusRule: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # The labels by which the operator selects them.
+  labels: {}
+
+podAnnotations: {}
+nodeSelector: {}
+affinity: {}
+tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+priorityClassName: ""
+runtimeClassName: ""

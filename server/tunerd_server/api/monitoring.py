@@ -1,0 +1,58 @@
+"""The HTTP port: /metrics, and the probes, which need neither a token nor TLS and know nothing of training."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, make_server
+
+from prometheus_client import CollectorRegistry, disable_created_metrics, make_wsgi_app
+from prometheus_client.exposition import ThreadingWSGIServer
+
+from tunerd_server.api.listening import cannot_listen, split_address
+
+PATIENCE_SECONDS = 5
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 30
+
+    def log_message(self, *arguments: Any) -> None:
+        """A line for each scrape would drown the log."""
+
+
+class _Server(ThreadingWSGIServer):
+    def handle_error(self, *arguments: Any) -> None:
+        """A caller that hung up, or fell silent."""
+
+
+class _Server6(_Server):
+    address_family = socket.AF_INET6
+
+
+def serve_monitoring(address: str, registry: CollectorRegistry, is_ready: Callable[[], bool]) -> str:
+    """Returns the URL of the metrics."""
+    if address == "off":
+        return address
+    host, port = split_address(address, "--metrics-listen")
+    disable_created_metrics()
+    loop, metrics = asyncio.get_running_loop(), make_wsgi_app(registry)
+
+    def is_alive() -> bool:
+        """This thread would answer even if the daemon's own were stuck."""
+        loop.call_soon_threadsafe((answered := threading.Event()).set)
+        return answered.wait(PATIENCE_SECONDS)
+
+    def answer(environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
+        if not (probe := {"/healthz": is_alive, "/readyz": is_ready}.get(environ["PATH_INFO"])):
+            return metrics(environ, start_response)  # type: ignore[no-any-return]
+        start_response(status := "200 OK" if probe() else "503 Service Unavailable", [("Content-Type", "text/plain")])
+        return [status.encode()]
+
+    try:
+        server = make_server(host.strip("[]"), port, answer, _Server6 if ":" in host else _Server, _Handler)
+    except OSError as error:
+        raise cannot_listen(address, "--metrics-listen") from error
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://{host}:{server.server_port}/metrics"

@@ -1,0 +1,27 @@
+"""Keeps the daemon's secrets out of what it says. Libraries quote headers and URLs in their errors."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from tunerd_proto.v1.run_pb2 import Problem
+
+SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|SECRET_ACCESS_KEY|API_KEY)$")
+URL_SECRET = re.compile(r"(?<=://)[^/\s@]+:[^/\s]+(?=@)|(?<=Signature=)[^&\s]+|(?<=Bearer )[^\s'\"]{8,}")
+SHORTEST_SECRET = 8  # A shorter one would be found within ordinary words.
+
+
+class Redactor:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        values = (value.strip() for name, value in environment.items() if SECRET_NAME.search(name))
+        self._secrets = [value for value in values if len(value) >= SHORTEST_SECRET]
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return URL_SECRET.sub("***", text)
+
+    def clean(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            for field, value in problem.ListFields():
+                if isinstance(value, str):
+                    setattr(problem, field.name, self.text(value))

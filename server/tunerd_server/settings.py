@@ -1,0 +1,27 @@
+"""The daemon's flags, as values."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    state_dir: Path
+    listen: str
+    metrics_listen: str
+    token_file: Path | None
+    read_token_file: Path | None
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    no_auth: bool
+    allow_path: tuple[str, ...]
+    stop_deadline: float
+    stall_timeout: float
+    keep_runs: int | None
+    keep_runs_for: float | None
+    cache_size: int | None
+    max_upload: int
+    max_queue: int
+    max_streams: int
+    stop_with_stdin: bool

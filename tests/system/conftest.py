@@ -1,0 +1,27 @@
+import shutil
+from contextlib import closing
+
+import pytest
+
+from tests.support.containers import Containers, build_image
+from tests.support.programs import run
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    build_image(tmp_path_factory.mktemp("image"))
+
+
+@pytest.fixture
+def containers(image):
+    with closing(Containers()) as containers:
+        yield containers
+
+
+@pytest.fixture
+def data_volume(models, images, tmp_path):
+    """The option that mounts a model at /data/model and images at /data/images, for any user to read."""
+    shutil.copytree(models["sd3"], tmp_path / "data" / "model")
+    shutil.copytree(images, tmp_path / "data" / "images")
+    run("chmod", "-R", "a+rX", tmp_path / "data")
+    return f"--volume={tmp_path / 'data'}:/data:ro"

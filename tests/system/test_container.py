@@ -1,0 +1,90 @@
+import json
+import os
+
+import pytest
+import yaml
+
+from tests.support.containers import PODMAN
+from tests.support.daemon import eventually
+from tests.support.programs import REPOSITORY, free_port, http_status, run
+from tunerd import Client, Credentials
+from tunerd.spec import to_yaml
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
+
+
+def test_a_run_stopped_with_its_container_ends_on_the_same_bits_in_the_next(
+    containers, data_volume, make_spec, tmp_path
+):
+    (tmp_path / "data" / "token").write_text("the-token\n")
+    api, monitoring = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    settings = {"LISTEN": api, "METRICS_LISTEN": monitoring, "TOKEN_FILE": "/data/token", "ALLOW_PATH": "/data"}
+    options = [f"--env=TUNERD_{name}={value}" for name, value in settings.items()]
+    options += ["--network=host", "--user=4321:4321", "--cpus=1", "--memory=6g", data_volume]
+
+    def start():
+        container = containers.start(options)
+        eventually(lambda: http_status(f"http://{monitoring}/readyz") == 200)
+        return container
+
+    first = start()
+    with Client(api, credentials=Credentials("the-token")) as client:
+        machine = client.capabilities().machine
+        # This optimizer is compiled, and this quantization's library would write beside its own code.
+        needy = ("optimizer.name=adamw8bit-torchao", "model.quantization=int4-quanto", "lora.rank=64")
+        spec = client.upload(make_spec("model.path=/data/model", "steps=150", *needy))
+        stopped = client.start(spec)
+        stopped.wait(step=10)
+        run(*PODMAN, "healthcheck", "run", first)
+
+        assert containers.stop(first) == 0
+        start()
+
+        finished, twin = stopped.wait(), client.start(spec)
+        twin.wait()
+        ours, theirs = (each.download(tmp_path / each.id)[0].read_bytes() for each in (stopped, twin))
+    assert (finished.attempt, ours) == (2, theirs)
+    assert 10 <= finished.checkpoints[0].step < 150
+    assert (machine.threads, machine.devices[-1].memory_bytes) == (1, 6 * 2**30)
+
+
+def test_the_image_does_not_start_unlocked(containers):
+    container = containers.start(["--network=none"])
+
+    assert containers.wait(container) == 2
+    assert "--token-file" in containers.log(container)
+
+
+def test_the_example_job_is_not_a_success_when_it_is_stopped_and_its_next_pod_resumes(
+    containers, data_volume, make_spec, tmp_path
+):
+    *_, job = yaml.safe_load_all((REPOSITORY / "examples" / "kubernetes-job.yaml").read_text())
+    (pod,) = job["spec"]["template"]["spec"]["containers"]
+    spec = make_spec("model.path=/data/model", "datasets[0].path=/data/images", "steps=400")
+    (tmp_path / "spec.yaml").write_text(to_yaml(spec))
+    options = ["--network=none", data_volume, f"--volume={tmp_path / 'spec.yaml'}:/etc/spec/spec.yaml:ro"]
+    options += [f"--env={each['name']}={each['value']}" for each in pod["env"]]
+    first = containers.start(options, pod["args"])
+    eventually(lambda: "step 1/400" in containers.log(first))
+
+    code = containers.stop(first)
+    second = containers.start(options, [*pod["args"], "--json"])
+
+    rules = job["spec"]["podFailurePolicy"]["rules"]
+    assert [rule["action"] for rule in rules if code in rule.get("onExitCodes", {}).get("values", ())] == ["Ignore"]
+    assert containers.wait(second) == 0, containers.log(second)
+    finished = json.loads(run(*PODMAN, "logs", second).stdout)
+    assert (finished["step"], finished["attempt"], len(finished["checkpoints"]) > 2) == (400, 2, True)
+
+
+def test_the_compose_file_is_valid_and_mounts_what_exists(tmp_path):
+    folder = REPOSITORY / "docker"
+    files = ("-f", folder / "compose.yaml", "-f", folder / "compose.gpu.yaml")
+
+    resolved = run("docker-compose", *files, "config", "--format=json", env=os.environ | {"TUNERD_DATA": str(tmp_path)})
+
+    services = json.loads(resolved.stdout)["services"].values()
+    sources = [volume["source"] for each in services for volume in each["volumes"] if volume["type"] == "bind"]
+    assert len(sources) == 6
+    assert all(map(os.path.exists, sources))
+    assert {port["host_ip"] for each in services for port in each["ports"]} == {"127.0.0.1"}

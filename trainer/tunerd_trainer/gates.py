@@ -1,0 +1,36 @@
+"""Judges a run by its held-out losses: whether to stop early, and whether the result is good enough."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from tunerd_proto.v1.run_pb2 import GateResult, Outcome, Problem
+from tunerd_proto.v1.spec_pb2 import EarlyStoppingSpec, GatesSpec
+
+
+def has_plateaued(losses: Mapping[int, float], steps: range, rule: EarlyStoppingSpec) -> bool:
+    """By the losses at `steps`. Those of later steps may be known already, from before a crash."""
+    best, misses = math.inf, 0
+    for loss in (losses[step] for step in sorted(losses) if step in steps) if rule.patience else ():
+        best, misses = (loss, 0) if loss < best * (1 - rule.min_improvement) else (best, misses + 1)
+    return 0 < rule.patience <= misses
+
+
+def gate_results(outcome: Outcome, gates: GatesSpec) -> Iterator[GateResult]:
+    """A loss that is not a number passes none."""
+    if gates.HasField("max_validation_loss"):
+        limit = gates.max_validation_loss
+        yield GateResult(name="max_validation_loss", limit=limit, value=outcome.loss, passed=outcome.loss <= limit)
+    if gates.HasField("min_improvement"):
+        limit, gain = gates.min_improvement, 1 - outcome.loss / outcome.base_loss if outcome.base_loss else math.nan
+        yield GateResult(name="min_improvement", limit=limit, value=gain, passed=gain >= limit)
+
+
+def missed_gates(outcome: Outcome) -> Iterator[Problem]:
+    for gate in (gate for gate in outcome.gates if not gate.passed):
+        found = f"The held-out loss at step {outcome.step} is {outcome.loss:.4f}"
+        if gate.name == "min_improvement":
+            change = f"an improvement of {gate.value:.2%} on the base model's {outcome.base_loss:.4f}"
+            reason = f"{found}, {change}. The gate asks for {gate.limit:.2%}."
+        else:
+            reason = f"{found}. The gate allows {gate.limit:g}."
+        yield Problem(code="GATE_MISSED", field=f"gates.{gate.name}", reason=reason)
