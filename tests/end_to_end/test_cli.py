@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.support.daemon import TUNERD, cli, eventually, is_gone
+from tests.support.data import write_images
 
 LORA = "pytorch_lora_weights.safetensors"
 
@@ -72,8 +73,10 @@ def test_every_command_at_the_prompt(daemon, spec_file, other_images, tmp_path):
     assert "walk" not in run("list")
 
 
-def test_a_log_gets_a_few_plain_lines(daemon, spec_file):
-    result = daemon.cli("start", spec_file, "--wait", "--set", "steps=60", "--set", "datasets[0].resolution=40")
+def test_a_log_gets_a_few_plain_lines(daemon, spec_file, tmp_path):
+    unseen = write_images(tmp_path / "data", seed=600)
+
+    result = daemon.cli("start", spec_file, "--wait", "--set", "steps=60", "--set", f"datasets[0].path={unseen}")
 
     lines = result.stderr.splitlines()
     assert result.returncode == 0
