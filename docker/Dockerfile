@@ -38,7 +38,9 @@ COPY --from=build /opt/tunerd /opt/tunerd
 COPY --from=package /package /opt/tunerd
 # Any uid may write here. torch asks for the user's name, which such a uid has only through USER.
 RUN install --directory --mode=1777 /var/lib/tunerd
-ENV PATH=/opt/tunerd/bin:$PATH \
+# Some clusters mount the NVIDIA driver at /usr/local/nvidia, and leave it to the image to look there.
+ENV PATH=/opt/tunerd/bin:/usr/local/nvidia/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     USER=tunerd \
     HOME=/var/lib/tunerd/home \
     HF_HOME=/var/lib/tunerd/hub \

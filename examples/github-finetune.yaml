@@ -35,3 +35,6 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with: {name: result, path: result}
+      - name: Leave no run behind
+        if: ${{ cancelled() }}
+        run: tunerd cancel "$RUN" || true

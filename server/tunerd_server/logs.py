@@ -26,4 +26,7 @@ def start_logging(style: str, redactor: Redactor) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(style, redactor))
     logging.basicConfig(handlers=[handler], force=True)
+    for name in ("huggingface_hub", "transformers", "diffusers"):  # Their own handlers would mask nothing.
+        logging.getLogger(name).handlers.clear()
+        logging.getLogger(name).propagate = True
     logging.getLogger("tunerd_server").setLevel(logging.INFO)

@@ -161,3 +161,29 @@ def test_a_report_draws_the_run_and_keeps_its_text_as_text(daemon, make_spec, ot
     summary = Page(MarkdownIt().enable("table").render((tmp_path / "summary.md").read_text()))
     assert prompt in summary.text
     assert not {"a", "img", "script", "strong"} & {tag for tag, _ in summary.tags}
+
+
+def test_a_run_from_a_checkpoint_that_only_gets_worse_has_that_checkpoint_as_its_result(daemon, make_spec):
+    (parent := daemon.client.start(make_spec(*LEARNS))).wait()
+
+    fork = daemon.client.start(make_spec(*RUINED, "optimizer.learning_rate=3"), origin=(parent.id, 30))
+
+    assert (fork.wait().outcome.step, fork.wait().outcome.loss) == (30, losses_of(parent)[30])
+
+
+def test_a_pause_at_the_step_where_the_cadence_changes_does_not_move_the_end(daemon, make_spec):
+    rule = "early_stopping={patience: 3, min_improvement: 0.5}"
+    run = daemon.client.start(make_spec("validation.split=2", "steps=100000", "validation.every=50000", rule))
+    run.wait(step=1)
+    step = run.pause().step
+
+    run.update({"validation.every": 1}, at_step=step).wait(applied=False)
+    run.resume()
+
+    assert (run.wait().step, list(losses_of(run))) == (step + 3, [0, step + 1, step + 2, step + 3])
+
+
+def test_train_does_not_blame_the_spec_for_an_outage(spec_file, tmp_path):
+    result = cli("train", spec_file, "--output", tmp_path, "--set=model.path=some/model")
+
+    assert (result.returncode, "the Hub cannot be reached" in result.stderr) == (1, True)

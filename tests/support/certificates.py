@@ -28,6 +28,6 @@ def write_certificates(folder):
         pem = serialization.Encoding.PEM
         (folder / f"{name}.crt").write_bytes(certificate.public_bytes(pem))
         (folder / f"{name}.key").write_bytes(
-            key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+            key.private_bytes(pem, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption())
         )
     return folder

@@ -42,7 +42,7 @@ def test_the_example_workflows_steps_train_gate_and_report(ceiling, codes, locke
     found = []
 
     for step in yaml.safe_load(EXAMPLE.read_text())["jobs"]["train"]["steps"]:
-        if "tunerd " in step.get("run", "") and ("if" in step or not any(found)):
+        if "tunerd " in step.get("run", "") and ("!cancelled" in step["if"] if "if" in step else not any(found)):
             found.append(run("bash", "-ec", step["run"], env=env, cwd=tmp_path, check=False).returncode)
 
     assert found == codes

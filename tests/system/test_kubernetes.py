@@ -96,9 +96,12 @@ def apply(tmp_path_factory):
 
     with (
         running(work / "etcd.log", "etcd", *etcd),
-        running(work / "server.log", "kube-apiserver", *(f"--{name}={value}" for name, value in server.items())),
+        running(
+            work / "server.log", "kube-apiserver", *(f"--{name}={value}" for name, value in server.items())
+        ) as process,
     ):
-        eventually(lambda: not kubectl("get", "--raw=/readyz", check=False).returncode, timeout=240)
+        eventually(lambda: process.poll() or not kubectl("get", "--raw=/readyz", check=False).returncode, timeout=240)
+        assert process.poll() is None, (work / "server.log").read_text()[-2000:]
         kubectl("create", "namespace", "test")
         kubectl("label", "namespace", "test", "pod-security.kubernetes.io/enforce=restricted")
         kubectl("create", "serviceaccount", "default")

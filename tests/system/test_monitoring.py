@@ -22,6 +22,9 @@ CASES = {
     "Waiting": ({"tunerd_waiting": "1x200"}, {"tunerd_waiting": "0x87 1x9"}),
     "NotFinite": ({"tunerd_skipped_steps_total": "0x85 1x9"}, {"tunerd_skipped_steps_total": "0x9 1x200"}),
     "CrashLooping": ({"tunerd_restarts_total": "0x80 1 2 3x20"}, {"tunerd_restarts_total": "5x80 6x20"}),
+    "Restarting": tuple(
+        {'process_start_time_seconds{job="tunerd"}': values} for values in ("0x80 1 2 3x20", "0x80 1x20")
+    ),
     "StaleCheckpoint": (RUNNING, RUNNING | {"tunerd_checkpoint_age_seconds": "0+60x45 0+60x45"}),
     "StarvedForData": (
         {"tunerd_data_wait_seconds_total": "0+20x200", "tunerd_step_duration_seconds_sum": "0+60x200"},
@@ -31,7 +34,7 @@ CASES = {
         {"tunerd_disk_free_bytes": "5x200", "tunerd_disk_size_bytes": "100x200"},
         {"tunerd_disk_free_bytes": "15x200", "tunerd_disk_size_bytes": "100x200"},
     ),
-    "Down": ({'up{job="tunerd"}': "0x200"}, {'up{job="tunerd"}': "1x88 0x9", 'up{job="other"}': "0x200"}),
+    "Down": ({'up{job="other"}': "1x200"}, {'up{job="tunerd"}': "1x88 0x9", 'up{job="other"}': "0x200"}),
 }
 
 

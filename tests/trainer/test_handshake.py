@@ -2,12 +2,13 @@ import json
 import shutil
 
 import pytest
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tunerd import load_spec
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.devices import assumed_machine
-from tunerd_trainer.library import train
+from tunerd_trainer.library import prepare, train
 from tunerd_trainer.machine import describe_machine
 from tunerd_trainer.problems import ProblemError
 
@@ -122,6 +123,11 @@ def pickle_the_vae(model):
         (rename_pipeline, "is a KandinskyPipeline"),
         (editing("model_index.json", tokenizer=["transformers", "AutoTokenizer"]), "names no tokenizer"),
         (editing("text_encoder/config.json", _attn_implementation_internal="some/kernel"), "code from the Hub"),
+        (editing("model_index.json", vae="AutoencoderKL"), "names no vae"),
+        (editing("text_encoder/config.json", transformers_weights="adapter_model.bin"), "names other files"),
+        (editing("text_encoder/config.json", configuration_files=["config.1.0.json"]), "names other files"),
+        (editing("tokenizer_3/tokenizer_config.json", fast_tokenizer_files=["/t.1.0.json"]), "names other files"),
+        (lambda model: (model / "text_encoder" / "adapter_config.json").write_text("{}"), "is an adapter"),
         (pickle_the_vae, "pickles are never loaded"),
     ],
 )
@@ -150,10 +156,24 @@ def test_damaged_weights_are_named_and_never_replaced_by_random_ones(part, damag
 
 
 @pytest.mark.parametrize("shard", ["../vae/diffusion_pytorch_model.safetensors", "weights.bin"])
-def test_an_index_of_shards_leads_to_no_other_file(shard, models, make_spec, tmp_path):
+@pytest.mark.parametrize("weights", ["model-00001-of-00001.safetensors", "model.safetensors"])
+def test_an_index_of_shards_leads_to_no_other_file(shard, weights, models, make_spec, tmp_path):
     folder = shutil.copytree(models["sd3"], tmp_path / "model") / "text_encoder"
-    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    (folder / "model.safetensors").rename(folder / weights)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"weight": shard}}))
 
     with pytest.raises(ProblemError, match="names files other than"):
         train(make_spec(f"model.path={tmp_path / 'model'}"), tmp_path / "run")
+
+
+def test_no_text_encoder_is_given_kernels_from_the_hub(make_spec, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda self, use, *more, **named: asked.append(use)
+    )
+
+    prepare(make_spec(), tmp_path)
+
+    assert not any(asked)
+    transformers.CLIPTextModelWithProjection.from_pretrained(f"{make_spec().model.path}/text_encoder")
+    assert any(asked), "transformers does not ask for them by default, or not in this way"

@@ -74,8 +74,11 @@ def start(
     spec = load_spec(source, overrides)
     spec = uploaded(client, spec) if upload else spec
     with checking():
-        run = client.start(spec, id=run_id, paused=paused, priority=priority, origin=origin)
+        # The daemon makes the run even if this command ends during the check. Paused, it then takes no device.
+        run = client.start(spec, id=run_id, paused=paused or cancel_on_exit, priority=priority, origin=origin)
     with cancelling(run) if cancel_on_exit else nullcontext():
+        if cancel_on_exit and not paused:
+            run.resume()
         if not as_json:
             click.echo(run.id)
         if wait:

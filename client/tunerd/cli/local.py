@@ -60,6 +60,10 @@ def train(
     except KeyboardInterrupt:
         click.echo("Stopped. The same command resumes the run.", err=True)
         sys.exit(STOPPED)
+    except RefusedError as error:
+        if all(problem.code.endswith("_UNREACHABLE") for problem in error.problems) and error.problems:
+            raise FailedError(problems=error.problems) from None  # Not the spec's fault, so a Job tries again.
+        raise
     except UnreachableError as error:
         raise FailedError(
             f"The private daemon died; see {state_dir / 'daemon.log'}. The same command resumes."

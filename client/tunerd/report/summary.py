@@ -23,7 +23,7 @@ def _row(cells: tuple[str, ...]) -> str:
 def _text(text: str) -> str:
     """Anything that could be markup, a link or a mention goes in a code span, which takes it as it is."""
     text = one_line(text[:LONGEST_CELL])
-    if re.fullmatch(r"([^\W_]|[ ,;%()=-]|\.(?![^\W\d])|(?<=[^\W_])_(?=[^\W_]))*", text):
+    if re.fullmatch(r"([^\W_]|[ ,;%()=/'-]|\.(?![^\W\d])|(?<=[^\W_])_(?=[^\W_]))*", text):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return " ".join((fence, re.sub(r"(\\*)\|", r"\1\1\\|", text), fence))

@@ -31,6 +31,13 @@ groups:
           summary: The jobs of run {{ $labels.run }} keep dying.
           description: >-
             `tunerd logs {{ $labels.run }}` has the stacks. If they end by SIGKILL, raise the memory limit.
+      - alert: TunerdRestarting
+        expr: changes(process_start_time_seconds{job="tunerd"}[30m]) >= 3
+        labels: {severity: critical}
+        annotations:
+          summary: The daemon at {{ $labels.instance }} keeps being restarted.
+          description: >-
+            If its container is OOMKilled, raise the memory limit, or pause the run that it resumes each time.
       - alert: TunerdStaleCheckpoint
         expr: tunerd_run_state{state="running"} == 1 unless ignoring (state) tunerd_checkpoint_age_seconds < 3600
         for: 1h
@@ -56,10 +63,10 @@ groups:
           description: >-
             Run `tunerd cache --prune`, delete ended runs, or grow the volume. --cache-size and --keep-runs prevent it.
       - alert: TunerdDown
-        expr: up{job="tunerd"} == 0
+        expr: up{job="tunerd"} == 0 or absent(up{job="tunerd"})
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The daemon at {{ $labels.instance }} does not answer.
+          summary: A daemon does not answer, or none is there to scrape.
           description: >-
-            Read its log. Once it starts again, it resumes its runs.
+            Read its log, or its pod's events. Once it starts again, it resumes its runs.

@@ -14,6 +14,8 @@ INDEX = "model_index.json"
 VARIANT = re.compile(r"\.(fp16|bf16)(?=[.-])")
 WEIGHTS = re.compile(r"(diffusion_pytorch_model|model)(-\d+-of-(?P<shards>\d+))?\.safetensors")
 WEIGHTS_INDEX = re.compile(r"(diffusion_pytorch_model|model)\.safetensors\.index\.json")
+# With these, transformers reads files that are neither checked nor hashed.
+REDIRECTING_KEYS = ("transformers_weights", "configuration_files", "fast_tokenizer_files", "gguf_file")
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,21 @@ def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) 
     family = _detect(label, index)
     files = [INDEX]
     for part in family.parts:
-        library, class_name = index.get(part) or (None, None)
+        entry = index.get(part)
+        library, class_name = entry if isinstance(entry, list) and len(entry) == 2 else (None, None)
         # An Auto class, or a pipeline, would load whatever code its config names.
         if library not in ("diffusers", "transformers") or re.search("^Auto(?!encoder)|Pipeline", str(class_name)):
             raise _unusable(label, f"its {INDEX} names no {part} from diffusers or transformers")
         own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
+        if "adapter_config.json" in own:  # transformers would load the base model that it names.
+            raise _unusable(label, f"its {part} is an adapter; merge it into its base")
         files += [f"{part}/{name}" for name in _needed(label, part, own)]
     configs = {part: config(f"{part}/{_config_name(part)}") for part in family.parts}
     for part, settings in configs.items():
         if any("_implementation" in key and "/" in str(value) for key, value in settings.items()):
             raise _unusable(label, f"the config of its {part} asks for code from the Hub, which is never run")
+        if keys := [key for key in REDIRECTING_KEYS if settings.get(key)]:
+            raise _unusable(label, f"the config of its {part} names other files with {keys[0]}")
     layout = Layout(family, index, configs, tuple(files))
     try:
         layout.canvas  # noqa: B018
@@ -84,16 +91,16 @@ def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) 
 
 def require_own_shards(label: str, folder: Path, layout: Layout) -> None:
     """A loader opens whatever an index of shards names: a pickle, or a file anywhere else."""
-    for name in layout.files:
-        part, _, file = name.partition("/")
-        if WEIGHTS_INDEX.fullmatch(without_variant(file)):
+    for path in (path for part in layout.family.parts for path in (folder / part).iterdir()):
+        part, name = path.parent.name, f"{path.parent.name}/{path.name}"
+        if WEIGHTS_INDEX.fullmatch(without_variant(path.name)) and _variant(name) == layout.variant_of(part):
             try:
-                shards = {
-                    f"{part}/{shard}" for shard in json.loads((folder / name).read_bytes())["weight_map"].values()
-                }
+                shards = {f"{part}/{shard}" for shard in json.loads(path.read_bytes())["weight_map"].values()}
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise _unusable(label, f"its {name} cannot be read ({error})") from error
-            if not all(shard in layout.files and shard.endswith(".safetensors") for shard in shards):
+            if name not in layout.files or not all(
+                shard in layout.files and shard.endswith(".safetensors") for shard in shards
+            ):
                 raise _unusable(label, f"its {name} names files other than the .safetensors shards beside it")
 
 

@@ -35,6 +35,8 @@ class BaseModel:
                 variant=self.layout.variant_of(part),
                 use_safetensors=True,
                 output_loading_info=True,
+                # On CUDA, transformers would fetch code from the Hub for some layers, and run it.
+                **{"use_kernels": False} if self.layout.index[part][0] == "transformers" else {},
             )
         except (OSError, ValueError, SafetensorError) as error:
             raise self._damaged(part, str(error)) from error

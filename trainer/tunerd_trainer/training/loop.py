@@ -3,7 +3,7 @@
 import time
 
 from tunerd_proto.internal.job_pb2 import Change, Command, Draw, Journal, Recipe
-from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, StepReport
+from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem, StepReport
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import BatchLoader
@@ -35,6 +35,8 @@ def train(context: RunContext, steering: Steering, *, validate_if_due: bool = Fa
         validation = validate_first(context, learner)
         if validation and validation.HasField("loss"):
             judge.record(validation.loss)
+            if learner.steps_done:  # It may stay the best.
+                context.folder.mark_loss(learner.steps_done, validation.loss)
     with BatchLoader(context) as batches, CheckpointWriter(context, learner) as checkpoints:
         return _Loop(context, steering, learner, batches, checkpoints, judge).run(validate_if_due)
 
@@ -58,7 +60,7 @@ class _Loop:
         learner, skips = self._learner, 0
         self._steering.on_abandon = lambda tag: self._checkpoints.save_last(self._recipe(), tag)
         self._reporter.event(Event(step=learner.steps_done, state=RUN_STATE_RUNNING))
-        spec = spec_at(self._context.recipe, learner.steps_done)
+        spec = spec_at(self._context.recipe, learner.steps_done - 1)  # A step's own spec decides its validation.
         # Without this step's loss, the run might stop elsewhere than its undisturbed twin.
         is_needed = spec.early_stopping.patience and not self._judge.knows(learner.steps_done)
         if (
@@ -96,6 +98,11 @@ class _Loop:
             self._validate(spec)
         self._checkpoints.wait()
         outcome = self._judge.outcome(spec, stopped_early=learner.steps_done < length)
+        if outcome.HasField("base_loss") and outcome.loss > outcome.base_loss:
+            reason = (
+                f"The result's held-out loss, {outcome.loss:.4f}, is above the base model's, {outcome.base_loss:.4f}."
+            )
+            self._reporter.warn(Problem(code="NO_IMPROVEMENT", reason=reason))
         self._reporter.event(Event(step=learner.steps_done, outcome=outcome))
         return outcome
 
