@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SCHEDULED, OPERATION_STATE_SUCCEEDED
 from tunerd_server.api.service import Service
+from tunerd_server.cache_keeper import CacheKeeper
 from tunerd_server.daemon import Daemon
 from tunerd_server.metrics import Metrics
 from tunerd_server.resources import Resources
@@ -61,7 +62,7 @@ class Machine(RuleBasedStateMachine):
     async def boot(self):
         self.store = Store(self.folder / "db")
         self.daemon = Daemon(Resources(self.folder, self.store, self.launcher, Metrics()))
-        self.service = Service(self.daemon)
+        self.service = Service(self.daemon, CacheKeeper(self.daemon.resources, None, 0))
 
     async def crash(self):
         """Nothing that the daemon writes from here on is kept."""

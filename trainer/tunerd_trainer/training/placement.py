@@ -40,7 +40,8 @@ class Placement:
         return self.compute != self.trained
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, self.compute) if self.is_mixed else nullcontext()
+        """Its cache would hold a narrow copy of every trained weight, even under gradient checkpointing."""
+        return torch.autocast(self.device.type, self.compute, cache_enabled=False) if self.is_mixed else nullcontext()
 
     def gradient_scaler(self) -> torch.amp.GradScaler:
         return torch.amp.GradScaler(self.device.type, enabled=self.compute == torch.float16)
