@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 STUBS ?= proto
 
-.PHONY: demo test test-slow test-system test-gpu lint stubs stubs-check constraints
+.PHONY: bench demo test test-slow test-system test-gpu lint stubs stubs-check constraints
 
 demo: $(INSTALLED)
 	$(BIN)/tunerd demo
@@ -23,6 +23,9 @@ test-system: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.grid --device cuda
 	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest tests/end_to_end
+
+bench: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed
 
 lint: $(INSTALLED) stubs-check
 	$(BIN)/ruff check .

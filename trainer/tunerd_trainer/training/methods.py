@@ -17,6 +17,7 @@ from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.files import link_or_copy
 from tunerd_trainer.models.layout import INDEX, without_variant
 from tunerd_trainer.problems import refusal
+from tunerd_trainer.training.lora_layer import make_lean
 from tunerd_trainer.training.placement import Placement
 
 
@@ -44,6 +45,7 @@ class Lora:
         peft.inject_adapter_in_model(
             peft.LoraConfig(r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=targets), denoiser
         )
+        make_lean(denoiser)
         for index, name in enumerate(self.weights(denoiser)):
             layer: Any = denoiser.get_submodule(name.removesuffix(".weight")).to(placement.trained)
             if ".lora_A." in name:  # PEFT's distribution, but from the run's seed and alike on every device.
