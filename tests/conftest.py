@@ -111,9 +111,7 @@ def launcher():
 def daemon(shared_daemon):
     """The shared daemon, with its device free again after the test."""
     yield shared_daemon
-    for run in shared_daemon.client.list():
-        if not run.HasField("end_time"):
-            shared_daemon.client.run(run.id).cancel()
+    shared_daemon.cancel_all()
 
 
 @pytest.fixture

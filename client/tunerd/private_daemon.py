@@ -36,7 +36,7 @@ def server_command(module: str = "tunerd_server") -> list[str]:
 
 
 @contextmanager
-def private_daemon(state_dir: Path, metrics_listen: str = "off") -> Iterator[str]:
+def private_daemon(state_dir: Path, metrics_listen: str = "off", *, with_nodes: bool = False) -> Iterator[str]:
     """Yields the address of a daemon that only this user can reach. It stops with the block, or this process."""
     command = [
         *server_command(),
@@ -51,7 +51,8 @@ def private_daemon(state_dir: Path, metrics_listen: str = "off") -> Iterator[str
     with tempfile.TemporaryDirectory(prefix="tunerd-") as private, log_path.open("a+") as log:
         socket_path, log_start = f"{private}/api", log.tell()
         command += ["--listen", f"unix:{socket_path}"]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(FOR_A_SHARED_DAEMON)}
+        left_out = FOR_A_SHARED_DAEMON if with_nodes else (*FOR_A_SHARED_DAEMON, "PET_")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         daemon = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
         )

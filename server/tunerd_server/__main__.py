@@ -92,11 +92,12 @@ def main(log_format: str, **flags: Any) -> None:
     """Run the daemon.
 
     On SIGTERM or Ctrl-C it saves the runs that are training; the next start resumes them. Each flag is also a variable:
-    --state-dir is TUNERD_STATE_DIR, and TUNERD_ALLOW_PATH takes commas.
+    --state-dir is TUNERD_STATE_DIR, and TUNERD_ALLOW_PATH takes commas. With PET_NODE_RANK above 0, it serves nothing
+    and trains for node 0.
     """
     start_logging(log_format, Redactor(os.environ))
     try:
-        asyncio.run(serve(Settings(**flags)))
+        sys.exit(asyncio.run(serve(Settings(**flags))))
     except ProblemError as error:
         if log_format == "json":
             logging.error(error)

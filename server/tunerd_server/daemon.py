@@ -159,6 +159,9 @@ class Daemon:
 def _plan_notice(checked: CheckSpecResponse) -> str:
     spec, estimate = checked.spec, checked.estimate
     plan = f"microbatches of {spec.microbatch_size}, gradient checkpointing {spec.gradient_checkpointing}"
+    plan += f", compile {spec.compile}" + f", {spec.processes} processes, sharding {spec.sharding}" * (
+        spec.processes > 1
+    )
     return f"Accepted: {spec.precision}, {plan}; about {amount(peak_of(estimate))} of {amount(estimate.device_memory)}."
 
 

@@ -1,11 +1,12 @@
 """The queue for devices."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tunerd_proto.v1.capabilities_pb2 import Device
+from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_trainer.topology import slots
 
 Rank = tuple[int, ...]
 
@@ -14,23 +15,28 @@ Rank = tuple[int, ...]
 class Claim:
     kind: str
     rank: Rank  # The lowest is served first.
-    device: str = ""
+    processes: int = 1  # It gets a GPU for each of those that run on this machine.
+    devices: list[str] = field(default_factory=list)
     users: int = 0
     granted: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def device(self) -> str:
+        return self.devices[0] if self.devices else ""
 
 
 class DevicePool:
     def __init__(self) -> None:
-        self._devices: list[Device] = []
+        self._machine = Machine()
         self._claims: list[Claim] = []
 
-    def add(self, devices: Iterable[Device]) -> None:
-        self._devices += devices
+    def add(self, machine: Machine) -> None:
+        self._machine = machine
         self._grant()
 
     @contextmanager
     def use(self, claim: Claim) -> Iterator[Claim]:
-        """Queues the claim, or joins it. It keeps its place, or its device, until its last user leaves."""
+        """Queues the claim, or joins it. It keeps its place, or its devices, until its last user leaves."""
         claim.users += 1
         if claim.users == 1:
             self._claims.append(claim)
@@ -44,10 +50,16 @@ class DevicePool:
                 self._grant()
 
     def _grant(self) -> None:
-        taken = {claim.device for claim in self._claims}
-        for device in self._devices:
-            waiting = [claim for claim in self._claims if claim.kind == device.kind and not claim.device]
-            if waiting and device.id not in taken:
-                first = min(waiting, key=lambda claim: claim.rank)
-                first.device = device.id
-                first.granted.set()
+        """No claim passes an earlier one of its kind, or small runs could keep a large one waiting for ever."""
+        taken, blocked = {device for claim in self._claims for device in claim.devices}, set()
+        for claim in sorted((claim for claim in self._claims if not claim.devices), key=lambda claim: claim.rank):
+            free = [
+                device.id for device in self._machine.devices if device.kind == claim.kind and device.id not in taken
+            ]
+            count = 1 if claim.kind == "cpu" else min(claim.processes, slots(self._machine, claim.kind))
+            if claim.kind in blocked or not 0 < count <= len(free):
+                blocked.add(claim.kind)
+                continue
+            claim.devices = free[:count]
+            taken.update(claim.devices)
+            claim.granted.set()

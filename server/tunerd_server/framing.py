@@ -1,7 +1,7 @@
-"""Messages on the private socket between the daemon and a job: each is its length, then its bytes."""
+"""Messages between the daemon and a job or a node: each is its length, then its bytes."""
 
 import asyncio
-from typing import BinaryIO
+import socket
 
 from google.protobuf.message import Message
 
@@ -13,18 +13,27 @@ def frame(message: Message) -> bytes:
     return len(data).to_bytes(HEADER_BYTES) + data
 
 
-def read_frame(stream: BinaryIO) -> bytes | None:
-    """None once the other side has gone."""
+def read_frame(channel: socket.socket) -> bytes | None:
+    """None once the other side has gone. It reads nothing ahead, since the next message may be for another process."""
     try:
-        header = stream.read(HEADER_BYTES)
-        data = stream.read(length := int.from_bytes(header))
+        header = _exactly(channel, HEADER_BYTES)
+        return _exactly(channel, int.from_bytes(header))
     except ConnectionError:
         return None
-    return data if len(header) == HEADER_BYTES and len(data) == length else None
 
 
-async def receive_frame(stream: asyncio.StreamReader) -> bytes | None:
+def _exactly(channel: socket.socket, length: int) -> bytes:
+    data = b""
+    while len(data) < length:
+        if not (piece := channel.recv(length - len(data), socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        data += piece
+    return data
+
+
+async def receive_frame(stream: asyncio.StreamReader, longest: int = 2**32) -> bytes | None:
     try:
-        return await stream.readexactly(int.from_bytes(await stream.readexactly(HEADER_BYTES)))
-    except (asyncio.IncompleteReadError, ConnectionError):
+        length = int.from_bytes(await stream.readexactly(HEADER_BYTES))
+        return await stream.readexactly(length) if length <= longest else None
+    except (asyncio.IncompleteReadError, OSError):
         return None

@@ -11,6 +11,7 @@ from tunerd_proto.v1.run_pb2 import Event
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse, InspectDatasetsRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_server.devices import Claim, DevicePool
+from tunerd_server.nodes.cluster import Cluster
 from tunerd_server.processes import Launcher
 from tunerd_trainer.files import write_file
 from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap
@@ -24,9 +25,11 @@ from tunerd_trainer.storage.allowed import AllowedPaths
 
 
 class Handshake:
-    def __init__(self, launcher: Launcher, devices: DevicePool, cache: Path, allowed: AllowedPaths) -> None:
+    def __init__(
+        self, launcher: Launcher, devices: DevicePool, cache: Path, allowed: AllowedPaths, cluster: Cluster
+    ) -> None:
         self._launcher, self._devices, self._cache, self._allowed = launcher, devices, cache, allowed
-        self._describing = asyncio.create_task(self._describe())
+        self._describing = asyncio.create_task(self._describe(cluster))
         self._probing, self._rehearsing = asyncio.Lock(), asyncio.Semaphore(2)
         self._surveying, self._inspecting = asyncio.Semaphore(4), asyncio.Semaphore(2)
 
@@ -39,7 +42,7 @@ class Handshake:
     async def check(self, spec: RunSpec, assume_device: str = "") -> CheckSpecResponse:
         machine = await self.machine()
         if assume_device:
-            machine = assumed_machine(assume_device, machine)
+            machine = assumed_machine(assume_device, machine, spec.processes)
         checked = await asyncio.to_thread(
             check_rules, spec, machine, self._allowed, data_may_be_elsewhere=bool(assume_device)
         )
@@ -115,7 +118,8 @@ class Handshake:
         machine = await self.machine()
         return probe_memo(self._cache, spec, next(each for each in machine.devices if each.id == device_id), machine)
 
-    async def _describe(self) -> Machine:
+    async def _describe(self, cluster: Cluster) -> Machine:
         machine = (await self._launcher.run(Job(describe=True))).machine
-        self._devices.add(machine.devices)
+        machine.nodes, machine.processes_per_node = cluster.nodes, cluster.processes_per_node
+        self._devices.add(machine)
         return machine

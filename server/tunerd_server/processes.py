@@ -8,14 +8,17 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
 from tunerd_proto.v1.run_pb2 import Event, Problem
 from tunerd_server.framing import frame, receive_frame
 from tunerd_trainer.problems import ProblemError
+
+Value = TypeVar("Value")
 
 EVENT_LINE = re.compile(r"\d{4}-\d\d-\d\dT[\d:]{8}Z ")
 LONGEST_STACK = 8000
@@ -84,7 +87,7 @@ class Process:
                     self._relay(report, on_event)
                     await asyncio.sleep(0)  # Buffered reports would otherwise keep RPCs waiting.
             await self._wait()
-            problem = _death(int(self._exit_code) if self._exit_code else None)
+            problem = death(int(self._exit_code) if self._exit_code else None)
         except TimeoutError:
             with suppress(OSError):
                 self._lifeline.send(b"?")
@@ -132,7 +135,7 @@ class Launcher:
     """Starts jobs through the zygote, and the zygote again if it has died."""
 
     def __init__(self, stall_seconds: float) -> None:
-        self._stall_seconds = stall_seconds
+        self.stall_seconds = stall_seconds
         self._start_zygote()
 
     @asynccontextmanager
@@ -149,7 +152,7 @@ class Launcher:
                 self.close()
                 self._start_zygote()
                 socket.send_fds(self._requests, [b"j"], descriptors)
-        process = Process(*await asyncio.open_connection(sock=channel), lifeline, printed, self._stall_seconds)
+        process = Process(*await asyncio.open_connection(sock=channel), lifeline, printed, self.stall_seconds)
         try:
             yield process
         finally:
@@ -175,7 +178,19 @@ class Launcher:
             self._zygote = subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, start_new_session=True)
 
 
-def _death(exit_code: int | None) -> Problem:
+async def first_of(*works: Coroutine[Any, Any, Value]) -> Value:
+    """The result, or the exception, of the first to end. The others have been cancelled when this returns."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def death(exit_code: int | None, who: str = "The worker") -> Problem:
     if exit_code is None:
         how = "was lost with its parent"
     elif exit_code < 0:
@@ -187,4 +202,4 @@ def _death(exit_code: int | None) -> Problem:
         if exit_code == -signal.SIGKILL
         else "See the run's log."
     )
-    return Problem(code="WORKER_DIED", reason=f"The worker {how}.", fix=fix)
+    return Problem(code="WORKER_DIED", reason=f"{who} {how}.", fix=fix)

@@ -6,6 +6,8 @@ from pathlib import Path
 from tunerd_server.devices import DevicePool
 from tunerd_server.handshake import Handshake
 from tunerd_server.metrics import Metrics
+from tunerd_server.nodes.cluster import ONE_MACHINE, Cluster
+from tunerd_server.nodes.roster import Roster
 from tunerd_server.processes import Launcher
 from tunerd_server.store import Store
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
@@ -13,11 +15,17 @@ from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 class Resources:
     def __init__(
-        self, state_dir: Path, store: Store, launcher: Launcher, metrics: Metrics, allowed: AllowedPaths = ANYWHERE
+        self,
+        state_dir: Path,
+        store: Store,
+        launcher: Launcher,
+        metrics: Metrics,
+        allowed: AllowedPaths = ANYWHERE,
+        cluster: Cluster = ONE_MACHINE,
     ) -> None:
         self.runs_dir, self.cache_dir = state_dir / "runs", state_dir / "cache"
         self.store, self.launcher, self.metrics = store, launcher, metrics
-        self.devices, self.allowed = DevicePool(), allowed
-        self.handshake = Handshake(launcher, self.devices, self.cache_dir, allowed)
+        self.devices, self.roster, self.allowed = DevicePool(), Roster(cluster), allowed
+        self.handshake = Handshake(launcher, self.devices, self.cache_dir, allowed, cluster)
         self.cache_use_changed = asyncio.Event()
         self.prompt_encoding = asyncio.Lock()  # Each holds the text encoders, 10 GB or so, in the host's memory.

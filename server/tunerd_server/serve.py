@@ -7,7 +7,7 @@ import os
 import signal
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 from pathlib import Path
 
 import grpc
@@ -25,6 +25,8 @@ from tunerd_server.daemon import Daemon
 from tunerd_server.gpu_metrics import GpuCollector
 from tunerd_server.housekeeping import keep_house
 from tunerd_server.metrics import Metrics
+from tunerd_server.nodes.cluster import Cluster
+from tunerd_server.nodes.member import be_a_member
 from tunerd_server.processes import Launcher
 from tunerd_server.redaction import Redactor
 from tunerd_server.resources import Resources
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 
 SERVICE_NAME = "tunerd.v1.TunerService"
 EXIT_SECONDS = 1  # Of the deadline, for ending the workers and closing the database.
+STOPPED = 143
 SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second daemon would share the port, and get half the calls.
     ("grpc.max_receive_message_length", 4 * 2**20),
@@ -44,10 +47,20 @@ SERVER_OPTIONS = (
 )
 
 
-async def serve(settings: Settings) -> None:
-    stop = _stop_event(settings.stop_with_stdin)
-    with ExitStack() as stack:
-        state_dir, metrics = settings.state_dir.expanduser().absolute(), Metrics()
+async def serve(settings: Settings) -> int:
+    """Returns the exit code."""
+    stop, cluster = _stop_event(settings.stop_with_stdin), Cluster.of(os.environ)
+    state_dir = settings.state_dir.expanduser().absolute()
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(state_dir / "cache" / "compiled"))
+    if not cluster.node_rank:
+        await _be_the_daemon(settings, state_dir, cluster, stop)
+        return 0
+    return 0 if await be_a_member(cluster, stop, settings.stop_deadline - EXIT_SECONDS) else STOPPED
+
+
+async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, stop: asyncio.Event) -> None:
+    async with AsyncExitStack() as stack:
+        metrics = Metrics()
         store = stack.enter_context(_own_state(state_dir))
         tokens, started = Tokens(settings.token_file, settings.read_token_file), asyncio.Event()
         interceptor = Interceptor(metrics, tokens, Redactor(os.environ), settings.max_streams)
@@ -57,11 +70,10 @@ async def serve(settings: Settings) -> None:
         metrics_url = serve_monitoring(
             settings.metrics_listen, metrics.registry, lambda: started.is_set() and not stop.is_set()
         )
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(state_dir / "cache" / "compiled"))
         launcher = stack.enter_context(closing(Launcher(settings.stall_timeout)))
-        daemon = Daemon(
-            Resources(state_dir, store, launcher, metrics, AllowedPaths(settings.allow_path)), settings.max_queue
-        )
+        resources = Resources(state_dir, store, launcher, metrics, AllowedPaths(settings.allow_path), cluster)
+        await stack.enter_async_context(resources.roster.listening())
+        daemon = Daemon(resources, settings.max_queue)
         cache = CacheKeeper(daemon.resources, settings.cache_size, settings.max_upload)
         health_service = await _add_services(server, Service(daemon, cache))
         await server.start()
@@ -79,6 +91,8 @@ async def serve(settings: Settings) -> None:
         if watching.done():
             watching.result()
         await daemon.stop(max(0, settings.stop_deadline - EXIT_SECONDS))
+        if settings.stop_with_stdin and store.ended_runs() and not store.count_unended():
+            await resources.roster.dismiss()
 
 
 async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:

@@ -1,46 +1,31 @@
 """Faults inside the worker, and on the daemon's disk."""
 
-import json
-import os
 import shutil
 import signal
 import subprocess
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import Daemon, events_of, eventually, first_event
+from tests.support.daemon import Daemon, FaultyDaemon, events_of, eventually, first_event
 from tests.support.data import write_images
 from tunerd import FailedError
 from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, RUN_STATE_RUNNING
 
-SABOTEUR = Path(__file__).parents[1] / "support" / "faults"
-
 
 @pytest.fixture(scope="module")
 def faulty_daemon(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faulty")
-    path = os.pathsep.join(filter(None, [str(SABOTEUR), os.environ.get("PYTHONPATH")]))
-    (folder / "faults").write_text("{}")
-    daemon = Daemon(
-        folder, "--stall-timeout", "3", env={"PYTHONPATH": path, "TUNERD_TEST_FAULTS": str(folder / "faults")}
-    )
-    yield daemon
-    daemon.close()
+    with closing(FaultyDaemon(tmp_path_factory.mktemp("faulty"), "--stall-timeout", "3")) as daemon:
+        yield daemon
 
 
 @pytest.fixture
 def inject(faulty_daemon):
-    def inject(**faults):
-        (draft := faulty_daemon.state.parent / "draft").write_text(json.dumps(faults))
-        draft.replace(draft.with_name("faults"))
-
-    inject()
-    yield inject
-    for run in faulty_daemon.client.list():
-        if not run.HasField("end_time"):
-            faulty_daemon.client.run(run.id).cancel()
+    faulty_daemon.inject()
+    yield faulty_daemon.inject
+    faulty_daemon.cancel_all()
 
 
 @pytest.fixture

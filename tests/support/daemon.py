@@ -1,5 +1,6 @@
 """A real daemon in a subprocess, and the CLI against it."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -73,6 +75,11 @@ class Daemon:
             self.stop()
         assert "Traceback" not in self.log(), self.log()
 
+    def cancel_all(self):
+        for run in self.client.list():
+            if not run.HasField("end_time"):
+                self.client.run(run.id).cancel()
+
     def log(self):
         return self._log.read_text()
 
@@ -102,6 +109,20 @@ class Daemon:
         step = run.wait().step
         folder = self.state / "runs" / run.id / "checkpoints" / f"step-{step:06d}"
         return (folder / "weights.safetensors").read_bytes() + (folder / "optimizer.safetensors").read_bytes()
+
+
+class FaultyDaemon(Daemon):
+    """Its training jobs misbehave as `faults/sitecustomize.py` describes."""
+
+    def __init__(self, folder, *flags):
+        self._faults = folder / "faults"
+        self.inject()
+        path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]))
+        super().__init__(folder, *flags, env={"PYTHONPATH": path, "TUNERD_TEST_FAULTS": str(self._faults)})
+
+    def inject(self, **faults):
+        (draft := self._faults.with_name("draft")).write_text(json.dumps(faults))
+        draft.replace(self._faults)
 
 
 def first_event(run, kind, after=0):

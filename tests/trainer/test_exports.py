@@ -9,7 +9,7 @@ from diffusers import FluxPipeline
 from tests.support.data import picture, write_images
 from tests.support.models import denoiser_of, stock_options, stock_pipeline
 from tunerd_trainer.library import prepare, train
-from tunerd_trainer.training.checkpoints import restore_newest
+from tunerd_trainer.training.checkpoints import restore
 from tunerd_trainer.training.step import Learner
 
 
@@ -25,7 +25,7 @@ def test_an_exported_lora_gives_the_trained_models_output(family, alpha, models,
     exported = train(spec, tmp_path)
     context = prepare(spec, tmp_path)
     learner = Learner.load(context)
-    restore_newest(context, learner)
+    restore(context, learner, context.folder.saved_step())
     trained, loaded = stock_pipeline(models[family]), stock_pipeline(models[family])
     base = sample(loaded, family)
     trained.register_modules(**{context.model.layout.family.denoiser: learner.denoiser.eval()})
@@ -46,7 +46,7 @@ def test_a_full_export_stands_alone_even_from_sharded_half_precision_files(famil
     exported = train(spec, tmp_path / "run")
     context = prepare(spec, tmp_path / "run")
     learner = Learner.load(context)
-    restore_newest(context, learner)
+    restore(context, learner, context.folder.saved_step())
     shutil.rmtree(tmp_path / "base")
 
     loaded = stock_pipeline(exported)

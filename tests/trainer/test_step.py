@@ -7,7 +7,8 @@ import torch
 from tests.support.data import write_images
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.library import prepare
-from tunerd_trainer.training.step import Learner, accumulate
+from tunerd_trainer.training.passes import accumulate
+from tunerd_trainer.training.step import Learner
 
 
 def first_batch(context):

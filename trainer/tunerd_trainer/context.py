@@ -14,6 +14,7 @@ from tunerd_trainer.data.plan import Plan
 from tunerd_trainer.data.samples import View, plain_view
 from tunerd_trainer.journal import spans, total_steps
 from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.parallel.ranks import ALONE, Ranks
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 from tunerd_trainer.training.placement import Placement
@@ -27,14 +28,16 @@ class RunContext:
     placement: Placement
     cache: Cache
     reporter: Reporter
+    ranks: Ranks = ALONE
 
     @classmethod
-    def of(cls, recipe: Recipe, folder: Path, cache: Path, device: str, reporter: Reporter) -> "RunContext":
+    def of(
+        cls, recipe: Recipe, folder: Path, cache: Path, device: str, reporter: Reporter, ranks: Ranks = ALONE
+    ) -> "RunContext":
         """Loads no weights."""
         model, placement = BaseModel(recipe), Placement.of(recipe.spec, device)
-        return cls(
-            recipe, RunFolder(folder), model, placement, Cache.of(cache, recipe, model.layout, placement), reporter
-        )
+        entries = Cache.of(cache, recipe, model.layout, placement)
+        return cls(recipe, RunFolder(folder), model, placement, entries, reporter, ranks)
 
     @property
     def spec(self) -> RunSpec:

@@ -1,12 +1,15 @@
-"""The trainer as a plain library: one run, in this process, with no daemon."""
+"""The trainer as a plain library: one run, with no daemon, in this process or in those that torchrun starts."""
 
 import json
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from google.protobuf.json_format import MessageToJson, Parse
 
-from tunerd_proto.internal.job_pb2 import Change, Encode, Recipe
+from tunerd_proto.internal.job_pb2 import Change, Encode, Order, Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -23,6 +26,8 @@ from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.machine import claim_device, describe_machine
 from tunerd_trainer.models.pinning import pin_model
+from tunerd_trainer.parallel.follower import follow
+from tunerd_trainer.parallel.ranks import ALONE, Ranks
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
@@ -36,14 +41,18 @@ Listener = Callable[[Event], None]
 
 def train(
     spec: RunSpec, folder: Path | str, *, cache: Path | str | None = None, on_event: Listener | None = None
-) -> Path:
+) -> Path | None:
     """Trains `spec` in `folder`, and returns the folder of the export. The same call again resumes the run.
 
     Raises `ProblemError` with every cause if the spec cannot work, or a gate is missed. `on_event` may be called from
-    other threads.
+    other threads. Under torchrun, every process calls this; all but the first return None.
     """
-    context = prepare(spec, folder, cache=cache, on_event=on_event)
+    if (ranks := _ranks(spec)).own:
+        follow(ranks, _own_device(spec), _reporter(on_event))
+        return None
+    context = replace(prepare(spec, folder, cache=cache, on_event=on_event), ranks=ranks)
     outcome = loop.train(context, Steering(context.recipe.journal))
+    ranks.tell(Order(end=True))
     exported = export(context, outcome.step)
     if missed := list(missed_gates(outcome)):
         raise ProblemError(missed)
@@ -58,13 +67,13 @@ def prepare(
 ) -> RunContext:
     """Checks the spec, fetches the model, scans the data and fills the cache: all that comes before the loop."""
     folder = Path(folder).absolute()
-    cache = Path(cache) if cache else folder / "cache"
-    reporter = Reporter(lambda report: on_event(report.event) if on_event and report.HasField("event") else None)
+    cache = Path(cache).absolute() if cache else folder / "cache"
+    reporter = _reporter(on_event)
     accepted = check(spec, cache)
     for warning in accepted.warnings:
         reporter.warn(warning)
     recipe = _recipe(accepted.spec, folder, cache, reporter)
-    context = RunContext.of(recipe, folder, cache, _first_device(accepted.spec), reporter)
+    context = RunContext.of(recipe, folder, cache, _own_device(accepted.spec), reporter)
     encode(context, Encode(from_step=context.folder.saved_step(), prompts=accepted.spec.validation.prompts))
     return context
 
@@ -72,11 +81,14 @@ def prepare(
 def check(spec: RunSpec, cache: Path) -> CheckSpecResponse:
     """The handshake's rules, probe and rehearsal, in this process."""
     machine = describe_machine()
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        machine.processes_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        machine.nodes = int(os.environ["WORLD_SIZE"]) // machine.processes_per_node
     checked = check_rules(spec, machine)
     spec = checked.recipe.spec
     if checked.survey.partial:
         checked = checked.with_survey(survey(spec, cache))
-    placement = Placement.of(spec, _first_device(spec))
+    placement = Placement.of(spec, _own_device(spec))
     claim_device(placement.device, spec)
     if not (passed := probe_memo(cache, spec, checked.device, machine)).exists():
         probe(spec, placement)
@@ -87,8 +99,22 @@ def check(spec: RunSpec, cache: Path) -> CheckSpecResponse:
     return verdict(checked, rehearsal, cache)
 
 
-def _first_device(spec: RunSpec) -> str:
-    return "cuda:0" if spec.device == "cuda" else spec.device
+def _reporter(on_event: Listener | None) -> Reporter:
+    return Reporter(lambda report: on_event(report.event) if on_event and report.HasField("event") else None)
+
+
+def _ranks(spec: RunSpec) -> Ranks:
+    started = int(os.environ.get("WORLD_SIZE", 1))
+    if spec.HasField("processes") and spec.processes != started:
+        reason = f"It is {spec.processes}, and the number that was started is {started}."
+        fix = f"Use the daemon, or start the program with: torchrun --nproc-per-node {spec.processes}"
+        raise refusal("WRONG_LAUNCH", reason, fix, field="processes")
+    return Ranks.join(torch.device(_own_device(spec))) if started > 1 else ALONE
+
+
+def _own_device(spec: RunSpec) -> str:
+    kind = describe_machine().devices[0].kind if spec.device in ("", "auto") else spec.device
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if kind == "cuda" else kind
 
 
 def _recipe(spec: RunSpec, folder: Path, cache: Path, reporter: Reporter) -> Recipe:

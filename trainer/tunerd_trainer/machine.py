@@ -47,6 +47,18 @@ def claim_device(device: torch.device, spec: RunSpec) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = spec.tf32
 
 
+def seed_libraries(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` also takes a stack trace for each kind of device that is not in use."""
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).manual_seed(seed)
+
+
+def host_has_room(size: int) -> bool:
+    """With as much again to spare, since a container's other processes count against its limit too."""
+    return 2 * size <= free_memory(torch.device("cpu"), psutil.Process().memory_info().rss)
+
+
 def free_memory(device: torch.device, reserved_bytes: int) -> int:
     """What is free now, and would still be if another process came to hold `reserved_bytes`."""
     host = (psutil.virtual_memory().available, _host_memory())

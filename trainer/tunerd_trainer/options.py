@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+ALL_BLOCKS = 10_000
+
 # From a weight's shape and the bytes in one of its numbers.
 StateBytes = Callable[[Sequence[int], int], float]
 
@@ -29,16 +31,19 @@ class OptimizerFacts:
     betas: tuple[float, ...] = (0.9, 0.999)
     adapter_rate: float = 1e-4
     full_rate: float = 1e-5
+    works_on_shards: bool = False  # Each number's update and state depend on that number alone.
 
 
 OPTIMIZERS = {
-    "adamw": OptimizerFacts("torch", _copies(2)),
+    "adamw": OptimizerFacts("torch", _copies(2), works_on_shards=True),
     # A second moment in bf16 cannot decay by as little as 0.001.
-    "adamw-bf16": OptimizerFacts("torch-optimi", _copies(2, 3), True, betas=(0.9, 0.99)),
+    "adamw-bf16": OptimizerFacts("torch-optimi", _copies(2, 3), True, betas=(0.9, 0.99), works_on_shards=True),
     "adamw8bit-torchao": OptimizerFacts("torchao", _two_moments_of(8, 256), True),
     "adamw4bit-torchao": OptimizerFacts("torchao", _two_moments_of(4, 128), True),
     "adamw8bit-bnb": OptimizerFacts("bitsandbytes", _two_moments_of(8, 256)),
-    "lion": OptimizerFacts("torch-optimi", _copies(1, 2), True, betas=(0.9, 0.99), adapter_rate=2e-5, full_rate=2e-6),
+    "lion": OptimizerFacts(
+        "torch-optimi", _copies(1, 2), True, betas=(0.9, 0.99), adapter_rate=2e-5, full_rate=2e-6, works_on_shards=True
+    ),
     "adafactor": OptimizerFacts("torch", _factored, betas=()),
     "prodigy": OptimizerFacts("prodigyopt", _copies(4), adapter_rate=1, full_rate=1),
 }
@@ -70,3 +75,11 @@ class Weights:
     def bytes(self, width: int, quantization: str = "none") -> int:
         packed = QUANTIZATIONS[quantization].bits / 8 if quantization in QUANTIZATIONS else width
         return int(self.quantizable * packed + self.other * width)
+
+
+def recomputed_blocks(gradient_checkpointing: str) -> int:
+    return (
+        int(gradient_checkpointing)
+        if gradient_checkpointing.isdigit()
+        else ALL_BLOCKS * (gradient_checkpointing == "always")
+    )

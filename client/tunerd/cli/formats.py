@@ -164,7 +164,8 @@ def check_report(checked: CheckSpecResponse) -> str:
     parts = {name: getattr(estimate, name) for name in ("weights", "gradients", "optimizer", "activations")}
     sizes = {f"  {name}": size for name, size in parts.items()}
     sizes = {"a step": sum(parts.values()), **sizes, "validation": estimate.validation_peak}
-    sizes |= {"text encoders": estimate.text_encoders, "the device has": estimate.device_memory, "disk": estimate.disk}
+    sizes |= {"text encoders": estimate.text_encoders, "the device has": estimate.device_memory}
+    sizes |= {"offloaded to the host": estimate.offloaded, "disk": estimate.disk}
     unit, scale = ("GiB", 2**30) if sizes["a step"] >= 2**30 else ("MiB", 2**20)
     memory = table((name, f"{size / scale:>9,.1f} {unit}") for name, size in sizes.items() if size)
     findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]

@@ -43,16 +43,21 @@ def train(
     """Train SPEC to its end on a private daemon.
 
     Told to stop, it saves the run and exits with 143. The same command again resumes it, and takes up
-    any change to the spec's datasets.
+    any change to the spec's datasets. With PET_NODE_RANK above 0, it trains for node 0 until that has finished.
     """
     server_command()
     output.mkdir(parents=True, exist_ok=True)
     # One state folder may serve several outputs, which then share its cache.
     run_id = f"train-{_digest(os.fsencode(output.resolve()))}" if state_dir else "train"
     state_dir = state_dir or output / ".tunerd"
+    if os.environ.get("PET_NNODES") and os.environ.get("PET_NODE_RANK", "").strip("0 "):
+        os.execv(sys.executable, [*server_command(), "--state-dir", str(state_dir)])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with private_daemon(state_dir, metrics_listen) as address, Client(address, reconnect_seconds=0) as client:
+        with (
+            private_daemon(state_dir, metrics_listen, with_nodes=True) as address,
+            Client(address, reconnect_seconds=0) as client,
+        ):
             run, seen = _start_or_resume(client, spec, run_id)
             with following(run, after=seen) as screen:
                 finished = _finish(run, report, state_dir / "runs" / run_id)
@@ -141,8 +146,9 @@ def _with_choices(given: RunSpec, stored: RunSpec) -> RunSpec:
     spec = RunSpec(microbatch_size=stored.microbatch_size)
     spec.validation.resolution = stored.validation.resolution
     spec.MergeFrom(given)
-    if spec.gradient_checkpointing in ("", "auto"):
-        spec.gradient_checkpointing = stored.gradient_checkpointing
+    for name in ("gradient_checkpointing", "sharding", "compile"):
+        if getattr(spec, name) in ("", "auto"):
+            setattr(spec, name, getattr(stored, name))
     for dataset, earlier in zip(spec.validation.datasets, stored.validation.datasets, strict=False):
         dataset.resolution = dataset.resolution or earlier.resolution
     return spec

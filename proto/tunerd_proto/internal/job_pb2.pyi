@@ -328,6 +328,7 @@ class Job(_message.Message):
     PRUNE_FIELD_NUMBER: _builtins.int
     NAME_IMAGES_FIELD_NUMBER: _builtins.int
     ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
+    LAUNCH_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """The folder of the run's revisions, checkpoints, images and exports."""
     cache_folder: _builtins.str
@@ -390,6 +391,10 @@ class Job(_message.Message):
     def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The daemon's `--allow-path`s. With none, any path may be read."""
 
+    @_builtins.property
+    def launch(self) -> Global___Launch:
+        """For training in several processes: how this machine's share of them is started."""
+
     def __init__(
         self,
         *,
@@ -413,16 +418,135 @@ class Job(_message.Message):
         prune: Global___Prune | None = ...,
         name_images: _spec_pb2.DatasetSpec | None = ...,
         allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
+        launch: Global___Launch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Launch(_message.Message):
+    """What torch's elastic launcher needs on one machine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    NODE_RANK_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Where node 0 holds the rendezvous."""
+    port: _builtins.int
+    """Its port."""
+    nodes: _builtins.int
+    """The machines that take part."""
+    node_rank: _builtins.int
+    """This one's number among them."""
+    timeout_seconds: _builtins.float
+    """How long one process may wait for the others within a step."""
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The device of each process on it."""
+
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        port: _builtins.int = ...,
+        nodes: _builtins.int = ...,
+        node_rank: _builtins.int = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
+        timeout_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "node_rank", b"node_rank", "nodes", b"nodes", "port", b"port", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Launch: _TypeAlias = Launch  # noqa: Y015
+
+@_typing.final
+class Order(_message.Message):
+    """What a run's first process tells the others to do with it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOAD_FIELD_NUMBER: _builtins.int
+    BEGIN_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    SHARE_TENSOR_FIELD_NUMBER: _builtins.int
+    SHARE_MODULE_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    begin: _builtins.int
+    """Go on from the checkpoint of this step; at 0, from the base model."""
+    share_tensor: _builtins.str
+    """Send your shard of the checkpoint's tensor of this name."""
+    share_module: _builtins.str
+    """Send your shard of the weights of the module of this name."""
+    end: _builtins.bool
+    """The run is over."""
+    @_builtins.property
+    def load(self) -> Global___Job:
+        """Load this job's denoiser."""
+
+    @_builtins.property
+    def step(self) -> Global___Journal:
+        """Take the next step, under this journal."""
+
+    def __init__(
+        self,
+        *,
+        load: Global___Job | None = ...,
+        begin: _builtins.int = ...,
+        step: Global___Journal | None = ...,
+        share_tensor: _builtins.str = ...,
+        share_module: _builtins.str = ...,
+        end: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load", "begin", "step", "share_tensor", "share_module", "end"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class Hello(_message.Message):
+    """What a node says when it connects to node 0. It is answered with a `Job`; one without a task dismisses it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_RANK_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    node_rank: _builtins.int
+    """Its number, from 1."""
+    version: _builtins.str
+    """Its version of tunerd."""
+    def __init__(
+        self,
+        *,
+        node_rank: _builtins.int = ...,
+        version: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_rank", b"node_rank", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hello: _TypeAlias = Hello  # noqa: Y015
 
 @_typing.final
 class Survey(_message.Message):
@@ -579,9 +703,12 @@ class Rehearsal(_message.Message):
     MICROBATCH_SIZE_FIELD_NUMBER: _builtins.int
     GRADIENT_CHECKPOINTING_FIELD_NUMBER: _builtins.int
     ESTIMATE_FIELD_NUMBER: _builtins.int
+    SHARDING_FIELD_NUMBER: _builtins.int
     microbatch_size: _builtins.int
     """The spec's own, or the largest that fits."""
     gradient_checkpointing: _builtins.str
+    """`always`, `never` or a number of blocks."""
+    sharding: _builtins.str
     """`always` or `never`."""
     @_builtins.property
     def estimate(self) -> _capabilities_pb2.Estimate:
@@ -593,10 +720,11 @@ class Rehearsal(_message.Message):
         microbatch_size: _builtins.int = ...,
         gradient_checkpointing: _builtins.str = ...,
         estimate: _capabilities_pb2.Estimate | None = ...,
+        sharding: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "sharding", b"sharding"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

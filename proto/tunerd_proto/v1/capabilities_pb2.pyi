@@ -100,10 +100,16 @@ class Machine(_message.Message):
     LIBRARIES_FIELD_NUMBER: _builtins.int
     COMPILER_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    PROCESSES_PER_NODE_FIELD_NUMBER: _builtins.int
     compiler: _builtins.str
     """The C++ compiler that `torch.compile` would use; empty if there is none."""
     threads: _builtins.int
     """The threads that a job computes with on the CPU."""
+    nodes: _builtins.int
+    """The machines like this one that the daemon trains on, from `PET_NNODES`; 0 if that is not set."""
+    processes_per_node: _builtins.int
+    """The most processes of a run on each, from `PET_NPROC_PER_NODE`; 0 for one on each GPU."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
         """The devices, fastest kind first. The CPU is always last."""
@@ -119,10 +125,12 @@ class Machine(_message.Message):
         libraries: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         compiler: _builtins.str = ...,
         threads: _builtins.int = ...,
+        nodes: _builtins.int = ...,
+        processes_per_node: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiler", b"compiler", "devices", b"devices", "libraries", b"libraries", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiler", b"compiler", "devices", b"devices", "libraries", b"libraries", "nodes", b"nodes", "processes_per_node", b"processes_per_node", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,7 +222,9 @@ Global___Support: _TypeAlias = Support  # noqa: Y015
 
 @_typing.final
 class Estimate(_message.Message):
-    """What a run is expected to take, from a rehearsal without weights. All sizes are in bytes."""
+    """What a run is expected to take, from a rehearsal without weights. All sizes are in bytes, and memory is that of one
+    process.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -229,6 +239,7 @@ class Estimate(_message.Message):
     CACHED_CAPTION_FIELD_NUMBER: _builtins.int
     CACHED_IMAGE_FIELD_NUMBER: _builtins.int
     DISK_FIELD_NUMBER: _builtins.int
+    OFFLOADED_FIELD_NUMBER: _builtins.int
     weights: _builtins.int
     """The denoiser's weights, frozen and trained."""
     gradients: _builtins.int
@@ -251,6 +262,8 @@ class Estimate(_message.Message):
     """One image of the largest bucket in the cache."""
     disk: _builtins.int
     """The disk that the run may need in all: the cache, its checkpoints and its export."""
+    offloaded: _builtins.int
+    """The weights that `model.offload` keeps in host memory. They are not part of `weights`."""
     def __init__(
         self,
         *,
@@ -265,10 +278,11 @@ class Estimate(_message.Message):
         cached_caption: _builtins.int = ...,
         cached_image: _builtins.int = ...,
         disk: _builtins.int = ...,
+        offloaded: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "cached_caption", b"cached_caption", "cached_image", b"cached_image", "checkpoint", b"checkpoint", "device_memory", b"device_memory", "disk", b"disk", "gradients", b"gradients", "optimizer", b"optimizer", "text_encoders", b"text_encoders", "validation_peak", b"validation_peak", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "cached_caption", b"cached_caption", "cached_image", b"cached_image", "checkpoint", b"checkpoint", "device_memory", b"device_memory", "disk", b"disk", "gradients", b"gradients", "offloaded", b"offloaded", "optimizer", b"optimizer", "text_encoders", b"text_encoders", "validation_peak", b"validation_peak", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

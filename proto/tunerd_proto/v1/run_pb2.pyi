@@ -162,7 +162,7 @@ class Run(_message.Message):
     total_steps: _builtins.int
     """The length in steps. For a length in epochs it is 0 until the data is scanned."""
     device: _builtins.str
-    """The device that the run holds, such as `cuda:0`; empty while it holds none."""
+    """The devices that the run holds on the daemon's machine, such as `cuda:0` or `cuda:0,cuda:1`; empty while it holds none."""
     attempt: _builtins.int
     """How many times the run has been given a device."""
     dataset_revision: _builtins.int
@@ -472,7 +472,7 @@ class Progress(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     """The work: `probe`, `download`, `hash model files`, `read captions`, `scan`, `count tokens`, `load text encoders`,
-    `encode captions`, `encode images`, `load denoiser`, `validate`, `export` or `write export`.
+    `encode captions`, `encode images`, `load denoiser`, `compile`, `validate`, `export` or `write export`.
     """
     done: _builtins.int
     """The units done: bytes for `download`, else items."""
@@ -518,7 +518,7 @@ class StepReport(_message.Message):
     data_wait_seconds: _builtins.float
     """The time spent waiting for the batch."""
     memory_bytes: _builtins.int
-    """The worker's peak memory: allocated on the device, or resident on a CPU."""
+    """The first process's peak memory: allocated on the device, or resident on a CPU."""
     skipped: _builtins.bool
     """True if the loss or gradient was not finite, so that the weights were left as they were."""
     checkpoint_wait_seconds: _builtins.float
@@ -797,7 +797,7 @@ class MemoryRelief(_message.Message):
     microbatch_size: _builtins.int
     """That bucket's new microbatch size."""
     gradient_checkpointing: _builtins.bool
-    """True if gradient checkpointing is now on, for all buckets."""
+    """True if every block is now recomputed, for all buckets."""
     def __init__(
         self,
         *,

@@ -49,6 +49,7 @@ class RunSpec(_message.Message):
     EXPORT_FIELD_NUMBER: _builtins.int
     GATES_FIELD_NUMBER: _builtins.int
     EARLY_STOPPING_FIELD_NUMBER: _builtins.int
+    SHARDING_FIELD_NUMBER: _builtins.int
     method: _builtins.str
     """What is trained: `lora` (default) or `full`."""
     device: _builtins.str
@@ -56,11 +57,13 @@ class RunSpec(_message.Message):
     precision: _builtins.str
     """The arithmetic: `auto` (default); `fp32`; `bf16` or `fp16`, in which trained weights stay fp32; or `pure-bf16`."""
     processes: _builtins.int
-    """The number of training processes. Default 1."""
+    """The number of training processes, one for each GPU. Default 1; with `PET_NNODES` set, as many as all the nodes take."""
     compile: _builtins.str
-    """Whether the denoiser is compiled: `auto` (default) or `never`."""
+    """Whether the denoiser's blocks are compiled: `auto` (default: in a long run on CUDA), `always` or `never`."""
     gradient_checkpointing: _builtins.str
-    """Whether activations are recomputed to save memory: `auto` (default), `always` or `never`."""
+    """Which blocks' activations are recomputed to save memory: `auto` (default: as few as the memory demands), `always`,
+    `never`, or a number of blocks.
+    """
     seed: _builtins.int
     """Decides the sample order, noise, timesteps and the adapter's first weights. Default 42."""
     steps: _builtins.int
@@ -77,6 +80,10 @@ class RunSpec(_message.Message):
     """Use only deterministic kernels, so that a run on CUDA repeats bit for bit. Slower. Default false."""
     tf32: _builtins.bool
     """Let fp32 matrix products use TensorFloat-32. Default: true on the NVIDIA cards that have it."""
+    sharding: _builtins.str
+    """Whether a full fine-tune's weights, gradients and optimizer are divided among the processes: `auto` (default: if
+    they do not fit otherwise without recomputation), `always` or `never`.
+    """
     @_builtins.property
     def model(self) -> Global___ModelSpec:
         """The base model."""
@@ -139,10 +146,11 @@ class RunSpec(_message.Message):
         export: Global___ExportSpec | None = ...,
         gates: Global___GatesSpec | None = ...,
         early_stopping: Global___EarlyStoppingSpec | None = ...,
+        sharding: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "early_stopping", b"early_stopping", "epochs", b"epochs", "export", b"export", "gates", b"gates", "lora", b"lora", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "early_stopping", b"early_stopping", "epochs", b"epochs", "export", b"export", "gates", b"gates", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_caption_dropout", b"_caption_dropout", "_deterministic", b"_deterministic", "_epochs", b"_epochs", "_microbatch_size", b"_microbatch_size", "_processes", b"_processes", "_seed", b"_seed", "_steps", b"_steps", "_tf32", b"_tf32", "batch_size", b"batch_size", "caption_dropout", b"caption_dropout", "checkpoint", b"checkpoint", "compile", b"compile", "datasets", b"datasets", "deterministic", b"deterministic", "device", b"device", "early_stopping", b"early_stopping", "epochs", b"epochs", "export", b"export", "gates", b"gates", "gradient_checkpointing", b"gradient_checkpointing", "lora", b"lora", "method", b"method", "microbatch_size", b"microbatch_size", "model", b"model", "optimizer", b"optimizer", "precision", b"precision", "processes", b"processes", "seed", b"seed", "sharding", b"sharding", "steps", b"steps", "tf32", b"tf32", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__batch_size: _TypeAlias = _typing.Literal["batch_size"]  # noqa: Y015
     _WhichOneofArgType__batch_size: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size"]  # noqa: Y015
@@ -195,6 +203,7 @@ class ModelSpec(_message.Message):
     MAX_TEXT_TOKENS_FIELD_NUMBER: _builtins.int
     EMBEDDED_GUIDANCE_FIELD_NUMBER: _builtins.int
     TEXT_QUANTIZATION_FIELD_NUMBER: _builtins.int
+    OFFLOAD_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A Hugging Face Hub id, or a folder that holds `model_index.json`. The family is detected."""
     revision: _builtins.str
@@ -209,6 +218,8 @@ class ModelSpec(_message.Message):
     """The guidance value that a guidance-distilled model, such as FLUX.1-dev, is given in training. Default 1."""
     text_quantization: _builtins.str
     """The same choice for the text encoders, which are loaded only while captions are encoded. Default `none`."""
+    offload: _builtins.bool
+    """Keep the frozen layers of the denoiser's blocks in host memory, and copy each to the GPU for each use. Default false."""
     def __init__(
         self,
         *,
@@ -218,19 +229,24 @@ class ModelSpec(_message.Message):
         max_text_tokens: _builtins.int | None = ...,
         embedded_guidance: _builtins.float | None = ...,
         text_quantization: _builtins.str = ...,
+        offload: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "path", b"path", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "path", b"path", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__embedded_guidance: _TypeAlias = _typing.Literal["embedded_guidance"]  # noqa: Y015
     _WhichOneofArgType__embedded_guidance: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance"]  # noqa: Y015
     _WhichOneofReturnType__max_text_tokens: _TypeAlias = _typing.Literal["max_text_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_text_tokens: _TypeAlias = _typing.Literal["_max_text_tokens", b"_max_text_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__offload: _TypeAlias = _typing.Literal["offload"]  # noqa: Y015
+    _WhichOneofArgType__offload: _TypeAlias = _typing.Literal["_offload", b"_offload"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__embedded_guidance) -> _WhichOneofReturnType__embedded_guidance | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_text_tokens) -> _WhichOneofReturnType__max_text_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offload) -> _WhichOneofReturnType__offload | None: ...
 
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
 

@@ -22,10 +22,12 @@ from tunerd_proto.v1.run_pb2 import (
 from tunerd_server.devices import Claim, Rank
 from tunerd_server.processes import Process
 from tunerd_server.resources import Resources
+from tunerd_server.runs.crew import muster
 from tunerd_server.runs.jobs import Jobs, Retries
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_trainer.gates import missed_gates
+from tunerd_trainer.handshake.check import process_problems
 from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.journal import prompts_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
@@ -159,7 +161,7 @@ class Training:
             async with self._stopping:
                 if not claim.device and self._claim and self._claim.device:
                     self._ledger.emit(Event(notice=f"Lending {self._claim.device} to another job of this run."))
-                    claim.rank = FIRST_IN_LINE
+                    claim.rank, claim.processes = FIRST_IN_LINE, run.spec.processes  # Or another run gets the rest.
                     await self._save_and_hold()
                     await self._stop()
                     if run.state in ACTIVE:
@@ -185,9 +187,11 @@ class Training:
             await asyncio.wait([earlier])
         try:
             try:
-                with self._resources.devices.use(self._new_claim(TRAINING, rank)) as self._claim:
-                    await self._claim.granted.wait()
-                    await self._train_to_the_end(self._claim.device)
+                claim = self._new_claim(TRAINING, rank)
+                claim.processes = ledger.run.spec.processes
+                with self._resources.devices.use(claim) as self._claim:
+                    await claim.granted.wait()
+                    await self._train_to_the_end(claim.devices)
             finally:
                 with ledger.change():
                     self._claim, ledger.run.device = None, ""
@@ -209,24 +213,28 @@ class Training:
                 self._on_finished()
                 ledger.enter(RUN_STATE_FAILED if missed else RUN_STATE_SUCCEEDED, missed)
 
-    async def _train_to_the_end(self, device: str) -> None:
+    async def _train_to_the_end(self, devices: list[str]) -> None:
         ledger, retries, cause = self._ledger, Retries(self._ledger), ""
         while True:
-            furthest = ledger.record.furthest_step
+            furthest, changes = ledger.record.furthest_step, len(ledger.journal.changes)
             try:
-                return await self._attempt(device, cause)
+                return await self._attempt(devices, cause)
             except ProblemError as error:
                 if ledger.run.state == RUN_STATE_PAUSED:
                     raise
-                if ledger.record.furthest_step > furthest:
+                has_relief = any(each.HasField("relief") for each in ledger.journal.changes[changes:])
+                if ledger.record.furthest_step > furthest or has_relief:
                     retries.made_progress()
                 cause = error.problems[0].code
                 await retries.back_off_or_raise(error)
 
-    async def _attempt(self, device: str, last_failure: str) -> None:
-        ledger, run = self._ledger, self._ledger.run
+    async def _attempt(self, devices: list[str], last_failure: str) -> None:
+        ledger, run, device = self._ledger, self._ledger.run, devices[0]
         machine = await (handshake := self._resources.handshake).machine()
-        run.attempt, run.device = run.attempt + 1, device
+        if problems := process_problems(run.spec, machine):  # The daemon has been started again, with less.
+            problems[0].fix = "Give the daemon its devices back and resume, or go on with `tunerd start --from`."
+            raise ProblemError(problems)
+        run.attempt, run.device = run.attempt + 1, ",".join(devices)
         run.device_name = next(each.name for each in machine.devices if each.id == device)
         run.versions.update({"tunerd": metadata.version("tunerd"), **machine.libraries})
         ledger.enter(RUN_STATE_PREPARING)
@@ -240,14 +248,13 @@ class Training:
         wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
         has_begun = ledger.record.furthest_step > ledger.record.recipe.first_step  # Or it has no claim to the device.
         await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"] if has_begun else [])
-        await ledger.stored()
-        async with self._resources.launcher.launch(ledger.folder.log) as worker:
+        async with muster(self._resources, ledger, devices) as crew:
+            await ledger.stored()
             # A validation that a stop cut short is done again, but not one that may have ended the last worker.
             train = Train(validate_if_due=not last_failure and run.last_validation.step < run.step)
-            worker.send(self._jobs.complete(Job(train=train, device=device)))
-            self._worker = worker
+            self._worker = crew.leader
             try:
-                await worker.result(ledger.emit)
+                await crew.train(self._jobs.complete(Job(train=train, device=device)))
             finally:
                 self._worker, self._fenced_step = None, 0
 

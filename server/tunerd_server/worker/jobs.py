@@ -8,11 +8,12 @@ import os
 import signal
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import NoReturn
 
 import diffusers
 import peft
@@ -24,6 +25,7 @@ from tunerd_proto.v1.service_pb2 import ListTableImagesResponse
 from tunerd_server.framing import frame, read_frame
 from tunerd_server.logs import start_logging
 from tunerd_server.redaction import Redactor
+from tunerd_server.worker.launch import join, run_processes, shared_lock
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.inspection import inspect
@@ -36,6 +38,8 @@ from tunerd_trainer.handshake.rehearsal import rehearse
 from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.machine import claim_device, describe_machine, is_out_of_memory
 from tunerd_trainer.models.pinning import pin_model
+from tunerd_trainer.parallel.follower import follow
+from tunerd_trainer.parallel.ranks import ALONE, Ranks, is_peer_lost
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
@@ -49,6 +53,8 @@ from tunerd_trainer.training.steering import Steering
 from tunerd_trainer.training.validation import validate_saved
 
 log = logging.getLogger(__name__)
+
+FIRST_WORD_SECONDS = 2
 
 
 def preload() -> None:
@@ -64,31 +70,56 @@ def preload() -> None:
 
 
 def main() -> NoReturn:
+    channel = socket.socket(fileno=os.dup(0))
+    job = Job.FromString(read_frame(channel) or os._exit(1))
+    if not job.HasField("launch"):
+        _work(job, channel, threading.Lock())
+    _introduce("launch")
+    try:
+        run_processes(job.launch, _work, job, channel, shared_lock())
+    except Exception as error:
+        _sender(channel, threading.Lock())(Report(result=_failure(error, job)))  # The others have gone.
+    os._exit(1)
+
+
+def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[object]) -> NoReturn:
+    _introduce(job.WhichOneof("task") or "")
+    send, steering = _sender(channel, sending), Steering(job.recipe.journal)
+    try:
+        ranks, job.device = join(job.launch) if job.HasField("launch") else (ALONE, job.device)
+        if ranks.leads:
+            threading.Thread(target=_listen, args=(channel, steering, send), daemon=True).start()
+        else:
+            follow(ranks, job.device, Reporter(send))
+        result = _do(job, steering, Reporter(send), ranks)
+    except Exception as error:
+        result = _failure(error, job)
+    send(Report(result=result))
+    if job.HasField("launch"):  # The daemon ends them all. If one left first, the others would report that instead.
+        threading.Event().wait()
+    os._exit(0)  # An orderly exit would spend a second taking torch apart.
+
+
+def _introduce(name: str) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # How the daemon gets the stack of a job that hangs.
-    start_logging("plain", redactor := Redactor(os.environ))
-    channel, sending = socket.socket(fileno=os.dup(0)), threading.Lock()
+    start_logging("plain", Redactor(os.environ))
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(f"tunerd-{name}")  # For ps and top.
+
+
+def _sender(channel: socket.socket, sending: AbstractContextManager[object]) -> Callable[[Report], None]:
+    redactor = Redactor(os.environ)
 
     def send(report: Report) -> None:
         redactor.clean([report.event.warning, *report.result.problems, *report.result.survey.problems])
         with sending:
             channel.sendall(frame(report))
 
-    incoming = channel.makefile("rb")
-    job = Job.FromString(read_frame(incoming) or os._exit(1))
-    with suppress(OSError):
-        Path("/proc/self/comm").write_text(f"tunerd-{job.WhichOneof('task')}")  # For ps and top.
-    steering = Steering(job.recipe.journal)
-    threading.Thread(target=_listen, args=(incoming, steering, send), daemon=True).start()
-    try:
-        result = _do(job, steering, Reporter(send))
-    except Exception as error:
-        result = _failure(error, job)
-    send(Report(result=result))
-    os._exit(0)  # An orderly exit would spend a second taking torch apart.
+    return send
 
 
-def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
+def _do(job: Job, steering: Steering, reporter: Reporter, ranks: Ranks) -> Result:
     recipe, folder, cache = job.recipe, Path(job.run_folder), Path(job.cache_folder)
     task, allowed = job.WhichOneof("task"), AllowedPaths(job.allowed_paths)
     if task == "describe":
@@ -118,7 +149,7 @@ def _do(job: Job, steering: Steering, reporter: Reporter) -> Result:
     if task == "probe":
         probe(recipe.spec, Placement.of(recipe.spec, job.device))
         return Result()
-    context = RunContext.of(recipe, folder, cache, job.device, reporter)
+    context = RunContext.of(recipe, folder, cache, job.device, reporter, ranks)
     if task == "train":
         train(context, steering, validate_if_due=job.train.validate_if_due)
         return Result()
@@ -138,6 +169,10 @@ def _failure(error: Exception, job: Job) -> Result:
         return Result(problems=[disk_full(f"the {job.WhichOneof('task')} job's files")], transient=True)
     if isinstance(error, ProblemError):
         return Result(problems=error.problems, transient=error.transient)
+    if is_peer_lost(error):
+        time.sleep(FIRST_WORD_SECONDS)  # The launcher, or the lost node's connection, can say more.
+        problem = problem_from(error, "WORKER_DIED", "Another of the run's processes did not answer")
+        return Result(problems=[problem], transient=True)
     log.error("The job failed", exc_info=error)
     if is_out_of_memory(error):
         problem = problem_from(error, "OUT_OF_MEMORY", f"{job.device or 'The host'} ran out of memory")
@@ -148,9 +183,9 @@ def _failure(error: Exception, job: Job) -> Result:
     return Result(problems=[problem], transient=True)
 
 
-def _listen(incoming: BinaryIO, steering: Steering, send: Callable[[Report], None]) -> None:
+def _listen(channel: socket.socket, steering: Steering, send: Callable[[Report], None]) -> None:
     try:
-        while (data := read_frame(incoming)) is not None:
+        while (data := read_frame(channel)) is not None:
             command = Command.FromString(data)
             if command.fence:
                 send(Report(tag=command.tag, fenced_step=steering.fence()))

@@ -1,8 +1,8 @@
 """Imports the training libraries once, touches no device, and forks a fresh process for each job.
 
 A request on standard input carries three descriptors: the job's channel, its log and its lifeline. When the daemon
-closes the lifeline, the job is killed; when it sends a byte, the job prints its stack. When the job has gone, its exit
-code is written to the lifeline.
+closes the lifeline, the job is killed; when it sends a byte, the job prints its stack. When the job and all that it
+started have gone, its exit code is written to the lifeline.
 """
 
 import ctypes
@@ -19,21 +19,23 @@ from typing import NoReturn
 from tunerd_trainer.cgroup import cpu_limit
 from tunerd_trainer.libraries import hidden, no_warnings
 
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 BE_THE_JOB = "--job"  # For a fresh interpreter, where a fork will not do.
 
 
 def main() -> None:
-    _die_with_parent()
+    die_with_parent()
     be_the_job = _import_libraries()
     if BE_THE_JOB in sys.argv:
         be_the_job()
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # A killed job's processes hold their devices until they too have gone.
     requests = socket.socket(fileno=0)
     exits, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
     lifelines: dict[int, int] = {}
+    exit_codes: dict[int, int] = {}
     with selectors.PollSelector() as selector:
         selector.register(requests, selectors.EVENT_READ)
         selector.register(exits, selectors.EVENT_READ)
@@ -46,21 +48,23 @@ def main() -> None:
                 channel, log, lifeline = descriptors
                 if (pid := os.fork()) == 0:
                     _become_job(channel, log, close=[lifeline, *lifelines.values(), exits.detach(), wake.detach()])
+                with suppress(OSError):
+                    os.setpgid(pid, pid)  # The job does so too, but may not have run yet.
                 os.close(channel)
                 os.close(log)
                 lifelines[pid] = lifeline
                 selector.register(lifeline, selectors.EVENT_READ, pid)
             elif key.fileobj is exits:
                 exits.recv(4096)
-                _reap(lifelines, selector)
+                _reap(lifelines, exit_codes, selector)
             elif _has_a_byte(key.fd):
-                os.kill(key.data, signal.SIGUSR1)
-                os.kill(key.data, signal.SIGCONT)
+                _signal(key.data, signal.SIGUSR1)
+                _signal(key.data, signal.SIGCONT)
             else:
                 selector.unregister(key.fileobj)
-                _kill(key.data)
+                _signal(key.data, signal.SIGKILL)
     for pid in lifelines:
-        _kill(pid)
+        _signal(pid, signal.SIGKILL)
 
 
 def _import_libraries() -> Callable[[], NoReturn]:
@@ -85,7 +89,7 @@ def _become_job(channel: int, log: int, close: list[int]) -> NoReturn:
         from tunerd_server.worker import jobs
 
         os.setpgid(0, 0)
-        _die_with_parent()
+        die_with_parent()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for source, target in ((channel, 0), (log, 1), (log, 2)):
@@ -101,15 +105,17 @@ def _become_job(channel: int, log: int, close: list[int]) -> NoReturn:
         os._exit(1)
 
 
-def _reap(lifelines: dict[int, int], selector: selectors.BaseSelector) -> None:
+def _reap(lifelines: dict[int, int], exit_codes: dict[int, int], selector: selectors.BaseSelector) -> None:
     for pid in list(lifelines):
-        exited, status = os.waitpid(pid, os.WNOHANG)
-        if exited:
+        try:
+            while (exited := os.waitpid(-pid, os.WNOHANG))[0]:
+                if exited[0] == pid:
+                    exit_codes[pid] = os.waitstatus_to_exitcode(exited[1])
+                    _signal(pid, signal.SIGKILL)  # What the job itself started.
+        except ChildProcessError:
             lifeline = lifelines.pop(pid)
             with suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)  # What the job itself started.
-            with suppress(OSError):
-                os.write(lifeline, str(os.waitstatus_to_exitcode(status)).encode())
+                os.write(lifeline, str(exit_codes.pop(pid, "")).encode())
             with suppress(KeyError):
                 selector.unregister(lifeline)
             os.close(lifeline)
@@ -121,13 +127,18 @@ def _has_a_byte(lifeline: int) -> bool:
     return False
 
 
-def _kill(pid: int) -> None:
-    os.kill(pid, signal.SIGKILL)  # It is not reaped yet, so the id is still its own.
+def _signal(job: int, number: signal.Signals) -> None:
+    with suppress(OSError):
+        os.killpg(job, number)
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(option, value)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Makes a daemon's training jobs misbehave, with no hook in the product.
 
 With this folder on PYTHONPATH, each job forked from the zygote reads the JSON file that TUNERD_TEST_FAULTS names, at
-every call of the SD3 denoiser. The file says what should go wrong there.
+every call of the SD3 denoiser. The file says what should go wrong there, and in which `rank` if not in all.
 """
 
 import ctypes
@@ -25,6 +25,8 @@ def sabotage():
         if Path("/proc/self/comm").read_text().strip() != "tunerd-train":
             return forward(self, hidden_states, **arguments)
         faults = json.loads(Path(os.environ["TUNERD_TEST_FAULTS"]).read_text())
+        if faults.get("rank") not in (None, int(os.environ.get("RANK", 0))):
+            return forward(self, hidden_states, **arguments)
         calls += self.training
         if self.training and calls > faults.get("segfault_after", calls):
             ctypes.string_at(0)

@@ -18,6 +18,7 @@ from tunerd_trainer.data.plan import Plan
 from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.data.samples import View
 from tunerd_trainer.families.interface import DenoiserInput, Text
+from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.training.objectives import Example
 from tunerd_trainer.training.placement import Placement
 
@@ -29,6 +30,7 @@ class Microbatch:
     bucket: Size
     inputs: DenoiserInput
     targets: Tensor
+    weight: float = 1  # Of each sample's loss in the step's.
 
     def split(self, size: int) -> list["Microbatch"]:
         def part(rows: slice) -> Microbatch:
@@ -37,6 +39,7 @@ class Microbatch:
                 self.bucket,
                 DenoiserInput(inputs.latents[rows], inputs.timesteps[rows], text, inputs.framing[rows]),
                 self.targets[rows],
+                self.weight,
             )
 
         return [part(slice(start, start + size)) for start in range(0, len(self.targets), size)]
@@ -51,7 +54,7 @@ class Microbatch:
             text={name: move(tensor) for name, tensor in self.inputs.text.items()},
             framing=move(self.inputs.framing),
         )
-        return Microbatch(self.bucket, inputs, move(self.targets))
+        return Microbatch(self.bucket, inputs, move(self.targets), self.weight)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Slot:
 
 
 class BatchLoader:
+    """Gives this process its share of the slots."""
+
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._objective = context.model.family.objective(context.model.layout.scheduler)
@@ -73,6 +78,9 @@ class BatchLoader:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
     def prefetch(self, step: int, change: Change) -> None:
@@ -90,7 +98,9 @@ class BatchLoader:
         if not self._plan or self._plan[0] != change.revision.number:
             self._plan = (change.revision.number, self._context.plan(change.revision))
         slots = []
-        for slot, view in enumerate(self._plan[1].batch(step - change.step)):
+        views, own = self._plan[1].batch(step - change.step), self._context.ranks.share_of(spec.batch_size)
+        for slot in own or [0]:  # A process with no sample takes a pass that weighs nothing, to keep in step.
+            view = views[slot]
             draw = partial(generator, spec.seed, major=step, minor=slot)
             dropped = draw(Purpose.CAPTION_DROPOUT).random() < spec.caption_dropout
             posterior = read_entry(entries.latent(view))
@@ -99,17 +109,27 @@ class BatchLoader:
             noise = draw(Purpose.NOISE).standard_normal(mean.shape, np.float32)
             example = self._objective.corrupt(clean, noise, draw(Purpose.TIME).random())
             slots.append(Slot(view, read_text("" if dropped else view.caption), example))
-        return microbatches_of(slots, spec.microbatch_size, self._context.placement)
+        return microbatches_of(slots, spec.microbatch_size, self._context.placement, bool(own) / spec.batch_size)
 
 
-def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement) -> list[Microbatch]:
+def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement, weight: float = 1) -> list[Microbatch]:
     by_bucket: dict[Size, list[Slot]] = {}
     for slot in slots:
         by_bucket.setdefault(slot.view.sample.bucket, []).append(slot)
-    return [part for group in by_bucket.values() for part in _stack(group, placement).split(size)]
+    return [part for group in by_bucket.values() for part in _stack(group, placement, weight).split(size)]
 
 
-def _stack(slots: Sequence[Slot], placement: Placement) -> Microbatch:
+def blank_microbatch(model: BaseModel, placement: Placement, bucket: Size, samples: int) -> Microbatch:
+    """Zeros, in the shapes and dtypes of a real one."""
+    layout, text_shapes = model.layout, model.family.text_shapes(model.layout)
+    channels, factor = layout.configs["vae"]["latent_channels"], layout.vae_factor
+    shape = (samples, channels, bucket.height // factor, bucket.width // factor)
+    text = {name: torch.zeros(samples, *each, dtype=placement.compute) for name, each in text_shapes.items()}
+    inputs = DenoiserInput(torch.zeros(shape), torch.zeros(samples), text, torch.zeros(samples, 6))
+    return Microbatch(bucket, inputs, torch.zeros(shape))
+
+
+def _stack(slots: Sequence[Slot], placement: Placement, weight: float) -> Microbatch:
     def pin(tensor: Tensor) -> Tensor:
         """Only from pinned memory does a copy to the device leave the host free."""
         if placement.device.type != "cuda":
@@ -124,7 +144,7 @@ def _stack(slots: Sequence[Slot], placement: Placement) -> Microbatch:
         framing=pin(torch.tensor([_framing(slot.view) for slot in slots], dtype=torch.float32)),
     )
     targets = pin(torch.from_numpy(np.stack([slot.example.target for slot in slots])))
-    return Microbatch(slots[0].view.sample.bucket, inputs, targets)
+    return Microbatch(slots[0].view.sample.bucket, inputs, targets, weight)
 
 
 def _framing(view: View) -> tuple[int, ...]:

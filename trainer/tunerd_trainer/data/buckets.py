@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 
 MEGAPIXEL_SIDE = 1024
 LARGEST_MEGAPIXELS = 8  # No model trains on sides this short, so a smaller number is megapixels.
@@ -33,6 +33,12 @@ class Canvas:
 
     def nearest(self, side: float) -> int:
         return min(max(1, round(side / self.multiple)) * self.multiple, self.max_side or LARGEST_SIDE)
+
+
+def buckets_in(spec: RunSpec, canvas: Canvas) -> list[Size]:
+    """All that its datasets could use, by area, the largest last."""
+    sizes = {size for each in (*spec.datasets, *spec.validation.datasets) for size in buckets_of(each, canvas)}
+    return sorted(sizes, key=lambda size: (math.prod(size), size))
 
 
 def buckets_of(dataset: DatasetSpec, canvas: Canvas) -> list[Size]:

@@ -17,6 +17,7 @@ from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, mendable, refusal
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
+from tunerd_trainer.topology import MOST_PROCESSES, possible_processes, slots
 
 # These may be true of this machine alone.
 OUT_OF_REACH = ("DATASET_NOT_FOUND", "STORAGE_REFUSED", "STORAGE_UNREACHABLE", "UPLOAD_GONE", "EXTRA_MISSING")
@@ -29,6 +30,7 @@ class Checked:
 
     recipe: Recipe  # The spec with its defaults, and a model of which only the configs need be on disk.
     layout: Layout
+    machine: Machine
     device: Device
     survey: Survey
     warnings: list[Problem]
@@ -61,7 +63,7 @@ def check_rules(
     warnings = list(doubtful_settings(spec, layout))
     if not source.commit and given.model.revision not in ("", "main"):
         warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason="It has no effect on a folder."))
-    return Checked(_unpinned(spec, source, layout), layout, device, survey, warnings, data_may_be_elsewhere)
+    return Checked(_unpinned(spec, source, layout), layout, machine, device, survey, warnings, data_may_be_elsewhere)
 
 
 def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths) -> Recipe:
@@ -92,12 +94,26 @@ def layout_for(recipe: Recipe) -> Layout:
 def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) -> list[Problem]:
     problems = list(value_problems(spec, layout))
     if device := device_for(spec, machine):
-        return [*problems, *rule_problems(spec, device, machine)]
+        return [*problems, *rule_problems(spec, device, machine), *process_problems(spec, machine)]
     kinds = ", ".join(dict.fromkeys(device.kind for device in machine.devices))
     return [
         *problems,
         mendable("DEVICE_ABSENT", "device", f"There is no {spec.device} device, only {kinds}.", ["device=auto"]),
     ]
+
+
+def process_problems(spec: RunSpec, machine: Machine) -> list[Problem]:
+    possible = possible_processes(machine, spec.device)
+    if spec.processes in possible or not 1 <= spec.processes <= MOST_PROCESSES:
+        return []
+    where = (
+        f"each of {machine.nodes} nodes, and a run takes part of one or whole ones"
+        if machine.nodes > 1
+        else "this machine"
+    )
+    reason = f"There is room for {slots(machine, spec.device)} on {spec.device} on {where}."
+    fewer = max(count for count in possible if count < spec.processes) if possible else 1
+    return [mendable("TOO_FEW_DEVICES", "processes", reason, [f"processes={fewer}"])]
 
 
 def _data_problems(spec: RunSpec, layout: Layout | None) -> list[Problem]:

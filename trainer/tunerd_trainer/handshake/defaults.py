@@ -15,9 +15,11 @@ from tunerd_proto.v1.spec_pb2 import (
     ValidationSpec,
 )
 from tunerd_trainer.data.buckets import buckets_for
+from tunerd_trainer.handshake.rules import can_compile, can_shard, has_compiler
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.options import OPTIMIZERS
 from tunerd_trainer.storage.paths import URL
+from tunerd_trainer.topology import default_processes
 from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES
 
 DEFAULT_RANK = 16
@@ -27,10 +29,11 @@ SWITCHES = dict.fromkeys(("true", "yes", "on"), "always") | dict.fromkeys(("fals
 def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> RunSpec:
     """Never fails: what is wrong is left for the checks to name. Without a `layout`, what depends on it stays unset."""
     spec = RunSpec(
-        model=ModelSpec(quantization="none", text_quantization="none"),
+        model=ModelSpec(quantization="none", text_quantization="none", offload=False),
         method="lora",
-        processes=1,
+        compile="auto",
         gradient_checkpointing="auto",
+        sharding="auto",
         seed=42,
         batch_size=1,
         caption_dropout=0,
@@ -107,10 +110,18 @@ def _fill_from_device(spec: RunSpec, machine: Machine) -> None:
         spec.precision = "fp32" if device.kind != "cuda" else "bf16" if device.native_bf16 else "fp16"
     if not spec.HasField("tf32"):
         spec.tf32 = device.compute_capability >= 80
-    if spec.compile in ("", "auto"):
-        spec.compile = "never"
-    for name in ("compile", "gradient_checkpointing"):
+    if not spec.HasField("processes"):
+        spec.processes = default_processes(machine, spec.device)
+    for name in ("compile", "gradient_checkpointing", "sharding"):
         setattr(spec, name, SWITCHES.get(getattr(spec, name).lower(), getattr(spec, name)))
+    if spec.sharding == "auto" and not can_shard(spec):
+        spec.sharding = "never"
+    # A run that may fall back in one attempt and not in the next could not promise the same bits.
+    may_compile = (
+        device.kind == "cuda" and not spec.deterministic and can_compile(spec) and has_compiler(device, machine)
+    )
+    if spec.compile == "auto" and not may_compile:
+        spec.compile = "never"
 
 
 def _fill_from_model(spec: RunSpec, layout: Layout) -> None:

@@ -5,6 +5,7 @@ import re
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_trainer.options import OPTIMIZERS, QUANTIZATIONS
 from tunerd_trainer.problems import refusal
+from tunerd_trainer.topology import MOST_PROCESSES
 
 LIBRARIES = sorted(
     {"diffusers", "transformers", "peft", "accelerate", "triton"}
@@ -50,8 +51,8 @@ def apple_device(name: str, memory: float) -> Device:
     return Device(id="mps", kind="mps", name=name, memory_bytes=int(memory), native_bf16=not re.search(r"\bM1\b", name))
 
 
-def assumed_machine(description: str, real: Machine) -> Machine:
-    """The named device, the daemon's own CPU, every optional library and a compiler."""
+def assumed_machine(description: str, real: Machine, count: int = 1) -> Machine:
+    """`count` of the named card, or the one Mac; the daemon's own CPU; every optional library; a compiler."""
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d{0,3})gb?)?", description.lower())
     if not match or match[1] not in ASSUMABLE:
         fix = f"Use one of {', '.join(ASSUMABLE)}. A suffix sets the memory, as in a100-40g."
@@ -63,4 +64,5 @@ def assumed_machine(description: str, real: Machine) -> Machine:
         capability, usual = NVIDIA_CARDS.get(name) or (0, AMD_CARDS[name])
         device = cuda_device(0, name.upper(), (gib or usual) * 2**30 * CARD_SHARE, capability)
     libraries = {library: real.libraries.get(library, "assumed") for library in LIBRARIES}
-    return Machine(devices=[device, real.devices[-1]], libraries=libraries, compiler="assumed")
+    devices = [device] * (1 if name in MACS else max(1, min(count, MOST_PROCESSES)))
+    return Machine(devices=[*devices, real.devices[-1]], libraries=libraries, compiler="assumed")

@@ -1,13 +1,14 @@
 """From what a rehearsal counted to a choice that fits the device, or to the settings that would."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tunerd_proto.internal.job_pb2 import Rehearsal
 from tunerd_proto.v1.capabilities_pb2 import Device, Estimate
 from tunerd_proto.v1.spec_pb2 import OptimizerSpec, RunSpec
-from tunerd_trainer.options import OPTIMIZERS, Weights
+from tunerd_trainer.handshake.rules import can_compile, can_shard
+from tunerd_trainer.options import ALL_BLOCKS, OPTIMIZERS, Weights, recomputed_blocks
 from tunerd_trainer.problems import ProblemError, mendable
 
 # The rest is left for the CUDA context, library workspaces and the allocator's gaps.
@@ -20,8 +21,10 @@ class Counts:
     base: Weights
     text_encoders: Weights
     trained_shapes: Sequence[Sequence[int]]
-    # A step's peak beyond weights, gradients and optimizer, from `gradient_checkpointing` and the microbatch size.
-    activations: Callable[[str, int], int]
+    # A step's peak beyond weights, gradients and optimizer, from the blocks recomputed and the microbatch size.
+    activations: Callable[[int, int], int]
+    blocks: Callable[[], int]  # How many can be recomputed. Asking may cost a pass.
+    gathered: int  # The most weights that a sharded run holds whole.
     drawing: int  # A validation image's peak beyond the weights and the optimizer.
 
 
@@ -38,35 +41,55 @@ def peak_of(estimate: Estimate) -> int:
 
 
 def fit(spec: RunSpec, device: Device, counts: Counts) -> Rehearsal:
-    """Prefers no recomputation, then the largest microbatch. Refuses only what exceeds all of the device's memory."""
-    room = COMFORTABLE_SHARE * device.memory_bytes
-    modes = ("never", "always") if spec.gradient_checkpointing == "auto" else (spec.gradient_checkpointing,)
-    even_sizes = sorted({math.ceil(spec.batch_size / parts) for parts in range(1, spec.batch_size + 1)}, reverse=True)
+    """Prefers no recomputation, then no sharding, then the largest microbatch. Refuses only what cannot fit."""
+    if device.kind == "cpu":
+        device = Device(kind="cpu", name=device.name or device.id, memory_bytes=device.memory_bytes // spec.processes)
+    share = math.ceil(spec.batch_size / spec.processes)
+    even_sizes = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
     sizes = [spec.microbatch_size] if spec.HasField("microbatch_size") else even_sizes
-    estimate = _fixed_sizes(spec, counts)
-    estimate.device_memory = device.memory_bytes
-    for mode, size in ((mode, size) for mode in modes for size in sizes):
-        estimate.activations = counts.activations(mode, min(size, spec.batch_size))
-        if step_peak(estimate) <= room:
+    shardings = ("never", "always") if spec.sharding == "auto" else (spec.sharding,)
+    estimates = {sharding: _fixed_sizes(spec, counts, sharding == "always") for sharding in shardings}
+    for recomputed, sharding, size in (
+        (recomputed, sharding, size)
+        for recomputed in _recomputations(spec, counts)
+        for sharding in shardings
+        for size in sizes
+    ):
+        estimate = estimates[sharding]
+        estimate.activations = counts.activations(recomputed_blocks(recomputed), min(size, share))
+        if step_peak(estimate) <= COMFORTABLE_SHARE * device.memory_bytes:
             break
+    estimate.device_memory = device.memory_bytes
     if peak_of(estimate) > device.memory_bytes:
         raise _too_large(spec, device, counts, estimate)
-    return Rehearsal(microbatch_size=size, gradient_checkpointing=mode, estimate=estimate)
+    return Rehearsal(microbatch_size=size, gradient_checkpointing=recomputed, sharding=sharding, estimate=estimate)
 
 
-def _fixed_sizes(spec: RunSpec, counts: Counts, trained_shapes: Sequence[Sequence[int]] = ()) -> Estimate:
-    shapes = trained_shapes or counts.trained_shapes
+def _recomputations(spec: RunSpec, counts: Counts) -> Iterator[str]:
+    if spec.gradient_checkpointing != "auto":
+        yield spec.gradient_checkpointing
+        return
+    yield "never"
+    yield from map(str, range(1, counts.blocks()))
+    yield "always"
+
+
+def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
+    shapes, parts = counts.trained_shapes, spec.processes if is_sharded else 1
     compute, trained = 4 if spec.precision == "fp32" else 2, 2 if spec.precision == "pure-bf16" else 4
-    gradients = sum(map(math.prod, shapes)) * trained
-    weights = gradients + (0 if spec.method == "full" else counts.base.bytes(compute, spec.model.quantization))
-    optimizer = int(sum(OPTIMIZERS[spec.optimizer.name].state_bytes(shape, trained) for shape in shapes))
+    learned = sum(map(math.prod, shapes)) * trained
+    state = int(sum(OPTIMIZERS[spec.optimizer.name].state_bytes(shape, trained) for shape in shapes))
+    offloaded, gathered = counts.base.quantizable * compute * spec.model.offload, counts.gathered * is_sharded
+    frozen = 0 if spec.method == "full" else counts.base.bytes(compute, spec.model.quantization) - offloaded
+    weights = frozen + learned // parts + gathered * compute
     return Estimate(
         weights=weights,
-        gradients=gradients,
-        optimizer=optimizer,
-        validation_peak=weights + optimizer + counts.drawing if spec.validation.prompts else 0,
+        gradients=learned // parts + gathered * trained,
+        optimizer=state // parts,
+        validation_peak=weights + state // parts + counts.drawing if spec.validation.prompts else 0,
         text_encoders=counts.text_encoders.bytes(compute, spec.model.text_quantization),
-        checkpoint=gradients + optimizer,
+        checkpoint=learned + state,
+        offloaded=offloaded,
     )
 
 
@@ -87,48 +110,56 @@ def _too_large(spec: RunSpec, device: Device, counts: Counts, estimate: Estimate
         )
         if each[2] > device.memory_bytes
     )
-    remedy = _remedy(spec, device, counts)
+    remedies = [_remedy(spec, device, counts, offloads) for offloads in (False, device.kind == "cuda")]
     reason = f"{need}, and {device.name or device.id} has {amount(device.memory_bytes)}."
-    problem = mendable("MEMORY_TOO_SMALL", field, reason, *([remedy] if remedy else []))
+    problem = mendable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, remedies))))
     problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
     return ProblemError([problem])
 
 
-def _remedy(given: RunSpec, device: Device, counts: Counts) -> list[str]:
+def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> list[str]:
     """Gives things up, the cheapest first, until the run fits with room to spare. Empty if it never does."""
     spec, overrides = RunSpec(), dict[str, str]()
     spec.CopyFrom(given)
-    room, shapes = COMFORTABLE_SHARE * device.memory_bytes, counts.trained_shapes
-    activations = counts.activations("always", 1)  # None of the changes below raises it.
+    room = COMFORTABLE_SHARE * device.memory_bytes
+    activations = counts.activations(ALL_BLOCKS, 1)  # None of the changes below raises it.
 
-    def change(key: str, value: str) -> None:
+    def change(key: str, value: str | bool) -> None:
         owner, _, name = key.rpartition(".")
         setattr(getattr(spec, owner) if owner else spec, name, value)
-        overrides[key] = value
+        overrides[key] = str(value).lower()
 
-    def sizes() -> Estimate:
-        return _fixed_sizes(spec, counts, shapes)
+    def sizes(of: RunSpec = spec) -> Estimate:
+        return _fixed_sizes(of, counts, spec.sharding != "never" and can_shard(spec))
 
     def fits() -> bool:
         return max(step_peak(sizes()) + activations, sizes().validation_peak) <= room
 
-    if spec.gradient_checkpointing == "never":
+    if spec.gradient_checkpointing not in ("auto", "always"):
         change("gradient_checkpointing", "auto")
     if spec.microbatch_size > 1:
         overrides["microbatch_size"] = "null"
     if not fits() and spec.precision == "fp32":
         change("precision", "bf16" if device.native_bf16 or device.kind == "cpu" else "fp16")
     if not fits() and spec.method == "full" and device.native_bf16:
-        attempt = RunSpec(method="full", precision="pure-bf16", optimizer=OptimizerSpec(name="adamw-bf16"))
-        if step_peak(_fixed_sizes(attempt, counts)) + max(activations, counts.drawing) <= room:
+        attempt = RunSpec(
+            method="full", precision="pure-bf16", optimizer=OptimizerSpec(name="adamw-bf16"), processes=spec.processes
+        )
+        if step_peak(sizes(attempt)) + max(activations, counts.drawing) <= room:
             change("precision", "pure-bf16")
             change("optimizer.name", "adamw-bf16")
     if not fits() and spec.method == "full":
         change("method", "lora")
-        shapes = [(int(ADAPTER_SHARE * (counts.base.quantizable + counts.base.other)),)]
+        counts = replace(counts, trained_shapes=[(int(ADAPTER_SHARE * (counts.base.quantizable + counts.base.other)),)])
+    if not fits() and offloads and spec.model.quantization == "none":
+        change("model.offload", True)
     for quantization in ("int8-quanto", "int4-quanto"):
-        if not fits() and spec.model.quantization not in ("int4-quanto", "nf4-bnb"):
+        if not fits() and not spec.model.offload and spec.model.quantization not in ("int4-quanto", "nf4-bnb"):
             change("model.quantization", quantization)
         if sizes().text_encoders > room:
             change("model.text_quantization", quantization)
+    if spec.sharding == "always" and not can_shard(spec):
+        change("sharding", "auto")
+    if spec.compile == "always" and not can_compile(spec):
+        change("compile", "auto")
     return [f"{key}={value}" for key, value in overrides.items()] if fits() and sizes().text_encoders <= room else []

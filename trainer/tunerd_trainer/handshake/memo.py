@@ -8,13 +8,13 @@ from google.protobuf.message import DecodeError
 from tunerd_proto.internal.job_pb2 import Recipe, Rehearsal
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.data.buckets import buckets_of
+from tunerd_trainer.data.buckets import buckets_in
 from tunerd_trainer.files import key_of
 from tunerd_trainer.handshake.defaults import device_for
 from tunerd_trainer.models.pinning import layout_of
 
 # Raise it when the same spec would be probed or rehearsed differently.
-VERSION = 1
+VERSION = 2
 
 
 def probe_memo(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
@@ -24,16 +24,11 @@ def probe_memo(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> 
 
 def rehearsal_memo(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     spec, layout = recipe.spec, layout_of(recipe.model)
-    sizes = (spec.batch_size, spec.microbatch_size, spec.gradient_checkpointing, spec.model.max_text_tokens)
-    shapes = (
-        sorted(
-            {size for each in (*spec.datasets, *spec.validation.datasets) for size in buckets_of(each, layout.canvas)}
-        ),
-        spec.validation.resolution,
-        bool(spec.validation.prompts),
-    )
+    sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens)
+    plan = (spec.gradient_checkpointing, spec.processes, spec.sharding)
+    shapes = (buckets_in(spec, layout.canvas), spec.validation.resolution, bool(spec.validation.prompts))
     model = (layout.index, layout.configs, spec.lora.rank, list(spec.lora.targets))
-    return cache / "rehearsals" / _key(spec, device_for(spec, machine) or Device(), machine, sizes, shapes, model)
+    return cache / "rehearsals" / _key(spec, device_for(spec, machine) or Device(), machine, sizes, plan, shapes, model)
 
 
 def read_rehearsal(memo: Path) -> Rehearsal | None:
@@ -51,7 +46,8 @@ def _key(spec: RunSpec, device: Device, machine: Machine, *more: object) -> str:
         model.quantization,
         model.text_quantization,
         spec.optimizer.name,
-        spec.compile,
+        spec.compile == "always",
+        model.offload,
     )
     return key_of(
         VERSION, settings, device.kind, device.name, device.memory_bytes, sorted(machine.libraries.items()), *more

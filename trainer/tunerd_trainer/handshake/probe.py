@@ -20,11 +20,13 @@ from tunerd_trainer.families.interface import DenoiserInput
 from tunerd_trainer.models.quantization import PACKERS, PackedLinear
 from tunerd_trainer.options import OPTIMIZERS
 from tunerd_trainer.problems import ProblemError, problem_from
+from tunerd_trainer.training.compilation import compile_blocks
 from tunerd_trainer.training.denoiser import set_up
 from tunerd_trainer.training.optimizers import build_optimizer
+from tunerd_trainer.training.passes import accumulate
 from tunerd_trainer.training.placement import HOST, Placement
-from tunerd_trainer.training.state import Snapshot, restore_snapshot, restore_weights, take_snapshot
-from tunerd_trainer.training.step import Learner, accumulate
+from tunerd_trainer.training.state import Snapshot, live_state, restore_snapshot, restore_weights
+from tunerd_trainer.training.step import Learner
 
 WIDTH = 64  # Every trained weight is 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
 ROUNDING = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # fp32's allows for TensorFloat-32.
@@ -32,29 +34,34 @@ PLAIN_ADAMW = OptimizerSpec(name="adamw", betas=(0.9, 0.999))
 WORST_QUANTIZATION_ERROR = 0.15
 
 
-class Miniature(nn.Module):
-    """Two blocks of attention."""
-
+class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        names = ("to_q", "to_k", "to_v", "to_out")
-        self.blocks: Any = nn.ModuleList(
-            nn.ModuleDict({name: nn.Linear(WIDTH, WIDTH, bias=False) for name in names}) for _ in "12"
-        )
+        self.to_q, self.to_k, self.to_v, self.to_out = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        for block in self.blocks:
-            normal = nn.functional.layer_norm(tokens, (WIDTH,))
-            tokens = tokens + block.to_out(
-                nn.functional.scaled_dot_product_attention(block.to_q(normal), block.to_k(normal), block.to_v(normal))
-            )
+        normal = nn.functional.layer_norm(tokens, (WIDTH,))
+        attended = nn.functional.scaled_dot_product_attention(self.to_q(normal), self.to_k(normal), self.to_v(normal))
+        change: Tensor = self.to_out(attended)
+        return tokens + change
+
+
+class Miniature(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.transformer_blocks: Any = nn.ModuleList([Block(), Block()])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        for block in self.transformer_blocks:
+            tokens = block(tokens)
         return tokens
 
 
 def probe(given: RunSpec, placement: Placement) -> None:
     facts = OPTIMIZERS[given.optimizer.name]
     spec = RunSpec(
-        model=ModelSpec(quantization=given.model.quantization),
+        model=ModelSpec(quantization=given.model.quantization, offload=given.model.offload),
+        compile=given.compile,
         method=given.method,
         lora=LoraSpec(rank=WIDTH, alpha=WIDTH, targets=["to_q", "to_v"]),
         optimizer=OptimizerSpec(
@@ -65,16 +72,17 @@ def probe(given: RunSpec, placement: Placement) -> None:
         torch.manual_seed(0)
         base = Miniature().requires_grad_(False)
         for name in {given.model.quantization, given.model.text_quantization} & PACKERS.keys():
-            _check_format(name, base.blocks[0].to_q.weight.to(placement.device, placement.compute))
+            _check_format(name, base.transformer_blocks[0].to_q.weight.to(placement.device, placement.compute))
         _check_training(base, spec, placement)
         if placement.trained == torch.bfloat16:
             _check_small_updates(spec.optimizer, placement)
     except Exception as error:
         choices = f"{given.precision}, quantization {given.model.quantization} and {given.optimizer.name}"
+        choices += ", compiled" * (given.compile == "always")
         problem = problem_from(
             error, "PROBE_FAILED", f"A miniature model cannot train on {placement.device} with {choices}"
         )
-        problem.fix = "Change one of the three, or mend the daemon's libraries and drivers."
+        problem.fix = "Change one of these, or mend the daemon's libraries and drivers."
         raise ProblemError([problem]) from error
 
 
@@ -85,6 +93,8 @@ def _check_format(name: str, weight: Tensor) -> None:
 
 def _learner(base: nn.Module, spec: RunSpec, placement: Placement) -> Learner:
     denoiser = set_up(lambda dtype, device: copy.deepcopy(base).to(device, dtype), spec, placement)
+    if spec.compile == "always":
+        compile_blocks(denoiser)
     return Learner(denoiser, _denoise, spec, placement)
 
 
@@ -92,10 +102,10 @@ def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> Non
     tokens, targets = torch.randn(2, 2, 1, 16, WIDTH)
     batch = [Microbatch(Size(WIDTH, 16), DenoiserInput(tokens, torch.zeros(2), {}, torch.zeros(2, 6)), targets)]
     learner = _learner(base, spec, placement)
-    before = take_snapshot(learner).weights
+    before = live_state(learner).copied().weights
     for _ in range(3):
         _require(not learner.step(batch, spec.optimizer.learning_rate).skipped, "its gradient is not finite")
-    saved = take_snapshot(learner)
+    saved = live_state(learner).copied()
     _require(_difference(before.values(), saved.weights.values()) > 0, "its weights do not move")
 
     accumulate(learner.denoiser, _denoise, batch, placement, learner.scaler)

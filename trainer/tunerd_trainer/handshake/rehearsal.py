@@ -13,17 +13,19 @@ from torch.utils.checkpoint import checkpoint
 
 from tunerd_proto.internal.job_pb2 import Recipe, Rehearsal
 from tunerd_proto.v1.capabilities_pb2 import Device
-from tunerd_trainer.data.batches import Microbatch
-from tunerd_trainer.data.buckets import Size, buckets_of, size_for
+from tunerd_trainer.data.batches import Microbatch, blank_microbatch
+from tunerd_trainer.data.buckets import Size, buckets_in, size_for
 from tunerd_trainer.families.interface import DenoiserInput
 from tunerd_trainer.handshake.fitting import Counts, fit
-from tunerd_trainer.handshake.tracking import MARKED_BATCH, CudaAutocast, MemoryTimeline, OverBudgetError
+from tunerd_trainer.handshake.tracking import MARKED_BATCH, CudaAutocast, MemoryTimeline
+from tunerd_trainer.models.blocks import blocks_of
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.quantization import Unpack, count_weights
+from tunerd_trainer.options import ALL_BLOCKS
 from tunerd_trainer.problems import refusal
-from tunerd_trainer.training.denoiser import set_up
+from tunerd_trainer.training.denoiser import packer_of, set_up
+from tunerd_trainer.training.passes import accumulate
 from tunerd_trainer.training.placement import Placement
-from tunerd_trainer.training.step import accumulate
 
 
 def rehearse(recipe: Recipe, device: Device) -> Rehearsal:
@@ -37,18 +39,16 @@ class _Stage:
     def __init__(self, recipe: Recipe, device: Device) -> None:
         self._spec, self._device, self._model = recipe.spec, device, BaseModel(recipe)
         self._placement = Placement.of(self._spec, "cpu")
+        # From the second microbatch on, the gradients are all there. In the first, they grow as activations are freed.
+        self._accumulates = self._spec.batch_size > 1 or self._spec.processes > 1
         layout = self._model.layout
-        self._buckets = {
-            bucket
-            for each in (*self._spec.datasets, *self._spec.validation.datasets)
-            for bucket in buckets_of(each, layout.canvas)
-        }
-        self._largest = max(self._buckets, key=lambda size: (math.prod(size), size))
+        self._buckets = buckets_in(self._spec, layout.canvas)
+        self._largest = self._buckets[-1]
         self._text_shapes = self._model.family.text_shapes(layout)
         self._text_encoders = count_weights(*(self._model.skeleton(part) for part in layout.family.text_encoders))
         base = self._model.skeleton(layout.family.denoiser)
         self._base = count_weights(base)
-        pack = None if self._spec.model.quantization == "none" else _pretend_to_pack
+        pack = _pretend_to_pack if packer_of(self._spec.model) else None
         with torch.device("meta"):
             self._denoiser: Any = set_up(partial(_cast, base), self._spec, Placement.of(self._spec, "meta"), pack)
         self._shallow = _cast(self._model.skeleton(layout.family.denoiser), self._placement.compute)
@@ -62,12 +62,14 @@ class _Stage:
         for bucket in {self._largest, max(self._buckets), max(self._buckets, key=lambda size: size.height)}:
             self._predict(bucket, "datasets")
         trained = [weight for weight in self._denoiser.parameters() if weight.requires_grad]
-        peaks = cache(lambda mode: self._step_peaks(mode, trained))
+        timeline = cache(lambda recomputes: self._step_timeline(recomputes, trained))
         counts = Counts(
             base=self._base,
             text_encoders=self._text_encoders,
             trained_shapes=[weight.shape for weight in trained],
-            activations=lambda mode, samples: peaks(mode)(samples),
+            activations=partial(self._activations, timeline, sum(weight.nbytes for weight in trained)),
+            blocks=lambda: len(timeline(False).marks),
+            gathered=_most_gathered(self._denoiser),
             drawing=self._drawing_peak(),
         )
         rehearsal = fit(self._spec, self._device, counts)
@@ -77,29 +79,32 @@ class _Stage:
         )
         return rehearsal
 
-    def _step_peaks(self, checkpointing: str, trained: list[Tensor]) -> Callable[[int], int]:
-        denoiser, gradient_bytes = self._denoiser, sum(weight.numel() * weight.element_size() for weight in trained)
-        if checkpointing == "always":  # It is never asked about first.
-            denoiser.enable_gradient_checkpointing(self._checkpoint)
-        # From the second microbatch on, the gradients are all there. In the first, they grow as activations are freed.
-        accumulates = self._spec.batch_size > 1
+    def _activations(
+        self, timeline: Callable[[bool], MemoryTimeline], gradients: int, blocks: int, samples: int
+    ) -> int:
+        """With the first `blocks` recomputed. One pass that recomputes none, and one all, give every case."""
+        peak = timeline(blocks > 0).peak(samples)
+        if 0 < blocks < ALL_BLOCKS and blocks < len((plain := timeline(False)).marks):
+            spared = plain.at_mark(blocks, samples) - timeline(True).at_mark(blocks, samples)
+            peak = max(peak, plain.peak(samples) - spared)
+        return max(0, peak - (0 if self._accumulates else gradients))
+
+    def _step_timeline(self, recomputes: bool, trained: list[Tensor]) -> MemoryTimeline:
+        """It has a mark before each block."""
+        denoiser = self._denoiser
         for weight in trained:
-            weight.grad = torch.empty_like(weight) if accumulates else None
-        existing = [
-            *denoiser.parameters(),
-            *denoiser.buffers(),
-            *(weight.grad for weight in trained if weight.grad is not None),
-        ]
-        may_give_up = checkpointing == "never" and self._spec.gradient_checkpointing == "auto"
-        timeline = MemoryTimeline(existing, self._device.memory_bytes if may_give_up else math.inf)
-        try:
-            with timeline:
-                batch = [self._microbatch(self._largest, MARKED_BATCH)]
-                accumulate(denoiser, self._denoise, batch, self._placement)
-        except OverBudgetError:
-            return lambda samples: self._device.memory_bytes
-        peak = timeline.peaks()
-        return lambda samples: max(0, peak(samples) - (0 if accumulates else gradient_bytes))
+            weight.grad = torch.empty_like(weight) if self._accumulates else None
+        gradients = (weight.grad for weight in trained if weight.grad is not None)
+        timeline = MemoryTimeline([*denoiser.parameters(), *denoiser.buffers(), *gradients])
+
+        def call(block: nn.Module, *inputs: Any) -> Any:
+            timeline.mark()
+            return self._checkpoint(block, *inputs) if recomputes else block(*inputs)
+
+        denoiser.enable_gradient_checkpointing(call)
+        with timeline:
+            accumulate(denoiser, self._denoise, [self._microbatch(self._largest, MARKED_BATCH)], self._placement)
+        return timeline
 
     def _drawing_peak(self) -> int:
         size = size_for(self._spec.validation.resolution, self._model.layout.canvas)
@@ -107,7 +112,7 @@ class _Stage:
         with timeline, torch.no_grad():
             latents = self._predict(size, "validation.resolution", samples=2)  # With and without the prompt.
             self._model.family.decode_image(self._vae, latents[:1])
-        return timeline.peaks()(1) + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
+        return timeline.peak(1) + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
 
     def _predict(self, size: Size, field: str, samples: int = 1) -> Tensor:
         microbatch = self._microbatch(size, samples).to(self._placement)
@@ -135,21 +140,13 @@ class _Stage:
         return CudaAutocast() if self._device.kind != "cpu" and self._placement.is_mixed else nullcontext()
 
     def _microbatch(self, size: Size, samples: int) -> Microbatch:
-        layout = self._model.layout
-        shape = (
-            samples,
-            layout.configs["vae"]["latent_channels"],
-            size.height // layout.vae_factor,
-            size.width // layout.vae_factor,
-        )
-        text = {
-            name: torch.empty(samples, *each, dtype=self._placement.compute) for name, each in self._text_shapes.items()
-        }
-        return Microbatch(
-            size,
-            DenoiserInput(torch.empty(shape), torch.empty(samples), text, torch.empty(samples, 6)),
-            torch.empty(shape),
-        )
+        return blank_microbatch(self._model, self._placement, size, samples)
+
+
+def _most_gathered(denoiser: nn.Module) -> int:
+    """The weights that sharding holds whole at one time: those outside the blocks, a block and the next."""
+    sizes = [sum(weight.numel() for weight in block.parameters()) for block in blocks_of(denoiser)]
+    return sum(weight.numel() for weight in denoiser.parameters()) - sum(sizes) + 2 * max(sizes)
 
 
 def _keep_first_and_last_blocks(model: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """The combinations that cannot work, as a table over the spec and the facts about the machine."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -17,6 +17,8 @@ OPTIMIZER, PRECISION, QUANTIZATION, TEXT = (
     "model.quantization",
     "model.text_quantization",
 )
+OFFLOAD, SHARDED, COMPILED = {"model.offload": ["true"]}, {"sharding": ["always"]}, {"compile": ["always"]}
+SWITCHES = dict.fromkeys(("tf32", "model.offload"), ("true", "false"))
 TORCHAO_OPTIMIZERS = ("adamw8bit-torchao", "adamw4bit-torchao")
 
 Settings = Mapping[str, str]
@@ -52,6 +54,48 @@ def _library_rule(key: str, value: str, library: str, *others: str) -> Rule:
 def _on_a_mac(device: Device, machine: Machine) -> bool:
     return device.kind == "mps"
 
+
+def _lacks_a_compiler(device: Device, machine: Machine) -> bool:
+    return not machine.compiler or (device.kind == "cuda" and "triton" not in machine.libraries)
+
+
+SHARDING_RULES = tuple(
+    Rule("CANNOT_SHARD", SHARDED | other, why, ("sharding=auto",))
+    for other, why in (
+        ({"processes": ["1"]}, "there is no other process to hold a shard"),
+        ({"method": ["lora"]}, "an adapter's frozen base is quantized or offloaded instead"),
+        ({PRECISION: ["fp16"]}, "each process would have a loss scale of its own"),
+        (
+            {OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.works_on_shards]},
+            "only adamw, adamw-bf16 and lion update each number by itself",
+        ),
+    )
+)
+PACKED_RULES = tuple(
+    Rule(
+        "CANNOT_COMPILE",
+        COMPILED | other,
+        "each layer's way to its weight would need a graph of its own",
+        ("compile=auto",),
+    )
+    for other in ({QUANTIZATION: list(QUANTIZATIONS)}, OFFLOAD)
+)
+COMPILER_RULES = (
+    Rule(
+        "COMPILER_MISSING",
+        COMPILED,
+        "it needs a C++ compiler, and Triton for a GPU",
+        ("compile=auto",),
+        _lacks_a_compiler,
+    ),
+    Rule(
+        "CANNOT_COMPILE",
+        COMPILED,
+        "the compiler needs a CPU, an AMD card, or an NVIDIA card of compute capability 8.0 or more",
+        ("compile=auto",),
+        lambda device, _: device.kind == "mps" or 0 < device.compute_capability < 80,
+    ),
+)
 
 RULES = (
     Rule(
@@ -105,9 +149,26 @@ RULES = (
         {OPTIMIZER: TORCHAO_OPTIMIZERS},
         "it compiles its update, which needs a C++ compiler, and Triton for a GPU",
         _instead(OPTIMIZER, "adamw8bit-bnb", "lion", "adamw"),
-        on=lambda device, machine: (
-            not machine.compiler or (device.kind == "cuda" and "triton" not in machine.libraries)
-        ),
+        on=_lacks_a_compiler,
+    ),
+    *SHARDING_RULES,
+    *PACKED_RULES,
+    *COMPILER_RULES,
+    Rule(
+        "CANNOT_OFFLOAD", OFFLOAD | {"method": ["full"]}, "only frozen weights are offloaded", ("model.offload=false",)
+    ),
+    Rule(
+        "CANNOT_OFFLOAD",
+        OFFLOAD | {QUANTIZATION: list(QUANTIZATIONS)},
+        "a layer is either quantized or offloaded",
+        ("model.offload=false",),
+    ),
+    Rule(
+        "CANNOT_OFFLOAD",
+        OFFLOAD,
+        "the device has no memory apart from the host's",
+        ("model.offload=false",),
+        on=lambda device, _: device.kind != "cuda",
     ),
     *(
         _library_rule(OPTIMIZER, name, facts.library, "adamw8bit-torchao", "adamw", "lion")
@@ -123,7 +184,8 @@ RULES = (
 
 def rule_problems(spec: RunSpec, device: Device, machine: Machine) -> Iterator[Problem]:
     """Taking each problem's first remedy, all together, gives a spec that breaks no rule."""
-    given = mended = _settings(spec)
+    given = _settings(spec)
+    mended: Settings = given
 
     def firing(settings: Settings) -> set[int]:
         return {index for index, rule in enumerate(RULES) if rule.fires(settings, device, machine)}
@@ -142,6 +204,18 @@ def rule_problems(spec: RunSpec, device: Device, machine: Machine) -> Iterator[P
         )
 
 
+def can_shard(spec: RunSpec) -> bool:
+    return _passes(SHARDING_RULES, _settings(spec) | {"sharding": "always"}, Device(), Machine())
+
+
+def can_compile(spec: RunSpec) -> bool:
+    return _passes(PACKED_RULES, _settings(spec) | {"compile": "always"}, Device(), Machine())
+
+
+def has_compiler(device: Device, machine: Machine) -> bool:
+    return _passes(COMPILER_RULES, {"compile": "always"}, device, machine)
+
+
 def support_matrix(machine: Machine) -> list[Support]:
     def gap(key: str, value: str, device: Device) -> str:
         alone = (rule for rule in RULES if list(rule.when) == [key] and rule.fires({key: value}, device, machine))
@@ -150,7 +224,7 @@ def support_matrix(machine: Machine) -> list[Support]:
     first_of_kind = {device.kind: device for device in reversed(machine.devices)}
     return [
         Support(field=key, value=value, device=kind, gap=gap(key, value, device))
-        for key, values in (CHOICES | {"tf32": ("true", "false")}).items()
+        for key, values in (CHOICES | SWITCHES).items()
         for value in values
         for kind, device in reversed(first_of_kind.items())
     ]
@@ -164,8 +238,12 @@ def conflicts() -> list[str]:
     ]
 
 
-def _settings(spec: RunSpec) -> Settings:
-    return {key: attrgetter(key)(spec) for key in CHOICES} | {"tf32": str(spec.tf32).lower()}
+def _passes(rules: Sequence[Rule], settings: Settings, device: Device, machine: Machine) -> bool:
+    return not any(rule.fires(settings, device, machine) for rule in rules)
+
+
+def _settings(spec: RunSpec) -> dict[str, str]:
+    return {key: str(attrgetter(key)(spec)).lower() for key in (*CHOICES, *SWITCHES, "processes")}
 
 
 def _with(settings: Settings, override: str) -> Settings:

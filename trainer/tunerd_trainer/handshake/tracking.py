@@ -1,11 +1,13 @@
 """Counts the memory that tensors without data would take."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,19 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 MARKED_BATCH = 10007
 
 
-class OverBudgetError(Exception):
-    """Even one sample takes more than the budget, so the rest of the pass is of no interest."""
-
-
 class MemoryTimeline(TorchDispatchMode):
     """Records the live bytes, beyond the storages of `existing`, after every allocation."""
 
-    def __init__(self, existing: Sequence[Tensor], budget: float = float("inf")) -> None:
+    def __init__(self, existing: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._budget = budget
         self._known = {id(tensor.untyped_storage()) for tensor in existing}
         self._live = [0, 0]  # Fixed bytes, and bytes for each sample.
         self._moments = [(0, 0)]
+        self.marks: list[tuple[int, int]] = []
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
@@ -39,14 +37,22 @@ class MemoryTimeline(TorchDispatchMode):
                 self._live[kind] += size
                 self._moments.append((self._live[0], self._live[1]))
                 weakref.finalize(storage, self._free, id(storage), kind, size)
-                if sum(self._live) > self._budget:
-                    raise OverBudgetError
         return result
 
-    def peaks(self) -> Callable[[int], int]:
-        """The peak, from the number of samples."""
-        fixed, per_sample = np.array(self._moments, dtype=np.int64).T
-        return lambda samples: int((fixed + samples * per_sample).max())
+    def mark(self) -> None:
+        self.marks.append((self._live[0], self._live[1]))
+
+    def at_mark(self, index: int, samples: int) -> int:
+        fixed, per_sample = self.marks[index]
+        return fixed + samples * per_sample
+
+    def peak(self, samples: int) -> int:
+        """Once the pass is over."""
+        return int((self._table @ [1, samples]).max())
+
+    @cached_property
+    def _table(self) -> NDArray[np.int64]:
+        return np.array(self._moments, dtype=np.int64)
 
     def _free(self, key: int, kind: int, size: int) -> None:
         self._known.remove(key)

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.options import OPTIMIZERS, QUANTIZATIONS
 from tunerd_trainer.problems import mendable
 from tunerd_trainer.sources.text import LONGEST_CAPTION
+from tunerd_trainer.topology import MOST_PROCESSES
 from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES, SCHEDULES
 
 MOST_PROMPTS = 256
@@ -27,7 +29,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "model.text_quantization": ("none", *QUANTIZATIONS),
     "optimizer.name": tuple(OPTIMIZERS),
     "optimizer.schedule": tuple(SCHEDULES),
-    "compile": ("never",),
+    "compile": ("auto", "always", "never"),
+    "sharding": ("auto", "always", "never"),
     "gradient_checkpointing": ("auto", "always", "never"),
 }
 
@@ -43,8 +46,6 @@ class Range:
         return math.isfinite(value) and self.low <= value <= self.high and not (self.open_low and value == self.low)
 
     def __str__(self) -> str:
-        if self.low == self.high:
-            return f"{self.low:g}"
         low = f"more than {self.low:g}" if self.open_low else f"at least {self.low:g}"
         return low if self.high == math.inf else f"{low} and at most {self.high:,}"
 
@@ -54,7 +55,7 @@ RANGES = {
     "model.embedded_guidance": Range(0, math.inf, 1),
     "lora.rank": Range(1, 4096, 16),
     "lora.alpha": Range(0, math.inf, 16, open_low=True),
-    "processes": Range(1, 1, 1),
+    "processes": Range(1, MOST_PROCESSES, 1),
     "seed": Range(0, 2**62, 42),
     "steps": Range(1, math.inf, 1000),
     "epochs": Range(0, 100_000, 1, open_low=True),
@@ -83,7 +84,9 @@ RANGES = {
 def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     """`spec` has its defaults. The model's files and the datasets are checked elsewhere."""
     for field, choices in CHOICES.items():
-        yield from choice_problems(field, attrgetter(field)(spec), choices)
+        value = attrgetter(field)(spec)
+        if not (field == "gradient_checkpointing" and re.fullmatch("[0-9]{1,4}", value)):
+            yield from choice_problems(field, value, choices)
     for field, allowed in RANGES.items():
         owner, _, name = field.rpartition(".")
         message: Any = attrgetter(owner)(spec) if owner else spec
@@ -141,6 +144,9 @@ def doubtful_settings(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
     ):
         if is_given and not is_used:
             yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
+    if spec.batch_size < spec.processes:
+        reason = f"It counts the samples of all {spec.processes} processes together, so some of them will have none."
+        yield mendable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
     if optimizer.name == "prodigy" and optimizer.learning_rate < 0.1:
         reason = "Prodigy finds its own rate and multiplies it by this, so it will hardly learn."
         yield mendable("RATE_TOO_LOW", "optimizer.learning_rate", reason, ["optimizer.learning_rate=1"])

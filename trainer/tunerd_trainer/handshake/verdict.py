@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunerd_proto.internal.job_pb2 import Rehearsal, Survey
-from tunerd_proto.v1.capabilities_pb2 import Estimate
+from tunerd_proto.v1.capabilities_pb2 import Estimate, Machine
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -14,10 +14,14 @@ from tunerd_trainer.data.cache_use import LATENTS, TEXTS
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, amount, peak_of
 from tunerd_trainer.problems import ProblemError, mendable
+from tunerd_trainer.topology import local_processes
+
+# For each process. Published gains are a quarter of a step or more, against a few minutes to compile.
+SAMPLES_THAT_REPAY_COMPILING = 2000
 
 
 def verdict(checked: Checked, rehearsal: Rehearsal, cache: Path | None) -> CheckSpecResponse:
-    """The accepted spec, with the rehearsal's choices. Without a `cache`, the disk is another machine's."""
+    """The accepted spec, with the rehearsal's choices. Without a `cache`, it is for another machine."""
     accepted = CheckSpecResponse(
         spec=checked.recipe.spec,
         family=checked.layout.family.name,
@@ -28,11 +32,16 @@ def verdict(checked: Checked, rehearsal: Rehearsal, cache: Path | None) -> Check
     )
     spec, estimate = accepted.spec, accepted.estimate
     spec.microbatch_size, spec.gradient_checkpointing = rehearsal.microbatch_size, rehearsal.gradient_checkpointing
+    spec.sharding = rehearsal.sharding
+    samples = spec.steps * spec.batch_size or spec.epochs * checked.survey.images
+    if spec.compile == "auto" and samples < SAMPLES_THAT_REPAY_COMPILING * spec.processes:
+        spec.compile = "never"
     estimate.disk = _checkpoint_bytes(spec, estimate) + _cache_bytes(spec, estimate, checked.survey)
     if peak_of(estimate) > COMFORTABLE_SHARE * estimate.device_memory:
         reason = f"The run should peak at {amount(peak_of(estimate))} of the device's {amount(estimate.device_memory)}."
         accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="It may run out."))
     if cache:
+        _require_host_memory(spec, estimate, checked.machine)
         _require_disk(spec, estimate, cache)
     return accepted
 
@@ -48,6 +57,15 @@ def _cache_bytes(spec: RunSpec, estimate: Estimate, survey: Survey) -> int:
     reached = spec.steps * spec.batch_size or math.inf
     latents, captions = (int(min(count, reached)) for count in (survey.latents, survey.captions))
     return latents * estimate.cached_image + captions * estimate.cached_caption
+
+
+def _require_host_memory(spec: RunSpec, estimate: Estimate, machine: Machine) -> None:
+    """torch rounds each piece of pinned memory up to a power of two."""
+    needed, has = 2 * estimate.offloaded * local_processes(spec, machine), machine.devices[-1].memory_bytes
+    if needed > has:
+        reason = f"It needs up to {amount(needed)} of host memory, and the daemon has {amount(has)}."
+        remedy = ["model.offload=false", "model.quantization=int8-quanto"]
+        raise ProblemError([mendable("MEMORY_TOO_SMALL", "model.offload", reason, remedy)])
 
 
 def _require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:

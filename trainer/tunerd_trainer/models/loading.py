@@ -7,7 +7,7 @@ from typing import Any
 
 import diffusers
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from tunerd_proto.internal.job_pb2 import Recipe
 from tunerd_trainer.families.interface import Pipeline, family_named
@@ -49,6 +49,17 @@ class BaseModel:
         if missing := sorted(report["missing_keys"]):
             raise self._damaged(part, f"{len(missing)} of its weights are missing, such as {missing[0]}")
         return module.requires_grad_(False)
+
+    def stored_dtype(self, part: str) -> torch.dtype:
+        """The narrowest that holds the part's weights exactly. Loaded so, they need not be copied."""
+        kinds = set()
+        for name in (name for name in self.layout.files_of(part) if name.endswith(".safetensors")):
+            try:
+                with safe_open(self.folder / name, "pt") as file:
+                    kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise self._damaged(part, str(error)) from error
+        return torch.bfloat16 if kinds == {"BF16"} else torch.float16 if kinds == {"F16"} else torch.float32
 
     def load_text_part(self, part: str, quantization: str, dtype: torch.dtype, device: torch.device) -> Any:
         if part not in self.layout.family.text_encoders or quantization not in PACKERS:

@@ -1,4 +1,4 @@
-"""Keeps a frozen model's linear layers in few bits.
+"""Keeps a frozen model's linear layers in few bits, or in host memory.
 
 Each library supplies only its format. The arithmetic is ours and the same for all: unpack a layer's weight, use it,
 and drop it, in the forward and again in the backward pass. So the gradients are exactly those of the unpacked model,
@@ -74,6 +74,13 @@ def quantize_onto(model: nn.Module, pack: Pack, device: torch.device) -> None:
         assert isinstance(linear, nn.Linear)
         model.set_submodule(name, PackedLinear(linear, pack, device))
     model.to(device)
+
+
+def offload(weight: Tensor) -> Unpack:
+    """diffusers' group offloading would also move the adapter, and take weights away before the backward pass."""
+    device = weight.device
+    kept = torch.empty(weight.shape, dtype=weight.dtype, pin_memory=weight.is_cuda).copy_(weight)
+    return lambda: kept.to(device, non_blocking=True)
 
 
 def _quanto(type_name: str, weight: Tensor) -> Unpack:

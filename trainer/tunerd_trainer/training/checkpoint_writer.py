@@ -8,17 +8,21 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Self
+
+from torch import Tensor
 
 from tunerd_proto.internal.job_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import Event, Problem
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.files import disk_full, is_disk_full, remove_folder
 from tunerd_trainer.journal import spec_at
+from tunerd_trainer.machine import host_has_room
 from tunerd_trainer.problems import problem_from
 from tunerd_trainer.run_folder import best_of
 from tunerd_trainer.training.checkpoints import write_checkpoint
-from tunerd_trainer.training.state import Snapshot, take_snapshot
+from tunerd_trainer.training.state import Snapshot, live_state
 from tunerd_trainer.training.step import Learner
 
 log = logging.getLogger(__name__)
@@ -27,7 +31,10 @@ DISK_POLL_SECONDS = 0.5
 
 
 class CheckpointWriter:
-    """One at a time. A full disk is waited out; any other failure is reported, not raised."""
+    """One at a time. A full disk is waited out; any other failure is reported, not raised.
+
+    A state that host memory cannot hold is written straight from the device, while training waits.
+    """
 
     def __init__(self, context: RunContext, learner: Learner) -> None:
         self._folder, self._reporter, self._learner = context.folder, context.reporter, learner
@@ -77,9 +84,20 @@ class CheckpointWriter:
         self.wait()  # Two copies of a large state might not fit in the host's memory.
         step = self._learner.steps_done
         with self._timed():
-            snapshot = None if self._folder.checkpoint(step).exists() else take_snapshot(self._learner)
+            snapshot = None if self._folder.checkpoint(step).exists() else live_state(self._learner)
+            streams = snapshot is not None and not host_has_room(snapshot.size)
+            snapshot = snapshot and (self._streamed(snapshot) if streams else snapshot.copied())
         self._writing = self._thread.submit(self._write, step, recipe, snapshot, tag, loss)
+        if streams:
+            self.wait()
         return self._writing
+
+    def _streamed(self, live: Snapshot) -> Snapshot:
+        def fetch(key: str, tensor: Tensor) -> Tensor:
+            self._reporter.idle()  # No step shows that the run is alive.
+            return live.fetch(key, tensor)
+
+        return replace(live, fetch=fetch)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -106,7 +124,7 @@ class CheckpointWriter:
         return True
 
     def _write_when_there_is_room(self, step: int, recipe: Recipe, snapshot: Snapshot) -> None:
-        size = sum(tensor.nbytes for part in (snapshot.weights, snapshot.optimizer_tensors) for tensor in part.values())
+        size = snapshot.size
         try:
             while True:
                 try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tunerd_proto.internal.job_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import Event
@@ -14,6 +14,7 @@ from tunerd_trainer.files import key_of, remove_folder, remove_partials, sha256_
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.training.state import Snapshot, restore_snapshot, restore_weights
 from tunerd_trainer.training.step import Learner
+from tunerd_trainer.training.tensor_file import write_tensors
 
 FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.safetensors", "checkpoint.json"
@@ -21,13 +22,12 @@ WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.safetensors", "ch
 
 def write_checkpoint(path: Path, step: int, recipe: Recipe, snapshot: Snapshot) -> None:
     with write_folder(path) as partial:
-        save_file(snapshot.weights, partial / WEIGHTS, {"format": "pt"})
-        save_file(snapshot.optimizer_tensors, partial / OPTIMIZER)
+        parts = {WEIGHTS: snapshot.weights, OPTIMIZER: snapshot.optimizer_tensors}
         record = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "recipe": MessageToDict(recipe, preserving_proto_field_name=True),
-            "files": {name: sha256_of(partial / name) for name in (WEIGHTS, OPTIMIZER)},
+            "files": {name: write_tensors(partial / name, part, snapshot.fetch) for name, part in parts.items()},
             "state": snapshot.values,
         }
         (partial / RECORD).write_text(json.dumps({**record, "sha256": _digest(record)}))
@@ -49,13 +49,14 @@ def verified_record(path: Path, *files: str) -> dict[str, Any]:
     return record
 
 
-def restore_newest(context: RunContext, learner: Learner) -> None:
-    """Restores the newest sound checkpoint, if there is one."""
+def newest_sound_step(context: RunContext) -> int:
+    """0 if there is no checkpoint. Damaged ones are set aside."""
     remove_partials(context.folder.checkpoint(0).parent)
     for checkpoint in reversed(context.folder.checkpoints()):
         path = context.folder.checkpoint(checkpoint.step)
         try:
-            record = verified_record(path, WEIGHTS, OPTIMIZER)
+            verified_record(path, WEIGHTS, OPTIMIZER)
+            return checkpoint.step
         except ProblemError as error:
             (problem,) = error.problems
             if problem.code != "CHECKPOINT_DAMAGED":
@@ -64,27 +65,30 @@ def restore_newest(context: RunContext, learner: Learner) -> None:
             context.reporter.warn(problem)
             remove_folder(aside := path.with_suffix(".damaged"))
             path.rename(aside)
-            continue
-        theirs, ours = record["recipe"]["spec"], context.spec
-        if (theirs["optimizer"]["name"], theirs["precision"], theirs["device"]) == (
-            ours.optimizer.name,
-            ours.precision,
-            ours.device,
-        ):
-            restore_snapshot(learner, Snapshot(load_file(path / WEIGHTS), load_file(path / OPTIMIZER), record["state"]))
-        else:  # It is another run's, from which this one began.
-            restore_weights(learner.weights, load_file(path / WEIGHTS))
-            context.reporter.event(
-                Event(notice="The optimizer starts afresh, since it, the precision or the device has changed.")
-            )
-        learner.steps_done = checkpoint.step
-        return
     if context.recipe.first_step:
-        raise refusal(
-            "CHECKPOINT_DAMAGED",
-            "The run began from another's checkpoint, and has no sound one left.",
-            "Start it again.",
-        )
+        reason = "The run began from another's checkpoint, and has no sound one left."
+        raise refusal("CHECKPOINT_DAMAGED", reason, "Start it again.")
+    return 0
+
+
+def restore(context: RunContext, learner: Learner, step: int) -> None:
+    """From a sound checkpoint, whatever number of processes wrote it. At step 0 there may be none."""
+    if not (path := context.folder.checkpoint(step)).exists() and not step:
+        return
+    record, ours = verified_record(path), context.spec
+    theirs = record["recipe"]["spec"]
+    if (theirs["optimizer"]["name"], theirs["precision"], theirs["device"]) == (
+        ours.optimizer.name,
+        ours.precision,
+        ours.device,
+    ):
+        restore_snapshot(learner, Snapshot(load_file(path / WEIGHTS), load_file(path / OPTIMIZER), record["state"]))
+    else:  # It is another run's, from which this one began.
+        restore_weights(learner.weights, load_file(path / WEIGHTS), learner.copies.own_part)
+        if context.ranks.leads:
+            notice = "The optimizer starts afresh, since it, the precision or the device has changed."
+            context.reporter.event(Event(notice=notice))
+    learner.steps_done = step
 
 
 def _digest(record: dict[str, Any]) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1.spec_pb2 import ModelSpec, RunSpec
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.models.quantization import PACKERS, Pack, quantize_onto
+from tunerd_trainer.models.quantization import PACKERS, Pack, offload, quantize_onto
+from tunerd_trainer.parallel.shards import shard
 from tunerd_trainer.training.methods import METHODS
 from tunerd_trainer.training.placement import HOST, Placement
 
@@ -17,12 +18,22 @@ Load = Callable[[torch.dtype, torch.device], Any]
 
 
 def load_denoiser(context: RunContext) -> nn.Module:
-    return set_up(partial(context.model.load, context.model.layout.family.denoiser), context.spec, context.placement)
+    model, part = context.model, context.model.layout.family.denoiser
+    if context.spec.sharding != "always" or context.ranks.count == 1:
+        return set_up(partial(model.load, part), context.spec, context.placement)
+    denoiser: nn.Module = model.load(part, model.stored_dtype(part), HOST)
+    METHODS[context.spec.method].adapt(denoiser, context.spec, context.placement)
+    shard(denoiser, context.placement, context.ranks)
+    return denoiser.train()
+
+
+def packer_of(spec: ModelSpec) -> Pack | None:
+    return offload if spec.offload else PACKERS.get(spec.quantization)
 
 
 def set_up(load: Load, spec: RunSpec, placement: Placement, pack: Pack | None = None) -> nn.Module:
-    """`load` gives the frozen base. `pack` stands in for the spec's quantization."""
-    method, pack = METHODS[spec.method], pack or PACKERS.get(spec.model.quantization)
+    """`load` gives the frozen base. `pack` stands in for the spec's quantization or offloading."""
+    method, pack = METHODS[spec.method], pack or packer_of(spec.model)
     denoiser: nn.Module = load(method.base_dtype(placement), HOST if pack else placement.device)
     method.adapt(denoiser, spec, placement)  # First, so that PEFT meets only plain layers.
     if pack:

@@ -1,8 +1,5 @@
 """The loss on images that are never trained on. Its noise and timesteps are fixed, so it compares from step to step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 import torch
 from torch import nn
@@ -11,20 +8,10 @@ from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import Slot, microbatches_of
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.data.randomness import Purpose, generator
-from tunerd_trainer.training.step import mean_loss
+from tunerd_trainer.training.passes import mean_loss
 
 # The middles of four equally likely bands of the objective's timesteps.
 QUANTILES = (0.125, 0.375, 0.625, 0.875)
-
-
-@contextmanager
-def evaluating(denoiser: nn.Module) -> Iterator[None]:
-    was_training = denoiser.training
-    denoiser.eval()
-    try:
-        yield
-    finally:
-        denoiser.train(was_training)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.gates import gate_results, has_plateaued
 from tunerd_trainer.run_folder import best_of
-from tunerd_trainer.training.held_out import evaluating, held_out_loss
+from tunerd_trainer.training.held_out import held_out_loss
 from tunerd_trainer.training.step import Learner
 
 
@@ -23,7 +23,7 @@ class Judge:
     def measure(self) -> None:
         """Records the loss of the weights as they are, unless it is known."""
         if not self.knows(self._learner.steps_done):
-            with evaluating(self._learner.denoiser):
+            with self._learner.evaluating():
                 loss = held_out_loss(self._context, self._learner.denoiser)
             if loss is not None:
                 self.record(loss)

@@ -1,44 +1,43 @@
 """The training loop."""
 
-import time
-
-from tunerd_proto.internal.job_pb2 import Change, Command, Draw, Journal, Recipe
-from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem, StepReport
+from tunerd_proto.internal.job_pb2 import Command, Draw, Job, Journal, Order, Recipe
+from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
-from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.journal import data_at, length_of, spec_at, timeline
-from tunerd_trainer.machine import peak_memory
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.training.checkpoint_writer import CheckpointWriter
-from tunerd_trainer.training.checkpoints import restore_newest
+from tunerd_trainer.training.checkpoints import newest_sound_step, restore
 from tunerd_trainer.training.judge import Judge
-from tunerd_trainer.training.relief import Relief
-from tunerd_trainer.training.schedules import learning_rate
 from tunerd_trainer.training.steering import Steering
 from tunerd_trainer.training.step import Learner
+from tunerd_trainer.training.stepper import Stepper
 from tunerd_trainer.training.validation import try_validation, validate_first
 
 MOST_SKIPS_IN_A_ROW = 5
 
 
 def train(context: RunContext, steering: Steering, *, validate_if_due: bool = False) -> Outcome:
-    """Trains from the newest checkpoint to the run's end, and saves that."""
+    """Trains from the newest checkpoint to the run's end, and saves that. Of several processes, the first does this."""
+    job = Job(recipe=context.recipe, run_folder=str(context.folder.root), cache_folder=str(context.cache.folder))
+    context.ranks.tell(Order(load=job))
     context.reporter.progress("load denoiser", 0, 1)
     learner = Learner.load(context)
     judge = Judge(context, learner)
     if context.recipe.first_step:  # Its first validation is not of the base model, which is loaded only now.
         judge.measure()
-    restore_newest(context, learner)
+    context.ranks.tell(Order(begin=(saved := newest_sound_step(context))))
+    restore(context, learner, saved)
     context.reporter.progress("load denoiser", 1, 1)
-    if learner.steps_done == context.recipe.first_step:
-        validation = validate_first(context, learner)
-        if validation and validation.HasField("loss"):
-            judge.record(validation.loss)
-            if learner.steps_done:  # It may stay the best.
-                context.folder.mark_loss(learner.steps_done, validation.loss)
-    with BatchLoader(context) as batches, CheckpointWriter(context, learner) as checkpoints:
-        return _Loop(context, steering, learner, batches, checkpoints, judge).run(validate_if_due)
+    with Stepper(context, learner) as stepper, CheckpointWriter(context, learner) as checkpoints:
+        stepper.warm_up()
+        if saved == context.recipe.first_step:
+            validation = validate_first(context, learner)
+            if validation and validation.HasField("loss"):
+                judge.record(validation.loss)
+                if saved:  # It may stay the best.
+                    context.folder.mark_loss(saved, validation.loss)
+        return _Loop(context, steering, learner, stepper, checkpoints, judge).run(validate_if_due)
 
 
 class _Loop:
@@ -47,18 +46,18 @@ class _Loop:
         context: RunContext,
         steering: Steering,
         learner: Learner,
-        batches: BatchLoader,
+        stepper: Stepper,
         checkpoints: CheckpointWriter,
         judge: Judge,
     ) -> None:
         self._context, self._steering, self._reporter = context, steering, context.reporter
-        self._learner, self._batches, self._checkpoints = learner, batches, checkpoints
-        self._relief, self._judge = Relief(context, learner), judge
+        self._learner, self._stepper, self._checkpoints, self._judge = learner, stepper, checkpoints, judge
         self._revision, self._validated_step = 0, context.recipe.first_step
 
     def run(self, validate_if_due: bool) -> Outcome:
         learner, skips = self._learner, 0
-        self._steering.on_abandon = lambda tag: self._checkpoints.save_last(self._recipe(), tag)
+        if not learner.copies.is_sharded:  # Shards can be collected only between steps.
+            self._steering.on_abandon = lambda tag: self._checkpoints.save_last(self._recipe(), tag)
         self._reporter.event(Event(step=learner.steps_done, state=RUN_STATE_RUNNING))
         spec = spec_at(self._context.recipe, learner.steps_done - 1)  # A step's own spec decides its validation.
         # Without this step's loss, the run might stop elsewhere than its undisturbed twin.
@@ -80,7 +79,8 @@ class _Loop:
             self._announce(turn)
             if learner.steps_done >= length or self._judge.says_stop(spec):
                 break
-            report = self._step(spec, data_at(turn, learner.steps_done), length)
+            report = self._stepper.step(turn)
+            report.checkpoint_wait_seconds = self._checkpoints.take_waited_seconds()
             self._reporter.event(Event(step=learner.steps_done, step_done=report))
             skips = skips + 1 if report.skipped else 0
             if skips == min(MOST_SKIPS_IN_A_ROW, length):
@@ -105,18 +105,6 @@ class _Loop:
             self._reporter.warn(Problem(code="NO_IMPROVEMENT", reason=reason))
         self._reporter.event(Event(step=learner.steps_done, outcome=outcome))
         return outcome
-
-    def _step(self, spec: RunSpec, data: Change, length: int) -> StepReport:
-        started, step = time.perf_counter(), self._learner.steps_done
-        batch = self._batches.get(step, data)
-        waited = time.perf_counter() - started
-        if step + 1 < length:
-            self._batches.prefetch(step + 1, data)
-        report = self._relief.step(batch, learning_rate(spec.optimizer, step, length))
-        report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
-        report.checkpoint_wait_seconds = self._checkpoints.take_waited_seconds()
-        report.memory_bytes = peak_memory(self._context.placement.device)
-        return report
 
     def _obey(self, command: Command) -> None:
         if command.HasField("draw"):
@@ -152,7 +140,7 @@ class _Loop:
     def _recipe(self) -> Recipe:
         recipe = Recipe()
         recipe.CopyFrom(self._context.recipe)
-        recipe.journal.CopyFrom(self._relief.added_to(self._steering.journal))
+        recipe.journal.CopyFrom(self._stepper.relief.added_to(self._steering.journal))
         return recipe
 
 

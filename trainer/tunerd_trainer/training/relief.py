@@ -1,14 +1,19 @@
 """Takes a step in less memory when it does not fit: smaller microbatches, then gradient checkpointing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tunerd_proto.internal.job_pb2 import Change, Journal
-from tunerd_proto.v1.run_pb2 import Event, MemoryRelief, StepReport
+from tunerd_proto.v1.run_pb2 import Event, MemoryRelief
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import Microbatch
 from tunerd_trainer.machine import release_memory
+from tunerd_trainer.options import ALL_BLOCKS
 from tunerd_trainer.problems import refusal
-from tunerd_trainer.training.step import DoesNotFitError, Learner
+from tunerd_trainer.training.passes import DoesNotFitError
+from tunerd_trainer.training.step import Learner
+
+Result = TypeVar("Result")
 
 
 class Relief:
@@ -23,27 +28,29 @@ class Relief:
             changes=[*(change for change in journal.changes if not change.HasField("relief")), *self.changes]
         )
 
-    def step(self, batch: Sequence[Microbatch], learning_rate: float) -> StepReport:
-        learner = self._learner
+    def fitting(self, share: Sequence[Microbatch], work: Callable[[Sequence[Microbatch]], Result]) -> Result:
+        """Does `work`, again and with less memory for as long as it does not fit."""
+        learner, context = self._learner, self._context
         while True:
             reliefs = [change.relief for change in self.changes if change.step <= learner.steps_done]
-            if (
-                any(relief.gradient_checkpointing for relief in reliefs)
-                and not learner.denoiser.is_gradient_checkpointing
-            ):
-                learner.denoiser.enable_gradient_checkpointing()
+            if any(relief.gradient_checkpointing for relief in reliefs):
+                learner.recompute(ALL_BLOCKS)
             try:
-                return learner.step([part for each in batch for part in _split(each, reliefs)], learning_rate)
+                return work([part for each in share for part in _split(each, reliefs)])
             except DoesNotFitError as error:
                 relief = self._next_relief(error)
-            release_memory(self._context.placement.device)  # Only now has the error let go of the failed pass.
+            release_memory(context.placement.device)  # Only now has the error let go of the failed pass.
             self.changes.append(Change(step=learner.steps_done, relief=relief))
-            self._context.reporter.event(Event(step=learner.steps_done, memory_relief=relief))
+            if context.ranks.leads or learner.copies.is_sharded:
+                context.reporter.event(Event(step=learner.steps_done, memory_relief=relief))
+            if learner.copies.is_sharded:
+                reason = f"Process {context.ranks.own} ran out of memory, which a sharded run mends by a restart."
+                raise refusal("OUT_OF_MEMORY", reason, "Lower microbatch_size.", transient=True)
 
     def _next_relief(self, error: DoesNotFitError) -> MemoryRelief:
         if error.samples > 1:
             return MemoryRelief(bucket=str(error.bucket), microbatch_size=(error.samples + 1) // 2)
-        if not self._learner.denoiser.is_gradient_checkpointing:
+        if self._learner.recomputed_blocks < ALL_BLOCKS:
             return MemoryRelief(bucket=str(error.bucket), microbatch_size=1, gradient_checkpointing=True)
         reason = f"One image of {error.bucket} does not fit on the device, even with gradient checkpointing."
         fix = "If something else uses the device, free it and resume. Otherwise lower the resolution, or quantize."

@@ -1,10 +1,13 @@
 """A learner's state as plain tensors and tagged JSON, keyed by parameter name. No pickle."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from tunerd_trainer.libraries import import_torchao
 from tunerd_trainer.training.placement import HOST
@@ -19,28 +22,49 @@ class Snapshot:
     weights: dict[str, Tensor]
     optimizer_tensors: dict[str, Tensor]
     values: dict[str, Any]  # JSON, in which {"tensor": key} stands for one of `optimizer_tensors`.
+    fetch: Callable[[str, Tensor], Tensor] = lambda key, tensor: tensor  # Gives one of them whole, and on the host.
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.weights | self.optimizer_tensors
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
+
+    def copied(self) -> "Snapshot":
+        """To the host, so that training can go on while the copy is written."""
+        weights, others = (
+            {key: self.fetch(key, tensor) for key, tensor in part.items()}
+            for part in (self.weights, self.optimizer_tensors)
+        )
+        return Snapshot(weights, others, self.values)
 
 
-def take_snapshot(learner: Learner) -> Snapshot:
-    """Copies to the host, so that training can go on while the copy is written."""
+def live_state(learner: Learner) -> Snapshot:
+    """It holds the learner's own tensors, which the next step changes."""
     tensors: dict[str, Tensor] = {}
-    optimizer = learner.optimizer
+    optimizer, parameters = learner.optimizer, {}
+    for name, parameter in learner.parameters.items():
+        if parameter in optimizer.state:
+            own: dict[str, Tensor] = {}
+            parameters[name] = _encode(optimizer.state[parameter], name, own)
+            tensors |= {key: learner.copies.as_saved(name, tensor) for key, tensor in own.items()}
     (group,) = optimizer.param_groups  # Prodigy and optimi keep running state here too.
     values = {
-        "parameters": {
-            name: _encode(optimizer.state[parameter], name, tensors)
-            for name, parameter in learner.parameters.items()
-            if parameter in optimizer.state
-        },
+        "parameters": parameters,
         "group": _encode({key: value for key, value in group.items() if key not in SETTINGS}, "group", tensors),
         "scaler": learner.scaler.state_dict(),
     }
-    return Snapshot({name: _on_host(weight) for name, weight in learner.weights.items()}, tensors, values)
+    return Snapshot(learner.weights, tensors, values, learner.copies.fetch)
 
 
 def restore_snapshot(learner: Learner, snapshot: Snapshot) -> None:
-    restore_weights(learner.weights, snapshot.weights)
-    values, tensors = snapshot.values, snapshot.optimizer_tensors
+    restore_weights(learner.weights, snapshot.weights, learner.copies.own_part)
+    values, tensors = (
+        snapshot.values,
+        {key: learner.copies.own_part(each) for key, each in snapshot.optimizer_tensors.items()},
+    )
     device = next(iter(learner.parameters.values())).device
     # Not `load_state_dict`, which casts the state to its parameter's dtype.
     for name, state in values["parameters"].items():
@@ -50,9 +74,14 @@ def restore_snapshot(learner: Learner, snapshot: Snapshot) -> None:
 
 
 @torch.no_grad()
-def restore_weights(live: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+def restore_weights(
+    live: dict[str, Tensor], saved: dict[str, Tensor], own_part: Callable[[Tensor], Tensor] = lambda whole: whole
+) -> None:
     for name, weight in live.items():
-        weight.copy_(saved[name])
+        if isinstance(weight, DTensor):
+            weight.to_local().copy_(own_part(saved[name]))
+        else:
+            weight.copy_(saved[name])
 
 
 def _encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
@@ -62,7 +91,7 @@ def _encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
         module = type(value).__module__.rpartition(".")[2]
         return {"torchao": [module, type(value).__name__], "parts": _encode([parts, extras], key, tensors)}
     if isinstance(value, Tensor):
-        tensors[key] = _on_host(value)
+        tensors[key] = value
         return {"tensor": key, "on_host": value.device == HOST and not value.ndim}  # Step counts stay there.
     if isinstance(value, dict):
         return {"dict": {name: _encode(item, f"{key}/{name}", tensors) for name, item in value.items()}}
@@ -92,7 +121,3 @@ def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
         case {"dtype": name}:
             return getattr(torch, name)
     return value
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(HOST, copy=True, memory_format=torch.contiguous_format)

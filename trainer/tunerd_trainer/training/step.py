@@ -2,44 +2,43 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import mse_loss
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from tunerd_proto.v1.run_pb2 import StepReport
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.batches import Microbatch
-from tunerd_trainer.data.buckets import Size
 from tunerd_trainer.data.randomness import Purpose, generator
-from tunerd_trainer.families.interface import DenoiserInput
-from tunerd_trainer.machine import is_out_of_memory
+from tunerd_trainer.machine import seed_libraries
+from tunerd_trainer.options import recomputed_blocks
+from tunerd_trainer.parallel.ranks import ALONE, Ranks
+from tunerd_trainer.parallel.replicas import Replicas
+from tunerd_trainer.parallel.shards import Shards
 from tunerd_trainer.training.denoiser import load_denoiser
 from tunerd_trainer.training.methods import METHODS
 from tunerd_trainer.training.optimizers import build_optimizer, set_learning_rate
+from tunerd_trainer.training.passes import Denoise, accumulate, recompute_first
 from tunerd_trainer.training.placement import Placement
-
-Denoise = Callable[[nn.Module, DenoiserInput], Tensor]
-
-
-class DoesNotFitError(Exception):
-    def __init__(self, bucket: Size, samples: int) -> None:
-        super().__init__(f"{samples} samples of {bucket} do not fit in memory")
-        self.bucket, self.samples = bucket, samples
 
 
 class Learner:
     """The denoiser with its optimizer: all the state that training changes."""
 
-    def __init__(self, denoiser: Any, denoise: Denoise, spec: RunSpec, placement: Placement) -> None:
+    def __init__(
+        self, denoiser: Any, denoise: Denoise, spec: RunSpec, placement: Placement, ranks: Ranks = ALONE
+    ) -> None:
         self.denoiser, self._denoise, self._spec, self._placement = denoiser, denoise, spec, placement
-        if spec.gradient_checkpointing == "always":
-            denoiser.enable_gradient_checkpointing()
+        self._ranks, self.recomputed_blocks = ranks, 0
+        self.recompute(recomputed_blocks(spec.gradient_checkpointing))
         self.weights = METHODS[spec.method].weights(denoiser)
-        self.parameters = {name: weight for name, weight in denoiser.named_parameters() if weight.requires_grad}
+        self.copies = (Shards if isinstance(denoiser, FSDPModule) else Replicas)(denoiser, ranks)
+        self.parameters = self.copies.parameters
         self.optimizer = build_optimizer(spec.optimizer, list(self.parameters.values()))
         self.scaler = placement.gradient_scaler()
         self.steps_done = 0
@@ -48,25 +47,29 @@ class Learner:
 
     @classmethod
     def load(cls, context: RunContext) -> "Learner":
-        return cls(load_denoiser(context), context.model.family.denoise, context.spec, context.placement)
+        denoise = context.model.family.denoise
+        return cls(load_denoiser(context), denoise, context.spec, context.placement, context.ranks)
 
-    def step(self, batch: Sequence[Microbatch], learning_rate: float) -> StepReport:
+    def step(self, share: Sequence[Microbatch], learning_rate: float) -> StepReport:
         """Leaves the weights as they were if the loss or the gradient is not finite, or on `DoesNotFitError`."""
-        spec = self._spec
+        limit, device = self._spec.optimizer.max_grad_norm, self._placement.device
         set_learning_rate(self.optimizer, learning_rate)
+        # Dropout must differ between the processes, and stochastic rounding must not.
+        seeds = generator(self._spec.seed, Purpose.LIBRARIES, self.steps_done).integers(2**62, size=2).tolist()
         while True:
-            # For what libraries draw from the global generator: dropout, stochastic rounding.
-            torch.manual_seed(int(generator(spec.seed, Purpose.LIBRARIES, self.steps_done).integers(2**63)))
-            self.optimizer.zero_grad()
-            total = accumulate(self.denoiser, self._denoise, batch, self._placement, self.scaler)
+            seed_libraries(device, seeds[0] + self._ranks.own)
+            total = self.gradient(share)
             self.scaler.unscale_(self.optimizer)
-            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), spec.optimizer.max_grad_norm or math.inf)
+            norm = self.copies.gradient_norm()
             loss, gradient_norm = torch.stack([total, norm.float()]).tolist()  # The step's one wait for the device.
             finite = math.isfinite(loss) and math.isfinite(gradient_norm)
+            if 0 < limit < gradient_norm:
+                torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), limit, norm)
+            seed_libraries(device, seeds[1])
             with self.changing:
                 if finite:
                     self.optimizer.step()
-                self.optimizer.zero_grad()
+                self.drop_gradient()
                 self.scaler.update()
                 # Under fp16, an overflow only means that the scale was too high: it is lower now, so redo the batch.
                 if finite or not math.isfinite(loss) or self.scaler.get_scale() <= 1:
@@ -75,31 +78,28 @@ class Learner:
                         loss=loss, learning_rate=learning_rate, gradient_norm=gradient_norm, skipped=not finite
                     )
 
+    def gradient(self, share: Sequence[Microbatch]) -> Tensor:
+        """From this process's share of a batch, leaves the whole batch's gradient on `parameters`. Returns its loss."""
+        self.drop_gradient()
+        return self.copies.gradient(
+            lambda batch: accumulate(self.denoiser, self._denoise, batch, self._placement, self.scaler), share
+        )
 
-def accumulate(
-    denoiser: nn.Module,
-    denoise: Denoise,
-    batch: Sequence[Microbatch],
-    placement: Placement,
-    scaler: torch.amp.GradScaler | None = None,
-) -> Tensor:
-    """Adds up the gradient of the batch's mean loss, and returns that loss."""
-    batch_size = sum(len(microbatch.targets) for microbatch in batch)
-    total = torch.zeros((), device=placement.device)
-    for microbatch in batch:
+    def drop_gradient(self) -> None:
+        for weight in self.parameters.values():
+            weight.grad = None
+
+    def recompute(self, blocks: int) -> None:
+        if blocks > self.recomputed_blocks:
+            self.recomputed_blocks = blocks
+            recompute_first(self.denoiser, blocks)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For passes that only look. They are not compiled, since their shapes would each need a graph."""
+        self.denoiser.eval()
         try:
-            loss = mean_loss(denoiser, denoise, microbatch, placement) * (len(microbatch.targets) / batch_size)
-            (scaler.scale(loss) if scaler else loss).backward()
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise DoesNotFitError(microbatch.bucket, len(microbatch.targets)) from error
-            raise
-        total += loss.detach()
-    return total
-
-
-def mean_loss(denoiser: nn.Module, denoise: Denoise, on_host: Microbatch, placement: Placement) -> Tensor:
-    microbatch = on_host.to(placement)
-    with placement.autocast():
-        prediction = denoise(denoiser, microbatch.inputs)
-    return mse_loss(prediction.float(), microbatch.targets)
+            with self.copies.alone(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self.denoiser.train()

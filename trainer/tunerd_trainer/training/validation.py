@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,11 @@ from tunerd_trainer.families.interface import Pipeline, Text
 from tunerd_trainer.files import is_disk_full, write_folder
 from tunerd_trainer.journal import spec_at
 from tunerd_trainer.machine import release_memory
+from tunerd_trainer.parallel.ranks import is_peer_lost
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.training.checkpoints import WEIGHTS, verified_record
 from tunerd_trainer.training.denoiser import load_denoiser
-from tunerd_trainer.training.held_out import evaluating, held_out_loss
+from tunerd_trainer.training.held_out import held_out_loss
 from tunerd_trainer.training.methods import METHODS
 from tunerd_trainer.training.placement import HOST
 from tunerd_trainer.training.state import restore_weights
@@ -36,13 +38,9 @@ log = logging.getLogger(__name__)
 
 def validate(context: RunContext, denoiser: nn.Module, step: int, draw: Draw, settings: ValidationSpec) -> Validation:
     started = time.perf_counter()
-    with evaluating(denoiser):
-        images = (
-            _draw_images(context, denoiser, context.folder.validation(step, draw.label), draw, settings)
-            if draw.prompts
-            else []
-        )
-        loss = held_out_loss(context, denoiser)
+    folder = context.folder.validation(step, draw.label)
+    images = _draw_images(context, denoiser, folder, draw, settings) if draw.prompts else []
+    loss = held_out_loss(context, denoiser)
     return Validation(step=step, images=images, loss=loss, seconds=time.perf_counter() - started)
 
 
@@ -52,7 +50,8 @@ def try_validation(
     """Reports the result or the failure. The run goes on either way."""
     step, validation = learner.steps_done, None
     try:
-        validation = validate(context, learner.denoiser, step, draw, spec_at(recipe, step).validation)
+        with learner.evaluating():
+            validation = validate(context, learner.denoiser, step, draw, spec_at(recipe, step).validation)
         context.reporter.event(Event(step=step, validation=validation), tag)
     except Exception as error:
         log.exception("Validation failed at step %d", step)
@@ -68,9 +67,10 @@ def validate_first(context: RunContext, learner: Learner) -> Validation | None:
     if not settings.prompts and not context.recipe.HasField("held_out"):
         return None
     try:
-        validation = validate(context, learner.denoiser, step, Draw(prompts=settings.prompts), settings)
+        with learner.evaluating():
+            validation = validate(context, learner.denoiser, step, Draw(prompts=settings.prompts), settings)
     except Exception as error:
-        if is_disk_full(error) or getattr(error, "transient", False):
+        if is_disk_full(error) or is_peer_lost(error) or getattr(error, "transient", False):
             raise
         log.exception("Validation failed before the first step")
         problem = problem_from(error, "VALIDATION_FAILED", "Validation does not work")
@@ -84,7 +84,9 @@ def validate_first(context: RunContext, learner: Learner) -> Validation | None:
 def validate_saved(context: RunContext, draw: Draw) -> Validation:
     """Draws from the newest checkpoint, or from the base model if that is asked for or there is none."""
     encode_held_out(context)  # Once a run has ended, they may have been pruned.
-    saved, denoiser = context.folder.saved_step(), load_denoiser(context)
+    if context.spec.sharding == "always":  # One device must hold it now, so in the dtype that its passes used.
+        context = replace(context, placement=replace(context.placement, trained=context.placement.compute))
+    saved, denoiser = context.folder.saved_step(), load_denoiser(context).eval()
     if step := 0 if draw.base else saved:
         verified_record(context.folder.checkpoint(step), WEIGHTS)
         restore_weights(

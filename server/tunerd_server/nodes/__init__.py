@@ -1,0 +1,1 @@
+"""Several machines. Node 0 is the daemon; each of the others connects to it, and trains when it is told to."""

@@ -1,0 +1,71 @@
+"""The life of every node but node 0. It has no API, and keeps nothing."""
+
+import asyncio
+import logging
+from contextlib import closing, suppress
+from importlib import metadata
+
+from tunerd_proto.internal.job_pb2 import Hello, Job, Report, Result
+from tunerd_server.framing import frame, receive_frame
+from tunerd_server.nodes.cluster import Cluster
+from tunerd_server.nodes.network import keep_alive
+from tunerd_server.processes import Launcher, first_of
+from tunerd_trainer.problems import ProblemError
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.25
+UNWATCHED_SECONDS = 10**9  # Only the first process speaks as it works, and node 0 watches that one.
+
+
+async def be_a_member(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> bool:
+    """True if node 0 dismissed it, and False if it was told to stop."""
+    log.info(
+        "Node %d of %d: looking for node 0 at %s:%d.", cluster.node_rank, cluster.nodes, cluster.address, cluster.port
+    )
+    with closing(Launcher(UNWATCHED_SECONDS)) as launcher:
+        while offer := await first_of(_next_job(cluster), _after(stop, 0)):
+            job, reader, writer = offer
+            with closing(writer):
+                if not job.HasField("train"):
+                    log.info("Node 0 has finished.")
+                    return True
+                log.info("Training in %s.", job.run_folder)
+                # When all the nodes are told to stop, node 0 needs the others in order to save.
+                await first_of(_train(launcher, job, writer), _hung_up(reader), _after(stop, stop_deadline))
+            if stop.is_set():
+                break
+    return False
+
+
+async def _next_job(cluster: Cluster) -> tuple[Job, asyncio.StreamReader, asyncio.StreamWriter] | None:
+    hello = Hello(node_rank=cluster.node_rank, version=metadata.version("tunerd"))
+    while True:
+        with suppress(OSError):
+            reader, writer = await asyncio.open_connection(cluster.address, cluster.port)
+            keep_alive(writer)
+            writer.write(frame(hello))
+            if (data := await receive_frame(reader)) is not None:
+                return Job.FromString(data), reader, writer
+            writer.close()
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _train(launcher: Launcher, job: Job, writer: asyncio.StreamWriter) -> None:
+    async with launcher.launch(None) as process:
+        process.send(job)
+        try:
+            await process.result(lambda event: writer.write(frame(Report(event=event))))
+        except ProblemError as error:
+            log.warning("%s", error)
+            writer.write(frame(Report(result=Result(problems=error.problems, transient=error.transient))))
+        await asyncio.Event().wait()  # To end the processes now would raise a second, misleading error on node 0.
+
+
+async def _hung_up(reader: asyncio.StreamReader) -> None:
+    await receive_frame(reader)
+
+
+async def _after(event: asyncio.Event, seconds: float) -> None:
+    await event.wait()
+    await asyncio.sleep(seconds)

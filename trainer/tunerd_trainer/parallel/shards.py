@@ -1,0 +1,99 @@
+"""Each process holds a slice of every weight, with its gradient and optimizer state, under torch's FSDP2."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from tunerd_proto.internal.job_pb2 import Order
+from tunerd_trainer.data.batches import Microbatch
+from tunerd_trainer.models.blocks import blocks_of
+from tunerd_trainer.parallel.ranks import Ranks
+from tunerd_trainer.parallel.replicas import Accumulate, Replicas
+from tunerd_trainer.training.placement import Placement
+
+
+def shard(denoiser: nn.Module, placement: Placement, ranks: Ranks) -> None:
+    """Moves a denoiser from the host to the devices, a block at a time."""
+    mesh = init_device_mesh(placement.device.type, (ranks.count,))
+    # Timesteps must stay in fp32.
+    precision = MixedPrecisionPolicy(placement.compute, placement.trained, cast_forward_inputs=False)
+    for module in (*blocks_of(denoiser), denoiser):
+        nn.Module.to(module, placement.trained)  # diffusers' own `to` warns.
+        unit = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        unit.set_gradient_divide_factor(1)  # Each loss already has its weight in the batch.
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+class Shards(Replicas):
+    """The optimizer is given plain tensors that share the shards' memory, so it need not know of DTensor."""
+
+    is_sharded = True
+
+    def __init__(self, denoiser: Any, ranks: Ranks) -> None:
+        self._denoiser, self._ranks = denoiser, ranks
+        self._sharded: dict[str, Any] = dict(denoiser.named_parameters())
+        self.parameters = {name: nn.Parameter(weight.detach().to_local()) for name, weight in self._sharded.items()}
+
+    def gradient(self, accumulate: Accumulate, share: Sequence[Microbatch]) -> Tensor:
+        """The processes meet at every block, so a `DoesNotFitError` in one leaves all of them unable to go on."""
+        (passes,) = self._ranks.greatest([len(share)])
+        filler = replace(share[0].split(1)[0], weight=0)
+        loss = accumulate([*share, *[filler] * (passes - len(share))])
+        for name, weight in self._sharded.items():
+            self.parameters[name].grad = None if weight.grad is None else weight.grad.to_local()
+            weight.grad = None
+        distributed.all_reduce(loss)
+        return loss
+
+    def gradient_norm(self) -> Tensor:
+        distributed.all_reduce(square := super().gradient_norm().float().square())
+        return square.sqrt()
+
+    def as_saved(self, name: str, state: Tensor) -> Tensor:
+        if not state.ndim:
+            return state
+        whole = self._sharded[name]
+        return DTensor.from_local(state, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride())
+
+    def fetch(self, key: str, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, DTensor):
+            self._ranks.tell(Order(share_tensor=key))
+            tensor = tensor.full_tensor()
+        return super().fetch(key, tensor)
+
+    def own_part(self, saved: Tensor) -> Tensor:
+        if not saved.ndim:
+            return saved
+        rows = -(-len(saved) // self._ranks.count)  # As `torch.chunk` divides them; the last shards may be empty.
+        return saved[self._ranks.own * rows :][:rows]
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Each block is asked for as it is reached, so a pass that fails midway leaves no process waiting."""
+        asked = []
+
+        def ask_for(name: str, *call: object) -> None:
+            asked.append(name)
+            self._ranks.tell(Order(share_module=name))
+
+        with ExitStack() as stack:
+            stack.callback(lambda: asked and self._denoiser.reset_iter_state())
+            for name, module in self._denoiser.named_modules():
+                if isinstance(module, FSDPModule) and isinstance(module, nn.Module):
+                    stack.enter_context(module.register_forward_pre_hook(partial(ask_for, name), prepend=True))
+            yield
+
+
+@torch.no_grad()
+def share_module(module: Any) -> None:
+    """The other side of `Shards.alone`."""
+    module.unshard()
+    module.reshard()

@@ -1,0 +1,55 @@
+"""Compiles a denoiser's transformer blocks. Blocks that are alike share a graph, and a graph takes every image size."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._functorch import config as autograd_config
+
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_trainer.files import is_disk_full
+from tunerd_trainer.machine import is_out_of_memory
+from tunerd_trainer.models.blocks import transformer_blocks_of
+from tunerd_trainer.problems import ProblemError
+
+shapes_config: Any = importlib.import_module("torch.fx.experimental._config")
+
+MOST_GRAPHS = 32  # For one class of block: its few variants, each for one sample and for several.
+
+
+def compile_blocks(denoiser: nn.Module, on_failure: Callable[[Problem], None] | None = None) -> None:
+    """Each is compiled at its first call. If that fails, it raises; or it tells `on_failure`, and compiles no more."""
+    has_failed = False
+
+    def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+        fast = torch.compile(forward, dynamic=True, fullgraph=True, recompile_limit=MOST_GRAPHS)  # type: ignore[call-overload]
+        # The graphs that exist stay in use, since a recomputation must take the path that its forward pass took.
+        as_it_is = torch._dynamo.run(forward)
+
+        def call(*inputs: Any, **named: Any) -> Any:
+            nonlocal has_failed
+            try:
+                with (
+                    shapes_config.patch(use_duck_shape=False),  # Sizes that are equal now need not be so later.
+                    autograd_config.patch(force_non_lazy_backward_lowering=True),  # While there is a way back.
+                ):
+                    return (as_it_is if has_failed else fast)(*inputs, **named)
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                if is_out_of_memory(error) or is_disk_full(error):
+                    raise
+                cause = str(error).strip().partition("\n")[0]
+                problem = Problem(code="COMPILE_FAILED", field="compile", reason=f"A block cannot be compiled: {cause}")
+                problem.fix = "The run goes on uncompiled." if on_failure else "Use --set compile=never."
+                if not on_failure:
+                    raise ProblemError([problem]) from error
+                has_failed = True
+                on_failure(problem)
+                return as_it_is(*inputs, **named)
+
+        return call
+
+    for block in transformer_blocks_of(denoiser):
+        block.forward = compiled(block.forward)

@@ -1,0 +1,43 @@
+"""Writes a safetensors file one tensor at a time. The library's own writer needs them all in host memory at once."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str, Tensor], Tensor]) -> str:
+    """`fetch` gives each on the host, in its turn. Returns the file's SHA-256."""
+    keys = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # So that each is aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key in keys:
+        tensor = tensors[key]
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        header[key] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    digest = hashlib.sha256(head := len(text).to_bytes(8, "little") + text)
+    with path.open("wb") as file:
+        file.write(head)
+        for key in keys:
+            data = fetch(key, tensors[key]).reshape(-1).view(torch.uint8).numpy().data
+            file.write(data)
+            digest.update(data)
+    return digest.hexdigest()
