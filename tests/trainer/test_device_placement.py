@@ -97,3 +97,22 @@ def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
 
     assert len(batch) > 1
     assert len(device.waits) == 1
+
+
+def test_offloaded_layers_stay_on_the_host_and_change_no_bit(family, moved, make_spec, tmp_path):
+    context = moved(prepare(make_spec(*SETTINGS, family=family), tmp_path))
+    with BatchLoader(context) as batches:
+        batch = batches.get(0, context.recipe.journal.changes[0])
+    held, results = {}, {}
+
+    for offload in (False, True):
+        context.spec.model.offload = offload
+        with PretendDevice() as device:
+            learner = Learner.load(context)
+            device.waits.clear()
+            results[offload] = [learner.step(batch, 1e-3).gradient_norm for _ in range(2)]
+            assert len(device.waits) == 2
+        held[offload] = sum(weight.numel() for weight in learner.denoiser.parameters())
+
+    assert results[True] == results[False]
+    assert held[False] - held[True] > 0.25 * held[False]

@@ -1,14 +1,19 @@
 """The loop and its checkpoints, through the library."""
 
+import hashlib
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tunerd_proto.v1.run_pb2 import Validation
 from tunerd_trainer.library import prepare, train
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.training import checkpoint_writer, checkpoints, loop, validation
+from tunerd_trainer.training.state import Snapshot
 from tunerd_trainer.training.steering import Steering
+from tunerd_trainer.training.tensor_file import TYPE_NAMES, write_tensors
 
 SETTINGS = ("steps=7", "checkpoint.every=2", "optimizer.schedule=cosine", "optimizer.warmup_steps=2")
 
@@ -179,3 +184,36 @@ def test_held_out_images_are_never_trained_on(make_spec, other_images, tmp_path)
     train(make_spec(*SETTINGS, f"validation.datasets=[{other_images}]", "validation.every=2"), tmp_path / "measured")
 
     assert last_state(tmp_path / "measured") == last_state(tmp_path / "plain")
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit-bnb"])
+def test_a_checkpoint_that_the_host_cannot_hold_is_streamed_to_the_same_bytes(
+    optimizer, make_spec, tmp_path, monkeypatch
+):
+    spec = make_spec(*SETTINGS, "method=full", f"optimizer.name={optimizer}")
+    train(spec, tmp_path / "copied")
+    monkeypatch.setattr(checkpoint_writer, "host_has_room", lambda size: False)
+    prepare(spec, tmp_path / "streamed")  # The probe copies its miniature.
+    monkeypatch.delattr(Snapshot, "copied")
+
+    train(spec, tmp_path / "streamed")
+
+    for name in (
+        f"checkpoints/step-00000{step}/{part}.safetensors" for step in "467" for part in ("weights", "optimizer")
+    ):
+        assert (tmp_path / "streamed" / name).read_bytes() == (tmp_path / "copied" / name).read_bytes()
+
+
+def test_the_safetensors_library_reads_every_kind_of_tensor_that_we_write(tmp_path):
+    tensors = {f"{dtype} é": torch.arange(15).reshape(3, 5).to(dtype) for dtype in TYPE_NAMES}
+    tensors |= {"scalar": torch.tensor(1.5), "empty": torch.zeros(0, 3), "turned": torch.rand(2, 3).T}
+
+    digest = write_tensors(tmp_path / "file", tensors, lambda key, tensor: tensor)
+
+    torch.testing.assert_close(load_file(tmp_path / "file"), tensors, rtol=0, atol=0)
+    assert digest == hashlib.sha256((tmp_path / "file").read_bytes()).hexdigest()
+
+
+def test_the_library_says_how_to_start_several_processes(make_spec, tmp_path):
+    with pytest.raises(ProblemError, match="torchrun --nproc-per-node 2"):
+        train(make_spec("processes=2"), tmp_path)

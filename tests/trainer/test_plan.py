@@ -15,6 +15,7 @@ from tunerd_trainer.data.mixing import epoch_counts
 from tunerd_trainer.data.plan import Plan
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.journal import data_at, must_wait, spans, spec_at, total_steps
+from tunerd_trainer.parallel.ranks import Ranks
 from tunerd_trainer.sources.entries import Location
 
 
@@ -183,3 +184,11 @@ def test_weights_set_the_shares_and_no_weighted_image_is_left_out_of_an_epoch(si
         assert sum(each.dataset == index for each in epoch) == pytest.approx(
             len(epoch) * weight / sum(weights), abs=1.5
         )
+
+
+@given(st.integers(1, 300), st.integers(1, 70))
+def test_any_number_of_processes_take_each_slot_of_a_batch_once_and_evenly(batch_size, count):
+    shares = [Ranks(own, count).share_of(batch_size) for own in range(count)]
+
+    assert [slot for share in shares for slot in share] == list(range(batch_size))
+    assert max(map(len, shares)) - len(shares[0]) in (0, 1)

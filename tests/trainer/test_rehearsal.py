@@ -12,8 +12,9 @@ from tests.support.models import full_size_configs
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.devices import assumed_machine
-from tunerd_trainer.handshake.fitting import step_peak
+from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, step_peak
 from tunerd_trainer.handshake.rehearsal import rehearse
+from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.library import check, prepare, train
 from tunerd_trainer.machine import describe_machine
 from tunerd_trainer.problems import ProblemError
@@ -55,6 +56,7 @@ def measured_peak(context):
         "method=lora microbatch_size=4",
         "method=full microbatch_size=2 gradient_checkpointing=always",
         "precision=bf16 microbatch_size=3",
+        "method=full microbatch_size=4 gradient_checkpointing=1",
     ],
 )
 def test_the_estimate_is_within_15_percent_of_the_measured_peak(family, settings, make_spec, tmp_path):
@@ -89,7 +91,7 @@ def test_less_memory_means_smaller_microbatches_then_recomputation_then_a_refusa
         (6, "never"),
         (3, "never"),
         (1, "never"),
-        (1, "always"),
+        (1, "1"),
     ]
     assert problem_of(lambda: rehearsal_on(machine, spec, one / 20)).code == "MEMORY_TOO_SMALL"
     spec.microbatch_size, spec.gradient_checkpointing = 6, "never"
@@ -97,6 +99,70 @@ def test_less_memory_means_smaller_microbatches_then_recomputation_then_a_refusa
         problem_of(lambda: rehearsal_on(machine, spec, one * 1.2)).fix
         == "--set gradient_checkpointing=auto --set microbatch_size=null"
     )
+
+
+def test_only_as_many_blocks_are_recomputed_as_the_memory_demands(make_spec, tmp_path):
+    machine, settings = describe_machine(), ("method=full", "datasets[0].resolution=128x128", "batch_size=1")
+    spec = make_spec(*settings, family="sdxl")
+    memory = step_peak(rehearsal_on(machine, spec).estimate) * 0.85 / COMFORTABLE_SHARE
+
+    blocks = int(rehearsal_on(machine, spec, memory).gradient_checkpointing)
+
+    chosen, fewer = (
+        measured_peak(
+            prepare(make_spec(*settings, f"gradient_checkpointing={count}", family="sdxl"), tmp_path / str(count))
+        )
+        for count in (blocks, blocks - 2)
+    )
+    assert chosen < 1.02 * COMFORTABLE_SHARE * memory < fewer
+
+
+def test_a_full_fine_tune_is_sharded_only_if_it_must_be_and_can_be(make_spec):
+    cards, settings = assumed_machine("h100", describe_machine(), 4), ("device=cuda", "method=full", "processes=4")
+    whole = rehearsal_on(cards, make_spec(*settings, family="sdxl"))
+    less = step_peak(whole.estimate) * 0.9
+
+    sharded = rehearsal_on(cards, make_spec(*settings, family="sdxl"), less)
+
+    assert (whole.sharding, sharded.sharding, sharded.gradient_checkpointing) == ("never", "always", "never")
+    assert sharded.estimate.optimizer == whole.estimate.optimizer // 4
+    assert sharded.estimate.checkpoint == whole.estimate.checkpoint
+    assert (
+        rehearsal_on(cards, make_spec(*settings, "optimizer.name=adafactor", family="sdxl"), less).sharding == "never"
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "chosen"),
+    [
+        ((), "auto"),
+        (("steps=50",), "never"),
+        (("deterministic=true",), "never"),
+        (("model.quantization=int8-quanto",), "never"),
+        (("device=cpu", "tf32=false"), "never"),
+    ],
+)
+def test_auto_compiles_only_a_long_run_on_a_gpu(overrides, chosen, make_spec):
+    spec = make_spec("device=cuda", "deterministic=false", "steps=5000", *overrides)
+    checked = check_rules(spec, assumed_machine("h100", describe_machine()))
+
+    assert verdict(checked, rehearse(checked.recipe, checked.device), None).spec.compile == chosen
+
+
+@pytest.mark.slow
+def test_flux_on_a_small_card_is_offered_quantization_or_offloading(models, make_spec, tmp_path):
+    model, card = (
+        full_size_configs("flux", models["flux"], tmp_path / "model"),
+        assumed_machine("rtx4090", describe_machine()),
+    )
+    settings = (f"model={{path: {model}}}", "device=cuda", "precision=auto", "datasets[0].resolution=1024")
+
+    problem = problem_of(lambda: rehearsal_on(card, make_spec(*settings)))
+    estimate = rehearsal_on(card, make_spec(*settings, "model.offload=true")).estimate
+
+    assert problem.fix == "--set model.quantization=int8-quanto, or --set model.offload=true"
+    assert estimate.weights < GIB
+    assert estimate.offloaded == pytest.approx(11.9e9 * 2, rel=0.02)
 
 
 def test_every_lora_target_must_name_layers(make_spec, tmp_path):

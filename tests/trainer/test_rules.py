@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tunerd import load_spec
 from tunerd_trainer.handshake.defaults import device_for, with_defaults
 from tunerd_trainer.handshake.devices import ASSUMABLE, assumed_machine
-from tunerd_trainer.handshake.rules import rule_problems, support_matrix
+from tunerd_trainer.handshake.rules import SWITCHES, rule_problems, support_matrix
 from tunerd_trainer.handshake.values import CHOICES
 from tunerd_trainer.machine import describe_machine
 from tunerd_trainer.models.quantization import PACKERS
@@ -45,6 +45,14 @@ def test_every_choice_that_the_handshake_knows_is_built():
         ("m3", ["model.quantization=fp8-quanto"], "NO_FP8", "--set model.quantization=int8-quanto,"),
         ("m4", ["model.text_quantization=fp8-torchao"], "NO_FP8", "--set model.text_quantization=int8-quanto,"),
         ("t4", ["precision=bf16"], "NO_BF16", "--set precision=fp16,"),
+        ("t4", ["compile=always"], "CANNOT_COMPILE", "--set compile=auto"),
+        ("h100", ["compile=always", "model.quantization=nf4-bnb"], "CANNOT_COMPILE", "--set compile=auto"),
+        ("m4", ["model.offload=true"], "CANNOT_OFFLOAD", "--set model.offload=false"),
+        ("h100", ["model.offload=true", "method=full"], "CANNOT_OFFLOAD", "--set model.offload=false"),
+        *(
+            ("h100", ["method=full", "processes=2", "sharding=always", other], "CANNOT_SHARD", "--set sharding=auto")
+            for other in ("processes=1", "method=lora", "precision=fp16", "optimizer.name=prodigy")
+        ),
         ("mi300x", ["tf32=true"], "NO_TF32", "--set tf32=false"),
         (
             "h100",
@@ -83,7 +91,7 @@ def test_what_can_work_is_accepted(device, overrides):
 @given(
     st.sampled_from(ASSUMABLE),
     st.fixed_dictionaries(
-        {key: st.sampled_from(values) for key, values in (CHOICES | {"tf32": ("true", "false")}).items()}
+        {key: st.sampled_from(values) for key, values in (CHOICES | SWITCHES | {"processes": (1, 2)}).items()}
     ),
     st.sets(st.sampled_from(["bitsandbytes", "torchao", "optimum-quanto", "prodigyopt", "triton", "compiler"])),
 )
@@ -109,7 +117,7 @@ def test_the_matrix_gives_the_reason_for_each_gap():
         (each.field, each.value): each.gap for each in support_matrix(machine) if each.gap and each.device == "cuda"
     }
 
-    assert {value for _, value in gaps} == {"bf16", "pure-bf16", "true", "nf4-bnb", "adamw8bit-bnb"}
+    assert {value for _, value in gaps} == {"bf16", "pure-bf16", "true", "nf4-bnb", "adamw8bit-bnb", "always"}
     assert "bitsandbytes" in gaps["optimizer.name", "adamw8bit-bnb"]
 
 

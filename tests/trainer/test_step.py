@@ -7,6 +7,7 @@ import torch
 from tests.support.data import write_images
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.library import prepare
+from tunerd_trainer.models.blocks import blocks_of
 from tunerd_trainer.training.passes import accumulate
 from tunerd_trainer.training.step import Learner
 
@@ -55,15 +56,21 @@ def test_microbatches_of_any_size_give_the_gradient_of_the_mean_loss(family, met
 
 
 def test_gradient_checkpointing_changes_no_bit(family, make_spec, tmp_path):
-    gradients = {}
-    for mode in ("always", "never"):
-        context = prepare(make_spec(f"gradient_checkpointing={mode}", family=family), tmp_path / mode, cache=tmp_path)
+    gradients, calls = {}, {}
+    for mode in ("always", "1", "never"):
+        context = prepare(
+            make_spec("method=full", f"gradient_checkpointing={mode}", family=family), tmp_path / mode, cache=tmp_path
+        )
         learner = Learner.load(context)
-        accumulated(learner, context, first_batch(context))
-        assert learner.denoiser.is_gradient_checkpointing == (mode == "always")
+        calls[mode] = seen = []
+        for block in blocks_of(learner.denoiser):
+            block.register_forward_pre_hook(lambda block, inputs, seen=seen: seen.append(block))
+        accumulated(learner, context, first_batch(context)[:1])
         gradients[mode] = gradient(learner)
 
     assert torch.equal(gradients["always"], gradients["never"])
+    assert torch.equal(gradients["1"], gradients["never"])
+    assert len(calls["never"]) + 1 == len(calls["1"]) < len(calls["always"])
 
 
 @pytest.mark.parametrize("limit", [0, 0.01])

@@ -1,0 +1,122 @@
+"""Two launchers on loopback, as two machines that share a file system."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+from google.protobuf.json_format import MessageToDict
+
+from tests.support.daemon import TUNERD, Daemon, cli, events_of, eventually, first_event, is_gone
+from tunerd import RefusedError
+
+LORA = "pytorch_lora_weights.safetensors"
+
+
+@pytest.fixture
+def node_env():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"PET_NNODES": "2", "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free.getsockname()[1])}
+    return lambda rank, each="auto": shared | {"PET_NODE_RANK": str(rank), "PET_NPROC_PER_NODE": each}
+
+
+@pytest.fixture
+def launch(tmp_path):
+    with ExitStack() as stack:
+
+        def launch(env, *arguments):
+            log = stack.enter_context((tmp_path / f"node-{env['PET_NODE_RANK']}.log").open("a"))
+            process = psutil.Popen([*TUNERD, *map(str, arguments)], env=os.environ | env, stdout=log, stderr=log)
+            stack.callback(lambda: process.poll() is None and process.kill())
+            return process
+
+        yield launch
+
+
+def test_the_same_command_on_two_nodes_finishes_one_run(daemon, make_spec, spec_file, node_env, launch, tmp_path):
+    twin = daemon.client.start(make_spec("processes=2", "deterministic=false"))
+    twin.wait()
+    twin.download(tmp_path / "twin")
+
+    # One thread each, as the twin's two processes have on two cores.
+    threads = {"OMP_NUM_THREADS": str(max(1, daemon.client.capabilities().machine.threads // 2))}
+    nodes = [launch(node_env(rank) | threads, "train", spec_file, "--output", tmp_path / "out") for rank in (1, 0)]
+
+    assert [node.wait(300) for node in nodes] == [0, 0]
+    assert (tmp_path / "out" / LORA).read_bytes() == (tmp_path / "twin" / LORA).read_bytes()
+    assert "2 processes" in (tmp_path / "node-0.log").read_text()
+    assert "Traceback" not in (tmp_path / "node-1.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, launch, tmp_path):
+    spec = make_spec("method=full", "sharding=always", "steps=40", "batch_size=5", "checkpoint.every=10")
+
+    def start_node():
+        return launch(node_env(1, "2"), "serve", "--state-dir", tmp_path / "state")
+
+    with closing(Daemon(tmp_path, env=node_env(0, "2"))) as daemon:
+        with pytest.raises(RefusedError, match="room for 2 on cpu on each of 2 nodes"):
+            daemon.client.check(make_spec("processes=3"))
+        first = daemon.client.start(spec)
+        assert first_event(first, "waiting_for").waiting_for.code == "NODES_ABSENT"
+        node = start_node()
+        undisturbed = daemon.weights(first)
+
+        run = daemon.client.start(spec)
+        run.wait(step=3)
+        family = node.children(recursive=True)
+        node.kill()
+        eventually(lambda: all(map(is_gone, family)))
+        node = start_node()
+        run.wait(step=15)
+        node.terminate()  # As when all the pods are told to stop.
+        assert daemon.stop() == 0
+        assert node.wait(60) == 143
+        daemon.start()
+        saved = run.status().checkpoints[-1].step
+        start_node()
+
+        assert daemon.weights(run) == undisturbed
+        assert run.status().spec.processes == 4
+        assert saved >= 15
+        assert [event.warning.reason for event in events_of(run, "warning")] == ["Node 1 was lost."]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"PET_NNODES": "1:4"}, "PET_NNODES is '1:4'. Give one number"),
+        ({"PET_NODE_RANK": "2"}, "from 0 to 1"),
+        ({"PET_MASTER_ADDR": ""}, "PET_MASTER_ADDR is not set"),
+    ],
+)
+def test_variables_that_describe_no_cluster_are_refused(changes, words, node_env, tmp_path):
+    result = cli("serve", "--state-dir", tmp_path, env=node_env(0) | changes)
+
+    assert result.returncode == 2
+    assert words in result.stderr
+
+
+@pytest.mark.slow
+def test_the_library_trains_under_torchrun(daemon, make_spec, tmp_path):
+    spec = make_spec("processes=2")
+    (twin := daemon.client.start(spec)).wait()
+    twin.download(tmp_path / "twin")
+    (tmp_path / "spec.json").write_text(json.dumps(MessageToDict(spec, preserving_proto_field_name=True)))
+    program = "import tunerd, tunerd_trainer.library as library; library.train(tunerd.load_spec('spec.json'), 'run')"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--no-python"]
+    threads = {"OMP_NUM_THREADS": str(max(1, daemon.client.capabilities().machine.threads // 2))}
+
+    subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", sys.executable, "-c", program],
+        cwd=tmp_path,
+        env=os.environ | threads,
+        check=True,
+    )
+
+    assert (tmp_path / "run" / "exports" / "step-000004" / LORA).read_bytes() == (tmp_path / "twin" / LORA).read_bytes()
