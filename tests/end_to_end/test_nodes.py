@@ -54,7 +54,7 @@ def test_the_same_command_on_two_nodes_finishes_one_run(daemon, make_spec, spec_
 
 @pytest.mark.slow
 def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, launch, tmp_path):
-    spec = make_spec("method=full", "sharding=always", "steps=40", "batch_size=5", "checkpoint.every=10")
+    spec = make_spec("method=full", "sharding=always", "steps=40", "batch_size=5", "checkpoint.every=0")
 
     def start_node():
         return launch(node_env(1, "2"), "serve", "--state-dir", tmp_path / "state")
@@ -73,7 +73,12 @@ def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, 
         node.kill()
         eventually(lambda: all(map(is_gone, family)))
         node = start_node()
-        run.wait(step=15)
+        run.wait(step=11)
+        node.terminate()
+        assert first_event(run, "checkpoint").step >= 11
+        node.kill()
+        node = start_node()
+        run.wait(step=25)
         node.terminate()  # As when all the pods are told to stop.
         assert daemon.stop() == 0
         assert node.wait(60) == 143
@@ -83,8 +88,8 @@ def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, 
 
         assert daemon.weights(run) == undisturbed
         assert run.status().spec.processes == 4
-        assert saved >= 15
-        assert [event.warning.reason for event in events_of(run, "warning")] == ["Node 1 was lost."]
+        assert saved >= 25
+        assert [event.warning.reason for event in events_of(run, "warning")] == ["Node 1 was lost."] * 2
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.daemon import FaultyDaemon, events_of, eventually, is_gone
+from tests.support.daemon import FaultyDaemon, events_of, eventually, first_event, is_gone
 from tests.support.data import write_images
 from tunerd import FailedError, RefusedError
+from tunerd_proto.internal.job_pb2 import Job
 from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED
+from tunerd_server.worker.failures import failure_of
 
 COLLECTIVE_TIMEOUT = 8
 WAYS = {"replicated": ("processes=2",), "sharded": ("processes=2", "method=full", "sharding=always")}
@@ -28,6 +30,12 @@ def daemon(faulty_daemon):
     faulty_daemon.inject()
     yield faulty_daemon
     faulty_daemon.cancel_all()
+
+
+@pytest.fixture
+def own_faults(tmp_path):
+    with closing(FaultyDaemon(tmp_path)) as daemon:
+        yield daemon
 
 
 def saved(daemon, run, name, ending=""):
@@ -199,3 +207,35 @@ def test_more_processes_than_the_machine_takes_are_refused(daemon, make_spec):
     (problem,) = refused.value.problems
     assert problem.code == "TOO_FEW_DEVICES"
     daemon.client.check(make_spec(*problem.overrides))
+
+
+def test_a_validation_that_cannot_gather_a_block_restarts_the_run_at_once(daemon, make_spec):
+    run = daemon.client.start(make_spec("steps=100000", *WAYS["sharded"]))
+    run.wait(step=1)
+    held = run.pause(hold=True)
+    daemon.inject(no_room_to_gather=True)
+
+    with pytest.raises(FailedError, match="The worker failed before it answered"):
+        run.validate(["a fox"])
+    daemon.inject()
+    run.resume()
+
+    assert run.wait(step=held.step + 2).attempt == 2
+    assert "was not gathered" in first_event(run, "warning").message
+
+
+@pytest.mark.slow
+def test_where_a_fork_cannot_use_the_device_the_processes_are_spawned(own_faults, make_spec):
+    spec = make_spec("processes=2")
+    forked = own_faults.weights(own_faults.client.start(spec))
+    own_faults.inject(bad_fork=True)
+
+    assert own_faults.weights(own_faults.client.start(spec)) == forked
+
+
+def test_a_small_shared_memory_is_not_taken_for_a_full_disk():
+    error = torch.distributed.DistBackendError("segment /dev/shm/nccl-a (size 9637888): No space left on device (28)")
+
+    result = failure_of(error, Job())
+
+    assert (result.problems[0].code, result.transient) == ("SHARED_MEMORY_FULL", False)

@@ -1,11 +1,13 @@
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
+from tests.support.daemon import Daemon
 from tests.support.data import write_images
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.library import prepare, train
@@ -24,6 +26,13 @@ def no_graphs():
     counters.clear()
 
 
+@pytest.fixture
+def fresh_daemon(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # torch sets it in this process.
+    with closing(Daemon(tmp_path)) as daemon:
+        yield daemon
+
+
 def graphs():
     return counters["stats"]["unique_graphs"]
 
@@ -40,11 +49,11 @@ def test_compiled_blocks_give_the_same_gradient_and_no_bucket_needs_a_new_graph(
     context = prepare(make_spec(*settings, family=family), tmp_path)
     plain, compiled, shapes = Learner.load(context), Learner.load(context), set()
     context.spec.compile = "always"
-    with Stepper(context, compiled) as stepper:
+    with closing(Stepper(context, compiled)) as stepper:
         stepper.warm_up()
     warm = graphs()
 
-    with BatchLoader(context) as batches:
+    with closing(BatchLoader(context)) as batches:
         for step in range(14):
             batch = batches.get(step, context.recipe.journal.changes[0])
             shapes |= {each.targets.shape for each in batch}
@@ -77,8 +86,9 @@ def test_when_compiling_fails_auto_goes_on_aloud_and_always_stops(mode, make_spe
 
 @pytest.mark.slow
 def test_a_full_pure_bf16_sdxl_run_trains_compiled_over_buckets_and_resumes_exactly(
-    daemon, models, make_spec, tmp_path
+    fresh_daemon, models, make_spec, tmp_path
 ):
+    daemon = fresh_daemon
     config = shutil.copytree(models["sdxl"], tmp_path / "model") / "scheduler" / "scheduler_config.json"
     zero_snr = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
     config.write_text(json.dumps(json.loads(config.read_text()) | zero_snr))
@@ -92,6 +102,7 @@ def test_a_full_pure_bf16_sdxl_run_trains_compiled_over_buckets_and_resumes_exac
         daemon.client.start(make_spec(*settings, f"compile={mode}", family="sdxl")) for mode in ("never", "always")
     )
     compiled = daemon.weights(whole)
+    eager.wait()
     shutil.rmtree(daemon.state / "cache" / "compiled")  # So that the next run compiles afresh.
 
     run = daemon.client.start(make_spec(*settings, "compile=always", family="sdxl"))

@@ -1,5 +1,6 @@
 """The encoders, the step, checkpoints and validation on a device other than the host, without a GPU."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -87,7 +88,7 @@ def test_a_run_and_its_resume_keep_every_tensor_in_its_place(
 
 def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
     context = moved(prepare(make_spec(*SETTINGS, "gradient_checkpointing=always", family=family), tmp_path))
-    with BatchLoader(context) as batches:
+    with closing(BatchLoader(context)) as batches:
         batch = batches.get(0, context.recipe.journal.changes[0])
 
     with PretendDevice() as device:
@@ -101,7 +102,7 @@ def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
 
 def test_offloaded_layers_stay_on_the_host_and_change_no_bit(family, moved, make_spec, tmp_path):
     context = moved(prepare(make_spec(*SETTINGS, family=family), tmp_path))
-    with BatchLoader(context) as batches:
+    with closing(BatchLoader(context)) as batches:
         batch = batches.get(0, context.recipe.journal.changes[0])
     held, results = {}, {}
 

@@ -1,6 +1,7 @@
 """Each family against its stock diffusers pipeline."""
 
 import inspect
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_the_denoiser_gets_the_stock_pipelines_arguments(family, models, make_sp
     monkeypatch.setattr(objective, "corrupt", lambda *arguments: example)  # The stock pipeline's latent and time.
     learner = Learner.load(context)
     our_calls = record_calls(learner.denoiser)
-    with BatchLoader(context) as batches:
+    with closing(BatchLoader(context)) as batches:
         (microbatch,) = batches.get(0, context.recipe.journal.changes[0])
     prediction = context.model.family.denoise(learner.denoiser, microbatch.to(context.placement).inputs)
 
@@ -127,7 +128,7 @@ def test_half_precision_trains_fp32_weights_and_validates(family, precision, met
     before = {name: weight.clone() for name, weight in learner.parameters.items()}
     calls = record_calls(learner.denoiser)
 
-    with BatchLoader(context) as batches:
+    with closing(BatchLoader(context)) as batches:
         report = learner.step(batches.get(0, context.recipe.journal.changes[0]), 1e-3)
     validate(context, learner.denoiser, 1, Draw(prompts=[""]), context.spec.validation)
 

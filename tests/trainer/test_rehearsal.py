@@ -2,6 +2,7 @@ import gc
 import json
 import shutil
 from collections import namedtuple
+from contextlib import closing
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def problem_of(action):
 def measured_peak(context):
     """The weights, and the most that torch's allocator handed out beyond them over two steps."""
     learner = Learner.load(context)
-    with BatchLoader(context) as batches:
+    with closing(BatchLoader(context)) as batches:
         batch = batches.get(0, context.recipe.journal.changes[0])
     gc.collect()  # Or the profiler would count an earlier test's tensors as freed here.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
@@ -130,6 +131,30 @@ def test_a_full_fine_tune_is_sharded_only_if_it_must_be_and_can_be(make_spec):
     assert (
         rehearsal_on(cards, make_spec(*settings, "optimizer.name=adafactor", family="sdxl"), less).sharding == "never"
     )
+
+
+@pytest.mark.slow
+def test_a_full_flux_on_eight_cards_is_offered_an_optimizer_that_shards(models, make_spec, tmp_path):
+    model, cards = (
+        full_size_configs("flux", models["flux"], tmp_path / "model"),
+        assumed_machine("a100-40g", describe_machine(), 8),
+    )
+    settings = (
+        f"model={{path: {model}}}",
+        "device=cuda",
+        "precision=auto",
+        "datasets[0].resolution=1024",
+        "method=full",
+    )
+    settings += ("processes=8", "batch_size=8", "optimizer.name=adamw8bit-bnb")
+
+    problem = problem_of(lambda: rehearsal_on(cards, make_spec(*settings)))
+    mended = rehearsal_on(cards, make_spec(*settings, *problem.overrides))
+
+    print(problem.fix, mended)
+    assert "optimizer.name=adamw" in problem.overrides
+    assert mended.sharding == "always"
+    assert mended.estimate.optimizer == pytest.approx(11.9e9 * 8 / 8, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import math
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from tunerd_trainer.training.step import Learner
 
 
 def first_batch(context):
-    with BatchLoader(context) as batches:
+    with closing(BatchLoader(context)) as batches:
         return batches.get(0, context.recipe.journal.changes[0])
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,12 +48,13 @@ def train(
     Raises `ProblemError` with every cause if the spec cannot work, or a gate is missed. `on_event` may be called from
     other threads. Under torchrun, every process calls this; all but the first return None.
     """
-    if (ranks := _ranks(spec)).own:
-        follow(ranks, _own_device(spec), _reporter(on_event))
-        return None
-    context = replace(prepare(spec, folder, cache=cache, on_event=on_event), ranks=ranks)
-    outcome = loop.train(context, Steering(context.recipe.journal))
-    ranks.tell(Order(end=True))
+    with closing(_ranks(spec)) as ranks:
+        if not ranks.leads:
+            follow(ranks, _own_device(spec), _reporter(on_event))
+            return None
+        context = replace(prepare(spec, folder, cache=cache, on_event=on_event), ranks=ranks)
+        outcome = loop.train(context, Steering(context.recipe.journal))
+        ranks.tell(Order(end=True))
     exported = export(context, outcome.step)
     if missed := list(missed_gates(outcome)):
         raise ProblemError(missed)

@@ -9,7 +9,7 @@ from tunerd_proto.v1.run_pb2 import Event, Problem, Progress
 
 T = TypeVar("T")
 
-PROGRESS_INTERVAL_SECONDS = 0.5
+PROGRESS_INTERVAL_SECONDS, IDLE_INTERVAL_SECONDS = 0.5, 0.25
 
 
 class Reporter:
@@ -17,14 +17,16 @@ class Reporter:
 
     def __init__(self, send: Callable[[Report], None] = lambda report: None) -> None:
         self._send = send
-        self._next_progress = 0.0
+        self._next_progress = self._next_idle = 0.0
 
     def event(self, event: Event, tag: int = 0) -> None:
         self._send(Report(event=event, tag=tag))
 
     def idle(self) -> None:
         """Says that the silence is on purpose."""
-        self._send(Report())
+        if (now := time.monotonic()) >= self._next_idle:
+            self._next_idle = now + IDLE_INTERVAL_SECONDS
+            self._send(Report())
 
     def warn(self, problem: Problem, tag: int = 0) -> None:
         self.event(Event(warning=problem), tag)

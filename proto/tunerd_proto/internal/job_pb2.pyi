@@ -442,8 +442,9 @@ class Launch(_message.Message):
     NODE_RANK_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    OWN_ADDRESS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
-    """Where node 0 holds the rendezvous."""
+    """The IP address at which node 0 holds the rendezvous."""
     port: _builtins.int
     """Its port."""
     nodes: _builtins.int
@@ -452,6 +453,8 @@ class Launch(_message.Message):
     """This one's number among them."""
     timeout_seconds: _builtins.float
     """How long one process may wait for the others within a step."""
+    own_address: _builtins.str
+    """The IP address at which the others reach this machine."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The device of each process on it."""
@@ -465,10 +468,11 @@ class Launch(_message.Message):
         node_rank: _builtins.int = ...,
         devices: _abc.Iterable[_builtins.str] | None = ...,
         timeout_seconds: _builtins.float = ...,
+        own_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "node_rank", b"node_rank", "nodes", b"nodes", "port", b"port", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "node_rank", b"node_rank", "nodes", b"nodes", "own_address", b"own_address", "port", b"port", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -524,7 +528,9 @@ Global___Order: _TypeAlias = Order  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
-    """What a node says when it connects to node 0. It is answered with a `Job`; one without a task dismisses it."""
+    """What a node says when it connects to node 0. It is answered with a `Job`; one without a task dismisses it.
+    It then sends `Report`s, and an empty one says that it has been told to stop.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -472,7 +472,8 @@ class Progress(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     """The work: `probe`, `download`, `hash model files`, `read captions`, `scan`, `count tokens`, `load text encoders`,
-    `encode captions`, `encode images`, `load denoiser`, `compile`, `validate`, `export` or `write export`.
+    `encode captions`, `encode images`, `load denoiser`, `verify checkpoint`, `compile`, `validate`, `export` or
+    `write export`.
     """
     done: _builtins.int
     """The units done: bytes for `download`, else items."""

@@ -8,7 +8,7 @@ from importlib import metadata
 from tunerd_proto.internal.job_pb2 import Hello, Job, Report, Result
 from tunerd_server.framing import frame, receive_frame
 from tunerd_server.nodes.cluster import Cluster
-from tunerd_server.nodes.network import keep_alive
+from tunerd_server.nodes.network import keep_alive, own_address
 from tunerd_server.processes import Launcher, first_of
 from tunerd_trainer.problems import ProblemError
 
@@ -24,15 +24,15 @@ async def be_a_member(cluster: Cluster, stop: asyncio.Event, stop_deadline: floa
         "Node %d of %d: looking for node 0 at %s:%d.", cluster.node_rank, cluster.nodes, cluster.address, cluster.port
     )
     with closing(Launcher(UNWATCHED_SECONDS)) as launcher:
-        while offer := await first_of(_next_job(cluster), _after(stop, 0)):
+        while offer := await first_of(_next_job(cluster), _stopped(stop)):
             job, reader, writer = offer
             with closing(writer):
                 if not job.HasField("train"):
                     log.info("Node 0 has finished.")
                     return True
                 log.info("Training in %s.", job.run_folder)
-                # When all the nodes are told to stop, node 0 needs the others in order to save.
-                await first_of(_train(launcher, job, writer), _hung_up(reader), _after(stop, stop_deadline))
+                job.launch.own_address = own_address(writer)
+                await first_of(_train(launcher, job, writer), _hung_up(reader), _leave(stop, stop_deadline, writer))
             if stop.is_set():
                 break
     return False
@@ -66,6 +66,12 @@ async def _hung_up(reader: asyncio.StreamReader) -> None:
     await receive_frame(reader)
 
 
-async def _after(event: asyncio.Event, seconds: float) -> None:
-    await event.wait()
-    await asyncio.sleep(seconds)
+async def _stopped(stop: asyncio.Event) -> None:
+    await stop.wait()
+
+
+async def _leave(stop: asyncio.Event, deadline: float, writer: asyncio.StreamWriter) -> None:
+    """Node 0 saves the run when it hears of this, and may need this node in order to."""
+    await stop.wait()
+    writer.write(frame(Report()))
+    await asyncio.sleep(deadline)

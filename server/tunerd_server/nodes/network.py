@@ -9,7 +9,7 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 # A machine that has vanished says nothing, so it is asked: after 10 s of silence, 4 times, 5 s apart.
-KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
 
 def listening_host(address: str) -> str:
@@ -20,25 +20,18 @@ def listening_host(address: str) -> str:
 
 
 def listener(address: str, port: int = 0) -> socket.socket:
-    host = listening_host(address)
-    is_dual = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, dualstack_ipv6=is_dual, backlog=socket.SOMAXCONN)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
-def interface_towards(address: str) -> str:
-    """Empty if it cannot be told. Gloo would take the host name's, which on many machines is loopback."""
-    with suppress(OSError):
-        family, kind, _, _, target = socket.getaddrinfo(listening_host(address) or address, 9, type=socket.SOCK_DGRAM)[
-            0
-        ]
-        with socket.socket(family, kind) as route:
-            route.connect(target)  # It sends nothing.
-            own = route.getsockname()[0]
-        return next(
-            (name for name, entries in psutil.net_if_addrs().items() if own in (each.address for each in entries)), ""
-        )
-    return ""
+def own_address(writer: asyncio.StreamWriter) -> str:
+    return str(writer.get_extra_info("sockname")[0])
+
+
+def interface_of(address: str) -> str:
+    """Empty if it cannot be told."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if address in (each.address for each in entries)), "")
 
 
 def keep_alive(writer: asyncio.StreamWriter) -> None:

@@ -33,7 +33,7 @@ class Node:
     def is_there(self) -> bool:
         return not (self.reader.at_eof() or self.writer.is_closing())
 
-    async def train(self, job: Job, on_event: Callable[[Event], None]) -> NoReturn:
+    async def train(self, job: Job, on_event: Callable[[Event], None], on_leaving: Callable[[], None]) -> NoReturn:
         """Only node 0 can say that training has succeeded, so this ends in a failure or is cancelled."""
         self.writer.write(frame(job))
         while (data := await receive_frame(self.reader)) is not None:
@@ -41,13 +41,16 @@ class Node:
                 for problem in report.result.problems:
                     problem.reason = f"On node {self.rank}: {problem.reason}"
                 raise ProblemError(report.result.problems, transient=report.result.transient)
-            on_event(report.event)
+            if report.HasField("event"):
+                on_event(report.event)
+            else:
+                on_leaving()
         raise refusal("WORKER_DIED", f"Node {self.rank} was lost.", "See its log.", transient=True)
 
 
 class Roster:
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+        self._cluster = cluster
         self._idle: dict[int, Node] = {}
         self._faults: dict[int, str] = {}
         self._joined = asyncio.Condition()
@@ -55,7 +58,7 @@ class Roster:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        if (cluster := self.cluster).nodes < 2:
+        if (cluster := self._cluster).nodes < 2:
             yield
             return
         try:
@@ -94,7 +97,7 @@ class Roster:
                     node.writer.close()
 
     async def dismiss(self) -> None:
-        await self._absent(self.cluster.nodes - 1)
+        await self._absent(self._cluster.nodes - 1)
         for node in self._idle.values():
             node.writer.write(frame(Job()))
 
@@ -114,7 +117,7 @@ class Roster:
                 hello = Hello.FromString(await receive_frame(reader, LONGEST_HELLO) or b"")
         rank = hello.node_rank
         is_taken = rank in self._idle and self._idle[rank].is_there
-        if is_taken or not 0 < rank < self.cluster.nodes:
+        if is_taken or not 0 < rank < self._cluster.nodes:
             writer.close()
         elif hello.version != ours:
             self._faults[rank] = f"Node {rank} has tunerd {hello.version}; give it {ours}."

@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from tunerd_proto.internal.job_pb2 import Job, Launch
+from tunerd_proto.internal.job_pb2 import Command, Job, Launch
 from tunerd_proto.v1.run_pb2 import Event
-from tunerd_server.nodes.network import LOOPBACK, listener
+from tunerd_server.nodes.network import LOOPBACK, listener, own_address
 from tunerd_server.nodes.roster import Node
 from tunerd_server.processes import Process, first_of
 from tunerd_server.resources import Resources
 from tunerd_server.runs.ledger import Ledger
+from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.topology import local_processes
 
 
@@ -32,7 +34,12 @@ class Crew:
 
         job.MergeFrom(Job(launch=self.launch))
         self.leader.send(job)
-        await first_of(self.leader.result(emit), *(node.train(_on(node, job), emit) for node in self.nodes))
+        save = partial(self.leader.send, Command(checkpoint=True))
+        try:
+            await first_of(self.leader.result(emit), *(node.train(_on(node, job), emit, save) for node in self.nodes))
+        except ProblemError:
+            self.leader.failed = True
+            raise
 
 
 @asynccontextmanager
@@ -41,8 +48,10 @@ async def muster(resources: Resources, ledger: Ledger, devices: Sequence[str]) -
     local = local_processes(spec, await resources.handshake.machine())
     async with resources.roster.take(spec.processes // local - 1, ledger.emit) as nodes:
         if spec.processes > 1:
+            address = own_address(nodes[0].writer) if nodes else LOOPBACK
             launch = Launch(
-                address=resources.roster.cluster.address if nodes else LOOPBACK,
+                address=address,
+                own_address=address,
                 nodes=1 + len(nodes),
                 devices=["cpu"] * local if spec.device == "cpu" else devices,
                 timeout_seconds=resources.launcher.stall_seconds,

@@ -3,13 +3,10 @@
 import faulthandler
 import gc
 import importlib
-import logging
 import os
 import signal
 import socket
 import threading
-import time
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -25,6 +22,7 @@ from tunerd_proto.v1.service_pb2 import ListTableImagesResponse
 from tunerd_server.framing import frame, read_frame
 from tunerd_server.logs import start_logging
 from tunerd_server.redaction import Redactor
+from tunerd_server.worker.failures import failure_of
 from tunerd_server.worker.launch import join, run_processes, shared_lock
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
@@ -32,15 +30,13 @@ from tunerd_trainer.data.inspection import inspect
 from tunerd_trainer.data.pruning import prune
 from tunerd_trainer.data.scan import scan
 from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.files import disk_full, is_disk_full
 from tunerd_trainer.handshake.probe import probe
 from tunerd_trainer.handshake.rehearsal import rehearse
 from tunerd_trainer.handshake.survey import survey
-from tunerd_trainer.machine import claim_device, describe_machine, is_out_of_memory
+from tunerd_trainer.machine import claim_device, describe_machine
 from tunerd_trainer.models.pinning import pin_model
 from tunerd_trainer.parallel.follower import follow
-from tunerd_trainer.parallel.ranks import ALONE, Ranks, is_peer_lost
-from tunerd_trainer.problems import ProblemError, problem_from
+from tunerd_trainer.parallel.ranks import ALONE, Ranks
 from tunerd_trainer.reporting import Reporter
 from tunerd_trainer.run_folder import RunFolder
 from tunerd_trainer.sources.listing import name_images
@@ -51,10 +47,6 @@ from tunerd_trainer.training.loop import train
 from tunerd_trainer.training.placement import Placement
 from tunerd_trainer.training.steering import Steering
 from tunerd_trainer.training.validation import validate_saved
-
-log = logging.getLogger(__name__)
-
-FIRST_WORD_SECONDS = 2
 
 
 def preload() -> None:
@@ -78,7 +70,7 @@ def main() -> NoReturn:
     try:
         run_processes(job.launch, _work, job, channel, shared_lock())
     except Exception as error:
-        _sender(channel, threading.Lock())(Report(result=_failure(error, job)))  # The others have gone.
+        _sender(channel, threading.Lock())(Report(result=failure_of(error, job)))  # The others have gone.
     os._exit(1)
 
 
@@ -93,7 +85,7 @@ def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[obje
             follow(ranks, job.device, Reporter(send))
         result = _do(job, steering, Reporter(send), ranks)
     except Exception as error:
-        result = _failure(error, job)
+        result = failure_of(error, job)
     send(Report(result=result))
     if job.HasField("launch"):  # The daemon ends them all. If one left first, the others would report that instead.
         threading.Event().wait()
@@ -162,25 +154,6 @@ def _do(job: Job, steering: Steering, reporter: Reporter, ranks: Ranks) -> Resul
     if task == "draw":
         return Result(validation=validate_saved(context, job.draw))
     return Result(export=export(context, job.export))
-
-
-def _failure(error: Exception, job: Job) -> Result:
-    if is_disk_full(error):
-        return Result(problems=[disk_full(f"the {job.WhichOneof('task')} job's files")], transient=True)
-    if isinstance(error, ProblemError):
-        return Result(problems=error.problems, transient=error.transient)
-    if is_peer_lost(error):
-        time.sleep(FIRST_WORD_SECONDS)  # The launcher, or the lost node's connection, can say more.
-        problem = problem_from(error, "WORKER_DIED", "Another of the run's processes did not answer")
-        return Result(problems=[problem], transient=True)
-    log.error("The job failed", exc_info=error)
-    if is_out_of_memory(error):
-        problem = problem_from(error, "OUT_OF_MEMORY", f"{job.device or 'The host'} ran out of memory")
-        problem.fix = "Free the device and resume. Or start a run with a quantized model or a smaller optimizer."
-        return Result(problems=[problem])
-    problem = problem_from(error, "INTERNAL", "The worker failed")
-    problem.stack = "".join(traceback.format_exception(error))
-    return Result(problems=[problem], transient=True)
 
 
 def _listen(channel: socket.socket, steering: Steering, send: Callable[[Report], None]) -> None:

@@ -16,9 +16,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tunerd_proto.internal.job_pb2 import Launch
-from tunerd_server.nodes.network import interface_towards, listener, listening_host
+from tunerd_server.nodes.network import interface_of, listener
 from tunerd_server.processes import death
-from tunerd_server.worker.zygote import die_with_parent
+from tunerd_server.worker.zygote import BE_THE_JOB, die_with_parent
 from tunerd_trainer.parallel.ranks import Ranks
 from tunerd_trainer.problems import ProblemError
 
@@ -31,9 +31,9 @@ def run_processes(launch: Launch, process: Callable[..., None], *arguments: obje
     """Raises when one of them dies. The daemon starts them again, since it alone knows the journal."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
-    if interface := interface_towards(launch.address):
+    if interface := interface_of(launch.own_address):  # Gloo would go by the host's name.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if interface and listening_host(launch.address):
+    if interface and launch.nodes == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     config = LaunchConfig(
         min_nodes=launch.nodes,
@@ -75,5 +75,5 @@ def _store(launch: Launch) -> TCPStore:
 
 
 def _start_method() -> str:
-    """Metal, or a started CUDA, does not survive a fork."""
-    return "spawn" if sys.platform == "darwin" or torch.cuda.is_initialized() else "fork"
+    """Where the zygote could not fork this job, the job cannot fork either."""
+    return "spawn" if BE_THE_JOB in sys.argv else "fork"

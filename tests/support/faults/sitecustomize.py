@@ -16,6 +16,8 @@ def sabotage():
     import torch
     from diffusers import SD3Transformer2DModel
 
+    if SD3Transformer2DModel.forward.__name__ == "faulty":  # A job's own child.
+        return
     torch.cuda._is_in_bad_fork = lambda: "bad_fork" in Path(os.environ["TUNERD_TEST_FAULTS"]).read_text()
     forward = SD3Transformer2DModel.forward
     calls = 0
@@ -38,8 +40,16 @@ def sabotage():
         (output,) = forward(self, hidden_states, **arguments)
         return (output * float("nan") if self.training and calls in faults.get("nan_calls", ()) else output,)
 
+    def faulty_gather(*arguments, **named):
+        faults = json.loads(Path(os.environ["TUNERD_TEST_FAULTS"]).read_text())
+        if faults.get("no_room_to_gather") and not torch.is_grad_enabled() and os.environ["RANK"] == "0":
+            torch.empty(2**60, dtype=torch.uint8)
+        return gather(*arguments, **named)
+
     SD3Transformer2DModel.forward = faulty
+    group = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param_group"]
+    gather, group.foreach_all_gather = group.foreach_all_gather, faulty_gather
 
 
-if "tunerd_server.worker.zygote" in sys.orig_argv:
+if "tunerd_server.worker.zygote" in sys.orig_argv and "--job" not in sys.orig_argv:
     os.register_at_fork(after_in_child=lambda: "tunerd_server.worker.jobs" in sys.modules and sabotage())

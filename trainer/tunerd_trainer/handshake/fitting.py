@@ -21,8 +21,9 @@ class Counts:
     base: Weights
     text_encoders: Weights
     trained_shapes: Sequence[Sequence[int]]
-    # A step's peak beyond weights, gradients and optimizer, from the blocks recomputed and the microbatch size.
-    activations: Callable[[int, int], int]
+    # A step's peak beyond weights, gradients and optimizer, from the blocks recomputed, the microbatch size, and
+    # whether it is sharded.
+    activations: Callable[[int, int, bool], int]
     blocks: Callable[[], int]  # How many can be recomputed. Asking may cost a pass.
     gathered: int  # The most weights that a sharded run holds whole.
     drawing: int  # A validation image's peak beyond the weights and the optimizer.
@@ -56,7 +57,7 @@ def fit(spec: RunSpec, device: Device, counts: Counts) -> Rehearsal:
         for size in sizes
     ):
         estimate = estimates[sharding]
-        estimate.activations = counts.activations(recomputed_blocks(recomputed), min(size, share))
+        estimate.activations = counts.activations(recomputed_blocks(recomputed), min(size, share), sharding == "always")
         if step_peak(estimate) <= COMFORTABLE_SHARE * device.memory_bytes:
             break
     estimate.device_memory = device.memory_bytes
@@ -122,7 +123,7 @@ def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> l
     spec, overrides = RunSpec(), dict[str, str]()
     spec.CopyFrom(given)
     room = COMFORTABLE_SHARE * device.memory_bytes
-    activations = counts.activations(ALL_BLOCKS, 1)  # None of the changes below raises it.
+    activations = counts.activations(ALL_BLOCKS, 1, False)  # None of the changes below raises it.
 
     def change(key: str, value: str | bool) -> None:
         owner, _, name = key.rpartition(".")
@@ -130,7 +131,7 @@ def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> l
         overrides[key] = str(value).lower()
 
     def sizes(of: RunSpec = spec) -> Estimate:
-        return _fixed_sizes(of, counts, spec.sharding != "never" and can_shard(spec))
+        return _fixed_sizes(of, counts, spec.sharding != "never" and can_shard(of))
 
     def fits() -> bool:
         return max(step_peak(sizes()) + activations, sizes().validation_peak) <= room
@@ -141,6 +142,11 @@ def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> l
         overrides["microbatch_size"] = "null"
     if not fits() and spec.precision == "fp32":
         change("precision", "bf16" if device.native_bf16 or device.kind == "cpu" else "fp16")
+    if not fits() and spec.method == "full" and spec.processes > 1 and spec.precision != "fp16":
+        if spec.sharding == "never":
+            change("sharding", "auto")
+        if not can_shard(spec):
+            change("optimizer.name", "adamw-bf16" if spec.precision == "pure-bf16" else "adamw")
     if not fits() and spec.method == "full" and device.native_bf16:
         attempt = RunSpec(
             method="full", precision="pure-bf16", optimizer=OptimizerSpec(name="adamw-bf16"), processes=spec.processes

@@ -25,7 +25,7 @@ from tunerd_trainer.training.denoiser import set_up
 from tunerd_trainer.training.optimizers import build_optimizer
 from tunerd_trainer.training.passes import accumulate
 from tunerd_trainer.training.placement import HOST, Placement
-from tunerd_trainer.training.state import Snapshot, live_state, restore_snapshot, restore_weights
+from tunerd_trainer.training.state import Snapshot, live_state, restore_optimizer, restore_weights
 from tunerd_trainer.training.step import Learner
 
 WIDTH = 64  # Every trained weight is 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
@@ -116,7 +116,9 @@ def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> Non
     )
 
     resumed = _learner(base, spec, placement)
-    restore_snapshot(resumed, _through_bytes(saved))
+    saved = _through_bytes(saved)
+    restore_weights(resumed.weights, saved.weights.__getitem__)
+    restore_optimizer(resumed, saved.values, saved.optimizer_tensors.__getitem__)
     for each in (learner, resumed):
         for weight, gradient in zip(each.parameters.values(), gradients, strict=True):
             weight.grad = gradient.clone()
@@ -135,7 +137,7 @@ def _twins_gradients(base: nn.Module, spec: RunSpec, learner: Learner, batch: li
         for name, layer in learner.denoiser.named_modules()
         if isinstance(layer, PackedLinear)
     }
-    restore_weights(twin.denoiser.state_dict(), learner.denoiser.state_dict() | packed)
+    restore_weights(twin.denoiser.state_dict(), (learner.denoiser.state_dict() | packed).__getitem__)
     accumulate(twin.denoiser, _denoise, batch, exact)
     return _gradients(twin)
 

@@ -80,12 +80,14 @@ class _Stage:
         return rehearsal
 
     def _activations(
-        self, timeline: Callable[[bool], MemoryTimeline], gradients: int, blocks: int, samples: int
+        self, timeline: Callable[[bool], MemoryTimeline], gradients: int, blocks: int, samples: int, is_sharded: bool
     ) -> int:
         """With the first `blocks` recomputed. One pass that recomputes none, and one all, give every case."""
-        peak = timeline(blocks > 0).peak(samples)
-        if 0 < blocks < ALL_BLOCKS and blocks < len((plain := timeline(False)).marks):
-            spared = plain.at_mark(blocks, samples) - timeline(True).at_mark(blocks, samples)
+        peak = timeline(True).peak(samples) if blocks else 0
+        if blocks < ALL_BLOCKS and blocks < len((plain := timeline(False)).marks):
+            spared = plain.at_mark(blocks, samples) - timeline(True).at_mark(blocks, samples) if blocks else 0
+            if is_sharded and self._placement.is_mixed:  # Autocast's copies of the weights, which FSDP would free.
+                spared += plain.at_mark(-1, 0) - plain.at_mark(blocks, 0)
             peak = max(peak, plain.peak(samples) - spared)
         return max(0, peak - (0 if self._accumulates else gradients))
 

@@ -1,5 +1,6 @@
 """The life of every process but the first."""
 
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ def follow(ranks: Ranks, device: str, reporter: Reporter) -> None:
             raise refusal("STORAGE_NOT_SHARED", f"Process {ranks.own} cannot see {folder}.", fix)
     context = RunContext.of(job.recipe, Path(job.run_folder), Path(job.cache_folder), device, reporter, ranks)
     learner = Learner.load(context)
-    with Stepper(context, learner) as stepper:
+    with closing(Stepper(context, learner)) as stepper:
         state = None
         while not (order := ranks.hear()).end:
             if order.HasField("share_module"):

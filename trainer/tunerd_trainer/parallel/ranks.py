@@ -23,8 +23,15 @@ class Ranks:
     def join(cls, device: torch.device, timeout: timedelta | None = None) -> "Ranks":
         """Meets the others, by the variables that torch's launcher sets."""
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        if device.type == "cuda":  # NCCL takes its memory at its first use, which must not wait for a step's peak.
+            torch.cuda.set_device(device)
+            distributed.all_reduce(torch.zeros(1, device=device))
         orders = distributed.new_group(backend="gloo", timeout=FOR_EVER)
         return cls(distributed.get_rank(), distributed.get_world_size(), orders)
+
+    def close(self) -> None:
+        if self.count > 1:
+            distributed.destroy_process_group()
 
     @property
     def leads(self) -> bool:
@@ -56,6 +63,12 @@ class Ranks:
 ALONE = Ranks()
 
 
-def is_peer_lost(error: BaseException) -> bool:
-    """Gloo has no exception of its own."""
-    return isinstance(error, distributed.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))
+class OutOfStepError(RuntimeError):
+    """The others have begun a collective that this process could not join."""
+
+
+def is_group_broken(error: BaseException) -> bool:
+    """If so, only a restart helps. Gloo has no exception of its own."""
+    return isinstance(error, distributed.DistError | OutOfStepError) or (
+        type(error) is RuntimeError and "/gloo/" in str(error)
+    )

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from tunerd_proto.internal.job_pb2 import Order
 from tunerd_trainer.data.batches import Microbatch
 from tunerd_trainer.models.blocks import blocks_of
-from tunerd_trainer.parallel.ranks import Ranks
+from tunerd_trainer.parallel.ranks import OutOfStepError, Ranks
 from tunerd_trainer.parallel.replicas import Accumulate, Replicas
 from tunerd_trainer.training.placement import Placement
 
@@ -66,7 +66,10 @@ class Shards(Replicas):
     def fetch(self, key: str, tensor: Tensor) -> Tensor:
         if isinstance(tensor, DTensor):
             self._ranks.tell(Order(share_tensor=key))
-            tensor = tensor.full_tensor()
+            try:
+                tensor = tensor.full_tensor()
+            except Exception as error:
+                raise OutOfStepError(f"{key} was not gathered: {error}") from error
         return super().fetch(key, tensor)
 
     def own_part(self, saved: Tensor) -> Tensor:
@@ -78,18 +81,26 @@ class Shards(Replicas):
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Each block is asked for as it is reached, so a pass that fails midway leaves no process waiting."""
-        asked = []
+        asked, gathered = list[str](), list[str]()
 
         def ask_for(name: str, *call: object) -> None:
             asked.append(name)
             self._ranks.tell(Order(share_module=name))
 
-        with ExitStack() as stack:
-            stack.callback(lambda: asked and self._denoiser.reset_iter_state())
+        with ExitStack() as hooks:
             for name, module in self._denoiser.named_modules():
-                if isinstance(module, FSDPModule) and isinstance(module, nn.Module):
-                    stack.enter_context(module.register_forward_pre_hook(partial(ask_for, name), prepend=True))
-            yield
+                if isinstance(module, FSDPModule) and isinstance(module, nn.Module):  # FSDP's hook runs between ours.
+                    hooks.enter_context(module.register_forward_pre_hook(partial(ask_for, name), prepend=True))
+                    hooks.enter_context(module.register_forward_pre_hook(lambda *call: gathered.append("")))
+            try:
+                yield
+            except Exception as error:
+                if len(asked) > len(gathered):
+                    raise OutOfStepError(f"{asked[-1] or 'The denoiser'} was not gathered: {error}") from error
+                raise
+            finally:
+                if gathered:
+                    self._denoiser.reset_iter_state()
 
 
 @torch.no_grad()

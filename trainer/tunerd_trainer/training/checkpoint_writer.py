@@ -19,6 +19,7 @@ from tunerd_trainer.context import RunContext
 from tunerd_trainer.files import disk_full, is_disk_full, remove_folder
 from tunerd_trainer.journal import spec_at
 from tunerd_trainer.machine import host_has_room
+from tunerd_trainer.parallel.ranks import is_group_broken
 from tunerd_trainer.problems import problem_from
 from tunerd_trainer.run_folder import best_of
 from tunerd_trainer.training.checkpoints import write_checkpoint
@@ -86,18 +87,18 @@ class CheckpointWriter:
         with self._timed():
             snapshot = None if self._folder.checkpoint(step).exists() else live_state(self._learner)
             streams = snapshot is not None and not host_has_room(snapshot.size)
-            snapshot = snapshot and (self._streamed(snapshot) if streams else snapshot.copied())
+            snapshot = snapshot and self._with_heartbeat(snapshot if streams else snapshot.copied())
         self._writing = self._thread.submit(self._write, step, recipe, snapshot, tag, loss)
         if streams:
             self.wait()
         return self._writing
 
-    def _streamed(self, live: Snapshot) -> Snapshot:
+    def _with_heartbeat(self, snapshot: Snapshot) -> Snapshot:
         def fetch(key: str, tensor: Tensor) -> Tensor:
-            self._reporter.idle()  # No step shows that the run is alive.
-            return live.fetch(key, tensor)
+            self._reporter.idle()  # The loop may be waiting for this write.
+            return snapshot.fetch(key, tensor)
 
-        return replace(live, fetch=fetch)
+        return replace(snapshot, fetch=fetch)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -116,6 +117,8 @@ class CheckpointWriter:
                 if old != best_of(kept):
                     remove_folder(self._folder.checkpoint(old.step))
         except Exception as error:
+            if is_group_broken(error):
+                raise
             log.exception("The checkpoint of step %d failed", step)
             self._reporter.warn(problem_from(error, "CHECKPOINT_FAILED", f"Step {step} was not saved"), tag)
             return False

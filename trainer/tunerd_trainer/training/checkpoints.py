@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
-from safetensors.torch import load_file
 
 from tunerd_proto.internal.job_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import Event
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.files import key_of, remove_folder, remove_partials, sha256_of, write_folder
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.training.state import Snapshot, restore_snapshot, restore_weights
+from tunerd_trainer.training.state import Snapshot, restore_optimizer, restore_weights
 from tunerd_trainer.training.step import Learner
-from tunerd_trainer.training.tensor_file import write_tensors
+from tunerd_trainer.training.tensor_file import tensor_reader, write_tensors
 
 FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.safetensors", "checkpoint.json"
@@ -55,7 +54,8 @@ def newest_sound_step(context: RunContext) -> int:
     for checkpoint in reversed(context.folder.checkpoints()):
         path = context.folder.checkpoint(checkpoint.step)
         try:
-            verified_record(path, WEIGHTS, OPTIMIZER)
+            for name in context.reporter.track("verify checkpoint", (WEIGHTS, OPTIMIZER)):
+                verified_record(path, name)
             return checkpoint.step
         except ProblemError as error:
             (problem,) = error.problems
@@ -77,17 +77,16 @@ def restore(context: RunContext, learner: Learner, step: int) -> None:
         return
     record, ours = verified_record(path), context.spec
     theirs = record["recipe"]["spec"]
+    restore_weights(learner.weights, tensor_reader(path / WEIGHTS), learner.copies.own_part)
     if (theirs["optimizer"]["name"], theirs["precision"], theirs["device"]) == (
         ours.optimizer.name,
         ours.precision,
         ours.device,
     ):
-        restore_snapshot(learner, Snapshot(load_file(path / WEIGHTS), load_file(path / OPTIMIZER), record["state"]))
-    else:  # It is another run's, from which this one began.
-        restore_weights(learner.weights, load_file(path / WEIGHTS), learner.copies.own_part)
-        if context.ranks.leads:
-            notice = "The optimizer starts afresh, since it, the precision or the device has changed."
-            context.reporter.event(Event(notice=notice))
+        restore_optimizer(learner, record["state"], tensor_reader(path / OPTIMIZER))
+    elif context.ranks.leads:  # It is another run's, from which this one began.
+        notice = "The optimizer starts afresh, since it, the precision or the device has changed."
+        context.reporter.event(Event(notice=notice))
     learner.steps_done = step
 
 

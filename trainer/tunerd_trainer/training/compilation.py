@@ -34,13 +34,14 @@ def compile_blocks(denoiser: nn.Module, on_failure: Callable[[Problem], None] | 
             try:
                 with (
                     shapes_config.patch(use_duck_shape=False),  # Sizes that are equal now need not be so later.
-                    autograd_config.patch(force_non_lazy_backward_lowering=True),  # While there is a way back.
+                    # Compile the backward pass now, while a failure has a way back.
+                    autograd_config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off"),
                 ):
                     return (as_it_is if has_failed else fast)(*inputs, **named)
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:
                 if is_out_of_memory(error) or is_disk_full(error):
                     raise
-                cause = str(error).strip().partition("\n")[0]
+                cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:500]
                 problem = Problem(code="COMPILE_FAILED", field="compile", reason=f"A block cannot be compiled: {cause}")
                 problem.fix = "The run goes on uncompiled." if on_failure else "Use --set compile=never."
                 if not on_failure:

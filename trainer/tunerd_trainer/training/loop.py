@@ -1,5 +1,7 @@
 """The training loop."""
 
+from contextlib import closing
+
 from tunerd_proto.internal.job_pb2 import Command, Draw, Job, Journal, Order, Recipe
 from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -29,7 +31,7 @@ def train(context: RunContext, steering: Steering, *, validate_if_due: bool = Fa
     context.ranks.tell(Order(begin=(saved := newest_sound_step(context))))
     restore(context, learner, saved)
     context.reporter.progress("load denoiser", 1, 1)
-    with Stepper(context, learner) as stepper, CheckpointWriter(context, learner) as checkpoints:
+    with closing(Stepper(context, learner)) as stepper, CheckpointWriter(context, learner) as checkpoints:
         stepper.warm_up()
         if saved == context.recipe.first_step:
             validation = validate_first(context, learner)

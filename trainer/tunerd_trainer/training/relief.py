@@ -44,7 +44,7 @@ class Relief:
             if context.ranks.leads or learner.copies.is_sharded:
                 context.reporter.event(Event(step=learner.steps_done, memory_relief=relief))
             if learner.copies.is_sharded:
-                reason = f"Process {context.ranks.own} ran out of memory, which a sharded run mends by a restart."
+                reason = f"Process {context.ranks.own} ran out of memory, and a sharded step cannot be redone in place."
                 raise refusal("OUT_OF_MEMORY", reason, "Lower microbatch_size.", transient=True)
 
     def _next_relief(self, error: DoesNotFitError) -> MemoryRelief:

@@ -13,6 +13,8 @@ from tunerd_trainer.libraries import import_torchao
 from tunerd_trainer.training.placement import HOST
 from tunerd_trainer.training.step import Learner
 
+Read = Callable[[str], Tensor]
+
 # The spec and the step decide these, so a checkpoint must not.
 SETTINGS = ("params", "lr", "betas", "beta1", "beta2", "weight_decay")
 
@@ -59,29 +61,29 @@ def live_state(learner: Learner) -> Snapshot:
     return Snapshot(learner.weights, tensors, values, learner.copies.fetch)
 
 
-def restore_snapshot(learner: Learner, snapshot: Snapshot) -> None:
-    restore_weights(learner.weights, snapshot.weights, learner.copies.own_part)
-    values, tensors = (
-        snapshot.values,
-        {key: learner.copies.own_part(each) for key, each in snapshot.optimizer_tensors.items()},
-    )
+def restore_optimizer(learner: Learner, values: dict[str, Any], read: Read) -> None:
+    """`values` are those of a `Snapshot`, and `read` gives its `optimizer_tensors`."""
     device = next(iter(learner.parameters.values())).device
+
+    def decode(value: Any) -> Any:
+        return _decode(value, lambda key: learner.copies.own_part(read(key)), device)
+
     # Not `load_state_dict`, which casts the state to its parameter's dtype.
     for name, state in values["parameters"].items():
-        learner.optimizer.state[learner.parameters[name]] = _decode(state, tensors, device)
-    learner.optimizer.param_groups[0].update(_decode(values["group"], tensors, device))
+        learner.optimizer.state[learner.parameters[name]] = decode(state)
+    learner.optimizer.param_groups[0].update(decode(values["group"]))
     learner.scaler.load_state_dict(values["scaler"])
 
 
 @torch.no_grad()
 def restore_weights(
-    live: dict[str, Tensor], saved: dict[str, Tensor], own_part: Callable[[Tensor], Tensor] = lambda whole: whole
+    live: dict[str, Tensor], read: Read, own_part: Callable[[Tensor], Tensor] = lambda whole: whole
 ) -> None:
     for name, weight in live.items():
         if isinstance(weight, DTensor):
-            weight.to_local().copy_(own_part(saved[name]))
+            weight.to_local().copy_(own_part(read(name)))
         else:
-            weight.copy_(saved[name])
+            weight.copy_(read(name))
 
 
 def _encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
@@ -103,19 +105,19 @@ def _encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
     return value
 
 
-def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+def _decode(value: Any, read: Read, device: torch.device) -> Any:
     match value:
         case {"torchao": [module, name], "parts": parts}:
             state_class = getattr(getattr(import_torchao().optim, module), name)
-            return state_class.__tensor_unflatten__(*_decode(parts, tensors, device))
+            return state_class.__tensor_unflatten__(*_decode(parts, read, device))
         case {"tensor": key, "on_host": on_host}:
-            return tensors[key].to(HOST if on_host else device, copy=True)
+            return read(key).to(HOST if on_host else device, copy=True)
         case {"dict": items}:
-            return {name: _decode(item, tensors, device) for name, item in items.items()}
+            return {name: _decode(item, read, device) for name, item in items.items()}
         case {"list": items}:
-            return [_decode(item, tensors, device) for item in items]
+            return [_decode(item, read, device) for item in items]
         case {"tuple": items}:
-            return tuple(_decode(item, tensors, device) for item in items)
+            return tuple(_decode(item, read, device) for item in items)
         case {"size": items}:
             return torch.Size(items)
         case {"dtype": name}:

@@ -3,7 +3,6 @@
 import math
 import time
 from functools import partial
-from typing import Self
 
 from tunerd_proto.internal.job_pb2 import Journal, Order, Recipe
 from tunerd_proto.v1.run_pb2 import StepReport
@@ -23,10 +22,7 @@ class Stepper:
         self._context, self._learner = context, learner
         self._batches, self.relief = BatchLoader(context), Relief(context, learner)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._batches.close()
 
     def warm_up(self) -> None:
@@ -36,10 +32,11 @@ class Stepper:
             return
         compile_blocks(self._learner.denoiser, context.reporter.warn if spec.compile == "auto" else None)
         largest = buckets_in(spec, context.model.layout.canvas)[-1]
-        sizes = sorted({1, min(spec.microbatch_size, math.ceil(spec.batch_size / context.ranks.count))})
+        sizes = sorted({1, min(2, spec.microbatch_size, math.ceil(spec.batch_size / context.ranks.count))})
         for size in context.reporter.track("compile", sizes) if context.ranks.leads else sizes:
             blank = blank_microbatch(context.model, context.placement, largest, size)
             self.relief.fitting([blank], self._learner.gradient)
+        self._learner.drop_gradient()
 
     def step(self, journal: Journal) -> StepReport:
         context, step, started = self._context, self._learner.steps_done, time.perf_counter()

@@ -1,4 +1,4 @@
-"""Writes a safetensors file one tensor at a time. The library's own writer needs them all in host memory at once."""
+"""Safetensors files that may be larger than host memory. The library's own writer needs every tensor at once."""
 
 import hashlib
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 TYPE_NAMES = {
@@ -20,6 +21,12 @@ TYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+
+
+def tensor_reader(path: Path) -> Callable[[str], Tensor]:
+    """Linux refuses to map a file that is larger than its memory."""
+    read: Callable[[str], Tensor] = safe_open(path, "pt", backend="pread").get_tensor
+    return read
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str, Tensor], Tensor]) -> str:

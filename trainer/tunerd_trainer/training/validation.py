@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from torch import nn
 
 from tunerd_proto.internal.job_pb2 import Draw, Recipe
@@ -23,7 +22,7 @@ from tunerd_trainer.families.interface import Pipeline, Text
 from tunerd_trainer.files import is_disk_full, write_folder
 from tunerd_trainer.journal import spec_at
 from tunerd_trainer.machine import release_memory
-from tunerd_trainer.parallel.ranks import is_peer_lost
+from tunerd_trainer.parallel.ranks import is_group_broken
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.training.checkpoints import WEIGHTS, verified_record
 from tunerd_trainer.training.denoiser import load_denoiser
@@ -32,6 +31,7 @@ from tunerd_trainer.training.methods import METHODS
 from tunerd_trainer.training.placement import HOST
 from tunerd_trainer.training.state import restore_weights
 from tunerd_trainer.training.step import Learner
+from tunerd_trainer.training.tensor_file import tensor_reader
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,8 @@ def try_validation(
             validation = validate(context, learner.denoiser, step, draw, spec_at(recipe, step).validation)
         context.reporter.event(Event(step=step, validation=validation), tag)
     except Exception as error:
+        if is_group_broken(error):
+            raise
         log.exception("Validation failed at step %d", step)
         context.reporter.warn(problem_from(error, "VALIDATION_FAILED", f"Validation failed at step {step}"), tag)
     release_memory(context.placement.device)
@@ -70,7 +72,7 @@ def validate_first(context: RunContext, learner: Learner) -> Validation | None:
         with learner.evaluating():
             validation = validate(context, learner.denoiser, step, Draw(prompts=settings.prompts), settings)
     except Exception as error:
-        if is_disk_full(error) or is_peer_lost(error) or getattr(error, "transient", False):
+        if is_disk_full(error) or is_group_broken(error) or getattr(error, "transient", False):
             raise
         log.exception("Validation failed before the first step")
         problem = problem_from(error, "VALIDATION_FAILED", "Validation does not work")
@@ -90,7 +92,7 @@ def validate_saved(context: RunContext, draw: Draw) -> Validation:
     if step := 0 if draw.base else saved:
         verified_record(context.folder.checkpoint(step), WEIGHTS)
         restore_weights(
-            METHODS[context.spec.method].weights(denoiser), load_file(context.folder.checkpoint(step) / WEIGHTS)
+            METHODS[context.spec.method].weights(denoiser), tensor_reader(context.folder.checkpoint(step) / WEIGHTS)
         )
     return validate(context, denoiser, step, draw, spec_at(context.recipe, saved).validation)
 
