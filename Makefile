@@ -23,6 +23,7 @@ test-system: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.grid --device cuda
 	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest tests/end_to_end
+	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest -m slow tests/trainer/test_compilation.py
 
 bench: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed

@@ -1,6 +1,7 @@
 """A LoRA step in tunerd beside other ways to take it, and how long the daemon keeps a run waiting.
 
     python -m benchmarks.speed [--device cuda] [--cases tiny sd3 flux sdxl] [--rounds 5] [--library]
+                               [--set compile=always gradient_checkpointing=4 ...]
 
 The sides take turns, each in a new process, and a ratio is taken within a round. With --library, tunerd runs without
 its daemon, so that this also works from a source tree that is not installed: PYTHONPATH=proto:trainer.
@@ -12,6 +13,7 @@ import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -51,10 +53,11 @@ def main():
     parser.add_argument("--cases", nargs="+", default=cases.NAMES, choices=cases.NAMES)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--library", action="store_true")
+    parser.add_argument("--set", nargs="+", default=(), metavar="KEY=VALUE", help="top-level keys of tunerd's spec")
     options = parser.parse_args()
     for name in options.cases:
         with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
-            case = in_new_process(cases.build, name, options.device, Path(work))
+            case = replace(in_new_process(cases.build, name, options.device, Path(work)), changes=options.set)
             print(
                 f"{name}: {case.parameters / 1e6:,.1f}M parameters on {options.device}; medians and ranges", flush=True
             )

@@ -54,6 +54,7 @@ class Case:
     text_tokens: int | None
     steps: int  # Those that are timed, after WARM_STEPS.
     parameters: int
+    changes: tuple[str, ...] = ()  # KEY=VALUE, for tunerd's spec alone.
 
     @property
     def dtype(self):

@@ -24,7 +24,7 @@ def spec_of(case, **changes):
         "datasets": [{"path": str(case.folder / "images"), "resolution": f"{case.side}x{case.side}"}],
         "checkpoint": {"every": case.steps // 2},
     }
-    return ParseDict(spec | changes, RunSpec())
+    return ParseDict(spec | dict(each.split("=") for each in case.changes) | changes, RunSpec())
 
 
 def through_daemon(daemon, case):

@@ -14,6 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from tunerd_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED
 from tunerd_proto.v1.service_pb2_grpc import add_TunerServiceServicer_to_server
 from tunerd_server.api.interceptor import Interceptor
 from tunerd_server.api.listening import bind
@@ -30,6 +31,7 @@ from tunerd_server.nodes.member import be_a_member
 from tunerd_server.processes import Launcher
 from tunerd_server.redaction import Redactor
 from tunerd_server.resources import Resources
+from tunerd_server.runs.states import ACTIVE
 from tunerd_server.settings import Settings
 from tunerd_server.store import Store
 from tunerd_trainer.problems import ProblemError, refusal
@@ -39,7 +41,6 @@ log = logging.getLogger(__name__)
 
 SERVICE_NAME = "tunerd.v1.TunerService"
 EXIT_SECONDS = 1  # Of the deadline, for ending the workers and closing the database.
-STOPPED = 143
 SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second daemon would share the port, and get half the calls.
     ("grpc.max_receive_message_length", 4 * 2**20),
@@ -55,7 +56,7 @@ async def serve(settings: Settings) -> int:
     if not cluster.node_rank:
         await _be_the_daemon(settings, state_dir, cluster, stop)
         return 0
-    return 0 if await be_a_member(cluster, stop, settings.stop_deadline - EXIT_SECONDS) else STOPPED
+    return await be_a_member(cluster, stop, settings.stop_deadline - EXIT_SECONDS)
 
 
 async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, stop: asyncio.Event) -> None:
@@ -91,8 +92,15 @@ async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, 
         if watching.done():
             watching.result()
         await daemon.stop(max(0, settings.stop_deadline - EXIT_SECONDS))
-        if settings.stop_with_stdin and store.ended_runs() and not store.count_unended():
-            await resources.roster.dismiss()
+        if settings.stop_with_stdin and cluster.nodes > 1:
+            await _dismiss_nodes(daemon)
+
+
+async def _dismiss_nodes(daemon: Daemon) -> None:
+    """At the end of `tunerd train`. If its run was only interrupted, they wait for the next node 0."""
+    if not any(daemon.supervisor(run_id).run.state in ACTIVE for run_id in daemon.store.runs_with_work()):
+        last = [daemon.supervisor(run_id).run.state for run_id, _ in daemon.store.ended_runs()[:1]]
+        await daemon.resources.roster.dismiss(exit_code=int(last != [RUN_STATE_SUCCEEDED]))
 
 
 async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:

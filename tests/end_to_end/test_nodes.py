@@ -11,8 +11,11 @@ import psutil
 import pytest
 from google.protobuf.json_format import MessageToDict
 
+from tests.conftest import DEVICE
 from tests.support.daemon import TUNERD, Daemon, cli, events_of, eventually, first_event, is_gone
 from tunerd import RefusedError
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="nodes on one machine would share its GPUs")
 
 LORA = "pytorch_lora_weights.safetensors"
 
@@ -38,7 +41,7 @@ def launch(tmp_path):
 
 
 def test_the_same_command_on_two_nodes_finishes_one_run(daemon, make_spec, spec_file, node_env, launch, tmp_path):
-    twin = daemon.client.start(make_spec("processes=2", "deterministic=false"))
+    twin = daemon.client.start(make_spec("processes=2"))
     twin.wait()
     twin.download(tmp_path / "twin")
 
@@ -50,6 +53,16 @@ def test_the_same_command_on_two_nodes_finishes_one_run(daemon, make_spec, spec_
     assert (tmp_path / "out" / LORA).read_bytes() == (tmp_path / "twin" / LORA).read_bytes()
     assert "2 processes" in (tmp_path / "node-0.log").read_text()
     assert "Traceback" not in (tmp_path / "node-1.log").read_text()
+
+
+@pytest.mark.slow
+def test_when_the_run_fails_every_node_does(spec_file, node_env, launch, tmp_path):
+    diverging = ("--set=method=full", "--set=steps=50", "--set=optimizer.learning_rate=1e30")
+
+    nodes = [launch(node_env(rank), "train", spec_file, "--output", tmp_path / "out", *diverging) for rank in (1, 0)]
+
+    assert [node.wait(300) for node in nodes] == [1, 1]
+    assert "not finite in 5 steps" in (tmp_path / "node-0.log").read_text()
 
 
 @pytest.mark.slow

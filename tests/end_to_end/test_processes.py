@@ -7,12 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.conftest import DEVICE
 from tests.support.daemon import FaultyDaemon, events_of, eventually, first_event, is_gone
 from tests.support.data import write_images
 from tunerd import FailedError, RefusedError
 from tunerd_proto.internal.job_pb2 import Job
 from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED
 from tunerd_server.worker.failures import failure_of
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu" and torch.cuda.device_count() < 3, reason="it needs three GPUs")
 
 COLLECTIVE_TIMEOUT = 8
 WAYS = {"replicated": ("processes=2",), "sharded": ("processes=2", "method=full", "sharding=always")}
@@ -127,6 +130,31 @@ def test_every_control_works_and_a_killed_process_loses_nothing(daemon, make_spe
     assert all(map(is_gone, processes))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "precision=fp16 model.quantization=int8-quanto",
+        "precision=pure-bf16 optimizer.name=adamw8bit-torchao lora.rank=64",
+        "method=full optimizer.name=prodigy optimizer.learning_rate=1",
+        "method=full sharding=always compile=always gradient_checkpointing=1",
+    ],
+)
+def test_the_processes_do_not_drift_apart(shared_daemon, make_spec, settings):
+    """A resume gives all of them the saved weights, so any drift would change the result."""
+    spec = make_spec("processes=2", "steps=30", "validation.prompts=a fox", *settings.split(), family="sdxl")
+    whole = shared_daemon.weights(shared_daemon.client.start(spec))
+    run = shared_daemon.client.start(spec)
+    run.wait(step=4)
+
+    assert run.pause().step < 30
+    run.resume()
+
+    assert shared_daemon.weights(run) == whole
+    assert not events_of(run, "warning")
+
+
+@pytest.mark.slow
 def test_a_held_pause_outlasts_the_collective_timeout(daemon, make_spec):
     run = daemon.client.start(make_spec("steps=100000", *WAYS["sharded"]))
     run.wait(step=2)
@@ -159,6 +187,7 @@ def test_one_process_that_runs_out_of_memory_costs_no_sample(daemon, make_spec, 
     assert [event.memory_relief.microbatch_size for event in events_of(run, "memory_relief")] == [2, 1]
 
 
+@pytest.mark.slow
 def test_a_process_that_hangs_is_replaced(daemon, make_spec):
     spec = make_spec("steps=6", "processes=2", "checkpoint.every=1")
     twin = daemon.weights(daemon.client.start(spec))
@@ -188,6 +217,7 @@ def test_a_sharded_validation_matches_one_process_and_may_fail_midway(daemon, ma
     assert together.loss == pytest.approx(sharded.validate().loss, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "pure-bf16"])
 def test_sharding_in_bf16_agrees_with_one_process_to_rounding(daemon, make_spec, precision):
     settings = ("method=full", f"precision={precision}", "optimizer.name=adamw-bf16", "validation.prompts=a fox")

@@ -43,6 +43,8 @@ def test_a_run_stopped_with_its_container_ends_on_the_same_bits_in_the_next(
         finished, twin = stopped.wait(), client.start(spec)
         twin.wait()
         ours, theirs = (each.download(tmp_path / each.id)[0].read_bytes() for each in (stopped, twin))
+        for needs in (("compile=always", "batch_size=1"), ("processes=2",)):
+            assert client.start(client.upload(make_spec("model.path=/data/model", *needs))).wait().attempt == 1
     assert (finished.attempt, ours) == (2, theirs)
     assert 10 <= finished.checkpoints[0].step < 150
     assert (machine.threads, machine.devices[-1].memory_bytes) == (1, 6 * 2**30)

@@ -126,8 +126,9 @@ def test_an_api_server_accepts_the_chart_and_its_pod_at_the_restricted_level(val
     assert "violates PodSecurity" in apply([pod]).stderr
 
 
-def test_an_api_server_accepts_the_example_job(apply):
-    accepted = apply(list(yaml.safe_load_all((REPOSITORY / "examples" / "kubernetes-job.yaml").read_text())))
+@pytest.mark.parametrize("example", ["kubernetes-job.yaml", "kubernetes-nodes.yaml"])
+def test_an_api_server_accepts_the_example_job(apply, example):
+    accepted = apply(list(yaml.safe_load_all((REPOSITORY / "examples" / example).read_text())))
 
     assert accepted.returncode == 0, accepted.stderr
 

@@ -45,7 +45,7 @@ def gradient(learner, batch):
 @pytest.mark.slow
 def test_compiled_blocks_give_the_same_gradient_and_no_bucket_needs_a_new_graph(family, make_spec, tmp_path):
     data = write_images(tmp_path / "data", SHAPES * 3)
-    settings = (f"datasets=[{{path: {data}, resolution: 64}}]", "steps=14", "gradient_checkpointing=1")
+    settings = (f"datasets=[{{path: {data}, resolution: 64}}]", "steps=14", "tf32=false", "gradient_checkpointing=1")
     context = prepare(make_spec(*settings, family=family), tmp_path)
     plain, compiled, shapes = Learner.load(context), Learner.load(context), set()
     context.spec.compile = "always"

@@ -327,6 +327,7 @@ class Job(_message.Message):
     PUBLISH_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
     NAME_IMAGES_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
     ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     LAUNCH_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
@@ -347,6 +348,8 @@ class Job(_message.Message):
     """Train a miniature model as the spec asks."""
     survey: _builtins.bool
     """List the spec's datasets, and try the place of its export."""
+    leave: _builtins.int
+    """For a node: node 0 has finished, so exit with this code."""
     @_builtins.property
     def recipe(self) -> Global___Recipe:
         """The run."""
@@ -417,14 +420,15 @@ class Job(_message.Message):
         publish: _run_pb2.Export | None = ...,
         prune: Global___Prune | None = ...,
         name_images: _spec_pb2.DatasetSpec | None = ...,
+        leave: _builtins.int = ...,
         allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
         launch: Global___Launch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images", "leave"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
@@ -528,7 +532,7 @@ Global___Order: _TypeAlias = Order  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
-    """What a node says when it connects to node 0. It is answered with a `Job`; one without a task dismisses it.
+    """What a node says when it connects to node 0. It is answered with a `Job`, to train or to leave.
     It then sends `Report`s, and an empty one says that it has been told to stop.
     """
 

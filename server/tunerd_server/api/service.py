@@ -28,7 +28,7 @@ from tunerd_trainer.problems import refusal
 
 CHUNK_BYTES = 2**20
 EVENTS_AT_ONCE, NAMES_AT_ONCE = 200, 1000
-WATCH_MESSAGES_A_SECOND = 100
+WATCH_MESSAGES_A_SECOND, LEAST_WATCH_SECONDS = 100, 0.1
 LOG_POLL_SECONDS = 0.25
 
 RunChange = (
@@ -107,7 +107,8 @@ class Service(TunerServiceServicer):
                 yield api.WatchRunResponse(events=events)
                 sent = events[-1].sequence
                 # The more watchers, the fewer and larger their messages: the daemon's work hardly grows.
-                await asyncio.sleep(self._watchers / WATCH_MESSAGES_A_SECOND if len(events) < EVENTS_AT_ONCE else 0)
+                rest = max(self._watchers / WATCH_MESSAGES_A_SECOND, LEAST_WATCH_SECONDS)
+                await asyncio.sleep(rest if len(events) < EVENTS_AT_ONCE else 0)
         finally:
             self._watchers -= 1
 

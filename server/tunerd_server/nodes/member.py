@@ -14,12 +14,13 @@ from tunerd_trainer.problems import ProblemError
 
 log = logging.getLogger(__name__)
 
+STOPPED = 143
 RETRY_SECONDS = 0.25
 UNWATCHED_SECONDS = 10**9  # Only the first process speaks as it works, and node 0 watches that one.
 
 
-async def be_a_member(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> bool:
-    """True if node 0 dismissed it, and False if it was told to stop."""
+async def be_a_member(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> int:
+    """Returns the exit code."""
     log.info(
         "Node %d of %d: looking for node 0 at %s:%d.", cluster.node_rank, cluster.nodes, cluster.address, cluster.port
     )
@@ -28,14 +29,14 @@ async def be_a_member(cluster: Cluster, stop: asyncio.Event, stop_deadline: floa
             job, reader, writer = offer
             with closing(writer):
                 if not job.HasField("train"):
-                    log.info("Node 0 has finished.")
-                    return True
+                    log.info("Node 0 has failed; see its log." if job.leave else "Node 0 has finished.")
+                    return job.leave
                 log.info("Training in %s.", job.run_folder)
                 job.launch.own_address = own_address(writer)
                 await first_of(_train(launcher, job, writer), _hung_up(reader), _leave(stop, stop_deadline, writer))
             if stop.is_set():
                 break
-    return False
+    return STOPPED
 
 
 async def _next_job(cluster: Cluster) -> tuple[Job, asyncio.StreamReader, asyncio.StreamWriter] | None:

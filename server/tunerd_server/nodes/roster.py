@@ -96,10 +96,10 @@ class Roster:
                 for node in nodes:
                     node.writer.close()
 
-    async def dismiss(self) -> None:
+    async def dismiss(self, exit_code: int) -> None:
         await self._absent(self._cluster.nodes - 1)
         for node in self._idle.values():
-            node.writer.write(frame(Job()))
+            node.writer.write(frame(Job(leave=exit_code)))
 
     async def _absent(self, count: int) -> list[int]:
         def absent() -> list[int]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
@@ -17,10 +16,11 @@ class LeanLinear(lora.Linear):  # type: ignore[misc]
     """
 
     def forward(self, inputs: Any) -> Tensor:
-        inputs = inputs.to(self.base_layer.weight.dtype)
-        outputs, low = self.base_layer(inputs), nn.functional.linear(inputs, self.lora_A[ADAPTER].weight)
-        up, scale = self.lora_B[ADAPTER].weight, self.scaling[ADAPTER]
-        return torch.addmm(outputs.flatten(0, -2), low.flatten(0, -2), up.T, alpha=scale).view(outputs.shape)
+        rows = inputs.to(self.base_layer.weight.dtype).flatten(0, -2)  # Once, since it may be a copy.
+        outputs: Tensor = self.base_layer(rows)
+        low, up = nn.functional.linear(rows, self.lora_A[ADAPTER].weight), self.lora_B[ADAPTER].weight
+        outputs.addmm_(low, up.to(outputs.dtype).T, alpha=self.scaling[ADAPTER])
+        return outputs.view(*inputs.shape[:-1], -1)
 
 
 def make_lean(denoiser: nn.Module) -> None:
