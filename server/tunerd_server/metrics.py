@@ -45,7 +45,7 @@ class Metrics:
         self._validation_step = gauge("validation_step", "The step of the latest validation.")
         self._validation_seconds = gauge("validation_duration_seconds", "The time that the latest validation took.")
         self._validation_loss = gauge("validation_loss", "The latest held-out loss.")
-        self._waiting = gauge("waiting", "1 while the run stands still for a full disk or a missing file.")
+        self._waiting = gauge("waiting", "1 while the run stands still for a full disk, or a missing file or node.")
         self._revision = gauge("dataset_revision", "The number of the dataset revision in training.")
         self._idle = gauge("idle_seconds", "The time since the run's latest event.")
         self._restarts = counter("restarts", "Jobs that were started again, having died, hung or crashed.")

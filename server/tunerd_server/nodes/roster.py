@@ -41,9 +41,9 @@ class Node:
                 for problem in report.result.problems:
                     problem.reason = f"On node {self.rank}: {problem.reason}"
                 raise ProblemError(report.result.problems, transient=report.result.transient)
-            if report.HasField("event"):
+            if report.event.WhichOneof("kind") in ("warning", "memory_relief"):  # All that it has cause to say.
                 on_event(report.event)
-            else:
+            elif not report.HasField("event"):
                 on_leaving()
         raise refusal("WORKER_DIED", f"Node {self.rank} was lost.", "See its log.", transient=True)
 

@@ -141,6 +141,8 @@ class Changes:
         recipe, run = self._supposing(change), self._ledger.run
         recipe.spec.CopyFrom(spec_at(recipe, change.step))
         recipe.spec.datasets.extend(datasets)
+        if recipe.spec.gradient_checkpointing.isdigit():  # The run recomputes more blocks if it must.
+            recipe.spec.gradient_checkpointing = "always"
         estimate = (await self._handshake.rehearse(recipe, await self._handshake.machine())).estimate
         run.estimate.activations = max(run.estimate.activations, estimate.activations)
         run.estimate.validation_peak = max(run.estimate.validation_peak, estimate.validation_peak)

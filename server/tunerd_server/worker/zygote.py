@@ -5,7 +5,6 @@ closes the lifeline, the job is killed; when it sends a byte, the job prints its
 started have gone, its exit code is written to the lifeline.
 """
 
-import ctypes
 import gc
 import os
 import selectors
@@ -16,10 +15,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from tunerd_server.worker.system import adopt_orphans, die_with_parent
 from tunerd_trainer.cgroup import cpu_limit
 from tunerd_trainer.libraries import hidden, no_warnings
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 BE_THE_JOB = "--job"  # For a fresh interpreter, where a fork will not do.
 
 
@@ -28,7 +27,7 @@ def main() -> None:
     be_the_job = _import_libraries()
     if BE_THE_JOB in sys.argv:
         be_the_job()
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # A killed job's processes hold their devices until they too have gone.
+    adopt_orphans()  # A killed job's processes hold their devices until they too have gone.
     requests = socket.socket(fileno=0)
     exits, wake = socket.socketpair()
     wake.setblocking(False)
@@ -130,15 +129,6 @@ def _has_a_byte(lifeline: int) -> bool:
 def _signal(job: int, number: signal.Signals) -> None:
     with suppress(OSError):
         os.killpg(job, number)
-
-
-def die_with_parent() -> None:
-    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from tunerd_proto.internal.job_pb2 import Rehearsal
 from tunerd_proto.v1.capabilities_pb2 import Device, Estimate
@@ -130,8 +131,8 @@ def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> l
         setattr(getattr(spec, owner) if owner else spec, name, value)
         overrides[key] = str(value).lower()
 
-    def sizes(of: RunSpec = spec) -> Estimate:
-        return _fixed_sizes(of, counts, spec.sharding != "never" and can_shard(of))
+    def sizes() -> Estimate:
+        return _fixed_sizes(spec, counts, spec.sharding != "never" and can_shard(spec))
 
     def fits() -> bool:
         return max(step_peak(sizes()) + activations, sizes().validation_peak) <= room
@@ -142,18 +143,9 @@ def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> l
         overrides["microbatch_size"] = "null"
     if not fits() and spec.precision == "fp32":
         change("precision", "bf16" if device.native_bf16 or device.kind == "cpu" else "fp16")
-    if not fits() and spec.method == "full" and spec.processes > 1 and spec.precision != "fp16":
-        if spec.sharding == "never":
-            change("sharding", "auto")
-        if not can_shard(spec):
-            change("optimizer.name", "adamw-bf16" if spec.precision == "pure-bf16" else "adamw")
-    if not fits() and spec.method == "full" and device.native_bf16:
-        attempt = RunSpec(
-            method="full", precision="pure-bf16", optimizer=OptimizerSpec(name="adamw-bf16"), processes=spec.processes
-        )
-        if step_peak(sizes(attempt)) + max(activations, counts.drawing) <= room:
-            change("precision", "pure-bf16")
-            change("optimizer.name", "adamw-bf16")
+    if not fits() and spec.method == "full":
+        for key, value in _leaner_full_fine_tune(spec, device, counts, room - max(activations, counts.drawing)).items():
+            change(key, value)
     if not fits() and spec.method == "full":
         change("method", "lora")
         counts = replace(counts, trained_shapes=[(int(ADAPTER_SHARE * (counts.base.quantizable + counts.base.other)),)])
@@ -169,3 +161,18 @@ def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> l
     if spec.compile == "always" and not can_compile(spec):
         change("compile", "auto")
     return [f"{key}={value}" for key, value in overrides.items()] if fits() and sizes().text_encoders <= room else []
+
+
+def _leaner_full_fine_tune(spec: RunSpec, device: Device, counts: Counts, room: float) -> dict[str, str]:
+    """The changes with which its weights, gradients and optimizer fit in `room`: sharding, then bf16 weights."""
+    sharding_optimizer = "adamw-bf16" if spec.precision == "pure-bf16" else "adamw"
+    choices = [(spec.precision, name) for name in (spec.optimizer.name, sharding_optimizer)]
+    for precision, name in choices + [("pure-bf16", "adamw-bf16")] * device.native_bf16:
+        attempt = RunSpec(
+            method="full", precision=precision, optimizer=OptimizerSpec(name=name), processes=spec.processes
+        )
+        if step_peak(_fixed_sizes(attempt, counts, can_shard(attempt))) <= room:
+            wanted = {"precision": precision, "optimizer.name": name}
+            changes = {key: value for key, value in wanted.items() if attrgetter(key)(spec) != value}
+            return changes | ({"sharding": "auto"} if spec.sharding == "never" and can_shard(attempt) else {})
+    return {}

@@ -75,7 +75,7 @@ PACKED_RULES = tuple(
     Rule(
         "CANNOT_COMPILE",
         COMPILED | other,
-        "each layer's way to its weight would need a graph of its own",
+        "layers that unpack or fetch their weights are not compiled",
         ("compile=auto",),
     )
     for other in ({QUANTIZATION: list(QUANTIZATIONS)}, OFFLOAD)
