@@ -85,8 +85,10 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     """`spec` has its defaults. The model's files and the datasets are checked elsewhere."""
     for field, choices in CHOICES.items():
         value = attrgetter(field)(spec)
-        if not (field == "gradient_checkpointing" and re.fullmatch("[0-9]{1,4}", value)):
+        if field != "gradient_checkpointing":
             yield from choice_problems(field, value, choices)
+        elif not re.fullmatch("[0-9]{1,4}", value):
+            yield from choice_problems(field, value, choices, ", or a number of blocks")
     for field, allowed in RANGES.items():
         owner, _, name = field.rpartition(".")
         message: Any = attrgetter(owner)(spec) if owner else spec
@@ -164,10 +166,10 @@ def _judging_problems(spec: RunSpec) -> Iterator[Problem]:
         yield mendable("OUT_OF_RANGE", "validation.every", reason, ["validation.every=250"])
 
 
-def choice_problems(field: str, value: str, choices: Sequence[str]) -> Iterator[Problem]:
+def choice_problems(field: str, value: str, choices: Sequence[str], or_else: str = "") -> Iterator[Problem]:
     if value not in choices:
         (nearest,) = difflib.get_close_matches(value.lower(), choices, n=1) or choices[:1]
-        reason = f"{value!r} is not one of: {', '.join(choices)}."
+        reason = f"{value!r} is not one of: {', '.join(choices)}{or_else}."
         yield mendable("UNKNOWN_VALUE", field, reason, [f"{field}={nearest}"])
 
 
