@@ -24,7 +24,6 @@ from tunerd_server.logs import start_logging
 from tunerd_server.redaction import Redactor
 from tunerd_server.worker.failures import failure_of
 from tunerd_server.worker.launch import join, run_processes, shared_lock
-from tunerd_server.worker.system import keep_freed_memory
 from tunerd_trainer.context import RunContext
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.inspection import inspect
@@ -77,8 +76,6 @@ def main() -> NoReturn:
 
 def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[object]) -> NoReturn:
     _introduce(job.WhichOneof("task") or "")
-    if job.HasField("train") and job.device == "cpu":
-        keep_freed_memory()
     send, steering = _sender(channel, sending), Steering(job.recipe.journal)
     try:
         ranks, job.device = join(job.launch) if job.HasField("launch") else (ALONE, job.device)
