@@ -20,7 +20,7 @@ ARG TORCH_INDEX_URL=
 ARG EXTRAS=server,bitsandbytes,s3
 # The dependencies come first, from empty packages, so that a change of the code does not fetch them again.
 COPY pyproject.toml constraints.txt ./
-COPY client/tunerd/version.py client/tunerd/
+COPY proto/tunerd_proto/version.py proto/tunerd_proto/
 RUN --mount=type=bind,from=wheels,target=/wheels --mount=type=secret,id=ca \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
     && touch README.md \

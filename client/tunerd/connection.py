@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 
 from tunerd.credentials import Credentials
 from tunerd.errors import FailedError, NotFoundError, RefusedError, TimedOutError, TunerdError, UnreachableError
-from tunerd.version import VERSION
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
+from tunerd_proto.version import VERSION
 
 log = logging.getLogger(__name__)
 

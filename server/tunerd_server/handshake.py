@@ -17,7 +17,7 @@ from tunerd_server.nodes.cluster import Cluster
 from tunerd_trainer.files import write_file
 from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap
 from tunerd_trainer.handshake.dataset_values import dataset_problems
-from tunerd_trainer.handshake.defaults import device_for, fill_datasets
+from tunerd_trainer.handshake.defaults import fill_datasets
 from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_memo
 from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.hardware.known_devices import assumed_machine
@@ -66,7 +66,7 @@ class Handshake:
             raise ProblemError(problems)
 
     async def name_images(self, dataset: DatasetSpec) -> Sequence[str]:
-        fill_datasets([dataset], "")
+        fill_datasets([dataset], "", None)
         if problems := list(dataset_problems([dataset], None)):
             raise ProblemError(problems)
         async with self._surveying:
@@ -82,9 +82,7 @@ class Handshake:
         memo = await asyncio.to_thread(rehearsal_memo, self._cache, recipe, machine)
         if not (rehearsal := read_rehearsal(memo)):
             async with self._rehearsing:
-                rehearsal = (
-                    await self._launcher.run(Job(recipe=recipe, rehearse=device_for(recipe.spec, machine)))
-                ).rehearsal
+                rehearsal = (await self._launcher.run(Job(recipe=recipe, rehearse=machine))).rehearsal
             write_file(memo, rehearsal.SerializeToString(), durable=False)
         return rehearsal
 

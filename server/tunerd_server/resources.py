@@ -28,4 +28,5 @@ class Resources:
         self.devices, self.roster, self.allowed = DevicePool(), Roster(cluster), allowed
         self.handshake = Handshake(launcher, self.devices, self.cache_dir, allowed, cluster)
         self.cache_use_changed = asyncio.Event()
-        self.prompt_encoding = asyncio.Lock()  # Each holds the text encoders, 10 GB or so, in the host's memory.
+        self.prompt_encoding = asyncio.Lock()  # Each maps the text encoders, 10 GB or so, into the host's memory.
+        self.fetching = asyncio.Semaphore(4)  # Or a long queue would start a download for each of its runs at once.

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import diffusers
 import torch
@@ -21,7 +22,7 @@ class FLitePipeline(diffusers.DiffusionPipeline):
     @classmethod
     def from_pretrained(cls, folder, dtype):
         options = {name: {} if name == "tokenizer" else {"dtype": dtype} for name in PARTS}
-        return cls(**{name: part.from_pretrained(folder / name, **options[name]) for name, part in PARTS.items()})
+        return cls(**{name: part.from_pretrained(Path(folder, name), **options[name]) for name, part in PARTS.items()})
 
     def save_pretrained(self, folder, **options):
         super().save_pretrained(folder, **options)
@@ -34,7 +35,7 @@ class FLitePipeline(diffusers.DiffusionPipeline):
         return self.text_encoder.encoder.final_layer_norm(states[-8])
 
     @torch.no_grad()
-    def __call__(self, prompt, width, height, num_inference_steps, guidance_scale, max_sequence_length, **options):
+    def __call__(self, prompt, width, height, num_inference_steps, max_sequence_length, guidance_scale=6, **options):
         context = self.embed(prompt, max_sequence_length)
         negative = options.get("negative_prompt")
         negative = self.embed(negative, max_sequence_length) if negative else torch.zeros_like(context)

@@ -1,10 +1,12 @@
-"""Tiny random pipelines of each family, in the layout of the real ones."""
+"""Tiny random pipelines of each family, stored as awkwardly as the published ones."""
 
 import json
+import re
 import shutil
 
 import diffusers
 import peft
+import safetensors.torch
 import torch
 from diffusers.image_processor import VaeImageProcessor
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
@@ -13,10 +15,20 @@ from tests.support.f_lite import FLitePipeline
 from tunerd_trainer.families.f_lite_denoiser import DiT
 from tunerd_trainer.pocket import text
 
-FAMILIES = ("sd3", "flux", "sdxl", "sd", "pixart-sigma", "f-lite", "deepfloyd-if")
+FAMILIES = ("sd3", "flux", "sdxl", "sd", "pixart-sigma", "f-lite", "deepfloyd-if", "ddpm")
 WORDS = ("a", "red", "blue", "fox", "owl", "picture")
 TEXT_TOKENS = 6
 NO_FILTER = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+# Each part's dtype on disk, and whether it is in shards. The others are in one fp32 file.
+FP16, FP16_SHARDS, BF16_SHARDS = (torch.float16, False), (torch.float16, True), (torch.bfloat16, True)
+STORAGE = {
+    "sd3": {"text_encoder": FP16, "text_encoder_2": FP16, "text_encoder_3": FP16_SHARDS},
+    "flux": {"text_encoder": (torch.bfloat16, False), "text_encoder_2": BF16_SHARDS, "transformer": BF16_SHARDS},
+    "sdxl": {"text_encoder": FP16, "text_encoder_2": FP16},
+    "pixart-sigma": {"text_encoder": FP16_SHARDS, "transformer": (torch.float32, True)},
+    "f-lite": {"text_encoder": BF16_SHARDS, "dit_model": BF16_SHARDS},
+    "deepfloyd-if": {"text_encoder": FP16_SHARDS},
+}
 
 
 def vae(shift):
@@ -191,22 +203,69 @@ def deepfloyd_if():
     return diffusers.IFPipeline(unet=unet, scheduler=scheduler, watermarker=None, **parts, **NO_FILTER)
 
 
+def ddpm():
+    unet = diffusers.UNet2DModel(
+        sample_size=32,
+        block_out_channels=(8, 16, 64),
+        layers_per_block=1,
+        norm_num_groups=4,
+        down_block_types=("DownBlock2D", "DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
+        attention_head_dim=None,
+        downsample_padding=0,
+    )
+    return diffusers.DDPMPipeline(unet=unet, scheduler=diffusers.DDPMScheduler(variance_type="fixed_large"))
+
+
 def build(family, folder):
     torch.manual_seed(0)
-    globals()[family.replace("-", "_")]().save_pretrained(folder)
+    pipeline = globals()[family.replace("-", "_")]()
+    pipeline.save_pretrained(folder)
+    for name, part in pipeline.components.items():
+        dtype, is_sharded = STORAGE.get(family, {}).get(name, (torch.float32, False))
+        if isinstance(part, torch.nn.Module):
+            shutil.rmtree(folder / name)
+            size = sum(each.nbytes for each in torch.nn.Module.to(part, dtype).state_dict().values())
+            part.save_pretrained(folder / name, max_shard_size=size * 2 // 3 if is_sharded else "5GB")
+    if family == "ddpm":
+        _store_as_the_first_pipelines_were(folder)
     return folder
+
+
+def _store_as_the_first_pipelines_were(folder):
+    """With no folders for the parts, and under the attention layers' first names."""
+    for path in list(folder.glob("*/*")):
+        path.rename(folder / path.name)
+    for part in ("unet", "scheduler"):
+        (folder / part).rmdir()
+    weights = folder / "diffusion_pytorch_model.safetensors"
+    first_names = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+    tensors = safetensors.torch.load(weights.read_bytes())
+    renamed = {re.sub(r"to_([qkv]|out\.0)", lambda name: first_names[name[0]], key): tensors[key] for key in tensors}
+    safetensors.torch.save_file(renamed, weights, {"format": "pt"})
 
 
 def text_tokens(family):
     """IF's stock pipeline takes no other length than its own."""
-    return None if family in ("sd", "sdxl", "deepfloyd-if") else TEXT_TOKENS
+    return None if family in ("sd", "sdxl", "deepfloyd-if", "ddpm") else TEXT_TOKENS
+
+
+class UnconditionalPipeline(diffusers.DDIMPipeline):
+    """Takes the other pipelines' arguments."""
+
+    def __call__(self, prompt, width, height, num_inference_steps, generator=None, output_type="pil", **unused):
+        self.unet.register_to_config(sample_size=(height, width))
+        result = super().__call__(1, generator, num_inference_steps=num_inference_steps, output_type=output_type)
+        return diffusers.ImagePipelineOutput(2 * result.images - 1) if output_type == "pt" else result
+
+    def save_pretrained(self, folder, **options):
+        diffusers.DDPMPipeline(self.unet, self.scheduler).save_pretrained(folder, **options)
 
 
 def stock_pipeline(folder):
-    is_f_lite = (folder / "dit_model").exists()
-    pipeline = (FLitePipeline if is_f_lite else diffusers.DiffusionPipeline).from_pretrained(
-        folder, dtype=torch.float32
-    )
+    name = json.loads((folder / "model_index.json").read_text())["_class_name"]
+    others = {"FLitePipeline": FLitePipeline, "DDPMPipeline": UnconditionalPipeline}
+    pipeline = others.get(name, diffusers.DiffusionPipeline).from_pretrained(folder, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(pipeline, diffusers.IFPipeline):  # As diffusers' guide to fine-tuning it says.
         pipeline.scheduler = diffusers.DDPMScheduler.from_config(pipeline.scheduler.config, variance_type="fixed_small")
@@ -232,7 +291,7 @@ def stock_options(family):
 
 def stock_latents(pipeline, family, steps=3, width=32, height=32, **options):
     options = stock_options(family) | {"generator": torch.Generator().manual_seed(1)} | options
-    output = "pt" if family == "deepfloyd-if" else "latent"
+    output = "pt" if family in ("deepfloyd-if", "ddpm") else "latent"
     latents = pipeline(
         "a red fox", width=width, height=height, num_inference_steps=steps, output_type=output, **options
     )
@@ -276,8 +335,8 @@ T5_XXL |= {"feed_forward_proj": "gated-gelu", "is_gated_act": True}
 VAE = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32, "sample_size": 1024}
 VAE |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
 
-# The published sizes of SD3.5 Large, FLUX.1-dev, SDXL, SD 1.5, PixArt Sigma, F Lite and IF-I-XL, as changes to the tiny
-# models' configs.
+# The published sizes of SD3.5 Large, FLUX.1-dev, SDXL, SD 1.5, PixArt Sigma, F Lite, IF-I-XL and Google's
+# 256-pixel DDPMs, as changes to the tiny models' configs.
 FULL_SIZES = {
     "sd3": {
         "transformer": {
@@ -385,6 +444,16 @@ FULL_SIZES = {
         },
         "text_encoder": T5_XXL,
     },
+    "ddpm": {
+        ".": {
+            "sample_size": 256,
+            "block_out_channels": [128, 128, 256, 256, 512, 512],
+            "layers_per_block": 2,
+            "norm_num_groups": 32,
+            "down_block_types": ["DownBlock2D"] * 4 + ["AttnDownBlock2D", "DownBlock2D"],
+            "up_block_types": ["UpBlock2D", "AttnUpBlock2D"] + ["UpBlock2D"] * 4,
+        },
+    },
 }
 
 
@@ -392,7 +461,9 @@ def full_size_configs(family, tiny_folder, folder):
     """A pipeline with the real model's configs, and weight files that are empty."""
     shutil.copytree(tiny_folder, folder)
     changes = {f"{part}/config.json": values for part, values in FULL_SIZES[family].items()}
-    for name, values in (changes | {"tokenizer/tokenizer_config.json": {"model_max_length": 77}}).items():
+    if (folder / "tokenizer").exists():
+        changes["tokenizer/tokenizer_config.json"] = {"model_max_length": 77}
+    for name, values in changes.items():
         config = json.loads((folder / name).read_text()) | values
         config.pop("_use_default_values", None)
         (folder / name).write_text(json.dumps(config))

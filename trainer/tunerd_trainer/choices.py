@@ -8,6 +8,8 @@ ALL_BLOCKS = 10_000
 ADAPTERS, TRACKERS = ("lora", "dora"), ("tensorboard", "wandb")
 # These train whole layers, at a lower rate than the others.
 WHOLE_LAYER_METHODS = ("full", "controlnet")
+PIPELINE_METHODS = ("full", "bitfit")  # Their export is a whole pipeline.
+PINNED_SLAB_BYTES = 2**30
 
 # From a weight's shape and the bytes in one of its numbers.
 StateBytes = Callable[[Sequence[int], int], float]
@@ -78,6 +80,11 @@ class Weights:
     def bytes(self, width: int, quantization: str = "none") -> int:
         packed = QUANTIZATIONS[quantization].bits / 8 if quantization in QUANTIZATIONS else width
         return int(self.quantizable * packed + self.other * width)
+
+
+def pinned_bytes(offloaded: int) -> int:
+    """The most host memory that offloaded weights take, with the unused ends of their slabs."""
+    return int(1.05 * offloaded) + min(offloaded, PINNED_SLAB_BYTES)
 
 
 def recomputed_blocks(gradient_checkpointing: str) -> int:

@@ -112,7 +112,7 @@ def check(spec: RunSpec, cache: Path) -> CheckSpecResponse:
         probe(spec, placement)
         write_file(passed, b"")
     if not (rehearsal := read_rehearsal(memo := rehearsal_memo(cache, checked.recipe, machine))):
-        rehearsal = rehearse(checked.recipe, checked.device)
+        rehearsal = rehearse(checked.recipe, machine)
         write_file(memo, rehearsal.SerializeToString())
     return verdict(checked, rehearsal, cache)
 

@@ -8,10 +8,11 @@ import click
 from tunerd.cli import control, data, importing, local, looking
 from tunerd.errors import TunerdError
 from tunerd.text import inert
+from tunerd_proto.version import VERSION
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(package_name="tunerd")
+@click.version_option(VERSION, prog_name="tunerd")
 def tunerd() -> None:
     """Fine-tune diffusion models on a daemon that you can pause, steer and watch.
 

@@ -13,7 +13,6 @@ from google.protobuf.message import Message
 from tunerd.errors import describe
 from tunerd.spec import to_yaml
 from tunerd.text import inert, one_line
-from tunerd.version import VERSION
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
 from tunerd_proto.v1.run_pb2 import (
     OPERATION_STATE_ACCEPTED,
@@ -25,6 +24,7 @@ from tunerd_proto.v1.run_pb2 import (
     RunState,
 )
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
+from tunerd_proto.version import VERSION
 
 CHANGE_STATES = {
     OPERATION_STATE_ACCEPTED: "accepted",

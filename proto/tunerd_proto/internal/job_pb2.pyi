@@ -96,8 +96,8 @@ class Job(_message.Message):
         """Export a checkpoint."""
 
     @_builtins.property
-    def rehearse(self) -> _capabilities_pb2.Device:
-        """Rehearse the spec, from the model's configs, for this device."""
+    def rehearse(self) -> _capabilities_pb2.Machine:
+        """Rehearse the spec, from the model's configs, for this machine."""
 
     @_builtins.property
     def inspect(self) -> _service_pb2.InspectDatasetsRequest:
@@ -143,7 +143,7 @@ class Job(_message.Message):
         draw: Global___Draw | None = ...,
         export: _service_pb2.ExportRunRequest | None = ...,
         probe: _builtins.bool = ...,
-        rehearse: _capabilities_pb2.Device | None = ...,
+        rehearse: _capabilities_pb2.Machine | None = ...,
         survey: _builtins.bool = ...,
         inspect: _service_pb2.InspectDatasetsRequest | None = ...,
         publish: _run_pb2.Export | None = ...,

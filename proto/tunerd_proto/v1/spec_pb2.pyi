@@ -672,8 +672,8 @@ class DatasetSpec(_message.Message):
     100. Once one dataset has a weight, the others default to 1. With no weights, shares follow the sizes.
     """
     captions: _builtins.str
-    """Where captions come from: `auto` (default: the table, or else `.txt` and `.caption` files), `filename`, or the
-    ending of the files beside the images, such as `.tags`.
+    """Where captions come from: `auto` (default: the table, or else `.txt` and `.caption` files), `filename`, the
+    ending of the files beside the images, such as `.tags`, or `none` (the default for a model that takes no text).
     """
     trigger: _builtins.str
     """A word that is put before each caption that lacks it."""
@@ -829,7 +829,7 @@ class ValidationSpec(_message.Message):
     seed: _builtins.int
     """Decides the images' noise. Default: the run's seed."""
     images_per_prompt: _builtins.int
-    """The images for each prompt and resolution. Default 1."""
+    """The images for each prompt and resolution. Default 1; 4 for a model that takes no text."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What to draw."""

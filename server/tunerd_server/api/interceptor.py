@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
-from importlib import metadata
 from typing import Any
 
 import grpc
@@ -19,6 +18,7 @@ from grpc_health.v1 import health
 from grpc_status import rpc_status
 
 from tunerd_proto.v1.service_pb2 import DESCRIPTOR
+from tunerd_proto.version import VERSION
 from tunerd_server.api.tokens import Tokens
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_server.telemetry.redaction import Redactor
@@ -139,7 +139,7 @@ def _require_known_fields(request: Message, context: Any) -> None:
     """protobuf would drop a newer client's setting without a word."""
     if unknown := list(_unknown_fields(request, type(request).__name__)):
         client = dict(context.invocation_metadata()).get("tunerd-version", "does not say")
-        versions = f"The daemon is version {metadata.version('tunerd')}, and the client {client}"
+        versions = f"The daemon is version {VERSION}, and the client {client}"
         reason = f"{versions}. The daemon does not know {' or '.join(unknown[:5])}."
         raise refusal("UNKNOWN_FIELD", reason, "Upgrade the daemon, or leave out the newer settings.")
 

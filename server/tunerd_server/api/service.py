@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 from google.protobuf.empty_pb2 import Empty
@@ -15,6 +14,7 @@ from tunerd_proto.v1.data_pb2 import CacheUsage
 from tunerd_proto.v1.operation_pb2 import Operation
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Event, Run
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
+from tunerd_proto.version import VERSION
 from tunerd_server.cache_keeper import CacheKeeper
 from tunerd_server.daemon import Daemon
 from tunerd_server.runs.ledger import Ledger
@@ -51,7 +51,7 @@ class Service(TunerServiceServicer):
     async def GetCapabilities(self, request: api.GetCapabilitiesRequest, context: object) -> Capabilities:
         machine = await self._daemon.handshake.machine()
         return Capabilities(
-            version=metadata.version("tunerd"),
+            version=VERSION,
             machine=machine,
             families=FAMILIES,
             support=support_matrix(machine),

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from contextlib import closing, suppress
-from importlib import metadata
 
 from tunerd_proto.internal.job_pb2 import Hello, Job, Report, Result
+from tunerd_proto.version import VERSION
 from tunerd_server.framing import frame, receive_frame
 from tunerd_server.launcher import Launcher, first_of
 from tunerd_server.nodes.cluster import Cluster
@@ -40,7 +40,7 @@ async def be_a_member(cluster: Cluster, stop: asyncio.Event, stop_deadline: floa
 
 
 async def _next_job(cluster: Cluster) -> tuple[Job, asyncio.StreamReader, asyncio.StreamWriter] | None:
-    hello = Hello(node_rank=cluster.node_rank, version=metadata.version("tunerd"))
+    hello = Hello(node_rank=cluster.node_rank, version=VERSION)
     while True:
         with suppress(OSError):
             reader, writer = await asyncio.open_connection(cluster.address, cluster.port)

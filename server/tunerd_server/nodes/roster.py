@@ -5,13 +5,13 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from importlib import metadata
 from typing import NoReturn
 
 from google.protobuf.message import DecodeError
 
 from tunerd_proto.internal.job_pb2 import Hello, Job, Report
 from tunerd_proto.v1.run_pb2 import Event, Problem
+from tunerd_proto.version import VERSION
 from tunerd_server.framing import frame, receive_frame
 from tunerd_server.nodes.cluster import Cluster
 from tunerd_server.nodes.network import keep_alive, listening_host
@@ -111,7 +111,7 @@ class Roster:
         return absent()
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        hello, ours = Hello(), metadata.version("tunerd")
+        hello, ours = Hello(), VERSION
         with suppress(TimeoutError, DecodeError):
             async with asyncio.timeout(PATIENCE_SECONDS):
                 hello = Hello.FromString(await receive_frame(reader, LONGEST_HELLO) or b"")

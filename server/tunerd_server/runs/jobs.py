@@ -12,6 +12,7 @@ from tunerd_proto.v1.spec_pb2 import DatasetSpec, ExportSpec, RunSpec
 from tunerd_server.resources import Resources
 from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.exports.options import folder_of, resolved
+from tunerd_trainer.models.pinning import is_quick_to_pin
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage.interface import HUB_SCHEME
 
@@ -83,6 +84,14 @@ class Jobs:
             result = await self.run(Job(pin=True))
             with self._ledger.change():
                 self._ledger.record.recipe.model.CopyFrom(result.model)
+
+    async def is_quick_to_pin(self) -> bool:
+        resources = self._resources
+        return await asyncio.to_thread(is_quick_to_pin, self._ledger.recipe(), resources.cache_dir, resources.allowed)
+
+    async def pin_model_while_queued(self) -> None:
+        async with self._resources.fetching:
+            await self.pin_model()
 
     async def scan_first_datasets(self) -> None:
         ledger, recipe = self._ledger, self._ledger.record.recipe

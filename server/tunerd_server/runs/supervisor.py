@@ -108,6 +108,9 @@ class Supervisor:
         if problems := list(prompt_problems(prompts, "prompts")):
             raise ProblemError(problems)
         self._accept(record)
+        if any(prompts) and not FAMILIES[self.run.family].takes_text:
+            reason = "The prompts' words have no effect, since the model takes no text."
+            self.ledger.emit(Event(warning=Problem(code="NO_EFFECT", field="prompts", reason=reason)))
 
     async def checkpoint(self, record: OperationRecord) -> None:
         if self.run.state == RUN_STATE_RUNNING:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from importlib import metadata
+from dataclasses import replace
 
 from tunerd_proto.internal.job_pb2 import Command, Encode, Job, Report, Result, Train
 from tunerd_proto.internal.stored_pb2 import OperationRecord
@@ -20,6 +20,7 @@ from tunerd_proto.v1.run_pb2 import (
     Problem,
     Progress,
 )
+from tunerd_proto.version import VERSION
 from tunerd_server.devices import Claim, Rank
 from tunerd_server.launcher import Process
 from tunerd_server.resources import Resources
@@ -208,17 +209,31 @@ class Training:
                 ledger.enter(RUN_STATE_FAILED if missed else RUN_STATE_SUCCEEDED, missed)
 
     async def _take_turn(self, rank: Rank | None) -> None:
-        ledger, claim = self._ledger, self._new_claim(TRAINING, rank)
-        claim.processes = ledger.run.spec.processes
+        ledger = self._ledger
         async with AsyncExitStack() as after_the_device:
             try:
-                with self._resources.devices.use(claim) as self._claim:
+                async with self._queued(rank) as claim:
+                    self._claim = claim
                     await claim.granted.wait()
                     await after_the_device.enter_async_context(tracking(ledger, self._jobs, self._resources))
                     await self._train_to_the_end(claim.devices)
             finally:
                 with ledger.change():
                     self._claim, ledger.run.device = None, ""
+
+    @asynccontextmanager
+    async def _queued(self, rank: Rank | None) -> AsyncIterator[Claim]:
+        """A run whose model must be downloaded or hashed lets others have the devices meanwhile. It keeps its rank."""
+        with self._resources.devices.use(self._training_claim(rank)) as claim:
+            if await self._jobs.is_quick_to_pin():
+                yield claim
+                return
+        await self._jobs.pin_model_while_queued()
+        with self._resources.devices.use(self._training_claim(rank)) as claim:
+            yield claim
+
+    def _training_claim(self, rank: Rank | None) -> Claim:
+        return replace(self._new_claim(TRAINING, rank), processes=self._ledger.run.spec.processes)
 
     async def _train_to_the_end(self, devices: list[str]) -> None:
         ledger, retries, cause = self._ledger, Retries(self._ledger), ""
@@ -243,7 +258,7 @@ class Training:
             raise ProblemError(problems)
         run.attempt, run.device = run.attempt + 1, ",".join(devices)
         run.device_name = next(each.name for each in machine.devices if each.id == device)
-        run.versions.update({"tunerd": metadata.version("tunerd"), **machine.libraries})
+        run.versions.update({"tunerd": VERSION, **machine.libraries})
         ledger.enter(RUN_STATE_PREPARING)
         if await handshake.needs_probe(run.spec, device):
             ledger.emit(Event(progress=Progress(phase="probe", total=1)))

@@ -95,9 +95,8 @@ def _become_job(channel: int, log: int, close: list[int]) -> NoReturn:
             os.dup2(source, target)
         for descriptor in (channel, log, *close):
             os.close(descriptor)
-        if (
-            sys.platform == "darwin" or torch.cuda._is_in_bad_fork()
-        ):  # Metal, or a started CUDA, does not survive a fork.
+        # Neither Metal nor a started CUDA survives a fork. With no driver, an attempt to start CUDA counts as a start.
+        if sys.platform == "darwin" or (torch.cuda._is_in_bad_fork() and torch.cuda.device_count()):
             os.execv(sys.executable, [sys.executable, "-P", "-m", "tunerd_server.worker.zygote", BE_THE_JOB])
         jobs.main()
     finally:

@@ -18,6 +18,7 @@ from tunerd_trainer.problems import refusal
 from tunerd_trainer.training.placement import Placement
 
 CHECKSUM_BYTES = 4
+ON_HOST = "host"  # In place of a device's kind, for a text that the CPU encoded in fp32 for a run on another device.
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ class Cache:
         return self._entry(TEXTS, self.text_encoder, device_kind or self.device_kind, caption)
 
     def prompt(self, prompt: str) -> Path:
-        """A validation prompt does not touch the weights, so one that was encoded on the CPU will do."""
+        """A validation prompt does not touch the weights, so one that was encoded on the host will do."""
         own = self.text(prompt)
-        return own if own.exists() else self.text(prompt, "cpu")
+        return own if own.exists() else self.text(prompt, ON_HOST)
 
     def _entry(self, kind: str, *parts: object) -> Path:
         key = key_of(*parts)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tunerd_proto.internal.job_pb2 import Encode
-from tunerd_trainer.data.cache import sound_bytes, write_entry
+from tunerd_trainer.data.cache import ON_HOST, sound_bytes, write_entry
 from tunerd_trainer.data.cache_use import cache_lock, mark_used
 from tunerd_trainer.data.images import pixels_of
 from tunerd_trainer.data.reading import conditioning_of, images_of
@@ -34,7 +34,7 @@ def encode(context: RunContext, wanted: Encode, *, reserved_bytes: int = 0) -> N
     with cache_lock(cache.folder):
         for prompt in (*wanted.prompts, ""):
             if not (mark_used(cache.prompt(prompt)) and sound_bytes(cache.prompt(prompt))):
-                texts[cache.text(prompt, context.placement.device.type)] = prompt
+                texts[cache.text(prompt, ON_HOST if _stands_in(context) else "")] = prompt
     if reserved_bytes:
         _require_room(context, bool(texts), list(images.values()), reserved_bytes)
     _fill(context, texts, images)
@@ -69,14 +69,25 @@ def _fill(context: RunContext, texts: dict[Path, str], images: dict[Path, View])
         release_memory(context.placement.device)
 
 
+def _stands_in(context: RunContext) -> bool:
+    """True if the CPU encodes for a run whose own device is busy training."""
+    return context.placement.device.type == "cpu" and context.cache.device_kind != "cpu"
+
+
 def _encode_texts(context: RunContext, texts: dict[Path, str]) -> None:
     model, placement = context.model, context.placement
     names = context.reporter.track("load text encoders", model.layout.family.text_parts)
-    settings = (context.spec.model.text_quantization, placement.compute, placement.device)
-    pipeline = model.family.pipeline(**{name: model.load_text_part(name, *settings) for name in names})
+    if stands_in := _stands_in(context):  # Most CPUs are many times slower in half precision.
+        parts = {name: model.load_mapped(name, torch.float32) for name in names}
+    else:
+        settings = (context.spec.model.text_quantization, placement.compute, placement.device)
+        parts = {name: model.load_text_part(name, *settings) for name in names}
+    pipeline = model.family.pipeline(**parts)
     for path in context.reporter.track("encode captions", list(texts)):
         with no_warnings():  # Of captions that are cut short, which the scan has counted.
             encoded = model.family.encode_text(pipeline, texts[path])
+        if stands_in:
+            encoded = {name: tensor.to(placement.compute) for name, tensor in encoded.items()}
         _store(path, encoded, f"The caption {texts[path]!r}")
 
 

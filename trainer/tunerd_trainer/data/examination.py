@@ -14,7 +14,8 @@ from tunerd_trainer.data.reading import READING_THREADS
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.scan_memo import remembered
 from tunerd_trainer.run.reporting import Reporter
-from tunerd_trainer.sources.entries import Entry, Skip
+from tunerd_trainer.sources.entries import Entry, Location, Skip
+from tunerd_trainer.sources.kinds import require_decoder
 from tunerd_trainer.sources.listing import list_dataset, readers
 from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, cleaned, decode_text
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
@@ -65,7 +66,7 @@ class Examiner:
                 if isinstance(given := entry.captions, File):
                     text = _usable(texts[given], given)[0]
                     given = tuple(text.splitlines()) if dataset.caption_per_line else (text,)
-                captions = clean(given)
+                captions = clean(given) if given or dataset.captions != "none" else (dataset.trigger,)
                 pair = _pair(entry.conditioning, conditioning[entry.conditioning], source) if entry.conditioning else ()
             except ValueError as error:
                 skips.append(Skip(str(entry.location), str(error)))
@@ -78,8 +79,8 @@ class Examiner:
 
     def _images(self, storage: Storage, path: str, entries: Sequence[Entry]) -> list[Found]:
         def find(positions: list[int]) -> Iterator[Found]:
-            reads = readers(storage, [entries[position].location for position in positions])
-            return self._each("scan", _image, reads, positions)
+            locations = [entries[position].location for position in positions]
+            return self._each("scan", _image, zip(locations, readers(storage, locations), strict=True), positions)
 
         keys = [entry.file.stamp and f"{entry.file.stamp} {entry.row} {entry.column}" for entry in entries]
         return remembered(self.cache, ("images", PREPROCESSING_VERSION, without_upload(path)), keys, find)
@@ -116,8 +117,9 @@ def _big(entry: Entry) -> bool:
     return not entry.column and max(each.size for each in (entry.file, entry.conditioning) if each) > LARGEST_IMAGE_FILE
 
 
-def _image(read: Callable[[], bytes]) -> list[Any]:
-    data = read()
+def _image(source: tuple[Location, Callable[[], bytes]]) -> list[Any]:
+    location, read = source
+    require_decoder(str(location), data := read())
     return [hashlib.sha256(data).hexdigest(), *decode(data).size]
 
 

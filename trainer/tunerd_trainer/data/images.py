@@ -5,18 +5,18 @@ import struct
 from contextlib import suppress
 
 import numpy as np
-import pillow_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tunerd_trainer.data.buckets import crop_of
 from tunerd_trainer.data.samples import View
+from tunerd_trainer.sources.kinds import reads_heic
 
 # Part of every latent's cache key: raise it when the same bytes would give other pixels.
 PREPROCESSING_VERSION = 1
 MOST_PIXELS = 2**28
 # Not all that Pillow reads: for some formats it starts other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", *(["HEIF"] if reads_heic() else []))
 # What each EXIF orientation asks for.
 TURNS = dict(
     enumerate(
@@ -25,8 +25,11 @@ TURNS = dict(
 )
 
 # Pillow has these two settings only for the whole process. Its own limit is below a phone's 200 megapixels.
-pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+if reads_heic():
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 
 
 def decode(data: bytes, background: str = "white") -> Image.Image:

@@ -27,6 +27,17 @@ class SingleFile:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """Where the code that generates an image, on a model card, differs from that for most families."""
+
+    library: str = "diffusers"
+    pipeline: str = ""  # A class to use in place of the family's own,
+    scheduler: str = ""  # and the scheduler that it needs.
+    needs_fp32: bool = False  # The pipeline hands its result to NumPy, which has no bfloat16.
+    switched_off: tuple[str, ...] = ()  # Options of the pipeline's call that tunerd trains and validates without.
+
+
+@dataclass(frozen=True)
 class FamilyFacts:
     name: str
     implementation: str  # `module:class` of its `Family`.
@@ -45,6 +56,12 @@ class FamilyFacts:
     compiles: bool = True  # It has transformer blocks, which are alike enough to share a few graphs.
     controlnet_pipeline: str = ""
     single_file: SingleFile | None = None  # The tools that use such files also read kohya's LoRA keys.
+    has_one_size: bool = False  # Its pipeline generates only squares of the native side.
+    usage: Usage = Usage()
+
+    @property
+    def takes_text(self) -> bool:
+        return bool(self.text_parts)
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -66,6 +83,11 @@ def _sd3_grid(config: Config) -> Grid:
 
 def _unet_grid(config: Config) -> Grid:
     return Grid(2 ** (len(config["block_out_channels"]) - 1), config["sample_size"])
+
+
+def _ddpm_grid(config: Config) -> Grid:
+    size = config["sample_size"]  # A side, or a height and a width.
+    return _unet_grid({**config, "sample_size": size if isinstance(size, int) else max(size)})
 
 
 def _sd3_base(shapes: Shapes) -> str:
@@ -159,6 +181,7 @@ FAMILIES = {
             denoiser_class="diffusers:PixArtTransformer2DModel",  # The published index names its forerunner.
             default_text_tokens=300,
             long_tokenizer="tokenizer",
+            usage=Usage(switched_off=("clean_caption", "use_resolution_binning")),
         ),
         FamilyFacts(
             name="f-lite",
@@ -173,6 +196,7 @@ FAMILIES = {
             long_tokenizer="tokenizer",
             is_flow=True,
             lora_targets=("qkv", "q", "context_kv", "proj"),
+            usage=Usage(library="f_lite"),
         ),
         FamilyFacts(
             name="deepfloyd-if",
@@ -186,6 +210,19 @@ FAMILIES = {
             long_tokenizer="tokenizer",
             lora_targets=("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj"),
             compiles=False,
+            usage=Usage(switched_off=("clean_caption",)),
+        ),
+        FamilyFacts(
+            name="ddpm",
+            implementation="tunerd_trainer.families.ddpm:DDPM",
+            pipeline="DDPMPipeline",
+            denoiser="unet",
+            text_parts=(),
+            grid=_ddpm_grid,
+            other_parts=("scheduler",),
+            compiles=False,
+            has_one_size=True,
+            usage=Usage(pipeline="DDIMPipeline", scheduler="DDIMScheduler", needs_fp32=True),
         ),
     )
 }

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from tunerd_trainer.families.interface import DenoiserInput, Family, Pipeline, Text, Vae, padded_tokens
+from tunerd_trainer.families.interface import DenoiserInput, Pipeline, PixelFamily, Text, padded_tokens
 from tunerd_trainer.families.unet import call_unet
 
 
-class DeepFloydIF(Family):
+class DeepFloydIF(PixelFamily):
     def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
         tokens = padded_tokens(pipeline, caption.lower().strip(), self.spec.max_text_tokens)
         return {"prompt_embeds": pipeline.text_encoder(tokens.input_ids, attention_mask=tokens.attention_mask)[0]}
@@ -22,9 +21,3 @@ class DeepFloydIF(Family):
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
         return super().sample(pipeline, text, negative, **options, output_type="pt")
-
-    def encode_image(self, vae: Vae, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        return pixels, torch.zeros_like(pixels)
-
-    def decode_image(self, vae: Vae, latents: Tensor) -> Tensor:
-        return latents

@@ -89,6 +89,16 @@ class Family(ABC):
         return {}
 
 
+class PixelFamily(Family):
+    """One with no VAE."""
+
+    def encode_image(self, vae: Vae, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return pixels, torch.zeros_like(pixels)
+
+    def decode_image(self, vae: Vae, latents: Tensor) -> Tensor:
+        return latents
+
+
 def family_of(spec: ModelSpec, layout: Layout) -> Family:
     family: Family = pkgutil.resolve_name(layout.family.implementation)(spec, layout)
     return family

@@ -51,16 +51,19 @@ def check_rules(
     given: RunSpec, machine: Machine, allowed: AllowedPaths = ANYWHERE, *, data_may_be_elsewhere: bool = False
 ) -> Checked:
     """Raises with every problem. Once a refusal is sure, the Hub is not asked."""
-    doomed = bool(_setting_problems(with_defaults(given, machine, None), machine, None))
+    without_model = with_defaults(given, machine, None)
+    doomed = bool(_setting_problems(without_model, machine, None))
     problems: list[Problem] = []
     source = layout = None
     try:
-        source = _find_model(given, allowed, offline=doomed)
+        source = _find_model(without_model, allowed, offline=doomed)
         given, layout = _with_implied(given, source), source.layout
     except ProblemError as error:
         problems += [] if doomed and error.transient else error.problems
     spec = with_defaults(given, machine, layout)
     survey, device = quick_survey(spec, allowed), device_for(spec, machine)
+    if not layout:  # Whether captions are needed depends on the model.
+        survey = Survey(problems=[each for each in survey.problems if each.code != "CAPTIONS_MISSING"])
     problems += [*_setting_problems(spec, machine, layout), *_data_problems(spec, layout)]
     problems += option_problems(resolved(spec, spec.export), spec.method, layout.family if layout else None)
     problems += _refusing(survey, data_may_be_elsewhere)
@@ -90,9 +93,9 @@ def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths
 
 def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths) -> Survey:
     """Fills in the defaults of datasets that are to replace those of a run, or raises with every problem."""
-    fill_datasets(datasets, recipe.spec.datasets[0].resolution)
+    fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout := layout_for(recipe))
     survey = quick_survey(RunSpec(datasets=datasets), allowed)
-    problems = [*dataset_problems(datasets, layout_for(recipe).canvas), *pairing_problems(datasets, recipe.spec.method)]
+    problems = [*dataset_problems(datasets, layout.canvas), *pairing_problems(datasets, recipe.spec.method)]
     if problems := [*problems, *survey.problems]:
         raise ProblemError(problems)
     return survey

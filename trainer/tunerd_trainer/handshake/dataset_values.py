@@ -18,7 +18,7 @@ PRIOR = Range(0, 100, 1, open_low=True)
 REPEATS, WEIGHT, MAX_SKIPPED = Range(1, 10_000, 1), Range(0.01, 100, 1), Range(0, 1, 0.5)
 # A pattern, the same in words, and the default.
 FORMS = {
-    "captions": (r"auto|filename|\.[^./]{1,32}", "auto, filename, or a file ending such as .tags", "auto"),
+    "captions": (r"auto|filename|none|\.[^./]{1,32}", "auto, filename, none, or a file ending such as .tags", "auto"),
     "background": (r"white|black|gr[ae]y|#[0-9A-Fa-f]{6}", "white, black, gray or #RRGGBB", "white"),
 }
 

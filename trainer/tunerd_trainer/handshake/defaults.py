@@ -24,8 +24,9 @@ from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
 from tunerd_trainer.storage.paths import URL
 from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES
+from tunerd_trainer.validation.prompts import prompts_in
 
-DEFAULT_RANK = 16
+DEFAULT_RANK, UNPROMPTED_IMAGES = 16, 4
 SYNONYMS = dict.fromkeys(("true", "yes", "on"), "always") | dict.fromkeys(("false", "no", "off"), "never")
 
 
@@ -51,19 +52,19 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
     _fill_optimizer(spec.optimizer, spec.method)
     _fill_objective(spec.objective, layout)
     _fill_from_device(spec, machine)
-    fill_datasets(spec.datasets, str(layout.canvas.native_side) if layout else "")
-    fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "")
+    fill_datasets(spec.datasets, _native_resolution(layout) if layout else "", layout)
+    fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "", layout)
     if layout:
         _fill_from_model(spec, layout)
     return spec
 
 
-def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str) -> None:
+def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str, layout: Layout | None) -> None:
     for dataset in datasets:
         filled = DatasetSpec(
             resolution=resolution,
             repeats=1,
-            captions="auto",
+            captions="none" if layout and not layout.family.takes_text else "auto",
             encoding="cp1252",
             folder_repeats=True,
             sizing="area",
@@ -83,6 +84,11 @@ def device_for(spec: RunSpec, machine: Machine) -> Device | None:
     """Of several cards, the weakest: the run may get any of them."""
     devices = [device for device in machine.devices if device.kind == spec.device]
     return min(devices, key=lambda device: (device.native_bf16, device.memory_bytes), default=None)
+
+
+def _native_resolution(layout: Layout) -> str:
+    side = layout.canvas.native_side
+    return f"{side}x{side}" if layout.family.has_one_size else str(side)
 
 
 def _fill_lora(lora: LoraSpec, layout: Layout | None) -> None:
@@ -155,6 +161,10 @@ def _fill_from_model(spec: RunSpec, layout: Layout) -> None:
         spec.model.embedded_guidance = 1
     if spec.compile == "auto" and not layout.family.compiles:
         spec.compile = "never"
+    if not layout.family.takes_text and not prompts_in(spec.validation):  # It generates images all the same.
+        spec.validation.prompts.append("")
+        if not spec.validation.HasField("images_per_prompt"):
+            spec.validation.images_per_prompt = UNPROMPTED_IMAGES
     if spec.datasets and not spec.validation.resolution:
         with suppress(ValueError):
             spec.validation.resolution = str(buckets_for(spec.datasets[0].resolution, layout.canvas)[0])

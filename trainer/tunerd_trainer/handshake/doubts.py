@@ -12,13 +12,15 @@ from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import mendable
 from tunerd_trainer.storage.interface import HUB_SCHEME
 from tunerd_trainer.training.schedules import CYCLIC_SCHEDULES
-from tunerd_trainer.validation.prompts import rescales_guidance
+from tunerd_trainer.validation.prompts import prompts_in, rescales_guidance
 
 
 def doubtful_settings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterator[Problem]:
     for field, (is_used, why) in _uses(spec, layout).items():
         if is_given(spec, field) and not is_used and attrgetter(field)(spec) != 0:
             yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
+    for field in () if layout.family.takes_text else _text_settings(spec):
+        yield Problem(code="NO_EFFECT", field=field, reason="It has no effect, since the model takes no text.")
     if spec.batch_size < spec.processes:
         reason = f"It counts the samples of all {spec.processes} processes together, so some of them will have none."
         yield mendable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
@@ -28,6 +30,21 @@ def doubtful_settings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterat
     for tracker in (name for name in spec.tracking.trackers if name not in machine.libraries):
         reason, fix = f"Nothing will be logged to {tracker}, which is not installed.", f"Install tunerd[{tracker}]."
         yield Problem(code="LIBRARY_MISSING", field="tracking.trackers", reason=reason, fix=fix)
+
+
+def _text_settings(spec: RunSpec) -> list[str]:
+    """The keys with which the spec says something about captions or prompts."""
+    given: dict[str, object] = {
+        "caption_dropout": spec.caption_dropout,
+        "model.text_quantization": spec.model.text_quantization != "none",
+        "validation.prompts": any(prompts_in(spec.validation)),
+        "validation.negative_prompt": spec.validation.negative_prompt,
+        "validation.guidance": spec.validation.HasField("guidance"),
+    }
+    for index, dataset in enumerate(spec.datasets):
+        captioning = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
+        given |= {f"datasets[{index}].{name}": value for name, value in captioning.items()}
+    return [key for key, value in given.items() if value]
 
 
 def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:

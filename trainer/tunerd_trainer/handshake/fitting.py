@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from tunerd_proto.internal.job_pb2 import Rehearsal
-from tunerd_proto.v1.capabilities_pb2 import Device, Estimate
+from tunerd_proto.v1.capabilities_pb2 import Device, Estimate, Machine
 from tunerd_proto.v1.spec_pb2 import OptimizerSpec, RunSpec
-from tunerd_trainer.choices import ALL_BLOCKS, OPTIMIZERS, Weights, recomputed_blocks
+from tunerd_trainer.choices import ALL_BLOCKS, OPTIMIZERS, Weights, pinned_bytes, recomputed_blocks
+from tunerd_trainer.handshake.defaults import device_for
 from tunerd_trainer.handshake.rules import can_compile, can_shard
+from tunerd_trainer.hardware.known_devices import is_assumed
+from tunerd_trainer.hardware.topology import local_processes
 from tunerd_trainer.problems import ProblemError, mendable
 from tunerd_trainer.validation.prompts import prompts_in
 
@@ -43,8 +46,17 @@ def peak_of(estimate: Estimate) -> int:
     return max(step_peak(estimate), estimate.validation_peak_bytes, estimate.text_encoders_bytes)
 
 
-def fit(spec: RunSpec, device: Device, counts: Counts) -> Rehearsal:
+def host_memory_for(spec: RunSpec, machine: Machine) -> float:
+    """What each of the run's processes may pin. Of an assumed machine, only the device is known."""
+    if is_assumed(machine):
+        return math.inf
+    return COMFORTABLE_SHARE * machine.devices[-1].memory_bytes / local_processes(spec, machine)
+
+
+def fit(spec: RunSpec, machine: Machine, counts: Counts) -> Rehearsal:
     """Prefers no recomputation, then no sharding, then the largest microbatch. Refuses only what cannot fit."""
+    device = device_for(spec, machine)
+    assert device  # The rules have seen to it.
     if device.kind == "cpu":
         device = Device(kind="cpu", name=device.name or device.id, memory_bytes=device.memory_bytes // spec.processes)
     share = math.ceil(spec.batch_size / spec.processes)
@@ -66,7 +78,12 @@ def fit(spec: RunSpec, device: Device, counts: Counts) -> Rehearsal:
             break
     estimate.device_memory_bytes = device.memory_bytes
     if peak_of(estimate) > device.memory_bytes:
-        raise _too_large(spec, device, counts, estimate)
+        raise _too_large(spec, device, machine, counts, estimate)
+    if (pinned := pinned_bytes(estimate.offloaded_bytes)) > (host := host_memory_for(spec, machine)):
+        reason = (
+            f"Offloading pins {amount(pinned)} of host memory, and the host can spare {amount(host)} for a process."
+        )
+        raise _with_remedies("model.offload", reason, spec, device, machine, counts)
     return Rehearsal(microbatch_size=size, gradient_checkpointing=recomputed, sharding=sharding, estimate=estimate)
 
 
@@ -79,9 +96,13 @@ def _recomputations(spec: RunSpec, counts: Counts) -> Iterator[str]:
     yield "always"
 
 
+def _compute_width(spec: RunSpec) -> int:
+    return 4 if spec.precision == "fp32" else 2
+
+
 def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
     shapes, parts = counts.trained_shapes, spec.processes if is_sharded else 1
-    compute, trained = 4 if spec.precision == "fp32" else 2, 2 if spec.precision == "pure-bf16" else 4
+    compute, trained = _compute_width(spec), 2 if spec.precision == "pure-bf16" else 4
     learned = sum(map(math.prod, shapes)) * trained
     state = int(sum(OPTIMIZERS[spec.optimizer.name].state_bytes(shape, trained) for shape in shapes))
     state += 4 * sum(map(math.prod, shapes)) * bool(spec.ema.decay)
@@ -102,7 +123,7 @@ def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
     )
 
 
-def _too_large(spec: RunSpec, device: Device, counts: Counts, estimate: Estimate) -> ProblemError:
+def _too_large(spec: RunSpec, device: Device, machine: Machine, counts: Counts, estimate: Estimate) -> ProblemError:
     names = ("weights", "gradients", "optimizer", "activations")
     parts = ", ".join(f"{name} {amount(getattr(estimate, name + '_bytes'))}" for name in names)
     step = f"A step needs {amount(step_peak(estimate))} ({parts})"
@@ -123,14 +144,20 @@ def _too_large(spec: RunSpec, device: Device, counts: Counts, estimate: Estimate
         )
         if each[2] > device.memory_bytes
     )
-    remedies = [_remedy(spec, device, counts, offloads) for offloads in (False, device.kind == "cuda")]
     reason = f"{need}, and {device.name or device.id} has {amount(device.memory_bytes)}."
+    return _with_remedies(field, reason, spec, device, machine, counts)
+
+
+def _with_remedies(
+    field: str, reason: str, spec: RunSpec, device: Device, machine: Machine, counts: Counts
+) -> ProblemError:
+    remedies = [_remedy(spec, device, machine, counts, offloads) for offloads in (False, device.kind == "cuda")]
     problem = mendable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, remedies))))
     problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
     return ProblemError([problem])
 
 
-def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> list[str]:
+def _remedy(given: RunSpec, device: Device, machine: Machine, counts: Counts, offloads: bool) -> list[str]:
     """Gives things up, the cheapest first, until the run fits with room to spare. Empty if it never does."""
     spec, overrides = RunSpec(), dict[str, str]()
     spec.CopyFrom(given)
@@ -162,9 +189,13 @@ def _remedy(given: RunSpec, device: Device, counts: Counts, offloads: bool) -> l
     if not fits() and spec.method == "full":
         change("method", "lora")
         counts = replace(counts, trained_shapes=[(int(ADAPTER_SHARE * (counts.base.quantizable + counts.base.other)),)])
-    if not fits() and offloads and spec.model.quantization == "none":
+    host_holds_it = pinned_bytes(counts.base.quantizable * _compute_width(spec)) <= host_memory_for(spec, machine)
+    if spec.model.offload and not host_holds_it:
+        change("model.offload", False)
+    elif not fits() and offloads and host_holds_it and spec.model.quantization == "none":
         change("model.offload", True)
-    for quantization in ("int8-quanto", "int4-quanto"):
+    # Unpacking nf4 moves a fifth of the bytes that quanto's 4 bits do.
+    for quantization in ("int8-quanto", "nf4-bnb" if "bitsandbytes" in machine.libraries else "int4-quanto"):
         if not fits() and not spec.model.offload and spec.model.quantization not in ("int4-quanto", "nf4-bnb"):
             change("model.quantization", quantization)
         if sizes().text_encoders_bytes > room:

@@ -12,12 +12,13 @@ from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.data.buckets import buckets_in
 from tunerd_trainer.files import key_of
 from tunerd_trainer.handshake.defaults import device_for
+from tunerd_trainer.handshake.fitting import host_memory_for
 from tunerd_trainer.models.layout import FIRST_LORA_FILES
 from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.validation.prompts import prompts_in
 
 # Raise it when the same spec would be probed or rehearsed differently.
-VERSION = 4
+VERSION = 5
 
 
 def probe_memo(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
@@ -34,7 +35,8 @@ def rehearsal_memo(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     versions = [(path, path.stat().st_ctime_ns) for path in first if path.exists()]
     trained = (spec.lora.rank, list(spec.lora.targets), bool(spec.lora.dropout), versions, bool(spec.ema.decay))
     model = (layout.index, layout.configs, recipe.model.denoiser_numbers, trained)
-    return cache / "rehearsals" / _key(spec, device_for(spec, machine) or Device(), machine, sizes, plan, shapes, model)
+    device, host = device_for(spec, machine) or Device(), host_memory_for(spec, machine) if spec.model.offload else 0
+    return cache / "rehearsals" / _key(spec, device, machine, sizes, plan, shapes, model, host)
 
 
 def read_rehearsal(memo: Path) -> Rehearsal | None:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunerd_proto.internal.job_pb2 import Rehearsal
 from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.capabilities_pb2 import Device
+from tunerd_proto.v1.capabilities_pb2 import Machine
 from tunerd_trainer.choices import ALL_BLOCKS
 from tunerd_trainer.data.batches import Microbatch, blank_microbatch
 from tunerd_trainer.data.buckets import Size, buckets_in, sizes_for
@@ -30,16 +30,16 @@ from tunerd_trainer.training.passes import accumulate
 from tunerd_trainer.training.placement import Placement
 
 
-def rehearse(recipe: Recipe, device: Device) -> Rehearsal:
+def rehearse(recipe: Recipe, machine: Machine) -> Rehearsal:
     """Needs only the model's config files, and touches no device."""
-    stage = _Stage(recipe, device)
+    stage = _Stage(recipe, machine)
     with FakeTensorMode():
         return stage.rehearse()
 
 
 class _Stage:
-    def __init__(self, recipe: Recipe, device: Device) -> None:
-        self._spec, self._device, self._model = recipe.spec, device, BaseModel(recipe)
+    def __init__(self, recipe: Recipe, machine: Machine) -> None:
+        self._spec, self._machine, self._model = recipe.spec, machine, BaseModel(recipe)
         self._placement = Placement.of(self._spec, "cpu")
         # From the second microbatch on, the gradients are all there. In the first, they grow as activations are freed.
         self._accumulates = self._spec.batch_size > 1 or self._spec.processes > 1
@@ -82,7 +82,7 @@ class _Stage:
             gathered=_most_gathered(self._denoiser),
             drawing=self._drawing_peak(),
         )
-        rehearsal = fit(self._spec, self._device, counts)
+        rehearsal = fit(self._spec, self._machine, counts)
         rehearsal.estimate.cached_caption_bytes = (
             sum(map(math.prod, self._text_shapes.values())) * placement.compute.itemsize
         )
@@ -153,7 +153,7 @@ class _Stage:
         )
 
     def _target_autocast(self) -> AbstractContextManager[object]:
-        return CudaAutocast() if self._device.kind != "cpu" and self._placement.is_mixed else nullcontext()
+        return CudaAutocast() if self._spec.device != "cpu" and self._placement.is_mixed else nullcontext()
 
     def _microbatch(self, size: Size, samples: int) -> Microbatch:
         return blank_microbatch(self._model, self._spec, self._placement, size, samples)

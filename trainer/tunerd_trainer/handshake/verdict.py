@@ -9,14 +9,13 @@ from pathlib import Path
 from huggingface_hub import constants, get_token
 
 from tunerd_proto.internal.job_pb2 import Rehearsal, Survey
-from tunerd_proto.v1.capabilities_pb2 import Estimate, Machine
+from tunerd_proto.v1.capabilities_pb2 import Estimate
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.data.cache_use import LATENTS, TEXTS
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, amount, peak_of
-from tunerd_trainer.hardware.topology import local_processes
 from tunerd_trainer.problems import ProblemError, mendable, refusal
 from tunerd_trainer.storage.interface import HUB_SCHEME
 
@@ -46,7 +45,6 @@ def verdict(checked: Checked, rehearsal: Rehearsal, cache: Path | None) -> Check
         reason = f"The run should peak at {amount(peak)} of the device's {amount(memory)}."
         accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="It may run out."))
     if cache:
-        _require_host_memory(spec, estimate, checked.machine)
         _require_disk(spec, estimate, cache, _free_after_download(checked.download_bytes, cache))
         if spec.export.path.startswith(HUB_SCHEME) and not get_token():
             reason, fix = "The daemon has no Hub token, so the push will fail.", "Give it an HF_TOKEN that may write."
@@ -65,15 +63,6 @@ def _cache_bytes(spec: RunSpec, estimate: Estimate, survey: Survey) -> int:
     reached = spec.steps * spec.batch_size or math.inf
     latents, captions = (int(min(count, reached)) for count in (survey.latents, survey.captions))
     return latents * estimate.cached_image_bytes + captions * estimate.cached_caption_bytes
-
-
-def _require_host_memory(spec: RunSpec, estimate: Estimate, machine: Machine) -> None:
-    """torch rounds each piece of pinned memory up to a power of two."""
-    needed, has = 2 * estimate.offloaded_bytes * local_processes(spec, machine), machine.devices[-1].memory_bytes
-    if needed > has:
-        reason = f"It needs up to {amount(needed)} of host memory, and the daemon has {amount(has)}."
-        remedy = ["model.offload=false", "model.quantization=int8-quanto"]
-        raise ProblemError([mendable("MEMORY_TOO_SMALL", "model.offload", reason, remedy)])
 
 
 def _free_after_download(download: int, cache: Path) -> int:

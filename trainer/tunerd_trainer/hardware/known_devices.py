@@ -32,6 +32,7 @@ NVIDIA_CARDS = {
 AMD_CARDS = {"mi300x": 192}
 MACS = {"m1": 64, "m2": 64, "m3": 64, "m4": 64}
 ASSUMABLE = (*NVIDIA_CARDS, *AMD_CARDS, *MACS)
+ASSUMED = "assumed"  # In place of a version or a path.
 
 
 def cuda_device(index: int, name: str, memory: float, compute_capability: int) -> Device:
@@ -62,6 +63,10 @@ def assumed_machine(description: str, real: Machine, count: int = 1) -> Machine:
     else:
         capability, usual = NVIDIA_CARDS.get(name) or (0, AMD_CARDS[name])
         device = cuda_device(0, name.upper(), (gib or usual) * 2**30 * CARD_SHARE, capability)
-    libraries = {library: real.libraries.get(library, "assumed") for library in LIBRARIES}
+    libraries = {library: real.libraries.get(library, ASSUMED) for library in LIBRARIES}
     devices = [device] * (1 if name in MACS else max(1, min(count, MOST_PROCESSES)))
-    return Machine(devices=[*devices, real.devices[-1]], libraries=libraries, compiler="assumed")
+    return Machine(devices=[*devices, real.devices[-1]], libraries=libraries, compiler=ASSUMED)
+
+
+def is_assumed(machine: Machine) -> bool:
+    return machine.compiler == ASSUMED

@@ -44,6 +44,7 @@ def claim_device(device: torch.device, spec: RunSpec) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     if device.type == "cuda":
+        _expand_segments()
         torch.cuda.set_device(device)  # Or stray allocations would put a context on another run's card.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = spec.tf32
 
@@ -85,6 +86,15 @@ def release_memory(device: torch.device) -> None:
     if device.type != "cpu":
         gc.collect()
         getattr(torch, device.type).empty_cache()
+
+
+def _expand_segments() -> None:
+    """Each bucket has tensors of its own sizes, which fragment a card whose segments cannot grow.
+
+    A user's own settings of the allocator are left as they are.
+    """
+    if not torch.version.hip and not any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def _cuda_devices() -> list[Device]:

@@ -21,6 +21,9 @@ WEIGHTS_INDEX = re.compile(r"(diffusion_pytorch_model|model)\.safetensors\.index
 # With these, transformers reads files that are neither checked nor hashed.
 REDIRECTING_KEYS = ("transformers_weights", "configuration_files", "fast_tokenizer_files", "gguf_file")
 
+Variants = tuple[str | None, ...]  # None stands for the files with no variant in their names.
+FULL_PRECISION_FIRST: Variants = (None, "bf16", "fp16")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -60,8 +63,13 @@ class Layout:
         return next(filter(None, map(_variant, self.files_of(part))), None)
 
 
-def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) -> Layout:
-    """`names` are all the model's files, and `fetch` gives one of them as a local path."""
+def read_layout(
+    label: str, names: Iterable[str], fetch: Callable[[str], Path], variants: Variants = FULL_PRECISION_FIRST
+) -> Layout:
+    """`names` are all the model's files, and `fetch` gives one of them as a local path.
+
+    `variants` is the order of preference among the sets of weights that a part has. The VAE always computes in fp32.
+    """
     names = sorted(names)
 
     def config(name: str) -> Config:
@@ -88,7 +96,9 @@ def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) 
         own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
         if "adapter_config.json" in own:  # transformers would load the base model that it names.
             raise _unusable(label, f"its {part} is an adapter; merge it into its base")
-        files += [f"{part}/{name}" for name in _needed(label, part, own)]
+        files += [
+            f"{part}/{name}" for name in _needed(label, part, own, FULL_PRECISION_FIRST if part == "vae" else variants)
+        ]
     configs = {part: config(f"{part}/{_config_name(part)}") for part in family.parts}
     for part, settings in configs.items():
         if any("_implementation" in key and "/" in str(value) for key, value in settings.items()):
@@ -105,7 +115,7 @@ def read_layout(label: str, names: Iterable[str], fetch: Callable[[str], Path]) 
 
 def require_own_shards(label: str, path_of: Callable[[str], Path], layout: Layout) -> None:
     """A loader opens whatever an index of shards names: a pickle, or a file anywhere else."""
-    folders = {part: path_of(layout.config_name(part)).parent for part in layout.family.parts}
+    folders = {part: path_of(layout.config_name(part)).parent for part in layout.family.parts if part != "scheduler"}
     for part, path in ((part, path) for part, folder in folders.items() for path in folder.iterdir()):
         name = f"{part}/{path.name}"
         if f"{part}/{SINGLE_FILE}" in layout.files:
@@ -119,6 +129,12 @@ def require_own_shards(label: str, path_of: Callable[[str], Path], layout: Layou
                 shard in layout.files and shard.endswith(".safetensors") for shard in shards
             ):
                 raise _unusable(label, f"its {name} names files other than the .safetensors shards beside it")
+
+
+def is_weights(name: str) -> bool:
+    """True of an index of shards too."""
+    plain = without_variant(name.rpartition("/")[2])
+    return bool(WEIGHTS.fullmatch(plain) or WEIGHTS_INDEX.fullmatch(plain))
 
 
 def without_variant(name: str) -> str:
@@ -142,8 +158,8 @@ def _detect(label: str, index: Config) -> FamilyFacts:
     )
 
 
-def _needed(label: str, part: str, names: list[str]) -> list[str]:
-    """A part's configs and vocabulary, and one set of its weights: full precision if there is one."""
+def _needed(label: str, part: str, names: list[str], variants: Variants) -> list[str]:
+    """A part's configs and vocabulary, and one set of its weights."""
     settings = [name for name in names if name.endswith((".json", ".txt", ".model")) and ".index." not in name]
     if not settings:
         raise _unusable(label, f"its {part} folder is missing or has no config")
@@ -151,7 +167,7 @@ def _needed(label: str, part: str, names: list[str]) -> list[str]:
         return settings
     if SINGLE_FILE in names:
         return [*settings, SINGLE_FILE]
-    for variant in (None, "bf16", "fp16"):
+    for variant in variants:
         own = [name for name in names if _variant(name) == variant]
         weights = {name: match for name in own if (match := WEIGHTS.fullmatch(without_variant(name)))}
         index = [name for name in own if WEIGHTS_INDEX.fullmatch(without_variant(name))]

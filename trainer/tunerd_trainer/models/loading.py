@@ -2,12 +2,16 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import diffusers
 import torch
+from accelerate import init_empty_weights
 from diffusers.loaders.single_file import load_single_file_sub_model
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import SingleFileComponentError
 from safetensors import SafetensorError, safe_open
 
@@ -15,12 +19,16 @@ from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
 from tunerd_trainer.families.interface import family_of
 from tunerd_trainer.imports import no_warnings
+from tunerd_trainer.models.deferred_casts import NoCopyInCat, defer_casts
 from tunerd_trainer.models.layout import INDEX, SINGLE_FILE
 from tunerd_trainer.models.pinning import layout_of, path_in
-from tunerd_trainer.models.quantization import PACKERS, quantize_onto
+from tunerd_trainer.models.quantization import PACKERS, quantizable_layers, quantize_onto
 from tunerd_trainer.models.scheduler import sampling_schedule
 from tunerd_trainer.models.single_file import for_diffusers, keys_of
 from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.training.placement import HOST
+
+PLAIN_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}  # By their names in safetensors.
 
 
 class BaseModel:
@@ -36,12 +44,12 @@ class BaseModel:
         if part not in self.layout.configs:
             return torch.nn.Module()
         part_class, folder = self._class_of(part), self.path(self.layout.config_name(part)).parent
-        try:
+        with self._reading(part):
             if not issubclass(part_class, torch.nn.Module):
                 return part_class.from_pretrained(folder)
             if self.is_in_single_file(part):
                 module = self._from_single_file(part, dtype)
-                missing = [name for name, weight in module.named_parameters() if weight.is_meta]
+                missing = _unread(module)
             else:
                 module, report = part_class.from_pretrained(
                     folder,
@@ -54,38 +62,33 @@ class BaseModel:
                     **{} if hasattr(part_class, "from_config") else {"use_kernels": False},
                 )
                 missing = sorted(report["missing_keys"])
-        except (OSError, ValueError, SafetensorError, SingleFileComponentError) as error:
-            raise self._damaged(part, str(error)) from error
-        except KeyError as error:
-            raise self._damaged(part, f"it lacks {error}") from error
-        except RuntimeError as error:
-            if "out of meta tensor" not in str(error):  # How diffusers fails to place a weight that it never read.
-                raise
-            raise self._damaged(part, "some of its weights are missing") from error
-        if missing:
-            raise self._damaged(part, f"{len(missing)} of its weights are missing, such as {missing[0]}")
+        self._require_whole(part, missing)
         return torch.nn.Module.to(module, device).requires_grad_(False).eval()
+
+    def load_mapped(self, part: str, dtype: torch.dtype) -> Any:
+        """As `load` onto the host, but its blocks' linear layers stay mapped from the files, whatever their dtype."""
+        if part == self.layout.family.denoiser:
+            module = self._denoiser_as_stored()
+        elif part in self.layout.family.text_encoders and len(kinds := self._stored_kinds(part)) == 1:
+            # transformers gives all of a model's weights one dtype, and maps those that have it already.
+            module = self.load(part, PLAIN_DTYPES.get(kinds.pop(), dtype), HOST)
+        else:
+            return self.load(part, dtype, HOST)
+        defer_casts(module, quantizable_layers(module), dtype)
+        return module
 
     def is_in_single_file(self, part: str) -> bool:
         return f"{part}/{SINGLE_FILE}" in self.layout.files
 
     def stored_dtype(self, part: str) -> torch.dtype:
         """The narrowest that holds the part's weights exactly. Loaded so, they need not be copied."""
-        kinds = set()
-        for name in (name for name in self.layout.files_of(part) if name.endswith(".safetensors")):
-            try:
-                with safe_open(self.path(name), "pt", backend="pread") as file:
-                    keys = keys_of(self.layout.family, part, file.keys()) if name.endswith(SINGLE_FILE) else file.keys()
-                    kinds |= {file.get_slice(key).get_dtype() for key in keys}
-            except SafetensorError as error:
-                raise self._damaged(part, str(error)) from error
-        kinds -= {"I64", "F8_E4M3", "F8_E5M2"}
+        kinds = self._stored_kinds(part) - {"F8_E4M3", "F8_E5M2"}
         return torch.bfloat16 if kinds <= {"BF16"} else torch.float16 if kinds == {"F16"} else torch.float32
 
     def load_text_part(self, part: str, quantization: str, dtype: torch.dtype, device: torch.device) -> Any:
         if part not in self.layout.family.text_encoders or quantization not in PACKERS:
             return self.load(part, dtype, device)
-        encoder = self.load(part, dtype, torch.device("cpu"))
+        encoder = self.load_mapped(part, dtype)
         quantize_onto(encoder, PACKERS[quantization], device)
         return encoder
 
@@ -110,9 +113,41 @@ class BaseModel:
         except ValueError as error:
             raise self._damaged(part, str(error)) from error
 
+    def _stored(self, part: str, backend: str) -> Iterator[tuple[Any, str]]:
+        """Each of the part's tensors, as its open file and its key."""
+        for name in (name for name in self.layout.files_of(part) if name.endswith(".safetensors")):
+            with safe_open(self.path(name), "pt", backend=backend) as file:
+                keys = keys_of(self.layout.family, part, file.keys()) if name.endswith(SINGLE_FILE) else file.keys()
+                yield from ((file, key) for key in keys)
+
+    def _stored_kinds(self, part: str) -> set[str]:
+        with self._reading(part):
+            return {file.get_slice(key).get_dtype() for file, key in self._stored(part, "pread")} - {"I64"}
+
+    def _mapped_tensors(self, part: str) -> dict[str, torch.Tensor]:
+        return {key: file.get_tensor(key) for file, key in self._stored(part, "mmap")}
+
+    def _denoiser_as_stored(self) -> Any:
+        """diffusers' loaders cast every weight to one dtype."""
+        part = self.layout.family.denoiser
+        with self._reading(part):
+            with init_empty_weights():
+                module = self._class_of(part).from_config(dict(self.layout.denoiser)).requires_grad_(False)
+            tensors = self._mapped_tensors(part)
+            if self.is_in_single_file(part):
+                convert = SINGLE_FILE_LOADABLE_CLASSES[type(module).__name__]["checkpoint_mapping_fn"]
+                with NoCopyInCat(), no_warnings():
+                    tensors = convert(config=dict(self.layout.denoiser), checkpoint=tensors)
+            module._fix_state_dict_keys_on_load(tensors)  # The attention layers of the oldest UNets.
+            try:
+                module.load_state_dict(tensors, strict=False, assign=True)
+            except RuntimeError as error:  # A tensor of another shape.
+                raise ValueError(" ".join(str(error).split())[:300]) from error
+        self._require_whole(part, _unread(module))
+        return module.eval()
+
     def _from_single_file(self, part: str, dtype: torch.dtype) -> Any:
-        with safe_open(self.path(f"{part}/{SINGLE_FILE}"), "pt") as file:
-            tensors = {key: file.get_tensor(key) for key in keys_of(self.layout.family, part, file.keys())}
+        tensors = self._mapped_tensors(part)
         with no_warnings():  # Of keys that no model uses, which many such files have.
             return load_single_file_sub_model(
                 *self.layout.index[part],
@@ -133,7 +168,28 @@ class BaseModel:
             raise self._damaged(part, f"{library} has no {class_name}")
         return part_class
 
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError, SingleFileComponentError) as error:
+            raise self._damaged(part, str(error)) from error
+        except KeyError as error:
+            raise self._damaged(part, f"it lacks {error}") from error
+        except RuntimeError as error:
+            if "out of meta tensor" not in str(error):  # How diffusers fails to place a weight that it never read.
+                raise
+            raise self._damaged(part, "some of its weights are missing") from error
+
+    def _require_whole(self, part: str, missing: list[str]) -> None:
+        if missing:
+            raise self._damaged(part, f"{len(missing)} of its weights are missing, such as {missing[0]}")
+
     def _damaged(self, part: str, why: str) -> ProblemError:
         place = f"The {part} in {self.path(f'{part}/{SINGLE_FILE}')}" if self.is_in_single_file(part) else None
         reason = f"{place or self.path(self.layout.config_name(part)).parent} cannot be loaded: {why.rstrip('.')}."
         return refusal("MODEL_DAMAGED", reason, "Download or copy the model again.", field="model.path")
+
+
+def _unread(module: torch.nn.Module) -> list[str]:
+    return [name for name, weight in module.named_parameters() if weight.is_meta]

@@ -1,18 +1,19 @@
 """Puts a base model's files on disk and records exactly which they are."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from tunerd_proto.internal.stored_pb2 import PinnedModel
+from tunerd_proto.internal.stored_pb2 import PinnedModel, Recipe
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.files import key_of, sha256_of, write_file
+from tunerd_trainer.models.digests import bytes_to_hash, digests_of
 from tunerd_trainer.models.layout import Layout, read_layout, require_own_shards
 from tunerd_trainer.models.repositories import remove_abandoned_downloads
 from tunerd_trainer.models.sources import ModelSource, find_model
-from tunerd_trainer.problems import refusal
+from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
+
+QUICKLY_HASHED_BYTES = 2**28
 
 
 def pin_model(
@@ -26,11 +27,12 @@ def pin_model(
     if earlier and all(path_in(earlier, name).is_file() for name in earlier.files):
         model, layout = PinnedModel.FromString(earlier.SerializeToString()), layout_of(earlier)
     else:
-        source = find_model(spec, allowed)
+        source = find_model(spec, allowed, chosen=earlier.files if earlier else ())
         _download(source, reporter)
         model, layout = source.pinned(source.layout.files, {}), source.layout
     require_own_shards(spec.model.path, partial(path_in, model), layout)
-    model.files.update(_digests({name: path_in(model, name) for name in layout.files}, cache, reporter))
+    digests = digests_of((path_in(model, name) for name in layout.files), cache, reporter)
+    model.files.update({name: digests[path_in(model, name)] for name in layout.files})
     if earlier and (changed := sorted(name for name in earlier.files if model.files.get(name) != earlier.files[name])):
         raise refusal(
             "MODEL_CHANGED",
@@ -41,6 +43,19 @@ def pin_model(
             field="model.path",
         )
     return model
+
+
+def is_quick_to_pin(recipe: Recipe, cache: Path, allowed: AllowedPaths) -> bool:
+    """True if there is nothing to download and little to hash. It does not ask the Hub."""
+    try:
+        if recipe.model.files:
+            paths = [path_in(recipe.model, name) for name in recipe.model.files]
+        else:
+            source = find_model(recipe.spec, allowed, offline=True)
+            paths = [source.fetch(name) for name in source.layout.files]
+        return bytes_to_hash(paths, cache) <= QUICKLY_HASHED_BYTES
+    except (ProblemError, OSError):
+        return False
 
 
 def path_in(model: PinnedModel, name: str) -> Path:
@@ -67,16 +82,3 @@ def _download(source: ModelSource, reporter: Reporter) -> None:
         repository.fetch(name, on_bytes)
         done += repository.sizes[name]
     on_bytes(0)
-
-
-def _digests(paths: Mapping[str, Path], cache: Path, reporter: Reporter) -> dict[str, str]:
-    """Hashing 30 GB takes a minute, so a file's hash is remembered for as long as the file is untouched."""
-
-    def memo(path: Path) -> Path:
-        stat = path.stat()
-        return cache / "digests" / key_of(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-
-    memos = {path: memo(path) for path in paths.values()}
-    for path in reporter.track("hash model files", [path for path in memos if not memos[path].exists()]):
-        write_file(memos[path], sha256_of(path).encode())
-    return {name: memos[path].read_text() for name, path in paths.items()}

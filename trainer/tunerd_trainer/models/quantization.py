@@ -1,4 +1,4 @@
-"""Keeps a frozen model's linear layers in few bits, or in host memory.
+"""Keeps a frozen model's linear layers in few bits.
 
 Each library supplies only its format. The arithmetic is ours and the same for all: unpack a layer's weight, use it,
 and drop it, in the forward and again in the backward pass. So the gradients are exactly those of the unpacked model,
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tunerd_trainer.choices import Weights
 from tunerd_trainer.imports import import_bitsandbytes, import_torchao, no_warnings
+from tunerd_trainer.models.deferred_casts import CastingLinear
 
 Unpack = Callable[[], Tensor]
 # Quantizes a weight, and returns what gives it back.
@@ -38,9 +39,10 @@ class _PackedProduct(torch.autograd.Function):
 class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, pack: Pack, device: torch.device) -> None:
         super().__init__()
-        self.unpack = pack(linear.weight.detach().to(device))
+        weight = linear.weight.detach()
+        self.unpack = pack(weight.to(device))
         self.bias = linear.bias
-        self.weight = torch.empty(0, dtype=linear.weight.dtype, device=device)  # Some models ask for its dtype.
+        self.weight = torch.empty(0, dtype=weight.dtype, device=device)  # Some models ask for its dtype.
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = _PackedProduct.apply(inputs.to(self.weight.dtype), self.unpack, self.bias)  # type: ignore[no-untyped-call]
@@ -52,9 +54,9 @@ def quantizable_layers(model: nn.Module) -> list[str]:
     return [
         name
         for name, layer in model.named_modules()
-        if type(layer) is nn.Linear
+        if (type(layer) is nn.Linear or isinstance(layer, CastingLinear))
         and any(part.isdigit() for part in name.split(".")[:-1])
-        and not layer.weight.requires_grad
+        and not next(layer.parameters()).requires_grad
         and layer.in_features % 16 == 0
     ]
 
@@ -75,13 +77,6 @@ def quantize_onto(model: nn.Module, pack: Pack, device: torch.device) -> None:
         assert isinstance(linear, nn.Linear)
         model.set_submodule(name, PackedLinear(linear, pack, device))
     model.to(device)
-
-
-def offload(weight: Tensor) -> Unpack:
-    """diffusers' group offloading would also move the adapter, and take weights away before the backward pass."""
-    device = weight.device
-    kept = torch.empty(weight.shape, dtype=weight.dtype, pin_memory=weight.is_cuda).copy_(weight)
-    return lambda: kept.to(device, non_blocking=True)
 
 
 def _quanto(type_name: str, weight: Tensor) -> Unpack:

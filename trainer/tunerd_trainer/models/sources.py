@@ -1,20 +1,24 @@
 """Puts a spec's model together from where its parts lie: a pipeline, a single file, a VAE and a LoRA to start from."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from tunerd_proto.internal.stored_pb2 import PinnedModel
 from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.choices import PIPELINE_METHODS
 from tunerd_trainer.models.layout import (
     FIRST_LORA,
     FIRST_LORA_CONFIG,
     FIRST_LORA_FILES,
+    FULL_PRECISION_FIRST,
     INDEX,
     SINGLE_FILE,
     Layout,
+    Variants,
+    is_weights,
     read_layout,
 )
 from tunerd_trainer.models.repositories import PEFT_CONFIG, PEFT_WEIGHTS, Repository, find_repository
@@ -58,8 +62,10 @@ class ModelSource:
         )
 
 
-def find_model(spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, offline: bool = False) -> ModelSource:
-    """Fetches configs and headers, but no weights."""
+def find_model(
+    spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, offline: bool = False, chosen: Collection[str] = ()
+) -> ModelSource:
+    """Fetches configs and headers, but no weights. A run that has `chosen` its files gets the same variants again."""
     found: list[Repository] = []
 
     def find(path: str, key: str) -> Repository:
@@ -68,13 +74,13 @@ def find_model(spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, offline: bool
         return found[-1]
 
     try:
-        return _assemble(spec, find)
+        return _assemble(spec, find, chosen)
     except ProblemError as error:  # What the Hub's cache lacks, the Hub may well have.
         outage = next((each.outage for each in found if each.outage), None)
         raise outage if outage and error.problems[0].code == "MODEL_INCOMPLETE" else error from None
 
 
-def _assemble(spec: RunSpec, find: Find) -> ModelSource:
+def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource:
     model, implied, numbers = spec.model, RunSpec(), 0
     pipeline = main = find(model.path, "model.path")
     if main.file:
@@ -84,7 +90,7 @@ def _assemble(spec: RunSpec, find: Find) -> ModelSource:
             raise refusal("REQUIRED", reason, "Give that model's Hub id or folder.", field="model.pipeline")
         pipeline, numbers, implied.model.pipeline = find(base, "model.pipeline"), contents.denoiser_numbers, base
         implied.objective.MergeFrom(contents.objective)
-    files: Files = {name: (pipeline, name) for name in pipeline.sizes if name not in FIRST_LORA_FILES}
+    files = _pipeline_files(pipeline)
     label = f"{implied.model.pipeline}, the base of {model.path}," if main.file else model.path
     if main.file:
         files |= {f"{part}/{SINGLE_FILE}": (main, main.file) for part in contents.parts}
@@ -92,7 +98,9 @@ def _assemble(spec: RunSpec, find: Find) -> ModelSource:
         files = _with_vae(files, find(model.vae, "model.vae"))
     if spec.lora.init:
         files |= _lora_files(find(spec.lora.init, "lora.init"))
-    layout = _layout(label, files)
+    names = [name for name in files if not chosen or name in chosen or not is_weights(name)]
+    variants = _variants(spec) if pipeline.commit else FULL_PRECISION_FIRST
+    layout = read_layout(label, names, lambda name: files[name][0].fetch(files[name][1]), variants)
     if main.file and layout.family != contents.family:
         reason = f"{model.path} is of the {contents.family.name} family, and {base} of {layout.family.name}."
         raise refusal("SHAPE_MISMATCH", reason, "Give a pipeline of the file's family.", field="model.pipeline")
@@ -101,8 +109,21 @@ def _assemble(spec: RunSpec, find: Find) -> ModelSource:
     return ModelSource(files, layout, main.commit, implied, numbers)
 
 
-def _layout(label: str, files: Files) -> Layout:
-    return read_layout(label, files, lambda name: files[name][0].fetch(files[name][1]))
+def _pipeline_files(pipeline: Repository) -> Files:
+    """The earliest pipelines, such as Google's DDPMs, keep their UNet and scheduler at the top, with no folders."""
+    files: Files = {name: (pipeline, name) for name in pipeline.sizes if name not in FIRST_LORA_FILES}
+    if "scheduler_config.json" in files and "unet/config.json" not in files:
+        files["scheduler/scheduler_config.json"] = files["scheduler_config.json"]
+        unet = [name for name in files if "/" not in name and (name == "config.json" or is_weights(name))]
+        files |= {f"unet/{name}": files[name] for name in unet}
+    return files
+
+
+def _variants(spec: RunSpec) -> Variants:
+    """Weights that stay frozen in half precision are downloaded so. A whole pipeline is exported from exact ones."""
+    if spec.precision == "fp32" or spec.method in PIPELINE_METHODS:
+        return FULL_PRECISION_FIRST
+    return ("fp16", None, "bf16") if spec.precision == "fp16" else ("bf16", "fp16", None)
 
 
 def _lora_files(lora: Repository) -> Files:

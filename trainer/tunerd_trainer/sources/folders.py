@@ -85,6 +85,8 @@ def _entry(
     repeats, files = int(numbered[1]) if numbered else 1, contents.captions_of(image)
     if dataset.caption or dataset.captions == "filename":
         return Entry(image, (dataset.caption or caption_in_name(image.name),), repeats)
+    if dataset.captions == "none":
+        return Entry(image, (), repeats)
     if image.path in listed:
         remarks[TABLE_AND_FILE] += [image.name] * bool(files)
         return Entry(image, listed.pop(image.path).captions, repeats)

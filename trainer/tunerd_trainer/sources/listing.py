@@ -10,7 +10,7 @@ from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.sources.entries import Entry, Finding, Location, Note, Skip
 from tunerd_trainer.sources.folders import list_folder
-from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, split_suffix
+from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, reads_heic, require_decoder, split_suffix
 from tunerd_trainer.sources.pairs import paired
 from tunerd_trainer.sources.tables import embedded_images, image_names, list_table
 from tunerd_trainer.storage.interface import printable
@@ -29,6 +29,8 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
     try:
         findings = _findings(storage, dataset, field)
         found = list(paired(storage, findings, dataset, field) if dataset.conditioning else findings)
+        for entry in () if reads_heic() else (each for each in found if isinstance(each, Entry)):
+            require_decoder(printable(entry.file.path))
     except FileNotFoundError as error:
         reason = f"{dataset.path!r} does not exist" + ("." if "://" in dataset.path else " on the daemon's machine.")
         fix = "Give a folder of images or a table. To send one to a daemon on another machine, add --upload."

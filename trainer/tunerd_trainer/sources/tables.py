@@ -37,7 +37,7 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
     with _faults(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
         image = _column(table, file, "image_column", dataset, field)
-        has_captions = not dataset.caption and dataset.captions != "filename"
+        has_captions = not dataset.caption and dataset.captions not in ("filename", "none")
         caption = _column(table, file, "caption_column", dataset, field) if has_captions else ""
         embeds = _embeds(table, image)
         # Embedded images are read only when they are wanted.
@@ -51,7 +51,7 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
                 name = _name_in(_cell(row, image))
                 if not embeds and not name and not any(_is_filled(_cell(row, each)) for each in (image, caption)):
                     continue
-                captions = _variants(_cell(row, caption)) if caption else (dataset.caption or _named(name),)
+                captions = _variants(_cell(row, caption)) if caption else _without_a_column(dataset, name)
                 if embeds:
                     yield Entry(file, captions, row=number, column=image)
                 else:
@@ -152,8 +152,10 @@ def _name_in(cell: Any) -> str:
     return str(cell)[:4096].strip() if isinstance(cell, str | int) else ""
 
 
-def _named(name: str) -> str:
-    return caption_in_name(re.split(r"[\\/]", name)[-1])
+def _without_a_column(dataset: DatasetSpec, name: str) -> tuple[str, ...]:
+    if dataset.caption or dataset.captions == "filename":
+        return (dataset.caption or caption_in_name(re.split(r"[\\/]", name)[-1]),)
+    return ()
 
 
 def _variants(cell: Any) -> tuple[str, ...]:

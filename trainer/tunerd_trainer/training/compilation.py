@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
@@ -27,7 +28,7 @@ def compile_blocks(denoiser: nn.Module, on_failure: Callable[[Problem], None] | 
     inductor_config.compile_threads = min(8, torch.get_num_threads())  # It would count all the host's cores.
 
     def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-        fast = torch.compile(forward, dynamic=True, fullgraph=True, recompile_limit=MOST_GRAPHS)  # type: ignore[call-overload]
+        fast = torch.compile(forward, dynamic=True, fullgraph=True)
         # The graphs that exist stay in use, since a recomputation must take the path that its forward pass took.
         as_it_is = torch._dynamo.run(forward)
 
@@ -35,6 +36,7 @@ def compile_blocks(denoiser: nn.Module, on_failure: Callable[[Problem], None] | 
             nonlocal has_failed
             try:
                 with (
+                    dynamo_config.patch(recompile_limit=MOST_GRAPHS),
                     shapes_config.patch(use_duck_shape=False),  # Sizes that are equal now need not be so later.
                     # Compile the backward pass now, while a failure has a way back.
                     autograd_config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off"),

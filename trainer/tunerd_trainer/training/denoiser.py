@@ -10,7 +10,8 @@ from torch import nn
 from tunerd_proto.v1.spec_pb2 import ModelSpec, RunSpec
 from tunerd_trainer.methods.kinds import METHODS
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.quantization import PACKERS, Pack, offload, quantize_onto
+from tunerd_trainer.models.offloading import Offloader
+from tunerd_trainer.models.quantization import PACKERS, Pack, quantize_onto
 from tunerd_trainer.parallel.shards import shard
 from tunerd_trainer.run.context import RunContext
 from tunerd_trainer.training.placement import HOST, Placement
@@ -20,6 +21,8 @@ Load = Callable[[torch.dtype, torch.device], Any]
 
 def load_denoiser(context: RunContext) -> nn.Module:
     model, part = context.model, context.model.layout.family.denoiser
+    if pack := packer_of(context.spec.model):
+        return set_up(lambda dtype, _: model.load_mapped(part, dtype), context.spec, context.placement, model, pack)
     if context.spec.sharding != "always" or context.ranks.count == 1:
         return set_up(partial(model.load, part), context.spec, context.placement, model)
     denoiser: nn.Module = model.load(part, model.stored_dtype(part), HOST)
@@ -29,7 +32,7 @@ def load_denoiser(context: RunContext) -> nn.Module:
 
 
 def packer_of(spec: ModelSpec) -> Pack | None:
-    return offload if spec.offload else PACKERS.get(spec.quantization)
+    return Offloader() if spec.offload else PACKERS.get(spec.quantization)
 
 
 def set_up(

@@ -1,0 +1,32 @@
+"""Unconditional DDPMs. They take no text and have no VAE: their latents are the pixels."""
+
+from typing import Any
+
+import torch
+from diffusers import DDIMScheduler
+from torch import Tensor, nn
+
+from tunerd_trainer.families.interface import DenoiserInput, Pipeline, PixelFamily, Text
+
+
+class DDPM(PixelFamily):
+    def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
+        return {}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def denoise(self, denoiser: nn.Module, inputs: DenoiserInput) -> Tensor:
+        prediction: Tensor = denoiser(inputs.latents, inputs.timesteps, return_dict=False)[0]
+        return prediction
+
+    def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
+        """As `DDIMPipeline` does, but at any size. The model's own sampler needs hundreds of steps."""
+        unet, scheduler = pipeline.unet, DDIMScheduler.from_config(pipeline.scheduler.config)
+        scheduler.set_timesteps(options["num_inference_steps"])
+        shape = (1, self.layout.latent_channels, options["height"], options["width"])
+        pixels = torch.randn(shape, generator=options["generator"]).to(unet.device)
+        for timestep in scheduler.timesteps:
+            prediction = unet(pixels.to(unet.dtype), timestep).sample
+            pixels = scheduler.step(prediction.float(), timestep, pixels).prev_sample
+        return pixels

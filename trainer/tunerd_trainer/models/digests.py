@@ -1,0 +1,43 @@
+"""The SHA-256 of model files. Hashing 30 GB takes a minute, so a hash is remembered while its file is untouched."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import cached_assets_path
+
+from tunerd_trainer.files import key_of, sha256_of, write_file
+from tunerd_trainer.run.reporting import Reporter
+from tunerd_trainer.threads import map_ahead
+
+HASHING_THREADS = 4
+
+
+def digests_of(paths: Iterable[Path], cache: Path, reporter: Reporter) -> dict[Path, str]:
+    memos = _memos(paths, cache)
+    unknown = [path for path, memo in memos.items() if not memo.exists()]
+    hashes = map_ahead(sha256_of, unknown, HASHING_THREADS)
+    for path, digest in zip(reporter.track("hash model files", unknown), hashes, strict=True):
+        write_file(memos[path], digest.encode())
+    return {path: memo.read_text() for path, memo in memos.items()}
+
+
+def bytes_to_hash(paths: Iterable[Path], cache: Path) -> int:
+    return sum(path.stat().st_size for path, memo in _memos(paths, cache).items() if not memo.exists())
+
+
+def _memos(paths: Iterable[Path], cache: Path) -> dict[Path, Path]:
+    folder, stats = _memo_folder(cache), {path: path.stat() for path in paths}
+    return {
+        path: folder / key_of(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for path, stat in stats.items()
+    }
+
+
+def _memo_folder(cache: Path) -> Path:
+    """In HF_HOME, so that every state folder and `--output` shares it; in `cache` if that is read-only."""
+    with suppress(OSError):
+        if os.access(shared := cached_assets_path("tunerd", subfolder="digests"), os.W_OK):
+            return shared
+    return cache / "digests"
