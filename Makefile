@@ -6,7 +6,7 @@ STUBS ?= proto
 # The models are too small to gain from threads.
 PARALLEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: bench demo test test-slow test-system test-gpu lint stubs stubs-check docs release constraints
+.PHONY: bench demo test test-slow test-full test-versions test-system test-gpu lint stubs stubs-check docs release constraints
 
 demo: $(INSTALLED)
 	$(BIN)/tunerd demo
@@ -17,16 +17,25 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(PARALLEL_TESTS) -m slow
 
+# All but the system tests, with the whole matrix that is too long for CI.
+test-full: $(INSTALLED)
+	$(PARALLEL_TESTS) -m 'not system'
+
+# The oldest and the newest torch, each in its default build, which takes 6 GB.
+test-versions:
+	scripts/test-version python3.12 2.11.0
+	scripts/test-version python3.11 2.14.1
+
 # .ci/system-tools installs what these need. If something is missing, they fail.
 test-system: $(INSTALLED)
 	PATH="$$PATH:$(abspath .tools/bin)" $(BIN)/pytest -m system tests/system
 
 # For a machine with a CUDA device.
 test-gpu: $(INSTALLED)
-	$(BIN)/python -m benchmarks.grid --device cuda
+	$(BIN)/python -m benchmarks.gpu
 	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest tests/end_to_end
-	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest -m slow tests/end_to_end/test_processes.py
-	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest -m slow tests/trainer/test_compilation.py
+	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest -m '' tests/end_to_end/test_processes.py
+	TUNERD_TEST_DEVICE=cuda $(BIN)/pytest -m '' tests/trainer/test_compilation.py
 
 bench: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed
@@ -66,5 +75,5 @@ constraints:
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,bitsandbytes,s3,tensorboard,wandb,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,bitsandbytes,demo,heic,s3,tensorboard,wandb,dev]'
 	touch $@

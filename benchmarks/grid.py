@@ -3,8 +3,7 @@
     python -m benchmarks.grid [--device cuda] [--families sd3 flux sdxl] [--pairwise]
 
 An accepted cell must train, validate, checkpoint, and resume to the bits of an unbroken run. A refused cell is forced
-past the rules, and must then really fail. It needs only the trainer, so it also runs from a source tree that is not
-installed: PYTHONPATH=proto:trainer.
+past the rules, and must then really fail.
 """
 
 import argparse
@@ -14,7 +13,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, namedtuple
 from pathlib import Path
 
 import diffusers
@@ -37,11 +36,12 @@ from tunerd_trainer.training.placement import Placement
 
 AXES = ("precision", "model.quantization", "optimizer.name", "method")
 STEPS = 4
+Cell = namedtuple("Cell", "family precision quantization optimizer method")
 
 
 def all_cells(families):
-    cells = itertools.product(families, *(CHOICES[axis] for axis in AXES))
-    return [cell for cell in cells if cell[-1] != "controlnet" or FAMILIES[cell[0]].controlnet_pipeline]
+    cells = itertools.starmap(Cell, itertools.product(families, *(CHOICES[axis] for axis in AXES)))
+    return [cell for cell in cells if cell.method != "controlnet" or FAMILIES[cell.family].controlnet_pipeline]
 
 
 def pairwise(cells, seed=0):
@@ -82,6 +82,8 @@ def spec_of(cell, model, images, device):
         "validation": {"prompts": ["a red fox"], "inference_steps": 2},
         "checkpoint": {"every": STEPS // 2},
     }
+    if not FAMILIES[family].takes_text:
+        del values["model"]["text_quantization"], values["validation"]["prompts"]
     if models.text_tokens(family):
         values["model"]["max_text_tokens"] = models.TEXT_TOKENS
     if method == "controlnet":  # Any images will do.
@@ -145,7 +147,9 @@ def main():
             started = time.perf_counter()
             try:
                 outcome, why = (
-                    run_cell(spec_of(cell, folders[cell[0]], images, arguments.device), work / "run", work / "cache"),
+                    run_cell(
+                        spec_of(cell, folders[cell.family], images, arguments.device), work / "run", work / "cache"
+                    ),
                     "",
                 )
             except Exception as error:

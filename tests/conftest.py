@@ -2,9 +2,10 @@ import json
 import os
 from contextlib import closing
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # Before the Hub client is imported. Only the daemons' stand-in Hub is ever asked.
+os.environ["HF_HUB_OFFLINE"] = "1"  # Before the Hub client is imported. Tests that need the real Hub say so.
 
 import pytest
+from filelock import FileLock
 from google.protobuf.json_format import MessageToDict
 from hypothesis import settings
 
@@ -22,10 +23,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(tmp_path_factory, worker_id):
+    """One for all of pytest's workers. They and their daemons keep their compiled code and file hashes in it."""
+    folder = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "compiled"))
+        patch.setenv("HF_ASSETS_CACHE", str(folder / "assets"))
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(folder / "assets"))
+        yield folder
+
+
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    return {family: tiny.build(family, folder / family) for family in tiny.FAMILIES}
+def models(shared_folder):
+    folders = {family: shared_folder / "models" / family for family in tiny.FAMILIES}
+    with FileLock(shared_folder / "models.lock"):
+        return {family: folder if folder.exists() else tiny.build(family, folder) for family, folder in folders.items()}
 
 
 @pytest.fixture(params=tiny.FAMILIES)
@@ -55,7 +68,7 @@ def make_spec(models, images):
             "deterministic": DEVICE != "cpu",
             "steps": 4,
             "batch_size": 2,
-            "caption_dropout": 0.2,
+            "caption_dropout": 0 if family == "ddpm" else 0.2,
             "optimizer": {"learning_rate": 1e-3},
             "datasets": [{"path": images, "resolution": 32}],
             "validation": {"inference_steps": 2},

@@ -4,14 +4,11 @@
                                [--set compile=always gradient_checkpointing=4 ...]
 
 The sides take turns, each in a new process, and a ratio is taken within a round. With --library, tunerd runs without
-its daemon, so that this also works from a source tree that is not installed: PYTHONPATH=proto:trainer.
+its daemon.
 """
 
 import argparse
-import multiprocessing
-import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -20,15 +17,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed import cases, ours, peers
-
-
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def show(name, values, unit=""):
-    print(f"  {name:<44}{statistics.median(values):9.3f} ({min(values):.3f} to {max(values):.3f}){unit}", flush=True)
+from benchmarks.speed.comparison import in_new_process, show
+from tests.support.daemon import Daemon
 
 
 def compare(case, tunerd, rounds):
@@ -64,8 +54,6 @@ def main():
             if options.library:
                 compare(case, partial(in_new_process, ours.as_library), options.rounds)
                 continue
-            from tests.support.daemon import Daemon
-
             daemon = stack.enter_context(closing(Daemon(Path(work))))
             compare(case, partial(ours.through_daemon, daemon), options.rounds)
             if name == "tiny":

@@ -10,7 +10,7 @@ import torch
 from tests.support import models
 from tests.support.data import write_images
 
-NAMES = ("tiny", *models.FAMILIES)
+NAMES = ("tiny", "sd3", "flux", "sdxl")
 RANK, TARGETS, RATE = 16, ("to_q", "to_k", "to_v", "to_out.0"), 1e-4
 WARM_STEPS = 3
 
@@ -90,7 +90,7 @@ def build(name, device, folder):
 
 
 def _draw_weights(model, part, changes, device, dtype):
-    for stale in (model / part).glob("*.safetensors"):
+    for stale in (model / part).glob("*.safetensors*"):
         stale.unlink()
     with torch.device(device):
         module = _from_config(model, part, changes)

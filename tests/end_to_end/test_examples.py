@@ -16,6 +16,7 @@ EXAMPLES = {
     "pixart-sigma-full": "pixart-sigma",
     "f-lite-lora": "f-lite",
     "deepfloyd-if-lora": "deepfloyd-if",
+    "ddpm-lora": "ddpm",
 }
 
 

@@ -4,13 +4,15 @@ import os
 import shutil
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 
-from tests.support.daemon import events_of
+from tests.support.daemon import events_of, eventually
 from tests.support.hub import COMMIT
 from tests.support.models import stock_pipeline
 from tests.support.single_files import write_single_file
 from tunerd import RefusedError
+from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED
 
 UNNEEDED = (
     "sd3_single_file.safetensors",
@@ -52,6 +54,67 @@ def test_only_the_needed_files_are_fetched_and_then_work_without_the_hub(
     assert last.done == last.total == sum((folder / name).stat().st_size for name in needed)
     monkeypatch.setattr(hub, "down", True)
     assert daemon.client.start(spec).wait().spec.model.revision == COMMIT
+
+
+def with_fp16_variants(source, folder):
+    shutil.copytree(source, folder)
+    stock_pipeline(source).to(dtype=torch.float16).save_pretrained(folder, variant="fp16")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_fp16"),
+    [
+        ("precision=bf16", {"unet", "text_encoder", "text_encoder_2"}),
+        ("precision=fp32", set()),
+        ("precision=bf16 method=full", set()),
+    ],
+)
+def test_frozen_weights_are_fetched_in_half_precision_when_they_are_used_so(
+    settings, in_fp16, daemon, hub, models, make_spec, tmp_path
+):
+    repo = f"acme/{tmp_path.name}"
+    hub.repos[repo] = with_fp16_variants(models["sdxl"], tmp_path / "repo")
+
+    daemon.client.start(make_spec(f"model.path={repo}", *settings.split(), family="sdxl")).wait()
+
+    weights = sorted(name for name in fetched_from(hub, repo) if name.endswith(".safetensors"))
+    assert [name.partition("/")[0] for name in weights] == ["text_encoder", "text_encoder_2", "unet", "vae"]
+    assert {name.partition("/")[0] for name in weights if ".fp16." in name} == in_fp16
+
+
+def test_a_run_that_must_fetch_its_model_again_gets_the_variant_that_it_had(daemon, hub, models, make_spec, tmp_path):
+    hub.repos["acme/evicted"] = with_fp16_variants(models["sdxl"], tmp_path / "repo")
+    (parent := daemon.client.start(make_spec("model.path=acme/evicted", family="sdxl"))).wait()
+    shutil.rmtree(daemon.state.parent / "hub/hub/models--acme--evicted")
+
+    spec = make_spec("model.path=acme/evicted", "precision=bf16", "steps=5", family="sdxl")
+
+    assert daemon.client.start(spec, origin=(parent.id, 4)).wait().step == 5
+    assert not [name for name in fetched_from(hub, "acme/evicted") if ".fp16." in name]
+
+
+def test_a_run_leaves_the_device_to_others_while_it_downloads_and_keeps_its_place(daemon, hub, models, make_spec):
+    hub.repos["acme/slow"] = models["sd3"]
+    hub.serves_weights.clear()
+    try:
+        downloading = daemon.client.start(make_spec("model.path=acme/slow"))
+        training, last = (daemon.client.start(make_spec("steps=1e6")) for _ in range(2))
+        training.wait(step=2, timeout=120)
+        assert (downloading.status().state, downloading.status().device) == (RUN_STATE_QUEUED, "")
+    finally:
+        hub.serves_weights.set()
+    next(
+        each
+        for each in downloading.watch(timeout=120)
+        if each.progress.phase == "hash model files" and each.progress.done == each.progress.total
+    )
+    eventually(lambda: not daemon.jobs("pin"))
+    training.wait(step=training.status().step + 5)
+    training.cancel()
+
+    assert downloading.wait(timeout=120).step == 4
+    assert last.wait(step=1).step
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ import itertools
 import random
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.support.daemon import events_of, first_event
 from tests.support.problems import problems_of
+from tunerd_trainer.data.manifest import Manifest
 
 # The first value of each is the plainest.
 FEATURES = {
@@ -37,8 +39,14 @@ CONFLICTS = {
 }
 
 
-def cases():
-    """A few, in which every pair but the conflicts occurs."""
+PLAINEST = {name: next(iter(values)) for name, values in FEATURES.items()}
+# CI crosses compilation with nothing, and several processes only with what changes a run's state.
+IN_ONE_PROCESS = [name for name in FEATURES if name not in ("family", "compile", "processes")]
+WITH_STATE = ["processes", "ema", "swap", "upset"]
+
+
+def cases(features):
+    """A few, in which every pair of these features but the conflicts occurs. The others are at their plainest."""
 
     def cost(case):
         """Compiling takes a minute, in each process, and longer for the families with more kinds of block."""
@@ -50,11 +58,16 @@ def cases():
     def is_possible(values):
         return not any(set(conflict) <= set(values) for conflict in CONFLICTS)
 
-    values = [(feature, value) for feature in FEATURES for value in FEATURES[feature]]
+    def drawn():
+        case = PLAINEST | {name: draw(list(FEATURES[name])) for name in features}
+        case |= dict(min(missing))
+        return case | ({"method": "full"} if case["processes"] == "sharded" and "method" not in features else {})
+
+    values = [(feature, value) for feature in features for value in FEATURES[feature]]
     missing = {(a, b) for a, b in itertools.combinations(values, 2) if a[0] != b[0] and is_possible([a[1], b[1]])}
     draw, chosen = random.Random(0).choice, []
     while missing:
-        tries = ({name: draw(list(each)) for name, each in FEATURES.items()} | dict(min(missing)) for _ in range(1500))
+        tries = (drawn() for _ in range(1500 if len(features) == len(FEATURES) else 200))
         possible = [case for case in tries if is_possible(case.values())]
         chosen.append(max(possible, key=lambda case: len(pairs(case) & missing) / cost(case)))
         missing -= pairs(chosen[-1])
@@ -76,8 +89,7 @@ def spec_for(daemon, s3, make_spec):
 
 @pytest.mark.parametrize("pair", CONFLICTS, ids=" ".join)
 def test_a_pair_that_cannot_work_is_refused_with_a_fix(pair, daemon, spec_for, images):
-    case = {name: next(iter(values)) for name, values in FEATURES.items()}
-    case["method"] = "full" if "sharded" in pair else "lora"
+    case = PLAINEST | {"method": "full" if "sharded" in pair else "lora"}
     case |= {name: value for name, values in FEATURES.items() for value in pair if value in values}
 
     (problem,) = problems_of(daemon.client.start, spec_for(case, images))
@@ -101,8 +113,49 @@ def upset(how, run, daemon):
     return daemon.client.start(run.spec_at(step), origin=(run.id, step)), step + 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", cases(), ids=lambda case: " ".join(filter(None, case.values())))
+def marked(mark, features):
+    return [pytest.param(case, marks=mark, id=" ".join(filter(None, case.values()))) for case in cases(features)]
+
+
+def traces_of(case, run, daemon, processes, exported):
+    """Each feature's value, as told from what the run did and left, and not from its spec."""
+    status, folder = run.status(), daemon.state / "runs" / run.id
+    weights, state = (
+        load_file(max(folder.glob(f"checkpoints/*/{name}.safetensors"))) for name in ("weights", "optimizer")
+    )
+    marks = {
+        "dora": "lora_magnitude",
+        "lora": "lora_A",
+        "controlnet": "controlnet.",
+        "full": ".weight",
+        "bitfit": ".bias",
+    }
+    trained = {tensor.dtype for tensor in weights.values()}
+    phases = {event.progress.phase for event in events_of(run, "progress")}
+    sample = next(iter(Manifest(max(folder.glob("revisions/*.arrow")))))
+    return {
+        "method": next(name for name, mark in marks.items() if any(mark in key for key in weights)),
+        "pure-bf16": trained == {torch.bfloat16},
+        "compiled": "compile" in phases,
+        "processes": processes > 1,
+        "ema": any(key.endswith("/ema") for key in state),
+        "drawn": bool(status.last_validation.images) and status.last_validation.step == status.step,
+        "gated": [gate.passed for gate in status.outcome.gates] == [True],
+        "tracked": any(b"train/loss" in path.read_bytes() for path in folder.glob("tensorboard/*")),
+        "narrowed": {tensor.dtype for tensor in exported} == {torch.bfloat16} and case["precision"] != "pure-bf16",
+        "data": {"s3": "s3", "upload": "uploaded"}.get(sample.location.path.partition("://")[0], ""),
+        "swapped": status.dataset_revision == 2,
+    }
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *marked(pytest.mark.slow, IN_ONE_PROCESS),
+        *marked(pytest.mark.slow, WITH_STATE),
+        *marked(pytest.mark.full, FEATURES),
+    ],
+)
 def test_features_together_train_export_and_end_on_the_bits_of_a_calm_twin(
     case, daemon, spec_for, images, other_images, tmp_path
 ):
@@ -115,14 +168,37 @@ def test_features_together_train_export_and_end_on_the_bits_of_a_calm_twin(
 
     run, step = upset(case["upset"], start(10**6), daemon)
     run.wait(step=step)
-    steps = run.pause(hold=True).step + 2
+    steps, processes = run.pause(hold=True).step + 2, len(daemon.jobs("train"))
     run.update({"steps": steps})
     run.resume()
 
     assert daemon.weights(run) == daemon.weights(start(steps))
     warnings = {event.warning.code for event in events_of(run, "warning")} - {"NO_IMPROVEMENT"}
     assert (warnings, run.status().skipped_steps) == ({"WORKER_DIED"} if case["upset"] == "killed" else set(), 0)
-    assert not case["images"] or run.status().last_validation.step == steps
-    files = [load_file(path) for path in run.download(tmp_path) if path.suffix == ".safetensors"]
-    assert all(tensor.isfinite().all() for tensors in files for tensor in tensors.values())
-    assert files
+    (denoiser, *_) = sorted(
+        (path for path in run.download(tmp_path) if path.suffix == ".safetensors"), key=is_a_copied_part
+    )
+    exported = load_file(denoiser).values()
+    assert all(tensor.isfinite().all() for tensor in exported)
+    traces = traces_of(case, run, daemon, processes, exported)
+    asked = {name: name in case.values() for name in traces} | {name: case[name] for name in ("method", "data")}
+    asked |= {"processes": bool(case["processes"]), "narrowed": bool(case["export"]) and not asked["pure-bf16"]}
+    assert traces == asked
+
+
+def is_a_copied_part(path):
+    return path.parent.name.startswith(("vae", "text_encoder"))
+
+
+@pytest.mark.slow
+def test_each_feature_that_leaves_no_file_changes_the_loss_or_the_memory(daemon, spec_for, images):
+    def first_step(**features):
+        return daemon.client.start(spec_for(PLAINEST | features, images, "steps=1")).wait()
+
+    plain, recomputed = first_step(), first_step(recomputing="recomputed")
+    changes = {"precision": ["bf16", "fp16"], "quantization": ["int8", "nf4"], "objective": ["huber"]}
+    others = [first_step(**{name: value}) for name, values in changes.items() for value in values]
+
+    assert len({run.last_step.loss for run in (plain, *others)}) == 6
+    assert recomputed.last_step.loss == plain.last_step.loss
+    assert recomputed.estimate.activations_bytes < 0.8 * plain.estimate.activations_bytes

@@ -39,7 +39,7 @@ class FLitePipeline(diffusers.DiffusionPipeline):
         context = self.embed(prompt, max_sequence_length)
         negative = options.get("negative_prompt")
         negative = self.embed(negative, max_sequence_length) if negative else torch.zeros_like(context)
-        latents = torch.randn(1, 4, height // 4, width // 4, generator=options.get("generator"))
+        latents = torch.randn(1, 4, height // 4, width // 4, generator=options.get("generator")).to(context.dtype)
         shift, even = 2 * math.sqrt(latents[0, 0].numel() / 4096), torch.linspace(1, 0, num_inference_steps + 1)
         self.times = shift * even / (1 + (shift - 1) * even)
         for step in range(num_inference_steps):

@@ -16,6 +16,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.gated, self.fetched, self.down = {}, set(), [], False
+        self.serves_weights = threading.Event()  # While it is clear, a download of weights hangs.
+        self.serves_weights.set()
         self.private, self.pushed, self.denied = {}, {}, set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -45,6 +47,8 @@ class Handler(BaseHTTPRequestHandler):
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 self.answer(206, data[int(span[1]) : int(span[2]) + 1])
                 return
+            if file[3].endswith(".safetensors"):
+                hub.serves_weights.wait()
             hub.fetched.append((repo, file[3]))
             self.answer(200, data, **{"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'})
 

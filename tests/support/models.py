@@ -59,11 +59,12 @@ def encoders(*parts):
     }
 
 
-def clip(model_class=CLIPTextModelWithProjection):
-    return text.clip(model_class, WORDS, 16, TEXT_TOKENS)
+def clip(model_class=CLIPTextModelWithProjection, width=16, tokens=TEXT_TOKENS):
+    """diffusers tells the two CLIPs of a single file apart by their widths."""
+    return text.clip(model_class, WORDS, width, tokens)
 
 
-def sd3():
+def sd3(clip_tokens=TEXT_TOKENS):
     transformer = diffusers.SD3Transformer2DModel(
         sample_size=16,
         patch_size=2,
@@ -74,7 +75,7 @@ def sd3():
         num_attention_heads=4,
         joint_attention_dim=48,
         caption_projection_dim=64,
-        pooled_projection_dim=32,
+        pooled_projection_dim=48,
         pos_embed_max_size=16,
         qk_norm="rms_norm",
         dual_attention_layers=(0,),
@@ -83,7 +84,7 @@ def sd3():
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
         vae=vae(0.06),
-        **encoders(clip(), clip(), text.t5(WORDS, 48)),
+        **encoders(clip(tokens=clip_tokens), clip(width=32, tokens=clip_tokens), text.t5(WORDS, 48)),
     )
 
 
@@ -117,16 +118,16 @@ def sdxl():
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         attention_head_dim=2,
         use_linear_projection=True,
-        cross_attention_dim=32,
+        cross_attention_dim=48,
         addition_embed_type="text_time",
         addition_time_embed_dim=8,
-        projection_class_embeddings_input_dim=6 * 8 + 16,
+        projection_class_embeddings_input_dim=6 * 8 + 32,
     )
     scheduler = diffusers.EulerDiscreteScheduler(
         beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", timestep_spacing="leading", steps_offset=1
     )
     return diffusers.StableDiffusionXLPipeline(
-        unet=unet, scheduler=scheduler, vae=vae(None), **encoders(clip(CLIPTextModel), clip())
+        unet=unet, scheduler=scheduler, vae=vae(None), **encoders(clip(CLIPTextModel), clip(width=32))
     )
 
 

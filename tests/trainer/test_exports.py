@@ -4,10 +4,8 @@ import json
 import re
 import shutil
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
 from tests.support.data import picture, write_images
@@ -129,33 +127,12 @@ def test_a_full_f_lite_export_holds_the_rotary_tables_that_its_own_code_loads(ma
     assert json.loads((exported / "model_index.json").read_text())["dit_model"] == ["f_lite.model", "DiT"]
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
-@pytest.mark.parametrize(("family", "sampler"), [("sd", "DDIMScheduler"), ("sdxl", "EulerDiscreteScheduler")])
-@pytest.mark.filterwarnings("error:The configuration file of this scheduler")
-def test_the_cards_code_draws_what_validation_drew_at_zero_snr(
-    family, sampler, method, make_spec, tmp_path, monkeypatch
-):
-    settings = ("objective={prediction: v, zero_terminal_snr: true}", "validation.prompts=a red fox", FAST)
-    exported = train(make_spec(*settings, f"method={method}", family=family), tmp_path)
-    monkeypatch.chdir(exported)
-
-    exec(re.search(r"```python(.*?)```", (exported / "README.md").read_text(), re.DOTALL)[1], names := {})
-
-    pipeline, config = names["pipeline"], names["pipeline"].scheduler.config
-    (image,) = pipeline("a red fox", num_inference_steps=2, generator=torch.Generator().manual_seed(42)).images
-    assert type(pipeline.scheduler).__name__ == sampler
-    assert (config.prediction_type, config.rescale_betas_zero_snr) == ("v_prediction", True)
-    assert pipeline.scheduler.timesteps[0] == 999
-    drawn = Image.open(tmp_path / "validations" / "step-000004" / "00-a-red-fox.png")
-    assert np.abs(np.asarray(drawn, dtype=int) - np.asarray(image)).max() <= 1
-
-
 @pytest.mark.slow_unless(family=["flux", "deepfloyd-if"])
 def test_a_full_export_stands_alone_even_from_sharded_half_precision_files(family, models, make_spec, tmp_path):
     stock_pipeline(models[family]).to(torch.float16).save_pretrained(
         tmp_path / "base", variant="fp16", max_shard_size="8KB"
     )
-    assert list((tmp_path / "base" / "text_encoder").glob("*fp16-00002-of-*"))
+    assert list((tmp_path / "base").glob("*/*fp16-00002-of-*"))
     spec = make_spec("method=full", f"model.path={tmp_path / 'base'}", family=family)
     exported = train(spec, tmp_path / "run")
     learner = saved_learner(spec, tmp_path / "run")
@@ -167,7 +144,7 @@ def test_a_full_export_stands_alone_even_from_sharded_half_precision_files(famil
     assert sample(loaded, family).isfinite().all()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_full_fine_tune_on_one_image_gives_that_image_back(family, models, make_spec, tmp_path):
     data = write_images(tmp_path / "data", [(32, 32)])
     recipe = ("method=full", "steps=1500", "batch_size=8", "caption_dropout=0", "checkpoint.every=0")

@@ -3,13 +3,35 @@ import pytest
 from benchmarks import grid
 from tests.support.models import FAMILIES
 
+FREEZING = ("adamw", "adamw8bit-bnb", "adafactor", "prodigy")
+ONE_FAMILY = grid.sample(["sd3"], "cpu")
+EVERY_FAMILY = [cell for cell in grid.sample(FAMILIES, "cpu") if cell not in ONE_FAMILY]
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cell", grid.sample(FAMILIES, "cpu"), ids=" ".join)
-def test_a_cell_trains_validates_and_resumes_or_is_truly_refused(cell, models, images, tmp_path):
-    family, precision, quantization, optimizer, method = cell
-    freezes = precision == "pure-bf16" and optimizer in ("adamw", "adamw8bit-bnb", "adafactor", "prodigy")
 
-    outcome = grid.run_cell(grid.spec_of(cell, models[family], images, "cpu"), tmp_path / "run", tmp_path / "cache")
+def compiles_many_shapes(cell):
+    """torchao compiles its update for each shape of weight."""
+    return "bit-torchao" in cell.optimizer and cell.method == "full" and cell.quantization == "none"
 
-    assert (outcome == "ok") == (not freezes and (method != "full" or quantization == "none"))
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *(
+            pytest.param(cell, marks=pytest.mark.full if compiles_many_shapes(cell) else pytest.mark.slow)
+            for cell in ONE_FAMILY
+        ),
+        *(pytest.param(cell, marks=pytest.mark.full) for cell in EVERY_FAMILY),
+    ],
+    ids=" ".join,
+)
+def test_a_cell_trains_validates_and_resumes_or_is_refused_for_its_true_cause(cell, models, images, tmp_path):
+    causes = {
+        "BF16_WEIGHTS_FREEZE": cell.precision == "pure-bf16" and cell.optimizer in FREEZING,
+        "FULL_NEEDS_UNQUANTIZED": cell.method == "full" and cell.quantization != "none",
+    }
+
+    outcome = grid.run_cell(
+        grid.spec_of(cell, models[cell.family], images, "cpu"), tmp_path / "run", tmp_path / "cache"
+    )
+
+    assert outcome == (" ".join(code for code, applies in causes.items() if applies) or "ok")

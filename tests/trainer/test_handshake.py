@@ -145,8 +145,11 @@ def test_unusable_models_are_refused(damage, message, models, make_spec, tmp_pat
 
 @pytest.mark.parametrize("part", ["text_encoder_3", "transformer"])
 @pytest.mark.parametrize("damage", ["cut short", "a weight missing"])
-def test_damaged_weights_are_named_and_never_replaced_by_random_ones(part, damage, models, make_spec, tmp_path):
-    (path,) = (shutil.copytree(models["sd3"], tmp_path / "model") / part).glob("*.safetensors")
+@pytest.mark.parametrize("quantization", ["none", "int8-quanto"])
+def test_damaged_weights_are_named_and_never_replaced_by_random_ones(
+    part, damage, quantization, models, make_spec, tmp_path
+):
+    path = min((shutil.copytree(models["sd3"], tmp_path / "model") / part).glob("*.safetensors"))
     if damage == "cut short":
         path.write_bytes(path.read_bytes()[:-100])
     else:
@@ -154,8 +157,9 @@ def test_damaged_weights_are_named_and_never_replaced_by_random_ones(part, damag
         del weights[next(name for name in weights if name.endswith(("to_q.weight", ".q.weight")))]
         save_file(weights, path, {"format": "pt"})
 
+    packing = (f"model.{key}={quantization}" for key in ("quantization", "text_quantization"))
     with pytest.raises(ProblemError, match=f"{part} cannot be loaded"):
-        train(make_spec(f"model.path={tmp_path / 'model'}"), tmp_path / "run")
+        train(make_spec(f"model.path={tmp_path / 'model'}", *packing), tmp_path / "run")
 
 
 @pytest.mark.parametrize("shard", ["../vae/diffusion_pytorch_model.safetensors", "weights.bin"])

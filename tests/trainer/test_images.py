@@ -10,11 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
-from tests.support.data import picture
+from tests.support.data import picture, write_images
+from tests.support.problems import problem_of
 from tunerd_trainer.data.buckets import Canvas, Size, buckets_for, nearest_bucket
 from tunerd_trainer.data.images import decode, framed, pixels_of
 from tunerd_trainer.data.samples import Sample, View
+from tunerd_trainer.library import prepare
 from tunerd_trainer.sources.entries import Location
+from tunerd_trainer.sources.kinds import require_decoder
 
 CLEAN = picture((64, 96), 0)
 GREY = CLEAN.convert("L")
@@ -69,6 +72,19 @@ def linear_profile():
 )
 def test_every_format_gives_the_picture(format, options, tolerance):
     assert distance(decode(encoded(CLEAN, format, **options)), CLEAN) <= tolerance
+
+
+def test_without_its_extra_a_heic_image_is_refused_whatever_its_name(make_spec, tmp_path, monkeypatch):
+    (write_images(tmp_path / "photos") / "003.png").write_bytes(encoded(CLEAN, "HEIF"))
+    spec = make_spec(f"datasets[0].path={tmp_path / 'photos'}")
+
+    with monkeypatch.context() as without:
+        without.setattr("tunerd_trainer.sources.kinds.find_spec", lambda name: None)
+        problem = problem_of(prepare, spec, tmp_path / "run")
+        require_decoder("fox.avif", encoded(CLEAN, "AVIF"))
+
+    assert ("003.png is a HEIC image" in problem.reason, "tunerd[server,heic]" in problem.fix) == (True, True)
+    assert prepare(spec, tmp_path / "run").recipe.journal.changes[0].revision.images == 7
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])

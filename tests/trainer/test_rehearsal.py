@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import shutil
@@ -11,8 +12,9 @@ from tests.support.data import write_images
 from tests.support.models import full_size_configs
 from tests.support.problems import problem_of
 from tests.support.steps import batch_of
+from tunerd_trainer.choices import Weights
 from tunerd_trainer.handshake.check import check_rules
-from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, step_peak
+from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, Counts, fit, step_peak
 from tunerd_trainer.handshake.rehearsal import rehearse
 from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.hardware.known_devices import assumed_machine
@@ -24,9 +26,10 @@ GIB = 2**30
 
 
 def rehearsal_on(machine, spec, memory=None):
-    checked = check_rules(spec, machine)
-    checked.device.memory_bytes = int(memory or checked.device.memory_bytes)
-    return rehearse(checked.recipe, checked.device)
+    machine = copy.deepcopy(machine)
+    for device in machine.devices if memory else ():
+        device.memory_bytes = int(memory)
+    return rehearse(check_rules(spec, machine).recipe, machine)
 
 
 def measured_peak(context):
@@ -163,7 +166,7 @@ def test_auto_compiles_only_a_long_run_on_a_gpu(overrides, chosen, make_spec):
     spec = make_spec("device=cuda", "deterministic=false", "steps=5000", *overrides)
     checked = check_rules(spec, assumed_machine("h100", describe_machine()))
 
-    assert verdict(checked, rehearse(checked.recipe, checked.device), None).spec.compile == chosen
+    assert verdict(checked, rehearse(checked.recipe, checked.machine), None).spec.compile == chosen
 
 
 def test_auto_does_not_compile_a_family_without_transformer_blocks(make_spec):
@@ -186,6 +189,52 @@ def test_flux_on_a_small_card_is_offered_quantization_or_offloading(models, make
     assert problem.fix == "--set model.quantization=int8-quanto, or --set model.offload=true"
     assert estimate.weights_bytes < GIB
     assert estimate.offloaded_bytes == pytest.approx(11.9e9 * 2, rel=0.02)
+
+
+def flux_counts():
+    """About those of a rank-16 LoRA for FLUX.1 at 1024 pixels."""
+    weights = {"base": Weights(11_840_000_000, 60_000_000), "text_encoders": Weights(4_700_000_000, 200_000_000)}
+    sizes = {"trained_shapes": [(19_000_000,)], "gathered": 0, "drawing": 0}
+    return Counts(
+        **weights, **sizes, activations=lambda blocks, *_: (2 if blocks > 56 else 28) * GIB, blocks=lambda: 57
+    )
+
+
+def real_machine(card, host_gib, *, without=""):
+    machine = assumed_machine(card, describe_machine())
+    machine.compiler, machine.devices[-1].memory_bytes = "g++", host_gib * GIB
+    machine.libraries.pop(without, None)
+    return machine
+
+
+@pytest.mark.parametrize(
+    ("machine", "settings", "fix"),
+    [
+        (("rtx4090", 64), "", "--set model.quantization=int8-quanto, or --set model.offload=true"),
+        (("rtx4090", 32), "", "--set model.quantization=int8-quanto, or --set model.offload=true"),
+        (("rtx4090", 24), "", "--set model.quantization=int8-quanto"),
+        (("t4", 12), "", "--set model.quantization=nf4-bnb"),
+        (("rtx4090", 24), "model.offload=true", "--set model.offload=false --set model.quantization=int8-quanto"),
+        (("t4", 12), "model.offload=true", "--set model.offload=false --set model.quantization=nf4-bnb"),
+    ],
+)
+def test_a_remedy_fits_the_card_and_the_host(machine, settings, fix, make_spec):
+    def planned(*overrides):
+        spec = make_spec("device=cuda", "precision=auto", *settings.split(), *overrides, family="flux")
+        return fit(check_rules(spec, real_machine(*machine)).recipe.spec, real_machine(*machine), flux_counts())
+
+    assert problem_of(planned).fix == fix
+    for remedy in fix.split(", or "):
+        estimate = planned(*remedy.replace("--set ", "").split()).estimate
+        assert step_peak(estimate) < estimate.device_memory_bytes
+        assert estimate.offloaded_bytes < 0.8 * machine[1] * GIB
+
+
+def test_the_4_bit_remedy_is_quantos_where_bitsandbytes_is_missing(make_spec):
+    machine = real_machine("t4", 12, without="bitsandbytes")
+    spec = check_rules(make_spec("device=cuda", "precision=auto", family="flux"), machine).recipe.spec
+
+    assert problem_of(fit, spec, machine, flux_counts()).fix == "--set model.quantization=int4-quanto"
 
 
 def test_every_lora_target_must_name_layers(make_spec, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import models as tiny
+from tests.support.memory import share_left_in_files
 from tests.support.models import denoiser_of, stock_latents, stock_pipeline
 from tests.support.problems import problem_of
 from tests.support.single_files import original_denoiser, original_vae, write_single_file
@@ -66,8 +67,11 @@ def test_a_flux_file_with_only_a_denoiser_in_fp8_loads(models, make_spec, tmp_pa
     context = prepare(make_spec(f"model.path={file}", f"model.pipeline={base}", family="flux"), tmp_path / "run")
 
     loaded = context.model.load("transformer", torch.bfloat16, HOST).state_dict()
+    mapped = context.model.load_mapped("transformer", torch.bfloat16)
     for name, weight in denoiser.state_dict().items():
         assert torch.equal(loaded[name], weight.to(torch.float8_e4m3fn).bfloat16()), name
+        assert torch.equal(loaded[name], mapped.state_dict()[name].bfloat16()), name
+    assert share_left_in_files(mapped) == 1
 
 
 def test_a_files_markers_set_the_objective_unless_the_spec_does(models, make_spec, tmp_path):

@@ -1,5 +1,6 @@
 """The commands that run a daemon on this machine."""
 
+import importlib.util
 import os
 import signal
 import sys
@@ -18,7 +19,7 @@ from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.handles import RunHandle
 from tunerd.private_daemon import private_daemon, server_command
 from tunerd.report import write_report
-from tunerd_proto.v1.run_pb2 import Run
+from tunerd_proto.v1.run_pb2 import Problem, Run
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
 STOPPED = 143
@@ -87,17 +88,23 @@ def train(
 
 @click.command()
 @click.option("--output", type=FOLDER, default="tunerd-demo", show_default=True, help="Where to leave everything.")
-def demo(output: Path) -> None:
-    """See the whole product work on built-in data, in a few minutes and with no download.
+@click.option("--pretrained", is_flag=True, help="Fine-tune a published model (143 MB) on photographs.")
+def demo(output: Path, pretrained: bool) -> None:
+    """See the whole product work, in a few minutes on a CPU. Without --pretrained, it downloads nothing.
 
     \b
     tunerd demo --output tunerd-demo
     """
     server_command()
-    from tunerd.demo.tour import run_tour
+    if pretrained and not importlib.util.find_spec("skimage"):
+        reason = "The demo's photographs come with scikit-image, which is not installed."
+        fix = "Install tunerd[server,demo] from where you installed tunerd. In a clone: pip install '.[server,demo]'"
+        raise RefusedError(problems=[Problem(code="EXTRA_MISSING", reason=reason, fix=fix)])
+    from tunerd.demo import digits, faces, tour
 
     root = click.get_current_context().find_root().command
-    run_tour(output, lambda arguments: root.main(arguments, standalone_mode=False))
+    chosen = faces.TOUR if pretrained else digits.TOUR
+    tour.run_tour(chosen, output, lambda arguments: root.main(arguments, standalone_mode=False))
 
 
 def _form(spec: RunSpec) -> dict[str, Any]:

@@ -9,17 +9,15 @@ CELL, GAP, MARGIN, LABEL = 64, 4, 16, 30
 
 
 def draw_sheet(sections: Mapping[str, Path], columns: Sequence[str], path: Path) -> None:
-    """Each section is a title and a folder of images, laid out in rows under the `columns`."""
+    """Each section is a title and a folder of images, laid out in rows under the headings `columns`."""
     files = {title: sorted(folder.glob("*.png")) for title, folder in sections.items()}
     pitch = CELL + GAP
     heights = {title: LABEL + -(-len(images) // len(columns)) * pitch for title, images in files.items()}
-    sheet = Image.new(
-        "RGB", (2 * MARGIN + len(columns) * pitch - GAP, 2 * MARGIN + GAP * 4 + sum(heights.values())), "white"
-    )
+    top = MARGIN + 4 * GAP if any(columns) else 0
+    sheet = Image.new("RGB", (2 * MARGIN + len(columns) * pitch - GAP, top + MARGIN + sum(heights.values())), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
     for column, word in enumerate(columns):
-        pen.text((MARGIN + column * pitch + CELL / 2, MARGIN), f'"{word}"', "dimgray", font, anchor="ma")
-    top = MARGIN + GAP * 4
+        pen.text((MARGIN + column * pitch + CELL / 2, MARGIN), word, "dimgray", font, anchor="ma")
     for title, images in files.items():
         pen.text((MARGIN, top + LABEL - GAP), title, "black", font, anchor="ld")
         for index, file in enumerate(images):

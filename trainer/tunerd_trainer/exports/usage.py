@@ -12,6 +12,7 @@ from tunerd_trainer.data.buckets import sizes_for
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.scheduler import sampling_schedule
+from tunerd_trainer.models.single_file import stock_diffusers_reads
 from tunerd_trainer.training.placement import PRECISIONS
 from tunerd_trainer.validation.prompts import prompts_in
 
@@ -49,7 +50,8 @@ def _loading(model: BaseModel, spec: RunSpec, pipeline: str) -> Iterator[str]:
         return
     parts = dict(_separate_parts(model, spec))
     yield from (f"{name} = {loader}" for name, loader in parts.items())
-    yield f"pipeline = {pipeline}.{_base_loader(model.layout, spec)}{''.join(f', {name}={name}' for name in parts)}, dtype=dtype)"
+    given = "".join(f", {name}={name}" for name in parts)
+    yield f"pipeline = {pipeline}.{_base_loader(model.layout, spec)}{given}, dtype=dtype)"
     if spec.method == "controlnet":
         return
     if hasattr(getattr(diffusers, family.pipeline, None), "load_lora_weights"):
@@ -74,6 +76,7 @@ def _separate_parts(model: BaseModel, spec: RunSpec) -> Iterator[tuple[str, str]
     if spec.method == "controlnet":
         yield "controlnet", "diffusers.ControlNetModel.from_pretrained(folder, dtype=dtype)"
     for part in ("vae", *layout.family.text_encoders):
+        remark = ""
         if part == "vae" and vae.endswith(".safetensors"):
             call = f'from_single_file({_file(vae)!r}, config={base!r}, subfolder="vae"'
         elif part == "vae" and vae:
@@ -82,9 +85,11 @@ def _separate_parts(model: BaseModel, spec: RunSpec) -> Iterator[tuple[str, str]
             call = f"from_pretrained({vae!r}{subfolder}{_variant(layout, part)}"
         elif spec.model.path.endswith(".safetensors") and not model.is_in_single_file(part):
             call = f"from_pretrained({base!r}, subfolder={part!r}{_variant(layout, part)}"
+        elif model.is_in_single_file(part) and not stock_diffusers_reads(model.stored_keys(part)):
+            call, remark = f"from_pretrained({base!r}, subfolder={part!r}", "  # diffusers cannot read the file's own."
         else:
             continue
-        yield part, f"{'.'.join(layout.index[part])}.{call}, dtype=dtype)"
+        yield part, f"{'.'.join(layout.index[part])}.{call}, dtype=dtype){remark}"
 
 
 def _file(path: str) -> str:

@@ -220,6 +220,7 @@ FAMILIES = {
             text_parts=(),
             grid=_ddpm_grid,
             other_parts=("scheduler",),
+            lora_targets=("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),  # Few of its blocks have attention.
             compiles=False,
             has_one_size=True,
             usage=Usage(pipeline="DDIMPipeline", scheduler="DDIMScheduler", needs_fp32=True),

@@ -17,7 +17,7 @@ class DDPM(PixelFamily):
         return {}
 
     def denoise(self, denoiser: nn.Module, inputs: DenoiserInput) -> Tensor:
-        prediction: Tensor = denoiser(inputs.latents, inputs.timesteps, return_dict=False)[0]
+        prediction: Tensor = denoiser(inputs.latents, inputs.timesteps).sample
         return prediction
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import cached_assets_path
+from huggingface_hub import constants
 
 from tunerd_trainer.files import key_of, sha256_of, write_file
 from tunerd_trainer.run.reporting import Reporter
@@ -38,6 +38,7 @@ def _memos(paths: Iterable[Path], cache: Path) -> dict[Path, Path]:
 def _memo_folder(cache: Path) -> Path:
     """In HF_HOME, so that every state folder and `--output` shares it; in `cache` if that is read-only."""
     with suppress(OSError):
-        if os.access(shared := cached_assets_path("tunerd", subfolder="digests"), os.W_OK):
+        (shared := Path(constants.HF_ASSETS_CACHE, "tunerd", "digests")).mkdir(parents=True, exist_ok=True)
+        if os.access(shared, os.W_OK):
             return shared
     return cache / "digests"

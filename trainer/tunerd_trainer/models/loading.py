@@ -80,6 +80,9 @@ class BaseModel:
     def is_in_single_file(self, part: str) -> bool:
         return f"{part}/{SINGLE_FILE}" in self.layout.files
 
+    def stored_keys(self, part: str) -> list[str]:
+        return [key for _, key in self._stored(part, "pread")]
+
     def stored_dtype(self, part: str) -> torch.dtype:
         """The narrowest that holds the part's weights exactly. Loaded so, they need not be copied."""
         kinds = self._stored_kinds(part) - {"F8_E4M3", "F8_E5M2"}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,12 @@ def keys_of(family: FamilyFacts, part: str, keys: Iterable[str]) -> list[str]:
     if part == family.denoiser:
         return starting(DENOISER_PREFIX) or [key for key in keys if not key.startswith((*VAE_PREFIXES, *text.values()))]
     return starting(text[part])
+
+
+def stock_diffusers_reads(keys: Collection[str]) -> bool:
+    """Of one part's keys: false for an older file's CLIP and for ComfyUI's T5, which `for_diffusers` mends."""
+    is_old_clip = any((match := FIRST_CLIP.match(key)) and not match[2] for key in keys)
+    return not is_old_clip and (f"{T5}shared.weight" not in keys or f"{T5}encoder.embed_tokens.weight" in keys)
 
 
 def for_diffusers(tensors: Mapping[str, Any]) -> dict[str, Any]:

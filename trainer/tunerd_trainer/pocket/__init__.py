@@ -1,1 +1,1 @@
-"""A pocket-size model and real data to train it on, made on the spot: what `tunerd demo` uses."""
+"""A pocket-size model, and the data for `tunerd demo`, made on the spot."""

@@ -1,0 +1,134 @@
+"""The handshake's estimate beside the measured peak, of a step and of a validation image.
+
+The weights are random, and drawn on the device, so that no file of a full-size model is written or read.
+"""
+
+from functools import partial
+
+import psutil
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests.support import models
+from tests.support.data import write_images
+from tunerd import load_spec
+from tunerd_trainer.data.batches import blank_microbatch
+from tunerd_trainer.data.buckets import buckets_in, sizes_for
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.handshake.fitting import step_peak
+from tunerd_trainer.handshake.rehearsal import rehearse
+from tunerd_trainer.hardware.machine import claim_device, describe_machine
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.training.denoiser import set_up
+from tunerd_trainer.training.placement import HOST, Placement
+from tunerd_trainer.training.step import Learner
+
+CASES = {
+    "flux LoRA": (),
+    "flux LoRA, int8, 43 blocks recomputed": ("model.quantization=int8-quanto", "gradient_checkpointing=43"),
+    "flux LoRA, offloaded, recomputed": ("gradient_checkpointing=always",),
+    "sdxl LoRA, batch 4": ("batch_size=4",),
+    "sdxl full": ("method=full",),
+    "sd3 LoRA": (),
+    "sd LoRA, fp16, batch 4": ("precision=fp16", "batch_size=4"),
+    "pixart-sigma full, pure-bf16": ("method=full", "precision=pure-bf16", "optimizer.name=adamw-bf16"),
+    "f-lite LoRA, recomputed": ("gradient_checkpointing=always",),
+}
+
+
+def cases(device, folder):
+    return {name: partial(compare, name, device, folder) for name in CASES}
+
+
+def compare(name, device, folder):
+    recipe, estimate = planned(name, device, folder)
+    spec, model, placement = recipe.spec, BaseModel(recipe), Placement.of(recipe.spec, f"{device}:0")
+    claim_device(placement.device, spec)
+    meter, state = Meter(device), {}
+
+    def load():
+        draw = partial(drawn, model.skeleton(model.layout.family.denoiser), device=placement.device)
+        denoiser = set_up(lambda dtype, _: draw(dtype), spec, placement, model)
+        state["learner"] = Learner(denoiser, model.family.denoise, spec, placement)
+
+    meter.peak_of(load)
+    step = meter.peak_of(lambda: take_steps(state["learner"], model, spec, placement))
+    figures = {"step": beside(step_peak(estimate), step)}
+    if device == "cuda":
+        figures["reserved"] = f"{torch.cuda.max_memory_reserved() / 2**20:.0f} MiB"
+    image = meter.peak_of(lambda: generate(state["learner"], model, spec, placement))
+    figures["image"] = beside(estimate.validation_peak_bytes, image)
+    if spec.model.offload:
+        figures["host"] = f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB"
+    return figures
+
+
+def planned(name, device, folder):
+    family = name.split()[0]
+    path, sizes = models.build(family, folder / "tiny"), ["datasets[0].resolution=128x128", "model.max_text_tokens=6"]
+    if device == "cuda":
+        path, sizes = models.full_size_configs(family, path, folder / "model"), []
+    values = {"model": path, "device": device, "precision": "bf16", "steps": 2, "validation": {"prompts": "a fox"}}
+    spec = load_spec(values | {"datasets": [{"path": write_images(folder / "images")}]}, [*sizes, *CASES[name]])
+    machine = describe_machine()
+    recipe = check_rules(spec, machine).recipe
+    recipe.spec.model.offload = "offloaded" in name  # Past the rules, which refuse it on a CPU.
+    plan = rehearse(recipe, machine)
+    recipe.spec.microbatch_size, recipe.spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
+    return recipe, plan.estimate
+
+
+@torch.no_grad()
+def drawn(skeleton, dtype, device):
+    module = torch.nn.Module.to(skeleton, dtype).to_empty(device=device)
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        is_gain = tensor.ndim == 1 and name.endswith("weight")
+        tensor.normal_(float(is_gain), tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.02)
+    return module.eval()
+
+
+def take_steps(learner, model, spec, placement):
+    """Two, since the first makes the optimizer's state."""
+    blank = blank_microbatch(model, spec, placement, buckets_in(spec, model.layout.canvas)[-1], spec.batch_size)
+    for tensor in (blank.inputs.latents, blank.targets, *blank.inputs.text.values()):
+        tensor.uniform_()
+    for _ in range(2):
+        assert not learner.step(blank.split(spec.microbatch_size), 1e-6).skipped, "the gradient is not finite"
+
+
+@torch.no_grad()
+def generate(learner, model, spec, placement):
+    size = sizes_for(spec.validation.resolution, model.layout.canvas)[0]
+    text = blank_microbatch(model, spec, placement, size, 1).to(placement).inputs.text
+    vae = drawn(model.skeleton("vae"), placement.image_decoder, placement.device)
+    parts = {"vae": vae, "scheduler": model.scheduler(spec.objective), model.layout.family.denoiser: learner.denoiser}
+    options = {"width": size.width, "height": size.height, "num_inference_steps": 2, "generator": torch.Generator(HOST)}
+    with learner.evaluating(), placement.autocast():
+        latents = model.family.sample(model.family.pipeline(**parts), text, text, **options)
+    model.family.decode_image(vae, latents)
+
+
+def beside(estimated, measured):
+    return f"{estimated / 2**20:.0f} MiB estimated / {measured / 2**20:.0f} measured = {estimated / measured:.2f}"
+
+
+class Meter:
+    """Of all that torch's allocator has handed out since the meter was made."""
+
+    def __init__(self, device):
+        self._device, self._live = device, 0
+
+    def peak_of(self, work):
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            work()
+            return torch.cuda.max_memory_allocated()
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            work()
+        events = (event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]")
+        peak = self._live
+        for event in sorted(events, key=lambda event: event.start_ns()):
+            self._live += event.nbytes()
+            peak = max(peak, self._live)
+        return peak

@@ -1,0 +1,114 @@
+"""What the host holds while a model is quantized or offloaded, and while it encodes a prompt for a GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.memory import share_left_in_files
+from tests.support.models import FULL_SIZES, TEXT_TOKENS, denoiser_of, full_size_configs, stock_pipeline
+from tests.support.single_files import original_denoiser
+from tests.support.steps import batch_of
+from tunerd_proto.internal.job_pb2 import Encode
+from tunerd_trainer.choices import pinned_bytes
+from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.data.encoding import encode
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.hardware.machine import describe_machine
+from tunerd_trainer.library import prepare
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.offloading import Offloader
+from tunerd_trainer.models.quantization import quantizable_layers
+from tunerd_trainer.training.denoiser import set_up
+from tunerd_trainer.training.placement import HOST
+from tunerd_trainer.training.step import Learner
+
+
+def fp8_file(models, folder):
+    tensors = original_denoiser("sd3", denoiser_of(stock_pipeline(models["sd3"])))
+    narrow = {name: each.to(torch.float8_e4m3fn) if each.ndim == 2 else each for name, each in tensors.items()}
+    save_file(narrow, folder / "fp8.safetensors")
+    return f"model.path={folder / 'fp8.safetensors'}", f"model.pipeline={models['sd3']}"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.slow_unless(family=["flux", "ddpm"])
+def test_a_mapped_part_has_the_weights_of_one_that_was_cast_as_it_was_loaded(family, dtype, make_spec, tmp_path):
+    model = prepare(make_spec(family=family), tmp_path).model
+
+    for part in (model.layout.family.denoiser, *model.layout.family.text_encoders):
+        mapped, loaded = model.load_mapped(part, dtype), model.load(part, dtype, HOST)
+
+        ours = dict(mapped.named_buffers()) | mapped.state_dict()
+        ours |= {f"{name}.weight": mapped.get_submodule(name).weight for name in quantizable_layers(mapped)}
+        torch.testing.assert_close(ours, dict(loaded.named_buffers()) | loaded.state_dict(), rtol=0, atol=0)
+        assert not any(weight.requires_grad for weight in mapped.parameters())
+
+
+@pytest.mark.parametrize("stored", ["bf16 shards", "an fp8 file", "fp32"])
+def test_a_load_that_casts_copies_none_of_the_layers_to_be_packed(stored, models, make_spec, tmp_path):
+    settings = fp8_file(models, tmp_path) if "fp8" in stored else ()
+    model = prepare(make_spec(*settings, family="flux" if "bf16" in stored else "sd3"), tmp_path / "run").model
+    parts = ("transformer", model.layout.family.text_encoders[-1])[: 1 if settings else 2]
+
+    for part, dtype in zip(parts, (torch.float16, torch.float32), strict=False):
+        assert share_left_in_files(model.load_mapped(part, dtype)) > 0.6  # transformers widens an fp16 T5's `wo`.
+        assert share_left_in_files(model.load(part, dtype, HOST)) == 0
+
+
+@pytest.mark.parametrize("method", ["lora", "dora", "bitfit"])
+def test_a_quantized_run_from_an_fp8_file_takes_the_step_of_a_model_cast_first(method, models, make_spec, tmp_path):
+    settings = (*fp8_file(models, tmp_path), "precision=fp16", "model.quantization=int8-quanto", f"method={method}")
+    context = prepare(make_spec(*settings), tmp_path / "run")
+    model, spec, placement = context.model, context.spec, context.placement
+    cast_first = set_up(lambda *place: model.load("transformer", *place), spec, placement, model)
+
+    ours, theirs = (
+        learner.step(batch_of(context), 1e-3)
+        for learner in (Learner.load(context), Learner(cast_first, model.family.denoise, spec, placement))
+    )
+
+    assert ours == theirs
+    assert ours.gradient_norm > 0
+
+
+@pytest.mark.parametrize("family", ["flux", "sd3", "sdxl"])
+def test_offloading_pins_little_more_than_the_weights(family, models, make_spec, tmp_path):
+    folder = full_size_configs(family, models[family], tmp_path / "model")
+    model = BaseModel(check_rules(make_spec(f"model.path={folder}", family=family), describe_machine()).recipe)
+    denoiser = model.skeleton(next(iter(FULL_SIZES[family])))
+    sizes = [2 * denoiser.get_submodule(name).weight.numel() for name in quantizable_layers(denoiser)]
+    offloader = Offloader()
+
+    with torch.device("meta"):
+        pieces = [offloader.allocate(size, pinned=False) for size in sizes]
+
+    slabs = {id(piece.untyped_storage()): piece.untyped_storage().nbytes() for piece in pieces}.values()
+    print(f"{family}: {sum(sizes) / 2**30:.1f} GiB of weights in {sum(slabs) / 2**30:.1f} GiB")
+    assert {size.bit_count() for size in slabs} == {1}  # So torch rounds none of them up.
+    assert sum(sizes) <= sum(slabs) <= pinned_bytes(sum(sizes)) < 1.05 * sum(sizes) + 1.01 * 2**30
+
+
+def test_offloaded_weights_do_not_overlap():
+    torch.manual_seed(0)
+    weights, offloader = (
+        [torch.randn(rows, 7).to(torch.bfloat16) for rows in (90, 3, 300, 5, 1, 40, 700, 9)],
+        Offloader(),
+    )
+
+    fetches = list(map(offloader, weights))
+
+    assert all(torch.equal(fetch(), weight) for fetch, weight in zip(fetches, weights, strict=True))
+
+
+def test_the_host_encodes_a_gpu_runs_prompt_in_fp32_and_apart_from_a_cpu_runs_captions(models, make_spec, tmp_path):
+    own = prepare(make_spec("precision=fp16", "model.text_quantization=int4-quanto", family="flux"), tmp_path)
+    of_a_gpu = replace(own, cache=replace(own.cache, device_kind="cuda"))
+
+    encode(of_a_gpu, Encode(prompts=["a blue fox"]))
+
+    exact, _, _ = stock_pipeline(models["flux"]).encode_prompt("a blue fox", max_sequence_length=TEXT_TOKENS)
+    encoded = read_entry(of_a_gpu.cache.prompt("a blue fox"))["prompt_embeds"]
+    torch.testing.assert_close(encoded, exact.half(), rtol=1e-3, atol=1e-5)
+    assert not own.cache.text("a blue fox").exists()

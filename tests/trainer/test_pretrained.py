@@ -1,0 +1,78 @@
+"""Published weights and real photographs. These tests download about 480 MB from the Hub."""
+
+import json
+import shutil
+
+import diffusers
+import numpy as np
+import peft
+import pytest
+import torch
+from diffusers.image_processor import VaeImageProcessor
+from PIL import Image
+from skimage import data
+
+from tests.support.steps import batch_of
+from tunerd import load_spec
+from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.library import prepare, train
+from tunerd_trainer.pocket.faces import write_faces
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+DDPM, VAE = "google/ddpm-cifar10-32", "stabilityai/sd-vae-ft-mse"
+
+
+@pytest.fixture(autouse=True)
+def online(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+
+
+@torch.no_grad()
+def noise_prediction_loss(pipeline, folder):
+    """At other timesteps, and with other noise, than tunerd's own held-out loss."""
+    images = [Image.open(path).convert("RGB") for path in sorted(folder.iterdir())]
+    clean, losses = VaeImageProcessor().preprocess(images, 32, 32), []
+    for timestep in range(50, 1000, 100):
+        noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(timestep))
+        noisy = pipeline.scheduler.add_noise(clean, noise, torch.tensor(timestep))
+        losses.append((pipeline.unet(noisy, timestep).sample - noise).square().mean().item())
+    return np.mean(losses)
+
+
+def test_a_lora_on_faces_lowers_stock_diffusers_loss_on_other_faces(tmp_path):
+    trained, held_out = write_faces(tmp_path / "a", range(84)), write_faces(tmp_path / "b", range(92, 100))
+    settings = {"lora": {"rank": 8}, "steps": 120, "batch_size": 4, "optimizer": {"learning_rate": 1e-3}}
+    looking = {"every": 0, "images_per_prompt": 1, "inference_steps": 2}
+    spec = load_spec({"model": DDPM, "datasets": [trained], "validation": looking, **settings})
+
+    exported = train(spec, tmp_path / "run")
+
+    pipeline = diffusers.DDPMPipeline.from_pretrained(DDPM)
+    base = noise_prediction_loss(pipeline, held_out)
+    peft.PeftModel.from_pretrained(pipeline.unet, exported)
+    tuned = noise_prediction_loss(pipeline, held_out)
+    print(f"the held-out loss went from {base:.5f} to {tuned:.5f}: {tuned / base:.3f}")
+    assert tuned <= 0.92 * base
+
+
+def test_cached_latents_of_photographs_are_those_of_stock_diffusers(models, make_spec, tmp_path):
+    config = shutil.copytree(models["sd"], tmp_path / "model") / "vae" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"scaling_factor": 0.18215}))
+    (photos := tmp_path / "photos").mkdir()
+    for photograph in (data.astronaut, data.chelsea):
+        Image.fromarray(photograph()[60:188, 130:322]).save(photos / f"{photograph.__name__}.png")
+    datasets = f"datasets=[{{path: {photos}, caption: a picture, resolution: 192x128}}]"
+    settings = (f"model.path={tmp_path / 'model'}", f"model.vae={VAE}", "precision=bf16", datasets)
+
+    context = prepare(make_spec(*settings, family="sd"), tmp_path / "run")
+
+    vae = diffusers.AutoencoderKL.from_pretrained(VAE).requires_grad_(False)
+    views = context.plan(context.recipe.journal.changes[0].revision).batch(0)
+    for view in views:
+        stock = vae.encode(VaeImageProcessor().preprocess(Image.open(view.sample.location.path))).latent_dist
+        cached = read_entry(context.cache.latent(view))
+        torch.testing.assert_close(cached["mean"], stock.mean[0] * 0.18215)
+        torch.testing.assert_close(cached["std"], stock.std[0] * 0.18215)
+    assert len({view.sample for view in views}) == 2
+    assert batch_of(context)[0].targets.shape == (2, 4, 16, 24)
