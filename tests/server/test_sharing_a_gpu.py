@@ -44,7 +44,8 @@ class PretendGpus(Launcher):
                 self.encodings.append(message.device + " shared" * bool(message.reserved_bytes))
             if message.reserved_bytes and not self._has_room:
                 raise refusal("NO_ROOM", "The card is full.")
-            message.device = message.recipe.spec.device = "cpu"
+            if not message.HasField("rehearse"):  # That touches no device.
+                message.device = message.recipe.spec.device = "cpu"
         send(message)
 
 

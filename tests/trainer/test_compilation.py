@@ -42,8 +42,14 @@ def gradient(learner, batch):
     return torch.cat([weight.grad.flatten() for weight in learner.parameters.values()])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", [name for name, facts in FAMILIES.items() if facts.compiles])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name == "flux" else pytest.mark.full)
+        for name, facts in FAMILIES.items()
+        if facts.compiles
+    ],
+)
 def test_compiled_blocks_give_the_same_gradient_and_no_bucket_needs_a_new_graph(family, make_spec, tmp_path):
     data = write_images(tmp_path / "data", SHAPES * 3)
     settings = (f"datasets=[{{path: {data}, resolution: 64}}]", "steps=14", "tf32=false", "gradient_checkpointing=1")
@@ -93,7 +99,7 @@ def test_when_compiling_fails_auto_goes_on_aloud_and_always_stops(mode, compiler
     assert all(map(torch.equal, weights.values(), expected.values()))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_full_pure_bf16_sdxl_run_trains_compiled_over_buckets_and_resumes_exactly(fresh_daemon, make_spec, tmp_path):
     daemon = fresh_daemon
     settings = (

@@ -67,7 +67,7 @@ def examine(tmp_path):
             (file := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content.encode() if isinstance(content, str) else content)
         datasets = load_spec({"datasets": [{"path": tmp_path / "data" / path, **settings}]}).datasets
-        fill_datasets(datasets, "32")
+        fill_datasets(datasets, "32", None)
         return Examiner(Canvas(8, 32), tmp_path / "cache", Reporter()).examine(datasets[0], "datasets", 0)
 
     return examine
