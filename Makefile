@@ -28,7 +28,7 @@ test-versions:
 
 # .ci/system-tools installs what these need. If something is missing, they fail.
 test-system: $(INSTALLED)
-	PATH="$$PATH:$(abspath .tools/bin)" $(BIN)/pytest -m system tests/system
+	PATH="$$PATH:$(abspath .tools/bin)" $(PARALLEL_TESTS) -m system tests/system
 
 # For a machine with a CUDA device.
 test-gpu: $(INSTALLED)

@@ -7,7 +7,7 @@ permissions: {contents: read}
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 90
     env:
       # The index of torch's CPU build. Without it, the CUDA build takes most of the runner's disk.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}

@@ -1,6 +1,7 @@
 """The product's image under podman, locked down as Kubernetes' `restricted` level would have it."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -70,3 +71,8 @@ class Containers:
         for container in self._ids:
             run(*PODMAN, "rm", "--force", "--time=0", container)
         run(*PODMAN, "volume", "rm", "--force", self._volume, check=False)
+
+
+if __name__ == "__main__":  # The tests then find every layer built.
+    with tempfile.TemporaryDirectory() as folder:
+        build_image(Path(folder))

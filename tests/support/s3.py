@@ -45,4 +45,5 @@ class S3Server:
         if not (status := self.fault(*request)):
             return self._moto(environ, start_response)
         start_response(f"{status} Fault", [("Content-Type", "application/xml")])
-        return [f"<Error><Code>{ERRORS[status]}</Code><Message>{ERRORS[status]}</Message></Error>".encode()]
+        body = f"<Error><Code>{ERRORS[status]}</Code><Message>{ERRORS[status]}</Message></Error>"
+        return [] if request[0] == "HEAD" else [body.encode()]

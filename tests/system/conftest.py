@@ -2,14 +2,16 @@ import shutil
 from contextlib import closing
 
 import pytest
+from filelock import FileLock
 
 from tests.support.containers import Containers, build_image
 from tests.support.programs import run
 
 
 @pytest.fixture(scope="session")
-def image(tmp_path_factory):
-    build_image(tmp_path_factory.mktemp("image"))
+def image(shared_folder, tmp_path_factory):
+    with FileLock(shared_folder / "image.lock"):
+        build_image(tmp_path_factory.mktemp("image"))
 
 
 @pytest.fixture
