@@ -63,12 +63,13 @@ def run_stage(stage, device, words, seconds, output):
     with tempfile.TemporaryDirectory() as folder, closing(Worker(log)) as worker:
         place = (f"benchmarks.gpu.{stage}", device, Path(folder))
         report = {"stage": stage, **worker.call(seconds, _describe, device), "cases": []}
-        for name in worker.call(seconds, _names, *place):
-            if any(word in name for word in words):
-                limit = min(deadline - time.monotonic(), SHARE_FOR_ONE_CASE * seconds)
-                report["cases"].append(case := attempt(worker, name, limit, log, _run, *place, name))
-                print(f"{stage}: {name}: {case['outcome']} after {case['seconds']} s", flush=True)
-                (output / f"{stage}.json").write_text(json.dumps(report, indent=1))
+        names = [name for name in worker.call(seconds, _names, *place) if any(word in name for word in words)]
+        for name in names:
+            left = deadline - time.monotonic()
+            limit = left if name == names[-1] else min(left, SHARE_FOR_ONE_CASE * seconds)
+            report["cases"].append(case := attempt(worker, name, limit, log, _run, *place, name))
+            print(f"{stage}: {name}: {case['outcome']} after {case['seconds']} s", flush=True)
+            (output / f"{stage}.json").write_text(json.dumps(report, indent=1))
     return report
 
 

@@ -76,9 +76,7 @@ def build(name, device, folder):
         models.build(family, model)
         side, batch_size, tokens, steps = 32, 2, models.TEXT_TOKENS, 300
     elif device == "cuda":
-        models.full_size_configs(family, models.build(family, folder / "tiny"), model)
-        for part in models.FULL_SIZES[family]:
-            _draw_weights(model, part, {}, device, torch.bfloat16)
+        write_full_size(family, folder, device)
         side, batch_size, tokens, steps = 1024, 1, 256, 20
     else:
         _draw_weights(models.build(family, model), denoiser, MEDIUM_DENOISERS[family], device, torch.float32)
@@ -87,6 +85,12 @@ def build(name, device, folder):
     with torch.device("meta"):
         parameters = _from_config(model, denoiser, {}).num_parameters()
     return Case(folder, device, side, batch_size, None if family == "sdxl" else tokens, steps, parameters)
+
+
+def write_full_size(family, folder, device):
+    models.full_size_configs(family, models.build(family, folder / "tiny"), folder / "model")
+    for part in models.FULL_SIZES[family]:
+        _draw_weights(folder / "model", part, {}, device, torch.bfloat16)
 
 
 def _draw_weights(model, part, changes, device, dtype):

@@ -16,6 +16,7 @@ class Claim:
     kind: str
     rank: Rank  # The lowest is served first.
     processes: int = 1  # It gets a GPU for each of those that run on this machine.
+    is_ready: bool = True  # Until it is, devices are set aside for it, which a claim ahead of it can still take.
     devices: list[str] = field(default_factory=list)
     users: int = 0
     granted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -49,6 +50,10 @@ class DevicePool:
                 self._claims.remove(claim)
                 self._grant()
 
+    def make_ready(self, claim: Claim) -> None:
+        claim.is_ready = True
+        self._grant()
+
     def _grant(self) -> None:
         """No claim passes an earlier one of its kind, or small runs could keep a large one waiting for ever."""
         taken, blocked = {device for claim in self._claims for device in claim.devices}, set()
@@ -60,6 +65,7 @@ class DevicePool:
             if claim.kind in blocked or not 0 < count <= len(free):
                 blocked.add(claim.kind)
                 continue
-            claim.devices = free[:count]
-            taken.update(claim.devices)
-            claim.granted.set()
+            taken.update(free[:count])
+            if claim.is_ready:
+                claim.devices = free[:count]
+                claim.granted.set()

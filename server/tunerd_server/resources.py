@@ -29,4 +29,5 @@ class Resources:
         self.handshake = Handshake(launcher, self.devices, self.cache_dir, allowed, cluster)
         self.cache_use_changed = asyncio.Event()
         self.prompt_encoding = asyncio.Lock()  # Each maps the text encoders, 10 GB or so, into the host's memory.
+        self.pinning: dict[str, asyncio.Event] = {}  # The models that queued runs are downloading or hashing.
         self.fetching = asyncio.Semaphore(4)  # Or a long queue would start a download for each of its runs at once.

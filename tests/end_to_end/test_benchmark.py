@@ -18,6 +18,8 @@ import benchmarks
 from benchmarks.gpu.__main__ import STAGES
 from benchmarks.gpu.runner import Worker, attempt
 from benchmarks.speed import cases, ours, peers
+from tests.support.data import write_images
+from tests.support.models import FULL_SIZES
 from tunerd_proto.v1.run_pb2 import StepReport
 from tunerd_trainer.library import check, train
 
@@ -55,6 +57,22 @@ def test_the_bare_loop_trains_the_weights_that_tunerd_does_on_the_same_shapes(tm
     assert all(each.any() for name, each in trained.items() if "lora_B" in name)
     assert our_shapes == shapes
     assert shapes
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["sdxl", "flux"])
+def test_both_sides_run_on_the_full_width_models_that_a_gpu_gets(family, tmp_path, monkeypatch):
+    depths = {"num_layers": 1, "num_single_layers": 1, "num_hidden_layers": 2, "transformer_layers_per_block": 1}
+    shallow = {
+        part: {key: depths.get(key, value) for key, value in sizes.items()}
+        for part, sizes in FULL_SIZES[family].items()
+    }
+    monkeypatch.setitem(FULL_SIZES, family, shallow)
+    cases.write_full_size(family, tmp_path, "cpu")
+    write_images(tmp_path / "images", [(64, 64)])
+    case = cases.Case(tmp_path, "cpu", 64, 1, None if family == "sdxl" else 16, 1, 0)
+
+    assert all(side(case).seconds > 0 for side in (ours.as_library, peers.bare))
 
 
 def test_a_steps_time_leaves_out_the_warm_up_and_counts_the_gaps_between_steps():

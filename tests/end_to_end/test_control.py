@@ -29,7 +29,8 @@ def code_of(action):
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.slow_unless(family=["sd3", "sdxl", "f-lite"])
 def test_each_family_trains_validates_and_downloads(family, method, daemon, make_spec, tmp_path):
-    run = daemon.client.start(make_spec(f"method={method}", "validation.prompts=A red fox!", family=family))
+    prompt, name = ("images_per_prompt=1", "image") if family == "ddpm" else ("prompts=A red fox!", "a-red-fox")
+    run = daemon.client.start(make_spec(f"method={method}", f"validation.{prompt}", family=family))
 
     finished = run.wait()
 
@@ -37,7 +38,7 @@ def test_each_family_trains_validates_and_downloads(family, method, daemon, make
     assert states == ["QUEUED", "PREPARING", "RUNNING", "SUCCEEDED"]
     assert (finished.family, finished.step, finished.device) == (family, 4, "")
     _, image = run.save_images(tmp_path / "images")
-    assert (image, Image.open(image).size) == (tmp_path / "images" / "step-000004" / "00-a-red-fox.png", (32, 32))
+    assert (image, Image.open(image).size) == (tmp_path / "images" / "step-000004" / f"00-{name}.png", (32, 32))
     expected = "pytorch_lora_weights.safetensors" if method == "lora" else "model_index.json"
     assert tmp_path / expected in run.download(tmp_path)
     assert not events_of(run, "warning")

@@ -1,7 +1,11 @@
 """Models by Hub id, against a stand-in Hub."""
 
 import os
+import re
 import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -94,27 +98,68 @@ def test_a_run_that_must_fetch_its_model_again_gets_the_variant_that_it_had(daem
     assert not [name for name in fetched_from(hub, "acme/evicted") if ".fp16." in name]
 
 
-def test_a_run_leaves_the_device_to_others_while_it_downloads_and_keeps_its_place(daemon, hub, models, make_spec):
-    hub.repos["acme/slow"] = models["sd3"]
+@contextmanager
+def slow_downloads(hub):
     hub.serves_weights.clear()
     try:
-        downloading = daemon.client.start(make_spec("model.path=acme/slow"))
-        training, last = (daemon.client.start(make_spec("steps=1e6")) for _ in range(2))
-        training.wait(step=2, timeout=120)
-        assert (downloading.status().state, downloading.status().device) == (RUN_STATE_QUEUED, "")
+        yield
     finally:
         hub.serves_weights.set()
-    next(
-        each
-        for each in downloading.watch(timeout=120)
-        if each.progress.phase == "hash model files" and each.progress.done == each.progress.total
-    )
+
+
+def test_a_run_leaves_the_device_to_others_while_it_downloads_and_keeps_its_place(
+    daemon, hub, models, make_spec, tmp_path
+):
+    hub.repos["acme/slow"] = with_fp16_variants(models["sdxl"], tmp_path / "repo")
+    daemon.client.start(make_spec("model.path=acme/slow", family="sdxl")).wait()  # The other variant is no help.
+    with slow_downloads(hub):
+        downloading = daemon.client.start(make_spec("model.path=acme/slow", "precision=bf16", family="sdxl"))
+        training, _ = (daemon.client.start(make_spec("steps=1e6")) for _ in range(2))
+        training.wait(step=2, timeout=120)
+        assert (downloading.status().state, downloading.status().device) == (RUN_STATE_QUEUED, "")
+    next(event for event in downloading.watch(timeout=120) if event.progress.phase == "hash model files")
     eventually(lambda: not daemon.jobs("pin"))
-    training.wait(step=training.status().step + 5)
+    training.wait(step=training.status().step + 20)
+
     training.cancel()
 
     assert downloading.wait(timeout=120).step == 4
-    assert last.wait(step=1).step
+
+
+def test_runs_that_wait_for_one_download_get_the_device_by_their_priority(daemon, hub, models, make_spec):
+    hub.repos["acme/wanted"] = models["sd3"]
+    with slow_downloads(hub):
+        runs = [daemon.client.start(make_spec("model.path=acme/wanted"), priority=each) for each in (1, 0, 2)]
+
+    ends = [run.wait().end_time.ToNanoseconds() for run in runs]
+
+    assert ends[2] < ends[0] < ends[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["acme/partly-fp16", "acme/carded-mixes/mix.safetensors"])
+def test_the_card_of_a_model_from_the_hub_generates_an_image(path, daemon, hub, models, make_spec, tmp_path):
+    base = hub.repos["acme/partly-fp16"] = with_fp16_variants(models["sdxl"], tmp_path / "base")
+    for variant in base.glob(
+        "*/diffusion_pytorch_model.fp16.*"
+    ):  # As in SD 3.5, where only the text encoders have one.
+        variant.unlink()
+    mixes = hub.repos["acme/carded-mixes"] = tmp_path / "mixes"
+    mixes.mkdir()
+    write_single_file("sdxl", stock_pipeline(models["sdxl"]), mixes / "mix.safetensors")
+    pipeline = ["model.pipeline=acme/partly-fp16"] if "mix" in path else []
+    run = daemon.client.start(make_spec(f"model.path={path}", "precision=bf16", *pipeline, family="sdxl"))
+    run.wait()
+    run.download(tmp_path / "out")
+    program = re.search(r"```python(.*?)```", (tmp_path / "out" / "README.md").read_text(), re.DOTALL)[1]
+    env = os.environ | {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub")}
+
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path / "out", env=env, capture_output=True, text=True
+    )
+
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "out" / "image.png").exists()
 
 
 @pytest.mark.parametrize(

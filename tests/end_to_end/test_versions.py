@@ -49,7 +49,8 @@ def test_a_setting_trains_nearly_as_the_plain_run_does(settings, tolerance, daem
 
     assert run.wait().attempt == 1
     assert losses(run) == pytest.approx(losses(plain), rel=tolerance)
-    assert "COMPILE_FAILED" not in [event.warning.code for event in events_of(run, "warning")]
+    assert losses(run) != losses(plain) or not settings.startswith(("model", "optimizer"))
+    assert any(event.progress.phase == "compile" for event in run.watch()) == settings.startswith("compile")
 
 
 @pytest.mark.slow

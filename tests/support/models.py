@@ -462,8 +462,7 @@ def full_size_configs(family, tiny_folder, folder):
     """A pipeline with the real model's configs, and weight files that are empty."""
     shutil.copytree(tiny_folder, folder)
     changes = {f"{part}/config.json": values for part, values in FULL_SIZES[family].items()}
-    if (folder / "tokenizer").exists():
-        changes["tokenizer/tokenizer_config.json"] = {"model_max_length": 77}
+    changes |= {f"{each.name}/tokenizer_config.json": {"model_max_length": 77} for each in folder.glob("tokenizer*")}
     for name, values in changes.items():
         config = json.loads((folder / name).read_text()) | values
         config.pop("_use_default_values", None)

@@ -44,8 +44,9 @@ def test_with_no_room_in_the_hubs_folder_the_cache_remembers(hashed, model, tmp_
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", "/proc/absent")
 
     counts = [hashed(output, tmp_path / "cache")[0] for output in ("first", "second")]
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
 
-    assert counts[0] > counts[1] == 0
+    assert counts[0] > counts[1] == hashed("third", tmp_path / "cache")[0] == 0
 
 
 def test_a_model_is_not_quick_to_pin_while_much_of_it_must_be_hashed_or_fetched(hashed, model, tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """What the host holds while a model is quantized or offloaded, and while it encodes a prompt for a GPU."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.memory import share_left_in_files
 from tests.support.models import FULL_SIZES, TEXT_TOKENS, denoiser_of, full_size_configs, stock_pipeline
@@ -55,6 +56,19 @@ def test_a_load_that_casts_copies_none_of_the_layers_to_be_packed(stored, models
     for part, dtype in zip(parts, (torch.float16, torch.float32), strict=False):
         assert share_left_in_files(model.load_mapped(part, dtype)) > 0.6  # transformers widens an fp16 T5's `wo`.
         assert share_left_in_files(model.load(part, dtype, HOST)) == 0
+
+
+def test_a_text_encoder_that_cannot_be_mapped_is_not_copied_in_fp32(models, make_spec, tmp_path):
+    for shard in (shutil.copytree(models["flux"], tmp_path / "model") / "text_encoder_2").glob("*.safetensors"):
+        save_file({name: each.to(torch.float8_e4m3fn) for name, each in load_file(shard).items()}, shard)
+    model = prepare(make_spec(f"model.path={tmp_path / 'model'}", family="flux"), tmp_path / "run").model
+
+    encoder = model.load_mapped("text_encoder_2", torch.float32, copied_as=torch.bfloat16)
+
+    layers = list(map(encoder.get_submodule, quantizable_layers(encoder)))
+    assert {(next(layer.parameters()).dtype, layer.weight.dtype) for layer in layers} == {
+        (torch.bfloat16, torch.float32)
+    }
 
 
 @pytest.mark.parametrize("method", ["lora", "dora", "bitfit"])

@@ -66,6 +66,15 @@ def test_a_model_that_takes_text_trains_without_it_only_when_told_to(
     assert problem_of(check, make_spec(*settings), tmp_path).code == "CAPTIONS_MISSING"
 
 
+def test_a_greyscale_model_is_refused_for_that(models, make_spec, tmp_path):
+    config = shutil.copytree(models["ddpm"], tmp_path / "model") / "config.json"
+    config.write_text(config.read_text().replace('_channels": 3', '_channels": 1'))
+
+    problem = problem_of(check, make_spec(f"model.path={config.parent}", family="ddpm"), tmp_path)
+
+    assert (problem.field, "has in_channels 1" in problem.reason) == ("model.path", True)
+
+
 def test_a_model_that_cannot_be_found_is_not_said_to_need_captions(uncaptioned, tmp_path):
     spec = load_spec({"model": tmp_path / "absent", "datasets": [uncaptioned], "steps": 1})
 

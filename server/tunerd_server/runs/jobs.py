@@ -89,9 +89,19 @@ class Jobs:
         resources = self._resources
         return await asyncio.to_thread(is_quick_to_pin, self._ledger.recipe(), resources.cache_dir, resources.allowed)
 
-    async def pin_model_while_queued(self) -> None:
-        async with self._resources.fetching:
-            await self.pin_model()
+    async def pin_model_or_wait(self) -> bool:
+        """False if it waited for another run to pin the same model. Both then go back to the queue together."""
+        pinning, path = self._resources.pinning, self._ledger.run.spec.model.path
+        if path in pinning:
+            await pinning[path].wait()
+            return False
+        pinning[path] = asyncio.Event()
+        try:
+            async with self._resources.fetching:
+                await self.pin_model()
+        finally:
+            pinning.pop(path).set()
+        return True
 
     async def scan_first_datasets(self) -> None:
         ledger, recipe = self._ledger, self._ledger.record.recipe

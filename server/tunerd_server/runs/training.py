@@ -224,16 +224,18 @@ class Training:
     @asynccontextmanager
     async def _queued(self, rank: Rank | None) -> AsyncIterator[Claim]:
         """A run whose model must be downloaded or hashed lets others have the devices meanwhile. It keeps its rank."""
-        with self._resources.devices.use(self._training_claim(rank)) as claim:
-            if await self._jobs.is_quick_to_pin():
-                yield claim
-                return
-        await self._jobs.pin_model_while_queued()
-        with self._resources.devices.use(self._training_claim(rank)) as claim:
-            yield claim
-
-    def _training_claim(self, rank: Rank | None) -> Claim:
-        return replace(self._new_claim(TRAINING, rank), processes=self._ledger.run.spec.processes)
+        pool, run, has_pinned = self._resources.devices, self._ledger.run, False
+        # From the Hub's cache alone, another variant of the weights would pass for the one that is wanted.
+        if run.estimate.download_bytes and not self._ledger.record.recipe.model.files:
+            has_pinned = await self._jobs.pin_model_or_wait()
+        while True:
+            claim = replace(self._new_claim(TRAINING, rank), processes=run.spec.processes, is_ready=False)
+            with pool.use(claim):
+                if await self._jobs.is_quick_to_pin() or has_pinned:
+                    pool.make_ready(claim)
+                    yield claim
+                    return
+            has_pinned = await self._jobs.pin_model_or_wait()
 
     async def _train_to_the_end(self, devices: list[str]) -> None:
         ledger, retries, cause = self._ledger, Retries(self._ledger), ""

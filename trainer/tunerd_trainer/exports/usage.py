@@ -1,6 +1,7 @@
 """The program on a model card, which loads the export with stock libraries and generates one image."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tunerd_trainer.models.single_file import stock_diffusers_reads
 from tunerd_trainer.training.placement import PRECISIONS
 from tunerd_trainer.validation.prompts import prompts_in
 
-IMPORTED = ("diffusers", "f_lite", "peft", "torch", "transformers")
+IMPORTED = ("diffusers", "f_lite", "huggingface_hub", "peft", "torch", "transformers")
 
 
 def usage_code(model: BaseModel, spec: RunSpec) -> str:
@@ -24,12 +25,14 @@ def usage_code(model: BaseModel, spec: RunSpec) -> str:
     family = model.layout.family
     name = family.controlnet_pipeline if spec.method == "controlnet" else family.usage.pipeline or family.pipeline
     dtype = PRECISIONS["fp32" if family.usage.needs_fp32 else spec.precision][0]
+    offloading = "sequential" if spec.model.offload or spec.model.quantization != "none" else "model"
     lines = [
         'folder = "."  # Or its Hub id.',
         f"dtype = {dtype}  # With none, each part would keep the dtype of its own files.",
         *_loading(model, spec, f"{family.usage.library}.{name}"),
         *_scheduler(model.layout, spec),
-        'pipeline.to("cuda" if torch.cuda.is_available() else "cpu")',
+        "if torch.cuda.is_available():",
+        f'    pipeline.enable_{offloading}_cpu_offload()  # Faster, if it all fits: pipeline.to("cuda")',
         "result = pipeline(",
         *(f"    {key}={value}," for key, value in _call(model.layout, spec, name).items()),
         ")",
@@ -38,7 +41,7 @@ def usage_code(model: BaseModel, spec: RunSpec) -> str:
     libraries = {
         "torch",
         family.usage.library,
-        *(each for each in IMPORTED for line in lines if f" {each}." in f" {line}"),
+        *(each for each in IMPORTED for line in lines if re.search(rf"(^|[ (]){each}\.\w", line)),
     }
     return "\n".join([*(f"import {library}" for library in sorted(libraries)), "", *lines])
 
@@ -65,7 +68,7 @@ def _base_loader(layout: Layout, spec: RunSpec) -> str:
     model = spec.model
     revision = f", revision={model.revision!r}" if model.revision else ""
     if model.path.endswith(".safetensors"):
-        return f"from_single_file({_file(model.path)!r}, config={model.pipeline!r}{revision}"
+        return f"from_single_file({_file(model.path, revision)}, config={model.pipeline!r}"
     own_parts = (part for part in layout.family.parts if part != "vae" or not model.vae)
     return f"from_pretrained({model.path!r}{revision}{_variant(layout, *own_parts)}"
 
@@ -78,7 +81,7 @@ def _separate_parts(model: BaseModel, spec: RunSpec) -> Iterator[tuple[str, str]
     for part in ("vae", *layout.family.text_encoders):
         remark = ""
         if part == "vae" and vae.endswith(".safetensors"):
-            call = f'from_single_file({_file(vae)!r}, config={base!r}, subfolder="vae"'
+            call = f'from_single_file({_file(vae)}, config={base!r}, subfolder="vae"'
         elif part == "vae" and vae:
             folder = model.path("vae/config.json").parent
             subfolder = ', subfolder="vae"' if folder.name == "vae" and folder != Path(vae).absolute() else ""
@@ -92,8 +95,12 @@ def _separate_parts(model: BaseModel, spec: RunSpec) -> Iterator[tuple[str, str]
         yield part, f"{'.'.join(layout.index[part])}.{call}, dtype=dtype){remark}"
 
 
-def _file(path: str) -> str:
-    return path if Path(path).exists() else f"https://huggingface.co/{path}"
+def _file(path: str, revision: str = "") -> str:
+    """Code for its path. `from_single_file` would look for the same revision in the configs' repository."""
+    if Path(path).is_absolute() or Path(path).exists():
+        return repr(path)
+    owner, name, file = path.split("/", 2)
+    return f"huggingface_hub.hf_hub_download({f'{owner}/{name}'!r}, {file!r}{revision})"
 
 
 def _variant(layout: Layout, *parts: str) -> str:

@@ -40,6 +40,7 @@ def verdict(checked: Checked, rehearsal: Rehearsal, cache: Path | None) -> Check
     if spec.compile == "auto" and samples < SAMPLES_THAT_REPAY_COMPILING * spec.processes:
         spec.compile = "never"
     estimate.disk_bytes = _checkpoint_bytes(spec, estimate) + _cache_bytes(spec, estimate, checked.survey)
+    estimate.download_bytes = checked.download_bytes
     peak, memory = peak_of(estimate), estimate.device_memory_bytes
     if peak > COMFORTABLE_SHARE * memory:
         reason = f"The run should peak at {amount(peak)} of the device's {amount(memory)}."

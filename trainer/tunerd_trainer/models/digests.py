@@ -28,17 +28,20 @@ def bytes_to_hash(paths: Iterable[Path], cache: Path) -> int:
 
 
 def _memos(paths: Iterable[Path], cache: Path) -> dict[Path, Path]:
-    folder, stats = _memo_folder(cache), {path: path.stat() for path in paths}
-    return {
-        path: folder / key_of(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for path, stat in stats.items()
-    }
+    """In HF_HOME, so that every state folder and `--output` shares them; or else in `cache`."""
+    shared = _shared_folder()
+
+    def memo(path: Path) -> Path:
+        stat = path.stat()
+        own = cache / "digests" / key_of(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return shared / own.name if shared and not own.exists() else own
+
+    return {path: memo(path) for path in paths}
 
 
-def _memo_folder(cache: Path) -> Path:
-    """In HF_HOME, so that every state folder and `--output` shares it; in `cache` if that is read-only."""
+def _shared_folder() -> Path | None:
     with suppress(OSError):
         (shared := Path(constants.HF_ASSETS_CACHE, "tunerd", "digests")).mkdir(parents=True, exist_ok=True)
         if os.access(shared, os.W_OK):
             return shared
-    return cache / "digests"
+    return None

@@ -110,6 +110,9 @@ def read_layout(
         layout.canvas, layout.latent_channels  # noqa: B018
     except (KeyError, TypeError) as error:
         raise _unusable(label, f"the config of its {family.denoiser} or VAE lacks {error}") from error
+    if "vae" not in configs and (channels := layout.denoiser.get("in_channels", 3)) != 3:
+        reason = f"{label} has in_channels {channels}, and tunerd trains a model with no VAE only on RGB images."
+        raise refusal("FAMILY_UNSUPPORTED", reason, "Use a model with 3 channels.", field="model.path")
     return layout
 
 

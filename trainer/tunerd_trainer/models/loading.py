@@ -65,13 +65,16 @@ class BaseModel:
         self._require_whole(part, missing)
         return torch.nn.Module.to(module, device).requires_grad_(False).eval()
 
-    def load_mapped(self, part: str, dtype: torch.dtype) -> Any:
-        """As `load` onto the host, but its blocks' linear layers stay mapped from the files, whatever their dtype."""
+    def load_mapped(self, part: str, dtype: torch.dtype, copied_as: torch.dtype | None = None) -> Any:
+        """As `load` onto the host, but its blocks' linear layers stay mapped from the files, whatever their dtype.
+
+        transformers cannot map a text encoder that is stored in fp8 or in several dtypes. That is `copied_as` a dtype.
+        """
         if part == self.layout.family.denoiser:
             module = self._denoiser_as_stored()
-        elif part in self.layout.family.text_encoders and len(kinds := self._stored_kinds(part)) == 1:
-            # transformers gives all of a model's weights one dtype, and maps those that have it already.
-            module = self.load(part, PLAIN_DTYPES.get(kinds.pop(), dtype), HOST)
+        elif part in self.layout.family.text_encoders:
+            stored = PLAIN_DTYPES.get(" ".join(self._stored_kinds(part)))
+            module = self.load(part, stored or copied_as or dtype, HOST)
         else:
             return self.load(part, dtype, HOST)
         defer_casts(module, quantizable_layers(module), dtype)
