@@ -15,7 +15,7 @@ test: $(INSTALLED)
 	$(PARALLEL_TESTS)
 
 test-slow: $(INSTALLED)
-	$(PARALLEL_TESTS) -m slow
+	$(PARALLEL_TESTS) -m 'slow and not full'
 
 # All but the system tests, with the whole matrix that is too long for CI.
 test-full: $(INSTALLED)

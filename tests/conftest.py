@@ -138,6 +138,7 @@ def own_daemon(tmp_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        quick = item.get_closest_marker("slow_unless")
-        if quick and any(item.callspec.params[name] not in values for name, values in quick.kwargs.items()):
-            item.add_marker("slow")
+        for kind in ("slow", "full"):
+            spared = item.get_closest_marker(f"{kind}_unless")
+            if spared and any(item.callspec.params[name] not in values for name, values in spared.kwargs.items()):
+                item.add_marker(kind)

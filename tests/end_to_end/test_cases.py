@@ -55,7 +55,7 @@ def test_a_mac_refuses_an_8_bit_optimizer_and_offers_lion(daemon, tmp_path):
     assert daemon.client.inspect(spec()).samples == 1944
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_full_sdxl_trains_compiled_over_buckets_at_zero_snr(daemon, models, tmp_path):
     write_images(tmp_path / "photos", [(64, 64), (64, 128), (128, 64), (64, 96), (96, 64)])
     spec = simpletuner("sdxl-compiled", tmp_path, models["sdxl"])
@@ -84,7 +84,7 @@ def large_canvas(folder):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_sd3_with_bitfit_validates_at_a_megapixel_cold_warm_and_resumed_at_another_resolution(daemon, tmp_path):
     write_images(tmp_path / "photos", [(600, 520), (512, 512)], seed=900)
     given = simpletuner("sd3-area-resolution", tmp_path, large_canvas(tmp_path / "model"))

@@ -19,7 +19,7 @@ def read_digits(images, examples):
     return np.array([WORDS.index(paths[index].with_suffix(".txt").read_text()) for index in nearest])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_demo_draws_the_digits_asked_for_and_its_swap_changes_their_colour(tmp_path):
     result = cli("demo", "--output", tmp_path)
 

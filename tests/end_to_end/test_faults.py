@@ -67,7 +67,11 @@ def test_a_job_whose_fork_cannot_use_cuda_starts_a_new_interpreter(faulty_daemon
     checking = threading.Thread(target=run.download, args=[faulty_daemon.state.parent / "download"])
     checking.start()
 
-    eventually(lambda: any("--job" in child.cmdline() for child in faulty_daemon.process.children(recursive=True)))
+    def has_a_new_interpreter():
+        with suppress(psutil.NoSuchProcess):  # A job may end while we look.
+            return any("--job" in child.cmdline() for child in faulty_daemon.process.children(recursive=True))
+
+    eventually(has_a_new_interpreter)
     checking.join()
     assert list((faulty_daemon.state.parent / "download").iterdir())
 

@@ -68,7 +68,7 @@ def test_when_the_run_fails_every_node_does(spec_file, node_env, launch, tmp_pat
     assert "not finite in 5 steps" in (tmp_path / "node-0.log").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, launch, tmp_path):
     spec = make_spec("method=full", "sharding=always", "steps=40", "batch_size=5", "checkpoint.every=0")
 

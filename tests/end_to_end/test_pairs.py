@@ -40,8 +40,10 @@ CONFLICTS = {
 
 
 PLAINEST = {name: next(iter(values)) for name, values in FEATURES.items()}
-# CI crosses compilation with nothing, and several processes only with what changes a run's state.
-IN_ONE_PROCESS = [name for name in FEATURES if name not in ("family", "compile", "processes")]
+# In CI, several processes meet only what changes a run's state. Precision and quantization are left to the grid.
+IN_ONE_PROCESS = [
+    name for name in FEATURES if name not in ("family", "compile", "processes", "precision", "quantization")
+]
 WITH_STATE = ["processes", "ema", "swap", "upset"]
 
 

@@ -146,7 +146,7 @@ def test_every_control_works_and_a_killed_process_loses_nothing(daemon, make_spe
     assert all(map(is_gone, processes))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "settings",
     [
@@ -170,7 +170,7 @@ def test_the_processes_do_not_drift_apart(shared_daemon, make_spec, settings):
     assert not events_of(run, "warning")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_held_pause_outlasts_the_collective_timeout(daemon, make_spec):
     run = daemon.client.start(make_spec("steps=100000", *WAYS["sharded"]))
     run.wait(step=2)

@@ -50,7 +50,7 @@ def test_each_familys_card_gives_the_validation_image(family, method, make_spec,
 
 
 @pytest.mark.parametrize(("precision", "method"), [("bf16", "lora"), ("fp16", "dora"), ("bf16", "bitfit")])
-@pytest.mark.slow_unless(family=["flux"])
+@pytest.mark.full_unless(family=["flux"])
 def test_the_card_of_a_half_precision_run_generates_an_image(family, precision, method, make_spec, tmp_path):
     exported = train(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
 

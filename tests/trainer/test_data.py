@@ -140,7 +140,7 @@ def test_a_vae_that_overflows_fp16_runs_in_fp32_and_no_latent_that_is_not_finite
     assert len(entries(tmp_path / "cache", "latents")) == (7 if is_usable else 0)
 
 
-@pytest.mark.slow_unless(family=["sd3"])
+@pytest.mark.full_unless(family=["sd3"])
 def test_a_thousand_images_of_mixed_sizes_make_250_steps_of_four_that_use_them_all(family, make_spec, tmp_path):
     sizes = np.random.default_rng(0).integers(20, 130, (1000, 2)).tolist()
     data = write_images(tmp_path / "data", map(tuple, sizes))

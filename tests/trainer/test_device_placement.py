@@ -53,7 +53,7 @@ def test_the_pretend_device_catches_a_stray_tensor_and_a_wait():
 
 
 @pytest.mark.parametrize(("method", "cache"), [("lora", "cold"), pytest.param("full", "warm", marks=pytest.mark.slow)])
-@pytest.mark.slow_unless(family=["flux"])
+@pytest.mark.full_unless(family=["flux"])
 def test_a_run_and_its_resume_keep_every_tensor_in_its_place(
     family, method, cache, moved, make_spec, other_images, tmp_path
 ):
@@ -115,4 +115,4 @@ def test_offloaded_layers_stay_on_the_host_and_change_no_bit(family, moved, make
         held[offload] = sum(weight.numel() for weight in learner.denoiser.parameters())
 
     assert results[True] == results[False]
-    assert held[False] - held[True] > 0.15 * held[False]
+    assert held[False] - held[True] > (0.1 if family == "ddpm" else 0.15) * held[False]

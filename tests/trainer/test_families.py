@@ -127,7 +127,7 @@ def test_validation_draws_what_the_stock_pipeline_draws(family, models, make_spe
 @pytest.mark.parametrize(
     ("precision", "method"), [("bf16", "lora"), ("fp16", "dora"), ("fp16", "full"), ("bf16", "bitfit")]
 )
-@pytest.mark.slow_unless(family=["flux", "f-lite"])
+@pytest.mark.full_unless(family=["flux", "f-lite"])
 def test_half_precision_trains_fp32_weights_and_validates(family, precision, method, make_spec, tmp_path):
     context = prepare(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
     learner = Learner.load(context)

@@ -70,7 +70,8 @@ def test_cached_latents_of_photographs_are_those_of_stock_diffusers(models, make
     vae = diffusers.AutoencoderKL.from_pretrained(VAE).requires_grad_(False)
     views = context.plan(context.recipe.journal.changes[0].revision).batch(0)
     for view in views:
-        stock = vae.encode(VaeImageProcessor().preprocess(Image.open(view.sample.location.path))).latent_dist
+        pixels = VaeImageProcessor().preprocess(Image.open(view.sample.location.path))
+        stock = vae.encode(pixels.contiguous()).latent_dist  # In channels-last layout, the sums round otherwise.
         cached = read_entry(context.cache.latent(view))
         torch.testing.assert_close(cached["mean"], stock.mean[0] * 0.18215)
         torch.testing.assert_close(cached["std"], stock.std[0] * 0.18215)

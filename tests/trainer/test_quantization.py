@@ -6,6 +6,7 @@ from torch import nn
 
 from tunerd_trainer.choices import QUANTIZATIONS
 from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.families.catalog import FAMILIES
 from tunerd_trainer.library import prepare
 from tunerd_trainer.models.quantization import PACKERS, PackedLinear, quantizable_layers, quantize_onto
 from tunerd_trainer.training.placement import HOST
@@ -61,6 +62,7 @@ def test_the_device_gets_one_full_size_layer_at_a_time():
     assert not quantizable_layers(nn.Sequential(model))
 
 
+@pytest.mark.parametrize("family", [name for name, facts in FAMILIES.items() if facts.takes_text])
 @pytest.mark.slow_unless(family=["sd3"])
 def test_quantized_text_encoders_give_nearly_the_same_embeddings(family, make_spec, tmp_path):
     contexts = [

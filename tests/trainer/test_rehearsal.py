@@ -54,7 +54,7 @@ def measured_peak(context):
         pytest.param("method=full microbatch_size=4 gradient_checkpointing=1", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.slow_unless(family=["flux", "sd"])
+@pytest.mark.full_unless(family=["flux", "sd"])
 def test_the_estimate_is_within_15_percent_of_the_measured_peak(family, settings, make_spec, tmp_path):
     spec = make_spec("datasets[0].resolution=128x128", "batch_size=4", *settings.split(), family=family)
 
@@ -128,7 +128,7 @@ def test_a_full_fine_tune_is_sharded_only_if_it_must_be_and_can_be(make_spec):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_full_flux_on_eight_cards_is_offered_an_optimizer_that_shards(models, make_spec, tmp_path):
     model, cards = (
         full_size_configs("flux", models["flux"], tmp_path / "model"),
@@ -267,7 +267,7 @@ def test_a_disk_that_is_too_small_is_refused_but_not_for_repeated_captions(make_
     assert problem_of(lambda: check(spec, tmp_path)).code == "DISK_TOO_SMALL"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "billions"), [("flux", 11.9), ("sd3", 8.1), ("sdxl", 2.57)])
 def test_a_full_fine_tune_of_a_real_model_on_a_small_card_is_refused_with_a_remedy_that_passes(
     family, billions, models, make_spec, tmp_path

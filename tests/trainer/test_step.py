@@ -25,7 +25,7 @@ def gradient(learner):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.slow_unless(family=["flux", "pixart-sigma"])
+@pytest.mark.full_unless(family=["flux", "pixart-sigma"])
 def test_microbatches_of_any_size_give_the_gradient_of_the_mean_loss(family, method, make_spec, tmp_path):
     data = write_images(tmp_path / "data", [(32, 32), (64, 32), (32, 32), (32, 32), (64, 32)])
     settings = (f"method={method}", f"datasets[0].path={data}", "batch_size=5")
@@ -51,7 +51,7 @@ def test_microbatches_of_any_size_give_the_gradient_of_the_mean_loss(family, met
         assert (gradient(learner) - gradient(plain)).norm() < 1e-5 * gradient(plain).norm()
 
 
-@pytest.mark.slow_unless(family=["sd3", "f-lite"])
+@pytest.mark.full_unless(family=["sd3", "f-lite"])
 def test_gradient_checkpointing_changes_no_bit(family, make_spec, tmp_path):
     gradients, calls = {}, {}
     for mode in ("always", "1", "never"):

@@ -19,6 +19,8 @@ def sabotage():
     if SD3Transformer2DModel.forward.__name__ == "faulty":  # A job's own child.
         return
     torch.cuda._is_in_bad_fork = lambda: "bad_fork" in Path(os.environ["TUNERD_TEST_FAULTS"]).read_text()
+    if torch.cuda._is_in_bad_fork():  # Without a card, it would not matter.
+        torch.cuda.device_count = lambda: 1
     if "small_host" in Path(os.environ["TUNERD_TEST_FAULTS"]).read_text():
         from tunerd_trainer.checkpoints import writer
 
