@@ -43,8 +43,11 @@ def test_the_pretrained_demo_passes_its_gate_and_turns_the_images_to_grey_faces(
     result = cli("demo", "--pretrained", "--output", tmp_path, env={"HF_HUB_OFFLINE": "0"})
 
     assert result.returncode == 0, result.stderr
-    assert all(words in result.stderr for words in ("PAUSED at step", "dataset revision 2", "Gates passed: 1 of 1"))
-    base, tuned = (pixels_in(folder) for folder in sorted((tmp_path / "images" / "faces").iterdir()))
+    assert all(
+        words in result.stdout + result.stderr
+        for words in ("PAUSED at step", "dataset revision 2", "Gates passed: 1 of 1")
+    )
+    base, _, tuned = (pixels_in(folder) for folder in sorted((tmp_path / "images" / "faces").iterdir()))
     mean_face = np.mean([Image.open(path).resize((32, 32)) for path in (tmp_path / "held-out-faces").iterdir()], axis=0)
     likeness = [
         np.mean([np.corrcoef(one.mean(2).ravel(), mean_face.ravel())[0, 1] for one in each]) for each in (base, tuned)

@@ -4,9 +4,10 @@ import shutil
 import signal
 import subprocess
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.daemon import Daemon, FaultyDaemon, events_of, eventually, first_event

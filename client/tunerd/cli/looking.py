@@ -33,7 +33,7 @@ from tunerd_proto.v1.service_pb2 import ListArtifactsResponse, ListRunsResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
 STANDSTILLS = {
-    RUN_STATE_QUEUED: "It waits for a device; `tunerd list` shows who has it.",
+    RUN_STATE_QUEUED: "It waits for its model's download, or for a device; `tunerd list` shows who has that.",
     RUN_STATE_PAUSED: "It waits for `tunerd resume {}`.",
 }
 
