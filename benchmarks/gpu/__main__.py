@@ -25,6 +25,7 @@ def use_this_source_tree():
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # Of killed workers, after the last table.
 
 
 def main():

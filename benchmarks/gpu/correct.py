@@ -65,8 +65,8 @@ def one_cell(cell, device, folder):
 
 
 def require_ok(outcome):
-    if set(outcome.split()) <= LACKS:
-        raise SkippedError(f"refused with {outcome}")
+    if (codes := set(outcome.split())) <= LACKS:
+        raise SkippedError(f"refused with {' and '.join(codes)}")
     assert outcome == "ok", f"it was refused with {outcome}"
 
 

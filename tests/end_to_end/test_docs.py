@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 from tests.support.data import CASES, write_images
-from tests.support.models import stock_pipeline
+from tests.support.models import stock_pipeline, with_fp16_variants
 from tests.support.single_files import write_single_file
 from tunerd import load_spec
 
@@ -32,7 +32,7 @@ def snippets(page, *kinds):
 @pytest.fixture
 def follow(daemon, hub, models, tmp_path):
     """Runs a page's snippets in turn, in `tmp_path`."""
-    hub.repos |= {SDXL: models["sdxl"], "Freepik/F-Lite": models["f-lite"]}
+    hub.repos |= {SDXL: with_fp16_variants(models["sdxl"], tmp_path / "sdxl"), "Freepik/F-Lite": models["f-lite"]}
     env = os.environ | {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub")}
     env |= {"TUNERD_SERVER": daemon.address, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     programs = {"yaml": ["tee", "spec.yaml"], "sh": ["bash", "-e"], "python": [sys.executable]}
@@ -103,7 +103,7 @@ def test_the_commands_on_the_other_pages(follow, daemon, images, other_images, s
     [pytest.param(text, id=page.stem) for page in PAGES for _, text in snippets(page, "yaml")],
 )
 def test_each_piece_of_a_spec_is_accepted_with_no_warning(text, daemon, hub, s3, models, images, tmp_path):
-    hub.repos[SDXL] = models["sdxl"]
+    hub.repos[SDXL] = with_fp16_variants(models["sdxl"], tmp_path / "sdxl")
     for name in ("photos", "edges", "my-dog", "other-dogs"):
         write_images(tmp_path / name, [(64, 64)] * 40)
     (tmp_path / "prompts.json").write_text('{"owl": "a snowy owl"}')

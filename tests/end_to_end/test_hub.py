@@ -8,12 +8,11 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-import torch
 from huggingface_hub import ModelCard
 
 from tests.support.daemon import events_of, eventually
 from tests.support.hub import COMMIT
-from tests.support.models import stock_pipeline
+from tests.support.models import stock_pipeline, with_fp16_variants
 from tests.support.single_files import write_single_file
 from tunerd import RefusedError
 from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED
@@ -58,12 +57,6 @@ def test_only_the_needed_files_are_fetched_and_then_work_without_the_hub(
     assert last.done == last.total == sum((folder / name).stat().st_size for name in needed)
     monkeypatch.setattr(hub, "down", True)
     assert daemon.client.start(spec).wait().spec.model.revision == COMMIT
-
-
-def with_fp16_variants(source, folder):
-    shutil.copytree(source, folder)
-    stock_pipeline(source).to(dtype=torch.float16).save_pretrained(folder, variant="fp16")
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -25,21 +25,23 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/(.+)", path)
+        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/(.+))?", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         repo, revision = (info or file).groups()[:2] if info or file else (None, None)
         if hub.down:
             self.answer(503)
         elif repo not in hub.repos:
             self.answer(404, **{"X-Error-Code": "RepoNotFound"})
-        elif revision not in ("main", COMMIT):
+        elif revision not in (None, "main", COMMIT):
             self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
         elif info:
             files = [each for each in hub.repos[repo].rglob("*") if each.is_file()]
             siblings = [
                 {"rfilename": str(each.relative_to(hub.repos[repo])), "size": each.stat().st_size} for each in files
             ]
-            self.answer(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+            tree = [{"type": "file", "path": each["rfilename"], "size": each["size"], "oid": ""} for each in siblings]
+            answer = tree if "/tree/" in path else {"id": repo, "sha": COMMIT, "siblings": siblings}
+            self.answer(200, json.dumps(answer).encode())
         elif repo in hub.gated:
             self.answer(401, **{"X-Error-Code": "GatedRepo"})
         else:

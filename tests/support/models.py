@@ -273,6 +273,12 @@ def stock_pipeline(folder):
     return pipeline
 
 
+def with_fp16_variants(source, folder):
+    shutil.copytree(source, folder)
+    stock_pipeline(source).to(dtype=torch.float16).save_pretrained(folder, variant="fp16")
+    return folder
+
+
 def denoiser_of(pipeline):
     return next(getattr(pipeline, name) for name in ("transformer", "unet", "dit_model") if name in pipeline.config)
 
