@@ -47,7 +47,7 @@ def test_a_table_needs_no_column_of_captions(uncaptioned, make_spec, tmp_path):
 
 
 def test_settings_about_text_get_a_warning(make_spec, tmp_path):
-    settings = ("caption_dropout=0.1", "validation.prompts=a fox", "validation.guidance=3", "datasets[0].trigger=sks")
+    settings = ("datasets[0].trigger=sks", "caption_dropout=0.1", "validation.prompts=a fox", "validation.guidance=3")
 
     warnings = check(make_spec(*settings, family="ddpm"), tmp_path).warnings
 
@@ -64,6 +64,25 @@ def test_a_model_that_takes_text_trains_without_it_only_when_told_to(
 
     assert {sample.captions for sample in samples_of(context)} == {(caption,)}
     assert problem_of(check, make_spec(*settings), tmp_path).code == "CAPTIONS_MISSING"
+
+
+def test_a_size_that_the_stock_pipeline_cannot_generate_gets_a_warning_whose_fix_passes(make_spec, tmp_path):
+    warnings = check(make_spec("datasets[0].resolution=64", family="ddpm"), tmp_path).warnings
+
+    fixes = [override for warning in warnings for override in warning.overrides]
+    assert fixes == ["datasets[0].resolution=32x32", "validation.resolution=32x32"]
+    assert not check(make_spec(*fixes, family="ddpm"), tmp_path).warnings
+
+
+def test_a_swap_and_a_validation_get_those_warnings_too(daemon, uncaptioned, make_spec):
+    run = daemon.client.start(make_spec(family="ddpm"), paused=True)
+
+    run.swap([{"path": uncaptioned, "caption": "a fox", "resolution": 64}]).wait(applied=False)
+    run.validate(["a fox"])
+
+    run.cancel()
+    fields = [warning.field for warning in warnings_of(run.watch())]
+    assert fields == ["datasets[0].caption", "datasets[0].resolution", "prompts"]
 
 
 def test_a_greyscale_model_is_refused_for_that(models, make_spec, tmp_path):

@@ -111,7 +111,8 @@ def run_details(run: Run) -> str:
         rows.append(("started", f"{run.attempt} times; `tunerd logs {run.id}` says why"))
     if run.HasField("last_warning"):
         event = run.last_warning
-        rows.append(("last warning", f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {event.warning.reason}"))
+        warning = ": ".join(filter(None, (event.warning.field, event.warning.reason)))
+        rows.append(("last warning", f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {warning}"))
     if run.HasField("origin"):
         rows.append(("began at", f"{run.origin.run_id}@{run.origin.step}"))
     if run.skipped_steps:

@@ -60,6 +60,7 @@ def _loading(model: BaseModel, spec: RunSpec, pipeline: str) -> Iterator[str]:
     if hasattr(getattr(diffusers, family.pipeline, None), "load_lora_weights"):
         yield 'pipeline.load_lora_weights(folder, weight_name="pytorch_lora_weights.safetensors")'
     else:
+        yield "# This pipeline has no load_lora_weights."
         yield f"peft.PeftModel.from_pretrained(pipeline.{family.denoiser}, folder)"
 
 

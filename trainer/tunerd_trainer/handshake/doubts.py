@@ -1,12 +1,13 @@
 """Settings that can run but deserve a warning. No setting is ignored in silence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from tunerd_proto.v1.capabilities_pb2 import Machine
 from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_trainer.choices import ADAPTERS, OPTIMIZERS
+from tunerd_trainer.data.buckets import Size, buckets_of, sizes_for
 from tunerd_trainer.handshake.values import is_given
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import mendable
@@ -19,8 +20,9 @@ def doubtful_settings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterat
     for field, (is_used, why) in _uses(spec, layout).items():
         if is_given(spec, field) and not is_used and attrgetter(field)(spec) != 0:
             yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
-    for field in () if layout.family.takes_text else _text_settings(spec):
-        yield Problem(code="NO_EFFECT", field=field, reason="It has no effect, since the model takes no text.")
+    yield from doubtful_datasets(spec.datasets, layout)
+    yield from _unused_text(layout, _text_settings(spec))
+    yield from _other_sizes(layout, "validation.resolution", sizes_for(spec.validation.resolution, layout.canvas))
     if spec.batch_size < spec.processes:
         reason = f"It counts the samples of all {spec.processes} processes together, so some of them will have none."
         yield mendable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
@@ -32,19 +34,33 @@ def doubtful_settings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterat
         yield Problem(code="LIBRARY_MISSING", field="tracking.trackers", reason=reason, fix=fix)
 
 
-def _text_settings(spec: RunSpec) -> list[str]:
-    """The keys with which the spec says something about captions or prompts."""
-    given: dict[str, object] = {
+def doubtful_datasets(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterator[Problem]:
+    for index, dataset in enumerate(datasets):
+        given = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
+        yield from _unused_text(layout, {f"datasets[{index}].{name}": value for name, value in given.items()})
+        yield from _other_sizes(layout, f"datasets[{index}].resolution", buckets_of(dataset, layout.canvas)[:1])
+
+
+def _other_sizes(layout: Layout, field: str, sizes: Sequence[Size]) -> Iterator[Problem]:
+    own = Size(layout.canvas.native_side, layout.canvas.native_side)
+    if layout.family.has_one_size and set(sizes) != {own}:
+        reason = f"The model's diffusers pipeline generates only images of {own}, also after this fine-tune."
+        yield mendable("SIZE_NOT_GENERATED", field, reason, [f"{field}={own}"])
+
+
+def _unused_text(layout: Layout, given: Mapping[str, object]) -> Iterator[Problem]:
+    for field in (field for field, value in given.items() if value and not layout.family.takes_text):
+        yield Problem(code="NO_EFFECT", field=field, reason="The model takes no text, so no words reach it.")
+
+
+def _text_settings(spec: RunSpec) -> dict[str, object]:
+    return {
         "caption_dropout": spec.caption_dropout,
         "model.text_quantization": spec.model.text_quantization != "none",
         "validation.prompts": any(prompts_in(spec.validation)),
         "validation.negative_prompt": spec.validation.negative_prompt,
         "validation.guidance": spec.validation.HasField("guidance"),
     }
-    for index, dataset in enumerate(spec.datasets):
-        captioning = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
-        given |= {f"datasets[{index}].{name}": value for name, value in captioning.items()}
-    return [key for key, value in given.items() if value]
 
 
 def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
