@@ -10,14 +10,25 @@ from diffusers import AutoencoderKL
 from diffusers.image_processor import VaeImageProcessor
 from PIL import Image, ImageOps
 from skimage import data
+from torch.overrides import TorchFunctionMode
 
 PHOTOGRAPHS = (data.astronaut, data.chelsea, data.coffee, data.rocket)
+
+
+class WideConvolutions(TorchFunctionMode):
+    """They add up in fp32 and round once, as a GPU's do. A CPU with no hardware for half precision is far too slow."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.conv2d or not args[0].is_cpu:
+            return function(*args, **(kwargs or {}))
+        return function(*(each.float() if torch.is_tensor(each) else each for each in args)).to(args[0].dtype)
 
 
 @torch.no_grad()
 def posterior(model, pixels, dtype):
     vae = AutoencoderKL.from_pretrained(model, dtype=dtype).to(pixels.device)
-    encoded = [vae.encode(one[None].to(dtype)).latent_dist for one in pixels]
+    with WideConvolutions():
+        encoded = [vae.encode(one[None].to(dtype)).latent_dist for one in pixels]
     return (torch.cat([getattr(each, name).float() for each in encoded]) for name in ("mean", "std"))
 
 
