@@ -98,7 +98,8 @@ def offloaded(device, folder):
 def out_of_memory(device, folder):
     """Once the model is loaded, most of the memory that its batch needs is taken away."""
     spec, sizes = spec_of(PLAIN._replace(precision="fp32"), device, folder), []
-    spec.datasets[0].resolution, spec.batch_size, spec.microbatch_size, spec.steps = "256x256", 32, 32, 2
+    spec.datasets[0].resolution, spec.batch_size, spec.microbatch_size = "256x256", 32, 32
+    spec.steps = 1  # A later step could halve the microbatch again, and then no plain run would be its twin.
     spec.ClearField("validation")
     weights_after(spec, folder / "whole")  # It also loads the kernels, which take memory of their own.
     room = int(0.4 * peak_of(check(spec, folder / "cache").estimate))

@@ -101,7 +101,6 @@ def test_a_case_that_fails_crashes_or_hangs_does_not_stop_the_next(tmp_path):
     ("stage", "only"),
     [
         pytest.param("memory", "flux LoRA, int8", marks=pytest.mark.slow),
-        pytest.param("correct", "out of memory", marks=pytest.mark.slow),
         *(pytest.param(stage, "", marks=[pytest.mark.full, pytest.mark.timeout(1800)]) for stage in STAGES),
     ],
 )

@@ -205,7 +205,7 @@ def test_train_stops_with_143_and_the_same_command_resumes_it(daemon, spec_file,
     assert (tmp_path / "out" / LORA).read_bytes() == (tmp_path / "twin" / LORA).read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_train_takes_up_another_length_and_once_it_has_finished_another_format(spec_file, tmp_path):
     command = ["train", spec_file, "--output", tmp_path, "--json"]
     with subprocess.Popen([*TUNERD, *command, "--set=steps=1e6"], stderr=subprocess.PIPE, text=True) as first:

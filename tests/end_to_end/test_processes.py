@@ -270,7 +270,7 @@ def test_a_validation_that_cannot_gather_a_block_restarts_the_run_at_once(daemon
     assert "was not gathered" in first_event(run, "warning").message
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_where_a_fork_cannot_use_the_device_the_processes_are_spawned(own_faults, make_spec):
     spec = make_spec("processes=2")
     forked = own_faults.weights(own_faults.client.start(spec))

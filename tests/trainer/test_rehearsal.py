@@ -175,7 +175,7 @@ def test_auto_does_not_compile_a_family_without_transformer_blocks(make_spec):
     assert check_rules(spec, assumed_machine("h100", describe_machine())).recipe.spec.compile == "never"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_flux_on_a_small_card_is_offered_quantization_or_offloading(models, make_spec, tmp_path):
     model, card = (
         full_size_configs("flux", models["flux"], tmp_path / "model"),
