@@ -180,7 +180,7 @@ def test_features_together_train_export_and_end_on_the_bits_of_a_calm_twin(
     (denoiser, *_) = sorted(
         (path for path in run.download(tmp_path) if path.suffix == ".safetensors"), key=is_a_copied_part
     )
-    exported = load_file(denoiser).values()
+    exported = [tensor for name, tensor in load_file(denoiser).items() if not name.startswith("rope.")]  # Not weights.
     assert all(tensor.isfinite().all() for tensor in exported)
     traces = traces_of(case, run, daemon, processes, exported)
     asked = {name: name in case.values() for name in traces} | {name: case[name] for name in ("method", "data")}
