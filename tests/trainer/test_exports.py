@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -144,6 +145,13 @@ def test_a_full_export_stands_alone_even_from_sharded_half_precision_files(famil
     assert sample(loaded, family).isfinite().all()
 
 
+def sample_with_its_own_sampler(folder, family):
+    if family != "ddpm":
+        return sample(stock_pipeline(folder), family, 30)
+    pipeline, noise = diffusers.DDPMPipeline.from_pretrained(folder), torch.Generator().manual_seed(1)
+    return 2 * pipeline(num_inference_steps=100, output_type="pt", generator=noise).images - 1
+
+
 @pytest.mark.full
 def test_a_full_fine_tune_on_one_image_gives_that_image_back(family, models, make_spec, tmp_path):
     data = write_images(tmp_path / "data", [(32, 32)])
@@ -155,7 +163,8 @@ def test_a_full_fine_tune_on_one_image_gives_that_image_back(family, models, mak
     exported = train(make_spec(*recipe, optimizer, f"datasets[0].path={data}", family=family), tmp_path / "run")
 
     before, after = (
-        (sample(each, family, 30) - target).norm() / target.norm() for each in (stock, stock_pipeline(exported))
+        (sample_with_its_own_sampler(each, family) - target).norm() / target.norm()
+        for each in (models[family], exported)
     )
     print(f"{family}: the latent's relative error went from {before:.2f} to {after:.3f}")
     assert before > 1
