@@ -71,7 +71,7 @@ def _import_libraries() -> Callable[[], NoReturn]:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if (cores := cpu_limit()) < (os.cpu_count() or 1):  # torch would take every core.
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cores))))
-    gc.disable()  # The imports leave little garbage, and looking for it would take a sixth of their time.
+    gc.disable()  # The imports leave little garbage, and each search for it would slow them.
     # These two start CUDA when they are imported, and diffusers and PEFT import them if they can. Jobs that need them
     # import them later, and call them directly.
     with hidden("torchao", "bitsandbytes"), no_warnings():
