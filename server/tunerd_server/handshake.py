@@ -8,7 +8,7 @@ from tunerd_proto.internal.job_pb2 import Job, Rehearsal, Survey
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.capabilities_pb2 import Machine
 from tunerd_proto.v1.data_pb2 import Inspection
-from tunerd_proto.v1.run_pb2 import Event
+from tunerd_proto.v1.run_pb2 import Event, Problem
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse, InspectDatasetsRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_server.devices import Claim, DevicePool
@@ -59,11 +59,12 @@ class Handshake:
         accepted.skipped_checks.extend(skipped)
         return accepted
 
-    async def check_swap(self, datasets: Sequence[DatasetSpec], recipe: Recipe) -> None:
-        """Fills in their defaults."""
-        survey = await asyncio.to_thread(check_swap, datasets, recipe, self._allowed)
+    async def check_swap(self, datasets: Sequence[DatasetSpec], recipe: Recipe) -> list[Problem]:
+        """Fills in their defaults, and gives the warnings about them."""
+        survey, warnings = await asyncio.to_thread(check_swap, datasets, recipe, self._allowed)
         if survey.partial and (problems := (await self._survey(RunSpec(datasets=datasets))).problems):
             raise ProblemError(problems)
+        return warnings
 
     async def name_images(self, dataset: DatasetSpec) -> Sequence[str]:
         fill_datasets([dataset], "", None)

@@ -111,7 +111,7 @@ class Roster:
         return absent()
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        hello, ours = Hello(), VERSION
+        hello = Hello()
         with suppress(TimeoutError, DecodeError):
             async with asyncio.timeout(PATIENCE_SECONDS):
                 hello = Hello.FromString(await receive_frame(reader, LONGEST_HELLO) or b"")
@@ -119,8 +119,8 @@ class Roster:
         is_taken = rank in self._idle and self._idle[rank].is_there
         if is_taken or not 0 < rank < self._cluster.nodes:
             writer.close()
-        elif hello.version != ours:
-            self._faults[rank] = f"Node {rank} has tunerd {hello.version}; give it {ours}."
+        elif hello.version != VERSION:
+            self._faults[rank] = f"Node {rank} has tunerd {hello.version}; give it {VERSION}."
             writer.close()
         else:
             keep_alive(writer)

@@ -19,7 +19,6 @@ from tunerd_server.runs.states import ACTIVE, require_state
 from tunerd_server.runs.training import Training
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.handshake.check import layout_for
-from tunerd_trainer.handshake.doubts import doubtful_datasets
 from tunerd_trainer.handshake.updates import MIXING_KEY, PROMPT_KEYS, check_update, reweighted
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.run.journal import data_at, length_of, spec_at, timeline, total_steps
@@ -35,12 +34,11 @@ class Changes:
     async def accept_swap(self, record: OperationRecord) -> None:
         request = record.swap
         require_state(self._ledger.run, "swap")
-        await self._handshake.check_swap(request.datasets, recipe := self._ledger.recipe())
-        layout = await asyncio.to_thread(layout_for, recipe)
+        warnings = await self._handshake.check_swap(request.datasets, self._ledger.recipe())
         if request.HasField("at_step"):
             record.operation.step = request.at_step
         await self._accept(record, f"swap to {', '.join(dataset.path for dataset in request.datasets)}", Change())
-        for warning in doubtful_datasets(request.datasets, layout):
+        for warning in warnings:
             self._ledger.emit(Event(warning=warning))
 
     async def accept_update(self, record: OperationRecord) -> None:

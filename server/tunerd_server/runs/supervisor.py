@@ -23,6 +23,7 @@ from tunerd_server.runs.states import ACTIVE, require_state
 from tunerd_server.runs.training import Training
 from tunerd_trainer.exports.options import option_problems, resolved
 from tunerd_trainer.families.catalog import FAMILIES
+from tunerd_trainer.handshake.doubts import unused_text
 from tunerd_trainer.handshake.values import prompt_problems
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.run.journal import specs_of
@@ -108,9 +109,8 @@ class Supervisor:
         if problems := list(prompt_problems(prompts, "prompts")):
             raise ProblemError(problems)
         self._accept(record)
-        if any(prompts) and not FAMILIES[self.run.family].takes_text:
-            reason = "The prompts' words have no effect, since the model takes no text."
-            self.ledger.emit(Event(warning=Problem(code="NO_EFFECT", field="prompts", reason=reason)))
+        for warning in unused_text(FAMILIES[self.run.family], {"prompts": any(prompts)}):
+            self.ledger.emit(Event(warning=warning))
 
     async def checkpoint(self, record: OperationRecord) -> None:
         if self.run.state == RUN_STATE_RUNNING:

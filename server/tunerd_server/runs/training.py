@@ -231,6 +231,7 @@ class Training:
         while True:
             claim = replace(self._new_claim(TRAINING, rank), processes=run.spec.processes, is_ready=False)
             with pool.use(claim):
+                # Awaited even after pinning, so that the runs that waited for one download all queue before any starts.
                 if await self._jobs.is_quick_to_pin() or has_pinned:
                     pool.make_ready(claim)
                     yield claim

@@ -11,7 +11,7 @@ from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_trainer.exports.options import option_problems, resolved
 from tunerd_trainer.handshake.dataset_values import dataset_problems, pairing_problems
 from tunerd_trainer.handshake.defaults import device_for, fill_datasets, with_defaults
-from tunerd_trainer.handshake.doubts import doubtful_settings
+from tunerd_trainer.handshake.doubts import doubtful_datasets, doubtful_settings
 from tunerd_trainer.handshake.recipes import recipe_problems
 from tunerd_trainer.handshake.rules import rule_problems
 from tunerd_trainer.handshake.survey import quick_survey
@@ -91,14 +91,14 @@ def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths
     return _unpinned(spec, source)
 
 
-def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths) -> Survey:
-    """Fills in the defaults of datasets that are to replace those of a run, or raises with every problem."""
+def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths) -> tuple[Survey, list[Problem]]:
+    """Fills in the defaults of datasets that are to replace a run's. Gives warnings, or raises with every problem."""
     fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout := layout_for(recipe))
     survey = quick_survey(RunSpec(datasets=datasets), allowed)
     problems = [*dataset_problems(datasets, layout.canvas), *pairing_problems(datasets, recipe.spec.method)]
     if problems := [*problems, *survey.problems]:
         raise ProblemError(problems)
-    return survey
+    return survey, list(doubtful_datasets(datasets, layout))
 
 
 def layout_for(recipe: Recipe) -> Layout:

@@ -8,6 +8,7 @@ from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_trainer.choices import ADAPTERS, OPTIMIZERS
 from tunerd_trainer.data.buckets import Size, buckets_of, sizes_for
+from tunerd_trainer.families.catalog import FamilyFacts
 from tunerd_trainer.handshake.values import is_given
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import mendable
@@ -21,7 +22,7 @@ def doubtful_settings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterat
         if is_given(spec, field) and not is_used and attrgetter(field)(spec) != 0:
             yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
     yield from doubtful_datasets(spec.datasets, layout)
-    yield from _unused_text(layout, _text_settings(spec))
+    yield from unused_text(layout.family, _text_settings(spec))
     yield from _other_sizes(layout, "validation.resolution", sizes_for(spec.validation.resolution, layout.canvas))
     if spec.batch_size < spec.processes:
         reason = f"It counts the samples of all {spec.processes} processes together, so some of them will have none."
@@ -37,8 +38,13 @@ def doubtful_settings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterat
 def doubtful_datasets(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterator[Problem]:
     for index, dataset in enumerate(datasets):
         given = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
-        yield from _unused_text(layout, {f"datasets[{index}].{name}": value for name, value in given.items()})
+        yield from unused_text(layout.family, {f"datasets[{index}].{name}": value for name, value in given.items()})
         yield from _other_sizes(layout, f"datasets[{index}].resolution", buckets_of(dataset, layout.canvas)[:1])
+
+
+def unused_text(family: FamilyFacts, given: Mapping[str, object]) -> Iterator[Problem]:
+    for field in (field for field, value in given.items() if value and not family.takes_text):
+        yield Problem(code="NO_EFFECT", field=field, reason="The model takes no text, so no words reach it.")
 
 
 def _other_sizes(layout: Layout, field: str, sizes: Sequence[Size]) -> Iterator[Problem]:
@@ -46,11 +52,6 @@ def _other_sizes(layout: Layout, field: str, sizes: Sequence[Size]) -> Iterator[
     if layout.family.has_one_size and set(sizes) != {own}:
         reason = f"The model's diffusers pipeline generates only images of {own}, also after this fine-tune."
         yield mendable("SIZE_NOT_GENERATED", field, reason, [f"{field}={own}"])
-
-
-def _unused_text(layout: Layout, given: Mapping[str, object]) -> Iterator[Problem]:
-    for field in (field for field, value in given.items() if value and not layout.family.takes_text):
-        yield Problem(code="NO_EFFECT", field=field, reason="The model takes no text, so no words reach it.")
 
 
 def _text_settings(spec: RunSpec) -> dict[str, object]:
