@@ -71,7 +71,7 @@ def linear_profile():
     ],
 )
 def test_every_format_gives_the_picture(format, options, tolerance):
-    assert distance(decode(encoded(CLEAN, format, **options)), CLEAN) <= tolerance
+    assert distance(decode("fox", encoded(CLEAN, format, **options)), CLEAN) <= tolerance
 
 
 def test_without_its_extra_a_heic_image_is_refused_whatever_its_name(make_spec, tmp_path, monkeypatch):
@@ -97,7 +97,7 @@ def test_every_orientation_is_turned_upright_once(format, orientation):
         CLEAN.transpose(STORED[orientation]), format, exif=exif.tobytes(), **{"quality": 95} if format != "TIFF" else {}
     )
 
-    assert distance(decode(data), CLEAN) < 6
+    assert distance(decode("fox", data), CLEAN) < 6
 
 
 @pytest.mark.parametrize(
@@ -116,11 +116,11 @@ def test_every_orientation_is_turned_upright_once(format, orientation):
     ids=lambda value: getattr(value, "mode", value),
 )
 def test_every_mode_gives_the_picture(image, format, expected):
-    assert distance(decode(encoded(image, format)), expected) == 0
+    assert distance(decode("fox", encoded(image, format)), expected) == 0
 
 
 def test_a_cmyk_jpeg_is_not_inverted():
-    assert distance(decode(encoded(CLEAN.convert("CMYK"), "JPEG", quality=98)), CLEAN) < 2
+    assert distance(decode("fox", encoded(CLEAN.convert("CMYK"), "JPEG", quality=98)), CLEAN) < 2
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
@@ -128,7 +128,7 @@ def test_a_colour_profile_is_converted_to_srgb(mode):
     linear = np.asarray(CLEAN) / 255
     expected = np.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055) * 255
 
-    converted = decode(encoded(CLEAN.convert(mode), icc_profile=linear_profile()))
+    converted = decode("fox", encoded(CLEAN.convert(mode), icc_profile=linear_profile()))
 
     assert np.abs(np.asarray(converted) - expected).mean() < 1
 
@@ -145,7 +145,7 @@ def test_a_colour_profile_is_converted_to_srgb(mode):
     ],
 )
 def test_transparency_shows_the_background(image, options, background, expected):
-    assert decode(encoded(image, **options), background).getpixel((0, 0)) == expected
+    assert decode("fox", encoded(image, **options), background).getpixel((0, 0)) == expected
 
 
 def claiming(width, height):
@@ -170,7 +170,7 @@ def claiming(width, height):
 )
 def test_what_is_not_a_whole_image_has_a_reason(data, reason):
     with pytest.raises(ValueError, match=reason):
-        decode(data)
+        decode("fox", data)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 4))
@@ -194,4 +194,4 @@ def test_a_mistyped_exif_tag_does_not_cost_the_image_or_its_orientation():
     orientation, resolution_as_text = struct.pack(">HHIHH", 274, 3, 1, 6, 0), struct.pack(">HHI4s", 282, 2, 3, b"72")
     exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + orientation + resolution_as_text + bytes(4)
 
-    assert distance(decode(encoded(CLEAN.transpose(STORED[6]), "PNG", exif=exif)), CLEAN) == 0
+    assert distance(decode("fox", encoded(CLEAN.transpose(STORED[6]), "PNG", exif=exif)), CLEAN) == 0

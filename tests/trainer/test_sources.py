@@ -278,7 +278,7 @@ def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(exami
     decoded, decode, path = [], examination.decode, tmp_path / "data" / "a.txt"
     monkeypatch.setattr(local, "SETTLING_NANOSECONDS", -(10**9))
     examine(beside())
-    monkeypatch.setattr(examination, "decode", lambda data: decoded.append(data) or decode(data))
+    monkeypatch.setattr(examination, "decode", lambda name, data: decoded.append(data) or decode(name, data))
     before = path.stat()
     path.with_suffix(".new").write_text("a fox, tan")
     os.utime(path.with_suffix(".new"), ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -15,7 +15,6 @@ from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.scan_memo import remembered
 from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.sources.entries import Entry, Location, Skip
-from tunerd_trainer.sources.kinds import require_decoder
 from tunerd_trainer.sources.listing import list_dataset, readers
 from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, cleaned, decode_text
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
@@ -119,8 +118,8 @@ def _big(entry: Entry) -> bool:
 
 def _image(source: tuple[Location, Callable[[], bytes]]) -> list[Any]:
     location, read = source
-    require_decoder(str(location), data := read())
-    return [hashlib.sha256(data).hexdigest(), *decode(data).size]
+    data = read()
+    return [hashlib.sha256(data).hexdigest(), *decode(str(location), data).size]
 
 
 def _pair(file: File, found: Found, source: Size) -> tuple[str, str]:

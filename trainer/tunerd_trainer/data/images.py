@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tunerd_trainer.data.buckets import crop_of
 from tunerd_trainer.data.samples import View
-from tunerd_trainer.sources.kinds import reads_heic
+from tunerd_trainer.sources.kinds import reads_heic, require_decoder
 
 # Part of every latent's cache key: raise it when the same bytes would give other pixels.
 PREPROCESSING_VERSION = 1
@@ -32,8 +32,9 @@ if reads_heic():
     pillow_heif.register_heif_opener()
 
 
-def decode(data: bytes, background: str = "white") -> Image.Image:
+def decode(name: str, data: bytes, background: str = "white") -> Image.Image:
     """Upright, opaque and in sRGB. Raises ValueError for anything that is not a whole image."""
+    require_decoder(name, data)
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MOST_PIXELS:

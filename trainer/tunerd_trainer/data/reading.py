@@ -10,7 +10,6 @@ from tunerd_trainer.data.images import decode, framed
 from tunerd_trainer.data.samples import Sample, View
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.sources.entries import Location
-from tunerd_trainer.sources.kinds import require_decoder
 from tunerd_trainer.sources.listing import readers
 from tunerd_trainer.storage.paths import Storage
 from tunerd_trainer.threads import map_ahead
@@ -45,6 +44,5 @@ def _crops(views: Sequence[View], read: Callable[[], bytes]) -> list[Image.Image
     if hashlib.sha256(data).hexdigest() != sample.sha256:
         reason = f"{sample.location} must be encoded, but has changed or gone since it was scanned."
         raise refusal("SOURCE_CHANGED", reason, "Put the file back, or swap the run to its data as it is now.")
-    require_decoder(str(sample.location), data)
-    image = decode(data, sample.background)
+    image = decode(str(sample.location), data, sample.background)
     return [framed(image, view) for view in views]
