@@ -22,6 +22,7 @@ from PIL import Image
 
 from tests.support import models
 from tests.support.daemon import Daemon, events_of
+from tests.support.full_sizes import full_size_configs
 from tunerd import load_spec
 from tunerd_proto.v1.spec_pb2 import ModelSpec, RunSpec
 from tunerd_trainer.data.buckets import Canvas, buckets_for
@@ -113,7 +114,7 @@ def full_size_entries(work):
         return f"{(work / 'entry').stat().st_size / 1e6:.2f} MB"
 
     for name in models.FAMILIES:
-        folder = models.full_size_configs(name, models.build(name, work / name), work / f"{name}-full")
+        folder = full_size_configs(name, models.build(name, work / name), work / f"{name}-full")
         layout = find_model(RunSpec(model=ModelSpec(path=str(folder)))).layout
         family = family_of(ModelSpec(max_text_tokens=layout.family.default_text_tokens), layout)
         sizes = [f"a caption in bf16 {size_of(family.text_shapes(), torch.bfloat16)}"]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tests.support import models
 from tests.support.data import write_images
+from tests.support.full_sizes import full_size_configs
 from tunerd import Client, RefusedError, load_spec
 from tunerd.private_daemon import private_daemon
 from tunerd_trainer.handshake.fitting import step_peak
@@ -39,9 +40,7 @@ def main():
         images = write_images(Path(work, "images"))
         client.capabilities()
         for family in models.FAMILIES:
-            model = models.full_size_configs(
-                family, models.build(family, Path(work, family)), Path(work, f"{family}-full")
-            )
+            model = full_size_configs(family, models.build(family, Path(work, family)), Path(work, f"{family}-full"))
             values = {
                 "model": model,
                 "datasets": [{"path": images}],

@@ -7,10 +7,11 @@ from functools import partial
 
 import psutil
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from tests.support import models
 from tests.support.data import write_images
+from tests.support.full_sizes import full_size_configs
+from tests.support.memory import PeakMeter
 from tunerd import load_spec
 from tunerd_trainer.data.batches import blank_microbatch
 from tunerd_trainer.data.buckets import buckets_in, sizes_for
@@ -44,7 +45,7 @@ def compare(name, device, folder):
     recipe, estimate = planned(name, device, folder)
     spec, model, placement = recipe.spec, BaseModel(recipe), Placement.of(recipe.spec, f"{device}:0")
     claim_device(placement.device, spec)
-    meter, state = Meter(device), {}
+    meter, state = PeakMeter(device), {}
 
     def load():
         draw = partial(drawn, model.skeleton(model.layout.family.denoiser), device=placement.device)
@@ -67,7 +68,7 @@ def planned(name, device, folder):
     family = name.split()[0]
     path, sizes = models.build(family, folder / "tiny"), ["datasets[0].resolution=128x128", "model.max_text_tokens=6"]
     if device == "cuda":
-        path, sizes = models.full_size_configs(family, path, folder / "model"), []
+        path, sizes = full_size_configs(family, path, folder / "model"), []
     values = {"model": path, "device": device, "precision": "bf16", "steps": 2, "validation": {"prompts": "a fox"}}
     spec = load_spec(values | {"datasets": [{"path": write_images(folder / "images")}]}, [*sizes, *CASES[name]])
     machine = describe_machine()
@@ -110,25 +111,3 @@ def generate(learner, model, spec, placement):
 
 def beside(estimated, measured):
     return f"{estimated / 2**20:.0f} MiB estimated / {measured / 2**20:.0f} measured = {estimated / measured:.2f}"
-
-
-class Meter:
-    """Of all that torch's allocator has handed out since the meter was made."""
-
-    def __init__(self, device):
-        self._device, self._live = device, 0
-
-    def peak_of(self, work):
-        if self._device == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-            work()
-            return torch.cuda.max_memory_allocated()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            work()
-        events = (event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]")
-        peak = self._live
-        for event in sorted(events, key=lambda event: event.start_ns()):
-            self._live += event.nbytes()
-            peak = max(peak, self._live)
-        return peak

@@ -9,6 +9,7 @@ import torch
 
 from tests.support import models
 from tests.support.data import write_images
+from tests.support.full_sizes import FULL_SIZES, full_size_configs
 
 NAMES = ("tiny", "sd3", "flux", "sdxl")
 RANK, TARGETS, RATE = 16, ("to_q", "to_k", "to_v", "to_out.0"), 1e-4
@@ -88,8 +89,8 @@ def build(name, device, folder):
 
 
 def write_full_size(family, folder, device):
-    models.full_size_configs(family, models.build(family, folder / "tiny"), folder / "model")
-    for part in models.FULL_SIZES[family]:
+    full_size_configs(family, models.build(family, folder / "tiny"), folder / "model")
+    for part in FULL_SIZES[family]:
         _draw_weights(folder / "model", part, {}, device, torch.bfloat16)
 
 

@@ -19,7 +19,7 @@ from benchmarks.gpu.__main__ import STAGES
 from benchmarks.gpu.runner import Worker, attempt
 from benchmarks.speed import cases, ours, peers
 from tests.support.data import write_images
-from tests.support.models import FULL_SIZES
+from tests.support.full_sizes import FULL_SIZES
 from tunerd_proto.v1.run_pb2 import StepReport
 from tunerd_trainer.library import check, train
 

@@ -15,6 +15,7 @@ from tests.support import models as tiny
 from tests.support.daemon import cli, events_of
 from tests.support.data import CASES, picture, write_images
 from tests.support.problems import problem_of, problems_of
+from tests.support.stock import stock_pipeline
 from tunerd import load_spec
 from tunerd_trainer.library import prepare
 
@@ -140,7 +141,7 @@ def test_a_quantized_full_fine_tune_is_refused_and_either_fix_passes(family, dae
 
 
 def f_lite(folder, model, sizes, precision="fp16"):
-    tiny.stock_pipeline(model).to(dtype=torch.bfloat16).save_pretrained(folder / "model")
+    stock_pipeline(model).to(dtype=torch.bfloat16).save_pretrained(folder / "model")
     (folder / "images").mkdir()
     for index, size in enumerate(sizes):
         picture(size, index).save(folder / "images" / f"{index}.jpg")

@@ -14,8 +14,8 @@ import yaml
 from PIL import Image
 
 from tests.support.data import CASES, write_images
-from tests.support.models import stock_pipeline, with_fp16_variants
 from tests.support.single_files import write_single_file
+from tests.support.stock import stock_pipeline, with_fp16_variants
 from tunerd import load_spec
 
 ROOT = Path(__file__).parents[2]

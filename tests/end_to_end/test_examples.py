@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import FAMILIES, full_size_configs
+from tests.support.full_sizes import full_size_configs
+from tests.support.models import FAMILIES
 from tunerd import load_spec
 
 SPECS = Path(__file__).parents[2] / "examples" / "specs"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.daemon import events_of
-from tests.support.models import stock_pipeline
+from tests.support.stock import stock_pipeline
 from tunerd import FailedError, RefusedError
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub

@@ -12,8 +12,8 @@ from huggingface_hub import ModelCard
 
 from tests.support.daemon import events_of, eventually
 from tests.support.hub import COMMIT
-from tests.support.models import stock_pipeline, with_fp16_variants
 from tests.support.single_files import write_single_file
+from tests.support.stock import stock_pipeline, with_fp16_variants
 from tunerd import RefusedError
 from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED
 

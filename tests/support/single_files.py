@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from safetensors.torch import save_file
 
-from tests.support.models import denoiser_of
+from tests.support.stock import denoiser_of
 
 RESNET = {
     "norm1": "in_layers.0",

@@ -13,8 +13,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tests.support import f_lite
-from tests.support.models import denoiser_of, stock_pipeline
 from tests.support.single_files import original_denoiser, original_vae, write_single_file
+from tests.support.stock import denoiser_of, stock_pipeline
 from tunerd_trainer.library import train
 
 SETTINGS = ("validation.prompts=a red fox", "optimizer.learning_rate=1e-2")

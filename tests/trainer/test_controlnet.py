@@ -7,9 +7,9 @@ import torch
 from PIL import Image, ImageOps
 
 from tests.support.data import write_images
-from tests.support.models import stock_pipeline, stock_posterior
 from tests.support.problems import problem_of
 from tests.support.steps import batch_of
+from tests.support.stock import stock_pipeline, stock_posterior
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.library import check, prepare, train
 from tunerd_trainer.training.step import Learner

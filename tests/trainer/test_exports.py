@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.data import picture, write_images
-from tests.support.models import denoiser_of, stock_pipeline, stock_posterior, with_denoiser, with_lora
-from tests.support.models import stock_latents as sample
 from tests.support.steps import saved_learner
+from tests.support.stock import denoiser_of, stock_pipeline, stock_posterior, with_denoiser, with_lora
+from tests.support.stock import stock_latents as sample
 from tunerd_proto.v1.spec_pb2 import ExportSpec
 from tunerd_trainer.exports.options import resolved
 from tunerd_trainer.exports.writing import export

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors import safe_open
 
 from tests.support.data import CASES, picture, write_images
-from tests.support.models import denoiser_of, stock_latents, stock_options, stock_pipeline, stock_posterior, unpacked
+from tests.support.stock import denoiser_of, stock_latents, stock_options, stock_pipeline, stock_posterior, unpacked
 from tunerd_proto.internal.job_pb2 import Draw
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.data.cache import read_entry

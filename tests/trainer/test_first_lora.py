@@ -7,8 +7,8 @@ from diffusers.utils import convert_state_dict_to_kohya
 from safetensors.torch import load_file, save_file
 
 from tests.support import single_files
-from tests.support.models import denoiser_of, stock_latents, stock_pipeline, with_lora
 from tests.support.problems import problem_of
+from tests.support.stock import denoiser_of, stock_latents, stock_pipeline, with_lora
 from tunerd_trainer.library import check, prepare, train
 from tunerd_trainer.training.step import Learner
 

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 
+from tests.support.full_sizes import FULL_SIZES, full_size_configs
 from tests.support.memory import share_left_in_files
-from tests.support.models import FULL_SIZES, TEXT_TOKENS, denoiser_of, full_size_configs, stock_pipeline
-from tests.support.single_files import original_denoiser
+from tests.support.models import TEXT_TOKENS
+from tests.support.problems import problem_of
+from tests.support.single_files import write_single_file
 from tests.support.steps import batch_of
+from tests.support.stock import stock_pipeline
 from tunerd_proto.internal.job_pb2 import Encode
 from tunerd_trainer.choices import pinned_bytes
 from tunerd_trainer.data.cache import read_entry
@@ -27,17 +30,14 @@ from tunerd_trainer.training.step import Learner
 
 
 def fp8_file(models, folder):
-    tensors = original_denoiser("sd3", denoiser_of(stock_pipeline(models["sd3"])))
-    narrow = {name: each.to(torch.float8_e4m3fn) if each.ndim == 2 else each for name, each in tensors.items()}
-    save_file(narrow, folder / "fp8.safetensors")
-    return f"model.path={folder / 'fp8.safetensors'}", f"model.pipeline={models['sd3']}"
+    """With its text encoders, and its norms left in fp32, as ComfyUI's checkpoints are."""
+    path = write_single_file("sd3", stock_pipeline(models["sd3"]), folder / "fp8.safetensors")
+    tensors = load(path.read_bytes())
+    save_file({name: each.to(torch.float8_e4m3fn) if each.ndim == 2 else each for name, each in tensors.items()}, path)
+    return f"model.path={path}", f"model.pipeline={models['sd3']}"
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.slow_unless(family=["flux", "ddpm"])
-def test_a_mapped_part_has_the_weights_of_one_that_was_cast_as_it_was_loaded(family, dtype, make_spec, tmp_path):
-    model = prepare(make_spec(family=family), tmp_path).model
-
+def assert_mapped_as_loaded(model, dtype):
     for part in (model.layout.family.denoiser, *model.layout.family.text_encoders):
         mapped, loaded = model.load_mapped(part, dtype), model.load(part, dtype, HOST)
 
@@ -47,28 +47,39 @@ def test_a_mapped_part_has_the_weights_of_one_that_was_cast_as_it_was_loaded(fam
         assert not any(weight.requires_grad for weight in mapped.parameters())
 
 
-@pytest.mark.parametrize("stored", ["bf16 shards", "an fp8 file", "fp32"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.slow_unless(family=["flux", "ddpm"])
+def test_a_mapped_part_has_the_weights_of_one_that_was_cast_as_it_was_loaded(family, dtype, make_spec, tmp_path):
+    assert_mapped_as_loaded(prepare(make_spec(family=family), tmp_path).model, dtype)
+
+
+def test_so_has_each_part_of_an_fp8_file(models, make_spec, tmp_path):
+    assert_mapped_as_loaded(prepare(make_spec(*fp8_file(models, tmp_path)), tmp_path / "run").model, torch.float16)
+
+
+@pytest.mark.parametrize("stored", ["bf16 shards", "an fp8 file", "fp32 and fp16"])
 def test_a_load_that_casts_copies_none_of_the_layers_to_be_packed(stored, models, make_spec, tmp_path):
     settings = fp8_file(models, tmp_path) if "fp8" in stored else ()
     model = prepare(make_spec(*settings, family="flux" if "bf16" in stored else "sd3"), tmp_path / "run").model
-    parts = ("transformer", model.layout.family.text_encoders[-1])[: 1 if settings else 2]
 
-    for part, dtype in zip(parts, (torch.float16, torch.float32), strict=False):
-        assert share_left_in_files(model.load_mapped(part, dtype)) > 0.6  # transformers widens an fp16 T5's `wo`.
+    for part, dtype in (("transformer", torch.float16), (model.layout.family.text_encoders[-1], torch.float32)):
+        assert share_left_in_files(model.load_mapped(part, dtype)) > 0.95  # The converter reorders one of SD3's.
         assert share_left_in_files(model.load(part, dtype, HOST)) == 0
 
 
-def test_a_text_encoder_that_cannot_be_mapped_is_not_copied_in_fp32(models, make_spec, tmp_path):
-    for shard in (shutil.copytree(models["flux"], tmp_path / "model") / "text_encoder_2").glob("*.safetensors"):
-        save_file({name: each.to(torch.float8_e4m3fn) for name, each in load_file(shard).items()}, shard)
-    model = prepare(make_spec(f"model.path={tmp_path / 'model'}", family="flux"), tmp_path / "run").model
+@pytest.mark.parametrize("fault", ["missing", "size mismatch"])
+def test_a_mapped_t5_with_a_damaged_weight_is_refused(fault, models, make_spec, tmp_path):
+    folder = shutil.copytree(models["flux"], tmp_path / "model")
+    model = prepare(make_spec(f"model.path={folder}", family="flux"), tmp_path / "run").model
+    shard = max((folder / "text_encoder_2").glob("*.safetensors"))
+    name, weight = (tensors := load(shard.read_bytes())).popitem()
+    save_file(tensors if fault == "missing" else tensors | {name: weight[1:]}, shard)
 
-    encoder = model.load_mapped("text_encoder_2", torch.float32, copied_as=torch.bfloat16)
+    problem = problem_of(model.load_mapped, "text_encoder_2", torch.float32)
 
-    layers = list(map(encoder.get_submodule, quantizable_layers(encoder)))
-    assert {(next(layer.parameters()).dtype, layer.weight.dtype) for layer in layers} == {
-        (torch.bfloat16, torch.float32)
-    }
+    assert problem.code == "MODEL_DAMAGED"
+    assert fault in problem.reason
+    assert name in problem.reason
 
 
 @pytest.mark.parametrize("method", ["lora", "dora", "bitfit"])

@@ -11,9 +11,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from tests.support.data import write_images
-from tests.support.models import stock_pipeline
 from tests.support.problems import problem_of
 from tests.support.steps import batch_of
+from tests.support.stock import stock_pipeline
 from tunerd_trainer.checkpoints.state import live_state
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.library import check, prepare, train

@@ -1,15 +1,13 @@
 import copy
-import gc
 import json
 import shutil
 from collections import namedtuple
 
 import pytest
-import torch
-from torch.profiler import ProfilerActivity, profile
 
 from tests.support.data import write_images
-from tests.support.models import full_size_configs
+from tests.support.full_sizes import full_size_configs
+from tests.support.memory import PeakMeter
 from tests.support.problems import problem_of
 from tests.support.steps import batch_of
 from tunerd_trainer.choices import Weights
@@ -36,13 +34,8 @@ def measured_peak(context):
     """The weights, and the most that torch's allocator handed out beyond them over two steps."""
     learner = Learner.load(context)
     batch = batch_of(context)
-    gc.collect()  # Or the profiler would count an earlier test's tensors as freed here.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        for _ in range(2):
-            learner.step(batch, 1e-4)
-    allocations = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    live = torch.tensor([event.nbytes() for event in sorted(allocations, key=lambda event: event.start_ns())]).cumsum(0)
-    return sum(tensor.nbytes for tensor in learner.denoiser.state_dict().values()) + live.max().item()
+    peak = PeakMeter("cpu").peak_of(lambda: [learner.step(batch, 1e-4) for _ in range(2)])
+    return sum(tensor.nbytes for tensor in learner.denoiser.state_dict().values()) + peak
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import models as tiny
 from tests.support.memory import share_left_in_files
-from tests.support.models import denoiser_of, stock_latents, stock_pipeline
 from tests.support.problems import problem_of
 from tests.support.single_files import original_denoiser, original_vae, write_single_file
+from tests.support.stock import denoiser_of, stock_latents, stock_pipeline
 from tunerd_trainer.library import check, prepare, train
 from tunerd_trainer.models.single_file import contents_of
 from tunerd_trainer.training.placement import HOST

@@ -27,6 +27,7 @@ def test_a_model_photos_and_a_length_are_enough(models, uncaptioned, tmp_path):
 
     images = [path.read_bytes() for path in (tmp_path / "validations" / "step-000002").iterdir()]
     assert (len(set(images)), warnings_of(events)) == (4, [])
+    assert {"encode captions", "encode images"} & {event.progress.phase for event in events} == {"encode images"}
 
 
 def test_every_image_is_cropped_to_the_one_size_that_the_pipeline_generates(models, uncaptioned, tmp_path):

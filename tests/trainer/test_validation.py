@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tests.support.models import stock_pipeline
+from tests.support.stock import stock_pipeline
 from tunerd_trainer.library import check, train
 
 

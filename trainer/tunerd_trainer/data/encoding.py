@@ -78,12 +78,13 @@ def _encode_texts(context: RunContext, texts: dict[Path, str]) -> None:
     model, placement = context.model, context.placement
     names = context.reporter.track("load text encoders", model.layout.family.text_parts)
     if stands_in := _stands_in(context):  # Most CPUs are many times slower in half precision.
-        parts = {name: model.load_mapped(name, torch.float32, copied_as=placement.compute) for name in names}
+        parts = {name: model.load_mapped(name, torch.float32) for name in names}
     else:
         settings = (context.spec.model.text_quantization, placement.compute, placement.device)
         parts = {name: model.load_text_part(name, *settings) for name in names}
     pipeline = model.family.pipeline(**parts)
-    for path in context.reporter.track("encode captions", list(texts)):
+    takes_text = model.layout.family.takes_text  # If not, the entries are empty, and no work to report.
+    for path in context.reporter.track("encode captions", list(texts)) if takes_text else texts:
         with no_warnings():  # Of captions that are cut short, which the scan has counted.
             encoded = model.family.encode_text(pipeline, texts[path])
         if stands_in:

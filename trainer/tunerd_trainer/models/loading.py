@@ -14,9 +14,11 @@ from diffusers.loaders.single_file import load_single_file_sub_model
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import SingleFileComponentError
 from safetensors import SafetensorError, safe_open
+from transformers import T5EncoderModel
 
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
+from tunerd_trainer.families.catalog import T5
 from tunerd_trainer.families.interface import family_of
 from tunerd_trainer.imports import no_warnings
 from tunerd_trainer.models.deferred_casts import NoCopyInCat, defer_casts
@@ -27,8 +29,6 @@ from tunerd_trainer.models.scheduler import sampling_schedule
 from tunerd_trainer.models.single_file import for_diffusers, keys_of
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.training.placement import HOST
-
-PLAIN_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}  # By their names in safetensors.
 
 
 class BaseModel:
@@ -65,18 +65,19 @@ class BaseModel:
         self._require_whole(part, missing)
         return torch.nn.Module.to(module, device).requires_grad_(False).eval()
 
-    def load_mapped(self, part: str, dtype: torch.dtype, copied_as: torch.dtype | None = None) -> Any:
+    def load_mapped(self, part: str, dtype: torch.dtype) -> Any:
         """As `load` onto the host, but its blocks' linear layers stay mapped from the files, whatever their dtype.
 
-        transformers cannot map a text encoder that is stored in fp8 or in several dtypes. That is `copied_as` a dtype.
+        The libraries' loaders cast every weight to one dtype. Only a CLIP is small enough to be left to them.
         """
         if part == self.layout.family.denoiser:
-            module = self._denoiser_as_stored()
-        elif part in self.layout.family.text_encoders:
-            stored = PLAIN_DTYPES.get(" ".join(self._stored_kinds(part)))
-            module = self.load(part, stored or copied_as or dtype, HOST)
-        else:
+            module = self._denoiser_as_stored(part)
+        elif part not in self.layout.family.text_encoders:
             return self.load(part, dtype, HOST)
+        elif self._class_of(part) is T5EncoderModel:
+            module = self._t5_as_stored(part)
+        else:
+            module = self.load(part, self.stored_dtype(part), HOST)
         defer_casts(module, quantizable_layers(module), dtype)
         return module
 
@@ -88,7 +89,9 @@ class BaseModel:
 
     def stored_dtype(self, part: str) -> torch.dtype:
         """The narrowest that holds the part's weights exactly. Loaded so, they need not be copied."""
-        kinds = self._stored_kinds(part) - {"F8_E4M3", "F8_E5M2"}
+        with self._reading(part):
+            kinds = {file.get_slice(key).get_dtype() for file, key in self._stored(part, "pread")}
+        kinds -= {"I64", "F8_E4M3", "F8_E5M2"}
         return torch.bfloat16 if kinds <= {"BF16"} else torch.float16 if kinds == {"F16"} else torch.float32
 
     def load_text_part(self, part: str, quantization: str, dtype: torch.dtype, device: torch.device) -> Any:
@@ -126,16 +129,10 @@ class BaseModel:
                 keys = keys_of(self.layout.family, part, file.keys()) if name.endswith(SINGLE_FILE) else file.keys()
                 yield from ((file, key) for key in keys)
 
-    def _stored_kinds(self, part: str) -> set[str]:
-        with self._reading(part):
-            return {file.get_slice(key).get_dtype() for file, key in self._stored(part, "pread")} - {"I64"}
-
     def _mapped_tensors(self, part: str) -> dict[str, torch.Tensor]:
         return {key: file.get_tensor(key) for file, key in self._stored(part, "mmap")}
 
-    def _denoiser_as_stored(self) -> Any:
-        """diffusers' loaders cast every weight to one dtype."""
-        part = self.layout.family.denoiser
+    def _denoiser_as_stored(self, part: str) -> Any:
         with self._reading(part):
             with init_empty_weights():
                 module = self._class_of(part).from_config(dict(self.layout.denoiser)).requires_grad_(False)
@@ -145,10 +142,22 @@ class BaseModel:
                 with NoCopyInCat(), no_warnings():
                     tensors = convert(config=dict(self.layout.denoiser), checkpoint=tensors)
             module._fix_state_dict_keys_on_load(tensors)  # The attention layers of the oldest UNets.
-            try:
-                module.load_state_dict(tensors, strict=False, assign=True)
-            except RuntimeError as error:  # A tensor of another shape.
-                raise ValueError(" ".join(str(error).split())[:300]) from error
+        return self._filled(part, module, tensors)
+
+    def _t5_as_stored(self, part: str) -> Any:
+        with self._reading(part):
+            tensors = {key.removeprefix(T5): tensor for key, tensor in self._mapped_tensors(part).items()}
+        if "encoder.embed_tokens.weight" in tensors:  # A file may have the tied embedding under either name.
+            tensors.setdefault("shared.weight", tensors.pop("encoder.embed_tokens.weight"))
+        module = self.skeleton(part)
+        module.set_input_embeddings(module.shared)
+        return self._filled(part, module, tensors)
+
+    def _filled(self, part: str, module: Any, tensors: dict[str, torch.Tensor]) -> Any:
+        try:
+            module.load_state_dict(tensors, strict=False, assign=True)
+        except RuntimeError as error:  # A tensor of another shape.
+            raise self._damaged(part, " ".join(str(error).split())[:300]) from error
         self._require_whole(part, _unread(module))
         return module.eval()
 
