@@ -31,9 +31,9 @@ def benchmark(name, *arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("module", pkgutil.iter_modules(benchmarks.__path__), ids=lambda module: module.name)
-def test_a_benchmark_finds_all_that_it_imports(module):
-    assert callable(importlib.import_module(f"benchmarks.{module.name}").main)
+@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
+def test_a_benchmark_finds_all_that_it_imports(name):
+    assert callable(importlib.import_module(f"benchmarks.{name}").main)
 
 
 def test_the_bare_loop_trains_the_weights_that_tunerd_does_on_the_same_shapes(tmp_path):
