@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 
 from tunerd_proto.internal.job_pb2 import Command, Draw, Job
 from tunerd_proto.internal.stored_pb2 import OperationRecord, RunRecord
@@ -65,10 +64,8 @@ class Supervisor:
         tasks = self._cancel_tasks(self._tasks)
         if self.run.state in ACTIVE:
             self.ledger.emit(Event(notice="The daemon was told to stop. The run goes on when it starts again."))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._training.save_at_once(), deadline_seconds)
-        self._training.kill()
-        await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
+        await self._training.shut_down(deadline_seconds)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def pause(self, record: OperationRecord) -> None:
         require_state(self.run, "pause")

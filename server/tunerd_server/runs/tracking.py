@@ -13,12 +13,17 @@ from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.problems import ProblemError
 
-EVENTS_AT_ONCE, REST_SECONDS, CLOSING_SECONDS = 200, 0.5, 60
+EVENTS_AT_ONCE, REST_SECONDS = 200, 0.5
+# How long the trackers may take to catch up: when training ends, and when it is paused or cancelled.
+CLOSING_SECONDS, STOPPING_SECONDS = 60, 10
 
 
 @asynccontextmanager
-async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources) -> AsyncIterator[None]:
-    """Unless it is cancelled, the block's end waits a while for the trackers. A resume sends what is still unsent."""
+async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources, out_of_time: asyncio.Event) -> AsyncIterator[None]:
+    """However the block ends, it waits a while for the trackers, unless it is `out_of_time`.
+
+    Killed, they would lose what they have buffered, and a resume would send them a half-logged batch again.
+    """
     if not ledger.run.spec.tracking.trackers:
         yield
         return
@@ -30,12 +35,13 @@ async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources) -> AsyncIte
             is_last = ending.is_set()
             if events := resources.store.events(ledger.run.id, record.tracked_sequence, EVENTS_AT_ONCE):
                 if await process.ask(Command(events=WatchRunResponse(events=events))):
-                    record.tracked_sequence = events[-1].sequence
+                    with ledger.change(durable=False):
+                        record.tracked_sequence = events[-1].sequence
             elif is_last:
                 process.send(Command(events=WatchRunResponse()))
                 await asyncio.Event().wait()
             if len(events) < EVENTS_AT_ONCE:
-                await asyncio.sleep(0 if is_last else REST_SECONDS)
+                await first_of(asyncio.sleep(REST_SECONDS), ending.wait())
 
     async def track() -> None:
         try:
@@ -45,20 +51,25 @@ async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources) -> AsyncIte
         except ProblemError as error:
             _warn(ledger, error.problems[0].reason)
 
-    task = asyncio.create_task(track())
+    async def finishes_within(seconds: float) -> bool:
+        ending.set()
+        return bool((await asyncio.wait([task], timeout=seconds))[0])
+
+    task = asyncio.create_task(first_of(track(), out_of_time.wait()))
     try:
-        yield
+        try:
+            yield
+        except Exception:
+            await finishes_within(CLOSING_SECONDS)
+            raise
+        if not await finishes_within(CLOSING_SECONDS):
+            _warn(ledger, f"They were still at work {CLOSING_SECONDS} s after training ended.")
     except asyncio.CancelledError:
-        task.cancel()
+        await finishes_within(STOPPING_SECONDS)
         raise
     finally:
-        ending.set()
-        try:
-            if not task.cancelling() and (await asyncio.wait([task], timeout=CLOSING_SECONDS))[1]:
-                _warn(ledger, f"They were still at work {CLOSING_SECONDS} s after training ended.")
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
+        task.cancel()
+        await asyncio.wait([task])
 
 
 def _warn(ledger: Ledger, cause: str) -> None:

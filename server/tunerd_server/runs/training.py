@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
 from tunerd_proto.internal.job_pb2 import Command, Encode, Job, Report, Result, Train
@@ -51,6 +51,7 @@ class Training:
         self._worker: Process | None = None
         self._fenced_step = 0
         self._stopping, self._editing = asyncio.Lock(), asyncio.Lock()
+        self._out_of_time = asyncio.Event()
 
     @property
     def is_held(self) -> bool:
@@ -88,10 +89,15 @@ class Training:
         if self._task:
             await asyncio.wait([self._task])
 
-    async def save_at_once(self) -> None:
-        """For a shutdown: the last whole step, without waiting for the one under way."""
-        if self._worker and self._ledger.run.state == RUN_STATE_RUNNING:
-            await self._worker.ask(Command(abandon=True))
+    async def shut_down(self, deadline_seconds: float) -> None:
+        """Saves the last whole step, without waiting for the one under way. The trackers get the time that is left."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(deadline_seconds):
+                if self._worker and self._ledger.run.state == RUN_STATE_RUNNING:
+                    await self._worker.ask(Command(abandon=True))
+                await self._stop()
+        self._out_of_time.set()
+        await self._stop()
 
     async def pause(self, hold: bool) -> None:
         """If the checkpoint cannot be written, this raises and the run trains on."""
@@ -215,7 +221,8 @@ class Training:
                 async with self._queued(rank) as claim:
                     self._claim = claim
                     await claim.granted.wait()
-                    await after_the_device.enter_async_context(tracking(ledger, self._jobs, self._resources))
+                    trackers = tracking(ledger, self._jobs, self._resources, self._out_of_time)
+                    await after_the_device.enter_async_context(trackers)
                     await self._train_to_the_end(claim.devices)
             finally:
                 with ledger.change():
