@@ -48,10 +48,8 @@ class Worker:
 
     def close(self):
         if self._pool:
-            workers = [psutil.Process(child.pid) for child in multiprocessing.active_children()]
-            for process in [*(each for worker in workers for each in worker.children(recursive=True)), *workers]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            for child in multiprocessing.active_children():
+                _kill_with_descendants(child.pid)
             self._pool.shutdown()
         self._pool = None
 
@@ -99,6 +97,15 @@ def table(report):
         cause = " ".join(case["cause"].split())[:200]
         lines.append(f"  {case['name']:<{width}}  {case['outcome']:<8}{case['seconds']:4.0f} s  {figures}{cause}")
     return "\n".join(map(str.rstrip, lines))
+
+
+def _kill_with_descendants(pid):
+    """Any of them may be gone by now, as a crashed worker is."""
+    with suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(pid)
+        for process in (*worker.children(recursive=True), worker):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _print_to(log):
