@@ -18,6 +18,7 @@ from tunerd_proto.internal.job_pb2 import Encode
 from tunerd_trainer.choices import pinned_bytes
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.data.encoding import encode
+from tunerd_trainer.families.catalog import T5
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.hardware.machine import describe_machine
 from tunerd_trainer.library import prepare
@@ -55,6 +56,18 @@ def test_a_mapped_part_has_the_weights_of_one_that_was_cast_as_it_was_loaded(fam
 
 def test_so_has_each_part_of_an_fp8_file(models, make_spec, tmp_path):
     assert_mapped_as_loaded(prepare(make_spec(*fp8_file(models, tmp_path)), tmp_path / "run").model, torch.float16)
+
+
+@pytest.mark.parametrize("names", [["shared"], ["encoder.embed_tokens"], ["shared", "encoder.embed_tokens"]], ids=str)
+def test_a_t5s_tied_embedding_may_be_stored_under_either_name(names, models, make_spec, tmp_path):
+    settings, path = fp8_file(models, tmp_path), tmp_path / "fp8.safetensors"
+    embedding = (tensors := load(path.read_bytes())).pop(f"{T5}shared.weight")
+    save_file(tensors | {f"{T5}{name}.weight": embedding.clone() for name in names}, path)
+
+    model = prepare(make_spec(*settings), tmp_path / "run").model
+
+    for t5 in (model.load_mapped("text_encoder_3", torch.float32), model.load("text_encoder_3", torch.float32, HOST)):
+        assert torch.equal(t5.encoder.embed_tokens.weight, embedding.float())
 
 
 @pytest.mark.parametrize("stored", ["bf16 shards", "an fp8 file", "fp32 and fp16"])

@@ -14,7 +14,6 @@ from diffusers.loaders.single_file import load_single_file_sub_model
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import SingleFileComponentError
 from safetensors import SafetensorError, safe_open
-from transformers import T5EncoderModel
 
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
@@ -74,7 +73,7 @@ class BaseModel:
             module = self._denoiser_as_stored(part)
         elif part not in self.layout.family.text_encoders:
             return self.load(part, dtype, HOST)
-        elif self._class_of(part) is T5EncoderModel:
+        elif self._class_of(part).__name__ == "T5EncoderModel":
             module = self._t5_as_stored(part)
         else:
             module = self.load(part, self.stored_dtype(part), HOST)
@@ -147,10 +146,8 @@ class BaseModel:
     def _t5_as_stored(self, part: str) -> Any:
         with self._reading(part):
             tensors = {key.removeprefix(T5): tensor for key, tensor in self._mapped_tensors(part).items()}
-        if "encoder.embed_tokens.weight" in tensors:  # A file may have the tied embedding under either name.
-            tensors.setdefault("shared.weight", tensors.pop("encoder.embed_tokens.weight"))
         module = self.skeleton(part)
-        module.set_input_embeddings(module.shared)
+        module.set_input_embeddings(module.shared)  # So a file may have the tied embedding under either name.
         return self._filled(part, module, tensors)
 
     def _filled(self, part: str, module: Any, tensors: dict[str, torch.Tensor]) -> Any:

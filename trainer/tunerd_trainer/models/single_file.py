@@ -16,6 +16,8 @@ SCALES = re.compile(r"\.(scale_weight|weight_scale|absmax|quant_state\.\w+)$")
 
 # diffusers knows SDXL's first CLIP only beside the second, and an older file's CLIP not at all.
 FIRST_CLIP = re.compile(r"^(cond_stage_model|conditioner\.embedders\.0)\.transformer\.(text_model\.)?")
+# One tied weight. ComfyUI and others save it once, and diffusers needs it under both names.
+T5_EMBEDDING = (f"{T5}shared.weight", f"{T5}encoder.embed_tokens.weight")
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,11 @@ def keys_of(family: FamilyFacts, part: str, keys: Iterable[str]) -> list[str]:
 def stock_diffusers_reads(keys: Collection[str]) -> bool:
     """Of one part's keys: false for an older file's CLIP and for ComfyUI's T5, which `for_diffusers` mends."""
     is_old_clip = any((match := FIRST_CLIP.match(key)) and not match[2] for key in keys)
-    return not is_old_clip and (f"{T5}shared.weight" not in keys or f"{T5}encoder.embed_tokens.weight" in keys)
+    return not is_old_clip and sum(name in keys for name in T5_EMBEDDING) != 1
 
 
 def for_diffusers(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """One part's tensors, under the names by which diffusers' converters know them."""
     named = {FIRST_CLIP.sub("cond_stage_model.transformer.text_model.", key): each for key, each in tensors.items()}
-    if f"{T5}shared.weight" in named:  # ComfyUI saves this tied weight once.
-        named.setdefault(f"{T5}encoder.embed_tokens.weight", named[f"{T5}shared.weight"])
-    return named
+    tied = {name: named[stored] for stored in T5_EMBEDDING if stored in named for name in T5_EMBEDDING}
+    return tied | named
