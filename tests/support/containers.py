@@ -64,6 +64,12 @@ class Containers:
         run(*PODMAN, "stop", "--time=30", container)
         return self.wait(container)
 
+    def names_in(self, folder):
+        """Of a folder in the volume."""
+        lister = self.start(["--network=none", "--entrypoint=ls"], [folder])
+        assert self.wait(lister) == 0, self.log(lister)
+        return self.log(lister).split()
+
     def execute(self, container, *command, env=()):
         return run(*PODMAN, "exec", *(f"--env={each}" for each in env), container, *command, check=False)
 

@@ -10,8 +10,11 @@ from tests.support.programs import run
 
 @pytest.fixture(scope="session")
 def image(shared_folder, tmp_path_factory):
+    """Built once for all of pytest's workers: even with every layer cached, a build stalls podman for many seconds."""
     with FileLock(shared_folder / "image.lock"):
-        build_image(tmp_path_factory.mktemp("image"))
+        if not (built := shared_folder / "image.built").exists():
+            build_image(tmp_path_factory.mktemp("image"))
+            built.touch()
 
 
 @pytest.fixture
