@@ -46,15 +46,12 @@ def all_cells(families):
 
 def pairwise(cells, seed=0):
     """A small set of cells in which every pair of values, of any two axes, occurs."""
-
-    def pairs(cell):
-        return set(itertools.combinations(enumerate(cell), 2))
-
-    cells, chosen = random.Random(seed).sample(cells, len(cells)), []
-    missing = set().union(*map(pairs, cells))
+    shuffled, chosen = random.Random(seed).sample(cells, len(cells)), []
+    pairs = {cell: set(itertools.combinations(enumerate(cell), 2)) for cell in shuffled}
+    missing = set().union(*pairs.values())
     while missing:
-        chosen.append(max(cells, key=lambda cell: len(pairs(cell) & missing)))
-        missing -= pairs(chosen[-1])
+        chosen.append(max(pairs, key=lambda cell: len(pairs[cell] & missing)))
+        missing -= pairs[chosen[-1]]
     return chosen
 
 

@@ -153,6 +153,7 @@ def f_lite(folder, model, sizes, precision="fp16"):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "no"])
 @pytest.mark.slow
+@pytest.mark.full_unless(precision=["fp16"])
 def test_f_lite_trains_from_bf16_weights_in_each_precision(precision, daemon, models, tmp_path):
     spec = f_lite(tmp_path, models["f-lite"], [(328, 256), (256, 328), (300, 300), (411, 256)], precision)
 

@@ -80,7 +80,7 @@ def test_neither_a_swap_nor_a_new_run_from_a_checkpoint_trains_on_held_out_image
     assert events_of(fork, "validation")[0].validation.loss == pytest.approx(parent.last_validation.loss, rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_train_resumed_with_another_resolution_makes_a_new_revision(spec_file, tmp_path):
     command = ["train", spec_file, "--output", tmp_path / "out", "--set=steps=150", "--json"]
     with subprocess.Popen([*TUNERD, *command], stderr=subprocess.PIPE, text=True) as first:

@@ -26,7 +26,7 @@ def test_every_family_has_an_example_and_every_example_is_checked():
 
 
 @pytest.mark.slow
-@pytest.mark.full_unless(name=["flux-lora", "ddpm-lora"])
+@pytest.mark.full_unless(name=["flux-lora"])
 @pytest.mark.parametrize(("name", "family"), EXAMPLES.items())
 def test_an_example_fits_a_24_gb_card_with_no_warning(name, family, daemon, models, images, tmp_path):
     model = full_size_configs(family, models[family], tmp_path / "model")

@@ -110,7 +110,7 @@ def test_check_prints_the_memory_and_what_it_skipped(daemon, spec_file):
     assert (as_json["skipped_checks"], as_json["spec"]["microbatch_size"]) == ([], 2)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_compiled_optimizer_on_a_quantized_base_pauses_and_resumes_exactly(daemon, make_spec):
     settings = (
         "model.quantization=int8-torchao",

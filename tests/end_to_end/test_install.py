@@ -32,6 +32,7 @@ def git_url(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.full_unless(source=[wheel])
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_plain_install_is_a_working_client_without_torch(source, daemon, spec_file, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)

@@ -58,7 +58,7 @@ def test_the_same_command_on_two_nodes_finishes_one_run(daemon, make_spec, spec_
     assert "Traceback" not in (tmp_path / "node-1.log").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_when_the_run_fails_every_node_does(spec_file, node_env, launch, tmp_path):
     diverging = ("--set=method=full", "--set=steps=50", "--set=optimizer.learning_rate=1e30")
 

@@ -63,7 +63,11 @@ def cases(features):
     def drawn():
         case = PLAINEST | {name: draw(list(FEATURES[name])) for name in features}
         case |= dict(min(missing))
-        return case | ({"method": "full"} if case["processes"] == "sharded" and "method" not in features else {})
+        if "method" not in features and case["processes"] == "sharded":
+            case["method"] = "full"
+        if "family" not in features and case["method"] != "controlnet":
+            case["family"] = "sd3"  # It takes a step in a third of the time.
+        return case
 
     values = [(feature, value) for feature in features for value in FEATURES[feature]]
     missing = {(a, b) for a, b in itertools.combinations(values, 2) if a[0] != b[0] and is_possible([a[1], b[1]])}

@@ -69,6 +69,7 @@ def losses(run):
         ("sdxl", "full", "always", 5),
     ],
 )
+@pytest.mark.full_unless(family=["sd3"])
 def test_one_two_and_three_processes_give_one_gradient(daemon, make_spec, family, method, sharding, batch_size):
     """Neither batch divides by three, and the smaller leaves a process with no sample."""
     settings = (f"method={method}", f"batch_size={batch_size}", "steps=1", "optimizer.max_grad_norm=0.01")
@@ -91,6 +92,7 @@ def test_one_two_and_three_processes_give_one_gradient(daemon, make_spec, family
 
 
 @pytest.mark.parametrize("way", [*WAYS.values(), (*WAYS["sharded"], "optimizer.name=lion")], ids=[*WAYS, "lion"])
+@pytest.mark.full_unless(way=[WAYS["sharded"]])
 def test_a_checkpoint_of_two_processes_goes_on_in_one_and_the_reverse(daemon, make_spec, way):
     settings = ("steps=12", "batch_size=3", "checkpoint={every: 4, keep: 9}", "optimizer.schedule=cosine", *way)
     two, one = make_spec(*settings), make_spec(*settings, "processes=1", "sharding=never")
@@ -118,6 +120,7 @@ def test_shards_that_the_host_cannot_hold_are_streamed_to_the_same_checkpoint(da
 
 
 @either_way
+@pytest.mark.full_unless(way=[WAYS["replicated"]])
 def test_every_control_works_and_a_killed_process_loses_nothing(daemon, make_spec, other_images, way):
     def start(*overrides):
         run = daemon.client.start(make_spec("steps=80", "batch_size=3", *way, *overrides), paused=True)
@@ -191,6 +194,7 @@ def test_they_listen_only_on_loopback(daemon, make_spec):
 
 
 @either_way
+@pytest.mark.full_unless(way=[WAYS["replicated"]])
 def test_one_process_that_runs_out_of_memory_costs_no_sample(daemon, make_spec, tmp_path, way):
     data = write_images(tmp_path, [(32, 32)] * 8)
     settings = ("batch_size=8", f"datasets[0].path={data}", "checkpoint.every=1", *way)
@@ -203,7 +207,6 @@ def test_one_process_that_runs_out_of_memory_costs_no_sample(daemon, make_spec, 
     assert [event.memory_relief.microbatch_size for event in events_of(run, "memory_relief")] == [2, 1]
 
 
-@pytest.mark.slow
 def test_a_process_that_hangs_is_replaced(daemon, make_spec):
     spec = make_spec("steps=6", "processes=2", "checkpoint.every=1")
     twin = daemon.weights(daemon.client.start(spec))
@@ -233,8 +236,8 @@ def test_a_sharded_validation_matches_one_process_and_may_fail_midway(daemon, ma
     assert together.loss == pytest.approx(sharded.validate().loss, rel=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "pure-bf16"])
+@pytest.mark.full_unless(precision=["bf16"])
 def test_sharding_in_bf16_agrees_with_one_process_to_rounding(daemon, make_spec, precision):
     settings = ("method=full", f"precision={precision}", "optimizer.name=adamw-bf16", "validation.prompts=a fox")
     runs = [

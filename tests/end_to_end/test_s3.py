@@ -26,7 +26,7 @@ def test_a_bucket_gives_the_weights_of_the_same_files_on_disk(key, daemon, s3, m
     assert from_s3 == daemon.weights(daemon.client.start(make_spec(f"datasets[0].path={local}")))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_every_page_is_listed_and_a_rescan_fetches_nothing(daemon, s3, make_spec, tmp_path):
     bucket = s3.bucket(write_images(tmp_path, [(32, 32)] * 501))
     spec = make_spec(f"datasets[0].path=s3://{bucket}/data")

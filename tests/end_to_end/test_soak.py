@@ -3,7 +3,7 @@ import pytest
 from benchmarks.soak import VICTIMS, Soak
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_short_soak(own_daemon, models, tmp_path):
     soak = Soak(own_daemon, models["sd3"], tmp_path, seed=1)
 

@@ -8,16 +8,18 @@ ONE_FAMILY = grid.sample(["sd3"], "cpu")
 EVERY_FAMILY = [cell for cell in grid.sample(FAMILIES, "cpu") if cell not in ONE_FAMILY]
 
 
-def compiles_many_shapes(cell):
-    """torchao compiles its update for each shape of weight."""
-    return "bit-torchao" in cell.optimizer and cell.method == "full" and cell.quantization == "none"
+def compiles_more(cell):
+    """torchao compiles its update for each optimizer and each kind of weight. CI pays for one of each."""
+    if cell.method == "full" and cell.quantization != "none":  # It is refused.
+        return False
+    return "bit-torchao" in cell.optimizer and (cell.optimizer, cell.method) != ("adamw8bit-torchao", "lora")
 
 
 @pytest.mark.parametrize(
     "cell",
     [
         *(
-            pytest.param(cell, marks=pytest.mark.full if compiles_many_shapes(cell) else pytest.mark.slow)
+            pytest.param(cell, marks=pytest.mark.full if compiles_more(cell) else pytest.mark.slow)
             for cell in ONE_FAMILY
         ),
         *(pytest.param(cell, marks=pytest.mark.full) for cell in EVERY_FAMILY),

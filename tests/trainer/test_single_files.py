@@ -53,7 +53,7 @@ def test_a_single_file_trains_and_exports_as_the_same_weights_in_a_folder_do(fam
     torch.testing.assert_close(stock_latents(ours, family), stock_latents(theirs, family), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_flux_file_with_only_a_denoiser_in_fp8_loads(models, make_spec, tmp_path):
     """diffusers' converter takes only the published width."""
     base = shutil.copytree(models["flux"], tmp_path / "base")
