@@ -193,7 +193,7 @@ def test_sigterm_saves_the_last_whole_step_though_the_next_never_ends(faulty_dae
     assert paused.status().state == RUN_STATE_PAUSED
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_that_cannot_be_saved_in_time_falls_back_on_its_last_checkpoint(daemon, make_spec, tmp_path):
     spec = make_spec("steps=200", "checkpoint.every=0")
     own = Daemon(tmp_path, "--stop-deadline", "1.5", "--keep-runs", "1")

@@ -53,6 +53,7 @@ def test_a_quantized_full_fine_tune_is_refused_and_both_fixes_train(family, daem
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
 @pytest.mark.slow
+@pytest.mark.full_unless(precision=["fp16"])
 def test_a_model_stored_in_bf16_trains_in_any_precision(precision, daemon, models, make_spec, tmp_path):
     stock_pipeline(models["sd3"]).to(torch.bfloat16).save_pretrained(tmp_path)
     settings = ("method=full", "optimizer={name: adamw8bit-bnb, schedule: linear}", "gradient_checkpointing=always")

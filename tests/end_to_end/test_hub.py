@@ -131,6 +131,7 @@ def test_runs_that_wait_for_one_download_get_the_device_by_their_priority(daemon
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["acme/partly-fp16", "acme/carded-mixes/mix.safetensors"])
+@pytest.mark.full_unless(path=["acme/partly-fp16"])
 def test_the_card_of_a_model_from_the_hub_generates_an_image(path, daemon, hub, models, make_spec, tmp_path):
     base = hub.repos["acme/partly-fp16"] = with_fp16_variants(models["sdxl"], tmp_path / "base")
     for variant in base.glob(

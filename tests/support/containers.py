@@ -79,6 +79,6 @@ class Containers:
         run(*PODMAN, "volume", "rm", "--force", self._volume, check=False)
 
 
-if __name__ == "__main__":  # The tests then find every layer built.
+if __name__ == "__main__":  # For .ci/run, which builds the image while it installs.
     with tempfile.TemporaryDirectory() as folder:
         build_image(Path(folder))

@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import closing
 
@@ -11,6 +12,8 @@ from tests.support.programs import run
 @pytest.fixture(scope="session")
 def image(shared_folder, tmp_path_factory):
     """Built once for all of pytest's workers: even with every layer cached, a build stalls podman for many seconds."""
+    if os.environ.get("TUNERD_TEST_IMAGE_IS_BUILT"):
+        return
     with FileLock(shared_folder / "image.lock"):
         if not (built := shared_folder / "image.built").exists():
             build_image(tmp_path_factory.mktemp("image"))

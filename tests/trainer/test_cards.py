@@ -66,7 +66,7 @@ def test_the_card_of_a_half_precision_run_generates_an_image(family, precision, 
     ("family", "sampler"), [("sd", "DDIMScheduler"), ("sdxl", "EulerDiscreteScheduler"), ("ddpm", "DDIMScheduler")]
 )
 @pytest.mark.filterwarnings("error:The configuration file of this scheduler")
-@pytest.mark.slow_unless(family=["sd"])
+@pytest.mark.full_unless(family=["sd"])
 def test_the_card_samples_from_pure_noise_at_zero_snr(family, sampler, method, make_spec, tmp_path):
     settings = ("objective={prediction: v, zero_terminal_snr: true}", f"method={method}")
 

@@ -157,7 +157,7 @@ def test_a_thousand_images_of_mixed_sizes_make_250_steps_of_four_that_use_them_a
 
 
 @pytest.mark.parametrize("shaping", ["sizing: area", "sizing: shorter-edge, crop: random, flip: yes"])
-@pytest.mark.slow_unless(family=["flux", "sd", "pixart-sigma"])
+@pytest.mark.full_unless(family=["flux", "sd", "pixart-sigma"])
 def test_sizes_whose_latents_would_be_odd_train_in_every_family(shaping, family, make_spec, tmp_path):
     data, events = write_images(tmp_path / "data", [(41, 32), (82, 64), (33, 95), (127, 31), (7, 9), (50, 51)]), []
 

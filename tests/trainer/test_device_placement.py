@@ -85,7 +85,7 @@ def test_a_run_and_its_resume_keep_every_tensor_in_its_place(
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
-@pytest.mark.slow_unless(family=["flux", "sd"])
+@pytest.mark.full_unless(family=["flux", "sd"])
 def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
     context = moved(prepare(make_spec(*SETTINGS, "gradient_checkpointing=always", family=family), tmp_path))
     batch = batch_of(context)
@@ -99,7 +99,7 @@ def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
     assert len(device.waits) == 1
 
 
-@pytest.mark.slow_unless(family=["sd3"])
+@pytest.mark.full_unless(family=["sd3"])
 def test_offloaded_layers_stay_on_the_host_and_change_no_bit(family, moved, make_spec, tmp_path):
     context = moved(prepare(make_spec(*SETTINGS, family=family), tmp_path))
     batch = batch_of(context)

@@ -91,7 +91,7 @@ def test_kohyas_keys_are_refused_where_nothing_reads_them(family, method, make_s
         train(make_spec(f"method={method}", "export.format=kohya", family=family), tmp_path)
 
 
-@pytest.mark.slow_unless(family=["sd3", "sd"])
+@pytest.mark.full_unless(family=["sd3", "sd"])
 def test_a_bitfit_export_is_the_base_with_other_biases(family, models, make_spec, tmp_path):
     exported = train(make_spec("method=bitfit", family=family), tmp_path)
 
@@ -128,7 +128,7 @@ def test_a_full_f_lite_export_holds_the_rotary_tables_that_its_own_code_loads(ma
     assert json.loads((exported / "model_index.json").read_text())["dit_model"] == ["f_lite.model", "DiT"]
 
 
-@pytest.mark.slow_unless(family=["flux", "deepfloyd-if"])
+@pytest.mark.full_unless(family=["flux", "deepfloyd-if"])
 def test_a_full_export_stands_alone_even_from_sharded_half_precision_files(family, models, make_spec, tmp_path):
     stock_pipeline(models[family]).to(torch.float16).save_pretrained(
         tmp_path / "base", variant="fp16", max_shard_size="8KB"

@@ -73,7 +73,7 @@ def assert_starts_as(pipeline, spec, family, base, folder):
         ("pixart-sigma", in_pefts_form, {}),
     ],
 )
-@pytest.mark.slow_unless(family=["flux", "sd"])
+@pytest.mark.full_unless(family=["flux", "sd"])
 def test_a_larger_adapter_starts_as_the_model_with_that_lora(family, write, options, models, make_spec, tmp_path):
     pipeline, *adapter = stock_adapter(models[family], **options)
     settings = (

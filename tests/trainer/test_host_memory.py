@@ -49,7 +49,7 @@ def assert_mapped_as_loaded(model, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.slow_unless(family=["flux", "ddpm"])
+@pytest.mark.full_unless(family=["flux", "ddpm"])
 def test_a_mapped_part_has_the_weights_of_one_that_was_cast_as_it_was_loaded(family, dtype, make_spec, tmp_path):
     assert_mapped_as_loaded(prepare(make_spec(family=family), tmp_path).model, dtype)
 

@@ -36,7 +36,7 @@ def interrupt(spec, folder, step):
 
 
 @pytest.mark.parametrize("settings", [("method=lora",), ("method=full", "precision=fp16")], ids=str)
-@pytest.mark.slow_unless(family=["sd3", "sd"])
+@pytest.mark.full_unless(family=["sd3", "sd"])
 def test_a_resumed_run_ends_on_the_same_bits(family, settings, make_spec, tmp_path):
     spec, events = make_spec(*SETTINGS, *settings, family=family), []
     train(spec, tmp_path / "whole")

@@ -63,7 +63,7 @@ def test_the_device_gets_one_full_size_layer_at_a_time():
 
 
 @pytest.mark.parametrize("family", [name for name, facts in FAMILIES.items() if facts.takes_text])
-@pytest.mark.slow_unless(family=["sd3"])
+@pytest.mark.full_unless(family=["sd3"])
 def test_quantized_text_encoders_give_nearly_the_same_embeddings(family, make_spec, tmp_path):
     contexts = [
         prepare(make_spec(f"model.text_quantization={name}", family=family), tmp_path / name, cache=tmp_path)
