@@ -66,7 +66,7 @@ def cases(features):
         if "method" not in features and case["processes"] == "sharded":
             case["method"] = "full"
         if "family" not in features and case["method"] != "controlnet":
-            case["family"] = "sd3"  # It takes a step in a third of the time.
+            case["family"] = "sd3"  # Its tiny model is the quicker, above all when sharded.
         return case
 
     values = [(feature, value) for feature in features for value in FEATURES[feature]]
