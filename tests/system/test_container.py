@@ -13,7 +13,8 @@ from tunerd.spec import to_yaml
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 
 # podman may take any time to answer, so a run that is to be stopped gets its real length only afterwards.
-ENDLESS = "steps=1000000"
+# Its only checkpoint until then is the one that the stop saves.
+ENDLESS = ("steps=1000000", "checkpoint.every=0")
 
 
 def test_a_run_stopped_with_its_container_ends_on_the_same_bits_in_the_next(
@@ -35,7 +36,7 @@ def test_a_run_stopped_with_its_container_ends_on_the_same_bits_in_the_next(
         machine = client.capabilities().machine
         # This optimizer is compiled, and this quantization's library would write beside its own code.
         needy = ("optimizer.name=adamw8bit-torchao", "model.quantization=int4-quanto", "lora.rank=64")
-        spec = client.upload(make_spec("model.path=/data/model", ENDLESS, *needy))
+        spec = client.upload(make_spec("model.path=/data/model", *ENDLESS, *needy))
         stopped = client.start(spec)
         stopped.wait(step=10)
         run(*PODMAN, "healthcheck", "run", first)
@@ -51,7 +52,8 @@ def test_a_run_stopped_with_its_container_ends_on_the_same_bits_in_the_next(
         finished, twin = stopped.wait(), client.start(spec)
         twin.wait()
         ours, theirs = (each.download(tmp_path / each.id)[0].read_bytes() for each in (stopped, twin))
-        assert client.start(client.upload(make_spec("model.path=/data/model", "processes=2"))).wait().attempt == 1
+        for needs in (("compile=always", "batch_size=1"), ("processes=2",)):
+            assert client.start(client.upload(make_spec("model.path=/data/model", *needs))).wait().attempt == 1
     assert (finished.attempt, ours) == (2, theirs)
     assert saved >= 10
     assert (machine.threads, machine.devices[-1].memory_bytes) == (1, 6 * 2**30)
@@ -69,7 +71,7 @@ def test_the_example_job_is_not_a_success_when_it_is_stopped_and_its_next_pod_re
 ):
     *_, job = yaml.safe_load_all((REPOSITORY / "examples" / "kubernetes-job.yaml").read_text())
     (pod,) = job["spec"]["template"]["spec"]["containers"]
-    spec = make_spec("model.path=/data/model", "datasets[0].path=/data/images", ENDLESS)
+    spec = make_spec("model.path=/data/model", "datasets[0].path=/data/images", *ENDLESS)
     (tmp_path / "spec.yaml").write_text(to_yaml(spec))
     options = ["--network=none", data_volume, f"--volume={tmp_path / 'spec.yaml'}:/etc/spec/spec.yaml:ro"]
     options += [f"--env={each['name']}={each['value']}" for each in pod["env"]]
@@ -87,6 +89,7 @@ def test_the_example_job_is_not_a_success_when_it_is_stopped_and_its_next_pod_re
     assert f"RUNNING at step {saved}." in containers.log(second)
     finished = json.loads(run(*PODMAN, "logs", second).stdout)
     assert (finished["step"], finished["attempt"]) == (saved + 10, 2)
+    assert [each["step"] for each in finished["checkpoints"]] == [saved, saved + 10]
 
 
 def test_the_compose_file_is_valid_and_mounts_what_exists(tmp_path):

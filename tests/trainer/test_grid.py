@@ -9,7 +9,7 @@ EVERY_FAMILY = [cell for cell in grid.sample(FAMILIES, "cpu") if cell not in ONE
 
 
 def compiles_more(cell):
-    """torchao compiles its update for each optimizer and each kind of weight. CI pays for one of each."""
+    """torchao compiles for each optimizer and kind of weight. CI compiles only the 8-bit one, for a LoRA."""
     if cell.method == "full" and cell.quantization != "none":  # It is refused.
         return False
     return "bit-torchao" in cell.optimizer and (cell.optimizer, cell.method) != ("adamw8bit-torchao", "lora")
