@@ -2,15 +2,19 @@
 
 import hashlib
 import hmac
+import logging
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from tunerd_trainer.problems import ProblemError, refusal
 
+log = logging.getLogger(__name__)
+
+COMMENT = re.compile(r"(^|\s)#.*")
+
 
 class Tokens:
-    """With neither file, anyone may call anything."""
+    """With neither file, no call needs a token."""
 
     def __init__(self, full: Path | None, read_only: Path | None) -> None:
         self._full, self._read_only = _TokenFile(full), _TokenFile(read_only)
@@ -31,28 +35,36 @@ class Tokens:
 
 
 class _TokenFile:
-    """One token a line. It is read for every call, so that tokens can be replaced with no restart."""
+    """One token a line; `#` begins a comment. It is read for every call, so that a new token needs no restart."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        try:
-            tokens = self._read()
-        except (OSError, ValueError) as error:
-            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise refusal("BAD_TOKEN_FILE", f"{path} cannot be read: {why}.") from None
-        if path and not (tokens and all(re.fullmatch(r"[!-~]+", token) for token in tokens)):
-            reason = f"{path} must hold one token a line, in ASCII and without spaces."
-            raise refusal("BAD_TOKEN_FILE", reason, "Make one with: openssl rand -hex 32")
+        _, self._fault = self._read()
+        if self._fault:
+            raise refusal("BAD_TOKEN_FILE", self._fault, "Make a token with: openssl rand -hex 32")
 
     def holds(self, digest: bytes) -> bool:
         """Digests are of one length and are all compared, so the time taken says nothing of any token."""
-        with suppress(OSError, ValueError):
-            return sum(hmac.compare_digest(digest, _digest(token)) for token in self._read()) > 0
-        return False
+        tokens, fault = self._read()
+        if fault not in ("", self._fault):
+            log.warning("%s Callers may be locked out.", fault)
+        self._fault = fault
+        return sum(hmac.compare_digest(digest, _digest(token)) for token in tokens) > 0
 
-    def _read(self) -> list[str]:
-        lines = self._path.read_text("utf-8-sig").splitlines() if self._path else []
-        return [line.strip() for line in lines if line.strip()]
+    def _read(self) -> tuple[list[str], str]:
+        """The tokens, and what is wrong with the file, if anything. That never quotes it."""
+        if not self._path:
+            return [], ""
+        try:
+            lines = [COMMENT.sub("", line).strip() for line in self._path.read_text("utf-8-sig").splitlines()]
+        except (OSError, ValueError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            return [], f"{self._path} cannot be read: {why}."
+        tokens = [line for line in lines if re.fullmatch("[!-~]+", line)]
+        rule = f"{self._path} must hold one token a line, in ASCII and without spaces"
+        if bad := [number for number, line in enumerate(lines, 1) if line and line not in tokens]:
+            return tokens, f"{rule}, and its line {bad[0]} does not."
+        return tokens, "" if tokens else f"{rule}, and holds none."
 
 
 def _digest(token: str) -> bytes:
