@@ -3,7 +3,6 @@
 Every scalar stays a string, since only its field knows its type: to YAML, `1e-4` is text and a caption `no` is false.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterable
@@ -63,7 +62,14 @@ def read_text(path: Path) -> str:
         raise RefusedError(f"{path} cannot be read: {error.strerror}.") from None
     if len(data) > LARGEST_SPEC:
         raise RefusedError(f"{path} is larger than 1 MiB, so it is not a spec. A table goes in `datasets`.")
-    return _decode(data)
+    try:
+        return str(yaml.reader.Reader(data).buffer).removesuffix("\0").removeprefix("\ufeff")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        if error.encoding == "unicode":  # The position then counts characters.
+            line = data.decode(errors="replace").count("\n", 0, error.position) + 1
+            raise RefusedError(f"{path}, line {line}: it has a control character. Remove it.") from None
+        raise RefusedError(f"{path}, line {line}: it is not {error.encoding} text. Save the file as UTF-8.") from None
 
 
 def parse(text: str, origin: str) -> Any:
@@ -103,12 +109,3 @@ def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key} is given twice")
         mapping[key] = value
     return mapping
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

@@ -46,7 +46,7 @@ def test_each_value_is_read_as_its_field_needs_it(path, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_windows_encodings_and_line_ends_change_nothing(encoding, path):
     expected = load_spec(path)
     path.write_bytes(SPEC.replace("\n", "\r\n").encode(encoding))
@@ -109,7 +109,7 @@ def test_overrides_set_replace_append_and_clear(path, tmp_path, monkeypatch):
         ('{"steps": 1, "steps": 2}', "steps is given twice"),
         ("model:\n\tpath: x", "line 2: found character '\\t' that cannot start any token. Indent with spaces"),
         ("steps: !!python/object/apply:os.getpid []", "could not determine a constructor"),
-        ("\0", "unacceptable character"),
+        ("\0", "line 1: it has a control character"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
@@ -174,3 +174,13 @@ def test_a_value_that_yaml_would_take_for_a_comment_is_refused(tmp_path):
 
     with pytest.raises(RefusedError, match="line 4: background has no value"):
         load_spec(tmp_path / "spec.yaml")
+
+
+@pytest.mark.parametrize(("stray", "words"), [(b"\xe9", "is not utf-8 text"), (b"\x07", "control character")])
+def test_a_stray_byte_is_named_by_its_line_and_garbles_nothing(stray, words, tmp_path):
+    (path := tmp_path / "spec.yaml").write_bytes(
+        "datasets: [{path: renée}]\nsteps: 1\n# caf".encode() + stray + b" x\n"
+    )
+
+    with pytest.raises(RefusedError, match=f"line 3: .*{words}"):
+        load_spec(path)
