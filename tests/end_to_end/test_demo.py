@@ -63,3 +63,11 @@ def test_the_demo_never_clears_a_folder_that_is_not_its_own(tmp_path):
     result = cli("demo", "--output", tmp_path)
 
     assert (result.returncode, [path.name for path in tmp_path.iterdir()]) == (2, ["model"])
+
+
+def test_nor_one_of_its_own_that_has_been_added_to(tmp_path):
+    (tmp_path / ".tunerd-demo").write_text("{}")
+    (theirs := tmp_path / "state" / "runs" / "mine" / "log.txt").parent.mkdir(parents=True)
+    theirs.touch()
+
+    assert (cli("demo", "--output", tmp_path).returncode, theirs.exists()) == (2, True)

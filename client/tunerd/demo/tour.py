@@ -1,12 +1,13 @@
 """What both demos share: a folder, a real daemon, and commands that are printed as they are run."""
 
 import contextlib
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,8 +35,8 @@ def run_tour(tour: Tour, output: Path, run_command: Callable[[list[str]], object
         run_command(shlex.split(line))
 
     started = time.monotonic()
-    _make_room(output, ("state", "images", *tour.folders))
-    with private_daemon(output.absolute() / "state") as address:
+    names = ("state", "images", SHEET.name, *tour.specs, *tour.folders)
+    with _own_room(output, names), private_daemon(output.absolute() / "state") as address:
         os.environ["TUNERD_SERVER"] = address
         say(f"{tour.building} in {output}")
         _build(tour, output)
@@ -49,13 +50,30 @@ def say(text: str) -> None:
     click.secho(f"\n# {text}", fg="cyan")
 
 
-def _make_room(output: Path, folders: tuple[str, ...]) -> None:
+@contextlib.contextmanager
+def _own_room(output: Path, names: tuple[str, ...]) -> Iterator[None]:
+    """Clears what an earlier demo left under these names, unless that has been added to or changed."""
     output.mkdir(parents=True, exist_ok=True)
-    if any(output.iterdir()) and not (output / MARKER).exists():
+    marker = output / MARKER
+    if any(output.iterdir()) and not marker.exists():
         raise RefusedError(f"{output} holds files that are not from a demo. Give --output a new or empty folder.")
-    (output / MARKER).touch()
-    for name in folders:
+    left = json.loads(marker.read_text() or "{}") if marker.exists() else {}
+    if changed := [name for name, stamp in _stamps(output, names).items() if left.get(name) != stamp]:
+        raise RefusedError(
+            f"{output / changed[0]} is not as a demo left it. Remove {output}, or give another --output."
+        )
+    for name in names:
         shutil.rmtree(output / name, ignore_errors=True)
+    marker.touch()
+    try:
+        yield
+    finally:
+        marker.write_text(json.dumps(left | _stamps(output, names)))
+
+
+def _stamps(output: Path, names: tuple[str, ...]) -> dict[str, str]:
+    files = (path for name in names for path in (output / name, *(output / name).rglob("*")) if path.is_file())
+    return {path.relative_to(output).as_posix(): f"{path.stat().st_size} {path.stat().st_mtime_ns}" for path in files}
 
 
 def _build(tour: Tour, output: Path) -> None:
