@@ -56,7 +56,7 @@ FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option("--tls-cert", type=FILE, help="Serve TLS with this PEM certificate chain.")
 @click.option("--tls-key", type=FILE, help="The certificate's private key.")
 @click.option("--tls-client-ca", type=FILE, help="Let in only clients with a certificate from this authority.")
-@click.option("--no-auth", is_flag=True, help="Listen beyond loopback though no caller is authenticated.")
+@click.option("--no-auth", is_flag=True, help="Let in every caller. Default: only this user, or the tokens.")
 @click.option(
     "--allow-path",
     type=Place(),

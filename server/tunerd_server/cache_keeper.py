@@ -86,7 +86,7 @@ class CacheKeeper:
         store, before = self._resources.store, 2**62
         request = Prune(target_bytes=target_bytes, spare_after=time.time_ns())
         request.uploading_since = min(self._stream_starts, default=request.spare_after)
-        while rows := store.runs(before, RUNS_AT_ONCE):
+        while rows := list(store.runs(before, RUNS_AT_ONCE)):
             before = rows[-1][0]
             for _, record in rows:
                 run, pending = record.run, store.pending_operations(record.run.id)

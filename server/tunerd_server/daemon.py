@@ -2,11 +2,14 @@
 
 import asyncio
 import math
+import os
 import re
 import secrets
+import shutil
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from tunerd_proto.internal.stored_pb2 import OperationRecord, Recipe, RunRecord
 from tunerd_proto.v1.operation_pb2 import Operation
@@ -20,13 +23,17 @@ from tunerd_proto.v1.run_pb2 import (
 )
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse, CreateRunRequest
 from tunerd_server.resources import Resources
-from tunerd_server.runs.forks import copy_files, inherit
+from tunerd_server.runs.checkpoints import reading_checkpoint, require_before_divergence
+from tunerd_server.runs.forks import copy_files, holds_out_alike, inherit, with_parents_commit
+from tunerd_server.runs.lease import require_lease_length
 from tunerd_server.runs.ledger import run_not_found
+from tunerd_server.runs.rebuilding import rebuild_run
 from tunerd_server.runs.states import require_state
 from tunerd_server.runs.supervisor import Supervisor
-from tunerd_trainer.files import remove_folder, remove_partials
+from tunerd_trainer.files import discard, remove_partials, write_folder
 from tunerd_trainer.handshake.fitting import amount, peak_of
 from tunerd_trainer.problems import refusal
+from tunerd_trainer.run.folder import RunFolder
 
 # Both kinds of id name folders.
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -42,6 +49,9 @@ class Daemon:
         self._in_flight: dict[str, asyncio.Future[None]] = {}
         self._changing: set[str] = set()  # The ids of runs that are being made or removed.
         remove_partials(resources.runs_dir)
+        for folder in sorted(resources.runs_dir.glob("*/")):
+            if ID.fullmatch(folder.name) and not self.store.is_taken(folder.name) and not _is_unused(folder):
+                rebuild_run(folder.name, resources)
         for run_id in self.store.runs_with_work():
             supervisor = self.supervisor(run_id)
             resources.metrics.show(supervisor.run)
@@ -91,24 +101,10 @@ class Daemon:
     async def create(self, request: CreateRunRequest, record: OperationRecord) -> None:
         run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
         self._require_room_for(run_id)
-        checked = await self.handshake.check(request.spec)
-        run = Run(
-            id=run_id, spec=checked.spec, family=checked.family, estimate=checked.estimate, priority=request.priority
-        )
-        run.create_time.GetCurrentTime()
-        stored = RunRecord(run=run, recipe=Recipe(spec=checked.spec), ticket=time.time_ns())
+        require_lease_length(request.lease_seconds, "lease_seconds")
+        checked, stored = await (self._fork if request.HasField("origin") else self._begin)(request, run_id)
         supervisor = Supervisor(stored, self.resources)
-        ledger, parent = supervisor.ledger, None
-        if request.HasField("origin"):
-            parent = self.supervisor(request.origin.run_id)
-            inherit(stored, parent.ledger, parent.kept_checkpoint(request.origin.step).step)
-            ledger.run.origin.CopyFrom(request.origin)
-        with self._reserving(run_id):
-            remove_folder(ledger.folder.root)  # Left by a delete that was cut short.
-            ledger.folder.root.mkdir(parents=True)
-            ledger.folder.log.touch()
-            if parent:
-                await asyncio.to_thread(copy_files, stored, parent.ledger.folder, ledger.folder)
+        ledger = supervisor.ledger
         with ledger.change():
             for warning in checked.warnings:
                 ledger.emit(Event(warning=warning))
@@ -119,6 +115,7 @@ class Daemon:
             else:
                 supervisor.run.state = RUN_STATE_QUEUED
                 supervisor.start()
+            supervisor.renew_lease(request.lease_seconds)
             ledger.settle(record)
         self._supervisors[run_id] = supervisor
 
@@ -130,20 +127,46 @@ class Daemon:
         try:
             del self._supervisors[run_id]
             await supervisor.stop(0)
+            # The folder goes first. Without its record, it would be taken for a run that the database has lost.
+            discarded = discard(root) if (root := supervisor.ledger.folder.root).exists() else None
             record.operation.state = OPERATION_STATE_SUCCEEDED
             with self.store.transaction():
                 supervisor.ledger.delete()
                 self.store.put_operation(record)
-            await asyncio.to_thread(remove_folder, supervisor.ledger.folder.root)
+            if discarded:
+                await asyncio.to_thread(shutil.rmtree, discarded)
         finally:
             self._changing.remove(run_id)
 
+    async def _begin(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
+        checked = await self.handshake.check(request.spec)
+        with self._new_folder(run_id):
+            return checked, _record_of(request, checked, run_id)
+
+    async def _fork(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
+        origin = self.supervisor(request.origin.run_id).ledger
+        with reading_checkpoint(origin, request.origin.step) as step:
+            require_before_divergence(origin, step)
+            parent = origin.recipe()
+            spec = with_parents_commit(request.spec, parent)
+            checked = await self.handshake.check(spec, is_fork=True, keep_data=request.keep_data)
+            stored = _record_of(request, checked, run_id)
+            stored.run.origin.CopyFrom(request.origin)
+            inherit(stored, parent, step, keep_data=request.keep_data)
+            with self._new_folder(run_id) as folder:
+                await asyncio.to_thread(copy_files, stored.recipe, parent, origin.folder, folder)
+                if not holds_out_alike(stored.recipe, parent):  # The checkpoint may have been trained on them.
+                    await self.handshake.try_scan(stored.recipe, folder)
+        return checked, stored
+
     @contextmanager
-    def _reserving(self, run_id: str) -> Iterator[None]:
+    def _new_folder(self, run_id: str) -> Iterator[RunFolder]:
         self._require_room_for(run_id)
         self._changing.add(run_id)
         try:
-            yield
+            with write_folder(self.resources.runs_dir / run_id) as draft:
+                RunFolder(draft).log.touch()
+                yield RunFolder(draft)
         finally:
             self._changing.remove(run_id)
 
@@ -151,9 +174,25 @@ class Daemon:
         if run_id in self._changing or self.store.is_taken(run_id):
             fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
             raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
+        if not _is_unused(folder := self.resources.runs_dir / run_id):
+            reason = f"{folder} is in the way, and is not a run that this daemon knows or can rebuild."
+            raise refusal("FOLDER_TAKEN", reason, "Move it away, or choose another id or --state-dir.")
         if (count := self.store.count_unended()) + len(self._changing) >= self._longest_queue:
             reason = f"The daemon has {count:,} runs that have not ended, and takes no more."
             raise refusal("QUEUE_FULL", reason, "Wait, cancel one, or raise the daemon's --max-queue.")
+
+
+def _record_of(request: CreateRunRequest, checked: CheckSpecResponse, run_id: str) -> RunRecord:
+    run = Run(id=run_id, spec=checked.spec, family=checked.family, estimate=checked.estimate, priority=request.priority)
+    run.create_time.GetCurrentTime()
+    return RunRecord(run=run, recipe=Recipe(spec=checked.spec, written=request.spec), ticket=time.time_ns())
+
+
+def _is_unused(folder: Path) -> bool:
+    """True also of what a creation leaves that is cut short."""
+    if not folder.is_dir():
+        return not os.path.lexists(folder)
+    return all(file == RunFolder(folder).log and not file.stat().st_size for file in folder.iterdir())
 
 
 def _plan_notice(checked: CheckSpecResponse) -> str:

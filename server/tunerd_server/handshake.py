@@ -8,7 +8,7 @@ from tunerd_proto.internal.job_pb2 import Job, Rehearsal, Survey
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.capabilities_pb2 import Machine
 from tunerd_proto.v1.data_pb2 import Inspection
-from tunerd_proto.v1.run_pb2 import Event, Problem
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Event, Problem
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse, InspectDatasetsRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_server.devices import Claim, DevicePool
@@ -22,6 +22,7 @@ from tunerd_trainer.handshake.memo import probe_memo, read_rehearsal, rehearsal_
 from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.hardware.known_devices import assumed_machine
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.storage.allowed import AllowedPaths
 
 
@@ -40,22 +41,29 @@ class Handshake:
     async def machine(self) -> Machine:
         return await asyncio.shield(self._describing)
 
-    async def check(self, spec: RunSpec, assume_device: str = "") -> CheckSpecResponse:
+    async def check(
+        self, spec: RunSpec, assume_device: str = "", *, is_fork: bool = False, keep_data: bool = False
+    ) -> CheckSpecResponse:
         machine = await self.machine()
         if assume_device:
             machine = assumed_machine(assume_device, machine, spec.processes)
         checked = await asyncio.to_thread(
-            check_rules, spec, machine, self._allowed, data_may_be_elsewhere=bool(assume_device)
+            check_rules, spec, machine, self._allowed, data_may_be_elsewhere=bool(assume_device) or keep_data
         )
         if checked.survey.partial:
             checked = checked.with_survey(await self._survey(checked.recipe.spec))
+        if spec.model.vae and not assume_device:
+            async with self._rehearsing:
+                await self._launcher.run(self._on_data(Job(recipe=checked.recipe, check_vae=True)))
         skipped = []
         if assume_device:
             skipped.append(f"The probe and the disk check were skipped: {assume_device} is only assumed.")
         elif not await self._probe_if_free(checked):
             skipped.append("The probe was skipped: the device is busy. A run is probed when its turn comes.")
         rehearsal = await self.rehearse(checked.recipe, machine)
-        accepted = await asyncio.to_thread(verdict, checked, rehearsal, None if assume_device else self._cache)
+        accepted = await asyncio.to_thread(
+            verdict, checked, rehearsal, None if assume_device else self._cache, is_fork=is_fork
+        )
         accepted.skipped_checks.extend(skipped)
         return accepted
 
@@ -65,6 +73,12 @@ class Handshake:
         if survey.partial and (problems := (await self._survey(RunSpec(datasets=datasets))).problems):
             raise ProblemError(problems)
         return warnings
+
+    async def try_scan(self, recipe: Recipe, folder: RunFolder) -> None:
+        """Raises what the run's first scan would. That scan then finds every file remembered."""
+        first = DatasetRevision(number=1, datasets=recipe.spec.datasets)
+        async with self._inspecting:
+            await self._launcher.run(self._on_data(Job(recipe=recipe, run_folder=str(folder.root), scan=first)))
 
     async def name_images(self, dataset: DatasetSpec) -> Sequence[str]:
         fill_datasets([dataset], "", None)

@@ -1,13 +1,10 @@
 """Starts the daemon, and stops it in good order."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import signal
-import sqlite3
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 import grpc
@@ -30,7 +27,7 @@ from tunerd_server.nodes.member import be_a_member
 from tunerd_server.resources import Resources
 from tunerd_server.runs.states import ACTIVE
 from tunerd_server.settings import Settings
-from tunerd_server.store import Store
+from tunerd_server.state_folder import own_state
 from tunerd_server.telemetry.gpus import GpuCollector
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_server.telemetry.redaction import Redactor
@@ -62,11 +59,13 @@ async def serve(settings: Settings) -> int:
 async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, stop: asyncio.Event) -> None:
     async with AsyncExitStack() as stack:
         metrics = Metrics()
-        store = stack.enter_context(_own_state(state_dir))
+        store = stack.enter_context(own_state(state_dir))
         tokens, started = Tokens(settings.token_file, settings.read_token_file), asyncio.Event()
         interceptor = Interceptor(metrics, tokens, Redactor(os.environ), settings.max_streams)
         server = grpc.aio.server(interceptors=[interceptor], options=SERVER_OPTIONS)
         address = bind(server, settings)
+        if settings.admits_only_its_user:
+            interceptor.admit_only_own_user(address)
         metrics.watch_disk(state_dir)
         metrics_url = serve_monitoring(
             settings.metrics_listen, metrics.registry, lambda: started.is_set() and not stop.is_set()
@@ -128,23 +127,6 @@ def _stop_event(with_stdin: bool) -> asyncio.Event:
     if with_stdin:
         loop.add_reader(0, on_input)
     return stop
-
-
-@contextmanager
-def _own_state(state_dir: Path) -> Iterator[Store]:
-    with ExitStack() as stack:
-        try:
-            state_dir.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((state_dir / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            store = stack.enter_context(closing(Store(state_dir / "tunerd.db")))
-        except BlockingIOError as error:
-            fix = "Stop it, or use another --state-dir."
-            raise refusal("STATE_IN_USE", f"Another daemon is using {state_dir}.", fix, transient=True) from error
-        except (OSError, sqlite3.Error) as error:
-            raise refusal(
-                "STATE_UNUSABLE", f"{state_dir} cannot be used: {error}.", "Use another --state-dir."
-            ) from error
-        yield store
 
 
 async def _add_services(server: grpc.aio.Server, service: Service) -> health.aio.HealthServicer:

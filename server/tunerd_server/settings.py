@@ -25,3 +25,7 @@ class Settings:
     max_queue: int
     max_streams: int
     stop_with_stdin: bool
+
+    @property
+    def admits_only_its_user(self) -> bool:
+        return not (self.token_file or self.read_token_file or self.tls_client_ca or self.no_auth)

@@ -3,9 +3,11 @@
 import logging
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+
+from google.protobuf.message import DecodeError
 
 from tunerd_proto.internal.stored_pb2 import OperationRecord, RunRecord
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Artifact, Event
@@ -13,7 +15,7 @@ from tunerd_trainer.files import require_known_format
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RETRY_SECONDS = 1
 
 SCHEMA = f"""
@@ -29,10 +31,27 @@ COMMIT;
 """
 
 
+def is_damaged(path: Path) -> bool:
+    """Other faults, such as a full disk or a newer format, are left for `Store` to name."""
+    try:
+        with closing(sqlite3.connect(path)) as db:
+            if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                return True
+            if 0 < db.execute("PRAGMA user_version").fetchone()[0] <= FORMAT_VERSION:
+                for (blob,) in db.execute("SELECT record FROM runs"):
+                    RunRecord.FromString(blob)
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    except DecodeError:
+        return True
+    return False
+
+
 class Store:
     def __init__(self, path: Path) -> None:
         self._db = sqlite3.connect(path, isolation_level=None)
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        self._is_outdated = 0 < version < FORMAT_VERSION
         require_known_format(path, version, FORMAT_VERSION)
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA cache_spill = OFF")  # So that only a commit can meet a full disk.
@@ -40,6 +59,17 @@ class Store:
         self._uncommitted: list[tuple[str, Sequence[object]]] = []
         if version == 0:
             self._db.executescript(SCHEMA)
+
+    def migrate(self, upgrade: Callable[[RunRecord], None]) -> None:
+        """If an earlier release wrote the database, passes each run through `upgrade`, all or none."""
+        if self._is_outdated:
+            records = [record for _, record in self.runs()]
+            for record in records:
+                upgrade(record)
+            with self.transaction():
+                for record in records:
+                    self.put_run(record)
+                self._write(f"PRAGMA user_version = {FORMAT_VERSION}", ())
 
     def close(self) -> None:
         self.flush()
@@ -97,10 +127,11 @@ class Store:
         """Whatever the letter case, since on some file systems two such runs would share a folder."""
         return bool(self._db.execute("SELECT 1 FROM runs WHERE id = ? COLLATE NOCASE", (run_id,)).fetchone())
 
-    def runs(self, before: int, limit: int) -> list[tuple[int, RunRecord]]:
+    def runs(self, before: int = 2**62, limit: int = -1) -> Iterator[tuple[int, RunRecord]]:
         """Newest first, each with the number to pass as `before` for those after it."""
         query = "SELECT number, record FROM runs WHERE number < ? ORDER BY number DESC LIMIT ?"
-        return [(number, RunRecord.FromString(blob)) for number, blob in self._db.execute(query, (before, limit))]
+        with closing(self._db.execute(query, (before, limit))) as rows:
+            yield from ((number, RunRecord.FromString(blob)) for number, blob in rows)
 
     def runs_with_work(self) -> list[str]:
         query = (
@@ -154,6 +185,9 @@ class Store:
                 "INSERT OR REPLACE INTO artifacts VALUES (?, ?, ?)",
                 (run_id, artifact.name, artifact.SerializeToString()),
             )
+
+    def delete_artifacts(self, run_id: str, prefix: str) -> None:
+        self._write("DELETE FROM artifacts WHERE run = ? AND instr(name, ?) = 1", (run_id, prefix))
 
     def artifacts(self, run_id: str, prefix: str, after: str = "", limit: int = -1) -> list[Artifact]:
         query = "SELECT artifact FROM artifacts WHERE run = ? AND instr(name, ?) = 1 AND name > ? ORDER BY name LIMIT ?"

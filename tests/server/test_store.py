@@ -25,7 +25,7 @@ def test_what_the_disk_refuses_is_seen_meanwhile_and_stored_later(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    sqlite3.connect(tmp_path / "db").execute("PRAGMA user_version = 2").connection.close()
+    sqlite3.connect(tmp_path / "db").execute("PRAGMA user_version = 3").connection.close()
 
-    with pytest.raises(ProblemError, match=r"has format 2, and this tunerd reads up to 1\. Upgrade"):
+    with pytest.raises(ProblemError, match=r"has format 3, and this tunerd reads up to 2\. Upgrade"):
         Store(tmp_path / "db")

@@ -78,7 +78,7 @@ class Daemon:
     def cancel_all(self):
         for run in self.client.list():
             if not run.HasField("end_time"):
-                self.client.run(run.id).cancel()
+                self.client.run(run.id).cancel(save=False)
 
     def log(self):
         return self._log.read_text()

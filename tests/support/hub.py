@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.serves_weights = threading.Event()  # While it is clear, a download of weights hangs.
         self.serves_weights.set()
         self.private, self.pushed, self.denied = {}, {}, set()
+        self.account = {}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -30,6 +31,12 @@ class Handler(BaseHTTPRequestHandler):
         repo, revision = (info or file).groups()[:2] if info or file else (None, None)
         if hub.down:
             self.answer(503)
+        elif path == "/api/whoami-v2":
+            self.answer(200, json.dumps(hub.account).encode())
+        elif check := re.fullmatch(r"/api/models/(.+)/auth-check/write", path):
+            is_there = check[1] in hub.repos or check[1] in hub.private
+            status = 403 if check[1] in hub.denied else 200 if is_there else 404
+            self.answer(status, **{"X-Error-Code": "RepoNotFound"} if status == 404 else {})
         elif repo not in hub.repos:
             self.answer(404, **{"X-Error-Code": "RepoNotFound"})
         elif revision not in (None, "main", COMMIT):

@@ -109,11 +109,11 @@ def test_a_source_that_changed_after_the_scan_is_not_encoded_in_its_place(make_s
     spec = make_spec(f"datasets[0].path={data}")
     prepare(spec, tmp_path / "run")
     write_images(data, [(32, 32)], seed=9)
-    prepare(spec, tmp_path / "run")
+    prepare(spec, tmp_path / "run", keep_data=True)
     shutil.rmtree(tmp_path / "run" / "cache")
 
     with pytest.raises(ProblemError, match=r"000\.png must be encoded, but has changed"):
-        prepare(spec, tmp_path / "run")
+        prepare(spec, tmp_path / "run", keep_data=True)
 
 
 def test_four_datasets_of_81_images_in_six_passes_make_an_epoch_of_1944(make_spec, tmp_path):
@@ -216,3 +216,26 @@ def test_each_distinct_caption_is_stored_once_in_the_training_dtype(make_spec, t
 
     assert len(entries(tmp_path / "cache", "texts")) == len({*CAPTIONS, ""})
     assert {tensor.dtype for tensor in read_entry(context.cache.text(CAPTIONS[0])).values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_trigger_placeholder_needs_a_trigger(encoding, make_spec, tmp_path):
+    data = write_images(tmp_path / "data")
+    (data / "003.txt").write_text("a [trigger] fox", encoding)
+
+    with pytest.raises(ProblemError) as raised:
+        prepare(make_spec(f"datasets[0].path={data}"), tmp_path / "run")
+
+    (problem,) = raised.value.problems
+    assert prepare(make_spec(f"datasets[0].path={data}", *problem.overrides), tmp_path / "run")
+
+
+def test_a_split_of_a_single_image_is_mended_with_its_gates(make_spec, tmp_path):
+    settings = (f"datasets[0].path={write_images(tmp_path / 'data', [(32, 32)])}", "validation.split=1")
+
+    with pytest.raises(ProblemError) as raised:
+        prepare(make_spec(*settings, "gates.min_improvement=0"), tmp_path / "run")
+
+    assert prepare(
+        make_spec(*settings, "gates.min_improvement=0", *raised.value.problems[0].overrides), tmp_path / "run"
+    )

@@ -85,9 +85,9 @@ def test_kohyas_keys_for_sd3_give_the_same_change_of_weights(make_spec, tmp_path
         assert (alpha / 4 * up.float() @ down.float() - expected).norm() <= 2e-3 * expected.norm()
 
 
-@pytest.mark.parametrize(("family", "method"), [("sd", "dora"), ("sdxl", "full"), ("pixart-sigma", "lora")])
+@pytest.mark.parametrize(("family", "method"), [("sdxl", "full"), ("pixart-sigma", "lora")])
 def test_kohyas_keys_are_refused_where_nothing_reads_them(family, method, make_spec, tmp_path):
-    with pytest.raises(ProblemError, match=r"No program reads .* --set export\.format=diffusers"):
+    with pytest.raises(ProblemError, match=r"No program reads .* --set export\.format=auto"):
         train(make_spec(f"method={method}", "export.format=kohya", family=family), tmp_path)
 
 
@@ -112,8 +112,10 @@ def test_a_full_export_takes_the_chosen_dtype_or_says_that_it_cannot(make_spec, 
     narrow = load_file(exported_as(spec, tmp_path, dtype="bf16") / name)
 
     torch.testing.assert_close(narrow, {key: each.bfloat16() for key, each in exact.items()}, rtol=0, atol=0)
+    with pytest.raises(ProblemError, match="loss that is not finite"):
+        train(huge := make_spec("method=full", "steps=1", "optimizer.learning_rate=1e6"), tmp_path / "big")
     with pytest.raises(ProblemError, match="too large for fp16"):
-        train(make_spec("method=full", "steps=1", "optimizer.learning_rate=1e6", "export.dtype=fp16"), tmp_path / "big")
+        exported_as(huge, tmp_path / "big", dtype="fp16")
 
 
 def test_a_full_f_lite_export_holds_the_rotary_tables_that_its_own_code_loads(make_spec, tmp_path):

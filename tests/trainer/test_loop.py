@@ -124,8 +124,8 @@ def test_a_run_that_diverges_fails_and_exports_nothing(make_spec, tmp_path):
 def test_resuming_with_another_spec_is_refused_by_name(make_spec, tmp_path):
     interrupt(make_spec(*SETTINGS), tmp_path, 3)
 
-    with pytest.raises(ProblemError, match="differs in: optimizer"):
-        train(make_spec(*SETTINGS, "optimizer.learning_rate=0.5"), tmp_path)
+    with pytest.raises(ProblemError, match=r"differs in: optimizer\.weight_decay"):
+        train(make_spec(*SETTINGS, "optimizer.weight_decay=0.5"), tmp_path)
 
 
 def test_the_held_out_loss_is_the_same_question_at_every_step_and_the_best_checkpoint_stays(

@@ -16,7 +16,7 @@ from tunerd_trainer.run.reporting import Reporter
 def entries(tmp_path):
     """Five of 100 bytes, the least recently used first."""
     (tmp_path / "latents" / "00").mkdir(parents=True)
-    paths = [tmp_path / "latents" / "00" / name for name in "caebd"]
+    paths = [tmp_path / "latents" / "00" / f"00{62 * name}" for name in "caebd"]
     for second, path in enumerate(paths, 1):
         path.write_bytes(bytes(100))
         os.utime(path, (second, second))
@@ -56,7 +56,7 @@ def test_no_entry_goes_while_a_runs_needs_are_in_doubt(entries, make_spec, tmp_p
 
 @pytest.mark.parametrize(("hours_ago", "stays"), [(0, False), (2, True)])
 def test_the_grace_of_an_uploaded_file_does_not_run_out_while_an_upload_is_under_way(hours_ago, stays, tmp_path):
-    (path := tmp_path / "uploads" / "00" / "file").parent.mkdir(parents=True)
+    (path := tmp_path / "uploads" / "00" / (64 * "0")).parent.mkdir(parents=True)
     path.write_bytes(b"x")
     now, hour = time.time_ns(), 3600 * 10**9
     os.utime(path, ns=(now - 2 * hour,) * 2)
@@ -64,3 +64,14 @@ def test_the_grace_of_an_uploaded_file_does_not_run_out_while_an_upload_is_under
     prune(Prune(target_bytes=0, spare_after=now, uploading_since=now - hours_ago * hour), tmp_path, Reporter())
 
     assert path.exists() == stays
+
+
+def test_a_file_that_is_not_an_entry_is_never_removed(entries, tmp_path):
+    theirs = [tmp_path / name for name in ("latents/fox.pt", "latents/00/fox.npz", f"texts/11/{64 * '0'}", "scans/x")]
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+
+    prune(Prune(target_bytes=0, spare_after=2**62, uploading_since=2**62), tmp_path, Reporter())
+
+    assert [path.exists() for path in (*entries, *theirs)] == [False] * 5 + [True] * 4

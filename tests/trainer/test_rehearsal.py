@@ -252,12 +252,31 @@ def test_a_disk_that_is_too_small_is_refused_but_not_for_repeated_captions(make_
     def leave(free):
         monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(free))
 
-    leave(5 * estimate.checkpoint_bytes + 3 * estimate.cached_caption_bytes + 60 * estimate.cached_image_bytes)
+    rest = estimate.export_bytes + 3 * estimate.cached_caption_bytes + 60 * estimate.cached_image_bytes
+    leave(5 * estimate.checkpoint_bytes + rest)
     check(spec, tmp_path)
-    leave(3 * estimate.checkpoint_bytes + 3 * estimate.cached_caption_bytes + 60 * estimate.cached_image_bytes)
+    leave(3 * estimate.checkpoint_bytes + rest)
     assert problem_of(lambda: check(spec, tmp_path)).fix == "--set checkpoint.keep=1"
     leave(estimate.checkpoint_bytes)
     assert problem_of(lambda: check(spec, tmp_path)).code == "DISK_TOO_SMALL"
+
+
+def test_the_disk_check_counts_the_export_and_credits_only_this_datas_cache(make_spec, tmp_path, monkeypatch):
+    settings = ("method=full", "steps=1", "batch_size=7", "model.max_text_tokens=512")
+    ours, theirs = (
+        make_spec(*settings),
+        make_spec(*settings, f"datasets[0].path={write_images(tmp_path / 'b', seed=9)}"),
+    )
+    exported = train(ours, tmp_path / "run", cache=tmp_path)
+    estimate = check(ours, tmp_path).estimate
+
+    free = estimate.checkpoint_bytes + estimate.export_bytes + estimate.cached_caption_bytes // 2
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(free))
+
+    size = sum(path.stat().st_size for path in exported.rglob("*") if path.is_file())
+    assert estimate.export_bytes == pytest.approx(size, rel=0.1)
+    assert check(ours, tmp_path)
+    assert problem_of(check, theirs, tmp_path).code == "DISK_TOO_SMALL"
 
 
 @pytest.mark.full

@@ -5,7 +5,7 @@ import shutil
 import diffusers
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from tests.support import models as tiny
 from tests.support.memory import share_left_in_files
@@ -162,9 +162,10 @@ def test_another_vae_in_any_form_is_trained_with_and_exported(models, make_spec,
     replaced = [trained(str(index), f"model.vae={tmp_path / form}") for index, form in enumerate(forms)]
     whole = trained("whole", "method=full", f"model.vae={tmp_path / 'original.safetensors'}")
 
-    assert (
-        {(each / LORA).read_bytes() for each in replaced} == {(twin / LORA).read_bytes()} != {(own / LORA).read_bytes()}
-    )
+    def weights_in(folder):
+        return save(load_file(folder / LORA))  # Without the header, which names the base model.
+
+    assert set(map(weights_in, replaced)) == {weights_in(twin)} != {weights_in(own)}
     torch.testing.assert_close(stock_pipeline(whole).vae.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 

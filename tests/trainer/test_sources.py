@@ -262,7 +262,6 @@ def test_a_bad_row_is_named_by_its_line_and_costs_no_other(table, place, reason,
         ('image,text\na.png,x\nb.png,"y\nc.png,z', "a quote in its line 3 is not closed"),
         ('[\n{"image": "a.png"}\n{"image": "b.png"}]', "its line 3 is not JSON"),
         ('image,text\na.png,"x\nb.png,y\nc.png,z"', "a quote in its line 2 is not closed"),
-        (delimited().encode() + b"d.png,caf\xe9 noir", "its line 5 is not utf-8"),
         ("[" * 100_000, "nested too deeply"),
         (in_parquet(image=[A], text=["x"])[:-20], "damaged Parquet"),
         (b"PK\x03\x04", "save it as CSV"),
@@ -296,7 +295,7 @@ def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(exami
         ({"img/10_fox/a.png": A, "img/10_fox/a.txt": "x"}, "repeat nothing, since .*: 10_fox"),
         ({"a.png": A, "a.txt": "x", "metadata.csv": "image,text\na.png,y"}, "caption file is not read, .*: a.png"),
         ({"train/a.png": A, "train/a.txt": "x", "val/b.png": B}, "not in the train split: val/b.png"),
-        ({"a.png": A, "a.txt": b"caf\xe9"}, "read as cp1252: 1 .a.txt: caf\xe9"),
+        ({"a.png": A, "a.txt": b"a fox\x92s den"}, "read as cp1252: 1 .a.txt: a fox\u2019s den"),
     ],
 )
 def test_what_is_assumed_is_noted(files, note, examine):
@@ -337,3 +336,70 @@ def test_a_tables_images_may_lie_in_another_folder(examine, tmp_path):
     files = {f"pictures/{name}": data for name, data in IMAGES.items()} | {"tables/t.csv": delimited()}
 
     assert contents(examine(files, "tables/t.csv", image_folder=tmp_path / "data" / "pictures")) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("caption", "code_page"),
+    [
+        ("湖边的一只苍鹭，清晨", "gbk"),  # noqa: RUF001
+        ("выдра плывёт по реке", "cp1251"),
+        ("ryś śpi na śniegu, późny wieczór", "cp1250"),
+        ("小川のそばの小さなイモリ", "shift_jis"),
+        ("a fox\u2019s den", "cp1252"),
+    ],
+)
+def test_a_code_page_is_detected(caption, code_page, examine):
+    assert contents(examine({"a.png": A, "a.txt": caption.encode(code_page)})) == [(A, (caption,))]
+
+
+def test_a_stray_byte_in_a_table_is_noted_and_with_an_encoding_named_by_its_line(examine):
+    files = IMAGES | {"table": delimited().encode() + b"a.png,caf\xe9 noir"}
+
+    assert [note for note in examine(files, "table").notes if "is not Unicode" in note]
+    with pytest.raises(ProblemError, match="its line 5 is not utf-8"):
+        examine(files, "table", encoding="utf-8")
+
+
+def test_encoding_overrides_the_guess_and_leaves_unicode_alone(examine):
+    files = {"a.png": A, "a.txt": "São Paulo à noite".encode("cp1252"), "b.png": B, "b.txt": "renée"}
+
+    assert contents(examine(files, encoding="cp1252")) == [(A, ("São Paulo à noite",)), (B, ("renée",))]
+
+
+@pytest.mark.parametrize(
+    ("files", "settings"),
+    [
+        ({"a.png": A, "a-masklabel.png": B, "a-condlabel.png": C}, {"caption": "a sks fox"}),
+        ({"a.png": A, "a.txt": "a [trigger] fox", "_controls/a.depth.png": B}, {"trigger": "sks"}),
+        (
+            {"train/a.png": A, "test/b.png": B, "metadata.csv": "file_name,text\ntrain/a.png,a sks fox\ntest/b.png,x"},
+            {},
+        ),
+    ],
+)
+def test_what_other_tools_leave_among_the_pictures_is_not_trained_on(files, settings, examine):
+    found = examine(files, **settings)
+
+    assert (contents(found), found.skips) == ([(A, ("a sks fox",))], [])
+    assert [note for note in found.notes if note.startswith("Passed over")]
+
+
+@pytest.mark.parametrize(
+    ("edges", "paired", "skipped"),
+    [
+        (["birds/1.png"], ["birds/1.png"], ["1.png", "fish/1.png"]),
+        (["1.png"], ["1.png"], ["birds/1.png", "fish/1.png"]),
+        (["1.png", "fish/1.png"], ["1.png", "fish/1.png"], ["birds/1.png"]),
+    ],
+)
+def test_no_image_gets_anothers_conditioning_image(edges, paired, skipped, examine, tmp_path):
+    files = {"images/1.png": A, "images/birds/1.png": B, "images/fish/1.png": C} | {
+        f"edges/{name}": A for name in edges
+    }
+    data = tmp_path / "data"
+
+    found = examine(files, "images", caption="x", conditioning=data / "edges")
+
+    pairs = [(sample.location.path, sample.conditioning) for sample in found.samples]
+    assert pairs == [(f"{data}/images/{name}", f"{data}/edges/{name}") for name in paired]
+    assert [skip.name for skip in found.skips] == [f"{data}/images/{name}" for name in skipped]

@@ -54,6 +54,16 @@ OPTIMIZERS = {
 }
 
 
+def default_rate(optimizer: str, method: str) -> float:
+    facts = OPTIMIZERS.get(optimizer, OPTIMIZERS["adamw"])
+    return facts.full_rate if method in WHOLE_LAYER_METHODS else facts.adapter_rate
+
+
+def rate_overrides(rate: float, min_rate: float) -> list[str]:
+    """Those that give a run this peak rate, which may not be below the rate that its schedule falls to."""
+    return [f"optimizer.learning_rate={rate:g}", *([] if min_rate <= rate else ["optimizer.min_learning_rate=0"])]
+
+
 @dataclass(frozen=True)
 class QuantizationFacts:
     library: str

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_trainer.problems import refusal
 
 PARTIAL_SUFFIX = ".partial"
+PARTIAL_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -89,13 +91,19 @@ def link_or_copy(source: Path, target: Path) -> None:
 def remove_folder(path: Path) -> None:
     """Renames first, so that a kill midway leaves no half of the folder under its own name."""
     if path.exists():
-        shutil.rmtree(path.rename(_partial_name(path)))
+        shutil.rmtree(discard(path))
+
+
+def discard(path: Path) -> Path:
+    """Gives the folder a name that `remove_partials` clears."""
+    return path.rename(_partial_name(path))
 
 
 def remove_partials(folder: Path) -> None:
     """Clears what killed writers left in `folder`. No writer may be at work in it."""
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
-        shutil.rmtree(partial, ignore_errors=True)
+        if PARTIAL_NAME.fullmatch(partial.name):
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _partial_name(path: Path) -> Path:

@@ -1,6 +1,5 @@
 """The trainer as a plain library: one run, with no daemon, in this process or in those that torchrun starts."""
 
-import json
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -8,15 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from google.protobuf.json_format import MessageToJson, Parse
 
 from tunerd_proto.internal.job_pb2 import Encode, Order, Report
-from tunerd_proto.internal.stored_pb2 import Change, Recipe
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
+from tunerd_proto.v1.run_pb2 import Event
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.data.encoding import encode
-from tunerd_trainer.data.scan import scan
 from tunerd_trainer.exports.options import resolved
 from tunerd_trainer.exports.publishing import publish
 from tunerd_trainer.exports.writing import export
@@ -28,7 +24,8 @@ from tunerd_trainer.handshake.rehearsal import rehearse
 from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.handshake.verdict import verdict
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
-from tunerd_trainer.models.pinning import pin_model
+from tunerd_trainer.library_recipe import recipe_in
+from tunerd_trainer.models.vae_check import require_matching_vae
 from tunerd_trainer.parallel.follower import follow
 from tunerd_trainer.parallel.ranks import ALONE, Ranks
 from tunerd_trainer.problems import ProblemError, refusal
@@ -36,7 +33,6 @@ from tunerd_trainer.run.context import RunContext
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.run.trackers import Trackers
-from tunerd_trainer.storage.interface import HUB_SCHEME
 from tunerd_trainer.training import loop
 from tunerd_trainer.training.placement import Placement
 from tunerd_trainer.training.steering import Steering
@@ -47,10 +43,16 @@ Listener = Callable[[Event], None]
 
 
 def train(
-    spec: RunSpec, folder: Path | str, *, cache: Path | str | None = None, on_event: Listener | None = None
+    spec: RunSpec,
+    folder: Path | str,
+    *,
+    cache: Path | str | None = None,
+    on_event: Listener | None = None,
+    keep_data: bool = False,
 ) -> Path | None:
     """Trains `spec` in `folder`, and returns the folder of the export. The same call again resumes the run.
 
+    That call may give another length, rate or gate, and takes up the datasets as they are then, unless `keep_data`.
     Raises `ProblemError` with every cause if the spec cannot work, or a gate is missed. `on_event` may be called from
     other threads. Under torchrun, every process calls this; all but the first return None.
     """
@@ -58,7 +60,7 @@ def train(
         if not ranks.leads:
             follow(ranks, _own_device(spec), _reporter(on_event))
             return None
-        context = replace(prepare(spec, folder, cache=cache, on_event=on_event), ranks=ranks)
+        context = replace(prepare(spec, folder, cache=cache, on_event=on_event, keep_data=keep_data), ranks=ranks)
         with closing(
             Trackers(context.spec, context.folder.root, key_of(context.folder.root)[:16], context.reporter)
         ) as trackers:
@@ -69,34 +71,33 @@ def train(
     exported = export(context, outcome.step, options)
     if missed := list(missed_gates(outcome)):
         raise ProblemError(missed)
-    try:
-        if options.path:
-            exported.path = options.path
-            publish(exported, context.folder, context.reporter, private=options.private)
-    except ProblemError as error:
-        if not options.path.startswith(HUB_SCHEME):
-            raise
-        context.reporter.warn(error.problems[0])
+    if options.path:
+        publish(context, exported, options)
     return context.folder.root / exported.folder
 
 
 def prepare(
-    spec: RunSpec, folder: Path | str, *, cache: Path | str | None = None, on_event: Listener | None = None
+    spec: RunSpec,
+    folder: Path | str,
+    *,
+    cache: Path | str | None = None,
+    on_event: Listener | None = None,
+    keep_data: bool = False,
 ) -> RunContext:
     """Checks the spec, fetches the model, scans the data and fills the cache: all that comes before the loop."""
     folder = Path(folder).absolute()
     cache = Path(cache).absolute() if cache else folder / "cache"
     reporter = _reporter(on_event)
-    accepted = check(spec, cache)
+    accepted = check(spec, cache, has_exported=bool(RunFolder(folder).export_folders()))
     for warning in accepted.warnings:
         reporter.warn(warning)
-    recipe = _recipe(accepted.spec, folder, cache, reporter)
+    recipe = recipe_in(RunFolder(folder), spec, accepted.spec, cache, reporter, keep_data=keep_data)
     context = RunContext.of(recipe, folder, cache, _own_device(accepted.spec), reporter)
     encode(context, Encode(from_step=context.folder.saved_step(), prompts=texts_in(accepted.spec.validation)))
     return context
 
 
-def check(spec: RunSpec, cache: Path) -> CheckSpecResponse:
+def check(spec: RunSpec, cache: Path, *, has_exported: bool = False) -> CheckSpecResponse:
     """The handshake's rules, probe and rehearsal, in this process."""
     machine = describe_machine()
     if "LOCAL_WORLD_SIZE" in os.environ:
@@ -105,7 +106,8 @@ def check(spec: RunSpec, cache: Path) -> CheckSpecResponse:
     checked = check_rules(spec, machine)
     spec = checked.recipe.spec
     if checked.survey.partial:
-        checked = checked.with_survey(survey(spec, cache))
+        checked = checked.with_survey(survey(spec, cache, has_exported=has_exported))
+    require_matching_vae(spec, may_download=False)
     placement = Placement.of(spec, _own_device(spec))
     claim_device(placement.device, spec)
     if not (passed := probe_memo(cache, spec, checked.device, machine)).exists():
@@ -137,25 +139,3 @@ def _ranks(spec: RunSpec) -> Ranks:
 def _own_device(spec: RunSpec) -> str:
     kind = describe_machine().devices[0].kind if spec.device in ("", "auto") else spec.device
     return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if kind == "cuda" else kind
-
-
-def _recipe(spec: RunSpec, folder: Path, cache: Path, reporter: Reporter) -> Recipe:
-    stored = folder / "recipe.json"
-    if stored.exists():
-        recipe = Parse(stored.read_text(), Recipe())
-        if recipe.spec != spec:
-            old, new = (
-                json.loads(MessageToJson(each, preserving_proto_field_name=True)) for each in (recipe.spec, spec)
-            )
-            changed = ", ".join(key for key in old | new if old.get(key) != new.get(key))
-            raise refusal("SPEC_CHANGED", f"{folder} holds a run that differs in: {changed}.", "Use another folder.")
-        recipe.model.CopyFrom(pin_model(spec, cache, reporter, recipe.model))
-        return recipe
-    recipe = Recipe(spec=spec, model=pin_model(spec, cache, reporter))
-    first = DatasetRevision(number=1, datasets=spec.datasets, device=spec.device)
-    scanned = scan(first, recipe, RunFolder(folder), cache, reporter)
-    recipe.journal.changes.append(Change(revision=scanned.revision))
-    if scanned.HasField("held_out"):
-        recipe.held_out.CopyFrom(scanned.held_out)
-    write_file(stored, MessageToJson(recipe, preserving_proto_field_name=True).encode())
-    return recipe

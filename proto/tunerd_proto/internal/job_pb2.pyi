@@ -51,6 +51,8 @@ class Job(_message.Message):
     NAME_IMAGES_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
     TRACK_FIELD_NUMBER: _builtins.int
+    COMPARE_FIELD_NUMBER: _builtins.int
+    CHECK_VAE_FIELD_NUMBER: _builtins.int
     ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     LAUNCH_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
@@ -71,6 +73,8 @@ class Job(_message.Message):
     """List the spec's datasets, and try the place of its export."""
     leave: _builtins.int
     """For a node: node 0 has finished, so exit with this code."""
+    check_vae: _builtins.bool
+    """See that the spec's `model.vae` has the latents of the model's own, if both are on disk."""
     @_builtins.property
     def recipe(self) -> _stored_pb2.Recipe:
         """The run."""
@@ -104,8 +108,8 @@ class Job(_message.Message):
         """Scan the spec's datasets, for a person to look at."""
 
     @_builtins.property
-    def publish(self) -> _run_pb2.Export:
-        """Write this export to its destination."""
+    def publish(self) -> Global___Publish:
+        """Write an export to its destination."""
 
     @_builtins.property
     def prune(self) -> Global___Prune:
@@ -118,6 +122,10 @@ class Job(_message.Message):
     @_builtins.property
     def track(self) -> _run_pb2.Run:
         """Give the trackers the events that follow as commands. This run is known to them by its id and its creation time."""
+
+    @_builtins.property
+    def compare(self) -> _run_pb2.DatasetRevision:
+        """Say how the datasets of this revision differ from the run's latest."""
 
     @_builtins.property
     def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -146,23 +154,55 @@ class Job(_message.Message):
         rehearse: _capabilities_pb2.Machine | None = ...,
         survey: _builtins.bool = ...,
         inspect: _service_pb2.InspectDatasetsRequest | None = ...,
-        publish: _run_pb2.Export | None = ...,
+        publish: Global___Publish | None = ...,
         prune: Global___Prune | None = ...,
         name_images: _spec_pb2.DatasetSpec | None = ...,
         leave: _builtins.int = ...,
         track: _run_pb2.Run | None = ...,
+        compare: _run_pb2.DatasetRevision | None = ...,
+        check_vae: _builtins.bool = ...,
         allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
         launch: Global___Launch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images", "leave", "track"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Publish(_message.Message):
+    """An export to write to S3 or the Hub."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPORT_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def export(self) -> _run_pb2.Export:
+        """Its files."""
+
+    @_builtins.property
+    def options(self) -> _spec_pb2.ExportSpec:
+        """Its form and its destination."""
+
+    def __init__(
+        self,
+        *,
+        export: _run_pb2.Export | None = ...,
+        options: _spec_pb2.ExportSpec | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Publish: _TypeAlias = Publish  # noqa: Y015
 
 @_typing.final
 class Launch(_message.Message):
@@ -303,6 +343,8 @@ class Survey(_message.Message):
     CAPTIONS_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     PARTIAL_FIELD_NUMBER: _builtins.int
+    PASS_SAMPLES_FIELD_NUMBER: _builtins.int
+    SPLITTABLE_FIELD_NUMBER: _builtins.int
     images: _builtins.int
     """The captioned images."""
     latents: _builtins.int
@@ -311,9 +353,15 @@ class Survey(_message.Message):
     """About how many distinct captions there are."""
     partial: _builtins.bool
     """True if something was left out for being slow to look at."""
+    splittable: _builtins.int
+    """The most images that `validation.split` can hold out of them."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why the datasets or the export's place cannot be used."""
+
+    @_builtins.property
+    def pass_samples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of the spec's `datasets`, if all were listed: its images, with the repeats of kohya-style folders."""
 
     def __init__(
         self,
@@ -323,10 +371,12 @@ class Survey(_message.Message):
         captions: _builtins.int = ...,
         problems: _abc.Iterable[_run_pb2.Problem] | None = ...,
         partial: _builtins.bool = ...,
+        pass_samples: _abc.Iterable[_builtins.int] | None = ...,
+        splittable: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["captions", b"captions", "images", b"images", "latents", b"latents", "partial", b"partial", "problems", b"problems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["captions", b"captions", "images", b"images", "latents", b"latents", "partial", b"partial", "pass_samples", b"pass_samples", "problems", b"problems", "splittable", b"splittable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -416,6 +466,9 @@ class Scanned(_message.Message):
 
     REVISION_FIELD_NUMBER: _builtins.int
     HELD_OUT_FIELD_NUMBER: _builtins.int
+    IS_AS_PARENTS_FIELD_NUMBER: _builtins.int
+    is_as_parents: _builtins.bool
+    """True if this was the first scan of a run that began from another's checkpoint, and it found that run's samples."""
     @_builtins.property
     def revision(self) -> _run_pb2.DatasetRevision:
         """The images to train on."""
@@ -429,10 +482,11 @@ class Scanned(_message.Message):
         *,
         revision: _run_pb2.DatasetRevision | None = ...,
         held_out: _run_pb2.DatasetRevision | None = ...,
+        is_as_parents: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "revision", b"revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "is_as_parents", b"is_as_parents", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -682,6 +736,7 @@ class Result(_message.Message):
     INSPECTION_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
+    DATA_CHANGES_FIELD_NUMBER: _builtins.int
     transient: _builtins.bool
     """True if the same job may well succeed when it is tried again."""
     @_builtins.property
@@ -728,6 +783,10 @@ class Result(_message.Message):
     def names(self) -> _service_pb2.ListTableImagesResponse:
         """From `name_images`."""
 
+    @_builtins.property
+    def data_changes(self) -> _run_pb2.DataChanges:
+        """From `compare`."""
+
     def __init__(
         self,
         *,
@@ -743,12 +802,13 @@ class Result(_message.Message):
         inspection: _data_pb2.Inspection | None = ...,
         cache: _data_pb2.CacheUsage | None = ...,
         names: _service_pb2.ListTableImagesResponse | None = ...,
+        data_changes: _run_pb2.DataChanges | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "rehearsal", "survey", "inspection", "cache", "names"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "rehearsal", "survey", "inspection", "cache", "names", "data_changes"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

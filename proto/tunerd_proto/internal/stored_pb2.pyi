@@ -142,6 +142,8 @@ class Change(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     RELIEF_FIELD_NUMBER: _builtins.int
+    CLEARED_KEYS_FIELD_NUMBER: _builtins.int
+    DIVERGED_STEP_FIELD_NUMBER: _builtins.int
     operation_id: _builtins.str
     """The operation that asked for it, if one did."""
     step: _builtins.int
@@ -150,6 +152,8 @@ class Change(_message.Message):
     """Of two changes at one step, the one with the higher number was asked for later, and wins."""
     reserved: _builtins.bool
     """True while it is being prepared: the run waits at `step`."""
+    diverged_step: _builtins.int
+    """If the run went back to `step` for this change of rate: the step at which it had diverged."""
     @_builtins.property
     def revision(self) -> _run_pb2.DatasetRevision:
         """The data from then on."""
@@ -166,6 +170,10 @@ class Change(_message.Message):
     def relief(self) -> _run_pb2.MemoryRelief:
         """How the run got round a lack of memory."""
 
+    @_builtins.property
+    def cleared_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of `keys` that were cleared, so that their values in `settings` are defaults."""
+
     def __init__(
         self,
         *,
@@ -177,10 +185,12 @@ class Change(_message.Message):
         settings: _spec_pb2.RunSpec | None = ...,
         keys: _abc.Iterable[_builtins.str] | None = ...,
         relief: _run_pb2.MemoryRelief | None = ...,
+        cleared_keys: _abc.Iterable[_builtins.str] | None = ...,
+        diverged_step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["relief", b"relief", "revision", b"revision", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "number", b"number", "operation_id", b"operation_id", "relief", b"relief", "reserved", b"reserved", "revision", b"revision", "settings", b"settings", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleared_keys", b"cleared_keys", "diverged_step", b"diverged_step", "keys", b"keys", "number", b"number", "operation_id", b"operation_id", "relief", b"relief", "reserved", b"reserved", "revision", b"revision", "settings", b"settings", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -197,8 +207,14 @@ class Recipe(_message.Message):
     JOURNAL_FIELD_NUMBER: _builtins.int
     HELD_OUT_FIELD_NUMBER: _builtins.int
     FIRST_STEP_FIELD_NUMBER: _builtins.int
+    WRITTEN_FIELD_NUMBER: _builtins.int
+    INHERITED_MANIFESTS_FIELD_NUMBER: _builtins.int
+    PARENT_JOURNAL_FIELD_NUMBER: _builtins.int
+    PARENT_HELD_OUT_FIELD_NUMBER: _builtins.int
     first_step: _builtins.int
     """The step of the other run's checkpoint from which this one began, or 0."""
+    parent_held_out: _builtins.str
+    """The checksum of the manifest of that run's held-out images, if its `validation.split` is this one's."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec that the run was created with, every default filled in."""
@@ -215,6 +231,20 @@ class Recipe(_message.Message):
     def held_out(self) -> _run_pb2.DatasetRevision:
         """The images of `validation.datasets` and `validation.split`, as revision 0."""
 
+    @_builtins.property
+    def written(self) -> _spec_pb2.RunSpec:
+        """The spec as its author wrote it, from which `spec` was resolved."""
+
+    @_builtins.property
+    def inherited_manifests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the runs that it began from had trained on, by the checksums of their manifests."""
+
+    @_builtins.property
+    def parent_journal(self) -> Global___Journal:
+        """The data of the run that it began from, and how that run got round a lack of memory. If the first scan finds the
+        same samples, these become the start of `journal`, and the order of samples goes on.
+        """
+
     def __init__(
         self,
         *,
@@ -223,10 +253,14 @@ class Recipe(_message.Message):
         journal: Global___Journal | None = ...,
         held_out: _run_pb2.DatasetRevision | None = ...,
         first_step: _builtins.int = ...,
+        written: _spec_pb2.RunSpec | None = ...,
+        inherited_manifests: _abc.Iterable[_builtins.str] | None = ...,
+        parent_journal: Global___Journal | None = ...,
+        parent_held_out: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "journal", b"journal", "model", b"model", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "journal", b"journal", "model", b"model", "parent_journal", b"parent_journal", "spec", b"spec", "written", b"written"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_step", b"first_step", "held_out", b"held_out", "journal", b"journal", "model", b"model", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_step", b"first_step", "held_out", b"held_out", "inherited_manifests", b"inherited_manifests", "journal", b"journal", "model", b"model", "parent_held_out", b"parent_held_out", "parent_journal", b"parent_journal", "spec", b"spec", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -243,12 +277,16 @@ class RunRecord(_message.Message):
     FURTHEST_STEP_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     TRACKED_SEQUENCE_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    OUTDATED_EXPORTS_FIELD_NUMBER: _builtins.int
     furthest_step: _builtins.int
     """The most steps ever done. Nothing may change before this step, even while the run redoes them after a crash."""
     ticket: _builtins.int
     """The run's place in the queue: when it was last started or resumed, in nanoseconds."""
     tracked_sequence: _builtins.int
     """The last event that the run's trackers have been given."""
+    lease_seconds: _builtins.float
+    """The run is cancelled if its lease is not renewed for this long; 0 if it has none."""
     @_builtins.property
     def run(self) -> _run_pb2.Run:
         """What clients see."""
@@ -256,6 +294,10 @@ class RunRecord(_message.Message):
     @_builtins.property
     def recipe(self) -> Global___Recipe:
         """What decides its weights."""
+
+    @_builtins.property
+    def outdated_exports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The folders of the exports that must be made again: those of an earlier release, or of steps that are redone."""
 
     def __init__(
         self,
@@ -265,10 +307,12 @@ class RunRecord(_message.Message):
         furthest_step: _builtins.int = ...,
         ticket: _builtins.int = ...,
         tracked_sequence: _builtins.int = ...,
+        lease_seconds: _builtins.float = ...,
+        outdated_exports: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["furthest_step", b"furthest_step", "recipe", b"recipe", "run", b"run", "ticket", b"ticket", "tracked_sequence", b"tracked_sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["furthest_step", b"furthest_step", "lease_seconds", b"lease_seconds", "outdated_exports", b"outdated_exports", "recipe", b"recipe", "run", b"run", "ticket", b"ticket", "tracked_sequence", b"tracked_sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,9 +330,13 @@ class OperationRecord(_message.Message):
     EXPORT_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
     PAUSE_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
+    DIVERGED_STEP_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """For a swap or an update, the number of its `Change`."""
+    diverged_step: _builtins.int
+    """For an update, the `diverged_step` of its `Change`."""
     @_builtins.property
     def operation(self) -> _operation_pb2.Operation:
         """What clients see."""
@@ -313,6 +361,10 @@ class OperationRecord(_message.Message):
     def pause(self) -> _service_pb2.PauseRunRequest:
         """A pause."""
 
+    @_builtins.property
+    def cancel(self) -> _service_pb2.CancelRunRequest:
+        """A cancel."""
+
     def __init__(
         self,
         *,
@@ -322,13 +374,15 @@ class OperationRecord(_message.Message):
         export: _service_pb2.ExportRunRequest | None = ...,
         update: _service_pb2.UpdateRunRequest | None = ...,
         pause: _service_pb2.PauseRunRequest | None = ...,
+        cancel: _service_pb2.CancelRunRequest | None = ...,
         number: _builtins.int = ...,
+        diverged_step: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "export", b"export", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "number", b"number", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "diverged_step", b"diverged_step", "export", b"export", "number", b"number", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["swap", "validate", "export", "update", "pause"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["swap", "validate", "export", "update", "pause", "cancel"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 

@@ -235,6 +235,7 @@ class Estimate(_message.Message):
     DISK_BYTES_FIELD_NUMBER: _builtins.int
     OFFLOADED_BYTES_FIELD_NUMBER: _builtins.int
     DOWNLOAD_BYTES_FIELD_NUMBER: _builtins.int
+    EXPORT_BYTES_FIELD_NUMBER: _builtins.int
     weights_bytes: _builtins.int
     """The denoiser's weights, frozen and trained."""
     gradients_bytes: _builtins.int
@@ -261,6 +262,8 @@ class Estimate(_message.Message):
     """The weights that `model.offload` keeps in host memory. They are not part of `weights_bytes`."""
     download_bytes: _builtins.int
     """The model's files that the daemon had yet to download."""
+    export_bytes: _builtins.int
+    """The export on disk."""
     def __init__(
         self,
         *,
@@ -277,10 +280,11 @@ class Estimate(_message.Message):
         disk_bytes: _builtins.int = ...,
         offloaded_bytes: _builtins.int = ...,
         download_bytes: _builtins.int = ...,
+        export_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations_bytes", b"activations_bytes", "cached_caption_bytes", b"cached_caption_bytes", "cached_image_bytes", b"cached_image_bytes", "checkpoint_bytes", b"checkpoint_bytes", "device_memory_bytes", b"device_memory_bytes", "disk_bytes", b"disk_bytes", "download_bytes", b"download_bytes", "gradients_bytes", b"gradients_bytes", "offloaded_bytes", b"offloaded_bytes", "optimizer_bytes", b"optimizer_bytes", "text_encoders_bytes", b"text_encoders_bytes", "validation_peak_bytes", b"validation_peak_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations_bytes", b"activations_bytes", "cached_caption_bytes", b"cached_caption_bytes", "cached_image_bytes", b"cached_image_bytes", "checkpoint_bytes", b"checkpoint_bytes", "device_memory_bytes", b"device_memory_bytes", "disk_bytes", b"disk_bytes", "download_bytes", b"download_bytes", "export_bytes", b"export_bytes", "gradients_bytes", b"gradients_bytes", "offloaded_bytes", b"offloaded_bytes", "optimizer_bytes", b"optimizer_bytes", "text_encoders_bytes", b"text_encoders_bytes", "validation_peak_bytes", b"validation_peak_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

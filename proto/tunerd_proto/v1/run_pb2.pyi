@@ -152,6 +152,8 @@ class Run(_message.Message):
     VERSIONS_FIELD_NUMBER: _builtins.int
     DEVICE_NAME_FIELD_NUMBER: _builtins.int
     LAST_WARNING_FIELD_NUMBER: _builtins.int
+    BASE_LOSS_FIELD_NUMBER: _builtins.int
+    MEAN_LOSS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that the caller chose, or one that the daemon made."""
     state: Global___RunState.ValueType
@@ -176,6 +178,10 @@ class Run(_message.Message):
     """The steps that were not applied because the loss or gradient was not finite."""
     device_name: _builtins.str
     """The name of that device."""
+    base_loss: _builtins.float
+    """The base model's held-out loss, once it has been measured."""
+    mean_loss: _builtins.float
+    """A moving average of the training loss, over about the last 100 steps."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec in force, with every default filled in and the swaps and updates so far applied."""
@@ -271,12 +277,21 @@ class Run(_message.Message):
         versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         device_name: _builtins.str = ...,
         last_warning: Global___Event | None = ...,
+        base_loss: _builtins.float | None = ...,
+        mean_loss: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "base_loss", b"base_loss", "create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "origin", b"origin", "outcome", b"outcome", "priority", b"priority", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "attempt", b"attempt", "base_loss", b"base_loss", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "priority", b"priority", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__base_loss: _TypeAlias = _typing.Literal["base_loss"]  # noqa: Y015
+    _WhichOneofArgType__base_loss: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss"]  # noqa: Y015
+    _WhichOneofReturnType__mean_loss: _TypeAlias = _typing.Literal["mean_loss"]  # noqa: Y015
+    _WhichOneofArgType__mean_loss: _TypeAlias = _typing.Literal["_mean_loss", b"_mean_loss"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__base_loss) -> _WhichOneofReturnType__base_loss | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_loss) -> _WhichOneofReturnType__mean_loss | None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
 
@@ -568,6 +583,7 @@ class DatasetRevision(_message.Message):
     SCAN_FIELD_NUMBER: _builtins.int
     HELD_OUT_FIELD_NUMBER: _builtins.int
     TRUNCATED_CAPTIONS_FIELD_NUMBER: _builtins.int
+    MANIFEST_SHA256_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 within the run."""
     first_step: _builtins.int
@@ -588,6 +604,8 @@ class DatasetRevision(_message.Message):
     """The images that are left out because they are held out for validation."""
     truncated_captions: _builtins.int
     """The distinct captions that are longer than one of the text encoders takes."""
+    manifest_sha256: _builtins.str
+    """The SHA-256 of its manifest, the file that lists its samples."""
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
         """What was scanned."""
@@ -611,14 +629,57 @@ class DatasetRevision(_message.Message):
         scan: _builtins.int = ...,
         held_out: _builtins.int = ...,
         truncated_captions: _builtins.int = ...,
+        manifest_sha256: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "held_out", b"held_out", "images", b"images", "number", b"number", "pass_samples", b"pass_samples", "samples", b"samples", "scan", b"scan", "skipped", b"skipped", "truncated_captions", b"truncated_captions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "held_out", b"held_out", "images", b"images", "manifest_sha256", b"manifest_sha256", "number", b"number", "pass_samples", b"pass_samples", "samples", b"samples", "scan", b"scan", "skipped", b"skipped", "truncated_captions", b"truncated_captions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DatasetRevision: _TypeAlias = DatasetRevision  # noqa: Y015
+
+@_typing.final
+class DataChanges(_message.Message):
+    """How datasets differ now from one of a run's revisions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    HELD_OUT_DIFFERS_FIELD_NUMBER: _builtins.int
+    added: _builtins.int
+    """The images that the revision lacks."""
+    changed: _builtins.int
+    """Those with other bytes, captions, crops or repeats."""
+    removed: _builtins.int
+    """Those of the revision that would no longer be trained on."""
+    moved: _builtins.int
+    """Those that are the same but for their path."""
+    summary: _builtins.str
+    """For people, such as `3 new and 1 changed file in photos`. Empty if training would be the same."""
+    held_out_differs: _builtins.bool
+    """True if the files of `validation.datasets` have changed. A run keeps the held-out images that it began with."""
+    def __init__(
+        self,
+        *,
+        added: _builtins.int = ...,
+        changed: _builtins.int = ...,
+        removed: _builtins.int = ...,
+        moved: _builtins.int = ...,
+        summary: _builtins.str = ...,
+        held_out_differs: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "held_out_differs", b"held_out_differs", "moved", b"moved", "removed", b"removed", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DataChanges: _TypeAlias = DataChanges  # noqa: Y015
 
 @_typing.final
 class Checkpoint(_message.Message):

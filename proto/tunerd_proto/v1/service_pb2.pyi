@@ -132,6 +132,8 @@ class CreateRunRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    KEEP_DATA_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit. Made up if empty."""
     paused: _builtins.bool
@@ -140,6 +142,10 @@ class CreateRunRequest(_message.Message):
     """Makes a retry safe."""
     priority: _builtins.int
     """A run with a higher priority gets a device first; it never takes one from a run that has it. Default 0."""
+    keep_data: _builtins.bool
+    """With `origin`: train on that run's images and captions as it scanned them, not as they are now."""
+    lease_seconds: _builtins.float
+    """Give the run a lease of this length from the start, as RenewLease does. Default: none."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """What to train."""
@@ -157,10 +163,12 @@ class CreateRunRequest(_message.Message):
         request_id: _builtins.str = ...,
         priority: _builtins.int = ...,
         origin: _run_pb2.Origin | None = ...,
+        keep_data: _builtins.bool = ...,
+        lease_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "paused", b"paused", "priority", b"priority", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_data", b"keep_data", "lease_seconds", b"lease_seconds", "origin", b"origin", "paused", b"paused", "priority", b"priority", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -174,19 +182,25 @@ class GetRunRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     SPEC_AT_STEP_FIELD_NUMBER: _builtins.int
+    AS_WRITTEN_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     spec_at_step: _builtins.int
     """Give, as the run's `spec`, the one in force once this many steps are done."""
+    as_written: _builtins.bool
+    """Give the spec as its author wrote it, with no default filled in: as at `spec_at_step`, or else as it was created.
+    A run that starts from it with another setting, such as the optimizer, then gets that setting's own defaults.
+    """
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         spec_at_step: _builtins.int | None = ...,
+        as_written: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_spec_at_step", b"_spec_at_step", "spec_at_step", b"spec_at_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spec_at_step", b"_spec_at_step", "run_id", b"run_id", "spec_at_step", b"spec_at_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_spec_at_step", b"_spec_at_step", "as_written", b"as_written", "run_id", b"run_id", "spec_at_step", b"spec_at_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__spec_at_step: _TypeAlias = _typing.Literal["spec_at_step"]  # noqa: Y015
     _WhichOneofArgType__spec_at_step: _TypeAlias = _typing.Literal["_spec_at_step", b"_spec_at_step"]  # noqa: Y015
@@ -203,7 +217,7 @@ class ListRunsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most runs to return. Default 100, at most 1,000."""
+    """The most runs to return. Default 100, at most 1,000. A page of large specs has fewer, to stay within 4 MiB."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
     def __init__(
@@ -442,23 +456,81 @@ class CancelRunRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    NO_SAVE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
     """Makes a retry safe."""
+    no_save: _builtins.bool
+    """Stop at once, and lose the steps since the last checkpoint."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        no_save: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_save", b"no_save", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelRunRequest: _TypeAlias = CancelRunRequest  # noqa: Y015
+
+@_typing.final
+class RenewLeaseRequest(_message.Message):
+    """The request of RenewLease."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run."""
+    seconds: _builtins.float
+    """How long from now the lease lasts, up to a day; 0 ends it. A restart of the daemon begins that time again."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewLeaseRequest: _TypeAlias = RenewLeaseRequest  # noqa: Y015
+
+@_typing.final
+class CompareDatasetsRequest(_message.Message):
+    """The request of CompareDatasets."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    DATASETS_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run."""
+    @_builtins.property
+    def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
+        """As for SwapDatasets. Default: those of the run's latest revision."""
+
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        datasets: _abc.Iterable[_spec_pb2.DatasetSpec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["datasets", b"datasets", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompareDatasetsRequest: _TypeAlias = CompareDatasetsRequest  # noqa: Y015
 
 @_typing.final
 class DeleteRunRequest(_message.Message):
@@ -535,12 +607,15 @@ class UpdateRunRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     UPDATE_MASK_FIELD_NUMBER: _builtins.int
     AT_STEP_FIELD_NUMBER: _builtins.int
+    REOPEN_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
     """Makes a retry safe, and names the operation."""
     at_step: _builtins.int
     """Apply it once this many steps are done. Default: from the next step."""
+    reopen: _builtins.bool
+    """Let it lengthen a run that has succeeded, which then is PAUSED."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The new values. A masked field that is unset here goes back to its default."""
@@ -559,10 +634,11 @@ class UpdateRunRequest(_message.Message):
         spec: _spec_pb2.RunSpec | None = ...,
         update_mask: _field_mask_pb2.FieldMask | None = ...,
         at_step: _builtins.int | None = ...,
+        reopen: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "reopen", b"reopen", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_step: _TypeAlias = _typing.Literal["at_step"]  # noqa: Y015
     _WhichOneofArgType__at_step: _TypeAlias = _typing.Literal["_at_step", b"_at_step"]  # noqa: Y015

@@ -34,8 +34,9 @@ class TunerServiceStub:
     """Starts, steers and watches fine-tunes.
 
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
-    A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
-    `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
+    could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
+    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
@@ -103,6 +104,11 @@ class TunerServiceStub:
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.CancelRunRequest.SerializeToString,
                 response_deserializer=tunerd__proto_dot_v1_dot_run__pb2.Run.FromString,
                 _registered_method=True)
+        self.RenewLease = channel.unary_unary(
+                '/tunerd.v1.TunerService/RenewLease',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.RenewLeaseRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.DeleteRun = channel.unary_unary(
                 '/tunerd.v1.TunerService/DeleteRun',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.DeleteRunRequest.SerializeToString,
@@ -112,6 +118,11 @@ class TunerServiceStub:
                 '/tunerd.v1.TunerService/SwapDatasets',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.SerializeToString,
                 response_deserializer=tunerd__proto_dot_v1_dot_operation__pb2.Operation.FromString,
+                _registered_method=True)
+        self.CompareDatasets = channel.unary_unary(
+                '/tunerd.v1.TunerService/CompareDatasets',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.CompareDatasetsRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_run__pb2.DataChanges.FromString,
                 _registered_method=True)
         self.UpdateRun = channel.unary_unary(
                 '/tunerd.v1.TunerService/UpdateRun',
@@ -189,8 +200,9 @@ class TunerServiceServicer:
     """Starts, steers and watches fine-tunes.
 
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
-    A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
-    `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
+    could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
+    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
@@ -261,14 +273,22 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ResumeRun(self, request, context):
-        """Queues a paused or failed run again, from its newest checkpoint.
+        """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
+        have changed since, a warning says how.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelRun(self, request, context):
-        """Stops a run for good, at once. Its checkpoints stay.
+        """Saves a run's last whole step, and stops it for good. Its checkpoints stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewLease(self, request, context):
+        """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -283,6 +303,13 @@ class TunerServiceServicer:
 
     def SwapDatasets(self, request, context):
         """Prepares other datasets while the run trains, then switches to them between two steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompareDatasets(self, request, context):
+        """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -444,6 +471,11 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.CancelRunRequest.FromString,
                     response_serializer=tunerd__proto_dot_v1_dot_run__pb2.Run.SerializeToString,
             ),
+            'RenewLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewLease,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.RenewLeaseRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
             'DeleteRun': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteRun,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.DeleteRunRequest.FromString,
@@ -453,6 +485,11 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     servicer.SwapDatasets,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.FromString,
                     response_serializer=tunerd__proto_dot_v1_dot_operation__pb2.Operation.SerializeToString,
+            ),
+            'CompareDatasets': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompareDatasets,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.CompareDatasetsRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_run__pb2.DataChanges.SerializeToString,
             ),
             'UpdateRun': grpc.unary_unary_rpc_method_handler(
                     servicer.UpdateRun,
@@ -536,8 +573,9 @@ class TunerService:
     """Starts, steers and watches fine-tunes.
 
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
-    A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
-    `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
+    could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
+    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
@@ -842,6 +880,33 @@ class TunerService:
             _registered_method=True)
 
     @staticmethod
+    def RenewLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/RenewLease',
+            tunerd__proto_dot_v1_dot_service__pb2.RenewLeaseRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DeleteRun(request,
             target,
             options=(),
@@ -885,6 +950,33 @@ class TunerService:
             '/tunerd.v1.TunerService/SwapDatasets',
             tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.SerializeToString,
             tunerd__proto_dot_v1_dot_operation__pb2.Operation.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompareDatasets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/CompareDatasets',
+            tunerd__proto_dot_v1_dot_service__pb2.CompareDatasetsRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_run__pb2.DataChanges.FromString,
             options,
             channel_credentials,
             insecure,

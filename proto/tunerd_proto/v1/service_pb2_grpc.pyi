@@ -35,8 +35,9 @@ class TunerServiceStub:
     """Starts, steers and watches fine-tunes.
 
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
-    A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
-    `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
+    could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
+    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
@@ -66,13 +67,19 @@ class TunerServiceStub:
     PauseRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.PauseRunRequest, _operation_pb2.Operation]
     """Saves the run and frees its device. The operation succeeds when the run is PAUSED."""
     ResumeRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ResumeRunRequest, _run_pb2.Run]
-    """Queues a paused or failed run again, from its newest checkpoint."""
+    """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
+    have changed since, a warning says how.
+    """
     CancelRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.CancelRunRequest, _run_pb2.Run]
-    """Stops a run for good, at once. Its checkpoints stay."""
+    """Saves a run's last whole step, and stops it for good. Its checkpoints stay."""
+    RenewLease: _grpc.UnaryUnaryMultiCallable[_service_pb2.RenewLeaseRequest, _empty_pb2.Empty]
+    """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along."""
     DeleteRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _empty_pb2.Empty]
     """Removes a run that is paused or has ended, with all its files."""
     SwapDatasets: _grpc.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
+    CompareDatasets: _grpc.UnaryUnaryMultiCallable[_service_pb2.CompareDatasetsRequest, _run_pb2.DataChanges]
+    """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing."""
     UpdateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]
     """Changes a run's settings between two steps."""
     ValidateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]
@@ -107,8 +114,9 @@ class TunerServiceAsyncStub(TunerServiceStub):
     """Starts, steers and watches fine-tunes.
 
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
-    A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
-    `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
+    could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
+    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
@@ -135,13 +143,19 @@ class TunerServiceAsyncStub(TunerServiceStub):
     PauseRun: _aio.UnaryUnaryMultiCallable[_service_pb2.PauseRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Saves the run and frees its device. The operation succeeds when the run is PAUSED."""
     ResumeRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ResumeRunRequest, _run_pb2.Run]  # type: ignore[assignment]
-    """Queues a paused or failed run again, from its newest checkpoint."""
+    """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
+    have changed since, a warning says how.
+    """
     CancelRun: _aio.UnaryUnaryMultiCallable[_service_pb2.CancelRunRequest, _run_pb2.Run]  # type: ignore[assignment]
-    """Stops a run for good, at once. Its checkpoints stay."""
+    """Saves a run's last whole step, and stops it for good. Its checkpoints stay."""
+    RenewLease: _aio.UnaryUnaryMultiCallable[_service_pb2.RenewLeaseRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along."""
     DeleteRun: _aio.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Removes a run that is paused or has ended, with all its files."""
     SwapDatasets: _aio.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
+    CompareDatasets: _aio.UnaryUnaryMultiCallable[_service_pb2.CompareDatasetsRequest, _run_pb2.DataChanges]  # type: ignore[assignment]
+    """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing."""
     UpdateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Changes a run's settings between two steps."""
     ValidateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
@@ -175,8 +189,9 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Starts, steers and watches fine-tunes.
 
     Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
-    A bad request fails with INVALID_ARGUMENT, and one that the run's state forbids with FAILED_PRECONDITION. Errors carry
-    `Problem` messages and a `google.rpc.BadRequest` or `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
+    could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
+    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
@@ -261,7 +276,9 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.ResumeRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_run_pb2.Run, _abc.Awaitable[_run_pb2.Run]]:
-        """Queues a paused or failed run again, from its newest checkpoint."""
+        """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
+        have changed since, a warning says how.
+        """
 
     @_abc_1.abstractmethod
     def CancelRun(
@@ -269,7 +286,15 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.CancelRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_run_pb2.Run, _abc.Awaitable[_run_pb2.Run]]:
-        """Stops a run for good, at once. Its checkpoints stay."""
+        """Saves a run's last whole step, and stops it for good. Its checkpoints stay."""
+
+    @_abc_1.abstractmethod
+    def RenewLease(
+        self,
+        request: _service_pb2.RenewLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along."""
 
     @_abc_1.abstractmethod
     def DeleteRun(
@@ -286,6 +311,14 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operation_pb2.Operation, _abc.Awaitable[_operation_pb2.Operation]]:
         """Prepares other datasets while the run trains, then switches to them between two steps."""
+
+    @_abc_1.abstractmethod
+    def CompareDatasets(
+        self,
+        request: _service_pb2.CompareDatasetsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_pb2.DataChanges, _abc.Awaitable[_run_pb2.DataChanges]]:
+        """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing."""
 
     @_abc_1.abstractmethod
     def UpdateRun(

@@ -676,13 +676,13 @@ class DatasetSpec(_message.Message):
     ending of the files beside the images, such as `.tags`, or `none` (the default for a model that takes no text).
     """
     trigger: _builtins.str
-    """A word that is put before each caption that lacks it."""
+    """A word that takes the place of `[trigger]` in a caption, and is put before each caption that lacks it."""
     image_column: _builtins.str
     """The table's column of image paths or bytes. Default: the one with a usual name, such as `image` or `file_name`."""
     caption_column: _builtins.str
     """The table's column of captions. Default: the one with a usual name, such as `text` or `caption`."""
     encoding: _builtins.str
-    """The code page of the text files that are not Unicode. Default `cp1252`, that of Windows in western languages."""
+    """The code page of the text files that are not Unicode, such as `cp1252`. Default: detected, file by file."""
     folder_repeats: _builtins.bool
     """Whether a subfolder named like `10_fox` repeats its images ten times, as in kohya's trainer. Default true."""
     sizing: _builtins.str
@@ -938,16 +938,19 @@ class ExportSpec(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     EMA_FIELD_NUMBER: _builtins.int
     PRIVATE_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """An `s3://BUCKET/PREFIX`, or `hf://OWNER/REPO` on the Hub. Files there with the names of the export's are replaced."""
+    """An `s3://BUCKET/PREFIX`, or `hf://OWNER/REPO` on the Hub."""
     format: _builtins.str
-    """`diffusers` (default), or for a LoRA `kohya`, which ComfyUI and AUTOMATIC1111 read."""
+    """The names of an adapter's weights: `auto` (default: what both diffusers and ComfyUI load), `diffusers` or `kohya`."""
     dtype: _builtins.str
     """Of the trained weights: `fp32`, `fp16` or `bf16`. Default: as they are stored."""
     ema: _builtins.bool
     """In a run with `ema`, whether the average is exported, or the weights themselves. Default true."""
     private: _builtins.bool
     """Whether a Hub repository that the export creates is private. Default true."""
+    force: _builtins.bool
+    """Replace files in the bucket that are not this run's, such as an earlier run's result. Default false."""
     def __init__(
         self,
         *,
@@ -956,17 +959,22 @@ class ExportSpec(_message.Message):
         dtype: _builtins.str = ...,
         ema: _builtins.bool | None = ...,
         private: _builtins.bool | None = ...,
+        force: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ema", b"_ema", "_private", b"_private", "ema", b"ema", "private", b"private"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ema", b"_ema", "_force", b"_force", "_private", b"_private", "ema", b"ema", "force", b"force", "private", b"private"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ema", b"_ema", "_private", b"_private", "dtype", b"dtype", "ema", b"ema", "format", b"format", "path", b"path", "private", b"private"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ema", b"_ema", "_force", b"_force", "_private", b"_private", "dtype", b"dtype", "ema", b"ema", "force", b"force", "format", b"format", "path", b"path", "private", b"private"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ema: _TypeAlias = _typing.Literal["ema"]  # noqa: Y015
     _WhichOneofArgType__ema: _TypeAlias = _typing.Literal["_ema", b"_ema"]  # noqa: Y015
+    _WhichOneofReturnType__force: _TypeAlias = _typing.Literal["force"]  # noqa: Y015
+    _WhichOneofArgType__force: _TypeAlias = _typing.Literal["_force", b"_force"]  # noqa: Y015
     _WhichOneofReturnType__private: _TypeAlias = _typing.Literal["private"]  # noqa: Y015
     _WhichOneofArgType__private: _TypeAlias = _typing.Literal["_private", b"_private"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ema) -> _WhichOneofReturnType__ema | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__force) -> _WhichOneofReturnType__force | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__private) -> _WhichOneofReturnType__private | None: ...
 

@@ -1,10 +1,10 @@
-"""What every RPC has in common: its token, limits and metrics, and a `ProblemError` as a status with details."""
+"""What every RPC has in common: its caller, limits and metrics, and a `ProblemError` as a status with details."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health
 from grpc_status import rpc_status
 
-from tunerd_proto.v1.service_pb2 import DESCRIPTOR
+from tunerd_proto.v1.service_pb2 import DESCRIPTOR, WaitOperationRequest
 from tunerd_proto.version import VERSION
+from tunerd_server.api.peers import is_own_user
 from tunerd_server.api.tokens import Tokens
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_server.telemetry.redaction import Redactor
@@ -33,6 +34,7 @@ STATUS_CODES = {
     "OPERATION_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
     "ARTIFACT_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
     "RUN_EXISTS": grpc.StatusCode.ALREADY_EXISTS,
+    "FOLDER_TAKEN": grpc.StatusCode.ALREADY_EXISTS,
     "WRONG_STATE": grpc.StatusCode.FAILED_PRECONDITION,
     "NO_CHECKPOINT": grpc.StatusCode.FAILED_PRECONDITION,
     "STEP_PASSED": grpc.StatusCode.FAILED_PRECONDITION,
@@ -57,7 +59,12 @@ Handler = Any
 class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, metrics: Metrics, tokens: Tokens, redactor: Redactor, most_streams: int) -> None:
         self._metrics, self._tokens, self._redactor, self._most_streams = metrics, tokens, redactor, most_streams
-        self._streams = 0
+        self._streams, self._awaited = 0, set[str]()
+        self._own_address = ""
+
+    def admit_only_own_user(self, address: str) -> None:
+        """`address` is the one on loopback at which the daemon listens."""
+        self._own_address = address
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Handler]], details: grpc.HandlerCallDetails
@@ -108,13 +115,13 @@ class Interceptor(grpc.aio.ServerInterceptor):
     @asynccontextmanager
     async def _call(self, method: str, is_long: bool, request: Message, context: Any) -> AsyncIterator[None]:
         started, code = time.perf_counter(), grpc.StatusCode.OK
-        self._streams += is_long
         try:
-            if is_long and self._streams > self._most_streams:  # Short calls, such as a cancel, still get through.
-                reason = f"The daemon has {self._most_streams:,} streams and waits open, and takes no more."
-                raise refusal("TOO_MANY_STREAMS", reason, "Try again later, or raise the daemon's --max-streams.")
+            if self._own_address and not is_own_user(context.peer(), self._own_address):
+                fix = "Call it as that user, or start it with --token-file or --no-auth."
+                raise refusal("PERMISSION_DENIED", "The daemon lets in only the user who started it.", fix)
             _require_known_fields(request, context)
-            yield
+            with self._counting(request) if is_long else nullcontext():  # Short calls, such as a cancel, get through.
+                yield
         except (asyncio.CancelledError, GeneratorExit):
             code = grpc.StatusCode.CANCELLED
             raise
@@ -125,14 +132,31 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 log.exception("%s failed", method)
                 error = ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
             code = STATUS_CODES.get(error.problems[0].code, grpc.StatusCode.INVALID_ARGUMENT)
+            if all(problem.code.endswith("_UNREACHABLE") for problem in error.problems):
+                code = grpc.StatusCode.ABORTED  # UNAVAILABLE would say that the daemon itself is away.
             self._redactor.clean(error.problems)
             status = _status(
                 code, ProblemError(error.problems), "tunerd-version" in dict(context.invocation_metadata())
             )
             await context.abort_with_status(rpc_status.to_status(status))
         finally:
-            self._streams -= is_long
             self._metrics.observe_rpc(method, code.name, time.perf_counter() - started)
+
+    @contextmanager
+    def _counting(self, request: Message) -> Iterator[None]:
+        """An operation has been accepted, and will act, so the limit never keeps its first waiter from the result."""
+        with ExitStack() as stack:
+            if isinstance(request, WaitOperationRequest) and request.operation_id not in self._awaited:
+                self._awaited.add(request.operation_id)
+                stack.callback(self._awaited.remove, request.operation_id)
+            elif self._streams >= self._most_streams:
+                reason = f"The daemon has {self._most_streams:,} streams and waits open, and takes no more."
+                raise refusal("TOO_MANY_STREAMS", reason, "Try again later, or raise the daemon's --max-streams.")
+            self._streams += 1
+            try:
+                yield
+            finally:
+                self._streams -= 1
 
 
 def _require_known_fields(request: Message, context: Any) -> None:

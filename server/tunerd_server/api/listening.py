@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import ssl
 from contextlib import suppress
 from pathlib import Path
@@ -22,10 +23,14 @@ def bind(server: grpc.aio.Server, settings: Settings) -> str:
     credentials = _tls(settings)
     if host and not _is_loopback(host):
         _require_locks(settings)
+    umask = os.umask(0o077) if settings.admits_only_its_user else None  # For a unix socket's file.
     try:
         port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError as error:
         raise cannot_listen(address, "--listen") from error
+    finally:
+        if umask is not None:
+            os.umask(umask)
     return f"{host}:{port}" if host else address
 
 
@@ -48,7 +53,7 @@ def _is_loopback(host: str) -> bool:
 
 def _require_locks(settings: Settings) -> None:
     reach, problems = f"{settings.listen} can be reached from other machines", []
-    if not (settings.token_file or settings.read_token_file or settings.tls_client_ca or settings.no_auth):
+    if settings.admits_only_its_user:
         fix = "Give --token-file or --tls-client-ca; or --no-auth, if something else keeps callers out."
         problems.append(Problem(code="UNLOCKED", reason=f"{reach}, and no caller is authenticated.", fix=fix))
     if not settings.allow_path:

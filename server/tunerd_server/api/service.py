@@ -1,8 +1,10 @@
 """`tunerd.v1.TunerService`. The RPCs are described in service.proto."""
 
 import asyncio
+from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from google.protobuf.empty_pb2 import Empty
@@ -12,11 +14,12 @@ from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
 from tunerd_proto.v1.data_pb2 import CacheUsage
 from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Event, Run
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, DataChanges, Event, Run
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
 from tunerd_proto.version import VERSION
 from tunerd_server.cache_keeper import CacheKeeper
 from tunerd_server.daemon import Daemon
+from tunerd_server.runs.lease import require_lease_length
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ENDED
 from tunerd_server.runs.supervisor import Supervisor
@@ -24,9 +27,10 @@ from tunerd_trainer.families.catalog import FAMILIES
 from tunerd_trainer.handshake.rules import conflicts, support_matrix
 from tunerd_trainer.hardware.known_devices import ASSUMABLE
 from tunerd_trainer.problems import refusal
-from tunerd_trainer.run.journal import spec_at
+from tunerd_trainer.run.journal import spec_at, written_spec_at
 
 CHUNK_BYTES = 2**20
+MAX_PAGE_BYTES = 3 * 2**20  # gRPC's clients take 4 MiB unless they are told otherwise.
 EVENTS_AT_ONCE, NAMES_AT_ONCE = 200, 1000
 WATCH_MESSAGES_A_SECOND, LEAST_WATCH_SECONDS = 100, 0.1
 LOG_POLL_SECONDS = 0.25
@@ -70,19 +74,26 @@ class Service(TunerServiceServicer):
 
     async def GetRun(self, request: api.GetRunRequest, context: object) -> Run:
         ledger = self._ledger(request.run_id)
-        if not request.HasField("spec_at_step"):
+        if not request.HasField("spec_at_step") and not request.as_written:
             return ledger.run
-        run = Run.FromString(ledger.run.SerializeToString())
-        run.spec.CopyFrom(spec_at(ledger.record.recipe, request.spec_at_step))
+        run, step = Run.FromString(ledger.run.SerializeToString()), request.spec_at_step
+        at = written_spec_at if request.as_written else spec_at
+        run.spec.CopyFrom(at(ledger.record.recipe, step if request.HasField("spec_at_step") else -1))
         return run
 
     async def ListRuns(self, request: api.ListRunsRequest, context: object) -> api.ListRunsResponse:
         token, size = request.page_token, _page_size(request.page_size)
         if token and not (token.isascii() and token.isdigit() and len(token) < 18):
             raise refusal("BAD_PAGE_TOKEN", "It did not come from this RPC.", field="page_token")
-        rows = self._store.runs(int(token or 2**62), size + 1)
-        next_token = str(rows[size - 1][0]) if len(rows) > size else ""
-        return api.ListRunsResponse(runs=[record.run for _, record in rows[:size]], next_page_token=next_token)
+        page, size_bytes = api.ListRunsResponse(), 0
+        for number, record in self._store.runs(int(token or 2**62), size + 1):
+            size_bytes += record.run.ByteSize()
+            if len(page.runs) == size or (page.runs and size_bytes > MAX_PAGE_BYTES):
+                return page
+            page.runs.append(record.run)
+            page.next_page_token = str(number)
+        page.next_page_token = ""
+        return page
 
     async def WaitRun(self, request: api.WaitRunRequest, context: object) -> Run:
         ledger = self._ledger(request.run_id)
@@ -104,8 +115,9 @@ class Service(TunerServiceServicer):
                 await ledger.until(has_news)
                 if not (events := self._store.events(request.run_id, sent, EVENTS_AT_ONCE)):
                     return
-                yield api.WatchRunResponse(events=events)
-                sent = events[-1].sequence
+                fitting = bisect_right(list(accumulate(event.ByteSize() for event in events)), MAX_PAGE_BYTES) or 1
+                yield api.WatchRunResponse(events=events[:fitting])
+                sent = events[fitting - 1].sequence
                 # The more watchers, the fewer and larger their messages: the daemon's work hardly grows.
                 rest = max(self._watchers / WATCH_MESSAGES_A_SECOND, LEAST_WATCH_SECONDS)
                 await asyncio.sleep(rest if len(events) < EVENTS_AT_ONCE else 0)
@@ -131,8 +143,14 @@ class Service(TunerServiceServicer):
         return self._ledger(request.run_id).run
 
     async def CancelRun(self, request: api.CancelRunRequest, context: object) -> Run:
-        await self._change(Supervisor.cancel, request)
+        await self._change(Supervisor.cancel, request, OperationRecord(cancel=request))
         return self._ledger(request.run_id).run
+
+    async def RenewLease(self, request: api.RenewLeaseRequest, context: object) -> Empty:
+        supervisor = self._daemon.supervisor(request.run_id)
+        require_lease_length(request.seconds, "seconds")
+        supervisor.renew_lease(request.seconds)
+        return Empty()
 
     async def DeleteRun(self, request: api.DeleteRunRequest, context: object) -> Empty:
         await self._daemon.once("delete", request.run_id, request.request_id, self._daemon.delete)
@@ -140,6 +158,9 @@ class Service(TunerServiceServicer):
 
     async def SwapDatasets(self, request: api.SwapDatasetsRequest, context: object) -> Operation:
         return await self._change(Supervisor.swap, request, OperationRecord(swap=request))
+
+    async def CompareDatasets(self, request: api.CompareDatasetsRequest, context: object) -> DataChanges:
+        return await self._daemon.supervisor(request.run_id).compare_datasets(request.datasets)
 
     async def UpdateRun(self, request: api.UpdateRunRequest, context: object) -> Operation:
         return await self._change(Supervisor.update, request, OperationRecord(update=request))

@@ -8,7 +8,14 @@ from itertools import takewhile
 from tunerd_proto.internal.job_pb2 import Encode, Job
 from tunerd_proto.internal.stored_pb2 import Change, OperationRecord, Recipe
 from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SCHEDULED, DatasetRevision, Event, Problem
+from tunerd_proto.v1.run_pb2 import (
+    OPERATION_STATE_SCHEDULED,
+    RUN_STATE_PAUSED,
+    RUN_STATE_SUCCEEDED,
+    DatasetRevision,
+    Event,
+    Problem,
+)
 from tunerd_proto.v1.service_pb2 import UpdateRunRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_server.resources import Resources
@@ -21,7 +28,8 @@ from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.handshake.check import layout_for
 from tunerd_trainer.handshake.updates import MIXING_KEY, PROMPT_KEYS, check_update, reweighted
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
-from tunerd_trainer.run.journal import data_at, length_of, spec_at, timeline, total_steps
+from tunerd_trainer.run.divergence import last_sound_step, noted_divergence
+from tunerd_trainer.run.journal import data_at, length_of, length_problems, spec_at, timeline, total_steps
 from tunerd_trainer.validation.prompts import texts_in
 
 
@@ -42,11 +50,19 @@ class Changes:
             self._ledger.emit(Event(warning=warning))
 
     async def accept_update(self, record: OperationRecord) -> None:
-        request = record.update
-        require_state(self._ledger.run, "update")
+        request, ledger, operation = record.update, self._ledger, record.operation
+        if not (reopens := request.reopen and ledger.run.state == RUN_STATE_SUCCEEDED):
+            require_state(ledger.run, "update")
         if request.HasField("at_step"):
-            record.operation.step = request.at_step
-        change = await self._settings(request, self._earliest(record.operation))
+            operation.step = request.at_step
+        change = await self._settings(request, self._earliest(operation))
+        has_rewound = self._rewind_for(change, record)
+        if reopens and ledger.run.state == RUN_STATE_SUCCEEDED:
+            self._require_in_reach(change)
+            ledger.enter(RUN_STATE_PAUSED)
+        is_at_end = ledger.run.state not in ACTIVE and ledger.run.step >= ledger.run.total_steps > 0
+        if (has_rewound or is_at_end) and not operation.HasField("step"):
+            operation.step = self._training.first_free_step  # So that a resume cannot overtake it.
         await self._accept(record, summarise_update(request), change)
 
     async def prepare(self, record: OperationRecord) -> None:
@@ -84,6 +100,20 @@ class Changes:
                 if operation.HasField("step"):
                     ledger.journal.changes.add(operation_id=operation.id, step=operation.step, reserved=True)
                 ledger.put(record)
+
+    def _rewind_for(self, change: Change, record: OperationRecord) -> bool:
+        """A new rate for a run that has diverged must hold from before the fault, or the fault would be replayed."""
+        ledger, operation = self._ledger, record.operation
+        changes_rate = any(key.startswith("optimizer.") for key in change.keys)
+        if ledger.run.state in ACTIVE or not changes_rate or not (divergence := noted_divergence(ledger.folder)):
+            return False
+        sound = last_sound_step(divergence, ledger.record.recipe, ledger.folder)
+        if operation.HasField("step") and not sound <= operation.step < divergence.step:
+            return False
+        change.step, record.diverged_step = max(sound, operation.step), divergence.step
+        self._require_in_reach(change)
+        ledger.rewind(sound)
+        return True
 
     async def _prepare_swap(self, record: OperationRecord) -> None:
         async with self._data_turn:
@@ -166,11 +196,12 @@ class Changes:
             change.step = operation.step if operation.HasField("step") else first_free
             if basis and data_at(ledger.journal, change.step).revision != basis:
                 return False
-            self._require_in_reach(change)
-            change.operation_id, change.number = operation.id, record.number
+            self._require_in_reach(change, is_reserved=operation.HasField("step"))
+            change.operation_id, change.number, change.diverged_step = operation.id, record.number, record.diverged_step
             operation.state, operation.step = OPERATION_STATE_SCHEDULED, change.step
             with ledger.change():
                 self._unreserve(operation)
+                self._supersede_redone(change)
                 if change.HasField("revision"):
                     change.revision.first_step = change.step
                     operation.revision.CopyFrom(change.revision)
@@ -180,6 +211,16 @@ class Changes:
                 if change.HasField("revision"):
                     ledger.emit(Event(revision_scheduled=change.revision))
         return True
+
+    def _supersede_redone(self, change: Change) -> None:
+        """After a rewind, the settings that were applied in the steps to redo must not come back over `change`."""
+        pending = {record.operation.id for record in self._ledger.pending()}
+        for later in self._ledger.journal.changes:
+            if later.step > change.step and later.operation_id not in pending:
+                for keys in (later.keys, later.cleared_keys):
+                    keys[:] = [key for key in keys if key not in change.keys]
+                if change.HasField("revision"):
+                    later.ClearField("revision")
 
     def _fail_later_remixes(self, change: Change) -> None:
         """A pending change of weights holds a copy of the data that `change` replaces, and would bring it back."""
@@ -216,16 +257,19 @@ class Changes:
         for change in [change for change in changes if change.operation_id == operation.id]:
             changes.remove(change)
 
-    def _require_in_reach(self, change: Change) -> None:
-        total = self._ledger.run.total_steps
-        if total and change.step >= total:
-            raise refusal(
-                "STEP_PASSED", f"The run ends at step {total}, so a change at step {change.step} is too late."
-            )
+    def _require_in_reach(self, change: Change, *, is_reserved: bool = False) -> None:
+        run = self._ledger.run
+        # A run that stands still at its end can be lengthened, or judged again.
+        suits_the_end = "steps" in change.keys or (change.keys and all(key.startswith("gates.") for key in change.keys))
+        last = run.total_steps if suits_the_end and (is_reserved or run.state not in ACTIVE) else run.total_steps - 1
+        if run.total_steps and change.step > last:
+            reason = f"The run ends at step {run.total_steps}, so a change at step {change.step} would do nothing."
+            raise refusal("STEP_PASSED", reason, f"Give it more steps first: tunerd update {run.id} --set steps=N")
+        first = self._ledger.journal.changes[:1] if "steps" in change.keys else []
+        if problems := [each for data in first for each in length_problems(change.settings, data.revision.samples)]:
+            raise ProblemError(problems)
         length = length_of(change.settings, self._ledger.journal) if "steps" in change.keys else 0
         if 0 < length < change.step:
-            reason, fix = (
-                f"The run has {change.step} steps done by then, which is more than {length}.",
-                "Give a greater length.",
-            )
+            reason = f"The change holds once {change.step} steps are done, and it asks for only {length}."
+            fix = f"Give at least that many: --set steps={change.step}"
             raise refusal("STEP_PASSED", reason, fix, field="steps")

@@ -1,54 +1,98 @@
 """A new run that begins at another's checkpoint."""
 
 import shutil
+from contextlib import suppress
 
-from tunerd_proto.internal.stored_pb2 import Change, RunRecord
-from tunerd_server.runs.ledger import Ledger
+from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe, RunRecord
+from tunerd_proto.v1.run_pb2 import DatasetRevision
+from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.files import link_or_copy, write_folder
 from tunerd_trainer.handshake.updates import inheritance_problems
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.folder import LOSS, RunFolder
-from tunerd_trainer.run.journal import data_at, length_of, timeline, total_steps
+from tunerd_trainer.run.journal import data_at, length_of, length_problems, timeline, total_steps
 
 
-def inherit(record: RunRecord, parent: Ledger, step: int) -> None:
-    """With the same datasets the new run keeps the parent's revision, and so its order of samples."""
-    run, recipe, theirs = record.run, record.recipe, parent.record.recipe
-    if problems := list(inheritance_problems(theirs.spec, recipe.spec)):
+def with_parents_commit(written: RunSpec, parent: Recipe) -> RunSpec:
+    """A branch on the Hub may have moved on from the weights that the checkpoint is for."""
+    spec = RunSpec.FromString(written.SerializeToString())
+    if (spec.model.path, spec.model.revision) in (
+        (parent.spec.model.path, each) for each in ("", parent.written.model.revision)
+    ):
+        spec.model.revision = parent.spec.model.revision
+    return spec
+
+
+def inherit(record: RunRecord, parent: Recipe, step: int, *, keep_data: bool) -> None:
+    """Unless it is to `keep_data`, the new run scans its datasets as any run does."""
+    recipe = record.recipe
+    if problems := list(inheritance_problems(parent.spec, recipe.spec)):
         raise ProblemError(problems)
-    run.step = record.furthest_step = recipe.first_step = step
-    recipe.model.CopyFrom(theirs.model)
-    if recipe.spec.HasField("epochs"):  # They count the parent's first datasets, which this run may never see.
-        recipe.spec.steps = length_of(recipe.spec, theirs.journal)
-        recipe.spec.ClearField("epochs")
-    data = data_at(theirs.journal, step)
-    ours, other = recipe.spec.validation, theirs.spec.validation
-    holds_out_alike = (ours.datasets, ours.split) == (other.datasets, other.split)
-    if holds_out_alike and theirs.HasField("held_out"):  # Only of these is it known that the weights never saw them.
-        recipe.held_out.CopyFrom(theirs.held_out)
-    if holds_out_alike and data.revision.datasets == recipe.spec.datasets and recipe.spec.device == theirs.spec.device:
-        recipe.journal.changes.append(Change(step=data.step, revision=data.revision))
-        recipe.journal.changes.extend(
-            each for each in timeline(theirs.journal) if each.HasField("relief") and each.step < step
-        )
-        run.revisions.append(data.revision)
+    record.run.step = record.furthest_step = recipe.first_step = step
+    recipe.model.CopyFrom(parent.model)
+    # A parent that has yet to scan its own data still has the history of the run that it began from.
+    history = parent.parent_journal if parent.HasField("parent_journal") else parent.journal
+    _inherit_length(recipe, history)
+    own = (revision.manifest_sha256 for revision in _revisions_up_to(parent, step))
+    recipe.inherited_manifests.extend(dict.fromkeys(filter(None, [*parent.inherited_manifests, *own])))
+    if keep_data and parent.HasField("held_out"):
+        recipe.held_out.CopyFrom(parent.held_out)
+    elif recipe.spec.validation.split and holds_out_alike(recipe, parent):  # So that the two runs' losses compare.
+        recipe.parent_held_out = parent.held_out.manifest_sha256 or parent.parent_held_out
+    data = data_at(history, step)
+    reliefs = [each for each in timeline(history) if each.HasField("relief") and each.step < step]
+    journal = Journal(changes=[Change(step=data.step, revision=data.revision)])
+    journal.changes.extend(reliefs if recipe.spec.device == parent.spec.device else ())
+    if not keep_data:
+        recipe.parent_journal.CopyFrom(journal)
+    elif parent.HasField("parent_journal"):
+        fix = "Leave out --keep-data, or start from the run that it began from."
+        raise refusal("WRONG_STATE", "That run has yet to scan its data.", fix)
+    elif data.revision.datasets == recipe.spec.datasets and holds_out_alike(recipe, parent):
+        recipe.journal.CopyFrom(journal)
+        record.run.revisions.append(data.revision)
+    else:
+        reason = "The spec has other datasets or held-out images than the run whose data is to be kept."
+        raise refusal("CANNOT_CHANGE", reason, "Put them back, or leave out --keep-data.", field="datasets")
+
+
+def holds_out_alike(recipe: Recipe, parent: Recipe) -> bool:
+    def held_out(spec: RunSpec) -> tuple[object, ...]:
+        return list(spec.validation.datasets), spec.validation.split
+
+    return held_out(recipe.written) == held_out(parent.written) or held_out(recipe.spec) == held_out(parent.spec)
+
+
+def copy_files(recipe: Recipe, parent: Recipe, source: RunFolder, target: RunFolder) -> None:
+    """The new run then needs nothing of the old one, which may be deleted."""
+    with write_folder(target.checkpoint(recipe.first_step)) as partial:
+        for file in source.checkpoint(recipe.first_step).iterdir():
+            if file.name != LOSS:
+                link_or_copy(file, partial / file.name)
+    scanned = (*_revisions_up_to(parent, recipe.first_step), parent.held_out)
+    own = {each.manifest_sha256: source.manifest(each.scan) for each in scanned}
+    inherited = filter(None, (*recipe.inherited_manifests, recipe.parent_held_out))
+    copies = {target.inherited_manifest(each): own.get(each, source.inherited_manifest(each)) for each in inherited}
+    kept = [change.revision for change in recipe.journal.changes if change.HasField("revision")]
+    kept += [recipe.held_out] if recipe.HasField("held_out") else []
+    copies |= {target.manifest(revision.scan): source.manifest(revision.scan) for revision in kept}
+    target.inherited_manifest("").parent.mkdir(parents=True)
+    for copy, original in copies.items():
+        with suppress(FileNotFoundError):  # The job that needs it names it.
+            shutil.copyfile(original, copy)
+
+
+def _inherit_length(recipe: Recipe, history: Journal) -> None:
+    spec, step = recipe.spec, recipe.first_step
+    if spec.HasField("epochs"):  # They count the parent's first datasets, which this run may never see.
+        if problems := list(length_problems(spec, history.changes[0].revision.samples)):
+            raise ProblemError(problems)
+        spec.steps = length_of(spec, history)
+        spec.ClearField("epochs")
     if total_steps(recipe) <= step:
-        reason = (
-            f"The checkpoint is of step {step}, and the length, which counts those steps, is {total_steps(recipe)}."
-        )
+        reason = f"The checkpoint is of step {step}, and the length, which counts those steps, is {spec.steps}."
         raise refusal("LENGTH", reason, f"--set steps={2 * step or 1000} --set epochs=null", field="steps")
 
 
-def copy_files(record: RunRecord, source: RunFolder, target: RunFolder) -> None:
-    """The new run then needs nothing of the old one, which may be deleted."""
-    step = record.recipe.first_step
-    try:
-        with write_folder(target.checkpoint(step)) as partial:
-            for file in source.checkpoint(step).iterdir():
-                if file.name != LOSS:
-                    link_or_copy(file, partial / file.name)
-        for revision in (*record.run.revisions, *[record.recipe.held_out] * record.recipe.HasField("held_out")):
-            target.manifest(revision.scan).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source.manifest(revision.scan), target.manifest(revision.scan))
-    except FileNotFoundError as error:
-        raise refusal("NO_CHECKPOINT", f"The checkpoint of step {step} was removed just now.") from error
+def _revisions_up_to(recipe: Recipe, step: int) -> list[DatasetRevision]:
+    return [each.revision for each in timeline(recipe.journal) if each.HasField("revision") and each.step <= step]

@@ -1,20 +1,18 @@
-"""The jobs that a run needs around its training: fetching, scanning, encoding, exporting."""
+"""The jobs that a run needs around its training: fetching, scanning and encoding."""
 
 import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import closing
 
 from tunerd_proto.internal.job_pb2 import Encode, Job, Result, Scanned
-from tunerd_proto.internal.stored_pb2 import Change, Recipe
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Event, Export, Problem
-from tunerd_proto.v1.service_pb2 import ExportRunRequest
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, ExportSpec, RunSpec
+from tunerd_proto.internal.stored_pb2 import Change
+from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision, Event, Problem
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_server.resources import Resources
 from tunerd_server.runs.ledger import Ledger
-from tunerd_trainer.exports.options import folder_of, resolved
 from tunerd_trainer.models.pinning import is_quick_to_pin
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.storage.interface import HUB_SCHEME
+from tunerd_trainer.run.journal import latest_revision
 
 MOST_TRIES, TRIES_IN_AN_OUTAGE = 4, 25  # About ten minutes.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30
@@ -57,7 +55,6 @@ class Jobs:
     def __init__(self, ledger: Ledger, resources: Resources) -> None:
         self._ledger, self._resources = ledger, resources
         self._pinning, self._first_scan = asyncio.Lock(), asyncio.Lock()
-        self._exporting, self._publishing = asyncio.Lock(), asyncio.Lock()
 
     def complete(self, task: Job) -> Job:
         """Adds the run's recipe, unless the task has its own, and its folders."""
@@ -108,17 +105,31 @@ class Jobs:
         async with self._first_scan:
             if not ledger.run.revisions:
                 scanned = await self.scan(recipe.spec.datasets)
+                first, *reliefs = (
+                    recipe.parent_journal.changes if scanned.is_as_parents else [Change(step=recipe.first_step)]
+                )
                 revision = scanned.revision
-                revision.first_step = recipe.first_step
+                revision.first_step = first.step
                 with ledger.change():
                     if scanned.HasField("held_out"):
                         recipe.held_out.CopyFrom(scanned.held_out)
                     ledger.journal.changes.insert(0, Change(step=revision.first_step, revision=revision))
+                    ledger.journal.changes.extend(reliefs)
+                    recipe.ClearField("parent_journal")
                     ledger.emit(Event(revision_scheduled=revision))
 
     async def scan(self, datasets: Sequence[DatasetSpec]) -> Scanned:
         revision = DatasetRevision(number=self.next_revision(), datasets=datasets, device=self._ledger.run.spec.device)
         return (await self.run(Job(scan=revision))).scanned
+
+    async def compare(self, datasets: Sequence[DatasetSpec] = ()) -> DataChanges:
+        """By default, of the latest revision's own datasets. It is tried once, and leaves no event."""
+        if not self._ledger.run.revisions:
+            return DataChanges()
+        revision = DatasetRevision(datasets=datasets or latest_revision(self._ledger.journal).datasets)
+        return (
+            await self._resources.launcher.run(self.complete(Job(compare=revision)), self._ledger.folder.log)
+        ).data_changes
 
     def next_revision(self) -> int:
         """A failed swap gives its number back, so that it leaves no mark on the sample order."""
@@ -128,32 +139,3 @@ class Jobs:
         await self.pin_model()
         async with self._resources.prompt_encoding:
             await self.run(Job(encode=Encode(prompts=prompts), device="cpu"))
-
-    async def export(self, step: int, asked: ExportSpec) -> Export:
-        ledger, options = self._ledger, resolved(self._ledger.run.spec, asked)
-        async with self._exporting:
-            folder = folder_of(ledger.folder, step, ledger.run.spec, options).relative_to(ledger.folder.root).as_posix()
-            artifacts = self._resources.store.artifacts(ledger.run.id, f"{folder}/")
-            if artifacts and all((ledger.folder.root / artifact.name).exists() for artifact in artifacts):
-                export = Export(step=step, folder=folder, artifacts=artifacts)
-            else:
-                export = (await self.run(Job(export=ExportRunRequest(step=step, export=options), device="cpu"))).export
-                ledger.emit(Event(export=export))
-        if options.path:
-            export.path = options.path
-            async with self._publishing:
-                await self.run(Job(publish=export, recipe=Recipe(spec=RunSpec(export=options))))
-            ledger.emit(Event(export=export))
-        return export
-
-    async def export_result(self, *, publish: bool) -> None:
-        """A push to the Hub cannot fail the run."""
-        run = self._ledger.run
-        await self.export(run.outcome.step, ExportSpec())
-        try:
-            if publish and run.spec.export.path:
-                await self.export(run.outcome.step, run.spec.export)
-        except ProblemError as error:
-            if not run.spec.export.path.startswith(HUB_SCHEME):
-                raise
-            self._ledger.emit(Event(warning=error.problems[0]))

@@ -11,11 +11,14 @@ from tunerd_server.resources import Resources
 from tunerd_server.runs.narration import narrate
 from tunerd_server.runs.states import ENDED
 from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.run.divergence import go_back
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.journal import spec_at, timeline, total_steps
 from tunerd_trainer.storage.interface import printable
 
 log = logging.getLogger(__name__)
+
+MEAN_LOSS_STEPS = 100
 
 
 def run_not_found(run_id: str) -> ProblemError:
@@ -89,6 +92,22 @@ class Ledger:
         self.run.problems.extend(problems)
         self.emit(Event(state=state, step=self.run.step if state in ENDED else saved))
 
+    def show_recipe(self) -> None:
+        self.run.spec.CopyFrom(spec_at(self.record.recipe, self.record.furthest_step))
+        self.run.total_steps = total_steps(self.record.recipe)
+
+    def rewind(self, saved: int) -> None:
+        """Goes back to a checkpoint from before the run diverged, and frees the steps from there to be changed."""
+        record = self.record
+        go_back(self.folder, saved)
+        with self.change():
+            self._list_checkpoints()
+            record.outdated_exports[:] = self.folder.export_folders()  # Some may be of the steps to redo.
+            self.run.step = record.furthest_step = saved
+            self.run.ClearField("outcome")
+            self.run.ClearField("mean_loss")
+            self.emit(Event(notice=f"Back to step {saved}, from before the run diverged."))
+
     def pending(self) -> list[OperationRecord]:
         return self._store.pending_operations(self.run.id)
 
@@ -101,7 +120,7 @@ class Ledger:
                     change.state = operation.state
                     if operation.HasField("step"):
                         change.step = operation.step
-            self._show_recipe()
+            self.show_recipe()
 
     def settle(self, record: OperationRecord, problems: Iterable[Problem] = ()) -> None:
         operation = record.operation
@@ -132,6 +151,7 @@ class Ledger:
                 run.ClearField("waiting_for")
                 if run.state in ENDED:
                     run.end_time.GetCurrentTime()
+                    self.record.lease_seconds = 0
                 else:
                     run.ClearField("outcome")
             case "outcome":
@@ -143,10 +163,13 @@ class Ledger:
             case "step_done":
                 run.step = event.step
                 run.last_step.CopyFrom(event.step_done)
+                if not event.step_done.skipped:
+                    steps = event.step - self.record.recipe.first_step if run.HasField("mean_loss") else 1
+                    run.mean_loss += (event.step_done.loss - run.mean_loss) / min(steps, MEAN_LOSS_STEPS)
                 run.skipped_steps += event.step_done.skipped and event.step > self.record.furthest_step
             case "revision_scheduled":
                 run.revisions.append(event.revision_scheduled)
-                self._show_recipe()
+                self.show_recipe()
             case "revision_applied":
                 run.dataset_revision = event.revision_applied
                 self.settle_applied(event.step)
@@ -160,6 +183,8 @@ class Ledger:
                     run.waiting_for.CopyFrom(event.waiting_for)
             case "checkpoint":
                 self._list_checkpoints()
+                if not run.HasField("base_loss") and (base_loss := self.folder.losses().get(0)) is not None:
+                    run.base_loss = base_loss
             case "validation":
                 if event.validation.step or not run.last_validation.step:  # Not the base model's, drawn later.
                     run.last_validation.CopyFrom(event.validation)
@@ -169,10 +194,6 @@ class Ledger:
             case "warning":
                 run.ClearField("progress")  # What failed will not finish.
         self.record.furthest_step = max(self.record.furthest_step, run.step)
-
-    def _show_recipe(self) -> None:
-        self.run.spec.CopyFrom(spec_at(self.record.recipe, self.record.furthest_step))
-        self.run.total_steps = total_steps(self.record.recipe)
 
     def _list_checkpoints(self) -> None:
         del self.run.checkpoints[:]

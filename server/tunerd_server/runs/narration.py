@@ -8,6 +8,7 @@ from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_FAILED,
     RUN_STATE_PAUSED,
     RUN_STATE_PREPARING,
+    Checkpoint,
     DatasetRevision,
     Event,
     Outcome,
@@ -48,8 +49,7 @@ def narrate(event: Event, run: Run) -> str:
         case "waiting_for":
             return f"Waiting: {describe(event.waiting_for)}" if event.waiting_for.code else "Going on."
         case "checkpoint":
-            best = ", the best so far" if event.checkpoint.HasField("validation_loss") else ""
-            return f"Saved step {event.checkpoint.step} ({event.checkpoint.size_bytes / 1e6:,.1f} MB){best}."
+            return _checkpoint(event.checkpoint, run)
         case "validation":
             validation = event.validation
             loss = f", held-out loss {validation.loss:.4f}" if validation.HasField("loss") else ""
@@ -84,6 +84,14 @@ def _state(run: Run) -> str:
         return f"PAUSED at step {run.step}, holding {run.device}."
     causes = " ".join(map(describe, run.problems)) if run.state == RUN_STATE_FAILED else ""
     return f"{state_name(run.state)} at step {run.step}. {causes}".strip()
+
+
+def _checkpoint(checkpoint: Checkpoint, run: Run) -> str:
+    saved = f"Saved step {checkpoint.step} ({checkpoint.size_bytes / 1e6:,.1f} MB)"
+    if not checkpoint.HasField("validation_loss"):
+        return f"{saved}."
+    is_worse = run.HasField("base_loss") and checkpoint.validation_loss >= run.base_loss
+    return f"{saved}, {'which does not beat the base model' if is_worse else 'the best so far'}."
 
 
 def _outcome(outcome: Outcome, step: int) -> str:

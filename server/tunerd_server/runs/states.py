@@ -31,6 +31,12 @@ def state_name(state: RunState.ValueType) -> str:
 
 
 def require_state(run: Run, request: str) -> None:
+    if run.state in (RUN_STATE_SUCCEEDED, RUN_STATE_CANCELLED) and request in ("resume", "swap", "update"):
+        has_finished = run.state == RUN_STATE_SUCCEEDED
+        length = f"epochs={2 * run.spec.epochs:g}" if run.spec.epochs else f"steps={2 * run.total_steps}"
+        longer = f" --set {length}" if run.step >= run.total_steps else ""
+        fix = f"To go on from it: tunerd start --from {run.id}@last{longer}" if run.checkpoints else ""
+        raise refusal("WRONG_STATE", f"Run {run.id} {'has finished' if has_finished else 'was cancelled'}.", fix)
     if run.state not in ALLOWED[request]:
         *others, last = map(state_name, ALLOWED[request])
         reason = (

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Coroutine, Sequence
+from contextlib import suppress
 
 from tunerd_proto.internal.job_pb2 import Command, Draw, Job
 from tunerd_proto.internal.stored_pb2 import OperationRecord, RunRecord
@@ -10,15 +11,20 @@ from tunerd_proto.v1.run_pb2 import (
     OPERATION_STATE_ACCEPTED,
     RUN_STATE_CANCELLED,
     RUN_STATE_RUNNING,
-    Checkpoint,
+    DataChanges,
     Event,
     Problem,
 )
+from tunerd_proto.v1.service_pb2 import ExportRunRequest
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_server.resources import Resources
 from tunerd_server.runs.changes import Changes
+from tunerd_server.runs.checkpoints import kept_checkpoint, last_step_before_divergence
+from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs
+from tunerd_server.runs.lease import Lease
 from tunerd_server.runs.ledger import Ledger
-from tunerd_server.runs.states import ACTIVE, require_state
+from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.training import Training
 from tunerd_trainer.exports.options import option_problems, resolved
 from tunerd_trainer.families.catalog import FAMILIES
@@ -38,10 +44,13 @@ class Supervisor:
         self.ledger = Ledger(record, resources)
         self.run = self.ledger.run
         self._jobs = Jobs(self.ledger, resources)
-        self._training = Training(self.ledger, self._jobs, resources, self._on_finished)
+        self._exports = Exports(self.ledger, self._jobs, resources.store)
+        self._lease = Lease(self.ledger, lambda: self._in_background(self._cancel_for_lease()))
+        self._training = Training(self.ledger, self._jobs, self._exports, resources, self._on_finished)
         self._changes = Changes(self.ledger, self._jobs, self._training, resources)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._stopped, self._allowed = False, resources.allowed
+        self._background: set[asyncio.Task[None]] = set()  # Work that no operation stands for.
+        self._stopped, self._allowed, self._handshake = False, resources.allowed, resources.handshake
 
     def start(self) -> None:
         """Takes up whatever the stored state says is under way."""
@@ -52,6 +61,7 @@ class Supervisor:
                 self.ledger.emit(Event(warning=Problem(code="DAEMON_DIED", reason=reason, fix=fix)))
             self.run.device = ""
         self.ledger.folder.remove_partials()
+        self._lease.renew(self.ledger.record.lease_seconds)
         if self.run.state in ACTIVE:
             self._training.start()
         for record in self.ledger.pending():
@@ -61,7 +71,10 @@ class Supervisor:
     async def stop(self, deadline_seconds: float) -> None:
         """For the daemon's shutdown: saves if there is time, and leaves the stored state for the next start."""
         self._stopped = True
-        tasks = self._cancel_tasks(self._tasks)
+        self._lease.stop()
+        for task in self._background:
+            task.cancel()
+        tasks = [*self._cancel_tasks(self._tasks), *self._background]
         if self.run.state in ACTIVE:
             self.ledger.emit(Event(notice="The daemon was told to stop. The run goes on when it starts again."))
         await self._training.shut_down(deadline_seconds)
@@ -74,18 +87,19 @@ class Supervisor:
     async def resume(self, record: OperationRecord) -> None:
         require_state(self.run, "resume")
         await self._training.resume(record)
+        if self.run.revisions:
+            self._in_background(self._warn_of_changed_data())
 
     async def cancel(self, record: OperationRecord) -> None:
-        require_state(self.run, "cancel")
-        self._training.kill()
-        with self.ledger.change():
-            tasks = self._abandon("The run was cancelled.")
-            self.run.device = ""
-            self.ledger.enter(RUN_STATE_CANCELLED)
-            self.ledger.settle(record)
-        await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
-        if not self._tasks:
-            await asyncio.to_thread(self.ledger.folder.remove_partials)
+        await self._cancel(save=not record.cancel.no_save, record=record)
+
+    def renew_lease(self, seconds: float) -> None:
+        self._lease.renew(seconds)
+
+    async def compare_datasets(self, datasets: Sequence[DatasetSpec]) -> DataChanges:
+        if datasets:
+            await self._handshake.check_swap(datasets, self.ledger.recipe())
+        return await self._jobs.compare(datasets)
 
     async def swap(self, record: OperationRecord) -> None:
         self._require_room()
@@ -113,29 +127,64 @@ class Supervisor:
         if self.run.state == RUN_STATE_RUNNING:
             self._accept(record)
         else:  # All that the run has is on disk already.
-            record.operation.checkpoint.CopyFrom(self.kept_checkpoint(None))
+            record.operation.checkpoint.CopyFrom(kept_checkpoint(self.run, None))
             self.ledger.settle(record)
 
     async def export(self, record: OperationRecord) -> None:
         request = record.export
         spec = self.run.spec
-        if problems := list(option_problems(resolved(spec, request.export), spec.method, FAMILIES[self.run.family])):
+        if problems := list(option_problems(resolved(spec, request.export), spec, FAMILIES[self.run.family])):
             raise ProblemError(problems)
         if request.export.path:
             self._allowed.require(request.export.path, "export.path")
-        default = self.run.outcome.step if self.run.HasField("outcome") else None
-        request.step = self.kept_checkpoint(request.step if request.HasField("step") else default).step
+        if not request.HasField("step") and (
+            result := self.run.outcome.step or last_step_before_divergence(self.ledger)
+        ):
+            request.step = result
+        kept_checkpoint(self.run, _step_of(request))
         self._accept(record)
 
-    def kept_checkpoint(self, step: int | None) -> Checkpoint:
-        kept = [checkpoint for checkpoint in self.run.checkpoints if step in (None, checkpoint.step)]
-        if kept:
-            return kept[-1]
-        if not self.run.checkpoints:
-            fix = f"Take one with: tunerd checkpoint {self.run.id}" if self.run.state == RUN_STATE_RUNNING else ""
-            raise refusal("NO_CHECKPOINT", f"Run {self.run.id} has no checkpoint, since it has saved no step.", fix)
-        steps = ", ".join(str(checkpoint.step) for checkpoint in self.run.checkpoints)
-        raise refusal("NO_CHECKPOINT", f"Run {self.run.id} has no checkpoint of step {step}.", f"It keeps: {steps}.")
+    async def _cancel(self, *, save: bool, record: OperationRecord | None = None) -> None:
+        require_state(self.run, "cancel")
+        if save:
+            await self._training.save_before_kill()
+        if self.run.state == RUN_STATE_CANCELLED:  # By another request, meanwhile.
+            if record:
+                self.ledger.settle(record)
+            return
+        require_state(self.run, "cancel")  # It may have ended first.
+        self._training.kill()
+        with self.ledger.change():
+            tasks = self._abandon("The run was cancelled.")
+            if (saved := self.ledger.folder.saved_step()) < self.run.step:
+                self.ledger.emit(Event(notice=f"The steps after step {saved} were not saved."))
+            self.run.device, self.run.step = "", max(saved, self.run.step)
+            self.ledger.enter(RUN_STATE_CANCELLED)
+            if record:
+                self.ledger.settle(record)
+        await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
+        if not self._tasks:
+            await asyncio.to_thread(self.ledger.folder.remove_partials)
+
+    async def _cancel_for_lease(self) -> None:
+        reason = f"The run's client has not renewed its lease for {self.ledger.record.lease_seconds:g} s."
+        self.ledger.emit(Event(warning=Problem(code="LEASE_EXPIRED", reason=reason, fix="The run is cancelled.")))
+        with suppress(ProblemError):  # It has ended meanwhile.
+            await self._cancel(save=True)
+
+    async def _warn_of_changed_data(self) -> None:
+        try:
+            difference = (await self._jobs.compare()).summary
+        except ProblemError as error:
+            difference = error.problems[0].reason.rstrip(".")
+        if difference and self.run.state not in ENDED:
+            reason = f"The run keeps its data as it was scanned, but the files differ now: {difference}."
+            fix = "To take them up, use `tunerd swap`, or `tunerd train` without --keep-data."
+            self.ledger.emit(Event(warning=Problem(code="DATA_CHANGED", reason=reason, fix=fix)))
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.remove)
 
     def _require_room(self) -> None:
         if len(self._tasks) >= MOST_OPERATIONS:
@@ -165,9 +214,11 @@ class Supervisor:
                     await self._draw(record)
                 case "checkpoint":
                     answer = await self._training.ask(Command(checkpoint=True))
-                    operation.checkpoint.CopyFrom(answer.event.checkpoint if answer else self.kept_checkpoint(None))
+                    operation.checkpoint.CopyFrom(
+                        answer.event.checkpoint if answer else kept_checkpoint(self.run, None)
+                    )
                 case "export":
-                    operation.export.CopyFrom(await self._jobs.export(record.export.step, record.export.export))
+                    operation.export.CopyFrom(await self._exports.export(_step_of(record.export), record.export.export))
         except ProblemError as error:
             self.ledger.settle(record, error.problems)
         except Exception as error:
@@ -202,3 +253,7 @@ class Supervisor:
         for task in tasks:
             task.cancel()
         return tasks
+
+
+def _step_of(request: ExportRunRequest) -> int | None:
+    return request.step if request.HasField("step") else None

@@ -20,11 +20,13 @@ from tunerd_proto.v1.run_pb2 import (
     Problem,
     Progress,
 )
+from tunerd_proto.v1.spec_pb2 import ExportSpec
 from tunerd_proto.version import VERSION
 from tunerd_server.devices import Claim, Rank
-from tunerd_server.launcher import Process
+from tunerd_server.launcher import Process, first_of
 from tunerd_server.resources import Resources
 from tunerd_server.runs.crew import muster
+from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs, Retries
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
@@ -41,10 +43,14 @@ log = logging.getLogger(__name__)
 SIDE_JOB, TRAINING = 0, 1
 # A run that lends its device to its own job has not given it up.
 FIRST_IN_LINE: Rank = ()
+PING_SECONDS, FROZEN_SECONDS = 1, 10
 
 
 class Training:
-    def __init__(self, ledger: Ledger, jobs: Jobs, resources: Resources, on_finished: Callable[[], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, jobs: Jobs, exports: Exports, resources: Resources, on_finished: Callable[[], None]
+    ) -> None:
+        self._exports = exports
         self._ledger, self._jobs, self._resources, self._on_finished = ledger, jobs, resources, on_finished
         self._task: asyncio.Task[None] | None = None
         self._claim: Claim | None = None
@@ -98,6 +104,14 @@ class Training:
                 await self._stop()
         self._out_of_time.set()
         await self._stop()
+
+    async def save_before_kill(self) -> None:
+        """Saves the last whole step, and leaves the worker of no use. It gives up on a frozen worker or a full disk."""
+        run, worker = self._ledger.run, self._worker
+        if not worker or run.state != RUN_STATE_RUNNING:
+            return
+        disk_is_full = self._ledger.until(lambda: run.HasField("waiting_for"))
+        await first_of(_until_frozen(worker), worker.ask(Command(abandon=True)), disk_is_full)
 
     async def pause(self, hold: bool) -> None:
         """If the checkpoint cannot be written, this raises and the run trains on."""
@@ -197,7 +211,7 @@ class Training:
         try:
             await self._take_turn(rank)
             missed = list(missed_gates(ledger.run.outcome))
-            await self._jobs.export_result(publish=not missed)
+            await self._exports.export(ledger.run.outcome.step, ExportSpec() if missed else ledger.run.spec.export)
         except ProblemError as error:
             if ledger.run.state == RUN_STATE_PAUSED:
                 cause = error.problems[0]
@@ -289,6 +303,14 @@ class Training:
                 await crew.train(self._jobs.complete(Job(train=train, device=device)))
             finally:
                 self._worker, self._fenced_step = None, 0
+
+
+async def _until_frozen(worker: Process) -> None:
+    """A worker answers a fence from a thread of its own, however long its step or its checkpoint takes."""
+    with suppress(TimeoutError):
+        while True:
+            await asyncio.wait_for(worker.ask(Command(fence=True)), FROZEN_SECONDS)
+            await asyncio.sleep(PING_SECONDS)
 
 
 def _checked(answer: Report | None) -> Report | None:

@@ -28,7 +28,7 @@ from tunerd_server.worker.launch import join, run_processes, shared_lock
 from tunerd_trainer.data.encoding import encode
 from tunerd_trainer.data.inspection import inspect
 from tunerd_trainer.data.pruning import prune
-from tunerd_trainer.data.scan import scan
+from tunerd_trainer.data.scan import compare, scan
 from tunerd_trainer.exports.publishing import publish
 from tunerd_trainer.exports.writing import export
 from tunerd_trainer.families.catalog import FAMILIES
@@ -38,6 +38,7 @@ from tunerd_trainer.handshake.rehearsal import rehearse
 from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.models.pinning import pin_model
+from tunerd_trainer.models.vae_check import require_matching_vae
 from tunerd_trainer.parallel.follower import follow
 from tunerd_trainer.parallel.ranks import ALONE, Ranks
 from tunerd_trainer.run.context import RunContext
@@ -126,11 +127,19 @@ def _do(job: Job, steering: Steering, reporter: Reporter, ranks: Ranks) -> Resul
         return Result(machine=describe_machine())
     if task == "pin":
         earlier = recipe.model if recipe.model.files else None
-        return Result(model=pin_model(recipe.spec, cache, reporter, earlier, allowed))
-    if task in ("scan", "survey", "inspect", "prune"):
+        model = pin_model(recipe.spec, cache, reporter, earlier, allowed)
+        if not earlier:
+            require_matching_vae(recipe.spec, allowed, may_download=True)
+        return Result(model=model)
+    if task == "check_vae":
+        require_matching_vae(recipe.spec, allowed, may_download=False)
+        return Result()
+    if task in ("scan", "compare", "survey", "inspect", "prune"):
         gc.set_threshold(50_000)  # They keep millions of small objects, which every collection would go over.
     if task == "scan":
         return Result(scanned=scan(job.scan, recipe, RunFolder(folder), cache, reporter, allowed))
+    if task == "compare":
+        return Result(data_changes=compare(job.compare, recipe, RunFolder(folder), cache, reporter, allowed))
     if task == "survey":
         return Result(survey=survey(recipe.spec, cache, allowed))
     if task == "name_images":
@@ -139,10 +148,6 @@ def _do(job: Job, steering: Steering, reporter: Reporter, ranks: Ranks) -> Resul
         return Result(inspection=inspect(recipe, cache, reporter, allowed, contact_sheet=job.inspect.contact_sheet))
     if task == "prune":
         return Result(cache=prune(job.prune, cache, reporter))
-    if task == "publish":
-        allowed.require(job.publish.path)
-        publish(job.publish, RunFolder(folder), reporter, private=recipe.spec.export.private)
-        return Result()
     if task == "rehearse":
         return Result(rehearsal=rehearse(recipe, job.rehearse))
     claim_device(torch.device(job.device), recipe.spec)
@@ -152,6 +157,10 @@ def _do(job: Job, steering: Steering, reporter: Reporter, ranks: Ranks) -> Resul
     context = RunContext.of(recipe, folder, cache, job.device, reporter, ranks)
     if task == "train":
         train(context, steering, validate_if_due=job.train.validate_if_due)
+        return Result()
+    if task == "publish":
+        allowed.require(job.publish.options.path)
+        publish(context, job.publish.export, job.publish.options)
         return Result()
     if job.device == "cpu":
         # It may run beside training. Always half, since the thread count is part of what decides an entry's bits.

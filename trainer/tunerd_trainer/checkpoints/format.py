@@ -1,49 +1,39 @@
 """Checkpoints on disk: two safetensors files and a JSON file that holds the rest, with their checksums."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.json_format import MessageToDict
+from torch import Tensor
 
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import Event
+from tunerd_trainer.checkpoints.record import verified_record, write_record
 from tunerd_trainer.checkpoints.state import Read, Snapshot, average_key, restore_optimizer, restore_weights
-from tunerd_trainer.checkpoints.tensor_file import tensor_names, tensor_reader, write_tensors
-from tunerd_trainer.files import key_of, remove_folder, remove_partials, require_known_format, sha256_of, write_folder
+from tunerd_trainer.checkpoints.tensor_file import is_finite, tensor_names, tensor_reader, write_tensors
+from tunerd_trainer.files import remove_partials, write_folder
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.context import RunContext
+from tunerd_trainer.run.divergence import not_finite
+from tunerd_trainer.run.journal import spec_at
 from tunerd_trainer.training.step import Learner
 
-FORMAT_VERSION = 1
-WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.safetensors", "checkpoint.json"
+WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
 
 
 def write_checkpoint(path: Path, step: int, recipe: Recipe, snapshot: Snapshot) -> None:
+    """Weights that are not finite are never saved, so they cannot push a sound checkpoint out."""
+
+    def finite(key: str, tensor: Tensor) -> Tensor:
+        if not is_finite(fetched := snapshot.fetch(key, tensor)):
+            raise not_finite(f"After step {step}, the weights of {key} are not finite.", spec_at(recipe, step))
+        return fetched
+
     with write_folder(path) as partial:
-        parts = {WEIGHTS: snapshot.weights, OPTIMIZER: snapshot.optimizer_tensors}
-        record = {
-            "format_version": FORMAT_VERSION,
-            "step": step,
-            "recipe": MessageToDict(recipe, preserving_proto_field_name=True),
-            "files": {name: write_tensors(partial / name, part, snapshot.fetch) for name, part in parts.items()},
-            "state": snapshot.values,
+        files = {
+            WEIGHTS: write_tensors(partial / WEIGHTS, snapshot.weights, finite),
+            OPTIMIZER: write_tensors(partial / OPTIMIZER, snapshot.optimizer_tensors, snapshot.fetch),
         }
-        (partial / RECORD).write_text(json.dumps({**record, "sha256": _digest(record)}))
-
-
-def verified_record(path: Path, *files: str) -> dict[str, Any]:
-    """The checkpoint's JSON, once it and `files` have matched their checksums."""
-    try:
-        record: dict[str, Any] = json.loads((path / RECORD).read_bytes())
-        require_known_format(path, record["format_version"], FORMAT_VERSION)
-        damaged = [RECORD] if record.pop("sha256") != _digest(record) else []
-        damaged += [name for name in files if sha256_of(path / name) != record["files"][name]]
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise refusal("CHECKPOINT_DAMAGED", f"The checkpoint {path} cannot be read: {error}.") from error
-    if damaged:
-        raise refusal("CHECKPOINT_DAMAGED", f"{path / damaged[0]} does not match its checksum.")
-    return record
+        write_record(partial, step, recipe, files, snapshot.values)
 
 
 def newest_sound_step(context: RunContext) -> int:
@@ -61,8 +51,7 @@ def newest_sound_step(context: RunContext) -> int:
                 raise
             problem.fix = "The run goes back to the checkpoint before it, or to its start."
             context.reporter.warn(problem)
-            remove_folder(aside := path.with_suffix(".damaged"))
-            path.rename(aside)
+            context.folder.set_aside_checkpoint(checkpoint.step, "damaged")
     if context.recipe.first_step:
         reason = "The run began from another's checkpoint, and has no sound one left."
         raise refusal("CHECKPOINT_DAMAGED", reason, "Start it again.")
@@ -103,7 +92,3 @@ def result_reader(path: Path, record: dict[str, Any], *, ema: bool = True) -> Re
 
 def verified_result(path: Path, *, ema: bool) -> Read:
     return result_reader(path, verified_record(path, WEIGHTS, *[OPTIMIZER] * ema), ema=ema)
-
-
-def _digest(record: dict[str, Any]) -> str:
-    return key_of(json.dumps(record, sort_keys=True))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,19 @@ def tensor_names(path: Path) -> list[str]:
     return list(safe_open(path, "pt", backend="pread").keys())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str, Tensor], Tensor]) -> str:
+def is_finite(tensor: Tensor) -> bool:
+    """By its extremes, which a NaN spoils too. `isfinite` would allocate several masks of the tensor's size."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return all(map(math.isfinite, torch.aminmax(tensor.detach())))
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str, Tensor], Tensor], metadata: Mapping[str, str] = {}
+) -> str:
     """`fetch` gives each on the host, in its turn. Returns the file's SHA-256."""
     keys = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # So that each is aligned.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for key in keys:
         tensor = tensors[key]

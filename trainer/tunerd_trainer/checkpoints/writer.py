@@ -17,10 +17,10 @@ from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import Event, Problem
 from tunerd_trainer.checkpoints.format import write_checkpoint
 from tunerd_trainer.checkpoints.state import Snapshot, live_state
-from tunerd_trainer.files import disk_full, is_disk_full, remove_folder
+from tunerd_trainer.files import disk_full, is_disk_full
 from tunerd_trainer.hardware.machine import host_has_room
 from tunerd_trainer.parallel.ranks import is_group_broken
-from tunerd_trainer.problems import problem_from
+from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.run.context import RunContext
 from tunerd_trainer.run.folder import best_of
 from tunerd_trainer.run.journal import spec_at
@@ -44,6 +44,7 @@ class CheckpointWriter:
         self._has_room, self._closing = threading.Event(), threading.Event()
         self._has_room.set()
         self._waited = 0.0
+        self.divergence: ProblemError | None = None  # Set once the weights have been found not to be finite.
 
     def __enter__(self) -> Self:
         return self
@@ -115,7 +116,11 @@ class CheckpointWriter:
             kept = self._folder.checkpoints()
             for old in kept[: -spec_at(recipe, step).checkpoint.keep]:
                 if old != best_of(kept):
-                    remove_folder(self._folder.checkpoint(old.step))
+                    self._folder.retire_checkpoint(old.step)
+        except ProblemError as error:
+            self.divergence = error
+            self._reporter.warn(Problem(code="CHECKPOINT_FAILED", reason=error.problems[0].reason), tag)
+            return False
         except Exception as error:
             if is_group_broken(error):
                 raise

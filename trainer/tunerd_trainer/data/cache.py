@@ -37,7 +37,8 @@ class Cache:
 
         settings = {name: value for name, value in layout.index.items() if isinstance(value, bool)}
         spec = recipe.spec
-        text = (layout.family.name, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
+        encoding = (layout.family.name, layout.family.text_encoding_version)
+        text = (*encoding, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
         text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
         return cls(
             folder,

@@ -1,15 +1,21 @@
 """How work that uses the cache keeps pruning away from it: a file's modification time is when it was last wanted."""
 
 import fcntl
+import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
+
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.files import key_of, write_file
 
 LATENTS, TEXTS, SCANS = "latents", "texts", "scans"
 # An upload comes before the run that names it, and a file that is being written has no owner yet.
 GRACE_NANOSECONDS = 3600 * 10**9
+SAMPLED_ENTRIES = 200
 
 
 def mark_used(path: Path) -> bool:
@@ -30,3 +36,30 @@ def cache_lock(cache: Path, *, to_remove: bool = False) -> Iterator[None]:
     with (cache / "lock").open("a+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if to_remove else fcntl.LOCK_SH)
         yield
+
+
+def note_cached(spec: RunSpec, cache: Path, entries: Collection[Path]) -> None:
+    """Leaves a sample of a run's entries, from which the handshake can tell how much of the same data is cached."""
+    sampled = islice(entries, 0, None, len(entries) // SAMPLED_ENTRIES + 1)
+    sample = sorted(entry.relative_to(cache).as_posix() for entry in sampled)
+    with suppress(OSError):
+        write_file(_note_of(spec, cache), json.dumps([len(entries), sample]).encode(), durable=False)
+
+
+def bytes_cached_for(spec: RunSpec, cache: Path) -> int:
+    """An estimate, since an entry's name is known only once its image has been read."""
+    size = 0
+    with suppress(OSError, ValueError, ZeroDivisionError):
+        count, sample = json.loads(_note_of(spec, cache).read_bytes())
+        for name in sample:
+            with suppress(FileNotFoundError):
+                size += (cache / name).stat().st_size
+        return int(size * count / len(sample))
+    return 0
+
+
+def _note_of(spec: RunSpec, cache: Path) -> Path:
+    model = spec.model
+    encoders = (model.path, model.revision, model.pipeline, model.vae, model.max_text_tokens, model.text_quantization)
+    key = key_of("cached", encoders, spec.device, spec.precision, spec.tf32, *spec.datasets)
+    return cache / "encoded" / key

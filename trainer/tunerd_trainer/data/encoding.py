@@ -9,7 +9,7 @@ import torch
 
 from tunerd_proto.internal.job_pb2 import Encode
 from tunerd_trainer.data.cache import ON_HOST, sound_bytes, write_entry
-from tunerd_trainer.data.cache_use import cache_lock, mark_used
+from tunerd_trainer.data.cache_use import cache_lock, mark_used, note_cached
 from tunerd_trainer.data.images import pixels_of
 from tunerd_trainer.data.reading import conditioning_of, images_of
 from tunerd_trainer.data.samples import View
@@ -18,6 +18,7 @@ from tunerd_trainer.imports import no_warnings
 from tunerd_trainer.models.quantization import count_weights
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.context import RunContext
+from tunerd_trainer.run.journal import MAX_STEPS, spec_at
 from tunerd_trainer.storage.paths import Storage
 
 # Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
@@ -30,7 +31,9 @@ def encode(context: RunContext, wanted: Encode, *, reserved_bytes: int = 0) -> N
     """Encodes what the cache lacks. The text encoders and the VAE are loaded in turn, and freed."""
     cache = context.cache
     views = context.views_to_come(wanted.from_step) if wanted.HasField("from_step") else None
-    texts, images = _lacking(context, views or (), [""] if views else [], wanted.verify)
+    texts, images, entries = _lacking(context, views or (), [""] if views else [], wanted.verify)
+    if views:
+        note_cached(spec_at(context.recipe, MAX_STEPS), cache.folder, entries)
     with cache_lock(cache.folder):
         for prompt in (*wanted.prompts, ""):
             if not (mark_used(cache.prompt(prompt)) and sound_bytes(cache.prompt(prompt))):
@@ -41,13 +44,18 @@ def encode(context: RunContext, wanted: Encode, *, reserved_bytes: int = 0) -> N
 
 
 def encode_held_out(context: RunContext) -> None:
-    _fill(context, *_lacking(context, context.held_out(), [], verify=False))
+    texts, images, _ = _lacking(context, context.held_out(), [], verify=False)
+    _fill(context, texts, images)
 
 
 def _lacking(
     context: RunContext, views: Iterable[View], more_captions: Iterable[str], verify: bool
-) -> tuple[dict[Path, str], dict[Path, View]]:
+) -> tuple[dict[Path, str], dict[Path, View], list[Path]]:
+    """The texts and the images that must be encoded, and the entries of all."""
+    entries: dict[Path, None] = {}
+
     def is_present(path: Path) -> bool:
+        entries[path] = None
         return mark_used(path) and (not verify or bool(sound_bytes(path)))
 
     cache, captions, images = context.cache, dict.fromkeys(more_captions), {}
@@ -56,7 +64,8 @@ def _lacking(
             captions[view.caption] = None
             if not is_present(path := cache.latent(view)):
                 images[path] = view
-        return {path: caption for caption in captions if not is_present(path := cache.text(caption))}, images
+        texts = {path: caption for caption in captions if not is_present(path := cache.text(caption))}
+    return texts, images, list(entries)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from tunerd_trainer.data.scan_memo import remembered
 from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.sources.entries import Entry, Location, Skip
 from tunerd_trainer.sources.listing import list_dataset, readers
-from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, cleaned, decode_text
+from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, cleaned, decode_text, is_unicode
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
@@ -74,7 +74,7 @@ class Examiner:
                 samples.append(
                     Sample(entry.location, sha256, captions, source, bucket, index, entry.repeats, *shaping, *pair)
                 )
-        return Examined(dataset, field, samples, sorted(skips), [*listing.notes, *_code_page_notes(texts, dataset)])
+        return Examined(dataset, field, samples, sorted(skips), [*listing.notes, *_code_page_notes(texts)])
 
     def _images(self, storage: Storage, path: str, entries: Sequence[Entry]) -> list[Found]:
         def find(positions: list[int]) -> Iterator[Found]:
@@ -94,7 +94,7 @@ class Examiner:
             return self._each("read captions", read, (files[position] for position in positions), positions)
 
         files = [entry.captions for entry in entries if isinstance(entry.captions, File)]
-        subject = ("captions", dataset.captions, dataset.encoding, without_upload(dataset.path))
+        subject = ("decoded captions", dataset.captions, dataset.encoding, without_upload(dataset.path))
         return dict(zip(files, remembered(self.cache, subject, [file.stamp for file in files], find), strict=True))
 
     def _each(
@@ -142,7 +142,12 @@ def _require_size(source: Size, side: int, pixels: float) -> None:
         raise ValueError(f"it is {source}, and `min_size` asks for {least}")
 
 
-def _code_page_notes(texts: dict[File, Found], dataset: DatasetSpec) -> Iterator[str]:
-    if read := [(file, found[0]) for file, found in texts.items() if isinstance(found, list) and found[1]]:
-        example = printable(f"{read[0][0].name}: {read[0][1].strip()[:80]}")
-        yield f"Captions that are not Unicode, read as {dataset.encoding}: {len(read):,} ({example}); see `encoding`."
+def _code_page_notes(texts: dict[File, Found]) -> Iterator[str]:
+    """A short text's code page is a guess, so each is shown with an example."""
+    by_code_page: dict[str, list[str]] = {}
+    for file, found in texts.items():
+        if isinstance(found, list) and not is_unicode(found[1]):
+            by_code_page.setdefault(found[1], []).append(f"{file.name}: {found[0].strip()[:80]}")
+    for code_page, examples in by_code_page.items():
+        count = f"{len(examples):,} ({printable(examples[0])})"
+        yield f"Captions that are not Unicode, read as {code_page}: {count}. If that is wrong, set `encoding`."

@@ -28,7 +28,7 @@ def inspect(
 ) -> Inspection:
     """Needs only the model's configs and tokenizers."""
     model, spec = BaseModel(recipe), recipe.spec
-    selection = select(Examiner(model.layout.canvas, cache, reporter, allowed), spec.datasets, spec.validation)
+    selection = select(Examiner(model.layout.canvas, cache, reporter, allowed), spec.datasets, spec)
     trained, examined, revision = selection.trained, selection.examined, selection.revision
     losses: dict[Size, list[float]] = {}
     for sample in trained:

@@ -11,10 +11,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
+from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_trainer.data.buckets import Size
 from tunerd_trainer.data.samples import Sample
-from tunerd_trainer.files import require_known_format, writing
+from tunerd_trainer.files import require_known_format, sha256_of, writing
 from tunerd_trainer.problems import refusal
+from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.sources.entries import Location
 
 FORMAT_VERSION, ROWS_IN_A_BATCH = 1, 2**14
@@ -35,20 +37,29 @@ SCHEMA = pa.schema(
 )
 
 
-def write_manifest(path: Path, samples: Sequence[Sample]) -> None:
+def write_manifest(path: Path, samples: Sequence[Sample]) -> str:
+    """Returns the file's SHA-256."""
     with writing(path) as file, pa.ipc.new_file(file, SCHEMA) as writer:
         for start in range(0, len(samples), ROWS_IN_A_BATCH):
             rows = map(_row, samples[start : start + ROWS_IN_A_BATCH])
             writer.write_batch(pa.record_batch(list(zip(*rows, strict=True)), schema=SCHEMA))
+    return sha256_of(path)
+
+
+def manifest_of(folder: RunFolder, revision: DatasetRevision) -> "Manifest":
+    return Manifest(folder.manifest(revision.scan), revision.manifest_sha256)
 
 
 class Manifest:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, sha256: str = "") -> None:
         try:
+            if sha256 and sha256_of(path) != sha256:
+                raise ValueError("it does not match its checksum")
             self._table = pa.ipc.open_file(pa.memory_map(os.fsencode(path))).read_all()
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, ValueError, pa.ArrowException) as error:
             reason = f"The run's list of images, {path}, is damaged or missing."
-            raise refusal("MANIFEST_DAMAGED", reason, "Put it back, or start a new run.") from error
+            fix = "Put it back, or make a new one with `tunerd start --from`, on a daemon with this state folder."
+            raise refusal("MANIFEST_DAMAGED", reason, fix) from error
         require_known_format(path, int(self._table.schema.metadata[b"tunerd_format"]), FORMAT_VERSION)
         self._batches = self._table.to_batches()
 

@@ -1,6 +1,7 @@
 """Measures the cache, and removes from it what no run needs."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,10 @@ from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.storage import uploads
 
 KINDS, OTHER = (LATENTS, TEXTS, uploads.KIND, SCANS), "other"
+# An entry, or one that is being written. Any other file is somebody else's, and is never removed.
+ENTRY = re.compile(
+    rf"(?P<kind>{'|'.join(KINDS)})/(?P<start>[0-9a-f]{{2}})/\.?(?P=start)[0-9a-f]{{62}}(\.\w{{8}}\.partial)?"
+)
 
 
 class Stored(NamedTuple):
@@ -63,11 +68,11 @@ def prune(request: Prune, cache: Path, reporter: Reporter) -> CacheUsage:
 def _stored(cache: Path, reporter: Reporter) -> Iterator[Stored]:
     for folder, _, names in os.walk(cache):
         reporter.idle()
-        kind = next(iter(Path(folder).relative_to(cache).parts), OTHER)
-        for path in (f"{folder}/{name}" for name in names):
+        within = Path(folder).relative_to(cache).as_posix()
+        for name in names:
             with suppress(FileNotFoundError):
-                facts = os.lstat(path)
-                yield Stored(facts.st_mtime_ns, facts.st_size, kind if kind in KINDS else OTHER, path)
+                facts, entry = os.lstat(path := f"{folder}/{name}"), ENTRY.fullmatch(f"{within}/{name}")
+                yield Stored(facts.st_mtime_ns, facts.st_size, entry["kind"] if entry else OTHER, path)
 
 
 def _needs(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:

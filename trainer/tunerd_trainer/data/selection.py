@@ -1,17 +1,18 @@
 """Decides which of a spec's images are trained on, and which are held out."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, ValidationSpec
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_trainer.data.examination import Examined, Examiner
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.data.samples import Sample
-from tunerd_trainer.problems import mendable
+from tunerd_trainer.data.split import split_count, split_problems
 from tunerd_trainer.sources.listing import skip_problems
+from tunerd_trainer.sources.text import placeholder_problems
 from tunerd_trainer.storage.interface import without_upload
 
 
@@ -24,17 +25,37 @@ class Selection:
     problems: list[Problem]
 
 
-def select(examiner: Examiner, datasets: Sequence[DatasetSpec], held_out: ValidationSpec | list[Sample]) -> Selection:
-    """`held_out` says how to choose those images, or has them."""
+@dataclass(frozen=True)
+class Ancestry:
+    """For a run that begins at another's checkpoint."""
+
+    trained: Iterable[Sample] = ()  # These cannot be held out.
+    held_out: Sequence[Sample] = ()  # A split takes these first, if they are still there.
+
+
+def select(
+    examiner: Examiner,
+    datasets: Sequence[DatasetSpec],
+    held_out: RunSpec | list[Sample],
+    ancestry: Ancestry = Ancestry(),
+) -> Selection:
+    """`held_out` is the spec by which those images are chosen, or has them."""
     own = [examiner.examine(dataset, "datasets", index) for index, dataset in enumerate(datasets)]
     usable, others = [sample for each in own for sample in each.samples], []
     problems: list[Problem] = []
-    if isinstance(held_out, ValidationSpec):
-        others = [examiner.examine(each, "validation.datasets", index) for index, each in enumerate(held_out.datasets)]
+    if isinstance(held_out, RunSpec):
+        spec, validation = held_out, held_out.validation
+        seen = _all_marks(ancestry.trained if validation.split or validation.datasets else ())
+        others = [
+            examiner.examine(each, "validation.datasets", index) for index, each in enumerate(validation.datasets)
+        ]
         given = [sample for each in others for sample in each.samples]
+        problems += _seen_problems(others, seen)
         subjects = [sample for sample in usable if not datasets[sample.dataset].prior_preservation]
-        held_out = given + _split(subjects, {sample.sha256 for sample in given}, held_out.split, problems)
-    excluded = {mark for sample in held_out for mark in _marks(sample)}
+        taken = {sample.sha256 for sample in given}
+        free = [sample for sample in subjects if sample.sha256 not in taken]
+        held_out = given + _split(free, seen, ancestry.held_out, spec, problems)
+    excluded = _all_marks(held_out)
     trained = [sample for sample in usable if not excluded or excluded.isdisjoint(_marks(sample))]
     sizes = Counter[int]()
     for sample in trained:
@@ -50,6 +71,9 @@ def select(examiner: Examiner, datasets: Sequence[DatasetSpec], held_out: Valida
     unusable = [
         each for one in own + others for each in skip_problems(one.dataset, one.field, len(one.samples), one.skips)
     ]
+    for each in own + others:
+        captions = (caption for sample in each.samples for caption in sample.captions)
+        unusable += placeholder_problems(captions, each.dataset, each.field)
     too_long = list(epoch_problems(revision))
     problems = unusable or [*problems, *_emptied(own, revision.pass_samples), *too_long]
     revision.samples = 0 if too_long else sum(epoch_counts(revision))
@@ -61,22 +85,40 @@ def _marks(sample: Sample) -> tuple[str, ...]:
     return (sample.sha256,) if sample.location.row else (sample.sha256, without_upload(sample.location.path))
 
 
-def _split(samples: Sequence[Sample], taken: set[str], split: float, problems: list[Problem]) -> list[Sample]:
+def _all_marks(samples: Iterable[Sample]) -> set[str]:
+    return {mark for sample in samples for mark in _marks(sample)}
+
+
+def _split(
+    free: Sequence[Sample], seen: set[str], held_before: Sequence[Sample], spec: RunSpec, problems: list[Problem]
+) -> list[Sample]:
     """Not by the run's seed, so that runs on the same data compare. Each dataset keeps at least one image."""
-    if not split:
+    if not spec.validation.split:
         return []
-    free = [sample for sample in samples if sample.sha256 not in taken]
     distinct = {sample.sha256: sample for sample in reversed(free)}
-    kept = {sample.sha256 for sample in {sample.dataset: sample for sample in free}.values()}
+    is_seen = {sample.sha256 for sample in free if not seen.isdisjoint(_marks(sample))}
+    # Where it can, a dataset keeps an image that could not be held out anyway.
+    last = {sample.dataset: sample for sample in sorted(free, key=lambda sample: sample.sha256 in is_seen)}
+    kept = is_seen | {sample.sha256 for sample in last.values()}
     candidates = [sample for sample in reversed(distinct.values()) if sample.sha256 not in kept]
-    count = int(split) if split >= 1 else max(1, round(split * len(distinct)))
-    if count > len(candidates):
-        reason = f"It holds out {count:,} of {len(distinct):,} images, and each dataset must keep one."
-        problems.append(
-            mendable("OUT_OF_RANGE", "validation.split", reason, [f"validation.split={len(candidates) // 10}"])
-        )
+    count, earlier = split_count(spec.validation.split, len(distinct)), _all_marks(held_before)
+    if again := [sample for sample in candidates if not earlier.isdisjoint(_marks(sample))]:
+        count = max(len(again), min(count, len(held_before)))  # New images only make up for those that have gone.
+    elif found := list(split_problems(spec, len(distinct), len(candidates), len(is_seen))):
+        problems += found
         return []
-    return [candidates[index] for index in sorted(generator(0, Purpose.SPLIT).permutation(len(candidates))[:count])]
+    order = generator(0, Purpose.SPLIT).permutation(len(candidates))
+    chosen = sorted(order, key=lambda index: earlier.isdisjoint(_marks(candidates[index])))[:count]
+    return [candidates[index] for index in sorted(chosen)]
+
+
+def _seen_problems(held_out: Sequence[Examined], seen: set[str]) -> Iterator[Problem]:
+    for each in held_out:
+        if known := [sample for sample in each.samples if not seen.isdisjoint(_marks(sample))]:
+            images = f"{len(known):,} of its images, such as {known[0].location}"
+            reason = f"The checkpoint was trained on {images}, so their loss would flatter it."
+            fix = "Take them out of it, or start from the base model."
+            yield Problem(code="ALREADY_TRAINED_ON", field=f"{each.field}.path", reason=reason, fix=fix)
 
 
 def _emptied(examined: Sequence[Examined], sizes: Sequence[int]) -> Iterator[Problem]:

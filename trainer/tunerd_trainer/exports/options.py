@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_trainer.choices import ADAPTERS
 from tunerd_trainer.families.catalog import FamilyFacts
 from tunerd_trainer.handshake.values import choice_problems
 from tunerd_trainer.problems import mendable
@@ -14,12 +15,12 @@ from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import HUB_SCHEME
 from tunerd_trainer.storage.paths import url_fault
 
-FORMATS, DTYPES = ("diffusers", "kohya"), ("fp32", "fp16", "bf16")
+FORMATS, DTYPES = ("auto", "diffusers", "kohya"), ("fp32", "fp16", "bf16")
 
 
 def resolved(spec: RunSpec, asked: ExportSpec) -> ExportSpec:
     """What is not asked for is as in the spec, but for the path."""
-    options = ExportSpec(format="diffusers", ema=True, private=True)
+    options = ExportSpec(format="auto", ema=True, private=True)
     options.MergeFrom(spec.export)
     options.path = ""
     options.MergeFrom(asked)
@@ -36,14 +37,26 @@ def folder_of(run: RunFolder, step: int, spec: RunSpec, options: ExportSpec) -> 
     return run.export(step, "" if label == own else label)
 
 
-def option_problems(options: ExportSpec, method: str, family: FamilyFacts | None) -> Iterator[Problem]:
+def option_problems(options: ExportSpec, spec: RunSpec, family: FamilyFacts | None) -> Iterator[Problem]:
+    method, inputs = spec.method, (spec.model.path, spec.model.pipeline, spec.model.vae, spec.lora.init)
     yield from _path_problems(options.path)
-    yield from choice_problems("export.format", options.format, FORMATS[::-1], "; ComfyUI reads the first")
+    if options.path.rstrip("/") in (HUB_SCHEME + "/".join(path.split("/")[:2]) for path in inputs if path):
+        reason, fix = "The run reads its model from that repository.", "Push to another."
+        yield Problem(code="BAD_PATH", field="export.path", reason=reason, fix=fix)
+    yield from choice_problems("export.format", options.format, FORMATS, "; both diffusers and ComfyUI load the first")
     yield from choice_problems("export.dtype", options.dtype or DTYPES[0], DTYPES)
-    if options.format == "kohya" and (method != "lora" or (family and not family.single_file)):
-        subject = f"a {family.name} LoRA" if family and method == "lora" else f"the result of {method}"
+    if options.format == "kohya" and (method not in ADAPTERS or (family and not family.web_uis)):
+        subject = f"a {family.name} adapter" if family and method in ADAPTERS else f"the result of {method}"
         reason = f"No program reads {subject} under kohya's keys."
-        yield mendable("FORMAT_UNSUPPORTED", "export.format", reason, ["export.format=diffusers"])
+        yield mendable("FORMAT_UNSUPPORTED", "export.format", reason, ["export.format=auto"])
+
+
+def export_taken(url: str) -> Problem:
+    fix = (
+        "Give another path, or replace it: with export.force in a new run's spec, or `tunerd download ID URL --force`."
+    )
+    reason = f"{url} is not this run's, or has been changed."
+    return Problem(code="OUTPUT_TAKEN", field="export.path", reason=reason, fix=fix, overrides=["export.force=true"])
 
 
 def _path_problems(path: str) -> Iterator[Problem]:

@@ -1,51 +1,59 @@
 """Writes an export to S3 or to the Hugging Face Hub."""
 
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_session
-from huggingface_hub.errors import HfHubHTTPError
-
 from tunerd_proto.v1.run_pb2 import Export
-from tunerd_trainer.problems import refusal
-from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.reporting import Reporter
+from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_trainer.exports.adapters import COMFYUI_FILE, LORA_FILE
+from tunerd_trainer.exports.card import CARD, model_card
+from tunerd_trainer.exports.options import export_taken
+from tunerd_trainer.files import sha256_of
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.run.context import RunContext
+from tunerd_trainer.storage import hub
 from tunerd_trainer.storage.interface import HUB_SCHEME
 from tunerd_trainer.storage.s3 import S3
 
-REQUEST_SECONDS = 300
 
-
-def publish(export: Export, folder: RunFolder, reporter: Reporter, *, private: bool) -> None:
-    """To `export.path`. A pipeline's index goes last, so that a reader finds it whole."""
-    root, destination = folder.root / export.folder, export.path.rstrip("/")
-    names = [artifact.name.removeprefix(f"{export.folder}/") for artifact in export.artifacts]
-    if not destination.startswith(HUB_SCHEME):
-        remote = S3()
-        for name in reporter.track("publish", sorted(names, key=lambda name: ("/" not in name, name))):
-            remote.write(root / name, f"{destination}/{name}", reporter.idle)
+def publish(context: RunContext, export: Export, options: ExportSpec) -> None:
+    """To `options.path`."""
+    root, destination = context.folder.root, options.path.rstrip("/")
+    files = {each.name.removeprefix(f"{export.folder}/"): root / each.name for each in export.artifacts}
+    if destination.startswith(HUB_SCHEME):
+        _push(context, export.step, options, files)
         return
+    remote = S3()
+    _require_no_leftovers(destination, files, lambda name: remote.marked_sha256(f"{destination}/{name}") is not None)
+    sums = {each.name.removeprefix(f"{export.folder}/"): each.sha256 for each in export.artifacts}
+    for name in () if options.force else files:
+        found = remote.marked_sha256(f"{destination}/{name}")
+        ours = (sha256_of(path) for path in root.glob(f"exports/step-*/{name}"))  # Of the run's other exports.
+        if found not in (None, sums[name]) and found not in ours:
+            raise ProblemError([export_taken(f"{destination}/{name}")])
+    # A pipeline's index goes last, so that a reader finds it whole.
+    for name in context.reporter.track("publish", sorted(files, key=lambda name: ("/" not in name, name))):
+        remote.write(files[name], f"{destination}/{name}", sums[name], context.reporter.idle)
+
+
+def _push(context: RunContext, step: int, options: ExportSpec, files: dict[str, Path]) -> None:
+    _require_no_leftovers(options.path, files, hub.files_in(options.path).__contains__)
+    card = model_card(context, step, options, files, is_public=True)
+    public: dict[str, Path | bytes] = {**files, CARD: card.encode()}
     with ThreadPoolExecutor(1) as thread:
-        for repo in reporter.track("publish", [destination.removeprefix(HUB_SCHEME)]):
-            pushing = thread.submit(_push, repo, {name: root / name for name in names}, export.step, private)
+        for destination in context.reporter.track("publish", [options.path]):
+            message = f"Add the weights of step {step}"
+            pushing = thread.submit(hub.push, destination, public, message, private=options.private)
             while wait([pushing], timeout=1).not_done:  # Each request has a timeout.
-                reporter.idle()
+                context.reporter.idle()
             pushing.result()
 
 
-def _push(repo: str, files: dict[str, Path], step: int, private: bool) -> None:
-    try:
-        hub, get_session().timeout = HfApi(), REQUEST_SECONDS  # The client has none.
-        hub.create_repo(repo, private=private, exist_ok=True)
-        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
-        hub.create_commit(repo, additions, commit_message=f"Add the weights of step {step}")
-    except Exception as error:  # Its transports have no common class.
-        reason = f"The export was not pushed to {repo}: {(str(error) or repr(error)).strip().splitlines()[0]}"
-        status = error.response.status_code if isinstance(error, HfHubHTTPError) else 500
-        again = f"use: tunerd download ID {HUB_SCHEME}{repo}"
-        fix = (
-            f"Give the daemon an HF_TOKEN that may write there, and {again}"
-            if status in (401, 403)
-            else f"Later, {again}"
-        )
-        raise refusal("PUSH_FAILED", reason, fix, transient=status in (408, 429) or status >= 500) from error
+def _require_no_leftovers(destination: str, names: Collection[str], is_there: Callable[[str], bool]) -> None:
+    """An index of old shards, or an old file for ComfyUI, would be loaded in place of the new weights."""
+    rivals = [f"{name}.index.json" for name in names if name.endswith("model.safetensors")]
+    rivals += [COMFYUI_FILE] if LORA_FILE in names and COMFYUI_FILE not in names else []
+    if found := next(filter(is_there, rivals), None):
+        reason = f"{destination} holds {found}, by which old weights would be loaded in place of the new ones."
+        raise refusal("OUTPUT_TAKEN", reason, "Remove it there, or export to another place.", field="export.path")

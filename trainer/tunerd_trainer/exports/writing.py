@@ -4,33 +4,33 @@ import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tunerd_proto.v1.run_pb2 import Export
 from tunerd_proto.v1.spec_pb2 import ExportSpec
 from tunerd_trainer.checkpoints.format import WEIGHTS, verified_result
 from tunerd_trainer.checkpoints.state import Read
-from tunerd_trainer.checkpoints.tensor_file import tensor_names, write_tensors
-from tunerd_trainer.choices import ADAPTERS
-from tunerd_trainer.exports.card import model_card
+from tunerd_trainer.checkpoints.tensor_file import is_finite, tensor_names, write_tensors
+from tunerd_trainer.choices import ADAPTERS, PIPELINE_METHODS
+from tunerd_trainer.exports.adapters import write_adapter
+from tunerd_trainer.exports.card import CARD, model_card
 from tunerd_trainer.exports.options import folder_of
-from tunerd_trainer.files import link_or_copy, remove_partials, write_folder
-from tunerd_trainer.methods.adapters import peft_config
+from tunerd_trainer.files import remove_partials, write_folder
 from tunerd_trainer.methods.kinds import new_controlnet
 from tunerd_trainer.models.layout import INDEX, without_variant
+from tunerd_trainer.models.pinning import require_unchanged
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.context import RunContext
+from tunerd_trainer.run.journal import spec_at
 from tunerd_trainer.training.placement import HOST
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-LORA_FILE, MODEL_FILE = "pytorch_lora_weights.safetensors", "diffusion_pytorch_model.safetensors"
-METADATA = {"format": "pt"}
+MODEL_FILE = "diffusion_pytorch_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,11 @@ class _Result:
 
     def cast(self, name: str, tensor: Tensor) -> Tensor:
         cast = tensor.to(self.dtype) if tensor.is_floating_point() else tensor
-        if self.dtype == torch.float16 and not cast.isfinite().all():
-            raise refusal("NOT_FINITE", f"{name} is too large for fp16.", "Export it as bf16.", field="export.dtype")
+        if not is_finite(tensor):
+            raise refusal("NOT_FINITE", f"The weights of {name} are not finite.", "Export an earlier step.")
+        if not is_finite(cast):
+            reason = f"{name} is too large for {self.options.dtype}."
+            raise refusal("NOT_FINITE", reason, "Export it as fp32.", field="export.dtype")
         return cast.contiguous()
 
 
@@ -54,36 +57,26 @@ def export(context: RunContext, step: int, options: ExportSpec) -> Export:
     context.reporter.progress("export", 0, 1)
     dtype = DTYPES.get(options.dtype, context.placement.trained)
     result = _Result(checkpoint / WEIGHTS, verified_result(checkpoint, ema=options.ema), options, dtype)
+    # An adapter needs only the base's configs, so it can be exported when the weights are gone.
+    read = [name for name in context.recipe.model.files if method in PIPELINE_METHODS or name.endswith("config.json")]
+    require_base = partial(require_unchanged, context.recipe, read, context.cache.folder, context.reporter)
+    require_base()
     remove_partials(target.parent)
-    with write_folder(target) as partial:
-        (_adapter if method in ADAPTERS else _controlnet if method == "controlnet" else _pipeline)(
-            context, result, partial
-        )
-        (partial / "README.md").write_text(model_card(context, step, options), encoding="utf-8")
+    with write_folder(target) as draft:
+        if method in ADAPTERS:
+            trained = {name.replace(".default.", "."): result.read(name) for name in tensor_names(result.file)}
+            spec = spec_at(context.recipe, step - 1)
+            write_adapter(trained, result.cast, spec, context.model.layout, step, options.format, draft)
+        else:
+            (_controlnet if method == "controlnet" else _pipeline)(context, result, draft)
+        for config in (*draft.rglob("config.json"), *draft.glob(INDEX), *draft.glob("*/*_config.json")):
+            _drop_paths(config)
+        card = model_card(context, step, options, [path.name for path in draft.iterdir()])
+        (draft / CARD).write_text(card, encoding="utf-8")
+        require_base()  # Copying a pipeline takes minutes.
     artifacts = [folder.artifact(path) for path in sorted(target.rglob("*")) if path.is_file()]
     context.reporter.progress("export", 1, 1)
     return Export(step=step, folder=target.relative_to(folder.root).as_posix(), artifacts=artifacts)
-
-
-def _adapter(context: RunContext, result: _Result, target: Path) -> None:
-    lora, family = context.spec.lora, context.model.layout.family
-    trained = {name.replace(".default.", "."): result.read(name) for name in tensor_names(result.file)}
-    tensors: dict[str, Tensor] = {}
-    if result.options.format == "kohya":
-        for name, tensor in trained.items():
-            layer, kind, _ = name.rsplit(".", 2)
-            key = f"lora_{family.denoiser}_{layer.replace('.', '_')}"
-            tensors[f"{key}.lora_{'down' if kind == 'lora_A' else 'up'}.weight"] = result.cast(name, tensor)
-            tensors[f"{key}.alpha"] = torch.tensor(lora.alpha, dtype=torch.float32)
-        save_file(tensors, target / LORA_FILE, METADATA)
-        return
-    for name, tensor in trained.items():  # Loaders that find no alpha take it to be the rank.
-        scaled = tensor.float() * (lora.alpha / lora.rank) if ".lora_B." in name else tensor
-        tensors[name.replace("_vector.weight", "_vector")] = result.cast(name, scaled)
-    save_file(_prefixed(family.denoiser, tensors), target / LORA_FILE, METADATA)
-    if not hasattr(getattr(diffusers, family.pipeline, None), "load_lora_weights"):
-        save_file(_prefixed("base_model.model", tensors), target / "adapter_model.safetensors", METADATA)
-        peft_config(context.spec, alpha=lora.rank).save_pretrained(target)
 
 
 def _controlnet(context: RunContext, result: _Result, target: Path) -> None:
@@ -117,7 +110,7 @@ def _denoiser(context: RunContext, result: _Result, target: Path) -> None:
     trained, derived = set(tensor_names(result.file)), model.family.derived_weights()
     is_whole = context.spec.method == "full"
     if is_whole and not derived and not result.options.ema and result.dtype == context.placement.trained:
-        link_or_copy(result.file, target / MODEL_FILE)
+        _copy(result.file, target / MODEL_FILE)  # Not a link, or damage to the export would be the checkpoint's too.
         return
     base = {} if is_whole else model.load(part, model.stored_dtype(part), HOST).state_dict()
     read: Read = lambda name: result.read(name) if name in trained else base[name]  # noqa: E731
@@ -132,8 +125,11 @@ def _write_model(skeleton: Any, read: Read, result: _Result, target: Path, more:
     )
 
 
-def _prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+def _drop_paths(config: Path) -> None:
+    """diffusers and transformers note in a config the folder that its model was loaded from."""
+    if "_name_or_path" in (settings := json.loads(config.read_bytes())):
+        del settings["_name_or_path"]
+        config.write_text(json.dumps(settings, indent=2))
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -27,6 +27,17 @@ class SingleFile:
 
 
 @dataclass(frozen=True)
+class WebUIs:
+    """How ComfyUI and its like take a family's adapters. All of them read kohya's keys."""
+
+    # From the denoiser's config: `modelspec.architecture`, and kohya's `ss_base_model_version`.
+    tags: Callable[[Config], tuple[str, str]]
+    reads_diffusers_keys: bool  # Of a LoRA. If ComfyUI does not, diffusers reads kohya's,
+    unconverted_layers: tuple[str, ...] = ()  # except for the layers that begin with these.
+    lora_programs: str = "ComfyUI"
+
+
+@dataclass(frozen=True)
 class Usage:
     """Where the code that generates an image, on a model card, differs from that for most families."""
 
@@ -48,6 +59,7 @@ class FamilyFacts:
     other_parts: tuple[str, ...] = ("vae", "scheduler")  # Without a VAE, it trains on pixels.
     denoiser_class: str = ""  # `module:class`, to be used whatever `model_index.json` says.
     default_text_tokens: int | None = None  # None where no T5 is used.
+    text_encoding_version: int = 1  # Raise it when `encode_text` gives other tensors, so that the cache is not used.
     long_tokenizer: str = ""  # The one that `max_text_tokens` cuts. The others have a length of their own.
     is_flow: bool = False  # Flow matching, not diffusion.
     lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
@@ -55,7 +67,8 @@ class FamilyFacts:
     rescales_guidance: bool = False
     compiles: bool = True  # It has transformer blocks, which are alike enough to share a few graphs.
     controlnet_pipeline: str = ""
-    single_file: SingleFile | None = None  # The tools that use such files also read kohya's LoRA keys.
+    single_file: SingleFile | None = None
+    web_uis: WebUIs | None = None
     has_one_size: bool = False  # Its pipeline generates only squares of the native side.
     usage: Usage = Usage()
 
@@ -107,6 +120,19 @@ def _sd_base(shapes: Shapes) -> str:
     return "stable-diffusion-v1-5/stable-diffusion-v1-5" if text_width == 768 else ""
 
 
+def _sd_tags(config: Config) -> tuple[str, str]:
+    if config.get("cross_attention_dim") != 1024:
+        return "stable-diffusion-v1", "sd_v1"
+    if config["sample_size"] == 96:
+        return "stable-diffusion-v2-768-v", "sd_v2_v"
+    return "stable-diffusion-v2-512", "sd_v2"
+
+
+def _flux_tags(config: Config) -> tuple[str, str]:
+    return "flux-1-dev" if config.get("guidance_embeds") else "flux-1-schnell", "flux1"
+
+
+WITH_AUTOMATIC1111 = "ComfyUI, Forge or AUTOMATIC1111"
 ONE_ENCODER = ("text_encoder", "tokenizer")
 TWO_ENCODERS = (*ONE_ENCODER, "text_encoder_2", "tokenizer_2")
 CLIP_L, CLIP_G, T5 = (f"text_encoders.{name}.transformer." for name in ("clip_l", "clip_g", "t5xxl"))
@@ -129,6 +155,7 @@ FAMILIES = {
                 {"text_encoder": CLIP_L, "text_encoder_2": CLIP_G, "text_encoder_3": T5},
                 _sd3_base,
             ),
+            web_uis=WebUIs(lambda config: ("stable-diffusion-3", "sd3"), reads_diffusers_keys=True),
         ),
         FamilyFacts(
             name="flux",
@@ -144,6 +171,7 @@ FAMILIES = {
             single_file=SingleFile(
                 "double_blocks.0.img_mod.lin.weight", {"text_encoder": CLIP_L, "text_encoder_2": T5}, _flux_base
             ),
+            web_uis=WebUIs(_flux_tags, reads_diffusers_keys=True),
         ),
         FamilyFacts(
             name="sdxl",
@@ -159,6 +187,12 @@ FAMILIES = {
                 {"text_encoder": "conditioner.embedders.0.", "text_encoder_2": "conditioner.embedders.1."},
                 lambda shapes: "stabilityai/stable-diffusion-xl-base-1.0",
             ),
+            web_uis=WebUIs(
+                lambda config: ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
+                reads_diffusers_keys=False,
+                unconverted_layers=("add_embedding.",),
+                lora_programs=WITH_AUTOMATIC1111,
+            ),
         ),
         FamilyFacts(
             name="sd",
@@ -170,6 +204,7 @@ FAMILIES = {
             rescales_guidance=True,
             controlnet_pipeline="StableDiffusionControlNetPipeline",
             single_file=SingleFile("input_blocks.0.0.weight", {"text_encoder": "cond_stage_model."}, _sd_base),
+            web_uis=WebUIs(_sd_tags, reads_diffusers_keys=False, lora_programs=WITH_AUTOMATIC1111),
         ),
         FamilyFacts(
             name="pixart-sigma",

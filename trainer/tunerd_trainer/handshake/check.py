@@ -8,6 +8,7 @@ from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_trainer.choices import PIPELINE_METHODS
 from tunerd_trainer.exports.options import option_problems, resolved
 from tunerd_trainer.handshake.dataset_values import dataset_problems, pairing_problems
 from tunerd_trainer.handshake.defaults import device_for, fill_datasets, with_defaults
@@ -24,7 +25,15 @@ from tunerd_trainer.problems import ProblemError, mendable, refusal
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 # These may be true of this machine alone.
-OUT_OF_REACH = ("DATASET_NOT_FOUND", "STORAGE_REFUSED", "STORAGE_UNREACHABLE", "UPLOAD_GONE", "EXTRA_MISSING")
+OUT_OF_REACH = (
+    "DATASET_NOT_FOUND",
+    "STORAGE_REFUSED",
+    "STORAGE_UNREACHABLE",
+    "HUB_UNREACHABLE",
+    "PUSH_FAILED",
+    "UPLOAD_GONE",
+    "EXTRA_MISSING",
+)
 INSPECTED_KEYS = ("batch_size", "model.max_text_tokens", "validation.split")
 
 
@@ -39,6 +48,7 @@ class Checked:
     survey: Survey
     warnings: list[Problem]
     download_bytes: int
+    copied_bytes: int  # Of the model's files, those that an exported pipeline holds a copy of.
     data_may_be_elsewhere: bool
 
     def with_survey(self, survey: Survey) -> "Checked":
@@ -65,18 +75,20 @@ def check_rules(
     if not layout:  # Whether captions are needed depends on the model.
         survey = Survey(problems=[each for each in survey.problems if each.code != "CAPTIONS_MISSING"])
     problems += [*_setting_problems(spec, machine, layout), *_data_problems(spec, layout)]
-    problems += option_problems(resolved(spec, spec.export), spec.method, layout.family if layout else None)
+    problems += option_problems(resolved(spec, spec.export), spec, layout.family if layout else None)
     problems += _refusing(survey, data_may_be_elsewhere)
     if problems or not (source and layout and device):
         raise ProblemError(problems)
     warnings = list(doubtful_settings(spec, layout, machine))
     if not source.commit and given.model.revision not in ("", "main"):
         warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason="It has no effect on a folder."))
-    if spec.lora.init and any(name.startswith(TEXT_PREFIXES) for name in source.files[FIRST_LORA][0].shapes()):
+    if spec.lora.init and any(name.startswith(TEXT_PREFIXES) for name in source.files[FIRST_LORA][0].header().shapes):
         reason = "Its weights for the text encoders are not used, since those are never trained."
         warnings.append(Problem(code="NO_EFFECT", field="lora.init", reason=reason))
     recipe = _unpinned(spec, source)
-    return Checked(recipe, layout, machine, device, survey, warnings, source.bytes_to_fetch(), data_may_be_elsewhere)
+    copied = [part for part in layout.family.parts if part != layout.family.denoiser or spec.method != "full"]
+    sizes = (source.bytes_to_fetch(), source.bytes_of(*copied) if spec.method in PIPELINE_METHODS else 0)
+    return Checked(recipe, layout, machine, device, survey, warnings, *sizes, data_may_be_elsewhere)
 
 
 def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths) -> Recipe:

@@ -70,9 +70,9 @@ def _caption_problems(dataset: DatasetSpec, field: str) -> Iterator[Problem]:
         if len(getattr(dataset, name)) > LONGEST_CAPTION:
             reason = f"It is longer than {LONGEST_CAPTION:,} characters."
             yield Problem(code="OUT_OF_RANGE", field=f"{field}.{name}", reason=reason, fix="Shorten it.")
-    if not is_code_page(dataset.encoding):
+    if dataset.encoding and not is_code_page(dataset.encoding):
         reason = f"{dataset.encoding[:80]!r} is not a code page such as cp1252, cp1251, cp932 or gb18030."
-        yield mendable("UNKNOWN_VALUE", f"{field}.encoding", reason, [f"{field}.encoding=cp1252"])
+        yield mendable("UNKNOWN_VALUE", f"{field}.encoding", reason, [f"{field}.encoding=null"])
     yield from _form_problems(dataset, field, "captions")
 
 

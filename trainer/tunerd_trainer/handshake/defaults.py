@@ -15,7 +15,7 @@ from tunerd_proto.v1.spec_pb2 import (
     RunSpec,
     ValidationSpec,
 )
-from tunerd_trainer.choices import ADAPTERS, OPTIMIZERS, WHOLE_LAYER_METHODS
+from tunerd_trainer.choices import ADAPTERS, OPTIMIZERS, default_rate
 from tunerd_trainer.data.buckets import buckets_for
 from tunerd_trainer.handshake.dataset_values import DATASET_PATHS
 from tunerd_trainer.handshake.rules import can_compile, can_shard, has_compiler
@@ -65,7 +65,6 @@ def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str, layout: Layo
             resolution=resolution,
             repeats=1,
             captions="none" if layout and not layout.family.takes_text else "auto",
-            encoding="cp1252",
             folder_repeats=True,
             sizing="area",
             crop="center",
@@ -104,7 +103,7 @@ def _fill_optimizer(optimizer: OptimizerSpec, method: str) -> None:
     facts = OPTIMIZERS.get(optimizer.name, OPTIMIZERS["adamw"])
     optimizer.schedule = optimizer.schedule.replace("_", "-")  # As diffusers spells them.
     if not optimizer.HasField("learning_rate"):
-        optimizer.learning_rate = facts.full_rate if method in WHOLE_LAYER_METHODS else facts.adapter_rate
+        optimizer.learning_rate = default_rate(optimizer.name, method)
     if not optimizer.betas:
         optimizer.betas.extend(facts.betas)
     if optimizer.schedule in CYCLIC_SCHEDULES and not optimizer.HasField("cycles"):

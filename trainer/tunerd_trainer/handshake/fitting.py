@@ -119,6 +119,7 @@ def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
         else 0,
         text_encoders_bytes=counts.text_encoders.bytes(compute, spec.model.text_quantization),
         checkpoint_bytes=learned + state,
+        export_bytes=learned,
         offloaded_bytes=offloaded,
     )
 

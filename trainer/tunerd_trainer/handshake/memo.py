@@ -18,7 +18,7 @@ from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.validation.prompts import prompts_in
 
 # Raise it when the same spec would be probed or rehearsed differently.
-VERSION = 5
+VERSION = 6
 
 
 def probe_memo(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:

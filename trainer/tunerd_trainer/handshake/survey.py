@@ -6,31 +6,41 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tunerd_proto.dataset_names import TABLE_SUFFIXES
 from tunerd_proto.internal.job_pb2 import Survey
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_trainer.data.buckets import CROP_PLACES
+from tunerd_trainer.exports.options import export_taken
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.run.journal import MAX_STEPS
 from tunerd_trainer.sources.entries import Entry
-from tunerd_trainer.sources.kinds import TABLE_SUFFIXES
 from tunerd_trainer.sources.listing import list_dataset, skip_problems
-from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE
-from tunerd_trainer.storage import s3
+from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, placeholder_problems
+from tunerd_trainer.storage import hub, s3
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
-from tunerd_trainer.storage.interface import File
+from tunerd_trainer.storage.interface import HUB_SCHEME, File
 from tunerd_trainer.storage.local import few_names
 from tunerd_trainer.storage.paths import Storage
 
 QUICK_FILES = 1000
 SAMPLED_CAPTIONS = 100
+# Every export has one of these.
+EXPORTED = ("pytorch_lora_weights.safetensors", "model_index.json", "config.json", "README.md")
 
 
-def survey(spec: RunSpec, cache: Path, allowed: AllowedPaths = ANYWHERE) -> Survey:
+def survey(spec: RunSpec, cache: Path, allowed: AllowedPaths = ANYWHERE, *, has_exported: bool = False) -> Survey:
     found = _survey_datasets(_datasets_of(spec), Storage(cache, allowed))
     try:
         if spec.export.path:
             allowed.require(spec.export.path)
         if spec.export.path.startswith(s3.SCHEME):
-            s3.S3().try_writing(spec.export.path)
+            (remote := s3.S3()).try_writing(spec.export.path)
+            urls = (
+                f"{spec.export.path.rstrip('/')}/{name}" for name in EXPORTED if not (spec.export.force or has_exported)
+            )
+            found.problems.extend([export_taken(url) for url in urls if remote.marked_sha256(url) is not None][:1])
+        if spec.export.path.startswith(HUB_SCHEME):
+            hub.try_pushing(spec.export.path)
     except ProblemError as error:
         found.problems.extend(error.problems)
         found.problems[-1].field = "export.path"
@@ -61,7 +71,7 @@ def _is_quick(path: str) -> bool:
 
 
 def _survey_datasets(datasets: dict[str, DatasetSpec], storage: Storage) -> Survey:
-    found, entries = Survey(), list[Entry]()
+    found = Survey()
     for field, dataset in datasets.items():
         try:
             listing = list_dataset(storage, dataset, field)
@@ -70,18 +80,25 @@ def _survey_datasets(datasets: dict[str, DatasetSpec], storage: Storage) -> Surv
             continue
         found.problems.extend(skip_problems(dataset, field, len(listing.entries), listing.skips))
         found.latents += len(listing.entries) * (CROP_PLACES if dataset.crop == "random" else 1) * (1 + dataset.flip)
-        entries += listing.entries
-    found.images, found.captions = len(entries), _distinct_captions(entries, storage)
+        captions, distinct = _sample_captions(listing.entries, storage)
+        found.problems.extend(placeholder_problems(captions, dataset, field))
+        found.images, found.captions = found.images + len(listing.entries), found.captions + distinct
+        if field.startswith("datasets"):
+            found.pass_samples.append(min(sum(entry.repeats for entry in listing.entries), MAX_STEPS))
+            found.splittable += 0 if dataset.prior_preservation else max(0, len(listing.entries) - 1)
     return found
 
 
-def _distinct_captions(entries: Sequence[Entry], storage: Storage) -> int:
-    """Of caption files it reads a sample. The others are as likely to be new as one in the sample is to be alone."""
+def _sample_captions(entries: Sequence[Entry], storage: Storage) -> tuple[set[str], int]:
+    """Some of the captions, and about how many distinct ones there are in all.
+
+    Of caption files it reads a sample. The others are as likely to be new as one in the sample is to be alone.
+    """
     known = {caption for entry in entries if not isinstance(entry.captions, File) for caption in entry.captions}
     files = list(dict.fromkeys(entry.captions for entry in entries if isinstance(entry.captions, File)))
-    sample, seen = files[:: len(files) // SAMPLED_CAPTIONS + 1], Counter[bytes]()
+    sample, seen = files[:: len(files) // SAMPLED_CAPTIONS + 1], Counter[str]()
     for file in sample:
         with suppress(OSError, ProblemError):
-            seen[storage.read(file.path).strip() if file.size <= LARGEST_CAPTION_FILE else b""] += 1
+            seen[storage.read(file.path).strip().decode("latin-1") if file.size <= LARGEST_CAPTION_FILE else ""] += 1
     alone = sum(count == 1 for count in seen.values())
-    return len(known) + len(seen) + (len(files) - len(sample)) * alone // max(1, len(sample))
+    return {*known, *seen}, len(known) + len(seen) + (len(files) - len(sample)) * alone // max(1, len(sample))

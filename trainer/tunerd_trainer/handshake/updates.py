@@ -11,7 +11,7 @@ from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec, ValidationSpec
 from tunerd_trainer.choices import ADAPTERS
 from tunerd_trainer.handshake.dataset_values import dataset_problems
 from tunerd_trainer.handshake.defaults import with_defaults
-from tunerd_trainer.handshake.values import value_problems
+from tunerd_trainer.handshake.values import is_given, value_problems
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import ProblemError, mendable, refusal
 from tunerd_trainer.run.journal import apply_change
@@ -50,12 +50,13 @@ def check_update(current: RunSpec, values: RunSpec, keys: Sequence[str], machine
     updated = RunSpec()
     updated.CopyFrom(current)
     apply_change(updated, Change(settings=values, keys=own))
+    cleared = [key for key in sorted(own) if not is_given(updated, key)]
     updated = with_defaults(updated, machine, layout)
     if problems := list(value_problems(updated, layout)):
         raise ProblemError(problems)
     reweighted(current.datasets, values, keys)
     del updated.datasets[:]
-    return Change(settings=updated, keys=sorted(own))
+    return Change(settings=updated, keys=sorted(own), cleared_keys=cleared)
 
 
 def reweighted(datasets: Sequence[DatasetSpec], values: RunSpec, keys: Sequence[str]) -> list[DatasetSpec]:
@@ -84,7 +85,7 @@ def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
         if theirs != ours and (parent.method == child.method in ADAPTERS or not key.startswith("lora.")):
             reason = f"It is {ours}, but the checkpoint's weights are for {theirs}."
             yield Problem(code="CANNOT_CHANGE", field=key, reason=reason, fix="Keep it, or start from the base model.")
-    if child.export.path and child.export.path.rstrip("/") == parent.export.path.rstrip("/"):
+    if child.export.path and not child.export.force and child.export.path.rstrip("/") == parent.export.path.rstrip("/"):
         reason = "The new run would replace the other's export."
         yield mendable("EXPORT_TAKEN", "export.path", reason, [f"export.path={child.export.path.rstrip('/')}/fork"])
 

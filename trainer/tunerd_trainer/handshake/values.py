@@ -9,19 +9,23 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from google.protobuf.message import Message
+
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS
+from tunerd_trainer.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, default_rate, rate_overrides
 from tunerd_trainer.data.buckets import Canvas, sizes_for
 from tunerd_trainer.hardware.topology import MOST_PROCESSES
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
 from tunerd_trainer.problems import mendable
+from tunerd_trainer.run.journal import MAX_STEPS
 from tunerd_trainer.sources.text import LONGEST_CAPTION
 from tunerd_trainer.training.schedules import SCHEDULES
 from tunerd_trainer.validation.prompts import prompts_in
 
 MOST_PROMPTS, MOST_RESOLUTIONS = 256, 8
+MAX_RATE = 1e38  # What fp32 holds.
 
 # The first value of each works everywhere.
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -62,9 +66,9 @@ class Range:
 
 RANGES = {
     "model.max_text_tokens": Range(1, 512, 256),
-    "model.embedded_guidance": Range(0, math.inf, 1),
+    "model.embedded_guidance": Range(0, 60, 1),
     "lora.rank": Range(1, 4096, 16),
-    "lora.alpha": Range(0, math.inf, 16, open_low=True),
+    "lora.alpha": Range(0.001, 10_000, 16),
     "lora.dropout": Range(0, 0.9, 0.1),
     "objective.min_snr_gamma": Range(0, math.inf, 5, open_low=True),
     "objective.noise_offset": Range(0, 1, 0.05),
@@ -77,25 +81,25 @@ RANGES = {
     "ema.decay": Range(0, 0.999999, 0.999, open_low=True),
     "processes": Range(1, MOST_PROCESSES, 1),
     "seed": Range(0, 2**62, 42),
-    "steps": Range(1, math.inf, 1000),
+    "steps": Range(1, MAX_STEPS, 1000),
     "epochs": Range(0, 100_000, 1, open_low=True),
     "batch_size": Range(1, 65_536, 8),
     "microbatch_size": Range(1, math.inf, 1),
     "caption_dropout": Range(0, 1, 0.1),
-    "optimizer.learning_rate": Range(0, math.inf, 1e-4, open_low=True),
-    "optimizer.min_learning_rate": Range(0, math.inf, 0),
+    "optimizer.learning_rate": Range(0, MAX_RATE, 1e-4, open_low=True),
+    "optimizer.min_learning_rate": Range(0, MAX_RATE, 0),
     "optimizer.warmup_steps": Range(0, math.inf, 0),
-    "optimizer.weight_decay": Range(0, math.inf, 0.01),
+    "optimizer.weight_decay": Range(0, 10_000, 0.01),
     "optimizer.max_grad_norm": Range(0, math.inf, 1),
     "optimizer.cycles": Range(1, math.inf, 2),
     "optimizer.power": Range(0, math.inf, 2, open_low=True),
     "validation.every": Range(0, math.inf, 250),
     "validation.inference_steps": Range(1, 999, 20),
-    "validation.guidance": Range(0, math.inf, 4),
+    "validation.guidance": Range(0, 60, 4),
     "validation.guidance_rescale": Range(0, 1, 0.7),
     "validation.seed": Range(0, 2**62, 42),
     "validation.images_per_prompt": Range(1, 16, 1),
-    "validation.split": Range(0, 1_000_000, 16),
+    "validation.split": Range(0, 1_000_000, 0.05),
     "checkpoint.every": Range(0, math.inf, 250),
     "checkpoint.keep": Range(1, math.inf, 3),
     "gates.max_validation_loss": Range(0, math.inf, 1),
@@ -119,7 +123,7 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
         yield from choice_problems("tracking.trackers", tracker, TRACKERS)
     for field, allowed in RANGES.items():
         if is_given(spec, field):
-            yield from range_problems(field, attrgetter(field)(spec), allowed)
+            yield from range_problems(field, attrgetter(field)(spec), allowed, _remedy(field, spec))
     if spec.HasField("steps") and spec.HasField("epochs"):
         yield mendable("LENGTH", "steps", "The spec gives both steps and epochs.", ["epochs=null"], ["steps=null"])
     if not spec.HasField("steps") and not spec.HasField("epochs"):
@@ -132,7 +136,7 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
         yield mendable("OUT_OF_RANGE", "optimizer.min_learning_rate", reason, ["optimizer.min_learning_rate=0"])
     if spec.validation.split > 1 and spec.validation.split % 1 > 0:
         reason = "It must be a share below 1, or a whole number of images."
-        yield mendable("OUT_OF_RANGE", "validation.split", reason, ["validation.split=16"])
+        yield mendable("OUT_OF_RANGE", "validation.split", reason, ["validation.split=0.05"])
     yield from _judging_problems(spec)
     yield from prompt_problems(prompts_in(spec.validation), "validation.prompts")
     yield from prompt_problems([spec.validation.negative_prompt], "validation.negative_prompt")
@@ -149,9 +153,8 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
 def is_given(spec: RunSpec, key: str) -> bool:
     owner, _, name = key.rpartition(".")
     message: Any = attrgetter(owner)(spec) if owner else spec
-    return any(
-        field.name == name and (not field.message_type or value.ListFields()) for field, value in message.ListFields()
-    )
+    given = (value for field, value in message.ListFields() if field.name == name)
+    return any(not isinstance(value, Message) or value.ListFields() for value in given)
 
 
 def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
@@ -182,10 +185,17 @@ def choice_problems(field: str, value: str, choices: Sequence[str], or_else: str
         yield mendable("UNKNOWN_VALUE", field, reason, [f"{field}={nearest}"])
 
 
-def range_problems(field: str, value: float, allowed: Range) -> Iterator[Problem]:
+def _remedy(field: str, spec: RunSpec) -> list[str]:
+    """For a key whose usual value may break a rule about another key."""
+    if field == "optimizer.learning_rate":
+        return rate_overrides(default_rate(spec.optimizer.name, spec.method), spec.optimizer.min_learning_rate)
+    return []
+
+
+def range_problems(field: str, value: float, allowed: Range, remedy: Sequence[str] = ()) -> Iterator[Problem]:
     if not allowed.holds(value):
         reason = f"It is {value:g}, and must be {allowed}."
-        yield mendable("OUT_OF_RANGE", field, reason, [f"{field}={allowed.example}"])
+        yield mendable("OUT_OF_RANGE", field, reason, remedy or [f"{field}={allowed.example}"])
 
 
 def size_problems(field: str, parse: Callable[[Canvas], object], canvas: Canvas) -> Iterator[Problem]:

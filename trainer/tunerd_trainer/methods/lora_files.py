@@ -40,6 +40,9 @@ def read_first_lora(model: BaseModel, denoiser: Any) -> dict[str, Factors]:
         with safe_open(model.path(FIRST_LORA), "pt") as file:
             names = [name for name in file.keys() if not name.startswith(TEXT_PREFIXES)]  # noqa: SIM118
             tensors, metadata = {name: file.get_tensor(name).float() for name in names}, file.metadata() or {}
+        if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            reason = f"{model.path(FIRST_LORA)} has weights that are not finite, such as {broken[0]}."
+            raise refusal("NOT_FINITE", reason, "Give a file from before its training diverged.", field="lora.init")
         found = _by_layer(tensors)
         for factors in found.values():  # In place, so that the converter needs no alpha.
             rank = len(factors["down"])

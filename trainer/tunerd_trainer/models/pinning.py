@@ -1,5 +1,6 @@
 """Puts a base model's files on disk and records exactly which they are."""
 
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -33,16 +34,17 @@ def pin_model(
     require_own_shards(spec.model.path, partial(path_in, model), layout)
     digests = digests_of((path_in(model, name) for name in layout.files), cache, reporter)
     model.files.update({name: digests[path_in(model, name)] for name in layout.files})
-    if earlier and (changed := sorted(name for name in earlier.files if model.files.get(name) != earlier.files[name])):
-        raise refusal(
-            "MODEL_CHANGED",
-            f"These files of {spec.model.path} changed since the run began: "
-            + ", ".join(dict.fromkeys(earlier.places.get(name, name) for name in changed))
-            + ".",
-            "Put the original files back and resume, or start a new run.",
-            field="model.path",
-        )
+    if earlier and (changed := [name for name in earlier.files if model.files.get(name) != earlier.files[name]]):
+        raise _changed(spec, earlier, changed)
     return model
+
+
+def require_unchanged(recipe: Recipe, names: Collection[str], cache: Path, reporter: Reporter) -> None:
+    """These files of the pinned model must still have the bytes that the run began with."""
+    model = recipe.model
+    digests = digests_of(filter(Path.is_file, (path_in(model, name) for name in names)), cache, reporter)
+    if changed := [name for name in names if digests.get(path_in(model, name)) != model.files[name]]:
+        raise _changed(recipe.spec, model, changed)
 
 
 def is_quick_to_pin(recipe: Recipe, cache: Path, allowed: AllowedPaths) -> bool:
@@ -64,6 +66,14 @@ def path_in(model: PinnedModel, name: str) -> Path:
 
 def layout_of(model: PinnedModel) -> Layout:
     return read_layout(model.folder, model.files, partial(path_in, model))
+
+
+def _changed(spec: RunSpec, model: PinnedModel, names: list[str]) -> ProblemError:
+    files = ", ".join(dict.fromkeys(model.places.get(name, name) for name in sorted(names)))
+    reason = f"These files of {spec.model.path} changed since the run began: {files}."
+    return refusal(
+        "MODEL_CHANGED", reason, "Put the original files back and try again, or start a new run.", field="model.path"
+    )
 
 
 def _download(source: ModelSource, reporter: Reporter) -> None:

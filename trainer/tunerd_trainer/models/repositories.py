@@ -22,9 +22,18 @@ from tunerd_trainer.storage.allowed import AllowedPaths
 
 HUB_TIMEOUT_SECONDS = 20
 LARGEST_HEADER = 2**25
+LFS_POINTER, LFS_POINTER_BYTES = b"version https://git-lfs.", 1024
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 TOKEN_FIX = "set HF_TOKEN, where the daemon runs, to the token of an account that has access."
+
+
+@dataclass(frozen=True)
+class Header:
+    """Of a .safetensors file."""
+
+    shapes: Shapes
+    metadata: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -54,14 +63,24 @@ class Repository:
         is_here = self.folder or isinstance(try_to_load_from_cache(self.path, name, revision=self.commit), str)
         return 0 if is_here else self.sizes[name]
 
-    def shapes(self) -> Shapes:
-        """Of the tensors in `file`, from its header alone."""
+    def require_real(self, name: str) -> None:
+        """A clone that was made without Git LFS has a few lines of text in place of each large file."""
+        if self.folder and 0 < self.sizes.get(name, 0) < LFS_POINTER_BYTES:
+            with suppress(OSError):
+                if (self.folder / name).read_bytes().startswith(LFS_POINTER):
+                    reason = f"{self.folder / name} is a Git LFS pointer, and not the file that it stands for."
+                    fix = "Install Git LFS and run `git lfs pull` in that clone, or give the model's Hub id."
+                    raise refusal("MODEL_INCOMPLETE", reason, fix, field=self.key)
+
+    def header(self) -> Header:
+        """Of `file`, whose tensors are not read."""
+        self.require_real(self.file)
         try:
             if self.folder:
-                return _shapes_in(self.folder / self.file)
+                return _header_of(self.folder / self.file)
             with _hub_errors(self.path, self.commit, self.key):
                 header = HfApi().parse_safetensors_file_metadata(self.path, self.file, revision=self.commit)
-            return {name: tensor.shape for name, tensor in header.tensors.items()}
+            return Header({name: tensor.shape for name, tensor in header.tensors.items()}, dict(header.metadata))
         except (OSError, ValueError, KeyError, TypeError, AttributeError, errors.SafetensorsParsingError) as error:
             reason = f"{self.path}/{self.file} cannot be read as a .safetensors file: {str(error).rstrip('.')}."
             raise refusal("MODEL_DAMAGED", reason, "Download or copy it again.", field=self.key) from error
@@ -123,15 +142,15 @@ def _on_disk(path: str, key: str, allowed: AllowedPaths) -> Repository:
     raise refusal("MODEL_NOT_FOUND", reason, "Give a folder, a .safetensors file or a Hub id.", field=key)
 
 
-def _shapes_in(path: Path) -> Shapes:
+def _header_of(path: Path) -> Header:
     with path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > LARGEST_HEADER:
             raise ValueError("it has no header")
         header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+    metadata = dict(header.pop("__metadata__", None) or {})
     if 8 + length + max((each["data_offsets"][1] for each in header.values()), default=0) > path.stat().st_size:
         raise ValueError("it is cut short")
-    return {name: [int(side) for side in each["shape"]] for name, each in header.items()}
+    return Header({name: [int(side) for side in each["shape"]] for name, each in header.items()}, metadata)
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:

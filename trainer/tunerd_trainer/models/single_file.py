@@ -26,10 +26,10 @@ class Contents:
     parts: list[str]
     denoiser_numbers: int
     base: str
-    objective: ObjectiveSpec  # What marker tensors say of it.
+    objective: ObjectiveSpec  # What marker tensors and the header say of it.
 
 
-def contents_of(label: str, shapes: Shapes) -> Contents:
+def contents_of(label: str, shapes: Shapes, metadata: Mapping[str, str] = {}) -> Contents:
     if any(map(SCALES.search, shapes)):
         fix = "Give the unquantized file, and set model.quantization."
         raise refusal("FAMILY_UNSUPPORTED", f"{label} holds quantized weights with scales.", fix, field="model.path")
@@ -40,9 +40,9 @@ def contents_of(label: str, shapes: Shapes) -> Contents:
         denoiser = {key.removeprefix(DENOISER_PREFIX): shapes[key] for key in keys_of(family, family.denoiser, shapes)}
         if family.single_file and family.single_file.marker in denoiser:
             parts = [part for part in (family.denoiser, "vae", *family.text_encoders) if keys_of(family, part, shapes)]
-            objective = ObjectiveSpec(
-                prediction="v" if "v_pred" in shapes else "", zero_terminal_snr="ztsnr" in shapes or None
-            )
+            said = "" if family.is_flow else str(metadata.get("modelspec.prediction_type", "")).lower()
+            is_v = "v_pred" in shapes or said in ("v", "v_prediction")
+            objective = ObjectiveSpec(prediction="v" if is_v else "", zero_terminal_snr="ztsnr" in shapes or None)
             numbers = sum(map(math.prod, denoiser.values()))
             return Contents(family, parts, numbers, family.single_file.base(denoiser), objective)
     names = ", ".join(family.name for family in FAMILIES.values() if family.single_file)

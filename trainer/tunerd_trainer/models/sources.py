@@ -51,6 +51,11 @@ class ModelSource:
         places = (self.files[name] for name in self.layout.files)
         return sum({(repository.path, name): repository.bytes_to_fetch(name) for repository, name in places}.values())
 
+    def bytes_of(self, *parts: str) -> int:
+        """A single file counts whole, if it has any of them."""
+        places = (self.files[name] for name in self.layout.files_of(*parts))
+        return sum({(repository.path, name): repository.sizes[name] for repository, name in places}.values())
+
     def pinned(self, fetched: Iterable[str], digests: Mapping[str, str]) -> PinnedModel:
         folder, paths = self.fetch(INDEX).parent, {name: self.fetch(name) for name in fetched}
         return PinnedModel(
@@ -84,7 +89,8 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
     model, implied, numbers = spec.model, RunSpec(), 0
     pipeline = main = find(model.path, "model.path")
     if main.file:
-        contents = contents_of(model.path, main.shapes())
+        header = main.header()
+        contents = contents_of(model.path, header.shapes, header.metadata)
         if not (base := model.pipeline or contents.base):
             reason = f"{model.path} does not say which published model it was trained from."
             raise refusal("REQUIRED", reason, "Give that model's Hub id or folder.", field="model.pipeline")
@@ -101,6 +107,8 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
     names = [name for name in files if not chosen or name in chosen or not is_weights(name)]
     variants = _variants(spec) if pipeline.commit else FULL_PRECISION_FIRST
     layout = read_layout(label, names, lambda name: files[name][0].fetch(files[name][1]), variants)
+    for repository, name in (files[name] for name in layout.files):
+        repository.require_real(name)
     if main.file and layout.family != contents.family:
         reason = f"{model.path} is of the {contents.family.name} family, and {base} of {layout.family.name}."
         raise refusal("SHAPE_MISMATCH", reason, "Give a pipeline of the file's family.", field="model.pipeline")
@@ -130,7 +138,7 @@ def _lora_files(lora: Repository) -> Files:
     if not lora.file:
         fix = "Name the .safetensors file in it."
         raise refusal("MODEL_NOT_FOUND", f"{lora.path} is not a file.", fix, field="lora.init")
-    lora.shapes()
+    lora.header()
     if Path(lora.file).name != PEFT_WEIGHTS:
         return {FIRST_LORA: (lora, lora.file)}
     if (config := str(Path(lora.file).with_name(PEFT_CONFIG))) not in lora.sizes:
@@ -155,7 +163,7 @@ def _require_same_latents(layout: Layout, pipeline: Repository, files: Files) ->
     if "vae" not in layout.family.parts:
         raise mismatch("The model trains on pixels, and has no VAE.")
     if single := files.get(f"vae/{SINGLE_FILE}"):
-        shapes = single[0].shapes()
+        shapes = single[0].header().shapes
         firsts = [key for key in keys_of(layout.family, "vae", shapes) if key.endswith("decoder.conv_in.weight")]
         if [shapes[key][1:2] for key in firsts] != [[layout.latent_channels]]:
             raise mismatch(f"{single[1]} is not a VAE with {layout.latent_channels} latent channels.")

@@ -8,7 +8,7 @@ from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.data.cache import Cache
-from tunerd_trainer.data.manifest import Manifest
+from tunerd_trainer.data.manifest import manifest_of
 from tunerd_trainer.data.mixing import epoch_counts
 from tunerd_trainer.data.plan import Plan
 from tunerd_trainer.data.samples import View, plain_view
@@ -45,10 +45,11 @@ class RunContext:
         return self.recipe.spec
 
     def held_out(self) -> list[View]:
-        return list(map(plain_view, Manifest(self.folder.manifest(0)))) if self.recipe.HasField("held_out") else []
+        samples = manifest_of(self.folder, self.recipe.held_out) if self.recipe.HasField("held_out") else ()
+        return list(map(plain_view, samples))
 
     def plan(self, revision: DatasetRevision) -> Plan:
-        manifest = Manifest(self.folder.manifest(revision.scan))
+        manifest = manifest_of(self.folder, revision)
         return Plan(manifest, epoch_counts(revision), self.spec.batch_size, self.spec.seed, revision.number)
 
     def views_to_come(self, from_step: int) -> Iterator[View]:

@@ -1,15 +1,16 @@
 """Where a run keeps its files."""
 
+import fcntl
 import json
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunerd_proto.v1.run_pb2 import Artifact, Checkpoint
-from tunerd_trainer.files import remove_partials, sha256_of, write_file
+from tunerd_trainer.files import remove_folder, remove_partials, sha256_of, write_file
 
-LOSS, LOSSES = "validation_loss.txt", "losses.json"
+RECORD, LOSS, LOSSES = "checkpoint.json", "validation_loss.txt", "losses.json"
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,15 @@ class RunFolder:
     def log(self) -> Path:
         return self.root / "log.txt"
 
+    @property
+    def divergence(self) -> Path:
+        return self.root / "divergence.json"
+
     def manifest(self, revision: int) -> Path:
         return self.root / "revisions" / f"{revision}.arrow"
+
+    def inherited_manifest(self, sha256: str) -> Path:
+        return self.root / "revisions" / "inherited" / f"{sha256}.arrow"
 
     def checkpoint(self, step: int) -> Path:
         return self.root / "checkpoints" / _step_name(step)
@@ -31,6 +39,10 @@ class RunFolder:
 
     def export(self, step: int, label: str = "") -> Path:
         return self.root / "exports" / _step_name(step, label)
+
+    def export_folders(self) -> list[str]:
+        """As their artifacts' names begin."""
+        return sorted(path.relative_to(self.root).as_posix() for path in self.root.glob("exports/step-*"))
 
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints on disk, oldest first."""
@@ -46,6 +58,23 @@ class RunFolder:
                         found[-1].validation_loss = float((folder / LOSS).read_text())
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
+    @contextmanager
+    def reading_checkpoint(self, step: int) -> Iterator[bool]:
+        """Yields whether it is there. If so, `retire_checkpoint` leaves it alone for the block, in any process."""
+        with self._locked(step, fcntl.LOCK_SH) as is_there:
+            yield is_there
+
+    def retire_checkpoint(self, step: int) -> None:
+        """Removes it, unless it is being read."""
+        with self._locked(step, fcntl.LOCK_EX) as is_free:
+            if is_free:
+                remove_folder(self.checkpoint(step))
+
+    def set_aside_checkpoint(self, step: int, why: str) -> None:
+        """The run no longer sees it, but a person still can."""
+        remove_folder(aside := self.checkpoint(step).with_suffix(f".{why}"))
+        self.checkpoint(step).rename(aside)
+
     def mark_loss(self, step: int, loss: float) -> None:
         write_file(self.checkpoint(step) / LOSS, repr(loss).encode())
 
@@ -57,6 +86,10 @@ class RunFolder:
 
     def add_loss(self, step: int, loss: float) -> None:
         write_file(self.root / LOSSES, json.dumps(self.losses() | {step: loss}).encode())
+
+    def forget_losses_after(self, step: int) -> None:
+        kept = {each: loss for each, loss in self.losses().items() if each <= step}
+        write_file(self.root / LOSSES, json.dumps(kept).encode())
 
     def saved_step(self) -> int:
         """The step from which the run would resume."""
@@ -71,6 +104,17 @@ class RunFolder:
         return Artifact(
             name=path.relative_to(self.root).as_posix(), size_bytes=path.stat().st_size, sha256=sha256_of(path)
         )
+
+    @contextmanager
+    def _locked(self, step: int, kind: int) -> Iterator[bool]:
+        with ExitStack() as stack:
+            is_ours = True
+            try:  # NFS locks only a file that is open for writing.
+                file = stack.enter_context((self.checkpoint(step) / RECORD).open("r+b"))
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
+            except OSError as error:  # Or it has gone, is damaged, or lies where there are no locks.
+                is_ours = not isinstance(error, BlockingIOError)
+            yield is_ours and self.checkpoint(step).exists()
 
 
 def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:

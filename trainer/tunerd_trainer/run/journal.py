@@ -1,13 +1,18 @@
 """Reads a run's journal: which data and settings hold at which step, and when the run ends."""
 
+from collections.abc import Iterator
 from fractions import Fraction
 from math import ceil
 
 from google.protobuf.field_mask_pb2 import FieldMask
 
 from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.problems import mendable
 from tunerd_trainer.validation.prompts import texts_in
+
+MAX_STEPS = 2**31 - 2  # Steps are 32-bit numbers in the API, and a fence names the one after the last.
 
 
 def timeline(journal: Journal) -> list[Change]:
@@ -31,6 +36,22 @@ def spec_at(recipe: Recipe, step: int) -> RunSpec:
         if change.step <= step:
             apply_change(spec, change)
     return spec
+
+
+def written_spec_at(recipe: Recipe, step: int) -> RunSpec:
+    """As `spec_at`, but with no default filled in, apart from those of swapped datasets."""
+    spec = RunSpec()
+    spec.CopyFrom(recipe.written)
+    for change in timeline(recipe.journal):
+        if change.step <= step and change.operation_id:
+            apply_change(spec, change)
+            apply_change(spec, Change(keys=change.cleared_keys))
+    return spec
+
+
+def latest_revision(journal: Journal) -> DatasetRevision:
+    """The last that is scheduled, whether or not the run has reached it."""
+    return data_at(journal, MAX_STEPS).revision
 
 
 def specs_of(recipe: Recipe) -> list[RunSpec]:
@@ -57,8 +78,18 @@ def length_of(spec: RunSpec, journal: Journal) -> int:
     """In steps; 0 for a length in epochs, until the first datasets are scanned."""
     if spec.HasField("steps") or not journal.changes:
         return spec.steps
-    # Exact, or 1.1 epochs of 50 samples would round up to 56 steps.
-    return ceil(Fraction(str(spec.epochs)) * journal.changes[0].revision.samples / spec.batch_size)
+    return min(_steps_in_epochs(spec, journal.changes[0].revision.samples), MAX_STEPS)
+
+
+def length_problems(spec: RunSpec, samples_per_epoch: int) -> Iterator[Problem]:
+    if (steps := _steps_in_epochs(spec, samples_per_epoch)) > MAX_STEPS:
+        reason = f"With {samples_per_epoch:,} samples in each, they make {steps:,} steps. The limit is {MAX_STEPS:,}."
+        yield mendable("OUT_OF_RANGE", "epochs", reason, ["epochs=1"])
+
+
+def _steps_in_epochs(spec: RunSpec, samples_per_epoch: int) -> int:
+    """Exact, or 1.1 epochs of 50 samples would round up to 56 steps."""
+    return ceil(Fraction(str(spec.epochs)) * samples_per_epoch / spec.batch_size)
 
 
 def total_steps(recipe: Recipe) -> int:

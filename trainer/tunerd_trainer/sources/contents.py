@@ -1,17 +1,14 @@
 """Sorts a folder's files into images, captions, tables and the rest."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from tunerd_trainer.sources import kinds
-from tunerd_trainer.sources.kinds import split_suffix
+from tunerd_proto import dataset_names as names
+from tunerd_proto.dataset_names import split_suffix
 from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.paths import Storage, folded
 
-# As Hugging Face lays out a dataset: a folder for each split, or Parquet files named after it.
-SPLIT = re.compile(r"(?:data/)?(train|test|validation|valid|val|eval)(?:/|[-.\w]*\.parquet$)")
 OPENED_OF_AN_ENDING = 20
 
 
@@ -21,6 +18,7 @@ class Contents:
     tables: list[File] = field(default_factory=list)
     unread_images: list[File] = field(default_factory=list)
     other_splits: list[File] = field(default_factory=list)
+    auxiliary: list[File] = field(default_factory=list)
     others: list[File] = field(default_factory=list)
     captions: dict[str, list[File]] = field(default_factory=dict)  # By their paths without the ending; the best first.
 
@@ -33,24 +31,26 @@ class Contents:
 
 def contents_of(storage: Storage, root: str, caption_suffixes: Sequence[str]) -> Contents:
     files, found = storage.walk(root or "/"), Contents()
-    splits = [match[1] if (match := SPLIT.match(file.path, len(root) + 1)) else "" for file in files]
-    if "train" in splits:
-        found.other_splits = [file for file, split in zip(files, splits, strict=True) if split not in ("", "train")]
-        files = [file for file, split in zip(files, splits, strict=True) if split in ("", "train")]
+    start = len(root) + 1
+    outside = names.outside_train_split([file.path[start:] for file in files])
+    found.other_splits = [file for file in files if file.path[start:] in outside]
+    found.auxiliary = [file for file in files if names.AUXILIARY.search(file.path[start:])]
+    passed_over = {*found.other_splits, *found.auxiliary}
+    files = [file for file in files if file not in passed_over]
     by_suffix: dict[str, list[File]] = {}
     for file in files:
         by_suffix.setdefault(split_suffix(file.path)[1], []).append(file)
     _add_captions(found.captions, [file for suffix in caption_suffixes for file in by_suffix.pop(suffix, ())])
     images: set[File] = set()
     for suffix, group in by_suffix.items():
-        if suffix in kinds.IMAGE_SUFFIXES:
+        if suffix in names.IMAGE_SUFFIXES:
             images.update(group)
-        elif suffix in kinds.TABLE_SUFFIXES:
+        elif suffix in names.TABLE_SUFFIXES:
             found.tables += group
-        elif suffix in kinds.UNREAD_SUFFIXES:
+        elif suffix in names.UNREAD_SUFFIXES:
             found.unread_images += group
-        elif suffix not in kinds.CAPTION_SUFFIXES:
-            images.update(() if suffix in kinds.OTHER_SUFFIXES else _images_among(storage, group))
+        elif suffix not in names.CAPTION_SUFFIXES:
+            images.update(() if suffix in names.OTHER_SUFFIXES else _images_among(storage, group))
             found.others += (file for file in group if file not in images)
     found.images = [file for file in files if file in images]
     return found
@@ -72,5 +72,5 @@ def _images_among(storage: Storage, files: Sequence[File]) -> Iterator[File]:
 
 def _is_image(storage: Storage, file: File) -> bool:
     with suppress(OSError), storage.open(file.path) as stream:
-        return bool(kinds.SIGNATURE.match(stream.read(kinds.SIGNATURE_BYTES)))
+        return bool(names.SIGNATURE.match(stream.read(names.SIGNATURE_BYTES)))
     return False

@@ -4,18 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, SHARD, caption_suffixes, is_metadata_table, split_suffix
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.sources.contents import Contents, contents_of
 from tunerd_trainer.sources.entries import Entry, Finding, Note, Skip
-from tunerd_trainer.sources.kinds import CAPTION_SUFFIXES, IMAGE_SUFFIXES, caption_in_name, split_suffix
+from tunerd_trainer.sources.kinds import caption_in_name
 from tunerd_trainer.sources.tables import list_table
 from tunerd_trainer.storage.interface import File, printable
 from tunerd_trainer.storage.paths import Storage
 
 # Not a year, as in 2023_holiday, and not a padded number, as in 01_intro.
 KOHYA_FOLDER = re.compile(r"/([1-9]\d{0,2})_([^/]+)(?=/)")
-SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.parquet$")
 
 # Each is followed by the names that it is true of.
 REPEATING = "Folders that repeat their images by their number (see `folder_repeats`)"
@@ -25,15 +25,17 @@ SEVERAL_FILES = "Images with a .txt and a .caption file, of which the .txt is re
 SEVERAL_TABLES = "Images that several metadata tables list, of which the first is read"
 TABLE_AND_FILE = "Images whose caption file is not read, since a metadata table lists them (see `captions`)"
 OTHER_SPLITS = "Passed over, as not in the train split"
+AUXILIARY = "Passed over, as another trainer's masks or control images; each picture is trained on whole"
 OTHERS = "Passed over, as neither images nor captions"
 Remarks = defaultdict[str, list[str]]
 
 
 def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
     root = dataset.path.rstrip("/")
-    suffixes = (dataset.captions.lower(),) if dataset.captions.startswith(".") else CAPTION_SUFFIXES
+    suffixes = caption_suffixes(dataset.captions)
     contents, remarks = contents_of(storage, root, suffixes), Remarks(list)
     remarks[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
+    remarks[AUXILIARY] += (file.name for file in contents.auxiliary)
     remarks[OTHERS] += (file.name for file in contents.others)
     if not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
         yield from _list_shards(storage, contents.tables, dataset, field)
@@ -47,7 +49,8 @@ def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[
             raise _no_captions(contents.images, contents.tables, suffixes[0], root, field)
         for image, entry in zip(contents.images, entries, strict=True):
             yield entry or Skip(printable(image.path), f"it has {where}")
-        yield from listed.values()  # They lie outside the folder.
+        passed_over = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
+        yield from (entry for path, entry in listed.items() if path not in passed_over)  # Outside the folder.
     yield from _unread(contents, remarks)
     yield from (Note(f"{text}: {_some(list(dict.fromkeys(names)))}.") for text, names in remarks.items() if names)
 
@@ -58,7 +61,7 @@ def _read_metadata(
     """Adds the entries of image files to `listed`, and yields the rest."""
     for table in contents.tables:
         findings: list[Finding] = []
-        if split_suffix(table.name)[0].lower() == "metadata" and dataset.captions == "auto" and not dataset.caption:
+        if is_metadata_table(table.name) and dataset.captions == "auto" and not dataset.caption:
             try:
                 findings += list_table(storage, table, dataset, field)
             except ProblemError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, split_suffix
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, split_suffix
 from tunerd_trainer.sources.text import decode_text
 from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.paths import Storage, outages
@@ -33,7 +33,7 @@ class Table:
     columns: Sequence[str]
     rows: Callable[[Sequence[str]], Iterable[Row]]  # With at least the columns that are asked for.
     unit: str = "line"
-    in_code_page: bool = False
+    encoding: str = "utf-8"
 
 
 def read_table(storage: Storage, file: File, code_page: str, is_image_column: IsImageColumn) -> Table:
@@ -46,10 +46,10 @@ def read_table(storage: Storage, file: File, code_page: str, is_image_column: Is
         raise ValueError("it is an archive or a spreadsheet; unpack it, or save it as CSV")
     if file.size > LARGEST_TEXT_TABLE:
         raise ValueError("it is larger than 1 GiB, and only a Parquet table may be")
-    text, in_code_page = decode_text(storage.read(file.path), code_page)
+    text, encoding = decode_text(storage.read(file.path), code_page)
     parse = _json if JSON_START.match(text) else _delimited
     table = parse(text, is_image_column)
-    return Table(table.columns, table.rows, table.unit, in_code_page)
+    return Table(table.columns, table.rows, table.unit, encoding)
 
 
 def _lines(text: str) -> Iterator[str]:

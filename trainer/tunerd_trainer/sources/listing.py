@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, split_suffix
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.sources.entries import Entry, Finding, Location, Note, Skip
 from tunerd_trainer.sources.folders import list_folder
-from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, reads_heic, require_decoder, split_suffix
+from tunerd_trainer.sources.kinds import reads_heic, require_decoder
 from tunerd_trainer.sources.pairs import paired
 from tunerd_trainer.sources.tables import embedded_images, image_names, list_table
 from tunerd_trainer.storage.interface import printable
@@ -59,7 +60,7 @@ def skip_problems(dataset: DatasetSpec, field: str, usable: int, skips: Sequence
     total = usable + len(skips)
     if not total:
         yield Problem(code="DATASET_EMPTY", field=f"{field}.path", reason=f"{dataset.path} holds no image.")
-    elif not usable or len(skips) / total > dataset.max_skipped:
+    elif skips and (not usable or len(skips) / total > dataset.max_skipped):
         reason = f"{len(skips):,} of the {total:,} images in {dataset.path} cannot be used. The first is "
         fix = "`tunerd inspect` names each. Mend them"
         yield Problem(

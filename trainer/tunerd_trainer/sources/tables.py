@@ -11,12 +11,13 @@ from itertools import islice
 from typing import Any, cast
 from urllib.parse import unquote
 
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, SIGNATURE, split_suffix
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.sources.entries import Entry, Finding, Note, Skip
 from tunerd_trainer.sources.formats import KEYED_ROWS, Table, read_table
-from tunerd_trainer.sources.kinds import IMAGE_SUFFIXES, SIGNATURE, caption_in_name, split_suffix
-from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE
+from tunerd_trainer.sources.kinds import caption_in_name
+from tunerd_trainer.sources.text import LARGEST_CAPTION_FILE, is_unicode
 from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import File, printable
 from tunerd_trainer.storage.paths import URL, Storage, folded, joined, url_fault
@@ -64,8 +65,8 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
             except ValueError as error:
                 yield Skip(printable(f"{file.path}, {table.unit} {number}"), str(error))
         yield from (Entry(found, captions) for found, captions in variants.items())
-    if table.in_code_page:
-        yield Note(f"{printable(file.path)} is not Unicode, and is read as {dataset.encoding}; see `encoding`.")
+    if not is_unicode(table.encoding):
+        yield Note(f"{printable(file.path)} is not Unicode, and is read as {table.encoding}; see `encoding`.")
 
 
 def image_names(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> list[str]:

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from typing import BinaryIO, NamedTuple
 
 HUB_SCHEME = "hf://"  # For exports alone.
-LITTER = {"__macosx", "@eadir", "lost+found", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 
 
 class File(NamedTuple):
@@ -33,10 +32,6 @@ class Backend(ABC):
     def read(self, path: str) -> bytes:
         with self.open(path) as file:
             return file.read()
-
-
-def is_litter(name: str) -> bool:
-    return (name.startswith((".", "~$")) and not name.startswith("...")) or name.lower() in LITTER
 
 
 def without_upload(path: str) -> str:

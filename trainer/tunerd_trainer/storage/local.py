@@ -11,9 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from tunerd_proto.dataset_names import is_litter
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage.allowed import AllowedPaths
-from tunerd_trainer.storage.interface import Backend, File, is_litter
+from tunerd_trainer.storage.interface import Backend, File
 
 # A file system's clock may tick this slowly, so a file this new can change again and keep its times.
 SETTLING_NANOSECONDS = 2 * 10**9

@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
+from tunerd_proto.dataset_names import is_litter
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3, uploads
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
-from tunerd_trainer.storage.interface import Backend, File, is_litter, printable
+from tunerd_trainer.storage.interface import Backend, File, printable
 from tunerd_trainer.storage.local import Local
 
 MOST_REMOTE_LISTINGS = 100

@@ -11,6 +11,7 @@ from tunerd_trainer.storage.interface import Backend, File
 
 SCHEME = "s3://"
 BLOCK_BYTES = 8 * 2**20
+MARK = "tunerd-sha256"
 # s3fs tries each request five times over. These are the tries within each, which also cover a server's own errors.
 TRIES = {"total_max_attempts": 3, "mode": "standard"}
 SETTINGS = "the daemon's AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -56,11 +57,19 @@ class S3(Backend):
         with _faults(path):
             return bytes(self._remote.cat_file(path, max_concurrency=1))  # With more, it first asks for the size.
 
-    def write(self, source: Path, path: str, on_part: Callable[[], None]) -> None:
+    def marked_sha256(self, path: str) -> str | None:
+        """As `write` marked it, and empty if another wrote it. None if it is not there, or may not be looked at."""
+        bucket, key, _ = self._remote.split_path(path)
+        with _faults(path), suppress(FileNotFoundError, PermissionError):
+            return str(self._remote.call_s3("head_object", Bucket=bucket, Key=key)["Metadata"].get(MARK, ""))
+        return None
+
+    def write(self, source: Path, path: str, sha256: str, on_part: Callable[[], None]) -> None:
         from fsspec import Callback
 
         with _faults(path, writing=True):
-            self._remote.put_file(str(source), path, callback=Callback(hooks={"part": lambda *sizes: on_part()}))
+            callback = Callback(hooks={"part": lambda *sizes: on_part()})
+            self._remote.put_file(str(source), path, callback=callback, Metadata={MARK: sha256})
 
     def try_writing(self, folder: str) -> None:
         """An upload that is begun and dropped proves the right to write, and leaves no object."""

@@ -1,6 +1,11 @@
 """The training loop."""
 
-from contextlib import closing
+import math
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+
+import torch
 
 from tunerd_proto.internal.job_pb2 import Command, Draw, Job, Order
 from tunerd_proto.internal.stored_pb2 import Journal, Recipe
@@ -8,12 +13,15 @@ from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.checkpoints.format import newest_sound_step, restore
 from tunerd_trainer.checkpoints.writer import CheckpointWriter
-from tunerd_trainer.problems import refusal
+from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.context import RunContext
+from tunerd_trainer.run.divergence import Divergence, not_finite, note_divergence
 from tunerd_trainer.run.journal import data_at, length_of, spec_at, timeline
+from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.training.steering import Steering
 from tunerd_trainer.training.step import Learner
 from tunerd_trainer.training.stepper import Stepper
+from tunerd_trainer.validation.held_out import mean_loss
 from tunerd_trainer.validation.judge import Judge
 from tunerd_trainer.validation.prompts import prompts_in
 from tunerd_trainer.validation.validate import try_validation, validate_first
@@ -76,9 +84,11 @@ class _Loop:
             report.checkpoint_wait_seconds = self._checkpoints.take_waited_seconds()
             self._reporter.event(Event(step=learner.steps_done, step_done=report))
             skips = skips + 1 if report.skipped else 0
-            if skips == min(MOST_SKIPS_IN_A_ROW, length):
-                reason = f"The loss or gradient was not finite in {skips} steps in a row, to step {learner.steps_done}."
-                raise refusal("NOT_FINITE", reason, "Lower optimizer.learning_rate, or use precision bf16 or fp32.")
+            # At the end, no later step can show that the weights still work.
+            if skips == MOST_SKIPS_IN_A_ROW or (skips and learner.steps_done >= length):
+                steps = f"{skips} steps in a row, to step" if skips > 1 else "the last step,"
+                reason = f"The loss or gradient was not finite in {steps} {learner.steps_done}."
+                raise self._diverged(not_finite(reason, spec), skips)
             if _due(spec.checkpoint.every, learner.steps_done) and not skips:
                 self._checkpoints.save(self._recipe())
             if _due(spec.validation.every, learner.steps_done):
@@ -86,6 +96,7 @@ class _Loop:
 
     def _begin(self, validate_if_due: bool) -> None:
         step = self._learner.steps_done
+        self._context.folder.divergence.unlink(missing_ok=True)
         if not self._learner.copies.is_sharded:  # Shards can be collected only between steps.
             self._steering.on_abandon = lambda tag: self._checkpoints.save_last(self._recipe(), tag)
         self._reporter.event(Event(step=step, state=RUN_STATE_RUNNING))
@@ -98,16 +109,34 @@ class _Loop:
     def _finish(self, spec: RunSpec, *, stopped_early: bool) -> Outcome:
         step = self._learner.steps_done
         if not self._checkpoints.save(self._recipe()).result():
+            if self._checkpoints.divergence:
+                raise self._diverged(self._checkpoints.divergence)
             raise refusal("CHECKPOINT_FAILED", "The last checkpoint was not written.", "Mend the cause, and resume.")
         if spec.validation.every and self._validated_step != step:
             self._validate(spec)
         self._checkpoints.wait()
         outcome = self._judge.outcome(spec, stopped_early=stopped_early)
+        if not math.isfinite(outcome.loss if outcome.HasField("loss") else self._try_last_update()):
+            raise self._diverged(not_finite(f"The weights after step {step} give a loss that is not finite.", spec))
         if outcome.HasField("base_loss") and (ours := outcome.loss) > (base := outcome.base_loss):
-            reason = f"The result's held-out loss, {ours:.4f}, is above the base model's, {base:.4f}."
+            reason = f"The result's held-out loss, {ours:.6g}, is above the base model's, {base:.6g}."
             self._reporter.warn(Problem(code="NO_IMPROVEMENT", reason=reason))
         self._reporter.event(Event(step=step, outcome=outcome))
         return outcome
+
+    def _try_last_update(self) -> float:
+        """The loss on one of the last step's images, since no step has used the weights that it left."""
+        context, step = replace(self._context, recipe=self._recipe()), self._learner.steps_done
+        # An image that the cache has lost, or too little memory, must not cost a run its result.
+        with suppress(ProblemError, torch.OutOfMemoryError), self._learner.evaluating():
+            views = list(islice(context.views_to_come(max(step - 1, context.recipe.first_step)), 1))
+            return mean_loss(replace(context, reporter=Reporter()), self._learner.denoiser, views) or 0
+        return 0
+
+    def _diverged(self, error: ProblemError, skips: int = 0) -> ProblemError:
+        step = self._learner.steps_done
+        note_divergence(self._context.folder, Divergence(step, last_applied_step=step - skips))
+        return error
 
     def _obey(self, command: Command) -> None:
         if command.HasField("draw"):

@@ -36,9 +36,9 @@ class Steering:
             self._changed.notify_all()
 
     def request(self, command: Command) -> None:
-        """The loop carries it out between two steps. Only `abandon` is carried out at once, in this thread."""
+        """The loop carries it out between two steps. Only `abandon` is carried out at once, in a thread of its own."""
         if command.abandon and self.on_abandon:
-            self.on_abandon(command.tag)
+            threading.Thread(target=self.on_abandon, args=(command.tag,), daemon=True).start()
             return
         with self._changed:
             self._commands.append(command)

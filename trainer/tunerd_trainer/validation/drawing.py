@@ -14,7 +14,7 @@ from tunerd_proto.v1.run_pb2 import ValidationImage
 from tunerd_proto.v1.spec_pb2 import ValidationSpec
 from tunerd_trainer.data.buckets import Size, sizes_for
 from tunerd_trainer.data.cache import read_entry
-from tunerd_trainer.data.manifest import Manifest
+from tunerd_trainer.data.manifest import manifest_of
 from tunerd_trainer.data.reading import conditioning_of
 from tunerd_trainer.data.samples import plain_view
 from tunerd_trainer.families.interface import Pipeline, Text
@@ -86,10 +86,12 @@ def _sample(
 
 def _conditioning(context: RunContext, index: int, size: Size) -> Image.Image:
     """Prompt n gets that of the nth held-out image or, with none held out, of the nth of the run's first images."""
-    scans = [change.revision.scan for change in context.recipe.journal.changes if change.HasField("revision")]
-    if not scans:
+    revisions = [change.revision for change in context.recipe.journal.changes if change.HasField("revision")]
+    if not revisions:
         raise refusal("NO_DATA", "The run has yet to scan its conditioning images.", "Resume it first.")
-    manifest = Manifest(context.folder.manifest(0 if context.recipe.HasField("held_out") else scans[0]))
+    manifest = manifest_of(
+        context.folder, context.recipe.held_out if context.recipe.HasField("held_out") else revisions[0]
+    )
     samples = list(islice(manifest, index + 1))
     view = plain_view(samples[index % len(samples)]._replace(bucket=size))
     return next(conditioning_of(Storage(context.cache.folder), [view]))

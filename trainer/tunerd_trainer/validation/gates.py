@@ -33,5 +33,8 @@ def missed_gates(outcome: Outcome) -> Iterator[Problem]:
             reason = f"{found}, {change}. The gate asks for {gate.limit:.2%}."
         else:
             reason = f"{found}. The gate allows {gate.limit:g}."
-        fix = "Start a run with more steps, other data or a lower bar."
+        fix = (
+            f"Train again with more steps or another gates.{gate.name}; "
+            "on a daemon, give that to `tunerd update` and resume."
+        )
         yield Problem(code="GATE_MISSED", field=f"gates.{gate.name}", reason=reason, fix=fix)

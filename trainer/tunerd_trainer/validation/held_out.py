@@ -1,5 +1,7 @@
 """The loss on images that are never trained on. Its noise and timesteps are fixed, so it compares from step to step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
 from tunerd_trainer.data.batches import Slot, microbatches_of
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.data.randomness import Purpose, generator
+from tunerd_trainer.data.samples import View
 from tunerd_trainer.run.context import RunContext
 from tunerd_trainer.training.passes import weighted_loss
 
@@ -15,9 +18,13 @@ from tunerd_trainer.training.passes import weighted_loss
 QUANTILES = (0.125, 0.375, 0.625, 0.875)
 
 
-@torch.no_grad()
 def held_out_loss(context: RunContext, denoiser: nn.Module) -> float | None:
-    views, family, placement = context.held_out(), context.model.family, context.placement
+    return mean_loss(context, denoiser, context.held_out())
+
+
+@torch.no_grad()
+def mean_loss(context: RunContext, denoiser: nn.Module, views: Sequence[View]) -> float | None:
+    family, placement = context.model.family, context.placement
     trained = context.spec.objective  # Without its weights and biases, so that recipes compare.
     objective = family.objective(
         ObjectiveSpec(prediction=trained.prediction, zero_terminal_snr=trained.zero_terminal_snr)

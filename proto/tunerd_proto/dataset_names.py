@@ -1,0 +1,48 @@
+"""What the names of a dataset's files mean. The daemon reads a folder by these, and the client uploads one by them."""
+
+import re
+from collections.abc import Sequence
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
+CAPTION_SUFFIXES = (".txt", ".caption")
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+# Images that cannot be read, and must not pass for other files.
+UNREAD_SUFFIXES = (".jxl", ".jp2", ".psd", ".exr", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf")
+# Files with these endings are not opened to see whether they are images.
+OTHER_SUFFIXES = (*CAPTION_SUFFIXES, *TABLE_SUFFIXES, ".npz", ".npy", ".safetensors", ".toml", ".xml", ".xmp", ".md")
+# Not TIFF's, which cameras' raw files share.
+SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftyp(avi[fs]|hei[cx]|mif1)", re.DOTALL)
+SIGNATURE_BYTES = 12
+
+LITTER = {"__macosx", "@eadir", "lost+found", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+# As Hugging Face lays out a dataset: a folder for each split, or Parquet files named after it.
+SPLIT = re.compile(r"(?:data/)?(train|test|validation|valid|val|eval)(?:/|[-.\w]*\.parquet$)")
+SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.parquet$")
+# OneTrainer's masks and conditioning images, and ai-toolkit's control images. They lie among the pictures.
+AUXILIARY = re.compile(r"-(mask|cond)label\.\w+$|(^|/)_controls/", re.IGNORECASE)
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """The suffix is in lower case."""
+    stem, dot, suffix = name.rpartition(".")
+    return (stem, dot + suffix.lower()) if stem and "/" not in suffix else (name, "")
+
+
+def is_litter(name: str) -> bool:
+    return (name.startswith((".", "~$")) and not name.startswith("...")) or name.lower() in LITTER
+
+
+def is_metadata_table(name: str) -> bool:
+    stem, suffix = split_suffix(name)
+    return stem.lower() == "metadata" and suffix in TABLE_SUFFIXES
+
+
+def caption_suffixes(captions: str) -> tuple[str, ...]:
+    """For the value of a dataset's `captions` key."""
+    return (captions.lower(),) if captions.startswith(".") else CAPTION_SUFFIXES
+
+
+def outside_train_split(names: Sequence[str]) -> set[str]:
+    """Of a folder's files, named from that folder. None, unless it has a train split."""
+    splits = {name: match[1] for name in names if (match := SPLIT.match(name))}
+    return {name for name, split in splits.items() if split != "train"} if "train" in splits.values() else set()

@@ -1,0 +1,69 @@
+"""Makes a run's exports, or finds them made, and has them published."""
+
+import asyncio
+from contextlib import suppress
+
+from tunerd_proto.internal.job_pb2 import Job, Publish
+from tunerd_proto.v1.run_pb2 import Event, Export, Problem
+from tunerd_proto.v1.service_pb2 import ExportRunRequest
+from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_server.runs.checkpoints import reading_checkpoint
+from tunerd_server.runs.jobs import Jobs
+from tunerd_server.runs.ledger import Ledger
+from tunerd_server.store import Store
+from tunerd_trainer.choices import PIPELINE_METHODS
+from tunerd_trainer.exports.options import folder_of, resolved
+from tunerd_trainer.problems import ProblemError
+
+
+class Exports:
+    def __init__(self, ledger: Ledger, jobs: Jobs, store: Store) -> None:
+        self._ledger, self._jobs, self._store = ledger, jobs, store
+        self._exporting, self._publishing = asyncio.Lock(), asyncio.Lock()
+
+    async def export(self, step: int | None, asked: ExportSpec) -> Export:
+        """With no step, of the newest checkpoint."""
+        options = resolved(self._ledger.run.spec, asked)
+        with reading_checkpoint(self._ledger, step) as found:
+            async with self._exporting:
+                export = await self._find_or_make(found, options)
+        if options.path:
+            export.path = options.path
+            async with self._publishing:
+                await self._jobs.run(Job(publish=Publish(export=export, options=options), device="cpu"))
+            self._ledger.emit(Event(export=export))
+        return export
+
+    async def _find_or_make(self, step: int, options: ExportSpec) -> Export:
+        ledger = self._ledger
+        folder = folder_of(ledger.folder, step, ledger.run.spec, options).relative_to(ledger.folder.root).as_posix()
+        stored = Export(step=step, folder=folder, artifacts=self._store.artifacts(ledger.run.id, f"{folder}/"))
+        is_sound = await asyncio.to_thread(self._is_sound, stored)
+        if is_sound and folder not in ledger.record.outdated_exports:
+            return stored
+        try:
+            if ledger.run.spec.method in PIPELINE_METHODS:
+                await self._jobs.pin_model()  # It fetches again what the Hub's cache has lost.
+            export = (
+                await self._jobs.run(Job(export=ExportRunRequest(step=step, export=options), device="cpu"))
+            ).export
+        except ProblemError as error:
+            if not is_sound:
+                raise
+            cause = error.problems[0]
+            reason = f"The export is as it was first written, since it cannot be made again: {cause.reason}"
+            ledger.emit(Event(warning=Problem(code=cause.code, reason=reason, fix=cause.fix)))
+            return stored
+        with ledger.change():
+            ledger.record.outdated_exports[:] = [each for each in ledger.record.outdated_exports if each != folder]
+            self._store.delete_artifacts(ledger.run.id, f"{folder}/")
+            ledger.emit(Event(export=export))
+        return export
+
+    def _is_sound(self, export: Export) -> bool:
+        folder = self._ledger.folder
+        with suppress(OSError):
+            return bool(export.artifacts) and all(
+                folder.artifact(folder.root / each.name) == each for each in export.artifacts
+            )
+        return False

@@ -1,0 +1,42 @@
+"""A run's lease: a timer that its client must keep winding, or the run is cancelled."""
+
+import asyncio
+from collections.abc import Callable
+
+from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.states import ENDED
+from tunerd_trainer.problems import refusal
+
+LONGEST_LEASE_SECONDS = 24 * 3600
+
+
+def require_lease_length(seconds: float, field: str) -> None:
+    if not 0 <= seconds <= LONGEST_LEASE_SECONDS:
+        raise refusal("OUT_OF_RANGE", f"It must be from 0 to {LONGEST_LEASE_SECONDS:,}.", field=field)
+
+
+class Lease:
+    """Only its length is stored. After a restart the client has that long again, since it could not renew meanwhile."""
+
+    def __init__(self, ledger: Ledger, on_expiry: Callable[[], None]) -> None:
+        self._ledger, self._on_expiry = ledger, on_expiry
+        self._timer: asyncio.TimerHandle | None = None
+
+    def renew(self, seconds: float) -> None:
+        """0 ends it."""
+        self.stop()
+        if self._ledger.run.state in ENDED:
+            return
+        if seconds != self._ledger.record.lease_seconds:
+            with self._ledger.change():
+                self._ledger.record.lease_seconds = seconds
+        if seconds:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._expire)
+
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _expire(self) -> None:
+        if self._ledger.record.lease_seconds:  # The run's end clears it.
+            self._on_expiry()

@@ -1,0 +1,53 @@
+"""Makes a run again from its folder, when the database has lost it."""
+
+import logging
+import time
+
+from tunerd_proto.internal.stored_pb2 import Recipe, RunRecord
+from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, Event, Problem, Run
+from tunerd_server.resources import Resources
+from tunerd_server.runs.ledger import Ledger
+from tunerd_trainer.checkpoints.record import saved_recipe
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.journal import data_at, timeline
+from tunerd_trainer.run.migration import migrate_recipe
+
+log = logging.getLogger(__name__)
+
+
+def rebuild_run(run_id: str, resources: Resources) -> None:
+    """As a paused run, at its newest checkpoint. A folder that has none of its own is left as it is."""
+    folder = RunFolder(resources.runs_dir / run_id)
+    if not (recipe := saved_recipe(folder)) or not _is_own(recipe, folder):
+        log.warning("%s is not a run that can be rebuilt. It is left alone, and its name is not free.", folder.root)
+        return
+    migrate_recipe(recipe, folder)
+    changes, step = timeline(recipe.journal), folder.saved_step()  # Those that were not yet prepared are lost.
+    for change in [change for change in recipe.journal.changes if change.reserved]:
+        recipe.journal.changes.remove(change)
+    for number, change in enumerate(changes, -len(changes)):  # New changes are numbered from 1 again, and must win.
+        change.number = number
+    run = Run(
+        id=run_id, family=recipe.model.family, step=step, dataset_revision=data_at(recipe.journal, step).revision.number
+    )
+    run.revisions.extend(change.revision for change in changes if change.HasField("revision"))
+    if losses := folder.losses():
+        run.last_validation.step, run.last_validation.loss = max(losses.items())
+    run.create_time.GetCurrentTime()
+    record = RunRecord(run=run, recipe=recipe, furthest_step=step, ticket=time.time_ns())
+    record.outdated_exports.extend(folder.export_folders())  # Their checksums were lost, so they may be damaged.
+    files = (path for kind in ("validations", "exports") for path in folder.root.glob(f"{kind}/step-*/**/*"))
+    artifacts = [folder.artifact(path) for path in files if path.is_file()]
+    reason = f"The database had lost this run. It was rebuilt from its checkpoint of step {step}, without its events."
+    ledger = Ledger(record, resources)
+    with ledger.change():
+        resources.store.put_artifacts(run_id, artifacts)
+        ledger.show_recipe()
+        ledger.emit(Event(warning=Problem(code="RUN_REBUILT", reason=reason)))
+        ledger.enter(RUN_STATE_PAUSED)
+
+
+def _is_own(recipe: Recipe, folder: RunFolder) -> bool:
+    """False if it is that of the run from whose checkpoint this one began."""
+    inherited = {path.stem for path in folder.inherited_manifest("").parent.glob("*.arrow")}
+    return inherited <= {*recipe.inherited_manifests, recipe.parent_held_out}

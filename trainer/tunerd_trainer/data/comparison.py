@@ -1,0 +1,54 @@
+"""How a run's datasets differ now from the way that they were scanned."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision
+from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.sources.entries import Location
+from tunerd_trainer.storage.interface import printable, without_upload
+
+Scan = tuple[DatasetRevision, Sequence[Sample]]
+
+
+def trains_alike(old: Scan, new: Scan) -> bool:
+    """True if they give the same samples in the same order, wherever their files lie."""
+    return _mixing(old[0]) == _mixing(new[0]) and list(map(_content, old[1])) == list(map(_content, new[1]))
+
+
+def data_changes(old: Scan, new: Scan) -> DataChanges:
+    before, after = ({_place(sample): _content(sample) for sample in samples} for _, samples in (old, new))
+    gone = Counter(content for place, content in before.items() if place not in after)
+    come = Counter(content for place, content in after.items() if place not in before)
+    changes = DataChanges(
+        added=(come - gone).total(),
+        changed=sum(before.get(place, content) != content for place, content in after.items()),
+        removed=(gone - come).total(),
+        moved=(come & gone).total(),
+    )
+    kinds = {"new": changes.added, "changed": changes.changed, "removed": changes.removed}
+    paths = printable(", ".join(dict.fromkeys(without_upload(each.path) for each in new[0].datasets)))[:500]
+    if counts := [f"{count:,} {kind}" for kind, count in kinds.items() if count]:
+        listed = " and ".join(filter(None, (", ".join(counts[:-1]), counts[-1])))
+        changes.summary = f"{listed} {'file' if counts[-1].startswith('1 ') else 'files'} in {paths}"
+    elif _mixing(old[0]) != _mixing(new[0]):
+        changes.summary = f"other repeats or weights for {paths}"
+    return changes
+
+
+def held_out_differs(held_out: Sequence[Sample], given: Sequence[Sample], *, has_split: bool) -> bool:
+    """`given` are the images of `validation.datasets` as they are now. With a split, more than those are held out."""
+    before, now = set(map(_content, held_out)), set(map(_content, given))
+    return not now <= before if has_split else now != before
+
+
+def _place(sample: Sample) -> tuple[int, str, int]:
+    return sample.dataset, without_upload(sample.location.path), sample.location.row
+
+
+def _content(sample: Sample) -> Sample:
+    return sample._replace(location=Location(""), conditioning="")
+
+
+def _mixing(revision: DatasetRevision) -> list[tuple[object, ...]]:
+    return [(each.repeats, each.HasField("weight"), each.weight, each.prior_preservation) for each in revision.datasets]

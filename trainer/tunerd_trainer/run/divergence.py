@@ -1,0 +1,74 @@
+"""A run whose loss or weights are no longer finite: its failure, and the way back to before it. It needs no torch."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.choices import default_rate, rate_overrides
+from tunerd_trainer.files import write_file
+from tunerd_trainer.problems import ProblemError, mendable, refusal
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.journal import spec_at, timeline
+
+# Times the optimizer's default rate. Weights that were trained faster are ruined, though they may still be finite.
+RUINOUS_FACTOR = 100
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int  # At which the run failed.
+    last_applied_step: int  # The weights after it are the ones that failed.
+
+
+def not_finite(reason: str, spec: RunSpec) -> ProblemError:
+    optimizer = spec.optimizer
+    lower = min(optimizer.learning_rate / 10, default_rate(optimizer.name, spec.method))
+    problem = mendable("NOT_FINITE", "", reason, rate_overrides(lower, optimizer.min_learning_rate))
+    problem.fix = (
+        f"Lower the rate with {problem.fix} and train again; on a daemon, give that to `tunerd update` and resume. "
+        "The run then goes back to a checkpoint from before the fault."
+    )
+    if spec.precision == "fp16":
+        problem.fix += " If fp16 overflows, start a run in bf16 or fp32."
+    return ProblemError([problem])
+
+
+def note_divergence(folder: RunFolder, divergence: Divergence) -> None:
+    write_file(folder.divergence, json.dumps(asdict(divergence)).encode())
+
+
+def noted_divergence(folder: RunFolder) -> Divergence | None:
+    """Until the run trains again, or goes back."""
+    with suppress(OSError, ValueError, TypeError):
+        return Divergence(**json.loads(folder.divergence.read_bytes()))
+    return None
+
+
+def last_sound_step(divergence: Divergence, recipe: Recipe, folder: RunFolder) -> int:
+    """The step of the newest checkpoint that had no part in the divergence, or 0."""
+    changes = [each for each in timeline(recipe.journal) if recipe.first_step <= each.step < divergence.step]
+    limits = [divergence.last_applied_step - 1]
+    # It went back once already, and got no further than before.
+    limits += [each.step - 1 for each in changes if each.diverged_step >= divergence.step]
+    for step in reversed([recipe.first_step, *(each.step for each in changes)]):
+        optimizer = spec_at(recipe, step).optimizer
+        if optimizer.learning_rate <= RUINOUS_FACTOR * default_rate(optimizer.name, recipe.spec.method):
+            break
+        limits.append(step)
+    sound = [each.step for each in folder.checkpoints() if each.step <= min(limits)]
+    if recipe.first_step and not sound:
+        reason = "The run has no checkpoint left from before it diverged."
+        raise refusal(
+            "NO_CHECKPOINT", reason, "Start again with the lower rate, from an earlier checkpoint of the other run."
+        )
+    return max(sound, default=0)
+
+
+def go_back(folder: RunFolder, step: int) -> None:
+    for checkpoint in folder.checkpoints():
+        if checkpoint.step > step:
+            folder.set_aside_checkpoint(checkpoint.step, "diverged")
+    folder.forget_losses_after(step)
+    folder.divergence.unlink(missing_ok=True)

@@ -1,0 +1,40 @@
+"""Brings a recipe that an earlier release stored up to date. It needs no torch."""
+
+from collections.abc import Iterable
+
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.run_pb2 import DatasetRevision
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.choices import OPTIMIZERS, default_rate
+from tunerd_trainer.files import sha256_of
+from tunerd_trainer.run.folder import RunFolder
+
+
+def migrate_recipe(recipe: Recipe, folder: RunFolder) -> None:
+    """Format 1 had no written spec and no checksums of manifests. A newer recipe is left as it is."""
+    if recipe.HasField("written"):
+        return
+    _clear_default_encoding([*recipe.spec.datasets, *recipe.spec.validation.datasets])
+    for change in recipe.journal.changes:
+        if change.HasField("revision"):
+            migrate_revision(change.revision, folder)
+    if recipe.HasField("held_out"):
+        migrate_revision(recipe.held_out, folder)
+    recipe.written.CopyFrom(recipe.spec)
+    optimizer = recipe.written.optimizer  # What equals the optimizer's default is taken to have been left out.
+    if optimizer.learning_rate == default_rate(optimizer.name, recipe.spec.method):
+        optimizer.ClearField("learning_rate")
+    if tuple(optimizer.betas) == OPTIMIZERS[optimizer.name].betas:
+        optimizer.ClearField("betas")
+
+
+def migrate_revision(revision: DatasetRevision, folder: RunFolder) -> None:
+    _clear_default_encoding(revision.datasets)
+    if (manifest := folder.manifest(revision.scan)).is_file():
+        revision.manifest_sha256 = sha256_of(manifest)
+
+
+def _clear_default_encoding(datasets: Iterable[DatasetSpec]) -> None:
+    for dataset in datasets:
+        if dataset.encoding == "cp1252":
+            dataset.ClearField("encoding")
