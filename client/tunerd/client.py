@@ -84,17 +84,21 @@ class Client:
         id: str = "",
         paused: bool = False,
         priority: int = 0,
-        origin: tuple[str, int] | None = None,
+        origin: tuple[str, int | str] | None = None,
+        keep_data: bool = False,
+        lease_seconds: float = 0,
         request_id: str = "",
     ) -> RunHandle:
         """Checks the spec and queues the run. Calls with one `request_id` make one run, and all return it.
 
-        `origin` is a run's id and the step of one of its checkpoints, at which the new run begins.
+        `origin` is a run's id and one of its checkpoints, at which the new run begins: a step, "best" or "last".
+        The datasets are read as they are now, unless `keep_data`. For `lease_seconds`, see `RunHandle.renew_lease`.
         """
         request = api.CreateRunRequest(spec=load_spec(spec), run_id=id, paused=paused, priority=priority)
         request.request_id = request_id or new_request_id()
+        request.keep_data, request.lease_seconds = keep_data, lease_seconds
         if origin:
-            request.origin.run_id, request.origin.step = origin
+            request.origin.run_id, request.origin.step = origin[0], self.run(origin[0]).checkpoint_step(origin[1])
         return self.run(self._connection.call(self._stub.CreateRun, request).id)
 
     def run(self, id: str) -> RunHandle:

@@ -6,8 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tunerd.connection import Connection
-from tunerd.downloads import CARD, OnBytes, checked_bytes, download_files
-from tunerd.errors import FailedError, GateError, UnreachableError
+from tunerd.downloads import OnBytes, checked_bytes, download_files, export_places, is_one_file, places_in
+from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
+from tunerd.saving import leftovers, require_not_inputs, require_replaceable
 from tunerd.spec import DatasetsSource, load_datasets, load_update
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.operation_pb2 import Operation
@@ -19,8 +20,10 @@ from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_FAILED,
     Artifact,
     Checkpoint,
+    DataChanges,
     Event,
     Export,
+    Problem,
     Run,
     Validation,
 )
@@ -63,8 +66,27 @@ class RunHandle:
         return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id))
 
     def spec_at(self, step: int) -> RunSpec:
-        """The spec in force once `step` steps are done."""
+        """The spec in force once `step` steps are done, with every default filled in."""
         return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id, spec_at_step=step)).spec
+
+    def written_spec(self, step: int | None = None) -> RunSpec:
+        """The spec as its author wrote it, to start another run from. With `step`, the changes up to it are applied."""
+        request = api.GetRunRequest(run_id=self.id, spec_at_step=step, as_written=True)
+        return self._connection.call(self._stub.GetRun, request).spec
+
+    def checkpoint_step(self, which: int | str) -> int:
+        """The step of the `last` checkpoint, or of the `best`, which has the lowest held-out loss. A number stays."""
+        if isinstance(which, int):
+            return which
+        kept = list(self.status().checkpoints)
+        if which == "best":
+            measured = (each for each in kept if each.HasField("validation_loss"))
+            kept = sorted(measured, key=lambda each: each.validation_loss, reverse=True)
+        if which not in ("best", "last") or not kept:
+            reason = f"Run {self.id} has no {which} checkpoint."
+            fix = "None has a held-out loss. Use `last`, or a step." if which == "best" else ""
+            raise RefusedError(problems=[Problem(code="NO_CHECKPOINT", reason=reason, fix=fix)])
+        return kept[-1].step
 
     def wait(self, *, step: int | None = None, timeout: float | None = None) -> Run:
         """Returns once the run has succeeded, or has done `step` steps. Raises `FailedError` if it ends otherwise."""
@@ -107,10 +129,14 @@ class RunHandle:
             self._stub.ResumeRun, api.ResumeRunRequest(run_id=self.id, request_id=new_request_id())
         )
 
-    def cancel(self) -> Run:
-        return self._connection.call(
-            self._stub.CancelRun, api.CancelRunRequest(run_id=self.id, request_id=new_request_id())
-        )
+    def cancel(self, *, save: bool = True) -> Run:
+        """Without `save`, it stops at once, and the steps since its last checkpoint are lost."""
+        request = api.CancelRunRequest(run_id=self.id, request_id=new_request_id(), no_save=not save)
+        return self._connection.call(self._stub.CancelRun, request)
+
+    def renew_lease(self, seconds: float) -> None:
+        """The daemon cancels the run unless this is called again within `seconds`. 0 ends the lease."""
+        self._connection.call(self._stub.RenewLease, api.RenewLeaseRequest(run_id=self.id, seconds=seconds))
 
     def delete(self) -> None:
         self._connection.call(self._stub.DeleteRun, api.DeleteRunRequest(run_id=self.id, request_id=new_request_id()))
@@ -122,10 +148,22 @@ class RunHandle:
         )
         return self._handle(self._connection.call(self._stub.SwapDatasets, request))
 
-    def update(self, changes: Mapping[str, Any] | Iterable[str], *, at_step: int | None = None) -> OperationHandle:
-        """Changes settings, such as `{"optimizer.learning_rate": 1e-5}`. Returns once that is accepted."""
+    def compare_data(self, datasets: DatasetsSource = ()) -> DataChanges:
+        """How `datasets`, or the run's own, differ now from what it last scanned."""
+        request = api.CompareDatasetsRequest(run_id=self.id, datasets=load_datasets(datasets))
+        return self._connection.call(self._stub.CompareDatasets, request)
+
+    def update(
+        self, changes: Mapping[str, Any] | Iterable[str], *, at_step: int | None = None, reopen: bool = False
+    ) -> OperationHandle:
+        """Changes settings, such as `{"optimizer.learning_rate": 1e-5}`. Returns once that is accepted.
+
+        With `reopen`, a run that has succeeded can be given more steps, and is then paused.
+        """
         spec, keys = load_update([changes] if isinstance(changes, str) else changes)
-        request = api.UpdateRunRequest(run_id=self.id, request_id=new_request_id(), spec=spec, at_step=at_step)
+        request = api.UpdateRunRequest(
+            run_id=self.id, request_id=new_request_id(), spec=spec, at_step=at_step, reopen=reopen
+        )
         request.update_mask.paths.extend(keys)
         return self._handle(self._connection.call(self._stub.UpdateRun, request))
 
@@ -149,39 +187,56 @@ class RunHandle:
         dtype: str = "",
         ema: bool | None = None,
         on_bytes: OnBytes | None = None,
+        force: bool = False,
     ) -> list[Path]:
         """Exports the run's result, or the checkpoint of `step`, into `folder`. The model card is the last path.
 
-        `format`, `dtype` and `ema` are those of the spec's `export`, which also gives their defaults.
+        `format`, `dtype` and `ema` are those of the spec's `export`, which also gives their defaults. Only with
+        `force` does it replace what is not this run's, or has been edited. If `folder` is named like a .safetensors
+        file, an adapter is saved as that file, with no card.
         """
-        options = ExportSpec(format=format, dtype=dtype, ema=ema)
-        try:
-            export = self._export(step, options)
-        except UnreachableError as error:  # A read-only token cannot make an export, but may fetch one that exists.
-            if [problem.code for problem in error.problems] != ["PERMISSION_DENIED"] or options.ListFields():
-                raise
-            export = Export(folder=f"exports/step-{self.status().outcome.step if step is None else step:06d}")
-            export.artifacts.extend(self.artifacts(f"{export.folder}/"))
-            if not export.artifacts:
-                raise
-        artifacts = sorted(export.artifacts, key=lambda artifact: artifact.name.endswith(CARD))
-        return download_files(self._connection, self.id, artifacts, export.folder, Path(folder), on_bytes)
+        known = self._sums("exports/")  # First, since an export that is made again takes the place of the old one.
+        export = self._export_or_find(step, ExportSpec(format=format, dtype=dtype, ema=ema))
+        known |= {artifact.sha256 for artifact in export.artifacts}
+        places = export_places(Path(folder), export, known, force=force)
+        stale = [] if is_one_file(Path(folder)) else list(leftovers(places))
+        require_not_inputs((path for path in (*places, *stale) if path.exists()), self.status().spec)
+        if not force:
+            require_replaceable([*places, *stale], known)
+        paths = download_files(self._connection, self.id, places, on_bytes)
+        for path in stale:
+            path.unlink()
+        return paths
 
     def export_to(
-        self, path: str, *, step: int | None = None, format: str = "", dtype: str = "", ema: bool | None = None
+        self,
+        path: str,
+        *,
+        step: int | None = None,
+        format: str = "",
+        dtype: str = "",
+        ema: bool | None = None,
+        force: bool = False,
     ) -> Export:
         """Has the daemon write what `download` would to `s3://BUCKET/PREFIX` or `hf://OWNER/REPO`."""
-        return self._export(step, ExportSpec(path=path, format=format, dtype=dtype, ema=ema))
+        return self._export(step, ExportSpec(path=path, format=format, dtype=dtype, ema=ema, force=force))
 
-    def save_images(self, folder: str | os.PathLike[str], validation: Validation | None = None) -> list[Path]:
-        """Fetches the images of one validation into `folder`, or those of all, in a subfolder each."""
+    def save_images(
+        self, folder: str | os.PathLike[str], validation: Validation | None = None, *, force: bool = False
+    ) -> list[Path]:
+        """Fetches the images of one validation into `folder`, or those of all, in a subfolder each.
+
+        Only with `force` does it replace an image that is not this run's.
+        """
         if validation is None:
-            return download_files(
-                self._connection, self.id, list(self.artifacts("validations/")), "validations", Path(folder)
-            )
-        images = [image.artifact for image in validation.images]
-        under = str(PurePosixPath(images[0].name).parent) if images else ""
-        return download_files(self._connection, self.id, images, under, Path(folder))
+            images, under = list(self.artifacts("validations/")), "validations"
+        else:
+            images = [image.artifact for image in validation.images]
+            under = str(PurePosixPath(images[0].name).parent) if images else ""
+        places = places_in(Path(folder), images, under)
+        if not force and any(path.exists() for path in places):
+            require_replaceable(places, self._sums("validations/"))
+        return download_files(self._connection, self.id, places)
 
     def read(self, artifact: Artifact) -> bytes:
         return b"".join(checked_bytes(self._connection, self.id, artifact))
@@ -190,6 +245,22 @@ class RunHandle:
         request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix)
         for page in self._connection.pages(self._stub.ListArtifacts, request):
             yield from page.artifacts
+
+    def _sums(self, prefix: str) -> set[str]:
+        return {artifact.sha256 for artifact in self.artifacts(prefix)}
+
+    def _export_or_find(self, step: int | None, options: ExportSpec) -> Export:
+        """A read-only token cannot make an export, but may fetch one that exists."""
+        try:
+            return self._export(step, options)
+        except UnreachableError as error:
+            if [problem.code for problem in error.problems] != ["PERMISSION_DENIED"] or options.ListFields():
+                raise
+            export = Export(folder=f"exports/step-{self.status().outcome.step if step is None else step:06d}")
+            export.artifacts.extend(self.artifacts(f"{export.folder}/"))
+            if not export.artifacts:
+                raise
+            return export
 
     def _export(self, step: int | None, options: ExportSpec) -> Export:
         request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step, export=options)

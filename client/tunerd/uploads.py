@@ -1,4 +1,4 @@
-"""Sends local datasets to the daemon: only the files that it lacks."""
+"""Sends local datasets to the daemon: only the files that they use, and that it lacks."""
 
 import hashlib
 import io
@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunerd.connection import Connection
-from tunerd.dataset_files import files_in, files_named
+from tunerd.dataset_files import files_named, images_in, is_only_named, sort_files
 from tunerd.downloads import OnBytes
 from tunerd.errors import RefusedError
 from tunerd.spec import DATASET_PATHS, is_url
@@ -25,10 +25,10 @@ def upload_datasets(connection: Connection, datasets: Iterable[DatasetSpec], on_
     for dataset in datasets:
         if names := [name for name in DATASET_PATHS if (path := getattr(dataset, name)) and not is_url(path)]:
             try:
-                paths = _files_of(connection, dataset) if "path" in names else []
+                paths, passed_over = _files_of(connection, dataset) if "path" in names else ([], [])
                 whole = [name for name in names if name == "conditioning" or "path" not in names]
-                paths += [path for name in whole for path in files_in(Path(getattr(dataset, name)))]
-                sent = _upload(connection, paths, on_bytes)
+                paths += [path for name in whole for path in images_in(Path(getattr(dataset, name)))]
+                sent = _upload(connection, paths, passed_over, on_bytes)
             except OSError as error:
                 raise RefusedError(f"{error.filename} cannot be uploaded: {error.strerror}.") from None
             sums += sent
@@ -37,21 +37,21 @@ def upload_datasets(connection: Connection, datasets: Iterable[DatasetSpec], on_
     _missing(connection, sums, 0)  # However long this took, the daemon now keeps them all for an hour.
 
 
-def _files_of(connection: Connection, dataset: DatasetSpec) -> list[Path]:
+def _files_of(connection: Connection, dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     if not (path := Path(dataset.path)).is_file():
-        return list(files_in(path))
+        return sort_files(dataset)
     request = ListTableImagesRequest(dataset=dataset)  # Only the daemon can read every kind of table.
-    request.dataset.path = f"upload://{_upload(connection, [path], None)[0]}{path}"
+    request.dataset.path = f"upload://{_upload(connection, [path], [], None)[0]}{path}"
     responses = connection.stream(connection.stub.ListTableImages, lambda: request)
     names = (name for response in responses for name in response.names)
-    return [path, *files_named(names, Path(dataset.image_folder or path.parent))]
+    return [path, *files_named(names, Path(dataset.image_folder or path.parent))], []
 
 
-def _upload(connection: Connection, paths: list[Path], on_bytes: OnBytes | None) -> list[str]:
-    """The checksums of the listing, and then of its files. What is not a file goes as an empty one."""
-    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+def _upload(connection: Connection, paths: list[Path], passed_over: list[Path], on_bytes: OnBytes | None) -> list[str]:
+    """The checksums of the listing, and then of its files. A file whose bytes are not needed goes as an empty one."""
+    sizes = {path: path.stat().st_size for path in paths if not is_only_named(path)}
     _missing(connection, [], sum(sizes.values()))  # A refusal comes before the files are read.
-    sums = {path: _sha256(path if path in sizes else b"") for path in paths}
+    sums = {path: _sha256(path if path in sizes else b"") for path in (*paths, *passed_over)}
     # Whole paths, so that a table's absolute ones lead to the same files.
     files = [UploadedFile(name=os.fsencode(path).lstrip(b"/"), sha256=sha256) for path, sha256 in sums.items()]
     listing = UploadListing(files=files).SerializeToString()

@@ -128,3 +128,17 @@ def test_the_daemon_has_not_loaded_torch(daemon, make_spec):
     daemon.client.start(make_spec()).wait()
 
     assert not [each.path for each in daemon.process.memory_maps() if Path(each.path).name.startswith("libtorch")]
+
+
+def test_a_page_of_large_specs_fits_any_clients_limit(daemon, make_spec):
+    spec = make_spec()
+    spec.validation.prompts.extend(f"{number} {'x' * 19_000}" for number in range(50))
+    runs = [daemon.client.start(spec, paused=True) for _ in range(6)]
+
+    with grpc.insecure_channel(daemon.address) as channel:
+        page = TunerServiceStub(channel).ListRuns(api.ListRunsRequest())
+
+    assert 0 < len(page.runs) < 6
+    assert [run.id for run in daemon.client.list()][:6] == [run.id for run in reversed(runs)]
+    for run in runs:
+        run.delete()

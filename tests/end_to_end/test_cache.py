@@ -72,7 +72,7 @@ def test_a_size_cap_prunes_a_runs_entries_once_it_has_ended_and_not_before(make_
         daemon.close()
 
 
-def test_a_new_run_from_a_checkpoint_whose_images_have_changed_and_been_pruned_fails_and_a_swap_mends_it(
+def test_a_fork_that_keeps_images_which_have_changed_and_been_pruned_fails_and_a_swap_mends_it(
     daemon, make_spec, tmp_path
 ):
     data = write_images(tmp_path / "data", seed=400)
@@ -80,7 +80,8 @@ def test_a_new_run_from_a_checkpoint_whose_images_have_changed_and_been_pruned_f
     daemon.client.cache(prune=True)
     write_images(data, seed=401)
 
-    fork = daemon.client.start(make_spec(f"datasets[0].path={data}", "steps=8"), origin=(parent.id, 4))
+    spec = make_spec(f"datasets[0].path={data}", "steps=8")
+    fork = daemon.client.start(spec, origin=(parent.id, 4), keep_data=True)
 
     with pytest.raises(FailedError, match="swap the run"):
         fork.wait(timeout=120)

@@ -216,7 +216,8 @@ def test_train_takes_up_another_length_and_once_it_has_finished_another_format(s
     shorter = cli(*command, "--set=steps=150", "--set=export.dtype=fp16")
     kohya = cli(*command, "--set=steps=150", "--set=export.format=kohya")
 
-    assert (json.loads(shorter.stdout)["step"], "Resuming from step" in shorter.stderr) == (150, True)
+    assert (json.loads(shorter.stdout)["step"], "Resuming at step" in shorter.stderr) == (150, True)
     assert (kohya.returncode, "nothing is trained" in kohya.stderr) == (0, True)
     assert b"lora_down.weight" in (tmp_path / LORA).read_bytes()
-    assert "differs in: steps (it was 150)" in cli(*command, "--set=steps=200").stderr
+    assert "differs in: batch_size (it was 2)" in cli(*command, "--set=steps=150", "--set=batch_size=1").stderr
+    assert json.loads(cli(*command, "--set=steps=200").stdout)["step"] == 200

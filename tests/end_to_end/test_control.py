@@ -1,6 +1,7 @@
 """Steering runs through the `Client`."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
@@ -119,8 +120,10 @@ def test_cancel_ends_even_a_frozen_worker_and_what_waited_for_it(daemon, running
     swap = running.swap([{"path": other_images}], at_step=999_999)
     daemon.jobs("train")[0].send_signal(signal.SIGSTOP)
 
-    assert running.cancel().state == run_pb2.RUN_STATE_CANCELLED
+    with ThreadPoolExecutor() as threads:  # Both wait for it to save, until it is found to be frozen.
+        cancels = [threads.submit(running.cancel) for _ in range(2)]
 
+    assert [cancel.result().state for cancel in cancels] == [run_pb2.RUN_STATE_CANCELLED] * 2
     assert not daemon.jobs()
     with pytest.raises(FailedError, match="cancelled"):
         swap.wait()
@@ -161,16 +164,16 @@ def test_a_failed_run_frees_the_device_and_can_be_resumed_once_mended(daemon, ma
 
 
 def test_a_download_that_does_not_match_its_checksum_leaves_no_file(daemon, make_spec, tmp_path):
-    run = daemon.client.start(make_spec())
+    run = daemon.client.start(make_spec("validation.prompts=a"))
     run.wait()
-    _, artifact = run.artifacts("exports/")
+    artifact, _ = run.artifacts("validations/")
     stored = daemon.state / "runs" / run.id / artifact.name
     stored.write_bytes(stored.read_bytes()[:-1] + b"?")
 
     with pytest.raises(FailedError, match="does not match its checksum"):
-        run.download(tmp_path)
+        run.save_images(tmp_path)
 
-    assert not list(tmp_path.iterdir())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 def test_metrics_tell_what_the_events_tell(daemon, make_spec, other_images):

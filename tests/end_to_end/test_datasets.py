@@ -92,7 +92,7 @@ def test_train_resumed_with_another_resolution_makes_a_new_revision(spec_file, t
 
     assert [each["datasets"][0]["resolution"] for each in run["revisions"]] == ["32", "48"]
     assert 0 < run["revisions"][1]["first_step"] < run["step"] == 150
-    assert "differs in: datasets" in cli(*command).stderr
+    assert "has finished, and its data has changed" in cli(*command).stderr
 
 
 def test_inspect_needs_no_weights_and_says_what_a_run_then_does(daemon, models, spec_file, make_spec, tmp_path):

@@ -91,7 +91,7 @@ def test_the_commands_on_the_other_pages(follow, daemon, images, other_images, s
     follow(forking, *(each for page in ("results", "data", "handshake") for each in snippets(f"docs/{page}.md", "sh")))
 
     assert daemon.client.run("fox-lion").status().spec.optimizer.name == "lion"
-    assert b"lora_down" in (tmp_path / "out" / "pytorch_lora_weights.safetensors").read_bytes()
+    assert b'"F16"' in (tmp_path / "out" / "pytorch_lora_weights.safetensors").read_bytes()
     write_images(tmp_path, [(512, 512)] * 3)
     follow(*snippets("docs/moving.md", "sh"))
     assert load_spec(tmp_path / "spec.yaml").model.path == "Freepik/F-Lite"

@@ -2,13 +2,14 @@ import html.parser
 import json
 import re
 import signal
+import statistics
 import subprocess
 
 import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.daemon import TUNERD, cli, events_of
-from tunerd import GateError, RefusedError
+from tunerd import FailedError, GateError, RefusedError
 from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_FAILED
 
 LEARNS = ("validation.split=2", "steps=30", "optimizer.learning_rate=1e-2")
@@ -118,6 +119,18 @@ def test_a_cancelled_job_takes_its_run_with_it(number, daemon, spec_file):
     assert (job.returncode, run.status().state) == (130, RUN_STATE_CANCELLED)
 
 
+@pytest.mark.full
+def test_a_job_that_is_killed_outright_takes_its_run_with_it(daemon, spec_file):
+    command = [*TUNERD, "start", spec_file, "--server", daemon.address, "--set=steps=1e6", "--wait", "--cancel-on-exit"]
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as job:
+        run = daemon.client.run(job.stdout.readline().strip())
+        job.kill()
+
+    with pytest.raises(FailedError, match="was cancelled"):
+        run.wait(timeout=120)
+
+
 class Page(html.parser.HTMLParser):
     def __init__(self, text):
         super().__init__()
@@ -170,6 +183,21 @@ def test_a_run_from_a_checkpoint_that_only_gets_worse_has_that_checkpoint_as_its
     fork = daemon.client.start(make_spec(*RUINED, "optimizer.learning_rate=3"), origin=(parent.id, 30))
 
     assert (fork.wait().outcome.step, fork.wait().outcome.loss) == (30, losses_of(parent)[30])
+
+
+def test_the_list_ranks_by_the_held_out_loss_and_only_what_beats_the_base_is_the_best(daemon, make_spec, tmp_path):
+    (good := daemon.client.start(make_spec(*LEARNS))).wait()
+    bad = daemon.client.start(
+        make_spec(*LEARNS, f"lora.init={good.download(tmp_path)[0]}", "optimizer.learning_rate=3")
+    )
+    results = [run.wait() for run in (good, bad)]
+
+    rows = {line.split()[0]: line.split() for line in daemon.cli("list").stdout.splitlines()}
+
+    for run, result in zip((good, bad), results, strict=True):
+        mean = statistics.fmean(event.step_done.loss for event in events_of(run, "step_done"))
+        assert rows[run.id][3:5] == [f"{result.outcome.loss:.4f}", f"{mean:.4f}"]
+    assert ["best so far" in events_of(run, "checkpoint")[-1].message for run in (good, bad)] == [True, False]
 
 
 def test_a_pause_at_the_step_where_the_cadence_changes_does_not_move_the_end(daemon, make_spec):

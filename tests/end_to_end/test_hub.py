@@ -5,17 +5,20 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 from tests.support.daemon import events_of, eventually
 from tests.support.hub import COMMIT
 from tests.support.single_files import write_single_file
 from tests.support.stock import stock_pipeline, with_fp16_variants
-from tunerd import RefusedError
+from tunerd import FailedError, RefusedError
 from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.storage.hub import try_pushing
 
 UNNEEDED = (
     "sd3_single_file.safetensors",
@@ -25,6 +28,8 @@ UNNEEDED = (
     "vae/diffusion_pytorch_model.fp16.safetensors",
     "transformer/model.onnx",
 )
+
+SCOPE = {"entity": {"type": "org", "name": "acme"}, "permissions": ["repo.content.read", "repo.write"]}
 
 
 def fetched_from(hub, repo):
@@ -44,7 +49,7 @@ def test_only_the_needed_files_are_fetched_and_then_work_without_the_hub(
     assert daemon.client.check(spec).spec.model.revision == COMMIT
     assert all(name.endswith(".json") for name in fetched_from(hub, "acme/tiny"))
     monkeypatch.setattr(hub, "down", True)
-    with pytest.raises(RefusedError, match="the Hub cannot be reached"):  # Its configs alone are not the model.
+    with pytest.raises(FailedError, match="the Hub cannot be reached"):  # Its configs alone are not the model.
         daemon.client.check(spec)
     monkeypatch.setattr(hub, "down", False)
     (abandoned := daemon.state.parent / "hub/hub/models--acme--tiny/blobs/0123.4567.incomplete").write_text("half")
@@ -172,7 +177,7 @@ def test_a_model_that_cannot_be_had_says_what_to_do(
     hub.gated.add("acme/gated")
     monkeypatch.setattr(hub, "down", code == "HUB_UNREACHABLE")
 
-    with pytest.raises(RefusedError) as raised:
+    with pytest.raises(FailedError if hub.down else RefusedError) as raised:  # Exit codes 1 and 2.
         daemon.client.start(make_spec(*overrides))
 
     (problem,) = raised.value.problems
@@ -215,19 +220,79 @@ def test_the_result_is_pushed_to_a_private_repository_with_its_card(daemon, hub,
 
     files = {path.name: path.read_bytes() for path in run.download(tmp_path)}
 
-    assert (hub.pushed["acme/fox"], hub.private["acme/fox"]) == (files, True)
-    assert ModelCard(files["README.md"].decode()).data.base_model == "acme/carded"
-    assert COMMIT.encode() in files["README.md"]
+    card = hub.pushed["acme/fox"]["README.md"]
+    assert (hub.pushed["acme/fox"], hub.private["acme/fox"]) == (files | {"README.md": card}, True)
+    assert ModelCard(card.decode()).data.base_model == "acme/carded"
+    assert COMMIT.encode() in card
 
 
-def test_a_push_that_is_denied_fails_no_run_and_can_be_asked_for_again(daemon, hub, make_spec):
+def test_nothing_that_is_pushed_names_a_folder_or_a_bucket_and_names_stay_text(
+    daemon, hub, s3, models, images, make_spec, tmp_path
+):
+    name = "a` <img src=x> | [link](x).safetensors"
+    file = write_single_file("sd", stock_pipeline(models["sd"]), tmp_path / name)
+    bucket = s3.bucket(images)
+    settings = (f"model.pipeline={models['sd']}", f"datasets[0].path=s3://{bucket}/data", f"export=s3://{bucket}/out")
+    spec = make_spec("method=full", *settings, "steps=1", family="sd")
+    spec.model.path = str(file)
+    spec.validation.prompts.append("a fox\n```\n<script>x</script>")
+    (run := daemon.client.start(spec)).wait()
+
+    run.export_to("hf://acme/public")
+
+    pushed = hub.pushed["acme/public"]
+    assert not [
+        word for word in (bucket, str(tmp_path), str(models["sd"].parent)) if word.encode() in b"".join(pushed.values())
+    ]
+    for card in (pushed["README.md"].decode(), run.download(tmp_path / "out")[-1].read_text()):
+        page = MarkdownIt().enable("table").render(card)
+        assert ("&lt;img src=x&gt;" in page, re.search("<(img|script|a )", page)) == (True, None)
+
+
+def test_the_right_to_push_is_tried_first_and_a_failed_push_fails_the_run(daemon, hub, make_spec):
+    spec = make_spec("export=hf://acme/theirs")
+    run = daemon.client.start(spec, paused=True)
+    assert "acme/theirs" not in hub.private
     hub.denied.add("acme/theirs")
-    run = daemon.client.start(make_spec("export=hf://acme/theirs"))
+    run.resume()
 
-    run.wait()
-
-    assert [event.warning.code for event in events_of(run, "warning")] == ["NO_HUB_TOKEN", "PUSH_FAILED"]
-    assert daemon.cli("download", run.id, "hf://acme/theirs").returncode == 1
+    assert (daemon.cli("wait", run.id).returncode, run.status().problems[0].code) == (1, "PUSH_FAILED")
+    with pytest.raises(RefusedError, match="HF_TOKEN that may write"):
+        daemon.client.check(spec)
     hub.denied.clear()
-    assert daemon.cli("download", run.id, "hf://acme/theirs").returncode == 0
-    assert len(hub.pushed["acme/theirs"]) == 2
+    run.resume()
+    assert (run.wait().step, len(hub.pushed["acme/theirs"])) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("token", "owner", "may"),
+    [
+        ({"role": "write"}, "Me", True),
+        ({"role": "write"}, "acme", True),
+        ({"role": "write"}, "readers", False),
+        ({"role": "write"}, "strangers", False),
+        ({"role": "read"}, "me", False),
+        ({"role": "fineGrained", "fineGrained": {"scoped": [SCOPE]}}, "acme", True),
+        ({"role": "fineGrained", "fineGrained": {"scoped": [SCOPE]}}, "me", False),
+    ],
+)
+def test_the_right_to_create_a_repository_is_told_from_the_token(token, owner, may, hub, monkeypatch):
+    orgs = [{"name": "acme", "roleInOrg": "write"}, {"name": "readers", "roleInOrg": "read"}]
+    monkeypatch.setattr(hub, "account", {"name": "me", "orgs": orgs, "auth": {"accessToken": token}})
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_a_token")
+
+    with nullcontext() if may else pytest.raises(ProblemError, match="may not create"):
+        try_pushing(f"hf://{owner}/new")
+
+
+def test_a_push_is_refused_where_old_shards_or_the_base_model_lie(daemon, hub, models, make_spec, tmp_path):
+    stock_pipeline(models["sd3"]).save_pretrained(tmp_path, max_shard_size="20KB")
+    hub.repos["acme/sharded"] = tmp_path
+    (run := daemon.client.start(make_spec("method=full", "steps=1"))).wait()
+
+    with pytest.raises(FailedError, match="old weights"):
+        run.export_to("hf://acme/sharded")
+    with pytest.raises(RefusedError, match="reads its model from that repository"):
+        daemon.client.check(make_spec("model.path=acme/sharded", "export=hf://acme/sharded"))

@@ -93,6 +93,25 @@ def test_an_export_is_written_to_the_bucket_at_the_end_and_on_request(method, da
     assert s3.objects(bucket, "") == {f"{prefix}/{name}": files[name] for prefix in ("end", "asked") for name in files}
 
 
+def test_an_export_replaces_only_its_own_runs_unchanged_objects(daemon, s3, make_spec):
+    url = f"s3://{(bucket := s3.bucket())}/out"
+    (ours := daemon.client.start(make_spec(f"export={url}", "checkpoint.every=2"))).wait()
+    (theirs := daemon.client.start(make_spec("seed=1"))).wait()
+    ours.export_to(url, step=2)
+    before = s3.objects(bucket, "out/")
+
+    refused = problem_of(daemon.client.check, make_spec(f"export={url}"))
+    assert (refused.code, problem_of(theirs.export_to, url).code) == ("OUTPUT_TAKEN",) * 2
+    assert daemon.client.check(make_spec(f"export={url}", *refused.overrides))
+    assert s3.objects(bucket, "out/") == before
+    assert daemon.cli("download", theirs.id, url, "--force").returncode == 0
+    s3.client.put_object(Bucket=bucket, Key="out/README.md", Body=b"mine")
+    assert (problem_of(theirs.export_to, url).code, s3.objects(bucket, "out/")["README.md"]) == (
+        "OUTPUT_TAKEN",
+        b"mine",
+    )
+
+
 def test_a_run_whose_export_is_denied_fails_and_a_resume_writes_it(daemon, s3, make_spec):
     bucket = s3.bucket()
     spec = make_spec(f"export=s3://{bucket}/out")
@@ -108,7 +127,7 @@ def test_a_run_whose_export_is_denied_fails_and_a_resume_writes_it(daemon, s3, m
 
     assert len(s3.objects(bucket, "out/")) == 2
     spec.steps = 8
-    assert problem_of(lambda: daemon.client.start(spec, origin=(run.id, 4))).code == "EXPORT_TAKEN"
+    assert problem_of(lambda: daemon.client.start(spec, origin=(run.id, 4))).code == "OUTPUT_TAKEN"
 
 
 def test_requests_do_not_multiply_with_crops_other_files_or_a_tables_folders(daemon, s3, make_spec, tmp_path):

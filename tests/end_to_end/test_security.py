@@ -1,6 +1,9 @@
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import closing
 
 import grpc
@@ -14,6 +17,7 @@ from tests.support.data import write_images
 from tests.support.programs import http_status
 from tunerd import Client, Credentials, FailedError, RefusedError, UnreachableError
 from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED
 
 FULL, READ, HUB, PASSWORD = "the-full-token", "the-read-token", "hf_the_hub_token", "the-password"
 DENIALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
@@ -27,7 +31,7 @@ def folder(tmp_path_factory, models, images):
     for name in ("allowed", "allowed-not"):
         shutil.copytree(models["sd3"], folder / name / "model")
         shutil.copytree(images, folder / name / "images")
-    (folder / "full").write_text(f"an-older-token\r\n{FULL}\r\n")
+    (folder / "full").write_text(f"#ci\r\nan-older-token\r\n{FULL}  # for the tests\r\n")
     (folder / "read").write_text(READ)
     return folder
 
@@ -67,7 +71,16 @@ def test_every_rpc_with_no_token_a_wrong_one_the_read_only_one_and_the_full_one(
     methods = api.DESCRIPTOR.services_by_name["TunerService"].methods
 
     with grpc.insecure_channel(locked.address) as channel:
-        for token in ("", "Bearer", "Bearer wrong", f"Bearer {FULL[:-1]}", f"Bearer {FULL}x", f"Basic {FULL}", FULL):
+        for token in (
+            "",
+            "Bearer",
+            "Bearer #ci",
+            "Bearer wrong",
+            f"Bearer {FULL[:-1]}",
+            f"Bearer {FULL}x",
+            f"Basic {FULL}",
+            FULL,
+        ):
             assert {code_of(channel, method, token) for method in methods} == {grpc.StatusCode.UNAUTHENTICATED}
         as_reader = {method.name: code_of(channel, method, f"bearer {READ}") for method in methods}
         assert not {code_of(channel, method, f"Bearer {FULL}") for method in methods} & set(DENIALS)
@@ -96,10 +109,32 @@ def test_a_read_only_token_fetches_a_result_and_a_report_and_is_told_why_it_cann
 def test_a_token_is_replaced_with_no_restart(locked, folder):
     with Client(locked.address, credentials=Credentials("an-older-token")) as client:
         list(client.list())
-        (folder / "full").write_text(FULL)
+        (folder / "full").write_text(f"{FULL}\nan-older-token of mine")
 
         with pytest.raises(UnreachableError, match="does not know this token"):
             list(client.list())
+    assert (locked.log().count("its line 2 does not"), "older" in locked.log()) == (1, False)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+@pytest.mark.parametrize(
+    ("flags", "is_let_in"), [([], False), (["--listen=localhost:0"], False), (["--no-auth"], True)]
+)
+def test_by_default_only_the_daemons_own_user_is_let_in(flags, is_let_in, tmp_path):
+    # It changes its user after the imports, since the other may not be able to read the source.
+    program = "import os, sys, tunerd.cli, google.rpc.status_pb2; os.setuid(65534); tunerd.cli.main()"
+    with closing(Daemon(tmp_path, *flags)) as daemon:
+        other = subprocess.run([sys.executable, "-c", program, "list", "--server", daemon.address], capture_output=True)
+
+        assert daemon.cli("list").returncode == 0
+    assert (other.returncode, b"only the user who started it" in other.stderr) == (
+        (0, False) if is_let_in else (4, True)
+    )
+
+
+def test_a_unix_socket_is_for_its_owner_alone(tmp_path):
+    with closing(Daemon(tmp_path, "--listen=unix:api", prefix=("sh", "-c", 'umask 0; exec "$@"', "sh"))):
+        assert (tmp_path / "api").stat().st_mode & 0o077 == 0
 
 
 def link(path, target):
@@ -170,7 +205,7 @@ def test_no_secret_is_in_an_error_a_log_a_stored_file_or_a_metric(locked, hub, s
     run = locked.client.start(spec_with())
     run.wait()
     monkeypatch.setattr(hub, "down", True)
-    with pytest.raises(RefusedError) as raised:  # The Hub's client quotes the URL that failed.
+    with pytest.raises(FailedError) as raised:  # The Hub's client quotes the URL that failed.
         locked.client.check(spec_with("model.path=some/model"))
     locked.cli("report", run.id, "--output", tmp_path)
 
@@ -211,6 +246,8 @@ def test_the_queue_the_streams_and_a_message_have_limits_and_a_cancel_still_work
 
     with pytest.raises(RefusedError, match="--max-streams"):
         next(watches[4])
+    runs[1].resume()
+    assert runs[1].pause().state == RUN_STATE_PAUSED
     for run in runs:
         run.cancel()
 
@@ -225,7 +262,7 @@ def test_the_probes_follow_the_daemon_and_not_its_jobs(locked, spec_with):
     locked.jobs("train")[0].send_signal(signal.SIGSTOP)
 
     assert [http_status(f"{address}/{probe}") for probe in ("healthz", "readyz")] == [200, 200]
-    run.cancel()
+    run.cancel(save=False)
 
 
 @pytest.mark.parametrize(

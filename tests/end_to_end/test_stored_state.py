@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.daemon import Daemon
+from tests.support.web_uis import metadata_of
+from tunerd import load_spec
 from tunerd_server.store import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -39,5 +41,10 @@ def test_a_stored_state_folder_opens_and_its_runs_resume(version, tmp_path):
             assert client.run(run_id).wait().dataset_revision == 2
             # Not bit for bit, since the archive may be from other hardware.
             assert (lora_of(run_id) - lora_of("finished")).norm() < 0.01 * lora_of("finished").norm()
+        assert metadata_of(tmp_path / "finished" / "pytorch_lora_weights.safetensors")["ss_steps"] == "8"
+        # Only the rate was written down, so a new run gets the betas of its own optimizer.
+        spec = load_spec(client.run("finished").written_spec(4), ["optimizer.name=lion"])
+        optimizer = client.start(spec, origin=("finished", 4), paused=True).status().spec.optimizer
+        assert (optimizer.learning_rate, list(optimizer.betas)) == (1e-2, [0.9, 0.99])
     finally:
         daemon.close()

@@ -49,7 +49,7 @@ def test_start_and_swap_with_upload_need_no_shared_disk_and_give_the_same_weight
 
 def test_only_what_the_daemon_lacks_is_sent(daemon, make_spec, tmp_path):
     data = write_images(tmp_path / "data", seed=210)
-    (data / "large.bin").write_bytes(os.urandom(5 * 2**20))
+    (data / "large.png").write_bytes(os.urandom(5 * 2**20))
     for name in (".env", "latents.npz"):
         (data / name).write_bytes(name.encode())
     spec = make_spec(f"datasets[0].path={data}")
@@ -151,3 +151,27 @@ def test_conditioning_images_and_a_tables_image_folder_go_too(daemon, images, ot
 
     assert uploaded.datasets[0].conditioning.startswith("upload://")
     assert daemon.weights(daemon.client.start(uploaded)) == daemon.weights(daemon.client.start(spec))
+
+
+@pytest.mark.parametrize("settings", [[], ["datasets[0].caption=a fox"]])
+def test_only_what_the_dataset_uses_leaves_the_machine(settings, daemon, make_spec, tmp_path):
+    data = write_images(tmp_path / "data" / "train", [(32, 32)] * 3, seed=(300 + len(settings)))
+    (data / "000.txt").write_text(caption := f"a fox in {tmp_path}")
+    (data / "001.png").rename(data / "001")
+    private = ("id_rsa", "train/tax.pdf", "train/notes.txt", "train/pay.csv", "train/pay.parquet", "train/000.psd")
+    for name in (*private, "test/a.png", "train/000-masklabel.png"):
+        (file := data.parent / name).parent.mkdir(exist_ok=True)
+        file.write_text(f"private {file}")
+    (data.parent / "metadata.csv").write_text("file_name,text\ntrain/002.png,a fox\ntest/a.png,an owl")
+    spec = make_spec(f"datasets[0].path={data.parent}", *settings)
+
+    uploaded = daemon.client.upload(spec)
+
+    stored = b"".join(path.read_bytes() for path in daemon.state.glob("cache/uploads/*/*"))
+    assert [words.encode() in stored for words in (f"private {tmp_path}", "id_rsa", caption)] == [
+        False,
+        False,
+        not settings,
+    ]
+    sent, local = (daemon.client.inspect(each) for each in (uploaded, spec))
+    assert (sent.images, sent.datasets[0].skipped) == (3, local.datasets[0].skipped)

@@ -1,18 +1,17 @@
-"""The commands that start and steer runs."""
+"""The commands that steer runs."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import click
 from google.protobuf.empty_pb2 import Empty
 
 from tunerd.cli import formats
-from tunerd.cli.interruption import cancelling
 from tunerd.cli.options import (
     FOLDER,
     at_step_option,
-    cancel_option,
+    force_option,
     set_option,
     timeout_option,
     upload_option,
@@ -20,79 +19,13 @@ from tunerd.cli.options import (
     with_run,
     with_spec,
 )
-from tunerd.cli.progress import checking, following, uploaded
+from tunerd.cli.progress import following, uploaded
 from tunerd.client import Client
-from tunerd.errors import TimedOutError
+from tunerd.errors import TimedOutError, TunerdError
 from tunerd.handles import OperationHandle, RunHandle
-from tunerd.spec import load_spec
 from tunerd_proto.v1.operation_pb2 import Operation
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tunerd_proto.v1.spec_pb2 import RunSpec
-
-
-def _origin(text: str) -> tuple[str, int]:
-    run_id, _, step = text.partition("@")
-    if not run_id or not step.isdecimal() or len(step) > 9:
-        raise ValueError(f"{text!r} is not RUN@STEP, such as fox@500. `tunerd status RUN` lists its checkpoints.")
-    return run_id, int(step)
-
-
-@click.command()
-@click.argument("spec_file", metavar="[SPEC]", required=False, type=click.Path(path_type=Path))
-@set_option
-@upload_option
-@with_client
-@click.option("--id", "run_id", default="", metavar="ID", help="A name for the run. Default: a random one.")
-@click.option(
-    "--from", "origin", type=_origin, metavar="RUN@STEP", help="Begin at this checkpoint, by default with its spec."
-)
-@click.option(
-    "--priority", type=click.IntRange(-(10**6), 10**6), default=0, metavar="N", help="Higher gets a device first."
-)
-@click.option("--paused", is_flag=True, help="Create it paused, to schedule changes before its first step.")
-@click.option("--wait", is_flag=True, help="Show progress until it ends.")
-@timeout_option
-@cancel_option
-def start(
-    client: Client,
-    spec_file: Path | None,
-    overrides: tuple[str, ...],
-    run_id: str,
-    origin: tuple[str, int] | None,
-    upload: bool,
-    priority: int,
-    paused: bool,
-    wait: bool,
-    timeout: float | None,
-    cancel_on_exit: bool,
-    as_json: bool,
-) -> None:
-    """Check a spec, queue its run, and print the run's id.
-
-    \b
-    tunerd start spec.yaml --id fox --set steps=500
-    tunerd start --from fox@500 --set optimizer.name=lion
-    """
-    source = spec_file or (client.run(origin[0]).spec_at(origin[1]) if origin else None)
-    if source is None:
-        raise click.UsageError("Give a SPEC file, or --from RUN@STEP.")
-    if (cancel_on_exit or timeout is not None) and not wait:
-        raise click.UsageError("--cancel-on-exit and --timeout go with --wait.")
-    spec = load_spec(source, overrides)
-    spec = uploaded(client, spec) if upload else spec
-    with checking():
-        # The daemon makes the run even if this command ends during the check. Paused, it then takes no device.
-        run = client.start(spec, id=run_id, paused=paused or cancel_on_exit, priority=priority, origin=origin)
-    with cancelling(run) if cancel_on_exit else nullcontext():
-        if cancel_on_exit and not paused:
-            run.resume()
-        if not as_json:
-            click.echo(run.id)
-        if wait:
-            with following(run, after=0):
-                run.wait(timeout=timeout)
-    if as_json:
-        click.echo(formats.to_json(run.status()))
 
 
 @click.command()
@@ -114,23 +47,32 @@ def pause(run: RunHandle, hold: bool, timeout: float | None, as_json: bool) -> N
 def resume(run: RunHandle, as_json: bool) -> None:
     """Queue a paused or failed run again, from its newest checkpoint.
 
+    It keeps its data as that was scanned, and says how the files differ now. `swap` takes them up.
+
     \b
     tunerd resume fox
     """
     resumed = run.resume()
     formats.show(resumed, as_json, formats.run_line(resumed))
+    with suppress(TunerdError):  # The run has been resumed, and its events name what cannot be read.
+        if summary := run.compare_data().summary:
+            warning = f"Warning: The run keeps its data as it was scanned, but the files differ now: {summary}."
+            click.echo(f"{warning} To take them up: tunerd swap {run.id} SPEC", err=True)
 
 
 @click.command()
 @with_run
-def cancel(run: RunHandle, as_json: bool) -> None:
-    """Stop a run for good. Its checkpoints stay.
+@click.option("--no-save", is_flag=True, help="Stop at once, and lose the steps since the last checkpoint.")
+def cancel(run: RunHandle, no_save: bool, as_json: bool) -> None:
+    """Save a run, and stop it for good. Its checkpoints stay.
 
     \b
     tunerd cancel fox
     """
-    cancelled = run.cancel()
-    formats.show(cancelled, as_json, formats.run_line(cancelled))
+    cancelled = run.cancel(save=not no_save)
+    saved = cancelled.checkpoints[-1].step if cancelled.checkpoints else 0
+    lost = f" The steps after step {saved} were not saved." if saved < cancelled.step else ""
+    formats.show(cancelled, as_json, formats.run_line(cancelled) + lost)
 
 
 @click.command()
@@ -201,9 +143,16 @@ def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait
 @click.option("--prompt", "prompts", multiple=True, help="A prompt to draw; repeat it for more. Default: the spec's.")
 @click.option("--output", type=FOLDER, help="Where to save the images. Default: ./ID-step-N.")
 @click.option("--base", is_flag=True, help="Draw from the base model, with the same noise.")
+@force_option
 @timeout_option
 def validate(
-    run: RunHandle, prompts: tuple[str, ...], output: Path | None, base: bool, timeout: float | None, as_json: bool
+    run: RunHandle,
+    prompts: tuple[str, ...],
+    output: Path | None,
+    base: bool,
+    force: bool,
+    timeout: float | None,
+    as_json: bool,
 ) -> None:
     """Draw images from a run's current weights, and save them.
 
@@ -213,7 +162,7 @@ def validate(
     with following(run):
         validation = run.validate(prompts, base=base, timeout=timeout)
     output = output or Path(f"{run.id}-step-{validation.step}")
-    lines = [formats.saved_line(run.save_images(output, validation), output)] if validation.images else []
+    lines = [formats.saved_line(run.save_images(output, validation, force=force), output)] if validation.images else []
     lines += [f"Held-out loss {validation.loss:.4f}"] if validation.HasField("loss") else []
     formats.show(validation, as_json, "\n".join(lines))
 
@@ -247,4 +196,4 @@ def _settled(run: RunHandle, operation: OperationHandle, until_applied: bool) ->
     return found
 
 
-COMMANDS = (start, pause, resume, cancel, delete, checkpoint, swap, update, validate)
+COMMANDS = (pause, resume, cancel, delete, checkpoint, swap, update, validate)

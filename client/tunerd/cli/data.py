@@ -7,11 +7,12 @@ from pathlib import Path
 import click
 
 from tunerd.cli import formats
-from tunerd.cli.options import upload_option, with_client, with_spec
+from tunerd.cli.options import force_option, upload_option, with_client, with_spec
 from tunerd.cli.progress import screen_on, uploaded
 from tunerd.client import Client
 from tunerd.errors import RefusedError, describe
 from tunerd.private_daemon import named_or_private
+from tunerd.saving import require_sealed, write_sealed
 from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage, Inspection
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
@@ -23,7 +24,8 @@ from tunerd_proto.v1.spec_pb2 import RunSpec
 @click.option(
     "--sheet", type=click.Path(dir_okay=False, path_type=Path), help="Save a PNG of some crops with their captions."
 )
-def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, as_json: bool) -> None:
+@force_option
+def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, force: bool, as_json: bool) -> None:
     """Show what a run would make of a spec's datasets. It needs no weights.
 
     The exit code is 2 if a run would refuse them. With no daemon named or running, a private one is used.
@@ -32,13 +34,14 @@ def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, as_
     tunerd inspect spec.yaml --sheet crops.png
     """
     if sheet:
+        require_sealed([] if force else [sheet])
         sheet.parent.mkdir(parents=True, exist_ok=True)
     with named_or_private(client) as daemon:
         spec = uploaded(daemon, spec) if upload else spec
         with screen_on(sys.stderr) as screen:
             found = daemon.inspect(spec, contact_sheet=bool(sheet), on_progress=screen.count)
     if sheet and found.contact_sheet:
-        sheet.write_bytes(found.contact_sheet)
+        write_sealed({sheet: found.contact_sheet}, force=force)
         click.echo(f"Saved {sheet}", err=True)
     found.ClearField("contact_sheet")
     formats.show(found, as_json, "\n\n".join(_sections(found)))

@@ -74,11 +74,19 @@ def run_line(run: Run) -> str:
 
 def run_table(runs: Iterable[Run]) -> str:
     def row(run: Run) -> tuple[str, ...]:
-        loss = f"{run.last_step.loss:.4f}" if run.HasField("last_step") else "-"
-        age = duration(time.time() - run.create_time.seconds)
-        return run.id, state_of(run), steps_of(run), loss, f"{run.family} {run.spec.method}", run.device or "-", age
+        loss = f"{run.mean_loss:.4f}" if run.HasField("mean_loss") else "-"
+        age, model = duration(time.time() - run.create_time.seconds), f"{run.family} {run.spec.method}"
+        return run.id, state_of(run), steps_of(run), _held_out_loss(run), loss, model, run.device or "-", age
 
-    return table([("ID", "STATE", "STEP", "LOSS", "MODEL", "DEVICE", "AGE"), *map(row, runs)])
+    return table([("ID", "STATE", "STEP", "HELD-OUT LOSS", "MEAN LOSS", "MODEL", "DEVICE", "AGE"), *map(row, runs)])
+
+
+def _held_out_loss(run: Run) -> str:
+    """The result's, or else the latest."""
+    measured = run.outcome if run.outcome.HasField("loss") else run.last_validation
+    if not measured.HasField("loss"):
+        return "-"
+    return f"{measured.loss:.4f}" + (f" at {measured.step}" if measured.step != run.step else "")
 
 
 def run_details(run: Run) -> str:
@@ -123,7 +131,9 @@ def run_details(run: Run) -> str:
         loss = f", held-out loss {run.last_validation.loss:.4f}" if run.last_validation.HasField("loss") else ""
         rows.append(("validated", f"at step {run.last_validation.step}{loss}"))
     if run.outcome.stopped_early:
-        rows.append(("result", f"step {run.outcome.step}, the best before it stopped early"))
+        is_worse = run.outcome.HasField("base_loss") and run.outcome.loss >= run.outcome.base_loss
+        verdict = "which does not beat the base model" if is_worse else "the best"
+        rows.append(("result", f"stopped early; step {run.outcome.step}, {verdict}"))
     for gate in run.outcome.gates:
         rows.append(
             ("gate", f"{gate.name} {gate.limit:g}: {'passed' if gate.passed else 'missed'} with {gate.value:.4f}")
@@ -179,6 +189,14 @@ def check_report(checked: CheckSpecResponse) -> str:
 
 
 def saved_line(paths: Sequence[Path], folder: Path) -> str:
+    if paths and paths[-1].name.startswith("README.tunerd"):
+        return f"{_saved(paths, folder)}. The card is {paths[-1].name}, since README.md is not this run's."
+    return _saved(paths, folder)
+
+
+def _saved(paths: Sequence[Path], folder: Path) -> str:
     if len(paths) == 2 and paths[1].suffix == ".md":
         return f"Saved {paths[0]} and its model card"
+    if len(paths) in (2, 3) and paths[1].stem.endswith("_comfyui"):
+        return f"Saved {paths[0]} for diffusers, and {paths[1]} for ComfyUI"
     return f"Saved {paths[0]}" if len(paths) == 1 else f"Saved {len(paths)} files in {folder}"

@@ -11,14 +11,16 @@ from typing import Any
 import click
 
 from tunerd.cli import formats
-from tunerd.cli.options import FOLDER, json_option, with_spec
+from tunerd.cli.options import FOLDER, force_option, json_option, keep_data_option, with_spec
 from tunerd.cli.progress import following
-from tunerd.cli.resuming import digest, start_or_resume
+from tunerd.cli.resuming import digest, pause_earlier_runs, start_or_resume
 from tunerd.client import Client
+from tunerd.downloads import is_one_file
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.handles import RunHandle
 from tunerd.private_daemon import private_daemon, server_command
-from tunerd.report import write_report
+from tunerd.report import REPORT_FILES, write_report
+from tunerd.saving import require_not_inputs, require_replaceable, require_sealed, result_files_in
 from tunerd_proto.v1.run_pb2 import Problem, Run
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
@@ -38,20 +40,33 @@ def serve(flags: tuple[str, ...]) -> None:
 @click.option("--state-dir", type=FOLDER, help="Holds the checkpoints and the cache. Default: OUTPUT/.tunerd.")
 @click.option("--metrics-listen", metavar="HOST:PORT", default="off", help="Serve /metrics here.")
 @click.option("--report", type=FOLDER, help="Write report.html and summary.md here when the run succeeds or fails.")
+@keep_data_option
+@force_option
 @json_option
 def train(
-    spec: RunSpec, output: Path, state_dir: Path | None, metrics_listen: str, report: Path | None, as_json: bool
+    spec: RunSpec,
+    output: Path,
+    state_dir: Path | None,
+    metrics_listen: str,
+    report: Path | None,
+    keep_data: bool,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Train SPEC to its end on a private daemon.
 
-    On Ctrl-C or SIGTERM it saves the run and exits with 143. The same command resumes it, and takes up the changes to
-    SPEC that `swap` and `update` could make. Another export.format works even once it has finished. With PET_NODE_RANK
-    above 0, it trains for node 0 until that has finished.
+    On Ctrl-C or SIGTERM it saves the run and exits with 143. The same command resumes it, and takes up changed
+    files, and the changes to SPEC that `swap` and `update` could make. Once it has finished, it takes more steps or
+    another export.format. With PET_NODE_RANK above 0, it trains for node 0 until that has finished.
 
     \b
     tunerd train spec.yaml --output out --set steps=500
     """
     server_command()
+    if is_one_file(output):
+        raise click.UsageError(f"--output is a folder, which also holds the checkpoints. Try {output.with_suffix('')}")
+    require_not_inputs(result_files_in(output, spec.method), spec)
+    require_sealed(report / name for name in REPORT_FILES if report and not force)
     output.mkdir(parents=True, exist_ok=True)
     # One state folder may serve several outputs, which then share its cache.
     run_id = f"train-{digest(os.fsencode(output.resolve()))}" if state_dir else "train"
@@ -64,19 +79,19 @@ def train(
             private_daemon(state_dir, metrics_listen, with_nodes=True) as address,
             Client(address, reconnect_seconds=0) as client,
         ):
-            run, seen = start_or_resume(client, spec, run_id)
+            earlier = pause_earlier_runs(client, run_id)
+            if not force:  # Now, and not after hours of training.
+                exported = {each.sha256 for each in client.run(run_id).artifacts("exports/")} if earlier else set()
+                require_replaceable(result_files_in(output, spec.method), exported)
+            run, seen = start_or_resume(client, spec, run_id, earlier, keep_data=keep_data)
             with following(run, after=seen) as screen:
-                finished = _finish(run, report, state_dir / "runs" / run_id)
-                paths = run.download(output, **_form(spec), on_bytes=screen.transfer)
+                finished = _finish(run, report, state_dir / "runs" / run_id, force)
+                paths = run.download(output, **_form(spec), on_bytes=screen.transfer, force=force)
     except KeyboardInterrupt:
         click.echo(
             f"Stopped. The same command resumes the run. Its log: {state_dir / 'runs' / run_id / 'log.txt'}", err=True
         )
         sys.exit(STOPPED)
-    except RefusedError as error:
-        if all(problem.code.endswith("_UNREACHABLE") for problem in error.problems) and error.problems:
-            raise FailedError(problems=error.problems) from None  # Not the spec's fault, so a Job tries again.
-        raise
     except UnreachableError as error:
         raise FailedError(
             f"The private daemon died; see {state_dir / 'daemon.log'}. The same command resumes."
@@ -109,16 +124,16 @@ def demo(output: Path, pretrained: bool) -> None:
 
 def _form(spec: RunSpec) -> dict[str, Any]:
     """The run may have been started with another."""
-    return {"format": "diffusers", "ema": True} | {
+    return {"format": "auto", "ema": True} | {
         field.name: value for field, value in spec.export.ListFields() if field.name in ("format", "dtype", "ema")
     }
 
 
-def _finish(run: RunHandle, report: Path | None, folder: Path) -> Run:
+def _finish(run: RunHandle, report: Path | None, folder: Path, force: bool) -> Run:
     if report:
         with suppress(FailedError):
             run.wait()
-        write_report(run, report)
+        click.echo(f"Saved {' and '.join(map(str, write_report(run, report, force=force)))}", err=True)
     try:
         return run.wait()
     except GateError as error:

@@ -14,6 +14,7 @@ from tunerd.cli.options import (
     FOLDER,
     STEP,
     cancel_option,
+    force_option,
     timeout_option,
     upload_option,
     with_client,
@@ -22,6 +23,7 @@ from tunerd.cli.options import (
 )
 from tunerd.cli.progress import checking, display, following, uploaded
 from tunerd.client import Client
+from tunerd.downloads import is_one_file
 from tunerd.errors import describe
 from tunerd.handles import RunHandle
 from tunerd.private_daemon import named_or_private
@@ -155,20 +157,27 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit
 
 @click.command()
 @with_run
-@click.argument("target", metavar="FOLDER", type=click.Path(file_okay=False))
+@click.argument("target", metavar="FOLDER", type=click.Path())
 @click.option("--step", type=STEP, metavar="N", help="The checkpoint to export. Default: the run's result.")
-@click.option("--format", type=click.Choice(["diffusers", "kohya"]), help="kohya is for ComfyUI and AUTOMATIC1111.")
+@click.option(
+    "--format",
+    type=click.Choice(["auto", "diffusers", "kohya"]),
+    help="An adapter's keys. auto is for diffusers and ComfyUI.",
+)
 @click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), help="Of the trained weights.")
 @click.option("--ema/--no-ema", default=None, help="The moving average, or the weights themselves.")
 @click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
-def download(run: RunHandle, target: str, step: int | None, images: bool, as_json: bool, **form: Any) -> None:
+@force_option
+def download(
+    run: RunHandle, target: str, step: int | None, images: bool, force: bool, as_json: bool, **form: Any
+) -> None:
     """Save a run's result in FOLDER: a LoRA file, a ControlNet or a whole diffusers pipeline, and a model card.
 
-    If FOLDER is s3://BUCKET/PREFIX or hf://OWNER/REPO, the daemon writes it there. The spec's `export` gives the
-    defaults.
+    If FOLDER is s3://BUCKET/PREFIX or hf://OWNER/REPO, the daemon writes it there. If it is NAME.safetensors, a LoRA
+    is saved as that file. The spec's `export` gives the defaults.
 
     \b
-    tunerd download fox out --format kohya --dtype fp16
+    tunerd download fox out --dtype fp16
     """
     form = {name: value for name, value in form.items() if value is not None}
     if images and (step is not None or form):
@@ -177,27 +186,36 @@ def download(run: RunHandle, target: str, step: int | None, images: bool, as_jso
         if images:
             raise click.UsageError("--images saves to a folder on this machine.")
         with following(run):
-            export = run.export_to(target, step=step, **form)
+            export = run.export_to(target, step=step, force=force, **form)
         formats.show(export, as_json, f"Saved step {export.step} in {target}")
         return
     folder = Path(target)
+    if folder.is_file() and (images or not is_one_file(folder)):
+        raise click.UsageError(f"{folder} is a file, and not a folder.")
     with following(run) as screen:
-        paths = run.save_images(folder) if images else run.download(folder, step=step, on_bytes=screen.transfer, **form)
-    if not images and not all(gate.passed for gate in run.status().outcome.gates):
+        if images:
+            paths = run.save_images(folder, force=force)
+        else:
+            paths = run.download(folder, step=step, on_bytes=screen.transfer, force=force, **form)
+    codes = set() if images else {problem.code for problem in run.status().problems}
+    if "GATE_MISSED" in codes:
         click.echo(f"Warning: run {run.id} missed a quality gate.", err=True)
+    if "NOT_FINITE" in codes:
+        click.echo(f"Warning: run {run.id} diverged, so these weights may be ruined.", err=True)
     formats.show(_saved(paths), as_json, formats.saved_line(paths, folder))
 
 
 @click.command()
 @with_run
 @click.option("--output", type=FOLDER, help="Where to write them. Default: ./ID-report.")
-def report(run: RunHandle, output: Path | None, as_json: bool) -> None:
+@force_option
+def report(run: RunHandle, output: Path | None, force: bool, as_json: bool) -> None:
     """Write report.html, a page that needs no other file, and summary.md, for a CI job's page.
 
     \b
     tunerd report fox --output report
     """
-    paths = write_report(run, output or Path(f"{run.id}-report"))
+    paths = write_report(run, output or Path(f"{run.id}-report"), force=force)
     formats.show(_saved(paths), as_json, f"Saved {' and '.join(map(str, paths))}")
 
 

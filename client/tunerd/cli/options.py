@@ -24,7 +24,13 @@ set_option = click.option(
 )
 upload_option = click.option("--upload", is_flag=True, help="Send the daemon what it lacks of the local datasets.")
 cancel_option = click.option(
-    "--cancel-on-exit", is_flag=True, help="Cancel the run if this command is interrupted, terminated or timed out."
+    "--cancel-on-exit",
+    is_flag=True,
+    help="Cancel the run if this command is interrupted, killed, cut off or timed out.",
+)
+force_option = click.option("--force", is_flag=True, help="Replace files that are another run's, or have been edited.")
+keep_data_option = click.option(
+    "--keep-data", is_flag=True, help="Train on the images and captions as they were scanned, not as they are now."
 )
 at_step_option = click.option(
     "--at-step", type=STEP, metavar="N", help="Apply it once N steps are done; return when that is accepted."

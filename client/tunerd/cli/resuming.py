@@ -1,7 +1,7 @@
 """How `tunerd train` takes up the run that its output already has."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import click
@@ -11,69 +11,131 @@ from tunerd.cli.progress import checking
 from tunerd.client import Client
 from tunerd.errors import RefusedError
 from tunerd.handles import RunHandle
+from tunerd.spec import DATASET_PATHS
 from tunerd.spec_fields import PROMPT_LIBRARY
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, Problem
+from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, DataChanges, Problem, Run
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
-EXPORT_FORM = ("export.format", "export.dtype", "export.ema")  # Any can be made from a run at any time.
+# Any form of export can be made from a run at any time.
+EXPORT_FORM = ("export.format", "export.dtype", "export.ema", "export.force")
+LAST_STEP = 2**31 - 1
 
 
-def start_or_resume(client: Client, spec: RunSpec, run_id: str) -> tuple[RunHandle, int]:
+def pause_earlier_runs(client: Client, run_id: str) -> Run | None:
+    """The daemon has just resumed what was interrupted. Returns this output's run, if it has one."""
+    for run in client.list():
+        if run.id.partition("-")[0] == "train" and not run.HasField("end_time") and run.state != RUN_STATE_PAUSED:
+            client.run(run.id).pause()
+    return next((run for run in client.list() if run.id == run_id), None)
+
+
+def start_or_resume(
+    client: Client, spec: RunSpec, run_id: str, earlier: Run | None, *, keep_data: bool
+) -> tuple[RunHandle, int]:
     """The run, and the sequence number up to which its events are old."""
-    runs = {run.id: run for run in client.list()}
-    for other in runs.values():  # Another output's run, which the daemon has just resumed.
-        if other.id != run_id and other.id.startswith("train-") and not other.HasField("end_time"):
-            client.run(other.id).pause()
-    earlier = runs.get(run_id)
-    if earlier and earlier.state == RUN_STATE_FAILED and not earlier.checkpoints:
-        client.run(run_id).delete()  # It has nothing to lose, and the spec may be what was wrong.
+    run = client.run(run_id)
+    if earlier and earlier.state == RUN_STATE_FAILED and not earlier.checkpoints and not _has_result(run):
+        run.delete()  # It has nothing to lose, and the spec may be what was wrong.
         earlier = None
-    if earlier and earlier.state == RUN_STATE_SUCCEEDED:
-        click.echo("This output's run has finished, so nothing is trained.", err=True)
-    elif earlier and earlier.checkpoints:
-        click.echo(
-            f"Resuming from step {earlier.checkpoints[-1].step}, with the images as they were scanned.", err=True
-        )
-    request_id, is_first_spec = f"{run_id}-{digest(spec.SerializeToString(deterministic=True))}", True
-    try:
+    if not earlier:
         with checking():
-            run = client.start(spec, id=run_id, request_id=request_id)
-    except RefusedError as error:
-        if not earlier or [problem.code for problem in error.problems] != ["RUN_EXISTS"]:
-            raise
-        run, is_first_spec = client.run(run_id), False
-    seen = earlier.last_sequence if earlier else 0
-    if earlier and (not is_first_spec or earlier.changes):
-        _follow_spec(client, run, spec)
-        seen = run.status().last_sequence
-    if run.status().state in (RUN_STATE_PAUSED, RUN_STATE_FAILED) and earlier:
+            return client.start(spec, id=run_id), 0
+    if earlier.last_warning.warning.code == "RUN_REBUILT" and earlier.last_warning.attempt == earlier.attempt:
+        click.echo(earlier.last_warning.message, err=True)
+    with checking():
+        settings, datasets = _changes_to(client, run, spec)
+        _require_same_model(earlier, settings)
+        if keep_data and datasets and _without_paths(datasets) != _without_paths(run.spec_at(LAST_STEP)):
+            raise _refusal("The spec has other datasets than the run's.", "Put them back, or leave out --keep-data.")
+        data = DataChanges() if keep_data else run.compare_data(datasets or ())
+    has_steps_left = _has_steps_left(earlier, settings, data)
+    if settings:
+        _update(run, earlier, settings)
+    news = ""
+    if has_steps_left and (data.summary or data.moved or (datasets and not earlier.revisions)):
+        first = run.swap(datasets or run.spec_at(LAST_STEP)).wait(applied=False).step
+        news = f" From step {first} on, the data is as it is now: {data.summary or 'the same files in other places'}."
+    if data.held_out_differs:
+        news += " Its validation.datasets have changed, but it keeps the held-out images that its losses are of."
+    if (status := run.status()).state == RUN_STATE_SUCCEEDED:
+        click.echo("This output's run has finished, so nothing is trained.", err=True)
+    else:
+        why = ", from before it diverged" if _has_diverged(earlier) and status.step < earlier.step else ""
+        click.echo(f"Resuming at step {status.checkpoints[-1].step if status.checkpoints else 0}{why}.{news}", err=True)
         run.resume()
-    return run, seen
+    return run, status.last_sequence
 
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _follow_spec(client: Client, run: RunHandle, given: RunSpec) -> None:
-    """Makes the changes that a swap and an update can, and refuses any other."""
-    earlier = run.status() if run.status().HasField("end_time") else run.pause()
-    with checking():
-        wanted = client.check(_with_choices(given, earlier.spec)).spec
-    old, new = (dict(_settings(formats.to_dict(spec))) for spec in (earlier.spec, wanted))
-    changed = {key: new.get(key) for key in old | new if old.get(key) != new.get(key) and key not in EXPORT_FORM}
-    if changed and (earlier.state == RUN_STATE_SUCCEEDED or earlier.HasField("outcome")):
-        raise _refusal(old, changed)
+def _has_diverged(run: Run) -> bool:
+    return any(problem.code == "NOT_FINITE" for problem in run.problems)
+
+
+def _has_result(run: RunHandle) -> bool:
+    return any(run.artifacts("exports/"))
+
+
+def _changes_to(client: Client, run: RunHandle, given: RunSpec) -> tuple[dict[str, Any], RunSpec | None]:
+    """The settings that differ from the run's, and a spec of the datasets if those do."""
+    last = run.spec_at(LAST_STEP)
+    if given == run.written_spec(LAST_STEP):
+        return {}, None
+    asked = _with_choices(given, last)
+    asked.export.force = True  # What lies at export.path may be this very run's.
+    wanted = client.check(asked).spec
+    old, new, written = (dict(_settings(formats.to_dict(spec))) for spec in (last, wanted, given))
+    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in (*EXPORT_FORM, "datasets")]
+    return {key: written.get(key) for key in changed}, wanted if wanted.datasets != last.datasets else None
+
+
+def _require_same_model(run: Run, settings: Mapping[str, Any]) -> None:
+    if "model.path" in settings:
+        old = run.spec.model.path
+        fix = f"Use another --output. Or if the model has only moved, link {old} to it, and give that as model.path."
+        raise _refusal(f"This output already has a run, {_differences(run, ['model.path'])}", fix)
+
+
+def _without_paths(spec: RunSpec) -> list[dict[str, Any]]:
+    """The settings of its datasets, which stay the same when a project's folder is moved."""
+    return [
+        {key: value for key, value in formats.to_dict(each).items() if key not in DATASET_PATHS}
+        for each in spec.datasets
+    ]
+
+
+def _has_steps_left(run: Run, settings: Mapping[str, Any], data: DataChanges) -> bool:
+    """Raises if it has none, and yet is asked for what only training could give."""
+    if run.outcome.stopped_early:
+        way_on, goes_on = "--set early_stopping=null", any(key.startswith("early_stopping.") for key in settings)
+    else:
+        way_on = f"--set epochs={2 * run.spec.epochs:g}" if run.spec.epochs else f"--set steps={2 * run.total_steps}"
+        goes_on = _has_diverged(run) or not 0 < run.total_steps <= run.step or bool({"steps", "epochs"} & set(settings))
+    if goes_on:
+        return True
+    ways = f"Train on with {way_on}, start a new run with another --output"
+    if data.held_out_differs:
+        reason = "This output's run has finished, and the files of its validation.datasets have changed since."
+        fix = "Start a new run with another --output, or get the result as it was judged with --keep-data."
+        raise _refusal(reason, fix, "DATA_CHANGED")
+    if data.summary:
+        reason = f"This output's run has finished, and its data has changed since: {data.summary}."
+        raise _refusal(reason, f"{ways}, or get the result as it is with --keep-data.", "DATA_CHANGED")
+    if frozen := [key for key in settings if run.state == RUN_STATE_SUCCEEDED or not key.startswith("gates.")]:
+        raise _refusal(f"This output's run has finished, {_differences(run, frozen)}", f"{ways}, or put the spec back.")
+    return False
+
+
+def _update(run: RunHandle, earlier: Run, settings: Mapping[str, Any]) -> None:
     try:
-        if settings := {key: value for key, value in changed.items() if key != "datasets"}:
-            run.update(settings).wait(applied=False)
+        run.update(settings, reopen=True).wait(applied=False)
     except RefusedError as error:
-        frozen = {
-            problem.field: new.get(problem.field) for problem in error.problems if problem.code == "CANNOT_CHANGE"
-        }
-        raise _refusal(old, frozen) if frozen else error from None
-    if "datasets" in changed:
-        run.swap(wanted).wait(applied=False)
+        if not (frozen := [problem.field for problem in error.problems if problem.code == "CANNOT_CHANGE"]):
+            raise
+        fix = "Put the spec back to keep that run, or use another --output to start a new one."
+        raise _refusal(f"This output already has a run, {_differences(earlier, frozen)}", fix) from None
 
 
 def _settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -82,17 +144,21 @@ def _settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         yield from _settings(value, f"{prefix}{name}.") if is_section else [(prefix + name, value)]
 
 
-def _refusal(old: Mapping[str, Any], changed: Mapping[str, Any]) -> RefusedError:
-    named = (key if key.endswith("datasets") else f"{key} (it was {old.get(key, 'not set')})" for key in changed)
-    reason = f"This output already has a run, whose spec differs in: {', '.join(named)}."
-    fix = "Put the spec back to keep that run, or use another --output to start a new one."
-    return RefusedError(problems=[Problem(code="SPEC_CHANGED", reason=reason, fix=fix)])
+def _differences(run: Run, keys: Iterable[str]) -> str:
+    old = dict(_settings(formats.to_dict(run.spec)))
+    named = (key if key.endswith("datasets") else f"{key} (it was {old.get(key, 'not set')})" for key in keys)
+    return f"and its spec differs in: {', '.join(named)}."
+
+
+def _refusal(reason: str, fix: str, code: str = "SPEC_CHANGED") -> RefusedError:
+    return RefusedError(problems=[Problem(code=code, reason=reason, fix=fix)])
 
 
 def _with_choices(given: RunSpec, stored: RunSpec) -> RunSpec:
-    """The defaults that follow from a run's first datasets stay as they were."""
+    """The defaults that follow from a run's first datasets, and its model's commit, stay as they were."""
     spec = RunSpec(microbatch_size=stored.microbatch_size)
     spec.validation.resolution = stored.validation.resolution
+    spec.model.revision = stored.model.revision if given.model.path == stored.model.path else ""
     spec.MergeFrom(given)
     for name in ("gradient_checkpointing", "sharding", "compile"):
         if getattr(spec, name) in ("", "auto"):

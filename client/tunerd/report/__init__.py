@@ -6,13 +6,15 @@ from tunerd.handles import RunHandle
 from tunerd.report.history import history_of
 from tunerd.report.page import page_of
 from tunerd.report.summary import summary_of
+from tunerd.saving import write_sealed
+
+REPORT_FILES = ("report.html", "summary.md")
 
 
-def write_report(run: RunHandle, folder: Path) -> list[Path]:
-    """Of the run as it is now, whether or not it has ended."""
+def write_report(run: RunHandle, folder: Path, *, force: bool = False) -> list[Path]:
+    """Of the run as it is now, whether or not it has ended. Only with `force` does it replace what is not a report."""
     history = history_of(run)
-    texts = {folder / "report.html": page_of(history, run.read), folder / "summary.md": summary_of(history)}
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, text in texts.items():
-        path.write_text(text, "utf-8")
-    return list(texts)
+    texts = (page_of(history, run.read), summary_of(history))
+    files = {folder / name: text.encode() for name, text in zip(REPORT_FILES, texts, strict=True)}
+    write_sealed(files, force=force)
+    return list(files)
