@@ -1,11 +1,9 @@
 """The training loop."""
 
 import math
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
-
-import torch
 
 from tunerd_proto.internal.job_pb2 import Command, Draw, Job, Order
 from tunerd_proto.internal.stored_pb2 import Journal, Recipe
@@ -13,6 +11,7 @@ from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.checkpoints.format import newest_sound_step, restore
 from tunerd_trainer.checkpoints.writer import CheckpointWriter
+from tunerd_trainer.hardware.machine import is_out_of_memory
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.context import RunContext
 from tunerd_trainer.run.divergence import Divergence, not_finite, note_divergence
@@ -127,11 +126,15 @@ class _Loop:
     def _try_last_update(self) -> float:
         """The loss on one of the last step's images, since no step has used the weights that it left."""
         context, step = replace(self._context, recipe=self._recipe()), self._learner.steps_done
-        # An image that the cache has lost, or too little memory, must not cost a run its result.
-        with suppress(ProblemError, torch.OutOfMemoryError), self._learner.evaluating():
-            views = list(islice(context.views_to_come(max(step - 1, context.recipe.first_step)), 1))
-            return mean_loss(replace(context, reporter=Reporter()), self._learner.denoiser, views) or 0
-        return 0
+        try:
+            with self._learner.evaluating():
+                views = list(islice(context.views_to_come(max(step - 1, context.recipe.first_step)), 1))
+                return mean_loss(replace(context, reporter=Reporter()), self._learner.denoiser, views) or 0
+        except Exception as error:
+            # An image that the cache has lost, or too little memory, must not cost a run its result.
+            if not isinstance(error, ProblemError) and not is_out_of_memory(error):
+                raise
+            return 0
 
     def _diverged(self, error: ProblemError, skips: int = 0) -> ProblemError:
         step = self._learner.steps_done
