@@ -121,6 +121,21 @@ def test_a_fork_holds_out_its_parents_images_as_they_are_now_and_only_those_of_i
     assert [path.parent for path in elsewhere] == [other_images] * 2
 
 
+def test_forks_of_a_run_that_swapped_its_data_keep_its_held_out_images(daemon, make_spec, on_data, data):
+    parent = daemon.client.start(make_spec("validation.split=2"), paused=True)
+    write_images(data, seed=3)
+    parent.swap(on_data(), at_step=2)
+    parent.resume()
+    held_out = held_out_by(parent, daemon)
+    edit(data)
+
+    fork = finished(daemon, on_data("validation.split=2", "steps=5"), origin=(parent.id, 4))
+    second = finished(daemon, on_data("validation.split=2", "steps=6"), origin=(fork.id, 5))
+
+    assert held_out_by(fork, daemon) == held_out_by(second, daemon) == held_out
+    assert fork.status().revisions[0].images == len(list(data.glob("*.png")))
+
+
 def test_a_finished_train_whose_held_out_files_have_changed_is_refused(daemon, make_spec, tmp_path):
     spec = make_spec(f"validation.datasets=[{write_images(tmp_path / 'held', seed=7)}]")
     run = train_again(daemon, finished(daemon, spec), spec)

@@ -54,7 +54,8 @@ def select(
         subjects = [sample for sample in usable if not datasets[sample.dataset].prior_preservation]
         taken = {sample.sha256 for sample in given}
         free = [sample for sample in subjects if sample.sha256 not in taken]
-        held_out = given + _split(free, seen, ancestry.held_out, spec, problems)
+        held_before = _apart_from(_all_marks(given), ancestry.held_out)
+        held_out = given + _split(free, seen, held_before, spec, problems)
     excluded = _all_marks(held_out)
     trained = [sample for sample in usable if not excluded or excluded.isdisjoint(_marks(sample))]
     sizes = Counter[int]()
@@ -89,6 +90,10 @@ def _all_marks(samples: Iterable[Sample]) -> set[str]:
     return {mark for sample in samples for mark in _marks(sample)}
 
 
+def _apart_from(marks: set[str], samples: Iterable[Sample]) -> list[Sample]:
+    return [sample for sample in samples if marks.isdisjoint(_marks(sample))]
+
+
 def _split(
     free: Sequence[Sample], seen: set[str], held_before: Sequence[Sample], spec: RunSpec, problems: list[Problem]
 ) -> list[Sample]:
@@ -104,6 +109,8 @@ def _split(
     count, earlier = split_count(spec.validation.split, len(distinct)), _all_marks(held_before)
     if again := [sample for sample in candidates if not earlier.isdisjoint(_marks(sample))]:
         count = max(len(again), min(count, len(held_before)))  # New images only make up for those that have gone.
+    elif held_before and is_seen:  # The parent swapped to this data, and went on measuring on what it had held out.
+        return list(held_before)
     elif found := list(split_problems(spec, len(distinct), len(candidates), len(is_seen))):
         problems += found
         return []
