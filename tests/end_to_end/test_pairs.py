@@ -184,12 +184,16 @@ def test_features_together_train_export_and_end_on_the_bits_of_a_calm_twin(
     (denoiser, *_) = sorted(
         (path for path in run.download(tmp_path) if path.suffix == ".safetensors"), key=is_a_copied_part
     )
-    exported = [tensor for name, tensor in load_file(denoiser).items() if not name.startswith("rope.")]  # Not weights.
+    exported = [tensor for name, tensor in load_file(denoiser).items() if is_a_weight(name)]
     assert all(tensor.isfinite().all() for tensor in exported)
     traces = traces_of(case, run, daemon, processes, exported)
     asked = {name: name in case.values() for name in traces} | {name: case[name] for name in ("method", "data")}
     asked |= {"processes": bool(case["processes"]), "narrowed": bool(case["export"]) and not asked["pure-bf16"]}
     assert traces == asked
+
+
+def is_a_weight(name):
+    return not name.startswith("rope.") and not name.endswith(".alpha")
 
 
 def is_a_copied_part(path):
