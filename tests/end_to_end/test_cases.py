@@ -128,6 +128,7 @@ def test_captions_in_jsonl_are_read_though_the_config_calls_them_parquet(daemon,
 
 
 @pytest.mark.parametrize("family", ["flux", "sdxl"])
+@pytest.mark.full_unless(family=["flux"])
 def test_a_quantized_full_fine_tune_is_refused_and_either_fix_passes(family, daemon, models, tmp_path):
     write_images(tmp_path / "stickers", [(128, 128)])
     spec = simpletuner("flux-full-quantized", tmp_path, models[family])

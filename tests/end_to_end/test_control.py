@@ -28,7 +28,7 @@ def code_of(action):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.full_unless(family=["sd3", "sdxl", "f-lite", "ddpm"])
+@pytest.mark.full_unless(family=["sd3", "f-lite", "ddpm"])
 def test_each_family_trains_validates_and_downloads(family, method, daemon, make_spec, tmp_path):
     prompt, name = ("images_per_prompt=1", "image") if family == "ddpm" else ("prompts=A red fox!", "a-red-fox")
     run = daemon.client.start(make_spec(f"method={method}", f"validation.{prompt}", family=family))

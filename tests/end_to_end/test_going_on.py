@@ -172,7 +172,7 @@ def test_train_again_takes_more_steps_and_changed_files(daemon, on_data, data):
     assert problem_of(train_again, daemon, run, on_data("steps=8")).code == "STEP_PASSED"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_same_at_the_prompt(spec_file, data, tmp_path):
     command = ("train", spec_file, f"--set=datasets[0].path={data}", "--output", tmp_path / "out")
     assert cli(*command).returncode == 0

@@ -38,7 +38,7 @@ def test_a_mac_spec_is_refused_with_lion_as_its_fix_and_reads_no_weights(daemon,
 
 
 @pytest.mark.parametrize("family", ["flux", "sdxl"])
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_quantized_full_fine_tune_is_refused_and_both_fixes_train(family, daemon, make_spec):
     settings = ("method=full", "model.quantization=int8-quanto", "precision=bf16", "optimizer.name=adamw-bf16")
 

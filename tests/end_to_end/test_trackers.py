@@ -41,7 +41,7 @@ def test_tensorboard_gets_every_step_once_across_a_pause(daemon, make_spec):
     assert [(each.step, each.width) for each in board.Images("validation/00-a-fox")] == [(0, 32), (last, 32)]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_and_across_a_restart_of_the_daemon_up_to_a_cancel(own_daemon, make_spec):
     run = own_daemon.client.start(make_spec(*ENDLESS))
     run.wait(step=3)

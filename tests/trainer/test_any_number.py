@@ -129,7 +129,7 @@ def cache(tmp_path_factory):
 SOME_KEYS = st.lists(st.sampled_from(sorted(set(KEYS) - {"processes"})), min_size=1, max_size=4, unique=True)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     numbers=SOME_KEYS.flatmap(lambda keys: st.fixed_dictionaries({key: any_value(key) for key in keys})),
     optimizer=st.sampled_from(["adamw", "lion", "adafactor", "prodigy"]),

@@ -44,7 +44,7 @@ def assert_card_gives_the_validation_image(exported, levels=1):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.slow_unless(family=["sd3", "sdxl", "ddpm"])
+@pytest.mark.full_unless(family=["sd3", "sdxl", "f-lite", "ddpm"])
 def test_each_familys_card_gives_the_validation_image(family, method, make_spec, tmp_path):
     assert_card_gives_the_validation_image(train(make_spec(*SETTINGS, f"method={method}", family=family), tmp_path))
 
@@ -131,6 +131,7 @@ def with_another_pipelines_vae(pipeline, folder, base):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.full_unless(family=["sd3", "sd"])
 def test_the_card_loads_the_base_from_where_the_run_did(family, source, models, make_spec, tmp_path):
     pipeline = stock_pipeline(models[family])
     for part in (each for each in pipeline.components.values() if isinstance(each, diffusers.ModelMixin)):

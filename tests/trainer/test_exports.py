@@ -39,7 +39,7 @@ def assert_alike(loaded, trained, base, family, share=1e-3):
 
 
 @pytest.mark.parametrize(("method", "alpha"), [("lora", 13), ("dora", 7)])
-@pytest.mark.slow_unless(family=["flux", "sdxl", "f-lite"])
+@pytest.mark.full_unless(family=["flux", "sdxl", "f-lite", "ddpm"])
 def test_an_exported_adapter_gives_the_trained_models_output(family, method, alpha, models, make_spec, tmp_path):
     spec = make_spec(f"method={method}", f"lora={{rank: 4, alpha: {alpha}, dropout: 0.1}}", FAST, family=family)
 

@@ -40,9 +40,10 @@ def noise_prediction_loss(pipeline, folder):
     return np.mean(losses)
 
 
-def test_a_lora_on_faces_lowers_stock_diffusers_loss_on_other_faces(tmp_path):
+@pytest.mark.parametrize(("steps", "share"), [(30, 0.99), pytest.param(120, 0.92, marks=pytest.mark.full)])
+def test_a_lora_on_faces_lowers_stock_diffusers_loss_on_other_faces(steps, share, tmp_path):
     trained, held_out = write_faces(tmp_path / "a", range(84)), write_faces(tmp_path / "b", range(92, 100))
-    settings = {"lora": {"rank": 8}, "steps": 120, "batch_size": 4, "optimizer": {"learning_rate": 1e-3}}
+    settings = {"lora": {"rank": 8}, "steps": steps, "batch_size": 4, "optimizer": {"learning_rate": 1e-3}}
     looking = {"every": 0, "images_per_prompt": 1, "inference_steps": 2}
     spec = load_spec({"model": DDPM, "datasets": [trained], "validation": looking, **settings})
 
@@ -53,7 +54,7 @@ def test_a_lora_on_faces_lowers_stock_diffusers_loss_on_other_faces(tmp_path):
     peft.PeftModel.from_pretrained(pipeline.unet, exported)
     tuned = noise_prediction_loss(pipeline, held_out)
     print(f"the held-out loss went from {base:.5f} to {tuned:.5f}: {tuned / base:.3f}")
-    assert tuned <= 0.92 * base
+    assert tuned <= share * base
 
 
 def test_cached_latents_of_photographs_are_those_of_stock_diffusers(models, make_spec, tmp_path):

@@ -41,8 +41,8 @@ def measured_peak(context):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param("method=lora microbatch_size=4", marks=pytest.mark.slow),
-        pytest.param("method=full microbatch_size=2 gradient_checkpointing=always", marks=pytest.mark.slow),
+        pytest.param("method=lora microbatch_size=4", marks=pytest.mark.full),
+        pytest.param("method=full microbatch_size=2 gradient_checkpointing=always", marks=pytest.mark.full),
         "precision=bf16 microbatch_size=3",
         pytest.param("method=full microbatch_size=4 gradient_checkpointing=1", marks=pytest.mark.slow),
     ],
