@@ -25,8 +25,7 @@ def test_every_family_has_an_example_and_every_example_is_checked():
     assert (set(EXAMPLES.values()), set(EXAMPLES)) == (set(FAMILIES), {path.stem for path in SPECS.iterdir()})
 
 
-@pytest.mark.slow
-@pytest.mark.full_unless(name=["flux-lora"])
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "family"), EXAMPLES.items())
 def test_an_example_fits_a_24_gb_card_with_no_warning(name, family, daemon, models, images, tmp_path):
     model = full_size_configs(family, models[family], tmp_path / "model")

@@ -108,7 +108,7 @@ def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, 
         assert [event.warning.reason for event in events_of(run, "warning")] == ["Node 1 was lost."] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_node_of_another_version_is_turned_away_and_named(make_spec, node_env, tmp_path):
     with closing(Daemon(tmp_path, env=node_env(0))) as daemon:
         with socket.create_connection(("127.0.0.1", int(node_env(0)["PET_MASTER_PORT"]))) as node:

@@ -120,7 +120,15 @@ def upset(how, run, daemon):
 
 
 def marked(mark, features):
-    return [pytest.param(case, marks=mark, id=" ".join(filter(None, case.values()))) for case in cases(features)]
+    """Sharded cases take the longest, and are left out of CI."""
+    return [
+        pytest.param(
+            case,
+            marks=pytest.mark.full if case["processes"] == "sharded" else mark,
+            id=" ".join(filter(None, case.values())),
+        )
+        for case in cases(features)
+    ]
 
 
 def traces_of(case, run, daemon, processes, exported):

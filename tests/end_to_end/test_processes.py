@@ -237,7 +237,7 @@ def test_a_sharded_validation_matches_one_process_and_may_fail_midway(daemon, ma
 
 
 @pytest.mark.parametrize("precision", ["bf16", "pure-bf16"])
-@pytest.mark.full_unless(precision=["bf16"])
+@pytest.mark.full
 def test_sharding_in_bf16_agrees_with_one_process_to_rounding(daemon, make_spec, precision):
     settings = ("method=full", f"precision={precision}", "optimizer.name=adamw-bf16", "validation.prompts=a fox")
     runs = [
