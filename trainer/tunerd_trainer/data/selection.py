@@ -54,10 +54,9 @@ def select(
         subjects = [sample for sample in usable if not datasets[sample.dataset].prior_preservation]
         taken = {sample.sha256 for sample in given}
         free = [sample for sample in subjects if sample.sha256 not in taken]
-        held_before = _apart_from(_all_marks(given), ancestry.held_out)
+        held_before = _apart_from(given, ancestry.held_out)
         held_out = given + _split(free, seen, held_before, spec, problems)
-    excluded = _all_marks(held_out)
-    trained = [sample for sample in usable if not excluded or excluded.isdisjoint(_marks(sample))]
+    trained = _apart_from(held_out, usable)
     sizes = Counter[int]()
     for sample in trained:
         sizes[sample.dataset] += sample.repeats
@@ -90,8 +89,9 @@ def _all_marks(samples: Iterable[Sample]) -> set[str]:
     return {mark for sample in samples for mark in _marks(sample)}
 
 
-def _apart_from(marks: set[str], samples: Iterable[Sample]) -> list[Sample]:
-    return [sample for sample in samples if marks.isdisjoint(_marks(sample))]
+def _apart_from(excluded: Iterable[Sample], samples: Iterable[Sample]) -> list[Sample]:
+    marks = _all_marks(excluded)
+    return [sample for sample in samples if not marks or marks.isdisjoint(_marks(sample))]
 
 
 def _split(
