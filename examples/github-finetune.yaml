@@ -1,4 +1,4 @@
-# For .github/workflows of a repository that holds spec.yaml and its data. The runner needs no GPU and no torch.
+# For .github/workflows of a repository that contains spec.yaml and its data. The runner needs no GPU and no torch.
 name: fine-tune
 on:
   push: {branches: [main]}

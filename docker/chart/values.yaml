@@ -18,7 +18,7 @@ resources:
 # The size of /dev/shm. What is used of it counts against the memory limit.
 sharedMemory: 8Gi
 
-# Holds the runs, the cache and the Hub's models. It must be a block volume, since SQLite does not work on NFS.
+# Stores the runs, the cache and the Hub's models. It must be a block volume, since SQLite does not work on NFS.
 storage:
   size: 500Gi
   storageClassName: ""
@@ -28,7 +28,7 @@ gracePeriodSeconds: 120
 
 # The names of Secrets in the release's namespace.
 secrets:
-  # `token` holds the tokens that may do anything, one a line.
+  # `token` contains the tokens that may do anything, one per line.
   token: tunerd-token
   # Set if that Secret also has `read-token`, for those that may only read.
   hasReadToken: false

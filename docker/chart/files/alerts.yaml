@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: Run {{ $labels.run }} stands still for a full disk or a missing file.
           description: >-
-            `tunerd status {{ $labels.run }}` names the cause. Once that is mended, the run goes on by itself.
+            `tunerd status {{ $labels.run }}` names the cause. Once that is fixed, the run continues by itself.
       - alert: TunerdNotFinite
         expr: increase(tunerd_skipped_steps_total[15m]) > 0
         labels: {severity: warning}

@@ -9,7 +9,7 @@ spec:
   # A daemon owns its runs. For more daemons, install more releases.
   replicas: 1
   serviceName: {{ include "tunerd.name" . }}-metrics
-  # Otherwise a pod that never became ready would hold up the upgrade that mends it.
+  # Otherwise a pod that never became ready would block the upgrade that fixes it.
   podManagementPolicy: Parallel
   selector:
     matchLabels: {{- include "tunerd.selector" . | nindent 6 }}
