@@ -25,14 +25,14 @@ from tests.support.daemon import Daemon, events_of
 from tests.support.full_sizes import full_size_configs
 from tunerd import load_spec
 from tunerd_proto.v1.spec_pb2 import ModelSpec, RunSpec
-from tunerd_trainer.data.buckets import Canvas, buckets_for
+from tunerd_trainer.core.buckets import Canvas, buckets_for
 from tunerd_trainer.data.cache import write_entry
 from tunerd_trainer.data.manifest import Manifest, write_manifest
 from tunerd_trainer.data.plan import Plan
-from tunerd_trainer.data.samples import Sample
-from tunerd_trainer.families.interface import family_of
+from tunerd_trainer.data.samples import Asset, Sample
+from tunerd_trainer.data.sources.entries import Location
+from tunerd_trainer.models.family import family_class
 from tunerd_trainer.models.sources import find_model
-from tunerd_trainer.sources.entries import Location
 from tunerd_trainer.storage.local import SETTLING_NANOSECONDS
 
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
@@ -100,7 +100,9 @@ def million_samples(work):
 
     def sample(index):
         sha256, bucket = hashlib.sha256(b"%d" % index).hexdigest(), buckets[index % len(buckets)]
-        return Sample(Location(f"/data/{index}.jpg"), sha256, (f"picture {index}, " * 10,), bucket, bucket, flip=True)
+        return Sample(
+            (Asset(Location(f"/data/{index}.jpg"), sha256),), (f"picture {index}, " * 10,), bucket, bucket, flip=True
+        )
 
     write_manifest(work / "manifest", [sample(index) for index in range(10**6)])
     for step in (0, 20_833, 10**7):  # The second has samples of two epochs.
@@ -116,10 +118,10 @@ def full_size_entries(work):
     for name in models.FAMILIES:
         folder = full_size_configs(name, models.build(name, work / name), work / f"{name}-full")
         layout = find_model(RunSpec(model=ModelSpec(path=str(folder)))).layout
-        family = family_of(ModelSpec(max_text_tokens=layout.family.default_text_tokens), layout)
+        family = family_class(layout.family)(ModelSpec(max_text_tokens=layout.family.default_text_tokens), layout)
         sizes = [f"a caption in bf16 {size_of(family.text_shapes(), torch.bfloat16)}"]
         if "vae" in layout.configs:
-            shape = (layout.latent_channels, *[1024 // layout.vae_factor] * 2)
+            shape = (layout.latents.channels, *[1024 // layout.latents.factor] * 2)
             sizes.append(f"an image at 1024 {size_of({'mean': shape, 'std': shape}, torch.float32)}")
         print(f"{name}:", "; ".join(sizes))
 

@@ -23,16 +23,16 @@ from google.protobuf.json_format import ParseDict
 from tests.support import models
 from tests.support.data import write_images
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.choices import ADAPTERS
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.handshake.defaults import device_for, with_defaults
+from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.handshake.probe import probe
-from tunerd_trainer.handshake.rules import rule_problems
-from tunerd_trainer.handshake.values import CHOICES
 from tunerd_trainer.hardware.machine import describe_machine
+from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.library import check, train
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training.placement import Placement
+from tunerd_trainer.spec.defaults import device_for, with_defaults
+from tunerd_trainer.spec.rules import rule_problems
+from tunerd_trainer.spec.values import CHOICES
 
 AXES = ("precision", "model.quantization", "optimizer.name", "method")
 STEPS = 4

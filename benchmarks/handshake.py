@@ -12,8 +12,8 @@ from tests.support import models
 from tests.support.data import write_images
 from tests.support.full_sizes import full_size_configs
 from tunerd import Client, RefusedError, load_spec
-from tunerd.private_daemon import private_daemon
-from tunerd_trainer.handshake.fitting import step_peak
+from tunerd.client.private_daemon import private_daemon
+from tunerd_trainer.handshake.memory_plan import step_peak
 
 
 def timed(client, spec, device):

@@ -17,7 +17,7 @@ from tunerd_proto.internal.stored_pb2 import Recipe, RunRecord
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, Event
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
-from tunerd_server.store import Store
+from tunerd_server.store.database import Store
 
 WATCHERS, RUNS, EVENTS_A_RUN, SECONDS = 100, 1000, 1000, 6
 

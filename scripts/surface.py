@@ -10,9 +10,9 @@ from tunerd.cli import tunerd as cli
 from tunerd_server.__main__ import main as serve
 from tunerd_server.telemetry.gpus import GpuCollector
 from tunerd_server.telemetry.metrics import Metrics
-from tunerd_trainer.exports.options import DTYPES, FORMATS
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.handshake.values import CHOICES, OPTIONAL_CHOICES
+from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.spec.exports import DTYPES, FORMATS
+from tunerd_trainer.spec.values import CHOICES, OPTIONAL_CHOICES
 
 RELEASED = Path(__file__).parents[1] / "tests" / "released" / "surface.txt"
 

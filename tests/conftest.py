@@ -15,7 +15,7 @@ from tests.support.data import write_images
 from tests.support.hub import Hub
 from tests.support.s3 import S3Server
 from tunerd import load_spec
-from tunerd_server.launcher import Launcher
+from tunerd_server.jobs.launcher import Launcher
 
 DEVICE = os.environ.get("TUNERD_TEST_DEVICE", "cpu")
 

@@ -16,13 +16,12 @@ from benchmarks.gpu.runner import SkippedError
 from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.data import write_images
+from tests.support.steps import prepare_run
 from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING
-from tunerd_trainer.choices import OPTIMIZERS, QUANTIZATIONS
-from tunerd_trainer.handshake.fitting import peak_of
-from tunerd_trainer.handshake.values import CHOICES
-from tunerd_trainer.library import check, prepare, train
-from tunerd_trainer.training import loop
-from tunerd_trainer.training.steering import Steering
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS
+from tunerd_trainer.handshake.memory_plan import peak_of
+from tunerd_trainer.library import check, train
+from tunerd_trainer.spec.values import CHOICES
 
 LACKS = {"LIBRARY_MISSING", "COMPILER_MISSING", "NO_BF16"}
 PLAIN = grid.Cell("flux", "bf16", "none", "adamw", "lora")
@@ -89,9 +88,9 @@ def offloaded(device, folder):
     spec = spec_of(PLAIN, device, folder)
     expected = weights_after(spec, folder / "plain")
     spec.model.offload = device == "cuda"
-    context = prepare(spec, folder / "run", cache=folder / "cache")
-    context.spec.model.offload = True  # On a CPU, only past the handshake.
-    loop.train(context, Steering(context.recipe.journal))
+    prepared = prepare_run(spec, folder / "run", cache=folder / "cache")
+    prepared.spec.model.offload = True  # On a CPU, only past the handshake.
+    prepared.train()
     assert torch.equal(weights_in(folder / "run", spec.steps), expected), "offloading changed the weights"
 
 

@@ -13,16 +13,17 @@ from tests.support.data import write_images
 from tests.support.full_sizes import full_size_configs
 from tests.support.memory import PeakMeter
 from tunerd import load_spec
-from tunerd_trainer.data.batches import blank_microbatch
-from tunerd_trainer.data.buckets import buckets_in, sizes_for
+from tunerd_trainer.core.buckets import buckets_in, sizes_for
+from tunerd_trainer.data.microbatches import example_microbatch
+from tunerd_trainer.engine.setup import set_up
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.handshake.check import check_rules
-from tunerd_trainer.handshake.fitting import step_peak
-from tunerd_trainer.handshake.rehearsal import rehearse
+from tunerd_trainer.handshake.dry_run import dry_run
+from tunerd_trainer.handshake.memory_plan import step_peak
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
+from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.training.denoiser import set_up
-from tunerd_trainer.training.placement import HOST, Placement
-from tunerd_trainer.training.step import Learner
 
 CASES = {
     "flux LoRA": (),
@@ -49,15 +50,15 @@ def compare(name, device, folder):
 
     def load():
         draw = partial(drawn, model.skeleton(model.layout.family.denoiser), device=placement.device)
-        denoiser = set_up(lambda dtype, _: draw(dtype), spec, placement, model)
-        state["learner"] = Learner(denoiser, model.family.denoise, spec, placement)
+        modules = set_up(lambda dtype, _: draw(dtype), spec, placement, model)
+        state["state"] = TrainState(modules, model.family.denoise, spec, placement)
 
     meter.peak_of(load)
-    step = meter.peak_of(lambda: take_steps(state["learner"], model, spec, placement))
+    step = meter.peak_of(lambda: take_steps(state["state"], model, spec, placement))
     figures = {"step": beside(step_peak(estimate), step)}
     if device == "cuda":
         figures["reserved"] = f"{torch.cuda.max_memory_reserved() / 2**20:.0f} MiB"
-    image = meter.peak_of(lambda: generate(state["learner"], model, spec, placement))
+    image = meter.peak_of(lambda: generate(state["state"], model, spec, placement))
     figures["image"] = beside(estimate.validation_peak_bytes, image)
     if spec.model.offload:
         figures["host"] = f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB"
@@ -74,7 +75,7 @@ def planned(name, device, folder):
     machine = describe_machine()
     recipe = check_rules(spec, machine).recipe
     recipe.spec.model.offload = "offloaded" in name  # Past the rules, which refuse it on a CPU.
-    plan = rehearse(recipe, machine)
+    plan = dry_run(recipe, machine)
     recipe.spec.microbatch_size, recipe.spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
     return recipe, plan.estimate
 
@@ -88,23 +89,27 @@ def drawn(skeleton, dtype, device):
     return module.eval()
 
 
-def take_steps(learner, model, spec, placement):
+def take_steps(state, model, spec, placement):
     """Two, since the first makes the optimizer's state."""
-    blank = blank_microbatch(model, spec, placement, buckets_in(spec, model.layout.canvas)[-1], spec.batch_size)
+    blank = example_microbatch(model.family, spec, buckets_in(spec, model.layout.canvas)[-1], spec.batch_size)
     for tensor in (blank.inputs.latents, blank.targets, *blank.inputs.text.values()):
         tensor.uniform_()
     for _ in range(2):
-        assert not learner.step(blank.split(spec.microbatch_size), 1e-6).skipped, "the gradient is not finite"
+        assert not optimizer_step(state, blank.split(spec.microbatch_size), 1e-6).skipped, "the gradient is not finite"
 
 
 @torch.no_grad()
-def generate(learner, model, spec, placement):
+def generate(state, model, spec, placement):
     size = sizes_for(spec.validation.resolution, model.layout.canvas)[0]
-    text = blank_microbatch(model, spec, placement, size, 1).to(placement).inputs.text
+    text = example_microbatch(model.family, spec, size, 1).to(placement).inputs.text
     vae = drawn(model.skeleton("vae"), placement.image_decoder, placement.device)
-    parts = {"vae": vae, "scheduler": model.scheduler(spec.objective), model.layout.family.denoiser: learner.denoiser}
+    parts = {
+        "vae": vae,
+        "scheduler": model.scheduler(spec.objective),
+        model.layout.family.denoiser: state.modules.denoiser,
+    }
     options = {"width": size.width, "height": size.height, "num_inference_steps": 2, "generator": torch.Generator(HOST)}
-    with learner.evaluating(), placement.autocast():
+    with state.evaluating(), placement.autocast():
         latents = model.family.sample(model.family.pipeline(**parts), text, text, **options)
     model.family.decode_image(vae, latents)
 

@@ -6,8 +6,9 @@ with tunerd.Client() as client:
     run.download("out")
 """
 
-from tunerd.client import Client
-from tunerd.credentials import Credentials
+from tunerd.client.client import Client
+from tunerd.client.credentials import Credentials
+from tunerd.client.handles import OperationHandle, RunHandle
 from tunerd.errors import (
     FailedError,
     GateError,
@@ -17,8 +18,7 @@ from tunerd.errors import (
     TunerdError,
     UnreachableError,
 )
-from tunerd.handles import OperationHandle, RunHandle
-from tunerd.spec import load_spec
+from tunerd.spec.loading import load_spec
 
 __all__ = [
     "Client",

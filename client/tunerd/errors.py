@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from tunerd.text import inert, one_line
+from tunerd_proto.error_codes import ERROR_CODES, INVALID
+from tunerd_proto.text import describe
 from tunerd_proto.v1.run_pb2 import Problem
 
 
@@ -13,7 +14,7 @@ class TunerdError(Exception):
 
     def __init__(self, summary: str = "", problems: Iterable[Problem] = ()) -> None:
         self.summary, self.problems = summary, tuple(problems)
-        causes = [describe(problem) for problem in self.problems]
+        causes = [describe(problem, multiline=True) for problem in self.problems]
         if len(causes) > 1 or (causes and summary):
             causes = ["  " + cause.replace("\n", "\n  ") for cause in causes]
             summary = summary or f"There are {len(causes)} problems."
@@ -27,13 +28,13 @@ class FailedError(TunerdError):
 class GateError(FailedError):
     """A run trained to its end, and its result missed one of the spec's `gates`."""
 
-    exit_code = 3
+    exit_code = ERROR_CODES["GATE_MISSED"].exit_code
 
 
 class RefusedError(TunerdError):
     """The request cannot work as it is. Nothing was changed."""
 
-    exit_code = 2
+    exit_code = INVALID.exit_code
 
 
 class NotFoundError(RefusedError):
@@ -43,17 +44,10 @@ class NotFoundError(RefusedError):
 class UnreachableError(TunerdError):
     """The daemon does not answer, or denied access."""
 
-    exit_code = 4
+    exit_code = ERROR_CODES["UNREACHABLE"].exit_code
 
 
 class TimedOutError(TunerdError, TimeoutError):
     """The wait ran out. What was waited for goes on."""
 
     exit_code = 5
-
-
-def describe(problem: Problem) -> str:
-    field = f"{problem.field}: " if problem.field else ""
-    fix = f"\n  Fix: {one_line(problem.fix)}" if problem.fix else ""
-    stack = f"\n{problem.stack.rstrip()}" if problem.stack else ""
-    return f"{one_line(field + problem.reason)}{fix}{inert(stack)}"

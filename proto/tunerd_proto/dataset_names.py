@@ -1,8 +1,16 @@
-"""What the names of a dataset's files mean. The daemon reads a folder by these, and the client uploads one by them."""
+"""Which files a dataset has, and what their names mean. The daemon reads by these rules, and the client uploads."""
 
+import os
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
 
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+
+# The roles that an image can have beside a sample's target image, and the dataset key that names each role's folder.
+ROLE_KEYS = {"control": "conditioning"}
+DATASET_PATHS = ("path", "image_folder", *ROLE_KEYS.values())
+URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
 CAPTION_SUFFIXES = (".txt", ".caption")
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
@@ -14,7 +22,7 @@ OTHER_SUFFIXES = (*CAPTION_SUFFIXES, *TABLE_SUFFIXES, ".npz", ".npy", ".safetens
 SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftyp(avi[fs]|hei[cx]|mif1)", re.DOTALL)
 SIGNATURE_BYTES = 12
 
-LITTER = {"__macosx", "@eadir", "lost+found", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+JUNK = {"__macosx", "@eadir", "lost+found", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 # As Hugging Face lays out a dataset: a folder for each split, or Parquet files named after it.
 SPLIT = re.compile(r"(?:data/)?(train|test|validation|valid|val|eval)(?:/|[-.\w]*\.parquet$)")
 SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.parquet$")
@@ -28,8 +36,8 @@ def split_suffix(name: str) -> tuple[str, str]:
     return (stem, dot + suffix.lower()) if stem and "/" not in suffix else (name, "")
 
 
-def is_litter(name: str) -> bool:
-    return (name.startswith((".", "~$")) and not name.startswith("...")) or name.lower() in LITTER
+def is_junk(name: str) -> bool:
+    return (name.startswith((".", "~$")) and not name.startswith("...")) or name.lower() in JUNK
 
 
 def is_metadata_table(name: str) -> bool:
@@ -46,3 +54,27 @@ def outside_train_split(names: Sequence[str]) -> set[str]:
     """Of a folder's files, named from that folder. None, unless it has a train split."""
     splits = {name: match[1] for name in names if (match := SPLIT.match(name))}
     return {name for name, split in splits.items() if split != "train"} if "train" in splits.values() else set()
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def role_folders(dataset: DatasetSpec) -> dict[str, str]:
+    """For each role that the dataset has beside its target images, the folder of those images."""
+    return {role: folder for role, key in ROLE_KEYS.items() if (folder := getattr(dataset, key))}
+
+
+def walk_files(
+    folder: str, check_link: Callable[[str], None] = lambda path: None, ancestors: frozenset[str] = frozenset()
+) -> Iterator[str]:
+    """The files in and below a local folder, without junk. Links are followed, and broken ones are yielded."""
+    if (real := os.path.realpath(folder)) in ancestors:  # A link that leads back up.
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if is_junk(entry.name):
+            continue
+        if entry.is_symlink():
+            check_link(entry.path)
+        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+        yield from walk_files(entry.path, check_link, ancestors | {real}) if is_folder else [entry.path]

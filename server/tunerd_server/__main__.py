@@ -3,25 +3,19 @@
 import asyncio
 import logging
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tunerd_proto.durations import seconds
+from tunerd_proto.error_codes import kind_of
+from tunerd_proto.units import byte_count, seconds
 from tunerd_server.serve import serve
 from tunerd_server.settings import Settings
 from tunerd_server.telemetry.logs import start_logging
 from tunerd_server.telemetry.redaction import Redactor
 from tunerd_trainer.problems import ProblemError
-
-
-def size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())):
-        raise ValueError(f"{text!r} is not a size such as 500MB, 200GB or 1.5TiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
 class Place(click.ParamType[str]):
@@ -71,8 +65,12 @@ FILE = click.Path(path_type=Path, dir_okay=False)
 )
 @click.option("--keep-runs", type=click.IntRange(0), metavar="N", help="Delete ended runs beyond the newest N.")
 @click.option("--keep-runs-for", type=seconds, metavar="TIME", help="Delete runs this long after they end, such as 7d.")
-@click.option("--cache-size", type=size, metavar="SIZE", help="Beyond this, prune what no run needs, such as 200GB.")
-@click.option("--max-upload", type=size, metavar="SIZE", default="100GB", help="The largest dataset to take by upload.")
+@click.option(
+    "--cache-size", type=byte_count, metavar="SIZE", help="Beyond this, prune what no run needs, such as 200GB."
+)
+@click.option(
+    "--max-upload", type=byte_count, metavar="SIZE", default="100GB", help="The largest dataset to take by upload."
+)
 @click.option(
     "--max-queue", type=click.IntRange(1), metavar="N", default=1000, help="The most runs that have not ended."
 )
@@ -99,7 +97,9 @@ def main(log_format: str, **flags: Any) -> None:
             logging.error(error)
         else:
             click.echo(f"Error: {error}", err=True)
-        sys.exit(1 if error.transient else 2)  # A Job tries again after 1, as when a lost node still holds the lock.
+        sys.exit(
+            kind_of(error.problems).exit_code
+        )  # A Job tries again after 1, as when a lost node still holds the lock.
 
 
 if __name__ == "__main__":

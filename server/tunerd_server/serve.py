@@ -18,16 +18,16 @@ from tunerd_server.api.listening import bind
 from tunerd_server.api.monitoring import serve_monitoring
 from tunerd_server.api.service import Service
 from tunerd_server.api.tokens import Tokens
-from tunerd_server.cache_keeper import CacheKeeper
-from tunerd_server.daemon import Daemon
-from tunerd_server.housekeeping import keep_house
-from tunerd_server.launcher import Launcher
+from tunerd_server.jobs.launcher import Launcher
 from tunerd_server.nodes.cluster import Cluster
-from tunerd_server.nodes.member import be_a_member
-from tunerd_server.resources import Resources
+from tunerd_server.nodes.member import run_member_node
+from tunerd_server.runs.cache_manager import CacheManager
+from tunerd_server.runs.daemon import Daemon
+from tunerd_server.runs.housekeeping import run_housekeeping
+from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE
 from tunerd_server.settings import Settings
-from tunerd_server.state_folder import own_state
+from tunerd_server.store.state_folder import own_state
 from tunerd_server.telemetry.gpus import GpuCollector
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_server.telemetry.redaction import Redactor
@@ -53,7 +53,7 @@ async def serve(settings: Settings) -> int:
     if not cluster.node_rank:
         await _be_the_daemon(settings, state_dir, cluster, stop)
         return 0
-    return await be_a_member(cluster, stop, settings.stop_deadline - EXIT_SECONDS)
+    return await run_member_node(cluster, stop, settings.stop_deadline - EXIT_SECONDS)
 
 
 async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, stop: asyncio.Event) -> None:
@@ -72,15 +72,15 @@ async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, 
         )
         launcher = stack.enter_context(closing(Launcher(settings.stall_timeout)))
         resources = Resources(state_dir, store, launcher, metrics, AllowedPaths(settings.allow_path), cluster)
-        await stack.enter_async_context(resources.roster.listening())
+        await stack.enter_async_context(resources.node_registry.listening())
         daemon = Daemon(resources, settings.max_queue)
-        cache = CacheKeeper(daemon.resources, settings.cache_size, settings.max_upload)
+        cache = CacheManager(daemon.resources, settings.cache_size, settings.max_upload)
         health_service = await _add_services(server, Service(daemon, cache))
         await server.start()
         started.set()
         log.info("Listening on %s; metrics: %s; state: %s", address, metrics_url, state_dir)
         watching = asyncio.create_task(_announce_machine(daemon, stop))
-        housekeeping = asyncio.create_task(keep_house(daemon, settings.keep_runs, settings.keep_runs_for))
+        housekeeping = asyncio.create_task(run_housekeeping(daemon, settings.keep_runs, settings.keep_runs_for))
         pruning = asyncio.create_task(cache.keep_within_limit())
         await stop.wait()
         housekeeping.cancel()
@@ -99,7 +99,7 @@ async def _dismiss_nodes(daemon: Daemon) -> None:
     """At the end of `tunerd train`. If its run was only interrupted, they wait for the next node 0."""
     if not any(daemon.supervisor(run_id).run.state in ACTIVE for run_id in daemon.store.runs_with_work()):
         last = [daemon.supervisor(run_id).run.state for run_id, _ in daemon.store.ended_runs()[:1]]
-        await daemon.resources.roster.dismiss(exit_code=int(last != [RUN_STATE_SUCCEEDED]))
+        await daemon.resources.node_registry.dismiss(exit_code=int(last != [RUN_STATE_SUCCEEDED]))
 
 
 async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tunerd import RefusedError, load_spec
-from tunerd.spec import load_datasets
+from tunerd.spec.loading import load_datasets
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
 
 SPEC = """\

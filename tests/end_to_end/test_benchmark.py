@@ -44,7 +44,7 @@ def test_the_bare_loop_trains_the_weights_that_tunerd_does_on_the_same_shapes(tm
         if type(module).__name__ == "AdaLayerNormContinuous" and module.training:
             shapes.add(inputs[0].shape)
 
-    check(ours.spec_of(case), tmp_path / "run" / "cache")  # So that the rehearsal's passes are not recorded.
+    check(ours.spec_of(case), tmp_path / "run" / "cache")  # So that the plan's passes are not recorded.
     with torch.nn.modules.module.register_module_forward_pre_hook(record):
         exported = load_file(train(ours.spec_of(case), tmp_path / "run") / "pytorch_lora_weights.safetensors")
         our_shapes, pipeline = shapes.copy(), peers._pipeline(case)

@@ -15,9 +15,9 @@ from tests.support import models as tiny
 from tests.support.daemon import cli, events_of
 from tests.support.data import CASES, picture, write_images
 from tests.support.problems import problem_of, problems_of
+from tests.support.steps import prepare_run
 from tests.support.stock import stock_pipeline
 from tunerd import load_spec
-from tunerd_trainer.library import prepare
 
 TINY_TEXT, FEW_STEPS = f"model.max_text_tokens={tiny.TEXT_TOKENS}", "validation.inference_steps=2"
 
@@ -170,10 +170,10 @@ def test_a_thousand_mixed_images_fill_a_few_buckets_and_250_steps(daemon, models
     spec = f_lite(tmp_path, models["f-lite"], sizes)
 
     found = daemon.client.inspect(spec())
-    context = prepare(spec(TINY_TEXT, "epochs=null", "steps=1"), tmp_path / "run")
+    prepared = prepare_run(spec(TINY_TEXT, "epochs=null", "steps=1"), tmp_path / "run")
 
-    plan = context.plan(context.recipe.journal.changes[0].revision)
+    plan = prepared.first_plan()
     assert (found.images, found.steps_per_epoch) == (1000, 250)
     assert len(found.buckets) <= 36
     assert {side % 8 for bucket in found.buckets for side in (bucket.width, bucket.height)} == {0}
-    assert len({view.sample.location for step in range(250) for view in plan.batch(step)}) == 1000
+    assert len({view.sample.target.location for step in range(250) for view in plan.batch(step)}) == 1000

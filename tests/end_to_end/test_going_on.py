@@ -99,7 +99,8 @@ def test_a_fork_is_never_judged_on_what_its_ancestors_trained_on(daemon, on_data
 def held_out_by(run, daemon):
     run.wait()
     return {
-        Path(each.location.path): each.captions for each in Manifest(daemon.state / f"runs/{run.id}/revisions/0.arrow")
+        Path(each.target.location.path): each.captions
+        for each in Manifest(daemon.state / f"runs/{run.id}/revisions/0.arrow")
     }
 
 

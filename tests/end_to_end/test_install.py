@@ -44,7 +44,7 @@ def test_the_plain_install_is_a_working_client_without_torch(source, daemon, spe
 
     assert installed.returncode == 0, installed.stderr
     assert "No module named 'torch'" in run(python, "-c", "import torch", cwd=tmp_path).stderr
-    assert run(python, "-c", "import tunerd_server, tunerd_trainer.run.journal", cwd=tmp_path).returncode == 0
+    assert run(python, "-c", "import tunerd_server, tunerd_trainer.core.journal", cwd=tmp_path).returncode == 0
     assert run(tunerd, "start", spec_file, "--wait", "--server", daemon.address, cwd=tmp_path).returncode == 0
     listed = run(python, "-X", "importtime", tunerd, "list", "--server", daemon.address, cwd=tmp_path)
     assert "SUCCEEDED" in listed.stdout

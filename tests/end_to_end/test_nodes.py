@@ -15,7 +15,7 @@ from tests.conftest import DEVICE
 from tests.support.daemon import TUNERD, Daemon, cli, events_of, eventually, first_event, is_gone
 from tunerd import RefusedError
 from tunerd_proto.internal.job_pb2 import Hello
-from tunerd_server.framing import frame
+from tunerd_server.jobs.framing import frame
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="nodes on one machine would share its GPUs")
 

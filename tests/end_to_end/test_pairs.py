@@ -157,7 +157,7 @@ def traces_of(case, run, daemon, processes, exported):
         "gated": [gate.passed for gate in status.outcome.gates] == [True],
         "tracked": any(b"train/loss" in path.read_bytes() for path in folder.glob("tensorboard/*")),
         "narrowed": {tensor.dtype for tensor in exported} == {torch.bfloat16} and case["precision"] != "pure-bf16",
-        "data": {"s3": "s3", "upload": "uploaded"}.get(sample.location.path.partition("://")[0], ""),
+        "data": {"s3": "s3", "upload": "uploaded"}.get(sample.target.location.path.partition("://")[0], ""),
         "swapped": status.dataset_revision == 2,
     }
 

@@ -11,6 +11,7 @@ from tests.conftest import DEVICE
 from tests.support.daemon import FaultyDaemon, events_of, eventually, first_event, is_gone
 from tests.support.data import write_images
 from tunerd import FailedError, RefusedError
+from tunerd_proto.error_codes import kind_of
 from tunerd_proto.internal.job_pb2 import Job
 from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED
 from tunerd_server.worker.failures import failure_of
@@ -287,7 +288,7 @@ def test_a_small_shared_memory_is_not_taken_for_a_full_disk():
 
     result = failure_of(error, Job())
 
-    assert (result.problems[0].code, result.transient) == ("SHARED_MEMORY_FULL", False)
+    assert (result.problems[0].code, kind_of(result.problems).retryable) == ("SHARED_MEMORY_FULL", False)
 
 
 def test_a_sharded_average_is_validated_and_saved_as_one_process_would(daemon, other_images, make_spec):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tests.support.daemon import Daemon
 from tests.support.web_uis import metadata_of
 from tunerd import load_spec
-from tunerd_server.store import FORMAT_VERSION
+from tunerd_server.store.database import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
 

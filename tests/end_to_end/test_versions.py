@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from tests.support.daemon import events_of
 from tunerd_proto.version import VERSION
-from tunerd_trainer.choices import QUANTIZATIONS
+from tunerd_trainer.core.choices import QUANTIZATIONS
 
 ROOT = Path(__file__).parents[2]
 

@@ -1,7 +1,7 @@
 from contextlib import ExitStack
 
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_server.devices import Claim, DevicePool
+from tunerd_server.jobs.devices import Claim, DevicePool
 
 
 def test_a_run_of_several_processes_gets_its_gpus_together_and_is_not_overtaken():

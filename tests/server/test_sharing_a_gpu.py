@@ -14,10 +14,10 @@ from tunerd_proto.internal.stored_pb2 import OperationRecord
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_QUEUED
-from tunerd_server.daemon import Daemon
-from tunerd_server.launcher import Launcher
-from tunerd_server.resources import Resources
-from tunerd_server.store import Store
+from tunerd_server.jobs.launcher import Launcher
+from tunerd_server.runs.daemon import Daemon
+from tunerd_server.runs.resources import Resources
+from tunerd_server.store.database import Store
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_trainer.problems import refusal
 
@@ -44,7 +44,7 @@ class PretendGpus(Launcher):
                 self.encodings.append(message.device + " shared" * bool(message.reserved_bytes))
             if message.reserved_bytes and not self._has_room:
                 raise refusal("NO_ROOM", "The card is full.")
-            if not message.HasField("rehearse"):  # That touches no device.
+            if not message.HasField("dry_run"):  # That touches no device.
                 message.device = message.recipe.spec.device = "cpu"
         send(message)
 

@@ -20,14 +20,14 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tunerd_proto.text import state_name
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SCHEDULED, OPERATION_STATE_SUCCEEDED
 from tunerd_server.api.service import Service
-from tunerd_server.cache_keeper import CacheKeeper
-from tunerd_server.daemon import Daemon
-from tunerd_server.resources import Resources
-from tunerd_server.runs.states import state_name
-from tunerd_server.store import Store
+from tunerd_server.runs.cache_manager import CacheManager
+from tunerd_server.runs.daemon import Daemon
+from tunerd_server.runs.resources import Resources
+from tunerd_server.store.database import Store
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_trainer.problems import ProblemError
 
@@ -62,7 +62,7 @@ class Machine(RuleBasedStateMachine):
     async def boot(self):
         self.store = Store(self.folder / "db")
         self.daemon = Daemon(Resources(self.folder, self.store, self.launcher, Metrics()))
-        self.service = Service(self.daemon, CacheKeeper(self.daemon.resources, None, 0))
+        self.service = Service(self.daemon, CacheManager(self.daemon.resources, None, 0))
 
     async def crash(self):
         """Nothing that the daemon writes from here on is kept."""

@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 
 from tunerd_proto.v1.run_pb2 import Event
-from tunerd_server.store import Store
+from tunerd_server.store.database import Store
 from tunerd_trainer.problems import ProblemError
 
 

@@ -9,7 +9,7 @@ import torch
 from diffusers.image_processor import VaeImageProcessor
 from transformers import T5EncoderModel, T5Tokenizer
 
-from tunerd_trainer.families.f_lite_denoiser import DiT
+from tunerd_trainer.models.families.f_lite.denoiser import DiT
 
 PARTS = {"dit_model": DiT, "vae": diffusers.AutoencoderKL, "text_encoder": T5EncoderModel, "tokenizer": T5Tokenizer}
 

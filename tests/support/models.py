@@ -9,8 +9,8 @@ import torch
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from tests.support.f_lite import FLitePipeline
-from tunerd_trainer.families.f_lite_denoiser import DiT
-from tunerd_trainer.pocket import text
+from tunerd_trainer.demo import text
+from tunerd_trainer.models.families.f_lite.denoiser import DiT
 
 FAMILIES = ("sd3", "flux", "sdxl", "sd", "pixart-sigma", "f-lite", "deepfloyd-if", "ddpm")
 WORDS = ("a", "red", "blue", "fox", "owl", "picture")

@@ -1,21 +1,74 @@
-"""The pieces of a run, for tests that take its steps by hand."""
+"""A run that is ready to train, for tests that take its steps by hand."""
 
+import copy
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-from tunerd_trainer.checkpoints.format import restore
+from tunerd_proto.internal.job_pb2 import Generate, Job
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import BatchLoader
+from tunerd_trainer.data.cache import Cache
+from tunerd_trainer.data.encoder import CachedEncoder
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.library import prepare
-from tunerd_trainer.training.step import Learner
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.run import stages
+from tunerd_trainer.run.checkpoints.format import restore
+from tunerd_trainer.run.control import ControlChannel
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.revisions import held_out_views, plan_of
 
 
-def batch_of(context, step=0):
-    with closing(BatchLoader(context)) as batches:
-        return batches.get(step, context.recipe.journal.changes[0])
+@dataclass(frozen=True)
+class PreparedRun:
+    job: Job
+    reporter: Reporter
+
+    recipe = property(lambda self: self.job.recipe)
+    spec = property(lambda self: self.job.recipe.spec)
+    folder = property(lambda self: RunFolder(Path(self.job.run_folder)))
+    model = property(lambda self: BaseModel(self.recipe))
+    placement = property(lambda self: Placement.of(self.spec, self.job.device))
+    cache = property(lambda self: Cache.of(Path(self.job.cache_folder), self.recipe))
+
+    def changed(self, **fields):
+        (job := copy.deepcopy(self.job)).MergeFrom(Job(**fields))
+        return PreparedRun(job, self.reporter)
+
+    def first_plan(self):
+        return plan_of(self.spec, self.folder, self.recipe.journal.changes[0].revision)
+
+    def held_out(self):
+        return held_out_views(self.recipe, self.folder)
+
+    def load_state(self):
+        return TrainState.load(self.model, self.spec, self.placement)
+
+    def batch(self, step=0, encoder=None):
+        spec, encoder = self.spec, encoder or CachedEncoder(self.cache)
+        objective, plans = self.model.family.objective(spec.objective), partial(plan_of, spec, self.folder)
+        on_host = Placement.of(spec, "cpu")
+        with closing(BatchLoader(spec, objective, encoder, plans, range(spec.batch_size), on_host)) as batches:
+            return batches.get(step, self.recipe.journal.changes[0])
+
+    def train(self):
+        return stages.train(self.job, ControlChannel(self.recipe.journal), self.reporter)
+
+    def validate(self, state, step, prompts):
+        validator = stages.validator_of(self.job, self.reporter)
+        return validator.validate(state.modules, step, Generate(prompts=prompts), self.spec.validation)
 
 
-def saved_learner(spec, folder):
+def prepare_run(spec, folder, on_event=lambda event: None, **options):
+    reporter = Reporter(lambda report: report.HasField("event") and on_event(report.event))
+    return PreparedRun(prepare(spec, folder, on_event=on_event, **options), reporter)
+
+
+def saved_denoiser(spec, folder):
     """With the weights of the run's newest checkpoint."""
-    context = prepare(spec, folder)
-    learner = Learner.load(context)
-    restore(context, learner, context.folder.saved_step())
-    return learner
+    prepared = prepare_run(spec, folder)
+    restore(state := prepared.load_state(), prepared.folder, prepared.folder.saved_step(), prepared.reporter)
+    return state.modules.denoiser

@@ -71,7 +71,7 @@ def main(archive):
         daemon = Daemon(folder)
         (folder / "events.json").write_text(json.dumps(fill(daemon)))
         daemon.close()
-        for kind in ("compiled", "digests", "probes", "rehearsals"):
+        for kind in ("compiled", "digests", "probes", "dry-runs"):
             shutil.rmtree(daemon.state / "cache" / kind, ignore_errors=True)
         with tarfile.open(archive, "w:xz") as tar:
             for name in ("model", "first", "second", "state", "events.json"):

@@ -10,7 +10,7 @@ import yaml
 
 from tests.support.daemon import Daemon
 from tests.support.programs import REPOSITORY, run
-from tunerd.spec import to_yaml
+from tunerd_proto.text import to_yaml
 
 pytestmark = pytest.mark.system
 

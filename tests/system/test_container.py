@@ -8,7 +8,7 @@ from tests.support.containers import PODMAN
 from tests.support.daemon import eventually
 from tests.support.programs import REPOSITORY, free_port, http_status, run
 from tunerd import Client, Credentials
-from tunerd.spec import to_yaml
+from tunerd_proto.text import to_yaml
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 

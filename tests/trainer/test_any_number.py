@@ -14,11 +14,12 @@ from safetensors.torch import load_file
 
 from tunerd import load_spec
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.handshake import dataset_values, values
 from tunerd_trainer.library import check, train
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.spec import datasets as dataset_values
+from tunerd_trainer.spec import values
 
-MOST_STEPS, MOST_ROUNDS_OF_FIXES = 3, 3
+MAX_STEPS, MAX_ROUNDS_OF_FIXES = 3, 3
 NAMED_FAILURES = {"NOT_FINITE", "GATE_MISSED"}
 # What makes a key take effect.
 CONTEXTS = {
@@ -82,10 +83,10 @@ def any_value(key):
 
 
 def spec_with(numbers, optimizer, make_spec):
-    contexts = [each for key in numbers for start, own in CONTEXTS.items() if key.startswith(start) for each in own]
-    family = next((each.removeprefix("family=") for each in contexts if each.startswith("family=")), "sd3")
+    runs = [each for key in numbers for start, own in CONTEXTS.items() if key.startswith(start) for each in own]
+    family = next((each.removeprefix("family=") for each in runs if each.startswith("family=")), "sd3")
     settings = [f"{key}={[value, value] if KEYS[key].is_repeated else value}" for key, value in numbers.items()]
-    others = [each for each in contexts if not each.startswith("family=")]
+    others = [each for each in runs if not each.startswith("family=")]
     return make_spec("steps=2", f"optimizer.name={optimizer}", *others, *settings, family=family)
 
 
@@ -97,7 +98,7 @@ def outcome_of(call, *arguments, **options):
 
 
 def assert_keeps_the_promise(spec, cache):
-    for _ in range(MOST_ROUNDS_OF_FIXES):  # A later stage of the handshake speaks only once the one before has passed.
+    for _ in range(MAX_ROUNDS_OF_FIXES):  # A later stage of the handshake speaks only once the one before has passed.
         accepted, problems = outcome_of(check, spec, cache)
         if accepted:
             break
@@ -111,7 +112,7 @@ def assert_keeps_the_promise(spec, cache):
         return  # Accepted, and minutes of work on a CPU.
 
     def stop(event):
-        if event.HasField("step_done") and event.step > MOST_STEPS:
+        if event.HasField("step_done") and event.step > MAX_STEPS:
             raise EnoughError
 
     with tempfile.TemporaryDirectory() as folder, suppress(EnoughError):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
-from tunerd_trainer.data.buckets import Canvas, Size, buckets_for, buckets_of, nearest_bucket, sizes_for
+from tunerd_trainer.core.buckets import Canvas, Size, buckets_for, buckets_of, nearest_bucket, sizes_for
 
 FULL_SIZE = Canvas(multiple=16, native_side=1024)
 multiples, sides = st.sampled_from([8, 16, 32, 64]), st.integers(256, 2048)

@@ -8,14 +8,13 @@ from torch._dynamo.utils import counters
 
 from tests.support.daemon import Daemon
 from tests.support.data import write_images
-from tunerd_trainer.data.batches import BatchLoader
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.library import prepare, train
+from tests.support.steps import prepare_run
+from tunerd_trainer.engine.ranks import SINGLE_PROCESS
+from tunerd_trainer.engine.step import compute_gradient
+from tunerd_trainer.library import train
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training import loop
-from tunerd_trainer.training.steering import Steering
-from tunerd_trainer.training.step import Learner
-from tunerd_trainer.training.stepper import Stepper
+from tunerd_trainer.run.training import load_step_runner
 
 SHAPES = [(64, 64), (32, 128), (128, 32), (48, 84), (84, 48), (56, 72), (72, 56), (40, 104), (104, 40)]
 
@@ -37,9 +36,9 @@ def graphs():
     return counters["stats"]["unique_graphs"]
 
 
-def gradient(learner, batch):
-    learner.gradient(batch)
-    return torch.cat([weight.grad.flatten() for weight in learner.parameters.values()])
+def gradient(state, batch):
+    compute_gradient(state, batch)
+    return torch.cat([weight.grad.flatten() for weight in state.parameters.values()])
 
 
 @pytest.mark.parametrize(
@@ -47,25 +46,24 @@ def gradient(learner, batch):
     [
         pytest.param(name, marks=pytest.mark.slow if name == "flux" else pytest.mark.full)
         for name, facts in FAMILIES.items()
-        if facts.compiles
+        if facts.transformer_blocks
     ],
 )
 def test_compiled_blocks_give_the_same_gradient_and_no_bucket_needs_a_new_graph(family, make_spec, tmp_path):
     data = write_images(tmp_path / "data", SHAPES * 3)
     settings = (f"datasets=[{{path: {data}, resolution: 64}}]", "steps=14", "tf32=false", "gradient_checkpointing=1")
-    context = prepare(make_spec(*settings, family=family), tmp_path)
-    plain, compiled, shapes = Learner.load(context), Learner.load(context), set()
-    context.spec.compile = "always"
-    with closing(Stepper(context, compiled)) as stepper:
-        stepper.warm_up()
-    warm = graphs()
+    prepared = prepare_run(make_spec(*settings, family=family), tmp_path)
+    plain, shapes = prepared.load_state(), set()
+    prepared.spec.compile = "always"
+    with closing(load_step_runner(prepared.job, prepared.model, prepared.reporter, SINGLE_PROCESS)) as steps:
+        steps.warm_up()
+    compiled, warm = steps.state, graphs()
 
-    with closing(BatchLoader(context)) as batches:
-        for step in range(14):
-            batch = batches.get(step, context.recipe.journal.changes[0])
-            shapes |= {each.targets.shape for each in batch}
-            ours, theirs = gradient(compiled, batch), gradient(plain, batch)
-            assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+    for step in range(14):
+        batch = prepared.batch(step)
+        shapes |= {each.targets.shape for each in batch}
+        ours, theirs = gradient(compiled, batch), gradient(plain, batch)
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
     print(f"{family}: {warm} graphs for {len(shapes)} shapes")
     assert len(shapes) >= 12
@@ -84,18 +82,18 @@ def broken(*arguments, **named):
 def test_when_compiling_fails_auto_goes_on_aloud_and_always_stops(mode, compiler, make_spec, tmp_path, monkeypatch):
     spec, events = make_spec("gradient_checkpointing=always"), []
     expected = load_file(train(spec, tmp_path / "plain") / "pytorch_lora_weights.safetensors")
-    context = prepare(spec, tmp_path / "run", on_event=events.append)
-    context.spec.compile = mode
+    prepared = prepare_run(spec, tmp_path / "run", on_event=events.append)
+    prepared.spec.compile = mode
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compiler)
 
     if mode == "always":
         with pytest.raises(ProblemError, match=r"cannot be compiled: .*not aligned.*compile=never"):
-            loop.train(context, Steering(context.recipe.journal))
+            prepared.train()
         return
-    loop.train(context, Steering(context.recipe.journal))
+    prepared.train()
 
     assert [event.warning.code for event in events if event.HasField("warning")] == ["COMPILE_FAILED"]
-    weights = load_file(context.folder.checkpoint(4) / "weights.safetensors")
+    weights = load_file(prepared.folder.checkpoint(4) / "weights.safetensors")
     assert all(map(torch.equal, weights.values(), expected.values()))
 
 

@@ -8,11 +8,11 @@ from PIL import Image, ImageOps
 
 from tests.support.data import write_images
 from tests.support.problems import problem_of
-from tests.support.steps import batch_of
+from tests.support.steps import prepare_run
 from tests.support.stock import stock_pipeline, stock_posterior
 from tunerd_trainer.data.cache import read_entry
-from tunerd_trainer.library import check, prepare, train
-from tunerd_trainer.training.step import Learner
+from tunerd_trainer.engine.step import optimizer_step
+from tunerd_trainer.library import check, train
 
 
 def paired(folder, sizes):
@@ -54,27 +54,28 @@ def test_stock_diffusers_draws_with_the_result_what_validation_drew(family, mode
 def test_it_gets_the_image_as_the_stock_pipeline_gives_it_and_the_unet_stays_frozen(
     family, models, make_spec, tmp_path
 ):
-    context = prepare(make_spec(*paired(tmp_path, [(32, 32)]), "batch_size=1", family=family), tmp_path)
-    learner, seen = Learner.load(context), []
-    controlnet = learner.denoiser.controlnet
+    prepared = prepare_run(make_spec(*paired(tmp_path, [(32, 32)]), "batch_size=1", family=family), tmp_path)
+    state, seen = prepared.load_state(), []
+    controlnet = state.modules["controlnet"]
     controlnet.controlnet_cond_embedding.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
 
-    learner.step(batch_of(context), 1e-3)
+    optimizer_step(state, prepared.batch(), 1e-3)
     hint = Image.open(tmp_path / "hints" / "000.bmp")
     stock_with(models[family], controlnet)("", image=hint, width=32, height=32, num_inference_steps=1, guidance_scale=1)
 
     torch.testing.assert_close(seen[0], seen[1], rtol=0, atol=1.01 / 255)
-    assert set(learner.parameters) == {f"controlnet.{name}" for name, _ in controlnet.named_parameters()}
+    assert set(state.parameters) == {f"controlnet.{name}" for name, _ in controlnet.named_parameters()}
 
 
 def test_a_conditioning_image_is_cropped_and_mirrored_as_its_image_is(models, make_spec, tmp_path):
     shaping = ("datasets[0].resolution=32x32", "datasets[0].crop=random", "datasets[0].flip=true", "batch_size=16")
-    context = prepare(make_spec(*paired(tmp_path, [(96, 32), (32, 80)]), *shaping, family="sd"), tmp_path)
-    views, stock = set(context.plan(context.recipe.journal.changes[0].revision).batch(0)), stock_pipeline(models["sd"])
+    prepared = prepare_run(make_spec(*paired(tmp_path, [(96, 32), (32, 80)]), *shaping, family="sd"), tmp_path)
+    views, stock = set(prepared.first_plan().batch(0)), stock_pipeline(models["sd"])
 
     assert len(views) > 8
-    for entry in (read_entry(context.cache.latent(view)) for view in views):
-        image = ImageOps.invert(Image.fromarray(entry["conditioning"].permute(1, 2, 0).numpy()))
+    for view in views:
+        entry, control = (read_entry(prepared.cache.image(crop)) for crop in view.crops())
+        image = ImageOps.invert(Image.fromarray(control["pixels"].permute(1, 2, 0).numpy()))
         assert (stock_posterior(stock, image)[0][0] - entry["mean"]).norm() < 0.05 * entry["mean"].norm()
 
 
@@ -84,9 +85,9 @@ def test_an_image_without_a_fitting_partner_is_named_and_skipped(make_spec, tmp_
     (tmp_path / "hints" / "001.bmp").write_bytes(b"damaged")
     Image.new("RGB", (64, 32)).save(tmp_path / "hints" / "002.bmp")
 
-    context = prepare(make_spec(*settings, family="sd"), tmp_path, on_event=events.append)
+    prepared = prepare_run(make_spec(*settings, family="sd"), tmp_path, on_event=events.append)
 
-    assert context.recipe.journal.changes[0].revision.images == 4
+    assert prepared.recipe.journal.changes[0].revision.images == 4
     assert all(f"00{index}.png" in str(events) for index in range(3))
 
 

@@ -1,22 +1,17 @@
 """The encoders, the step, checkpoints and validation on a device other than the host, without a GPU."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.support.pretend_device import DEVICE, PretendDevice
-from tests.support.steps import batch_of
+from tests.support.steps import prepare_run
 from tunerd_proto.internal.job_pb2 import Encode
-from tunerd_trainer.data.encoding import encode
-from tunerd_trainer.library import prepare
+from tunerd_trainer.engine.step import optimizer_step
+from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.training import loop
-from tunerd_trainer.training.placement import HOST
-from tunerd_trainer.training.steering import Steering
-from tunerd_trainer.training.step import Learner
+from tunerd_trainer.run.stages import encode
 
 # torch's fused AdamW asks for a real device by name.
 SETTINGS = (
@@ -30,7 +25,7 @@ SETTINGS = (
 
 @pytest.fixture
 def moved(monkeypatch):
-    """Gives a context the pretend device."""
+    """Gives a run the pretend device."""
     load = BaseModel.load
 
     def load_then_move(self, part, dtype, device):  # Loaders take `meta` to mean "read nothing".
@@ -39,9 +34,9 @@ def moved(monkeypatch):
         return loaded.to(device) if isinstance(loaded, torch.nn.Module) else loaded
 
     monkeypatch.setattr(BaseModel, "load", load_then_move)
-    monkeypatch.setattr("tunerd_trainer.data.encoding.release_memory", lambda device: None)
-    monkeypatch.setattr("tunerd_trainer.validation.validate.release_memory", lambda device: None)
-    return lambda context, **changes: replace(context, placement=replace(context.placement, device=DEVICE), **changes)
+    monkeypatch.setattr("tunerd_trainer.data.cache_filler.release_memory", lambda device: None)
+    monkeypatch.setattr("tunerd_trainer.run.validation.evaluator.release_memory", lambda device: None)
+    return lambda prepared, **changes: prepared.changed(device=str(DEVICE), **changes)
 
 
 def test_the_pretend_device_catches_a_stray_tensor_and_a_wait():
@@ -58,21 +53,20 @@ def test_a_run_and_its_resume_keep_every_tensor_in_its_place(
     family, method, cache, moved, make_spec, other_images, tmp_path
 ):
     events = []
-    on_host = prepare(
+    on_host = prepare_run(
         make_spec(*SETTINGS, f"method={method}", f"validation.datasets=[{other_images}]", family=family),
         tmp_path,
         on_event=events.append,
     )
-    loop.train(on_host, Steering(on_host.recipe.journal))
+    on_host.train()
     last = on_host.folder.checkpoint(4)
     expected = load_file(last.rename(tmp_path / "expected") / "weights.safetensors")
-    entries = replace(on_host.cache, folder=tmp_path / "cold", device_kind=DEVICE.type)
-    context = moved(on_host, cache=entries if cache == "cold" else on_host.cache)
+    prepared = moved(on_host, cache_folder=str(tmp_path / "cold") if cache == "cold" else None)
     events.clear()
 
     with PretendDevice() as device:
-        encode(context, Encode(from_step=0, prompts=["a fox"]))
-        loop.train(context, Steering(context.recipe.journal))
+        encode(prepared.job, Encode(from_step=0, prompts=["a fox"]), prepared.reporter)
+        prepared.train()
 
     assert device.operations > 1000
     assert not [event.warning for event in events if event.HasField("warning")]
@@ -87,13 +81,13 @@ def test_a_run_and_its_resume_keep_every_tensor_in_its_place(
 
 @pytest.mark.full_unless(family=["flux", "sd"])
 def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
-    context = moved(prepare(make_spec(*SETTINGS, "gradient_checkpointing=always", family=family), tmp_path))
-    batch = batch_of(context)
+    prepared = moved(prepare_run(make_spec(*SETTINGS, "gradient_checkpointing=always", family=family), tmp_path))
+    batch = prepared.batch()
 
     with PretendDevice() as device:
-        learner = Learner.load(context)
+        state = prepared.load_state()
         device.waits.clear()
-        learner.step(batch, 1e-3)
+        optimizer_step(state, batch, 1e-3)
 
     assert len(batch) > 1
     assert len(device.waits) == 1
@@ -101,18 +95,18 @@ def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
 
 @pytest.mark.full_unless(family=["sd3"])
 def test_offloaded_layers_stay_on_the_host_and_change_no_bit(family, moved, make_spec, tmp_path):
-    context = moved(prepare(make_spec(*SETTINGS, family=family), tmp_path))
-    batch = batch_of(context)
+    prepared = moved(prepare_run(make_spec(*SETTINGS, family=family), tmp_path))
+    batch = prepared.batch()
     held, results = {}, {}
 
     for offload in (False, True):
-        context.spec.model.offload = offload
+        prepared.spec.model.offload = offload
         with PretendDevice() as device:
-            learner = Learner.load(context)
+            state = prepared.load_state()
             device.waits.clear()
-            results[offload] = [learner.step(batch, 1e-3).gradient_norm for _ in range(2)]
+            results[offload] = [optimizer_step(state, batch, 1e-3).gradient_norm for _ in range(2)]
             assert len(device.waits) == 2
-        held[offload] = sum(weight.numel() for weight in learner.denoiser.parameters())
+        held[offload] = sum(weight.numel() for weight in state.modules.denoiser.parameters())
 
     assert results[True] == results[False]
     assert held[False] - held[True] > (0.1 if family == "ddpm" else 0.15) * held[False]

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tunerd_trainer.library import prepare
+from tests.support.steps import prepare_run
 from tunerd_trainer.models import pinning
 from tunerd_trainer.storage.allowed import ANYWHERE
 
@@ -22,7 +22,7 @@ def hashed(model, make_spec, tmp_path):
     def hashed(output, cache=None):
         events = []
         spec = make_spec(f"model.path={model}", family="sd")
-        recipe = prepare(spec, tmp_path / output, cache=cache, on_event=events.append).recipe
+        recipe = prepare_run(spec, tmp_path / output, cache=cache, on_event=events.append).recipe
         counts = (event.progress.total for event in events if event.progress.phase == "hash model files")
         return max(counts, default=0), recipe
 

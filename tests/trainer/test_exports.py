@@ -10,27 +10,35 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.data import picture, write_images
-from tests.support.steps import saved_learner
+from tests.support.steps import prepare_run, saved_denoiser
 from tests.support.stock import denoiser_of, stock_pipeline, stock_posterior, with_denoiser, with_lora
 from tests.support.stock import stock_latents as sample
 from tunerd_proto.v1.spec_pb2 import ExportSpec
-from tunerd_trainer.exports.options import resolved
-from tunerd_trainer.exports.writing import export
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.library import prepare, train
+from tunerd_trainer.library import train
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.run.stages import export
+from tunerd_trainer.spec.exports import export_options
 
 FAST, LORA = "optimizer.learning_rate=1e-2", "pytorch_lora_weights.safetensors"
 
 
 def trained_pipeline(spec, folder, base):
     """The stock pipeline, around the trainer's own denoiser."""
-    return with_denoiser(stock_pipeline(base), saved_learner(spec, folder).denoiser)
+    return with_denoiser(stock_pipeline(base), saved_denoiser(spec, folder))
 
 
 def exported_as(spec, folder, **options):
-    context = prepare(spec, folder)
-    return folder / export(context, context.folder.saved_step(), resolved(context.spec, ExportSpec(**options))).folder
+    prepared = prepare_run(spec, folder)
+    return (
+        folder
+        / export(
+            prepared.job,
+            prepared.folder.saved_step(),
+            export_options(prepared.spec, ExportSpec(**options)),
+            prepared.reporter,
+        ).folder
+    )
 
 
 def assert_alike(loaded, trained, base, family, share=1e-3):
@@ -138,12 +146,12 @@ def test_a_full_export_stands_alone_even_from_sharded_half_precision_files(famil
     assert list((tmp_path / "base").glob("*/*fp16-00002-of-*"))
     spec = make_spec("method=full", f"model.path={tmp_path / 'base'}", family=family)
     exported = train(spec, tmp_path / "run")
-    learner = saved_learner(spec, tmp_path / "run")
+    denoiser = saved_denoiser(spec, tmp_path / "run")
     shutil.rmtree(tmp_path / "base")
 
     loaded = stock_pipeline(exported)
 
-    torch.testing.assert_close(denoiser_of(loaded).state_dict(), learner.denoiser.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(denoiser_of(loaded).state_dict(), denoiser.state_dict(), rtol=0, atol=0)
     assert sample(loaded, family).isfinite().all()
 
 

@@ -3,7 +3,6 @@
 import inspect
 import json
 import shutil
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,15 +11,12 @@ from PIL import Image
 from safetensors import safe_open
 
 from tests.support.data import CASES, picture, write_images
+from tests.support.steps import prepare_run
 from tests.support.stock import denoiser_of, stock_latents, stock_options, stock_pipeline, stock_posterior, unpacked
-from tunerd_proto.internal.job_pb2 import Draw
-from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.data.cache import read_entry
-from tunerd_trainer.families.f_lite_denoiser import DiT
-from tunerd_trainer.library import prepare
-from tunerd_trainer.training.objectives import Example
-from tunerd_trainer.training.step import Learner
-from tunerd_trainer.validation.validate import validate
+from tunerd_trainer.engine.step import optimizer_step
+from tunerd_trainer.models.families.f_lite.denoiser import DiT
+from tunerd_trainer.models.objectives import Example
 
 WIDTH, HEIGHT, PROMPT = 48, 32, "a red fox"
 
@@ -67,14 +63,13 @@ def test_the_denoiser_gets_the_stock_pipelines_arguments(family, models, make_sp
 
     data = write_images(tmp_path / "data", [(120, 64)])
     overrides = [f"datasets=[{{path: {data}, resolution: {WIDTH}x{HEIGHT}}}]", "batch_size=1", "caption_dropout=0"]
-    context = prepare(make_spec(*overrides, "method=full", "model.embedded_guidance=2.5", family=family), tmp_path)
-    objective = type(context.model.family.objective(context.spec.objective))
-    monkeypatch.setattr(objective, "corrupt", lambda *arguments: example)  # The stock pipeline's latent and time.
-    learner = Learner.load(context)
-    our_calls = record_calls(learner.denoiser)
-    with closing(BatchLoader(context)) as batches:
-        (microbatch,) = batches.get(0, context.recipe.journal.changes[0])
-    prediction = context.model.family.denoise(learner.denoiser, microbatch.to(context.placement).inputs)
+    prepared = prepare_run(make_spec(*overrides, "method=full", "model.embedded_guidance=2.5", family=family), tmp_path)
+    objective = type(prepared.model.family.objective(prepared.spec.objective))
+    monkeypatch.setattr(objective, "add_noise", lambda *arguments: example)  # The stock pipeline's latent and time.
+    state = prepared.load_state()
+    our_calls = record_calls(state.modules.denoiser)
+    (microbatch,) = prepared.batch()
+    prediction = prepared.model.family.denoise(state.modules, microbatch.to(prepared.placement).inputs)
 
     assert_same(our_calls[0][0], expected, "arguments")
     torch.testing.assert_close(
@@ -83,21 +78,23 @@ def test_the_denoiser_gets_the_stock_pipelines_arguments(family, models, make_sp
 
 
 def test_the_text_shapes_known_from_configs_are_those_encoded(family, make_spec, tmp_path):
-    context = prepare(make_spec(family=family), tmp_path)
+    prepared = prepare_run(make_spec(family=family), tmp_path)
 
-    encoded = {name: tuple(tensor.shape[1:]) for name, tensor in read_entry(context.cache.text("")).items()}
+    encoded = {name: tuple(tensor.shape[1:]) for name, tensor in read_entry(prepared.cache.text("")).items()}
 
-    assert context.model.family.text_shapes() == encoded
+    assert prepared.model.family.text_shapes() == encoded
 
 
 def test_latents_are_on_the_scale_that_the_stock_pipeline_decodes(family, models, make_spec, tmp_path):
     data = write_images(tmp_path / "data", [(WIDTH, HEIGHT)])
-    context = prepare(make_spec(f"datasets=[{{path: {data}, resolution: {WIDTH}x{HEIGHT}}}]", family=family), tmp_path)
-    (view, _) = context.plan(context.recipe.journal.changes[0].revision).batch(0)
+    prepared = prepare_run(
+        make_spec(f"datasets=[{{path: {data}, resolution: {WIDTH}x{HEIGHT}}}]", family=family), tmp_path
+    )
+    (view, _) = prepared.first_plan().batch(0)
 
     mean, std = stock_posterior(stock_pipeline(models[family]), picture((WIDTH, HEIGHT), (0, 0)))
 
-    cached = read_entry(context.cache.latent(view))
+    cached = read_entry(prepared.cache.image(view.crops()[0]))
     torch.testing.assert_close(cached["mean"], mean[0])
     torch.testing.assert_close(cached["std"], std[0])
 
@@ -110,9 +107,9 @@ def test_validation_draws_what_the_stock_pipeline_draws(family, models, make_spe
         "seed=7",
         "validation.negative_prompt=a blue owl",
     )
-    context = prepare(make_spec(*settings, family=family), tmp_path)
+    prepared = prepare_run(make_spec(*settings, family=family), tmp_path)
 
-    drawn = validate(context, Learner.load(context).denoiser, 0, Draw(prompts=[PROMPT]), context.spec.validation)
+    drawn = prepared.validate(prepared.load_state(), 0, [PROMPT])
 
     options = stock_options(family) | {"guidance_scale": 4.0, "generator": torch.Generator("cpu").manual_seed(7)}
     options |= {} if family == "flux" else {"negative_prompt": "a blue owl"}
@@ -129,21 +126,22 @@ def test_validation_draws_what_the_stock_pipeline_draws(family, models, make_spe
 )
 @pytest.mark.full_unless(family=["flux", "f-lite"])
 def test_half_precision_trains_fp32_weights_and_validates(family, precision, method, make_spec, tmp_path):
-    context = prepare(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
-    learner = Learner.load(context)
-    before = {name: weight.clone() for name, weight in learner.parameters.items()}
-    calls = record_calls(learner.denoiser)
+    prepared = prepare_run(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
+    state = prepared.load_state()
+    before = {name: weight.clone() for name, weight in state.parameters.items()}
+    calls = record_calls(state.modules.denoiser)
 
-    with closing(BatchLoader(context)) as batches:
-        report = learner.step(batches.get(0, context.recipe.journal.changes[0]), 1e-3)
-    validate(context, learner.denoiser, 1, Draw(prompts=[""]), context.spec.validation)
+    report = optimizer_step(state, prepared.batch(), 1e-3)
+    prepared.validate(state, 1, [""])
 
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     assert not report.skipped
     assert calls[0][1].dtype == half
-    assert {weight.dtype for weight in learner.parameters.values()} == {torch.float32}
-    assert {each.dtype for each in learner.denoiser.parameters() if not each.requires_grad and each.ndim > 1} <= {half}
-    assert any(not torch.equal(before[name], weight) for name, weight in learner.parameters.items())
+    assert {weight.dtype for weight in state.parameters.values()} == {torch.float32}
+    assert {each.dtype for each in state.modules.denoiser.parameters() if not each.requires_grad and each.ndim > 1} <= {
+        half
+    }
+    assert any(not torch.equal(before[name], weight) for name, weight in state.parameters.items())
 
 
 @pytest.mark.parametrize("name", ["reference", "reference-with-biases"])
@@ -153,7 +151,7 @@ def test_f_lites_denoiser_gives_the_published_models_output(name):
     denoiser = DiT(**json.loads(config))
     denoiser.load_state_dict({key[8:]: each for key, each in tensors.items() if key.startswith("weights.")})
 
-    output = denoiser(*(tensors[f"input.{name}"] for name in ("latents", "context", "t")))
+    output = denoiser(*(tensors[f"input.{name}"] for name in ("latents", "prepared", "t")))
 
     torch.testing.assert_close(output, tensors["output"], rtol=0, atol=1e-4)
 
@@ -163,6 +161,6 @@ def test_a_published_pixart_names_the_forerunner_of_its_class(models, make_spec,
     for path in (folder / "model_index.json", folder / "transformer" / "config.json"):
         path.write_text(path.read_text().replace("PixArtTransformer2DModel", "Transformer2DModel"))
 
-    context = prepare(make_spec(f"model.path={folder}", family="pixart-sigma"), tmp_path / "run")
+    prepared = prepare_run(make_spec(f"model.path={folder}", family="pixart-sigma"), tmp_path / "run")
 
-    assert type(Learner.load(context).denoiser).__name__ == "PixArtTransformer2DModel"
+    assert type(prepared.load_state().modules.denoiser).__name__ == "PixArtTransformer2DModel"

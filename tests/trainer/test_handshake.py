@@ -17,7 +17,7 @@ del LAPTOP.devices[0]
 T4, A100, M1 = (assumed_machine(name, LAPTOP) for name in ("t4", "a100-80g", "m1"))
 
 
-def resolved(spec, machine=LAPTOP):
+def export_options(spec, machine=LAPTOP):
     return check_rules(spec, machine).recipe.spec
 
 
@@ -38,7 +38,7 @@ def test_a_model_data_and_a_length_are_enough(family, tokens, side, models, imag
     assert (checked.layout.family.name, checked.survey.images, list(checked.warnings)) == (family, 7, [])
     assert (spec.model.max_text_tokens, spec.datasets[0].resolution) == (tokens, side)
     assert (spec.method, spec.lora.rank, spec.lora.alpha, len(spec.lora.targets)) == ("lora", 16, 16, 4)
-    assert resolved(spec, LAPTOP) == spec
+    assert export_options(spec, LAPTOP) == spec
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_model_data_and_a_length_are_enough(family, tokens, side, models, imag
     [(LAPTOP, "cpu fp32 False"), (T4, "cuda fp16 False"), (A100, "cuda bf16 True"), (M1, "mps fp32 False")],
 )
 def test_auto_follows_the_device(machine, decided, make_spec):
-    spec = resolved(make_spec("device=auto", "precision=auto"), machine)
+    spec = export_options(make_spec("device=auto", "precision=auto"), machine)
 
     assert f"{spec.device} {spec.precision} {spec.tf32}" == decided
 
@@ -71,7 +71,7 @@ def test_all_problems_come_at_once_and_their_fixes_pass(make_spec):
 
     assert {problem.field for problem in problems} == mistakes.keys() - {"epochs"} | {"steps"}
     fixes = [override for problem in problems for override in problem.overrides]
-    assert resolved(make_spec(*overrides, *fixes), T4).method == "lora"
+    assert export_options(make_spec(*overrides, *fixes), T4).method == "lora"
 
 
 def test_an_empty_spec_names_all_that_is_required():

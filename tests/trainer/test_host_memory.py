@@ -1,7 +1,6 @@
 """What the host holds while a model is quantized or offloaded, and while it encodes a prompt for a GPU."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,22 +11,22 @@ from tests.support.memory import share_left_in_files
 from tests.support.models import TEXT_TOKENS
 from tests.support.problems import problem_of
 from tests.support.single_files import write_single_file
-from tests.support.steps import batch_of
+from tests.support.steps import prepare_run
 from tests.support.stock import stock_pipeline
 from tunerd_proto.internal.job_pb2 import Encode
-from tunerd_trainer.choices import pinned_bytes
+from tunerd_trainer.core.choices import pinned_bytes
 from tunerd_trainer.data.cache import read_entry
-from tunerd_trainer.data.encoding import encode
-from tunerd_trainer.families.catalog import T5
+from tunerd_trainer.engine.setup import set_up
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.hardware.machine import describe_machine
-from tunerd_trainer.library import prepare
+from tunerd_trainer.hardware.placement import HOST
+from tunerd_trainer.models.family_facts import T5
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.offloading import Offloader
 from tunerd_trainer.models.quantization import quantizable_layers
-from tunerd_trainer.training.denoiser import set_up
-from tunerd_trainer.training.placement import HOST
-from tunerd_trainer.training.step import Learner
+from tunerd_trainer.run.stages import encode
 
 
 def fp8_file(models, folder):
@@ -51,11 +50,11 @@ def assert_mapped_as_loaded(model, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.full_unless(family=["flux", "ddpm"])
 def test_a_mapped_part_has_the_weights_of_one_that_was_cast_as_it_was_loaded(family, dtype, make_spec, tmp_path):
-    assert_mapped_as_loaded(prepare(make_spec(family=family), tmp_path).model, dtype)
+    assert_mapped_as_loaded(prepare_run(make_spec(family=family), tmp_path).model, dtype)
 
 
 def test_so_has_each_part_of_an_fp8_file(models, make_spec, tmp_path):
-    assert_mapped_as_loaded(prepare(make_spec(*fp8_file(models, tmp_path)), tmp_path / "run").model, torch.float16)
+    assert_mapped_as_loaded(prepare_run(make_spec(*fp8_file(models, tmp_path)), tmp_path / "run").model, torch.float16)
 
 
 @pytest.mark.parametrize("names", [["shared"], ["encoder.embed_tokens"], ["shared", "encoder.embed_tokens"]], ids=str)
@@ -64,7 +63,7 @@ def test_a_t5s_tied_embedding_may_be_stored_under_either_name(names, models, mak
     embedding = (tensors := load(path.read_bytes())).pop(f"{T5}shared.weight")
     save_file(tensors | {f"{T5}{name}.weight": embedding.clone() for name in names}, path)
 
-    model = prepare(make_spec(*settings), tmp_path / "run").model
+    model = prepare_run(make_spec(*settings), tmp_path / "run").model
 
     for t5 in (model.load_mapped("text_encoder_3", torch.float32), model.load("text_encoder_3", torch.float32, HOST)):
         assert torch.equal(t5.encoder.embed_tokens.weight, embedding.float())
@@ -73,7 +72,7 @@ def test_a_t5s_tied_embedding_may_be_stored_under_either_name(names, models, mak
 @pytest.mark.parametrize("stored", ["bf16 shards", "an fp8 file", "fp32 and fp16"])
 def test_a_load_that_casts_copies_none_of_the_layers_to_be_packed(stored, models, make_spec, tmp_path):
     settings = fp8_file(models, tmp_path) if "fp8" in stored else ()
-    model = prepare(make_spec(*settings, family="flux" if "bf16" in stored else "sd3"), tmp_path / "run").model
+    model = prepare_run(make_spec(*settings, family="flux" if "bf16" in stored else "sd3"), tmp_path / "run").model
 
     for part, dtype in (("transformer", torch.float16), (model.layout.family.text_encoders[-1], torch.float32)):
         assert share_left_in_files(model.load_mapped(part, dtype)) > 0.95  # The converter reorders one of SD3's.
@@ -83,7 +82,7 @@ def test_a_load_that_casts_copies_none_of_the_layers_to_be_packed(stored, models
 @pytest.mark.parametrize("fault", ["missing", "size mismatch"])
 def test_a_mapped_t5_with_a_damaged_weight_is_refused(fault, models, make_spec, tmp_path):
     folder = shutil.copytree(models["flux"], tmp_path / "model")
-    model = prepare(make_spec(f"model.path={folder}", family="flux"), tmp_path / "run").model
+    model = prepare_run(make_spec(f"model.path={folder}", family="flux"), tmp_path / "run").model
     shard = max((folder / "text_encoder_2").glob("*.safetensors"))
     name, weight = (tensors := load(shard.read_bytes())).popitem()
     save_file(tensors if fault == "missing" else tensors | {name: weight[1:]}, shard)
@@ -98,13 +97,13 @@ def test_a_mapped_t5_with_a_damaged_weight_is_refused(fault, models, make_spec, 
 @pytest.mark.parametrize("method", ["lora", "dora", "bitfit"])
 def test_a_quantized_run_from_an_fp8_file_takes_the_step_of_a_model_cast_first(method, models, make_spec, tmp_path):
     settings = (*fp8_file(models, tmp_path), "precision=fp16", "model.quantization=int8-quanto", f"method={method}")
-    context = prepare(make_spec(*settings), tmp_path / "run")
-    model, spec, placement = context.model, context.spec, context.placement
+    prepared = prepare_run(make_spec(*settings), tmp_path / "run")
+    model, spec, placement = prepared.model, prepared.spec, prepared.placement
     cast_first = set_up(lambda *place: model.load("transformer", *place), spec, placement, model)
 
     ours, theirs = (
-        learner.step(batch_of(context), 1e-3)
-        for learner in (Learner.load(context), Learner(cast_first, model.family.denoise, spec, placement))
+        optimizer_step(state, prepared.batch(), 1e-3)
+        for state in (prepared.load_state(), TrainState(cast_first, model.family.denoise, spec, placement))
     )
 
     assert ours == theirs
@@ -135,16 +134,16 @@ def test_offloaded_weights_do_not_overlap():
         Offloader(),
     )
 
-    fetches = list(map(offloader, weights))
+    packed = list(map(offloader, weights))
 
-    assert all(torch.equal(fetch(), weight) for fetch, weight in zip(fetches, weights, strict=True))
+    assert all(torch.equal(each.unpack(**each.buffers), weight) for each, weight in zip(packed, weights, strict=True))
 
 
 def test_the_host_encodes_a_gpu_runs_prompt_in_fp32_and_apart_from_a_cpu_runs_captions(models, make_spec, tmp_path):
-    own = prepare(make_spec("precision=fp16", "model.text_quantization=int4-quanto", family="flux"), tmp_path)
-    of_a_gpu = replace(own, cache=replace(own.cache, device_kind="cuda"))
+    own = prepare_run(make_spec("precision=fp16", "model.text_quantization=int4-quanto", family="flux"), tmp_path)
+    of_a_gpu = own.changed(recipe={"spec": {"device": "cuda"}})
 
-    encode(of_a_gpu, Encode(prompts=["a blue fox"]))
+    encode(of_a_gpu.job, Encode(prompts=["a blue fox"]), own.reporter)
 
     exact, _, _ = stock_pipeline(models["flux"]).encode_prompt("a blue fox", max_sequence_length=TEXT_TOKENS)
     encoded = read_entry(of_a_gpu.cache.prompt("a blue fox"))["prompt_embeds"]

@@ -12,12 +12,12 @@ from PIL import Image, ImageCms
 
 from tests.support.data import picture, write_images
 from tests.support.problems import problem_of
-from tunerd_trainer.data.buckets import Canvas, Size, buckets_for, nearest_bucket
+from tests.support.steps import prepare_run
+from tunerd_trainer.core.buckets import Canvas, Size, buckets_for, nearest_bucket
 from tunerd_trainer.data.images import decode, framed, pixels_of
-from tunerd_trainer.data.samples import Sample, View
-from tunerd_trainer.library import prepare
-from tunerd_trainer.sources.entries import Location
-from tunerd_trainer.sources.kinds import require_decoder
+from tunerd_trainer.data.samples import Asset, Sample, View
+from tunerd_trainer.data.sources.entries import Location
+from tunerd_trainer.data.sources.kinds import require_decoder
 
 CLEAN = picture((64, 96), 0)
 GREY = CLEAN.convert("L")
@@ -45,7 +45,7 @@ def distance(image, other):
 
 
 def shown(image, bucket, **view):
-    return framed(image, View(Sample(Location(""), "", (), Size(*image.size), bucket), "", **view))
+    return framed(image, *View(Sample((Asset(Location(""), ""),), (), Size(*image.size), bucket), "", **view).crops())
 
 
 def linear_profile():
@@ -79,12 +79,12 @@ def test_without_its_extra_a_heic_image_is_refused_whatever_its_name(make_spec, 
     spec = make_spec(f"datasets[0].path={tmp_path / 'photos'}")
 
     with monkeypatch.context() as without:
-        without.setattr("tunerd_trainer.sources.kinds.find_spec", lambda name: None)
-        problem = problem_of(prepare, spec, tmp_path / "run")
+        without.setattr("tunerd_trainer.data.sources.kinds.find_spec", lambda name: None)
+        problem = problem_of(prepare_run, spec, tmp_path / "run")
         require_decoder("fox.avif", encoded(CLEAN, "AVIF"))
 
     assert ("003.png is a HEIC image" in problem.reason, "tunerd[server,heic]" in problem.fix) == (True, True)
-    assert prepare(spec, tmp_path / "run").recipe.journal.changes[0].revision.images == 7
+    assert prepare_run(spec, tmp_path / "run").recipe.journal.changes[0].revision.images == 7
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
@@ -177,7 +177,7 @@ def test_what_is_not_a_whole_image_has_a_reason(data, reason):
 def test_any_crop_of_any_image_fills_its_bucket(width, height, crop):
     bucket = nearest_bucket(Size(width, height), buckets_for("64", Canvas(8, 64)))
 
-    pixels = pixels_of(shown(Image.new("RGB", (width, height), "white"), bucket, crop=crop))
+    pixels = pixels_of(shown(Image.new("RGB", (width, height), "white"), bucket, place=crop))
 
     assert pixels.shape == (3, bucket.height, bucket.width)
     assert (pixels == 1).all()

@@ -11,11 +11,12 @@ from tests.support import models as tiny
 from tests.support.data import write_images
 from tests.support.problems import problem_of
 from tests.support.single_files import original_vae, write_single_file
+from tests.support.steps import prepare_run
 from tests.support.stock import stock_pipeline
 from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.library import check, prepare, train
-from tunerd_trainer.run.divergence import Divergence, last_sound_step
+from tunerd_trainer.library import check, train
+from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.run.divergence import Divergence, latest_step_before
 from tunerd_trainer.run.folder import RunFolder
 
 LORA = "pytorch_lora_weights.safetensors"
@@ -60,7 +61,7 @@ def test_how_far_a_diverged_run_goes_back(changes, sound, make_spec, tmp_path):
     for step in (2, 4, 6, 8):
         folder.checkpoint(step).mkdir(parents=True)
 
-    assert last_sound_step(Divergence(step=13, last_applied_step=8), recipe, folder) == sound
+    assert latest_step_before(Divergence(step=13, last_applied_step=8), recipe, folder) == sound
 
 
 def test_the_library_judges_again_by_a_relaxed_gate(make_spec, tmp_path):
@@ -87,7 +88,7 @@ def test_a_vae_that_is_replaced_during_a_full_run_is_not_exported(models, make_s
 
 @pytest.mark.parametrize("manifest", ["0.arrow", "1.arrow"])
 def test_a_flipped_bit_in_a_manifest_is_noticed(manifest, make_spec, tmp_path):
-    prepare(spec := make_spec("validation.split=3"), tmp_path)
+    prepare_run(spec := make_spec("validation.split=3"), tmp_path)
     file = tmp_path / "revisions" / manifest
     data = bytearray(file.read_bytes())
     data[data.index(b"a ") + 2] ^= 1  # In a caption, where Arrow itself sees nothing wrong.
@@ -97,10 +98,10 @@ def test_a_flipped_bit_in_a_manifest_is_noticed(manifest, make_spec, tmp_path):
 
 
 def test_another_version_of_the_text_encoding_misses_the_cache(make_spec, tmp_path, monkeypatch):
-    before = prepare(make_spec(), tmp_path).cache.text("a red fox")
+    before = prepare_run(make_spec(), tmp_path).cache.text("a red fox")
     monkeypatch.setitem(FAMILIES, "sd3", dataclasses.replace(FAMILIES["sd3"], text_encoding_version=2))
 
-    after = prepare(make_spec(), tmp_path).cache.text("a red fox")
+    after = prepare_run(make_spec(), tmp_path).cache.text("a red fox")
 
     assert (before.exists(), after.exists(), before == after) == (True, True, False)
 

@@ -8,16 +8,14 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.problems import warnings_of
+from tests.support.steps import prepare_run
 from tunerd_proto.v1.run_pb2 import Validation
-from tunerd_trainer.checkpoints import writer as checkpoint_writer
-from tunerd_trainer.checkpoints.state import Snapshot
-from tunerd_trainer.checkpoints.tensor_file import TYPE_NAMES, write_tensors
-from tunerd_trainer.library import prepare, train
+from tunerd_trainer.core.tensor_files import TYPE_NAMES, write_tensors
+from tunerd_trainer.library import train
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training import loop
-from tunerd_trainer.training.steering import Steering
-from tunerd_trainer.validation import drawing
-from tunerd_trainer.validation import validate as validation
+from tunerd_trainer.run.checkpoints import writer as checkpoint_writer
+from tunerd_trainer.run.checkpoints.snapshot import Snapshot
+from tunerd_trainer.run.validation.validator import Validator
 
 SETTINGS = ("steps=7", "checkpoint.every=2", "optimizer.schedule=cosine", "optimizer.warmup_steps=2")
 
@@ -90,7 +88,7 @@ def test_failed_validations_and_checkpoints_neither_end_nor_change_a_run(make_sp
         write(path, step, *arguments)
 
     monkeypatch.setattr(checkpoint_writer, "write_checkpoint", write_only_the_last)
-    monkeypatch.setattr(validation, "validate", lambda context, denoiser, step, *rest: 1 / 0 if step else Validation())
+    monkeypatch.setattr(Validator, "validate", lambda self, modules, step, *rest: 1 / 0 if step else Validation())
 
     train(
         make_spec(*SETTINGS, "validation.prompts=a fox", "validation.every=3"),
@@ -105,7 +103,7 @@ def test_failed_validations_and_checkpoints_neither_end_nor_change_a_run(make_sp
 
 
 def test_validation_that_cannot_work_fails_before_the_first_step(make_spec, tmp_path, monkeypatch):
-    monkeypatch.setattr(drawing, "sizes_for", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(Validator, "_sample", lambda *arguments: 1 / 0)
     events = []
 
     with pytest.raises(ProblemError, match="Validation does not work: ZeroDivisionError"):
@@ -157,7 +155,7 @@ def test_the_held_out_loss_is_the_same_question_at_every_step_and_the_best_check
 
 def test_a_checkpoint_with_a_lower_loss_outlives_newer_ones(make_spec, other_images, tmp_path, monkeypatch):
     losses = iter([9, 5, 3, 4, 6, 7, 8, 8])
-    monkeypatch.setattr(validation, "held_out_loss", lambda *arguments: next(losses))
+    monkeypatch.setattr(Validator, "held_out_loss", lambda *arguments: next(losses))
 
     train(
         make_spec(
@@ -172,9 +170,9 @@ def test_a_checkpoint_with_a_lower_loss_outlives_newer_ones(make_spec, other_ima
 def test_a_validation_that_was_cut_short_is_done_when_asked(make_spec, tmp_path):
     spec, events = make_spec(*SETTINGS, "validation.prompts=a fox", "validation.every=4"), []
     interrupt(spec, tmp_path, 5)
-    context = prepare(spec, tmp_path, on_event=events.append)
+    prepared = prepare_run(spec, tmp_path, on_event=events.append)
 
-    loop.train(context, Steering(context.recipe.journal), validate_if_due=True)
+    prepared.changed(train={"validate_if_due": True}).train()
 
     assert [event.step for event in events if event.HasField("validation")] == [4, 7]
 
@@ -194,7 +192,7 @@ def test_a_checkpoint_that_the_host_cannot_hold_is_streamed_to_the_same_bytes(
     spec = make_spec(*SETTINGS, "method=full", f"optimizer.name={optimizer}")
     train(spec, tmp_path / "copied")
     monkeypatch.setattr(checkpoint_writer, "host_has_room", lambda size: False)
-    prepare(spec, tmp_path / "streamed")  # The probe copies its miniature.
+    prepare_run(spec, tmp_path / "streamed")  # The probe copies its miniature.
     monkeypatch.delattr(Snapshot, "copied")
 
     train(spec, tmp_path / "streamed")

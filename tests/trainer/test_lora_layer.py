@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from tunerd_trainer.methods.lora_layer import make_lean
+from tunerd_trainer.models.methods.lora_layer import make_lean
 
 
 def outcome(model, inputs, dtype):

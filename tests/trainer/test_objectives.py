@@ -12,9 +12,12 @@ from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_snr
 
 from tunerd_proto.v1.spec_pb2 import ObjectiveSpec, OptimizerSpec
-from tunerd_trainer.families.f_lite import FLite
-from tunerd_trainer.training.objectives import Diffusion, FlowMatching, with_offset
-from tunerd_trainer.training.schedules import learning_rate
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.hardware.machine import describe_machine
+from tunerd_trainer.models.family_facts import Flow
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.objectives import Diffusion, FlowMatching, with_offset
+from tunerd_trainer.spec.schedules import learning_rate
 
 CLEAN, NOISE = np.random.default_rng(0).standard_normal((2, 4, 64, 96), dtype=np.float32)
 SPECK = CLEAN[:1, :1, :1]
@@ -29,7 +32,7 @@ def quantiles(count):
 def test_diffusion_matches_the_ddpm_scheduler(prediction):
     scheduler = diffusers.DDPMScheduler(**SD_SCHEDULE, prediction_type=prediction)
     for band in range(20):
-        example = Diffusion(scheduler.config, ObjectiveSpec()).corrupt(CLEAN, NOISE, (band + 0.5) / 20)
+        example = Diffusion(scheduler.config, ObjectiveSpec()).add_noise(CLEAN, NOISE, (band + 0.5) / 20)
 
         arguments = (torch.from_numpy(CLEAN)[None], torch.from_numpy(NOISE)[None], torch.tensor([example.timestep]))
         target = arguments[1] if prediction == "epsilon" else scheduler.get_velocity(*arguments)
@@ -41,7 +44,9 @@ def test_diffusion_matches_the_ddpm_scheduler(prediction):
 def test_flow_times_are_shifted_as_the_sampler_shifts_them_and_the_target_leads_home(dynamic):
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=dynamic)
     for band in range(20):
-        example = FlowMatching(scheduler.config, ObjectiveSpec()).corrupt(CLEAN, NOISE, (band + 0.5) / 20)
+        example = FlowMatching(scheduler.config, ObjectiveSpec(), Flow(), patch=2).add_noise(
+            CLEAN, NOISE, (band + 0.5) / 20
+        )
 
         logit_normal = torch.special.ndtri(torch.tensor((band + 0.5) / 20)).sigmoid().item()
         scheduler.set_timesteps(sigmas=[logit_normal], mu=calculate_shift(32 * 48))
@@ -54,7 +59,7 @@ def test_flow_times_are_shifted_as_the_sampler_shifts_them_and_the_target_leads_
 def test_min_snr_weights_are_those_of_diffusers_training_scripts(prediction):
     objective = Diffusion(SD_SCHEDULE, ObjectiveSpec(prediction=prediction, min_snr_gamma=5))
 
-    weights = [objective.corrupt(CLEAN, NOISE, quantile).weight for quantile in quantiles(1000)]
+    weights = [objective.add_noise(CLEAN, NOISE, quantile).weight for quantile in quantiles(1000)]
 
     snr = compute_snr(diffusers.DDPMScheduler(**SD_SCHEDULE), torch.arange(1000))
     assert weights == pytest.approx((snr.clamp(max=5) / (snr + (prediction == "v"))).tolist(), rel=1e-3)
@@ -63,7 +68,7 @@ def test_min_snr_weights_are_those_of_diffusers_training_scripts(prediction):
 def test_at_zero_terminal_snr_the_last_timestep_is_pure_noise_and_its_weight_is_finite():
     objective = Diffusion(SD_SCHEDULE, ObjectiveSpec(prediction="v", zero_terminal_snr=True, min_snr_gamma=5))
 
-    first, middle, last = (objective.corrupt(CLEAN, 0 * NOISE, quantile) for quantile in (0, 0.5, 0.9999))
+    first, middle, last = (objective.add_noise(CLEAN, 0 * NOISE, quantile) for quantile in (0, 0.5, 0.9999))
 
     root = diffusers.DDPMScheduler(**SD_SCHEDULE).alphas_cumprod.sqrt().numpy()
     rescaled = (root - root[-1]) * root[0] / (root[0] - root[-1])  # Algorithm 1 of Lin et al., 2023.
@@ -84,7 +89,7 @@ def test_at_zero_terminal_snr_the_last_timestep_is_pure_noise_and_its_weight_is_
 def test_a_bias_makes_its_timesteps_so_many_times_as_likely(bias, favoured):
     objective = Diffusion(SD_SCHEDULE, ObjectiveSpec(timestep_bias=bias | {"multiplier": 3}))
 
-    drawn = Counter(objective.corrupt(SPECK, SPECK, each).timestep for each in quantiles(1000 + 2 * len(favoured)))
+    drawn = Counter(objective.add_noise(SPECK, SPECK, each).timestep for each in quantiles(1000 + 2 * len(favoured)))
 
     assert drawn == {timestep: 3 if timestep in favoured else 1 for timestep in range(1000)}
 
@@ -109,7 +114,10 @@ def test_offset_noise_moves_whole_channels_as_often_as_asked():
     ],
 )
 def test_flow_times_are_distributed_as_diffusers_draws_and_shifts_them(settings, shift):
-    objective, scheme = FlowMatching({"shift": 3}, ObjectiveSpec(**settings)), settings["time_sampling"]
+    objective, scheme = (
+        FlowMatching({"shift": 3}, ObjectiveSpec(**settings), Flow(), patch=2),
+        settings["time_sampling"],
+    )
 
     ours = [objective.time(quantile, 64, 96) for quantile in quantiles(50)]
 
@@ -120,15 +128,16 @@ def test_flow_times_are_distributed_as_diffusers_draws_and_shifts_them(settings,
     assert ours == pytest.approx(scheduler.sigmas[:-1].tolist(), abs=0.006)
 
 
-def test_f_lites_times_are_a_tenth_uniform_and_its_target_points_to_the_image():
-    objective, random = FLite(None, None).objective(ObjectiveSpec()), np.random.default_rng(0)
+def test_f_lites_times_are_a_tenth_uniform_and_its_target_points_to_the_image(make_spec):
+    model = BaseModel(check_rules(make_spec(family="f-lite"), describe_machine()).recipe)
+    objective, random = model.family.objective(ObjectiveSpec()), np.random.default_rng(0)
 
     ours = [objective.time(quantile, 64, 96) for quantile in quantiles(2000)]
 
     alpha, normal = 2 * math.sqrt(64 * 96 / 64**2), 1 / (1 + np.exp(-random.standard_normal(180_000)))
     theirs = [*(normal * alpha / (1 + (alpha - 1) * normal)), *random.random(20_000)]
     np.testing.assert_allclose(np.quantile(ours, quantiles(20)), np.quantile(theirs, quantiles(20)), atol=0.006)
-    np.testing.assert_array_equal(objective.corrupt(CLEAN, NOISE, 0.5).target, CLEAN - NOISE)
+    np.testing.assert_array_equal(objective.add_noise(CLEAN, NOISE, 0.5).target, CLEAN - NOISE)
 
 
 @pytest.mark.parametrize("name", ["constant", "linear", "cosine", "cosine-with-restarts", "polynomial"])

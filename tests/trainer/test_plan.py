@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
-from tunerd_trainer.data.buckets import Size
+from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.journal import data_at, must_wait, spans, spec_at, total_steps
 from tunerd_trainer.data.manifest import ROWS_IN_A_BATCH, Manifest, write_manifest
 from tunerd_trainer.data.mixing import epoch_counts
 from tunerd_trainer.data.plan import Plan
-from tunerd_trainer.data.samples import Sample
-from tunerd_trainer.parallel.ranks import Ranks
-from tunerd_trainer.run.journal import data_at, must_wait, spans, spec_at, total_steps
-from tunerd_trainer.sources.entries import Location
+from tunerd_trainer.data.samples import Asset, Sample
+from tunerd_trainer.data.sources.entries import Location
+from tunerd_trainer.engine.ranks import Ranks
 
 
 def samples_of(rows):
@@ -25,7 +25,14 @@ def samples_of(rows):
     def sample(index, bucket, dataset, repeats=1, captions=1, random_crop=False, flip=False):
         texts = tuple(f"{index} {variant}" for variant in range(captions))
         return Sample(
-            Location(str(index)), "", texts, Size(1, 1), Size(bucket, 1), dataset - 1, repeats, random_crop, flip
+            (Asset(Location(str(index)), ""),),
+            texts,
+            Size(1, 1),
+            Size(bucket, 1),
+            dataset - 1,
+            repeats,
+            random_crop,
+            flip,
         )
 
     return [sample(index, *row) for index, row in enumerate(rows)]

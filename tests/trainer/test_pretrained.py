@@ -12,11 +12,11 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from skimage import data
 
-from tests.support.steps import batch_of
+from tests.support.steps import prepare_run
 from tunerd import load_spec
 from tunerd_trainer.data.cache import read_entry
-from tunerd_trainer.library import prepare, train
-from tunerd_trainer.pocket.faces import write_faces
+from tunerd_trainer.demo.faces import write_faces
+from tunerd_trainer.library import train
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -66,15 +66,15 @@ def test_cached_latents_of_photographs_are_those_of_stock_diffusers(models, make
     datasets = f"datasets=[{{path: {photos}, caption: a picture, resolution: 192x128}}]"
     settings = (f"model.path={tmp_path / 'model'}", f"model.vae={VAE}", "precision=bf16", datasets)
 
-    context = prepare(make_spec(*settings, family="sd"), tmp_path / "run")
+    prepared = prepare_run(make_spec(*settings, family="sd"), tmp_path / "run")
 
     vae = diffusers.AutoencoderKL.from_pretrained(VAE).requires_grad_(False)
-    views = context.plan(context.recipe.journal.changes[0].revision).batch(0)
+    views = prepared.first_plan().batch(0)
     for view in views:
-        pixels = VaeImageProcessor().preprocess(Image.open(view.sample.location.path))
+        pixels = VaeImageProcessor().preprocess(Image.open(view.sample.target.location.path))
         stock = vae.encode(pixels.contiguous()).latent_dist  # In channels-last layout, the sums round otherwise.
-        cached = read_entry(context.cache.latent(view))
+        cached = read_entry(prepared.cache.image(view.crops()[0]))
         torch.testing.assert_close(cached["mean"], stock.mean[0] * 0.18215)
         torch.testing.assert_close(cached["std"], stock.std[0] * 0.18215)
     assert len({view.sample for view in views}) == 2
-    assert batch_of(context)[0].targets.shape == (2, 4, 16, 24)
+    assert prepared.batch()[0].targets.shape == (2, 4, 16, 24)

@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tunerd import load_spec
-from tunerd_trainer.checkpoints import state
+from tunerd_trainer.engine import optimizers
 from tunerd_trainer.handshake import probe as probing
-from tunerd_trainer.handshake.defaults import with_defaults
 from tunerd_trainer.hardware.machine import describe_machine
+from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models import quantization
+from tunerd_trainer.models.quantization import Packed
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training import optimizers
-from tunerd_trainer.training.placement import Placement
+from tunerd_trainer.run.checkpoints import snapshot as state
+from tunerd_trainer.spec.defaults import with_defaults
 
 
 def probe(*overrides):
@@ -38,7 +39,7 @@ def test_gradients_that_are_wrong_while_the_loss_is_right(monkeypatch):
 
 
 def test_a_format_that_gives_back_other_weights(monkeypatch):
-    monkeypatch.setitem(quantization.PACKERS, "nf4-bnb", lambda weight: weight.flip(0).clone)
+    monkeypatch.setitem(quantization.PACKERS, "nf4-bnb", lambda weight: Packed({}, weight.flip(0).clone))
 
     assert "nf4-bnb gives weights back" in failure("model.text_quantization=nf4-bnb")
 

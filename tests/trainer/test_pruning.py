@@ -4,12 +4,12 @@ import time
 
 import pytest
 
+from tests.support.steps import prepare_run
 from tunerd_proto.internal.job_pb2 import Prune
-from tunerd_trainer.data import pruning
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.cache_use import mark_used
-from tunerd_trainer.data.pruning import prune
-from tunerd_trainer.library import prepare
-from tunerd_trainer.run.reporting import Reporter
+from tunerd_trainer.run import pruning
+from tunerd_trainer.run.pruning import prune
 
 
 @pytest.fixture
@@ -43,10 +43,10 @@ def test_an_entry_that_is_wanted_while_pruning_is_under_way_stays(entries, tmp_p
 
 
 def test_no_entry_goes_while_a_runs_needs_are_in_doubt(entries, make_spec, tmp_path):
-    context = prepare(make_spec(), tmp_path / "fox", cache=tmp_path)
+    prepared = prepare_run(make_spec(), tmp_path / "fox", cache=tmp_path)
     shutil.rmtree(tmp_path / "fox" / "revisions")
     request = Prune(target_bytes=0, spare_after=time.time_ns())
-    request.users.add(recipe=context.recipe, run_folder=str(tmp_path / "fox"))
+    request.users.add(recipe=prepared.recipe, run_folder=str(tmp_path / "fox"))
 
     (warning,) = prune(request, tmp_path, Reporter()).warnings
 

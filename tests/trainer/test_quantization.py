@@ -4,29 +4,28 @@ import pytest
 import torch
 from torch import nn
 
-from tunerd_trainer.choices import QUANTIZATIONS
+from tests.support.steps import prepare_run
+from tunerd_trainer.core.choices import QUANTIZATIONS
 from tunerd_trainer.data.cache import read_entry
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.library import prepare
-from tunerd_trainer.models.quantization import PACKERS, PackedLinear, quantizable_layers, quantize_onto
-from tunerd_trainer.training.placement import HOST
+from tunerd_trainer.hardware.placement import HOST
+from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.models.quantization import PACKERS, Packed, PackedLinear, quantizable_layers, quantize_onto
 
 
 def stored_bytes(value):
     """Of all the tensors that a library's object holds."""
     if hasattr(value, "__tensor_flatten__"):
         return sum(stored_bytes(getattr(value, name)) for name in value.__tensor_flatten__()[0])
-    return value.nbytes if isinstance(value, torch.Tensor) else value.absmax.nbytes
+    return value.nbytes
 
 
 @pytest.mark.parametrize("name", PACKERS)
 def test_a_weight_takes_the_bits_that_the_estimate_says(name):
-    unpack = PACKERS[name](torch.randn(256, 1024, dtype=torch.bfloat16))
-
-    held = sum(map(stored_bytes, getattr(unpack, "args", None) or [unpack.__self__]))
+    layer = PackedLinear(nn.Linear(1024, 256, dtype=torch.bfloat16), PACKERS[name], HOST)
+    held = sum(map(stored_bytes, layer.buffers()))
 
     assert held * 8 / (256 * 1024) == pytest.approx(QUANTIZATIONS[name].bits, rel=0.01)
-    assert unpack().dtype == torch.bfloat16
+    assert layer.unpack().dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("name", PACKERS)
@@ -51,9 +50,11 @@ def test_gradients_are_those_of_the_unpacked_model_and_no_weight_is_kept_for_the
 def test_the_device_gets_one_full_size_layer_at_a_time():
     model, on_device = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))).requires_grad_(False), []
 
+    linears = list(model)
+
     def pack(weight):
-        on_device.append(weight.is_meta + sum(layer.weight.is_meta for layer in model if type(layer) is nn.Linear))
-        return lambda: None
+        on_device.append(weight.is_meta + sum(layer.weight.is_meta for layer in linears))
+        return Packed({}, lambda: None)
 
     quantize_onto(nn.Sequential(model), pack, torch.device("meta"))
 
@@ -65,11 +66,11 @@ def test_the_device_gets_one_full_size_layer_at_a_time():
 @pytest.mark.parametrize("family", [name for name, facts in FAMILIES.items() if facts.takes_text])
 @pytest.mark.full_unless(family=["sd3"])
 def test_quantized_text_encoders_give_nearly_the_same_embeddings(family, make_spec, tmp_path):
-    contexts = [
-        prepare(make_spec(f"model.text_quantization={name}", family=family), tmp_path / name, cache=tmp_path)
+    runs = [
+        prepare_run(make_spec(f"model.text_quantization={name}", family=family), tmp_path / name, cache=tmp_path)
         for name in ("none", "int8-quanto")
     ]
 
-    plain, quantized = (read_entry(context.cache.text("a red fox"))["prompt_embeds"] for context in contexts)
+    plain, quantized = (read_entry(prepared.cache.text("a red fox"))["prompt_embeds"] for prepared in runs)
 
     assert 0 < (plain - quantized).norm() < 0.02 * plain.norm()

@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunerd import load_spec
-from tunerd_trainer.choices import OPTIMIZERS, QUANTIZATIONS
-from tunerd_trainer.handshake.defaults import device_for, with_defaults
-from tunerd_trainer.handshake.rules import SWITCHES, rule_problems, support_matrix
-from tunerd_trainer.handshake.values import CHOICES
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS
+from tunerd_trainer.engine.optimizers import BUILDERS
 from tunerd_trainer.hardware.known_devices import ASSUMABLE, assumed_machine
 from tunerd_trainer.hardware.machine import describe_machine
-from tunerd_trainer.methods.kinds import METHODS
+from tunerd_trainer.hardware.placement import PRECISIONS
+from tunerd_trainer.models.methods.registry import METHODS
 from tunerd_trainer.models.quantization import PACKERS
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.training.optimizers import BUILDERS
-from tunerd_trainer.training.placement import PRECISIONS
+from tunerd_trainer.spec.defaults import device_for, with_defaults
+from tunerd_trainer.spec.rules import SWITCHES, rule_problems, support_matrix
+from tunerd_trainer.spec.values import CHOICES
 
 HERE = describe_machine()
 

@@ -11,10 +11,11 @@ from tests.support import models as tiny
 from tests.support.memory import share_left_in_files
 from tests.support.problems import problem_of
 from tests.support.single_files import original_denoiser, original_vae, write_single_file
+from tests.support.steps import prepare_run
 from tests.support.stock import denoiser_of, stock_latents, stock_pipeline
-from tunerd_trainer.library import check, prepare, train
+from tunerd_trainer.hardware.placement import HOST
+from tunerd_trainer.library import check, train
 from tunerd_trainer.models.single_file import contents_of
-from tunerd_trainer.training.placement import HOST
 
 LORA = "pytorch_lora_weights.safetensors"
 
@@ -64,10 +65,10 @@ def test_a_flux_file_with_only_a_denoiser_in_fp8_loads(models, make_spec, tmp_pa
     tensors = {name: each.to(torch.float8_e4m3fn) for name, each in original_denoiser("flux", denoiser, "").items()}
     save_file(tensors, file := tmp_path / "flux.safetensors")
 
-    context = prepare(make_spec(f"model.path={file}", f"model.pipeline={base}", family="flux"), tmp_path / "run")
+    prepared = prepare_run(make_spec(f"model.path={file}", f"model.pipeline={base}", family="flux"), tmp_path / "run")
 
-    loaded = context.model.load("transformer", torch.bfloat16, HOST).state_dict()
-    mapped = context.model.load_mapped("transformer", torch.bfloat16)
+    loaded = prepared.model.load("transformer", torch.bfloat16, HOST).state_dict()
+    mapped = prepared.model.load_mapped("transformer", torch.bfloat16)
     for name, weight in denoiser.state_dict().items():
         assert torch.equal(loaded[name], weight.to(torch.float8_e4m3fn).bfloat16()), name
         assert torch.equal(loaded[name], mapped.state_dict()[name].bfloat16()), name

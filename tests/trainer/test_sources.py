@@ -17,14 +17,14 @@ from pyarrow import parquet
 
 from tests.support.data import picture
 from tunerd import load_spec
-from tunerd_trainer.data import examination
-from tunerd_trainer.data.buckets import Canvas
-from tunerd_trainer.data.examination import Examiner
-from tunerd_trainer.data.reading import images_of
+from tunerd_trainer.core.buckets import Canvas
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data import scanner as examination
+from tunerd_trainer.data.reading import read_crops
 from tunerd_trainer.data.samples import plain_view
-from tunerd_trainer.handshake.defaults import fill_datasets
+from tunerd_trainer.data.scanner import Scanner
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.run.reporting import Reporter
+from tunerd_trainer.spec.defaults import fill_datasets
 from tunerd_trainer.storage import local
 from tunerd_trainer.storage.paths import Storage
 
@@ -61,21 +61,21 @@ def beside(suffix=".txt", encode=str.encode):
 
 
 @pytest.fixture
-def examine(tmp_path):
-    def examine(files, path="", **settings):
+def scan(tmp_path):
+    def scan(files, path="", **settings):
         for name, content in files.items():
             (file := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content.encode() if isinstance(content, str) else content)
         datasets = load_spec({"datasets": [{"path": tmp_path / "data" / path, **settings}]}).datasets
         fill_datasets(datasets, "32", None)
-        return Examiner(Canvas(8, 32), tmp_path / "cache", Reporter()).examine(datasets[0], "datasets", 0)
+        return Scanner(Canvas(8, 32), tmp_path / "cache", Reporter()).scan(datasets[0], "datasets", 0)
 
-    return examine
+    return scan
 
 
-def contents(examined):
+def contents(scanned):
     known = {hashlib.sha256(data).hexdigest(): data for data in IMAGES.values()}
-    return [(known[sample.sha256], sample.captions) for sample in examined.samples]
+    return [(known[sample.target.sha256], sample.captions) for sample in scanned.samples]
 
 
 FOLDERS = {
@@ -142,19 +142,19 @@ TABLES = {
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-def test_any_folder_gives_the_clean_result(name, examine):
-    examined = examine(FOLDERS[name])
+def test_any_folder_gives_the_clean_result(name, scan):
+    scanned = scan(FOLDERS[name])
 
-    assert (contents(examined), examined.skips) == (CLEAN, [])
+    assert (contents(scanned), scanned.skips) == (CLEAN, [])
 
 
 @pytest.mark.parametrize("file", ["table.parquet", "table.csv"])
 @pytest.mark.parametrize("name", TABLES)
-def test_any_table_gives_the_clean_result_whatever_it_is_called(name, file, examine, tmp_path):
-    examined = examine(IMAGES | {file: TABLES[name]}, file)
+def test_any_table_gives_the_clean_result_whatever_it_is_called(name, file, scan, tmp_path):
+    scanned = scan(IMAGES | {file: TABLES[name]}, file)
 
-    assert (contents(examined), examined.skips) == (CLEAN, [])
-    read_again = images_of(Storage(tmp_path), [plain_view(examined.samples[index]) for index in (0, 2, 2)])
+    assert (contents(scanned), scanned.skips) == (CLEAN, [])
+    read_again = read_crops(Storage(tmp_path), [plain_view(scanned.samples[index]).crops()[0] for index in (0, 2, 2)])
     assert [image.tobytes() for image in read_again] == [picture((32, 32), seed).tobytes() for seed in (0, 2, 2)]
 
 
@@ -182,17 +182,17 @@ def test_any_table_gives_the_clean_result_whatever_it_is_called(name, file, exam
         ),
     ],
 )
-def test_captions_come_from_where_the_spec_says(files, settings, captions, examine):
-    assert contents(examine(files, **settings)) == [(A, captions)]
+def test_captions_come_from_where_the_spec_says(files, settings, captions, scan):
+    assert contents(scan(files, **settings)) == [(A, captions)]
 
 
-def test_two_images_with_one_stem_share_its_caption_unless_one_has_its_own(examine):
-    examined = examine({"a.jpg": A, "a.png": B, "a.webp": C, "a.txt": "both", "a.webp.txt": "own"})
+def test_two_images_with_one_stem_share_its_caption_unless_one_has_its_own(scan):
+    scanned = scan({"a.jpg": A, "a.png": B, "a.webp": C, "a.txt": "both", "a.webp.txt": "own"})
 
-    assert contents(examined) == [(A, ("both",)), (B, ("both",)), (C, ("own",))]
+    assert contents(scanned) == [(A, ("both",)), (B, ("both",)), (C, ("own",))]
 
 
-def test_each_unusable_image_of_a_folder_is_named_with_its_reason(examine, tmp_path):
+def test_each_unusable_image_of_a_folder_is_named_with_its_reason(scan, tmp_path):
     files = {
         "small.png": png(0, (40, 15)),
         "long.png": A,
@@ -203,16 +203,16 @@ def test_each_unusable_image_of_a_folder_is_named_with_its_reason(examine, tmp_p
     }
     files["layers.psd"] = b"8BPS"
     captions = {"long.txt": "word " * 5000, "huge.txt": "x" * 2**21, "blank.txt": " ", "binary.txt": A}
-    examine(beside() | files | captions | dict.fromkeys(("small.txt", "link.txt", "pipe.txt", "vast.txt"), "a fox"))
+    scan(beside() | files | captions | dict.fromkeys(("small.txt", "link.txt", "pipe.txt", "vast.txt"), "a fox"))
     (tmp_path / "data" / "link.png").symlink_to("nowhere")
     os.mkfifo(tmp_path / "data" / "pipe.png")
     with (tmp_path / "data" / "vast.png").open("wb") as sparse:
         sparse.truncate(2**31)
 
-    examined = examine({}, min_size=16)
+    scanned = scan({}, min_size=16)
 
-    assert contents(examined) == CLEAN
-    assert {name.rpartition("/")[2]: reason for name, reason in examined.skips} == {
+    assert contents(scanned) == CLEAN
+    assert {name.rpartition("/")[2]: reason for name, reason in scanned.skips} == {
         "bare.png": "it has no .txt or .caption file beside it",
         "binary.png": "its caption is in binary.txt, and it is not text",
         "blank.png": "its caption is empty",
@@ -242,13 +242,11 @@ def test_each_unusable_image_of_a_folder_is_named_with_its_reason(examine, tmp_p
     ],
     ids=lambda value: value if len(value) < 30 else "",
 )
-def test_a_bad_row_is_named_by_its_line_and_costs_no_other(table, place, reason, examine, tmp_path):
-    examined = examine(IMAGES | {"table": table}, "table")
+def test_a_bad_row_is_named_by_its_line_and_costs_no_other(table, place, reason, scan, tmp_path):
+    scanned = scan(IMAGES | {"table": table}, "table")
 
-    assert contents(examined) == CLEAN
-    assert [(skip.name, reason in skip.reason) for skip in examined.skips] == [
-        (f"{tmp_path}/data/table, {place}", True)
-    ]
+    assert contents(scanned) == CLEAN
+    assert [(skip.name, reason in skip.reason) for skip in scanned.skips] == [(f"{tmp_path}/data/table, {place}", True)]
 
 
 @pytest.mark.parametrize(
@@ -268,24 +266,24 @@ def test_a_bad_row_is_named_by_its_line_and_costs_no_other(table, place, reason,
     ],
     ids=lambda value: "",
 )
-def test_a_table_that_is_ambiguous_or_damaged_is_refused_with_the_cause(table, message, examine):
+def test_a_table_that_is_ambiguous_or_damaged_is_refused_with_the_cause(table, message, scan):
     with pytest.raises(ProblemError, match=f"data/table.*{message}"):
-        examine(IMAGES | {"table": table}, "table")
+        scan(IMAGES | {"table": table}, "table")
 
 
-def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(examine, tmp_path, monkeypatch):
+def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(scan, tmp_path, monkeypatch):
     decoded, decode, path = [], examination.decode, tmp_path / "data" / "a.txt"
     monkeypatch.setattr(local, "SETTLING_NANOSECONDS", -(10**9))
-    examine(beside())
+    scan(beside())
     monkeypatch.setattr(examination, "decode", lambda name, data: decoded.append(data) or decode(name, data))
     before = path.stat()
     path.with_suffix(".new").write_text("a fox, tan")
     os.utime(path.with_suffix(".new"), ns=(before.st_atime_ns, before.st_mtime_ns))
     path.with_suffix(".new").replace(path)
 
-    examined = examine({"d.png": A, "d.txt": "new"})
+    scanned = scan({"d.png": A, "d.txt": "new"})
 
-    assert contents(examined) == [(A, ("a fox, tan",)), *CLEAN[1:], (A, ("new",))]
+    assert contents(scanned) == [(A, ("a fox, tan",)), *CLEAN[1:], (A, ("new",))]
     assert decoded == [A]
 
 
@@ -298,13 +296,13 @@ def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(exami
         ({"a.png": A, "a.txt": b"a fox\x92s den"}, "read as cp1252: 1 .a.txt: a fox\u2019s den"),
     ],
 )
-def test_what_is_assumed_is_noted(files, note, examine):
-    (found,) = examine(files).notes
+def test_what_is_assumed_is_noted(files, note, scan):
+    (found,) = scan(files).notes
 
     assert re.search(note, found)
 
 
-def test_an_outage_while_a_tables_images_are_read_skips_none_and_is_not_remembered(examine, monkeypatch):
+def test_an_outage_while_a_tables_images_are_read_skips_none_and_is_not_remembered(scan, monkeypatch):
     class Failing(io.BytesIO):
         def read(self, size=-1):
             raise OSError(errno.EIO, "Input/output error")
@@ -320,22 +318,22 @@ def test_an_outage_while_a_tables_images_are_read_skips_none_and_is_not_remember
     with monkeypatch.context() as outage:
         outage.setattr(examination, "readers", break_the_disk)
         with pytest.raises(ProblemError, match="Input/output error") as raised:
-            examine({"table": table}, "table")
+            scan({"table": table}, "table")
 
-    assert raised.value.transient
-    assert contents(examine({}, "table")) == CLEAN
-
-
-def test_each_line_of_a_caption_file_can_be_a_caption_of_its_own(examine):
-    examined = examine({"a.png": A, "a.txt": "a fox\r\n\r\n an owl \n"}, caption_per_line=True)
-
-    assert contents(examined) == [(A, ("a fox", "an owl"))]
+    assert raised.value.retryable
+    assert contents(scan({}, "table")) == CLEAN
 
 
-def test_a_tables_images_may_lie_in_another_folder(examine, tmp_path):
+def test_each_line_of_a_caption_file_can_be_a_caption_of_its_own(scan):
+    scanned = scan({"a.png": A, "a.txt": "a fox\r\n\r\n an owl \n"}, caption_per_line=True)
+
+    assert contents(scanned) == [(A, ("a fox", "an owl"))]
+
+
+def test_a_tables_images_may_lie_in_another_folder(scan, tmp_path):
     files = {f"pictures/{name}": data for name, data in IMAGES.items()} | {"tables/t.csv": delimited()}
 
-    assert contents(examine(files, "tables/t.csv", image_folder=tmp_path / "data" / "pictures")) == CLEAN
+    assert contents(scan(files, "tables/t.csv", image_folder=tmp_path / "data" / "pictures")) == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -348,22 +346,22 @@ def test_a_tables_images_may_lie_in_another_folder(examine, tmp_path):
         ("a fox\u2019s den", "cp1252"),
     ],
 )
-def test_a_code_page_is_detected(caption, code_page, examine):
-    assert contents(examine({"a.png": A, "a.txt": caption.encode(code_page)})) == [(A, (caption,))]
+def test_a_code_page_is_detected(caption, code_page, scan):
+    assert contents(scan({"a.png": A, "a.txt": caption.encode(code_page)})) == [(A, (caption,))]
 
 
-def test_a_stray_byte_in_a_table_is_noted_and_with_an_encoding_named_by_its_line(examine):
+def test_a_stray_byte_in_a_table_is_noted_and_with_an_encoding_named_by_its_line(scan):
     files = IMAGES | {"table": delimited().encode() + b"a.png,caf\xe9 noir"}
 
-    assert [note for note in examine(files, "table").notes if "is not Unicode" in note]
+    assert [note for note in scan(files, "table").notes if "is not Unicode" in note]
     with pytest.raises(ProblemError, match="its line 5 is not utf-8"):
-        examine(files, "table", encoding="utf-8")
+        scan(files, "table", encoding="utf-8")
 
 
-def test_encoding_overrides_the_guess_and_leaves_unicode_alone(examine):
+def test_encoding_overrides_the_guess_and_leaves_unicode_alone(scan):
     files = {"a.png": A, "a.txt": "São Paulo à noite".encode("cp1252"), "b.png": B, "b.txt": "renée"}
 
-    assert contents(examine(files, encoding="cp1252")) == [(A, ("São Paulo à noite",)), (B, ("renée",))]
+    assert contents(scan(files, encoding="cp1252")) == [(A, ("São Paulo à noite",)), (B, ("renée",))]
 
 
 @pytest.mark.parametrize(
@@ -377,8 +375,8 @@ def test_encoding_overrides_the_guess_and_leaves_unicode_alone(examine):
         ),
     ],
 )
-def test_what_other_tools_leave_among_the_pictures_is_not_trained_on(files, settings, examine):
-    found = examine(files, **settings)
+def test_what_other_tools_leave_among_the_pictures_is_not_trained_on(files, settings, scan):
+    found = scan(files, **settings)
 
     assert (contents(found), found.skips) == ([(A, ("a sks fox",))], [])
     assert [note for note in found.notes if note.startswith("Passed over")]
@@ -392,14 +390,14 @@ def test_what_other_tools_leave_among_the_pictures_is_not_trained_on(files, sett
         (["1.png", "fish/1.png"], ["1.png", "fish/1.png"], ["birds/1.png"]),
     ],
 )
-def test_no_image_gets_anothers_conditioning_image(edges, paired, skipped, examine, tmp_path):
+def test_no_image_gets_anothers_conditioning_image(edges, paired, skipped, scan, tmp_path):
     files = {"images/1.png": A, "images/birds/1.png": B, "images/fish/1.png": C} | {
         f"edges/{name}": A for name in edges
     }
     data = tmp_path / "data"
 
-    found = examine(files, "images", caption="x", conditioning=data / "edges")
+    found = scan(files, "images", caption="x", conditioning=data / "edges")
 
-    pairs = [(sample.location.path, sample.conditioning) for sample in found.samples]
+    pairs = [tuple(asset.location.path for asset in sample.assets) for sample in found.samples]
     assert pairs == [(f"{data}/images/{name}", f"{data}/edges/{name}") for name in paired]
     assert [skip.name for skip in found.skips] == [f"{data}/images/{name}" for name in skipped]

@@ -7,8 +7,9 @@ import pyarrow.parquet
 import pytest
 
 from tests.support.problems import problem_of, warnings_of
+from tests.support.steps import prepare_run
 from tunerd import load_spec
-from tunerd_trainer.library import check, prepare, train
+from tunerd_trainer.library import check, train
 
 
 @pytest.fixture
@@ -16,8 +17,8 @@ def uncaptioned(images, tmp_path):
     return shutil.copytree(images, tmp_path / "photos", ignore=shutil.ignore_patterns("*.txt"))
 
 
-def samples_of(context):
-    return [view.sample for view in context.plan(context.recipe.journal.changes[0].revision).batch(0)]
+def samples_of(prepared):
+    return [view.sample for view in prepared.first_plan().batch(0)]
 
 
 def test_a_model_photos_and_a_length_are_enough(models, uncaptioned, tmp_path):
@@ -33,7 +34,7 @@ def test_a_model_photos_and_a_length_are_enough(models, uncaptioned, tmp_path):
 def test_every_image_is_cropped_to_the_one_size_that_the_pipeline_generates(models, uncaptioned, tmp_path):
     spec = load_spec({"model": models["ddpm"], "datasets": [uncaptioned], "steps": 1, "batch_size": 7})
 
-    samples = samples_of(prepare(spec, tmp_path))
+    samples = samples_of(prepare_run(spec, tmp_path))
 
     assert ({sample.bucket for sample in samples}, len(set(samples))) == ({(32, 32)}, 7)
 
@@ -42,9 +43,9 @@ def test_a_table_needs_no_column_of_captions(uncaptioned, make_spec, tmp_path):
     rows = [{"img": {"bytes": path.read_bytes()}, "label": 3} for path in sorted(uncaptioned.iterdir())]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table := tmp_path / "train.parquet")
 
-    context = prepare(make_spec(f"datasets[0].path={table}", family="ddpm"), tmp_path)
+    prepared = prepare_run(make_spec(f"datasets[0].path={table}", family="ddpm"), tmp_path)
 
-    assert context.recipe.journal.changes[0].revision.images == 7
+    assert prepared.recipe.journal.changes[0].revision.images == 7
 
 
 def test_settings_about_text_get_a_warning(make_spec, tmp_path):
@@ -61,9 +62,9 @@ def test_a_model_that_takes_text_trains_without_it_only_when_told_to(
 ):
     settings = (f"datasets[0].path={uncaptioned}", f"datasets[0].trigger={trigger}")
 
-    context = prepare(make_spec(*settings, "datasets[0].captions=none"), tmp_path / "run")
+    prepared = prepare_run(make_spec(*settings, "datasets[0].captions=none"), tmp_path / "run")
 
-    assert {sample.captions for sample in samples_of(context)} == {(caption,)}
+    assert {sample.captions for sample in samples_of(prepared)} == {(caption,)}
     assert problem_of(check, make_spec(*settings), tmp_path).code == "CAPTIONS_MISSING"
 
 

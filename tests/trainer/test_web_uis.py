@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 
-from tests.support.steps import saved_learner
+from tests.support.steps import saved_denoiser
 from tests.support.stock import denoiser_of, stock_pipeline
 from tests.support.web_uis import automatic1111_family, comfyui_weights, metadata_of
 from tunerd_trainer.library import train
@@ -37,7 +37,7 @@ def test_both_programs_get_the_trained_weights(family, method, targets, models, 
     spec = make_spec(*settings, "steps=3", family=family)
     exported, pipeline = train(spec, tmp_path), stock_pipeline(models[family])
     base = denoiser_of(stock_pipeline(models[family]))
-    trained = merged_weights(saved_learner(spec, tmp_path).denoiser)
+    trained = merged_weights(saved_denoiser(spec, tmp_path))
     needs_two = method == "dora" or (family == "sdxl" and "linear_1" in targets)
 
     in_comfyui, unused = comfyui_weights(family, base, exported / (COMFYUI if needs_two else LORA))

@@ -3,31 +3,28 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
+from tunerd_proto.error_codes import kind_of
+from tunerd_proto.text import describe
 from tunerd_proto.v1.run_pb2 import Problem
 
 
 class ProblemError(Exception):
-    """Carries every cause found. `transient` means that trying again, with nothing changed, may work."""
+    """Carries every cause that was found. `retryable` means that trying again, with nothing changed, may work."""
 
-    def __init__(self, problems: Iterable[Problem], *, transient: bool = False) -> None:
+    def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = tuple(problems)
-        self.transient = transient
+        self.retryable = kind_of(self.problems).retryable
         super().__init__("\n".join(map(describe, self.problems)))
 
 
-def refusal(code: str, reason: str, fix: str = "", *, field: str = "", transient: bool = False) -> ProblemError:
-    return ProblemError([Problem(code=code, field=field, reason=reason, fix=fix)], transient=transient)
+def refusal(code: str, reason: str, fix: str = "", *, field: str = "") -> ProblemError:
+    return ProblemError([Problem(code=code, field=field, reason=reason, fix=fix)])
 
 
-def mendable(code: str, field: str, reason: str, *remedies: Sequence[str]) -> Problem:
+def fixable(code: str, field: str, reason: str, *remedies: Sequence[str]) -> Problem:
     """A problem that any one of `remedies` mends. Each is a list of `KEY=VALUE` overrides."""
     fix = ", or ".join(" ".join(f"--set {shlex.quote(each)}" for each in remedy) for remedy in remedies)
     return Problem(code=code, field=field, reason=reason, fix=fix, overrides=remedies[0] if remedies else ())
-
-
-def describe(problem: Problem) -> str:
-    field = f"{problem.field}: " if problem.field else ""
-    return f"{field}{problem.reason} {problem.fix}".strip()
 
 
 def problem_from(error: BaseException, code: str, what_failed: str) -> Problem:

@@ -5,9 +5,9 @@ import sys
 
 import click
 
-from tunerd.cli import control, data, importing, local, looking, starting
+from tunerd.cli import control, data, importing, local, reading, starting
 from tunerd.errors import TunerdError
-from tunerd.text import inert
+from tunerd_proto.text import inert
 from tunerd_proto.version import VERSION
 
 
@@ -23,7 +23,7 @@ def tunerd() -> None:
     """
 
 
-for module in (control, data, importing, looking, local, starting):
+for module in (control, data, importing, reading, local, starting):
     for command in module.COMMANDS:
         tunerd.add_command(command)
 

@@ -20,9 +20,9 @@ from tunerd.cli.options import (
     with_spec,
 )
 from tunerd.cli.progress import following, uploaded
-from tunerd.client import Client
+from tunerd.client.client import Client
+from tunerd.client.handles import OperationHandle, RunHandle
 from tunerd.errors import TimedOutError, TunerdError
-from tunerd.handles import OperationHandle, RunHandle
 from tunerd_proto.v1.operation_pb2 import Operation
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tunerd_proto.v1.spec_pb2 import RunSpec
@@ -142,7 +142,7 @@ def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait
 @with_run
 @click.option("--prompt", "prompts", multiple=True, help="A prompt to draw; repeat it for more. Default: the spec's.")
 @click.option("--output", type=FOLDER, help="Where to save the images. Default: ./ID-step-N.")
-@click.option("--base", is_flag=True, help="Draw from the base model, with the same noise.")
+@click.option("--base", is_flag=True, help="Generate from the base model, with the same noise.")
 @force_option
 @timeout_option
 def validate(
@@ -154,7 +154,7 @@ def validate(
     timeout: float | None,
     as_json: bool,
 ) -> None:
-    """Draw images from a run's current weights, and save them.
+    """Generate images from a run's current weights, and save them.
 
     \b
     tunerd validate fox --prompt "a fox in the snow" --output images

@@ -9,10 +9,12 @@ import click
 from tunerd.cli import formats
 from tunerd.cli.options import force_option, upload_option, with_client, with_spec
 from tunerd.cli.progress import screen_on, uploaded
-from tunerd.client import Client
-from tunerd.errors import RefusedError, describe
-from tunerd.private_daemon import named_or_private
-from tunerd.saving import require_sealed, write_sealed
+from tunerd.client.client import Client
+from tunerd.client.private_daemon import named_or_private
+from tunerd.client.saving import require_sealed, write_sealed
+from tunerd.errors import RefusedError
+from tunerd_proto.text import describe
+from tunerd_proto.units import format_bytes
 from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage, Inspection
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
@@ -60,8 +62,8 @@ def cache(client: Client, prune: bool, as_json: bool) -> None:
     """
     usage = client.cache(prune=prune)
     for warning in usage.warnings:
-        click.echo(f"Warning: {describe(warning)}", err=True)
-    removed = f"Removed {_amount(usage.removed_bytes)}.\n" if prune else ""
+        click.echo(f"Warning: {describe(warning, multiline=True)}", err=True)
+    removed = f"Removed {format_bytes(usage.removed_bytes)}.\n" if prune else ""
     formats.show(usage, as_json, removed + _usage_table(usage))
 
 
@@ -102,14 +104,11 @@ def _sections(found: Inspection) -> Iterator[str]:
 def _usage_table(usage: CacheUsage) -> str:
     sums = {name: sum(getattr(part, name) for part in usage.parts) for name in ("files", "size_bytes", "needed_bytes")}
     parts = (*usage.parts, CachePart(kind="total", **sums))
-    cells = [(part.kind, f"{part.files:,}", _amount(part.size_bytes), _amount(part.needed_bytes)) for part in parts]
-    limit = f"\nThe limit is {_amount(usage.limit_bytes)}." if usage.HasField("limit_bytes") else ""
+    cells = [
+        (part.kind, f"{part.files:,}", format_bytes(part.size_bytes), format_bytes(part.needed_bytes)) for part in parts
+    ]
+    limit = f"\nThe limit is {format_bytes(usage.limit_bytes)}." if usage.HasField("limit_bytes") else ""
     return formats.table([("KIND", "FILES", "SIZE", "NEEDED"), *cells]) + limit
-
-
-def _amount(size: int) -> str:
-    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-    return f"{size / scale:,.1f} {unit}"
 
 
 COMMANDS = (inspect, cache)

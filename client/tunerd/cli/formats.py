@@ -10,9 +10,8 @@ import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from tunerd.errors import describe
-from tunerd.spec import to_yaml
-from tunerd.text import inert, one_line
+from tunerd_proto.text import describe, inert, one_line, state_name, to_yaml
+from tunerd_proto.units import format_memory
 from tunerd_proto.v1.capabilities_pb2 import Capabilities
 from tunerd_proto.v1.run_pb2 import (
     OPERATION_STATE_ACCEPTED,
@@ -21,7 +20,6 @@ from tunerd_proto.v1.run_pb2 import (
     OPERATION_STATE_SUCCEEDED,
     Checkpoint,
     Run,
-    RunState,
 )
 from tunerd_proto.v1.service_pb2 import CheckSpecResponse
 from tunerd_proto.version import VERSION
@@ -60,23 +58,19 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
 
 
-def state_of(run: Run) -> str:
-    return RunState.Name(run.state).removeprefix("RUN_STATE_")
-
-
 def steps_of(run: Run) -> str:
     return f"{run.step}/{run.total_steps or '?'}"
 
 
 def run_line(run: Run) -> str:
-    return f"{run.id} is {state_of(run)} at step {steps_of(run)}."
+    return f"{run.id} is {state_name(run.state)} at step {steps_of(run)}."
 
 
 def run_table(runs: Iterable[Run]) -> str:
     def row(run: Run) -> tuple[str, ...]:
         loss = f"{run.mean_loss:.4f}" if run.HasField("mean_loss") else "-"
         age, model = duration(time.time() - run.create_time.seconds), f"{run.family} {run.spec.method}"
-        return run.id, state_of(run), steps_of(run), _held_out_loss(run), loss, model, run.device or "-", age
+        return run.id, state_name(run.state), steps_of(run), _held_out_loss(run), loss, model, run.device or "-", age
 
     return table([("ID", "STATE", "STEP", "HELD-OUT LOSS", "MEAN LOSS", "MODEL", "DEVICE", "AGE"), *map(row, runs)])
 
@@ -93,7 +87,7 @@ def run_details(run: Run) -> str:
     spec, last = run.spec, run.last_step
     rows = [
         ("run", run.id),
-        ("state", state_of(run) + (f" on {run.device}" if run.device else "")),
+        ("state", state_name(run.state) + (f" on {run.device}" if run.device else "")),
         ("model", f"{spec.model.path} ({run.family}, {spec.method}, {spec.precision})"),
         ("step", steps_of(run)),
     ]
@@ -138,8 +132,8 @@ def run_details(run: Run) -> str:
         rows.append(
             ("gate", f"{gate.name} {gate.limit:g}: {'passed' if gate.passed else 'missed'} with {gate.value:.4f}")
         )
-    waiting = [f"Waiting: {describe(run.waiting_for)}"] if run.HasField("waiting_for") else []
-    return "\n".join([table(rows), *waiting, *map(describe, run.problems)])
+    waiting = [f"Waiting: {describe(run.waiting_for, multiline=True)}"] if run.HasField("waiting_for") else []
+    return "\n".join([table(rows), *waiting, *(describe(problem, multiline=True) for problem in run.problems)])
 
 
 def _checkpoint(checkpoint: Checkpoint) -> str:
@@ -158,7 +152,7 @@ def capability_report(capabilities: Capabilities) -> str:
         ("threads", str(machine.threads)),
         ("libraries", ", ".join(f"{name} {version}" for name, version in sorted(machine.libraries.items()))),
         ("families", ", ".join(capabilities.families)),
-        *((device.id, f"{device.name}, {device.memory_bytes / 2**30:.0f} GiB") for device in machine.devices),
+        *((device.id, f"{device.name}, {format_memory(device.memory_bytes)}") for device in machine.devices),
     ]
     sections = [table(rows)]
     for kind in dict.fromkeys(device.kind for device in machine.devices):
@@ -182,8 +176,7 @@ def check_report(checked: CheckSpecResponse) -> str:
     sizes = {"a step": sum(parts.values()), **sizes, "validation": estimate.validation_peak_bytes}
     sizes |= {"text encoders": estimate.text_encoders_bytes, "the device has": estimate.device_memory_bytes}
     sizes |= {"offloaded to the host": estimate.offloaded_bytes, "disk": estimate.disk_bytes}
-    unit, scale = ("GiB", 2**30) if sizes["a step"] >= 2**30 else ("MiB", 2**20)
-    memory = table((name, f"{size / scale:>9,.1f} {unit}") for name, size in sizes.items() if size)
+    memory = table((name, format_memory(size).rjust(13)) for name, size in sizes.items() if size)
     findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
     return "".join(f"# {line}\n" for line in findings) + to_yaml(checked.spec)
 

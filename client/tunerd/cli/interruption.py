@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 import click
 
+from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError, TimedOutError, TunerdError
-from tunerd.handles import RunHandle
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LEASE_SECONDS, RENEWAL_SECONDS = 60, 10

@@ -14,13 +14,13 @@ from tunerd.cli import formats
 from tunerd.cli.options import FOLDER, force_option, json_option, keep_data_option, with_spec
 from tunerd.cli.progress import following
 from tunerd.cli.resuming import digest, pause_earlier_runs, start_or_resume
-from tunerd.client import Client
-from tunerd.downloads import is_one_file
+from tunerd.client.client import Client
+from tunerd.client.downloads import is_one_file
+from tunerd.client.handles import RunHandle
+from tunerd.client.private_daemon import private_daemon, server_command
+from tunerd.client.saving import require_not_inputs, require_replaceable, require_sealed, result_files_in
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
-from tunerd.handles import RunHandle
-from tunerd.private_daemon import private_daemon, server_command
 from tunerd.report import REPORT_FILES, write_report
-from tunerd.saving import require_not_inputs, require_replaceable, require_sealed, result_files_in
 from tunerd_proto.v1.run_pb2 import Problem, Run
 from tunerd_proto.v1.spec_pb2 import RunSpec
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from tunerd.client import DEFAULT_SERVER, Client
-from tunerd.spec import load_spec
-from tunerd_proto.durations import seconds
+from tunerd.client.client import DEFAULT_SERVER, Client
+from tunerd.spec.loading import load_spec
+from tunerd_proto.units import seconds
 
 Callback = Callable[..., None]
 

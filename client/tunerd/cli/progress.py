@@ -9,9 +9,10 @@ from functools import partial
 from typing import TextIO
 
 from tunerd.cli.formats import duration
-from tunerd.client import Client
+from tunerd.client.client import Client
+from tunerd.client.handles import RunHandle
 from tunerd.errors import FailedError, TunerdError
-from tunerd.handles import RunHandle
+from tunerd_proto.units import format_bytes
 from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, Event, Progress
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
@@ -39,7 +40,7 @@ class Lines:
             del self._printed_at[phase]
 
     def transfer(self, phase: str, done: int, total: int) -> None:
-        self.advance(phase, done, total, f"{phase} {done / 1e6:,.1f}/{total / 1e6:,.1f} MB", time.time())
+        self.advance(phase, done, total, f"{phase} {format_bytes(done)} of {format_bytes(total)}", time.time())
 
     def count(self, progress: Progress) -> None:
         phase, done, total = progress.phase, progress.done, progress.total
@@ -182,7 +183,7 @@ def following(run: RunHandle, after: int | None = None) -> Iterator[Display]:
 @contextmanager
 def checking() -> Iterator[None]:
     """The handshake is one call. If it takes a while, say why."""
-    note = "Listing the data, probing the device and rehearsing the run."
+    note = "Listing the data, probing the device and doing a dry run."
     timer = threading.Timer(PATIENCE_SECONDS, print, [note], {"file": sys.stderr, "flush": True})
     timer.start()
     try:

@@ -8,11 +8,11 @@ import click
 
 from tunerd.cli import formats
 from tunerd.cli.progress import checking
-from tunerd.client import Client
+from tunerd.client.client import Client
+from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError
-from tunerd.handles import RunHandle
-from tunerd.spec import DATASET_PATHS
-from tunerd.spec_fields import PROMPT_LIBRARY
+from tunerd.spec.fields import PROMPT_LIBRARY
+from tunerd_proto.dataset_names import DATASET_PATHS
 from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, DataChanges, Problem, Run
 from tunerd_proto.v1.spec_pb2 import RunSpec
 

@@ -10,10 +10,10 @@ from tunerd.cli import formats
 from tunerd.cli.interruption import LEASE_SECONDS, cancelling
 from tunerd.cli.options import cancel_option, keep_data_option, set_option, timeout_option, upload_option, with_client
 from tunerd.cli.progress import checking, following, uploaded
-from tunerd.client import Client
+from tunerd.client.client import Client
+from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError, TimedOutError
-from tunerd.handles import RunHandle
-from tunerd.spec import load_spec
+from tunerd.spec.loading import load_spec
 from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_FAILED, RUN_STATE_PAUSED, Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
 

@@ -1,1 +1,1 @@
-"""`tunerd demo`."""
+"""The two guided tours of `tunerd demo`, which run real commands against a private daemon."""

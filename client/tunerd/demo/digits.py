@@ -80,7 +80,7 @@ def _script(tunerd: Tunerd) -> None:
 
 
 TOUR = Tour(
-    builder="tunerd_trainer.pocket",
+    builder="tunerd_trainer.demo",
     building="Building a pocket-size Stable Diffusion 3 and folders of digits (40 s or so)",
     specs=SPECS,
     folders=("model", "white-digits", "orange-digits", "digits-model", "orange-lora"),

@@ -54,7 +54,7 @@ def _script(tunerd: Tunerd) -> None:
 
 
 TOUR = Tour(
-    builder="tunerd_trainer.pocket.faces",
+    builder="tunerd_trainer.demo.faces",
     building="Writing folders of photographs",
     specs=SPECS,
     folders=("few-faces", "all-faces", "held-out-faces", "faces-lora"),

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import click
 
+from tunerd.client.private_daemon import private_daemon, server_command
 from tunerd.errors import FailedError, RefusedError
-from tunerd.private_daemon import private_daemon, server_command
 
 MARKER, SHEET = ".tunerd-demo", Path("contact-sheet.png")
 Tunerd = Callable[[str], None]  # Prints a command line and runs it.

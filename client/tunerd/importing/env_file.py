@@ -19,7 +19,7 @@ ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "*": operator.mul,
     "/": operator.floordiv,
 }
-LONGEST_VALUE = 2**16
+MAX_VALUE = 2**16
 
 
 @dataclass
@@ -45,7 +45,7 @@ class EnvFile:
             return escaped or value_of(braced or bare, fallback)
 
         text = "".join(piece[1] or EXPANSION.sub(replace, piece[2] or piece[3] or "") for piece in PIECE.finditer(word))
-        if len(text) > LONGEST_VALUE:
+        if len(text) > MAX_VALUE:
             raise ValueError("its value is too long")
         return text
 

@@ -16,7 +16,7 @@ from tunerd.importing.simpletuner_tables import (
     QUANTIZATIONS,
 )
 from tunerd.importing.translation import NOT_NEEDED, OWN_SCALE, TRANSLATED, UNSUPPORTED, Settings, Translation
-from tunerd.spec_text import read_file, read_text
+from tunerd.spec.parsing import read_file, read_text
 
 
 def import_simpletuner(path: Path) -> Translation:

@@ -11,7 +11,7 @@ from typing import Any
 from tunerd.errors import RefusedError
 from tunerd.importing.env_file import read_env
 from tunerd.importing.translation import NOT_NEEDED, UNSUPPORTED, Note, parse_flags
-from tunerd.spec_text import parse, read_text
+from tunerd.spec.parsing import parse, read_text
 
 # The variables whose flag is not simply their name in lower case.
 VARIABLES = {

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tunerd.errors import RefusedError
-from tunerd.spec import load_spec, to_yaml
-from tunerd.spec_fields import BOOLEANS
-from tunerd.text import one_line
+from tunerd.spec.fields import BOOLEANS
+from tunerd.spec.loading import load_spec
+from tunerd_proto.text import one_line, to_yaml
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
 UNSUPPORTED, TRANSLATED, NOT_NEEDED = "Unsupported", "Translated", "Not needed here"

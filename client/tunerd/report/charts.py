@@ -6,7 +6,7 @@ from statistics import fmean
 
 WIDTH, HEIGHT = 520, 220
 LEFT, RIGHT, TOP, BOTTOM = 64, 500, 22, 194
-MOST_POINTS, MOST_DOTS = 300, 40
+MAX_POINTS, MAX_DOTS = 300, 40
 
 
 def chart(values: Mapping[int, float], last_step: int, marks: Sequence[int]) -> str:
@@ -34,14 +34,14 @@ def chart(values: Mapping[int, float], last_step: int, marks: Sequence[int]) -> 
         parts.append(f'<path class="mark" d="M{x(step)} {TOP}V{BOTTOM}"/>')
         parts.append(f'<text class="mark" x="{x(step)}" y="{TOP - 6}" text-anchor="middle">{numbers}</text>')
     parts.append(f'<polyline points="{" ".join(f"{x(step)},{y(value)}" for step, value in points)}"/>')
-    if len(points) <= MOST_DOTS:
+    if len(points) <= MAX_DOTS:
         parts += (f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5"/>' for step, value in points)
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
 
 
 def _thinned(points: Sequence[tuple[int, float]]) -> list[tuple[float, float]]:
     """The means of neighbours."""
-    size = math.ceil(len(points) / MOST_POINTS) or 1
+    size = math.ceil(len(points) / MAX_POINTS) or 1
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]
 

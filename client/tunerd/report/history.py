@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tunerd.handles import RunHandle
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Artifact, Run, RunChange, RunState, StepReport
+from tunerd.client.handles import RunHandle
+from tunerd_proto.text import state_name
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Artifact, Run, RunChange, StepReport
 
 Table = list[tuple[str, ...]]  # The first row is the header.
 
@@ -22,7 +23,7 @@ class History:
     @property
     def verdict(self) -> str:
         missed = any(problem.code == "GATE_MISSED" for problem in self.run.problems)
-        return "missed a quality gate" if missed else RunState.Name(self.run.state).removeprefix("RUN_STATE_").lower()
+        return "missed a quality gate" if missed else state_name(self.run.state).lower()
 
     @property
     def changes(self) -> list[RunChange]:

@@ -8,11 +8,10 @@ from html import escape
 from tunerd.errors import FailedError, NotFoundError
 from tunerd.report.charts import chart
 from tunerd.report.history import History, Table, tables_of
-from tunerd.spec import to_yaml
-from tunerd.text import inert
+from tunerd_proto.text import inert, to_yaml
 from tunerd_proto.v1.run_pb2 import Artifact
 
-MOST_COLUMNS, MOST_IMAGE_BYTES = 6, 64 * 2**20
+MAX_COLUMNS, MAX_IMAGE_BYTES = 6, 64 * 2**20
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --soft: #808790; --line: #2f7de1; --mark: #d9730d }
@@ -77,10 +76,10 @@ def _images(history: History, read: Read) -> str:
     """A row for each prompt. The columns are the first step, the result, and some that are evenly spaced."""
     if not (steps := sorted({step for by_step in history.images.values() for step in by_step})):
         return ""
-    spaced = {steps[index * (len(steps) - 1) // (MOST_COLUMNS - 2)] for index in range(MOST_COLUMNS - 1)}
-    columns = steps if len(steps) <= MOST_COLUMNS else sorted(spaced | ({history.run.outcome.step} & set(steps)))
+    spaced = {steps[index * (len(steps) - 1) // (MAX_COLUMNS - 2)] for index in range(MAX_COLUMNS - 1)}
+    columns = steps if len(steps) <= MAX_COLUMNS else sorted(spaced | ({history.run.outcome.step} & set(steps)))
     header = "".join(f"<th>{f'step {step:,}' if step else 'base model'}</th>" for step in columns)
-    rows, room = [], MOST_IMAGE_BYTES
+    rows, room = [], MAX_IMAGE_BYTES
     for prompt, by_step in history.images.items():
         images = [by_step.get(step) for step in columns]
         if any(images) and (room := room - sum(image.size_bytes for image in images if image)) >= 0:

@@ -3,9 +3,9 @@
 import re
 
 from tunerd.report.history import History, tables_of
-from tunerd.text import one_line
+from tunerd_proto.text import one_line
 
-LONGEST_CELL = 500
+MAX_CELL = 500
 
 
 def summary_of(history: History) -> str:
@@ -22,7 +22,7 @@ def _row(cells: tuple[str, ...]) -> str:
 
 def _text(text: str) -> str:
     """Anything that could be markup, a link or a mention goes in a code span, which takes it as it is."""
-    text = one_line(text[:LONGEST_CELL])
+    text = one_line(text[:MAX_CELL])
     if re.fullmatch(r"([^\W_]|[ ,;%()=/'-]|\.(?![^\W\d])|(?<=[^\W_])_(?=[^\W_]))*", text):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

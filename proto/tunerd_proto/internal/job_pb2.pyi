@@ -40,11 +40,11 @@ class Job(_message.Message):
     SCAN_FIELD_NUMBER: _builtins.int
     ENCODE_FIELD_NUMBER: _builtins.int
     TRAIN_FIELD_NUMBER: _builtins.int
-    DRAW_FIELD_NUMBER: _builtins.int
+    GENERATE_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
-    REHEARSE_FIELD_NUMBER: _builtins.int
-    SURVEY_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    LIST_DATASETS_FIELD_NUMBER: _builtins.int
     INSPECT_FIELD_NUMBER: _builtins.int
     PUBLISH_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
@@ -69,7 +69,7 @@ class Job(_message.Message):
     """Download the base model and hash its files."""
     probe: _builtins.bool
     """Train a miniature model as the spec asks."""
-    survey: _builtins.bool
+    list_datasets: _builtins.bool
     """List the spec's datasets, and try the place of its export."""
     leave: _builtins.int
     """For a node: node 0 has finished, so exit with this code."""
@@ -92,16 +92,16 @@ class Job(_message.Message):
         """Train from the newest checkpoint."""
 
     @_builtins.property
-    def draw(self) -> Global___Draw:
-        """Draw images from the newest checkpoint."""
+    def generate(self) -> Global___Generate:
+        """Generate images from the newest checkpoint."""
 
     @_builtins.property
     def export(self) -> _service_pb2.ExportRunRequest:
         """Export a checkpoint."""
 
     @_builtins.property
-    def rehearse(self) -> _capabilities_pb2.Machine:
-        """Rehearse the spec, from the model's configs, for this machine."""
+    def dry_run(self) -> _capabilities_pb2.Machine:
+        """Do a dry run of the spec, from the model's configs, for this machine."""
 
     @_builtins.property
     def inspect(self) -> _service_pb2.InspectDatasetsRequest:
@@ -148,11 +148,11 @@ class Job(_message.Message):
         scan: _run_pb2.DatasetRevision | None = ...,
         encode: Global___Encode | None = ...,
         train: Global___Train | None = ...,
-        draw: Global___Draw | None = ...,
+        generate: Global___Generate | None = ...,
         export: _service_pb2.ExportRunRequest | None = ...,
         probe: _builtins.bool = ...,
-        rehearse: _capabilities_pb2.Machine | None = ...,
-        survey: _builtins.bool = ...,
+        dry_run: _capabilities_pb2.Machine | None = ...,
+        list_datasets: _builtins.bool = ...,
         inspect: _service_pb2.InspectDatasetsRequest | None = ...,
         publish: Global___Publish | None = ...,
         prune: Global___Prune | None = ...,
@@ -164,11 +164,11 @@ class Job(_message.Message):
         allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
         launch: Global___Launch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "scan", b"scan", "survey", b"survey", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "draw", b"draw", "encode", b"encode", "export", b"export", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "rehearse", b"rehearse", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "survey", b"survey", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "draw", "export", "probe", "rehearse", "survey", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "generate", "export", "probe", "dry_run", "list_datasets", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
@@ -253,8 +253,8 @@ class Launch(_message.Message):
 Global___Launch: _TypeAlias = Launch  # noqa: Y015
 
 @_typing.final
-class Order(_message.Message):
-    """What a run's first process tells the others to do with it."""
+class RankCommand(_message.Message):
+    """What rank 0 tells the other ranks to do together with it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -264,7 +264,7 @@ class Order(_message.Message):
     SHARE_TENSOR_FIELD_NUMBER: _builtins.int
     SHARE_MODULE_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
-    SHOW_AVERAGE_FIELD_NUMBER: _builtins.int
+    USE_EMA_FIELD_NUMBER: _builtins.int
     begin: _builtins.int
     """Go on from the checkpoint of this step; at 0, from the base model."""
     share_tensor: _builtins.str
@@ -273,8 +273,8 @@ class Order(_message.Message):
     """Send your shard of the weights of the module of this name."""
     end: _builtins.bool
     """The run is over."""
-    show_average: _builtins.bool
-    """Put the moving average in place of the weights, or put them back."""
+    use_ema: _builtins.bool
+    """Put the EMA in place of the weights, or put them back."""
     @_builtins.property
     def load(self) -> Global___Job:
         """Load this job's denoiser."""
@@ -292,17 +292,17 @@ class Order(_message.Message):
         share_tensor: _builtins.str = ...,
         share_module: _builtins.str = ...,
         end: _builtins.bool = ...,
-        show_average: _builtins.bool = ...,
+        use_ema: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "show_average", b"show_average", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "show_average", b"show_average", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load", "begin", "step", "share_tensor", "share_module", "end", "show_average"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load", "begin", "step", "share_tensor", "share_module", "end", "use_ema"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-Global___Order: _TypeAlias = Order  # noqa: Y015
+Global___RankCommand: _TypeAlias = RankCommand  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
@@ -333,7 +333,7 @@ class Hello(_message.Message):
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
 
 @_typing.final
-class Survey(_message.Message):
+class DatasetListing(_message.Message):
     """What listing a spec's datasets found. No image has been decoded."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -380,7 +380,7 @@ class Survey(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Survey: _TypeAlias = Survey  # noqa: Y015
+Global___DatasetListing: _TypeAlias = DatasetListing  # noqa: Y015
 
 @_typing.final
 class Prune(_message.Message):
@@ -493,8 +493,8 @@ class Scanned(_message.Message):
 Global___Scanned: _TypeAlias = Scanned  # noqa: Y015
 
 @_typing.final
-class Rehearsal(_message.Message):
-    """What a rehearsal chose and found."""
+class DryRun(_message.Message):
+    """What a dry run chose and found."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -526,7 +526,7 @@ class Rehearsal(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Rehearsal: _TypeAlias = Rehearsal  # noqa: Y015
+Global___DryRun: _TypeAlias = DryRun  # noqa: Y015
 
 @_typing.final
 class Train(_message.Message):
@@ -585,8 +585,8 @@ class Encode(_message.Message):
 Global___Encode: _TypeAlias = Encode  # noqa: Y015
 
 @_typing.final
-class Draw(_message.Message):
-    """Validation images to draw."""
+class Generate(_message.Message):
+    """Validation images to generate."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -596,7 +596,7 @@ class Draw(_message.Message):
     label: _builtins.str
     """Sets these images' folder apart from others of the same step; empty for a periodic validation."""
     base: _builtins.bool
-    """Draw from the base model."""
+    """Generate from the base model."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The prompts, already in the cache."""
@@ -614,7 +614,7 @@ class Draw(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Draw: _TypeAlias = Draw  # noqa: Y015
+Global___Generate: _TypeAlias = Generate  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
@@ -625,7 +625,7 @@ class Command(_message.Message):
     TAG_FIELD_NUMBER: _builtins.int
     FENCE_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
-    DRAW_FIELD_NUMBER: _builtins.int
+    GENERATE_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
@@ -648,8 +648,8 @@ class Command(_message.Message):
         """Follow this journal from now on."""
 
     @_builtins.property
-    def draw(self) -> Global___Draw:
-        """Draw images before the next step."""
+    def generate(self) -> Global___Generate:
+        """Generate images before the next step."""
 
     @_builtins.property
     def events(self) -> _service_pb2.WatchRunResponse:
@@ -661,18 +661,18 @@ class Command(_message.Message):
         tag: _builtins.int = ...,
         fence: _builtins.bool = ...,
         journal: _stored_pb2.Journal | None = ...,
-        draw: Global___Draw | None = ...,
+        generate: Global___Generate | None = ...,
         checkpoint: _builtins.bool = ...,
         hold: _builtins.bool = ...,
         release: _builtins.bool = ...,
         abandon: _builtins.bool = ...,
         events: _service_pb2.WatchRunResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "checkpoint", b"checkpoint", "draw", b"draw", "events", b"events", "fence", b"fence", "hold", b"hold", "journal", b"journal", "kind", b"kind", "release", b"release"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "checkpoint", b"checkpoint", "events", b"events", "fence", b"fence", "generate", b"generate", "hold", b"hold", "journal", b"journal", "kind", b"kind", "release", b"release"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "checkpoint", b"checkpoint", "draw", b"draw", "events", b"events", "fence", b"fence", "hold", b"hold", "journal", b"journal", "kind", b"kind", "release", b"release", "tag", b"tag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "checkpoint", b"checkpoint", "events", b"events", "fence", b"fence", "generate", b"generate", "hold", b"hold", "journal", b"journal", "kind", b"kind", "release", b"release", "tag", b"tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["fence", "journal", "draw", "checkpoint", "hold", "release", "abandon", "events"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["fence", "journal", "generate", "checkpoint", "hold", "release", "abandon", "events"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -725,20 +725,17 @@ class Result(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PROBLEMS_FIELD_NUMBER: _builtins.int
-    TRANSIENT_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     SCANNED_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
-    REHEARSAL_FIELD_NUMBER: _builtins.int
-    SURVEY_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    LISTING_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     DATA_CHANGES_FIELD_NUMBER: _builtins.int
-    transient: _builtins.bool
-    """True if the same job may well succeed when it is tried again."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why it failed; empty if it did not."""
@@ -757,19 +754,19 @@ class Result(_message.Message):
 
     @_builtins.property
     def validation(self) -> _run_pb2.Validation:
-        """From `draw`."""
+        """From `generate`."""
 
     @_builtins.property
     def export(self) -> _run_pb2.Export:
         """From `export`."""
 
     @_builtins.property
-    def rehearsal(self) -> Global___Rehearsal:
-        """From `rehearse`."""
+    def dry_run(self) -> Global___DryRun:
+        """From `dry_run`."""
 
     @_builtins.property
-    def survey(self) -> Global___Survey:
-        """From `survey`."""
+    def listing(self) -> Global___DatasetListing:
+        """From `list_datasets`."""
 
     @_builtins.property
     def inspection(self) -> _data_pb2.Inspection:
@@ -791,24 +788,23 @@ class Result(_message.Message):
         self,
         *,
         problems: _abc.Iterable[_run_pb2.Problem] | None = ...,
-        transient: _builtins.bool = ...,
         machine: _capabilities_pb2.Machine | None = ...,
         model: _stored_pb2.PinnedModel | None = ...,
         scanned: Global___Scanned | None = ...,
         validation: _run_pb2.Validation | None = ...,
         export: _run_pb2.Export | None = ...,
-        rehearsal: Global___Rehearsal | None = ...,
-        survey: Global___Survey | None = ...,
+        dry_run: Global___DryRun | None = ...,
+        listing: Global___DatasetListing | None = ...,
         inspection: _data_pb2.Inspection | None = ...,
         cache: _data_pb2.CacheUsage | None = ...,
         names: _service_pb2.ListTableImagesResponse | None = ...,
         data_changes: _run_pb2.DataChanges | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "export", b"export", "inspection", b"inspection", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "rehearsal", b"rehearsal", "scanned", b"scanned", "survey", b"survey", "transient", b"transient", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "rehearsal", "survey", "inspection", "cache", "names", "data_changes"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "cache", "names", "data_changes"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

@@ -34,7 +34,7 @@ class Capabilities(_message.Message):
     """The daemon's version."""
     @_builtins.property
     def machine(self) -> Global___Machine:
-        """The machine that it trains on."""
+        """The machine that the daemon trains on."""
 
     @_builtins.property
     def families(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -42,7 +42,7 @@ class Capabilities(_message.Message):
 
     @_builtins.property
     def support(self) -> _containers.RepeatedCompositeFieldContainer[Global___Support]:
-        """Each value of the spec's open sets, on each kind of device."""
+        """Whether each choice of a spec key, such as `precision`, works on each kind of device."""
 
     @_builtins.property
     def conflicts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -105,11 +105,11 @@ class Machine(_message.Message):
     compiler: _builtins.str
     """The C++ compiler that `torch.compile` would use; empty if there is none."""
     threads: _builtins.int
-    """The threads that a job computes with on the CPU."""
+    """The number of CPU threads that a job uses."""
     nodes: _builtins.int
-    """The machines like this one that the daemon trains on, from `PET_NNODES`; 0 if that is not set."""
+    """The number of machines that the daemon trains on, from `PET_NNODES`; 0 if that is not set."""
     processes_per_node: _builtins.int
-    """The most processes of a run on each, from `PET_NPROC_PER_NODE`; 0 for one on each GPU."""
+    """The maximum processes of a run on each machine, from `PET_NPROC_PER_NODE`; 0 means one per GPU."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
         """The devices, fastest kind first. The CPU is always last."""
@@ -199,7 +199,7 @@ class Support(_message.Message):
     device: _builtins.str
     """The kind of device."""
     gap: _builtins.str
-    """Why it does not work; empty if it does."""
+    """Why the value does not work on that device; empty if it works."""
     def __init__(
         self,
         *,
@@ -218,7 +218,7 @@ Global___Support: _TypeAlias = Support  # noqa: Y015
 
 @_typing.final
 class Estimate(_message.Message):
-    """What a run is expected to take, from a rehearsal without weights. Memory is that of one process."""
+    """The memory and disk that a run is expected to use, from a dry run without weights. Memory is per process."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -245,7 +245,7 @@ class Estimate(_message.Message):
     activations_bytes: _builtins.int
     """The rest of a step's peak, at the largest bucket."""
     validation_peak_bytes: _builtins.int
-    """The peak while a validation image is drawn; 0 if the spec has no prompts."""
+    """The peak while a validation image is generated; 0 if the spec has no prompts."""
     text_encoders_bytes: _builtins.int
     """The text encoders, which are freed before the denoiser is loaded."""
     device_memory_bytes: _builtins.int
@@ -261,7 +261,7 @@ class Estimate(_message.Message):
     offloaded_bytes: _builtins.int
     """The weights that `model.offload` keeps in host memory. They are not part of `weights_bytes`."""
     download_bytes: _builtins.int
-    """The model's files that the daemon had yet to download."""
+    """The model files that the daemon had not yet downloaded when it made the estimate."""
     export_bytes: _builtins.int
     """The export on disk."""
     def __init__(

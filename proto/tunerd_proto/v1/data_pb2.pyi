@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Inspection(_message.Message):
-    """What a spec's datasets hold, as a run would train on them."""
+    """What a spec's datasets contain, as a run would train on them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -49,9 +49,9 @@ class Inspection(_message.Message):
     steps_per_epoch: _builtins.int
     """The steps in one epoch, rounded up."""
     mean_crop_loss: _builtins.float
-    """The mean share of an image that its crop leaves out."""
+    """The mean fraction of an image that is lost to cropping."""
     max_crop_loss: _builtins.float
-    """The greatest such share."""
+    """The largest fraction of an image that is lost to cropping."""
     enlarged: _builtins.int
     """The images that are smaller than their bucket."""
     contact_sheet: _builtins.bytes
@@ -62,7 +62,7 @@ class Inspection(_message.Message):
 
     @_builtins.property
     def buckets(self) -> _containers.RepeatedCompositeFieldContainer[Global___BucketSummary]:
-        """The sizes that are trained at, the fullest first."""
+        """The aspect buckets, those with the most images first."""
 
     @_builtins.property
     def skipped(self) -> _containers.RepeatedCompositeFieldContainer[Global___SkippedImage]:
@@ -74,11 +74,11 @@ class Inspection(_message.Message):
 
     @_builtins.property
     def truncations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Truncation]:
-        """One for each length at which a text encoder cuts some of the captions."""
+        """One for each token limit at which a text encoder truncates some of the captions."""
 
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What was assumed or passed over in reading the files."""
+        """What was assumed or ignored while reading the files."""
 
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
@@ -164,9 +164,9 @@ class BucketSummary(_message.Message):
     height: _builtins.int
     """In pixels."""
     images: _builtins.int
-    """The images that go to it."""
+    """The number of images in this bucket."""
     crop_loss: _builtins.float
-    """The mean share of one that its crop leaves out."""
+    """The mean fraction of an image that is lost to cropping."""
     def __init__(
         self,
         *,
@@ -235,16 +235,16 @@ Global___Duplicates: _TypeAlias = Duplicates  # noqa: Y015
 
 @_typing.final
 class Truncation(_message.Message):
-    """The captions that a text encoder does not read to the end."""
+    """The captions that a text encoder truncates."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
     CAPTIONS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
-    """The most that it reads."""
+    """The encoder's limit in tokens."""
     captions: _builtins.int
-    """The distinct captions that are longer."""
+    """The number of distinct captions over that limit."""
     def __init__(
         self,
         *,
@@ -261,7 +261,7 @@ Global___Truncation: _TypeAlias = Truncation  # noqa: Y015
 
 @_typing.final
 class CacheUsage(_message.Message):
-    """What the daemon's cache holds."""
+    """What the daemon's cache contains."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -279,7 +279,7 @@ class CacheUsage(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
-        """Why more counts as needed than may be."""
+        """Why some files count as needed although they may not be, such as a run whose needs cannot be determined."""
 
     def __init__(
         self,
@@ -316,7 +316,7 @@ class CachePart(_message.Message):
     size_bytes: _builtins.int
     """Their size."""
     needed_bytes: _builtins.int
-    """The part of it that pruning leaves."""
+    """The part of `size_bytes` that pruning keeps."""
     def __init__(
         self,
         *,
@@ -335,8 +335,8 @@ Global___CachePart: _TypeAlias = CachePart  # noqa: Y015
 
 @_typing.final
 class UploadListing(_message.Message):
-    """The files of an uploaded dataset. Upload this message's bytes too; `upload://SHA256/NAME` is then a dataset's path,
-    where SHA256 is that of this message and NAME is a file in it or a folder above one.
+    """The files of an uploaded dataset. Upload this message's serialized bytes too. A dataset's path can then be
+    `upload://SHA256/NAME`, where SHA256 is this message's checksum and NAME is a listed file or a folder above one.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -368,7 +368,7 @@ class UploadedFile(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
     name: _builtins.bytes
-    """A relative path with `/` between its parts, none of which is empty, `.` or `..`. As a rule it is UTF-8."""
+    """A relative path with `/` between its parts, none of which is empty, `.` or `..`. Usually UTF-8."""
     sha256: _builtins.str
     """The SHA-256 of its bytes, in lower-case hexadecimal."""
     def __init__(

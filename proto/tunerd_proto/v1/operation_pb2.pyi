@@ -46,9 +46,9 @@ class Operation(_message.Message):
     `export`.
     """
     state: _run_pb2.OperationState.ValueType
-    """How far it has come."""
+    """The operation's current state."""
     step: _builtins.int
-    """For a swap or an update, the steps done when it takes hold. Unset until that is fixed."""
+    """For a swap or an update, the number of steps done when it takes effect. Unset until it is scheduled."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why it failed. Empty unless it is FAILED."""
@@ -63,7 +63,7 @@ class Operation(_message.Message):
 
     @_builtins.property
     def validation(self) -> _run_pb2.Validation:
-        """The images that were drawn."""
+        """The images that were generated."""
 
     @_builtins.property
     def checkpoint(self) -> _run_pb2.Checkpoint:

@@ -35,7 +35,7 @@ class _RunStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunState.Val
     RUN_STATE_PREPARING: _RunState.ValueType  # 2
     """Downloading, scanning, encoding or loading."""
     RUN_STATE_RUNNING: _RunState.ValueType  # 3
-    """Taking steps."""
+    """Training."""
     RUN_STATE_PAUSED: _RunState.ValueType  # 4
     """Saved and stopped until it is resumed. If it has a `device`, its model is still loaded."""
     RUN_STATE_SUCCEEDED: _RunState.ValueType  # 5
@@ -55,7 +55,7 @@ RUN_STATE_QUEUED: RunState.ValueType  # 1
 RUN_STATE_PREPARING: RunState.ValueType  # 2
 """Downloading, scanning, encoding or loading."""
 RUN_STATE_RUNNING: RunState.ValueType  # 3
-"""Taking steps."""
+"""Training."""
 RUN_STATE_PAUSED: RunState.ValueType  # 4
 """Saved and stopped until it is resumed. If it has a `device`, its model is still loaded."""
 RUN_STATE_SUCCEEDED: RunState.ValueType  # 5
@@ -77,11 +77,11 @@ class _OperationStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Operat
     OPERATION_STATE_ACCEPTED: _OperationState.ValueType  # 1
     """Stored, and under way."""
     OPERATION_STATE_SCHEDULED: _OperationState.ValueType  # 2
-    """A change to training is ready, and holds from a step that the run has yet to reach."""
+    """A change to training is ready, and takes effect at a step that the run has yet to reach."""
     OPERATION_STATE_SUCCEEDED: _OperationState.ValueType  # 3
     """Done; a change to training has been applied."""
     OPERATION_STATE_FAILED: _OperationState.ValueType  # 4
-    """Given up. The run is as it would have been without the request."""
+    """Failed. The run is unaffected by the request."""
 
 class OperationState(_OperationState, metaclass=_OperationStateEnumTypeWrapper):
     """The states of an operation, in the order that it passes through them."""
@@ -91,11 +91,11 @@ OPERATION_STATE_UNSPECIFIED: OperationState.ValueType  # 0
 OPERATION_STATE_ACCEPTED: OperationState.ValueType  # 1
 """Stored, and under way."""
 OPERATION_STATE_SCHEDULED: OperationState.ValueType  # 2
-"""A change to training is ready, and holds from a step that the run has yet to reach."""
+"""A change to training is ready, and takes effect at a step that the run has yet to reach."""
 OPERATION_STATE_SUCCEEDED: OperationState.ValueType  # 3
 """Done; a change to training has been applied."""
 OPERATION_STATE_FAILED: OperationState.ValueType  # 4
-"""Given up. The run is as it would have been without the request."""
+"""Failed. The run is unaffected by the request."""
 Global___OperationState: _TypeAlias = OperationState  # noqa: Y015
 
 @_typing.final
@@ -157,15 +157,15 @@ class Run(_message.Message):
     id: _builtins.str
     """The name that the caller chose, or one that the daemon made."""
     state: Global___RunState.ValueType
-    """Where the run is in its life."""
+    """The run's current state."""
     family: _builtins.str
-    """The detected model family: `sd`, `sdxl`, `sd3`, `flux`, `pixart-sigma`, `f-lite` or `deepfloyd-if`."""
+    """The detected model family: `sd`, `sdxl`, `sd3`, `flux`, `pixart-sigma`, `f-lite`, `deepfloyd-if` or `ddpm`."""
     step: _builtins.int
     """The optimizer steps done. After a crash it falls back to the checkpoint from which the run resumes."""
     total_steps: _builtins.int
     """The length in steps. For a length in epochs it is 0 until the data is scanned."""
     device: _builtins.str
-    """The devices that the run holds on the daemon's machine, such as `cuda:0` or `cuda:0,cuda:1`; empty while it holds none."""
+    """The devices that the run occupies on the daemon's machine, such as `cuda:0` or `cuda:0,cuda:1`; empty if none."""
     attempt: _builtins.int
     """How many times the run has been given a device."""
     dataset_revision: _builtins.int
@@ -177,7 +177,7 @@ class Run(_message.Message):
     skipped_steps: _builtins.int
     """The steps that were not applied because the loss or gradient was not finite."""
     device_name: _builtins.str
-    """The name of that device."""
+    """The product name of the device that the run last got."""
     base_loss: _builtins.float
     """The base model's held-out loss, once it has been measured."""
     mean_loss: _builtins.float
@@ -188,7 +188,7 @@ class Run(_message.Message):
 
     @_builtins.property
     def progress(self) -> Global___Progress:
-        """The preparation under way, if any. It may be for a swap, beside training."""
+        """The preparation in progress, if any. A swap's preparation can run while the run trains."""
 
     @_builtins.property
     def last_step(self) -> Global___StepReport:
@@ -228,7 +228,9 @@ class Run(_message.Message):
 
     @_builtins.property
     def waiting_for(self) -> Global___Problem:
-        """Set while the run stands still for something that a person must mend, such as a full disk. It then goes on by itself."""
+        """Set while the run is blocked by something that a person must fix, such as a full disk. Once the cause is fixed, the
+        run continues by itself.
+        """
 
     @_builtins.property
     def origin(self) -> Global___Origin:
@@ -240,7 +242,7 @@ class Run(_message.Message):
 
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Of tunerd and its libraries, when the run last got a device."""
+        """The versions of tunerd and its libraries when the run last got a device."""
 
     @_builtins.property
     def last_warning(self) -> Global___Event:
@@ -297,7 +299,7 @@ Global___Run: _TypeAlias = Run  # noqa: Y015
 
 @_typing.final
 class Outcome(_message.Message):
-    """What a run's training came to."""
+    """The result of a run's training."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -309,11 +311,11 @@ class Outcome(_message.Message):
     step: _builtins.int
     """The checkpoint that is the result: the last, or after early stopping the best."""
     stopped_early: _builtins.bool
-    """True if it ended before its length, for lack of improvement."""
+    """True if early stopping ended the run."""
     loss: _builtins.float
     """The result's held-out loss, if it was measured."""
     base_loss: _builtins.float
-    """The base model's."""
+    """The base model's held-out loss."""
     @_builtins.property
     def gates(self) -> _containers.RepeatedCompositeFieldContainer[Global___GateResult]:
         """One for each of the spec's `gates`. If one is missed, the run fails with the code GATE_MISSED."""
@@ -344,7 +346,7 @@ Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 @_typing.final
 class GateResult(_message.Message):
-    """How a result stands against one gate."""
+    """The result of one gate."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -359,7 +361,7 @@ class GateResult(_message.Message):
     value: _builtins.float
     """What was measured."""
     passed: _builtins.bool
-    """Whether that is good enough."""
+    """Whether `value` meets `limit`."""
     def __init__(
         self,
         *,
@@ -385,7 +387,7 @@ class Origin(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
-    """That run."""
+    """The id of the run that wrote the checkpoint."""
     step: _builtins.int
     """The checkpoint's step."""
     def __init__(
@@ -415,11 +417,11 @@ class RunChange(_message.Message):
     operation_id: _builtins.str
     """The operation that carries it."""
     summary: _builtins.str
-    """What it changes, for people."""
+    """A human-readable summary of the change."""
     state: Global___OperationState.ValueType
-    """How far it has come."""
+    """The state of the change's operation."""
     step: _builtins.int
-    """It holds once this many steps are done. Unset until that is fixed."""
+    """The change takes effect once this many steps are done. Unset until it is scheduled."""
     def __init__(
         self,
         *,
@@ -459,10 +461,10 @@ class Problem(_message.Message):
     fix: _builtins.str
     """What to do about it."""
     stack: _builtins.str
-    """For a worker that crashed or hung, the last that it printed: as a rule, its stack."""
+    """For a worker that crashed or hung, its last output, which is usually a stack trace."""
     @_builtins.property
     def overrides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The first remedy in `fix` as `KEY=VALUE` overrides of the spec, where overrides can mend it."""
+        """The first suggestion in `fix` as `KEY=VALUE` overrides of the spec, if overrides can fix the problem."""
 
     def __init__(
         self,
@@ -484,7 +486,7 @@ Global___Problem: _TypeAlias = Problem  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """How far a slow piece of work has come."""
+    """The progress of a slow piece of work."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -493,8 +495,8 @@ class Progress(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     """The work: `probe`, `download`, `hash model files`, `read captions`, `scan`, `count tokens`, `load text encoders`,
-    `encode captions`, `encode images`, `load denoiser`, `verify checkpoint`, `compile`, `validate`, `held-out loss`,
-    `export`, `copy parts` or `publish`. More may be added.
+    `encode captions`, `encode images`, `load denoiser`, `verify checkpoint`, `compile`, `validate`, `evaluate held-out
+    images`, `export`, `copy parts` or `publish`. More may be added.
     """
     done: _builtins.int
     """The units done: bytes for `download`, else items."""
@@ -540,11 +542,11 @@ class StepReport(_message.Message):
     data_wait_seconds: _builtins.float
     """The time spent waiting for the batch."""
     memory_peak_bytes: _builtins.int
-    """The first process's peak memory: allocated on the device, or resident on a CPU."""
+    """The peak memory of rank 0 (the main process): allocated on the device, or resident on a CPU."""
     skipped: _builtins.bool
     """True if the loss or gradient was not finite, so that the weights were left as they were."""
     checkpoint_wait_seconds: _builtins.float
-    """The time that training stood still for checkpoints since the step before. It is not part of `seconds`."""
+    """The time that checkpoints blocked training since the previous step. It is not part of `seconds`."""
     def __init__(
         self,
         *,
@@ -587,7 +589,7 @@ class DatasetRevision(_message.Message):
     number: _builtins.int
     """Counts from 1 within the run."""
     first_step: _builtins.int
-    """The revision is trained on once this many steps are done, until a later one takes over."""
+    """The revision takes effect once this many steps are done, and lasts until a later one takes effect."""
     images: _builtins.int
     """The images that are trained on."""
     samples: _builtins.int
@@ -599,11 +601,13 @@ class DatasetRevision(_message.Message):
     device: _builtins.str
     """The kind of device that encoded it."""
     scan: _builtins.int
-    """The number of the revision that scanned these images: its own, unless it only changes weights."""
+    """The number of the revision that scanned these images: this revision's own, unless it only changes dataset weights
+    or repeats.
+    """
     held_out: _builtins.int
     """The images that are left out because they are held out for validation."""
     truncated_captions: _builtins.int
-    """The distinct captions that are longer than one of the text encoders takes."""
+    """The distinct captions that one of the text encoders truncates."""
     manifest_sha256: _builtins.str
     """The SHA-256 of its manifest, the file that lists its samples."""
     @_builtins.property
@@ -654,13 +658,13 @@ class DataChanges(_message.Message):
     added: _builtins.int
     """The images that the revision lacks."""
     changed: _builtins.int
-    """Those with other bytes, captions, crops or repeats."""
+    """The images whose bytes, captions, crops or repeats differ."""
     removed: _builtins.int
-    """Those of the revision that would no longer be trained on."""
+    """The revision's images that would no longer be trained on."""
     moved: _builtins.int
-    """Those that are the same but for their path."""
+    """The images that differ only in their path."""
     summary: _builtins.str
-    """For people, such as `3 new and 1 changed file in photos`. Empty if training would be the same."""
+    """A human-readable summary, such as `3 new and 1 changed file in photos`. Empty if training would be the same."""
     held_out_differs: _builtins.bool
     """True if the files of `validation.datasets` have changed. A run keeps the held-out images that it began with."""
     def __init__(
@@ -751,7 +755,7 @@ Global___Artifact: _TypeAlias = Artifact  # noqa: Y015
 
 @_typing.final
 class Validation(_message.Message):
-    """The images drawn from the weights of one step."""
+    """The images generated from the weights of one step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -762,12 +766,12 @@ class Validation(_message.Message):
     step: _builtins.int
     """The steps done."""
     seconds: _builtins.float
-    """The time that drawing took."""
+    """The time that the validation took."""
     loss: _builtins.float
     """The mean loss on the held-out images, at the same timesteps and noise every time. Unset if there are none."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValidationImage]:
-        """By prompt, then by resolution."""
+        """Ordered by prompt, then by resolution."""
 
     def __init__(
         self,
@@ -797,9 +801,9 @@ class ValidationImage(_message.Message):
     ARTIFACT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
-    """What was asked for."""
+    """The prompt."""
     seed: _builtins.int
-    """The seed of the CPU generator that drew its noise."""
+    """The seed of the CPU generator for the image's noise."""
     @_builtins.property
     def artifact(self) -> Global___Artifact:
         """The PNG file."""
@@ -832,7 +836,7 @@ class Export(_message.Message):
     step: _builtins.int
     """The steps done."""
     folder: _builtins.str
-    """The folder under which all the artifacts' names lie."""
+    """The folder that all the artifacts' names start with."""
     path: _builtins.str
     """The `s3://` or `hf://` path that they were also written to, if any."""
     @_builtins.property
@@ -857,7 +861,7 @@ Global___Export: _TypeAlias = Export  # noqa: Y015
 
 @_typing.final
 class MemoryRelief(_message.Message):
-    """What a run gave up, from some step on, to fit in memory."""
+    """An OOM recovery: the settings that a run uses, from some step on, to fit in memory."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -869,7 +873,7 @@ class MemoryRelief(_message.Message):
     microbatch_size: _builtins.int
     """That bucket's new microbatch size."""
     gradient_checkpointing: _builtins.bool
-    """True if every block is now recomputed, for all buckets."""
+    """True if gradient checkpointing is now on for every block, in all buckets."""
     def __init__(
         self,
         *,
@@ -917,7 +921,7 @@ class Event(_message.Message):
     step: _builtins.int
     """The steps done at the time."""
     message: _builtins.str
-    """The event as one line for people. Its wording may change."""
+    """The event as one human-readable line. Its wording may change."""
     state: Global___RunState.ValueType
     """The run entered this state."""
     revision_applied: _builtins.int
@@ -925,7 +929,7 @@ class Event(_message.Message):
     notice: _builtins.str
     """Something worth knowing that fits no other kind."""
     update_applied: _builtins.str
-    """The update of this operation id took hold."""
+    """The update with this operation id took effect."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When the daemon recorded it."""
@@ -948,7 +952,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def validation(self) -> Global___Validation:
-        """Validation images were drawn."""
+        """Validation images were generated."""
 
     @_builtins.property
     def export(self) -> Global___Export:
@@ -960,11 +964,11 @@ class Event(_message.Message):
 
     @_builtins.property
     def waiting_for(self) -> Global___Problem:
-        """The run stands still until this is mended; an empty problem says that it goes on."""
+        """The run is blocked until this problem is fixed; an empty problem means that the run continues."""
 
     @_builtins.property
     def memory_relief(self) -> Global___MemoryRelief:
-        """The run ran out of memory, and redoes the step in a way that takes less."""
+        """OOM recovery: the run ran out of memory, and redoes the step with settings that use less."""
 
     @_builtins.property
     def outcome(self) -> Global___Outcome:

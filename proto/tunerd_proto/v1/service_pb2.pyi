@@ -49,8 +49,8 @@ class CheckSpecRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     ASSUME_DEVICE_FIELD_NUMBER: _builtins.int
     assume_device: _builtins.str
-    """Check it for a machine with this device and every optional library, such as `rtx4090` or `m1`, in place of the
-    daemon's own. A suffix gives the memory in GiB: `a100-40g`.
+    """Check the spec for this device, such as `rtx4090` or `m1`, instead of the daemon's own, and assume that every
+    optional library is installed. A suffix gives the memory in GiB: `a100-40g`.
     """
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
@@ -135,13 +135,13 @@ class CreateRunRequest(_message.Message):
     KEEP_DATA_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
-    """Up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit. Made up if empty."""
+    """Up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit. Generated if empty."""
     paused: _builtins.bool
     """Create the run PAUSED, so that changes can be scheduled before its first step."""
     request_id: _builtins.str
     """Makes a retry safe."""
     priority: _builtins.int
-    """A run with a higher priority gets a device first; it never takes one from a run that has it. Default 0."""
+    """A run with a higher priority gets a device first, but never pre-empts another run. Default 0."""
     keep_data: _builtins.bool
     """With `origin`: train on that run's images and captions as it scanned them, not as they are now."""
     lease_seconds: _builtins.float
@@ -186,10 +186,11 @@ class GetRunRequest(_message.Message):
     run_id: _builtins.str
     """The run."""
     spec_at_step: _builtins.int
-    """Give, as the run's `spec`, the one in force once this many steps are done."""
+    """Return, as the run's `spec`, the spec that applies once this many steps are done."""
     as_written: _builtins.bool
-    """Give the spec as its author wrote it, with no default filled in: as at `spec_at_step`, or else as it was created.
-    A run that starts from it with another setting, such as the optimizer, then gets that setting's own defaults.
+    """Return the spec as its author wrote it, with no defaults filled in: as of `spec_at_step`, or else as it was
+    created. If a new run starts from this spec with a change, such as another optimizer, its defaults are derived
+    again.
     """
     def __init__(
         self,
@@ -489,7 +490,7 @@ class RenewLeaseRequest(_message.Message):
     run_id: _builtins.str
     """The run."""
     seconds: _builtins.float
-    """How long from now the lease lasts, up to a day; 0 ends it. A restart of the daemon begins that time again."""
+    """How long from now the lease lasts, up to a day; 0 removes the lease. A daemon restart resets the timer."""
     def __init__(
         self,
         *,
@@ -573,10 +574,12 @@ class SwapDatasetsRequest(_message.Message):
     request_id: _builtins.str
     """Makes a retry safe, and names the operation."""
     at_step: _builtins.int
-    """Switch once this many steps are done; the run waits there if the data is not ready. Default: as soon as it is ready."""
+    """Switch once this many steps are done; the run waits there if the data is not ready. Default: as soon as it is
+    ready.
+    """
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
-        """The datasets that replace the run's. One with no resolution takes that of the run's first dataset."""
+        """The datasets that replace the run's. A dataset with no resolution takes that of the run's first dataset."""
 
     def __init__(
         self,
@@ -613,17 +616,18 @@ class UpdateRunRequest(_message.Message):
     request_id: _builtins.str
     """Makes a retry safe, and names the operation."""
     at_step: _builtins.int
-    """Apply it once this many steps are done. Default: from the next step."""
+    """Apply the update once this many steps are done. Default: from the next step."""
     reopen: _builtins.bool
-    """Let it lengthen a run that has succeeded, which then is PAUSED."""
+    """Allow the update to lengthen a run that has succeeded. The run then becomes PAUSED."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The new values. A masked field that is unset here goes back to its default."""
 
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """What to change: `optimizer.learning_rate` or `min_learning_rate`; `steps` or `epochs`; a key of `checkpoint`, `gates`
-        or `early_stopping`; one of `validation` other than `datasets` and `split`; `datasets.N.weight` or `repeats`.
+        """What to change: `optimizer.learning_rate` or `min_learning_rate`; `steps` or `epochs`; a key of `checkpoint`,
+        `gates` or `early_stopping`; one of `validation` other than `datasets` and `split`; `datasets.N.weight` or
+        `repeats`.
         """
 
     def __init__(
@@ -661,10 +665,10 @@ class ValidateRunRequest(_message.Message):
     request_id: _builtins.str
     """Makes a retry safe, and names the operation."""
     base: _builtins.bool
-    """Draw from the base model, with the same noise, to set beside the trained one's images."""
+    """Generate from the base model, with the same noise, for comparison with the trained model's images."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The prompts to draw. Default: the spec's."""
+        """The prompts to generate images for. Default: the spec's."""
 
     def __init__(
         self,
@@ -726,7 +730,7 @@ class ExportRunRequest(_message.Message):
     """The step of a kept checkpoint. Default: that of the run's `outcome`, or else the newest."""
     @_builtins.property
     def export(self) -> _spec_pb2.ExportSpec:
-        """How to write it. What is unset is as in the run's spec, but for `path`."""
+        """How to write the export. Unset fields come from the run's spec, except `path`."""
 
     def __init__(
         self,
@@ -895,7 +899,7 @@ class InspectDatasetsRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     CONTACT_SHEET_FIELD_NUMBER: _builtins.int
     contact_sheet: _builtins.bool
-    """Draw a contact sheet."""
+    """Also render a contact sheet: a PNG of crops with their captions."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """Only its model, datasets, held-out images and batch size matter."""
@@ -916,7 +920,7 @@ Global___InspectDatasetsRequest: _TypeAlias = InspectDatasetsRequest  # noqa: Y0
 
 @_typing.final
 class InspectDatasetsResponse(_message.Message):
-    """The next news of an inspection."""
+    """One message of an inspection's stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -983,7 +987,7 @@ class FindMissingFilesResponse(_message.Message):
     SHA256_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those of the request that the daemon lacks."""
+        """The requested checksums that the daemon lacks."""
 
     def __init__(
         self,
@@ -1033,7 +1037,7 @@ class ListTableImagesRequest(_message.Message):
     DATASET_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def dataset(self) -> _spec_pb2.DatasetSpec:
-        """Its path is that of a table."""
+        """A dataset whose path is a table."""
 
     def __init__(
         self,
@@ -1050,14 +1054,14 @@ Global___ListTableImagesRequest: _TypeAlias = ListTableImagesRequest  # noqa: Y0
 
 @_typing.final
 class ListTableImagesResponse(_message.Message):
-    """Some of a table's image files. A table that holds the images themselves has none."""
+    """A batch of a table's image files. A table that embeds its images has none."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAMES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """As the table spells them."""
+        """The paths, as written in the table."""
 
     def __init__(
         self,

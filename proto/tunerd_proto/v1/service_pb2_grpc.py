@@ -33,13 +33,13 @@ if _version_not_supported:
 class TunerServiceStub:
     """Starts, steers and watches fine-tunes.
 
-    Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
+    Every change takes a `request_id`: if the same id is sent again, the daemon acts once and repeats its first answer.
     A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
     could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
-    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    `google.rpc.ErrorInfo` as details. Paths refer to the daemon's machine.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
-    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
     NO_SIDE_EFFECTS.
     """
 
@@ -199,13 +199,13 @@ class TunerServiceStub:
 class TunerServiceServicer:
     """Starts, steers and watches fine-tunes.
 
-    Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
+    Every change takes a `request_id`: if the same id is sent again, the daemon acts once and repeats its first answer.
     A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
     could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
-    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    `google.rpc.ErrorInfo` as details. Paths refer to the daemon's machine.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
-    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
     NO_SIDE_EFFECTS.
     """
 
@@ -217,7 +217,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CheckSpec(self, request, context):
-        """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would.
+        """Runs only the handshake: the rules, a probe of the device and a dry run. Refuses a spec as CreateRun would.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -252,7 +252,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WatchRun(self, request, context):
-        """Streams a run's events in order, until it has ended and none is left.
+        """Streams a run's events in order, until the run has ended and every event has been sent.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -273,22 +273,23 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ResumeRun(self, request, context):
-        """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
-        have changed since, a warning says how.
+        """Queues a paused or failed run again, from its newest checkpoint and with its data as originally scanned. If the
+        files have changed since, a warning says how.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelRun(self, request, context):
-        """Saves a run's last whole step, and stops it for good. Its checkpoints stay.
+        """Saves a run's last completed step, and stops the run for good. Its checkpoints stay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RenewLease(self, request, context):
-        """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along.
+        """Sets or extends a run's lease. The daemon cancels the run if the lease expires, so that a lost client leaves no run
+        behind.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -309,7 +310,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CompareDatasets(self, request, context):
-        """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing.
+        """Reads datasets as they are now, and reports how they differ from the run's latest revision. Changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -323,7 +324,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ValidateRun(self, request, context):
-        """Draws images from the live weights, or from the newest checkpoint if the run is not training.
+        """Generates images from the live weights, or from the newest checkpoint if the run is not training.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -351,7 +352,8 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WaitOperation(self, request, context):
-        """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the wait.
+        """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the
+        wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -379,14 +381,15 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FindMissingFiles(self, request, context):
-        """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more.
+        """Reports which of the given files have yet to be uploaded. The daemon keeps the others for at least another hour.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UploadFiles(self, request_iterator, context):
-        """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails.
+        """Stores files under their checksums, for an `UploadListing`. Each complete file is kept, even if the call then
+        fails.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -407,7 +410,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PruneCache(self, request, context):
-        """Removes from the cache all that no run needs.
+        """Removes everything that no run needs from the cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -572,13 +575,13 @@ def add_TunerServiceServicer_to_server(servicer, server):
 class TunerService:
     """Starts, steers and watches fine-tunes.
 
-    Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
+    Every change takes a `request_id`: if the same id is sent again, the daemon acts once and repeats its first answer.
     A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
     could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
-    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    `google.rpc.ErrorInfo` as details. Paths refer to the daemon's machine.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
-    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
     NO_SIDE_EFFECTS.
     """
 

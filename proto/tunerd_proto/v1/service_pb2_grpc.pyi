@@ -34,13 +34,13 @@ GRPC_VERSION: str
 class TunerServiceStub:
     """Starts, steers and watches fine-tunes.
 
-    Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
+    Every change takes a `request_id`: if the same id is sent again, the daemon acts once and repeats its first answer.
     A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
     could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
-    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    `google.rpc.ErrorInfo` as details. Paths refer to the daemon's machine.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
-    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
     NO_SIDE_EFFECTS.
     """
 
@@ -51,7 +51,7 @@ class TunerServiceStub:
     GetCapabilities: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetCapabilitiesRequest, _capabilities_pb2.Capabilities]
     """Describes the daemon's machine and what works on it."""
     CheckSpec: _grpc.UnaryUnaryMultiCallable[_service_pb2.CheckSpecRequest, _service_pb2.CheckSpecResponse]
-    """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would."""
+    """Runs only the handshake: the rules, a probe of the device and a dry run. Refuses a spec as CreateRun would."""
     CreateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.CreateRunRequest, _run_pb2.Run]
     """Checks a spec, stores the run and queues it."""
     GetRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetRunRequest, _run_pb2.Run]
@@ -61,29 +61,31 @@ class TunerServiceStub:
     WaitRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.WaitRunRequest, _run_pb2.Run]
     """Returns once the run has ended or has done the given step. Set a deadline to bound the wait."""
     WatchRun: _grpc.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _service_pb2.WatchRunResponse]
-    """Streams a run's events in order, until it has ended and none is left."""
+    """Streams a run's events in order, until the run has ended and every event has been sent."""
     ReadLog: _grpc.UnaryStreamMultiCallable[_service_pb2.ReadLogRequest, _service_pb2.Chunk]
     """Streams a run's log: its events as text, and all that its processes printed."""
     PauseRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.PauseRunRequest, _operation_pb2.Operation]
     """Saves the run and frees its device. The operation succeeds when the run is PAUSED."""
     ResumeRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ResumeRunRequest, _run_pb2.Run]
-    """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
-    have changed since, a warning says how.
+    """Queues a paused or failed run again, from its newest checkpoint and with its data as originally scanned. If the
+    files have changed since, a warning says how.
     """
     CancelRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.CancelRunRequest, _run_pb2.Run]
-    """Saves a run's last whole step, and stops it for good. Its checkpoints stay."""
+    """Saves a run's last completed step, and stops the run for good. Its checkpoints stay."""
     RenewLease: _grpc.UnaryUnaryMultiCallable[_service_pb2.RenewLeaseRequest, _empty_pb2.Empty]
-    """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along."""
+    """Sets or extends a run's lease. The daemon cancels the run if the lease expires, so that a lost client leaves no run
+    behind.
+    """
     DeleteRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _empty_pb2.Empty]
     """Removes a run that is paused or has ended, with all its files."""
     SwapDatasets: _grpc.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
     CompareDatasets: _grpc.UnaryUnaryMultiCallable[_service_pb2.CompareDatasetsRequest, _run_pb2.DataChanges]
-    """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing."""
+    """Reads datasets as they are now, and reports how they differ from the run's latest revision. Changes nothing."""
     UpdateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]
     """Changes a run's settings between two steps."""
     ValidateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]
-    """Draws images from the live weights, or from the newest checkpoint if the run is not training."""
+    """Generates images from the live weights, or from the newest checkpoint if the run is not training."""
     CheckpointRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.CheckpointRunRequest, _operation_pb2.Operation]
     """Saves the run after its current step."""
     ExportRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ExportRunRequest, _operation_pb2.Operation]
@@ -91,7 +93,9 @@ class TunerServiceStub:
     GetOperation: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetOperationRequest, _operation_pb2.Operation]
     """Returns one operation."""
     WaitOperation: _grpc.UnaryUnaryMultiCallable[_service_pb2.WaitOperationRequest, _operation_pb2.Operation]
-    """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the wait."""
+    """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the
+    wait.
+    """
     ListArtifacts: _grpc.UnaryUnaryMultiCallable[_service_pb2.ListArtifactsRequest, _service_pb2.ListArtifactsResponse]
     """Lists a run's validation images and exported files, by name."""
     DownloadArtifact: _grpc.UnaryStreamMultiCallable[_service_pb2.DownloadArtifactRequest, _service_pb2.Chunk]
@@ -99,27 +103,29 @@ class TunerServiceStub:
     InspectDatasets: _grpc.UnaryStreamMultiCallable[_service_pb2.InspectDatasetsRequest, _service_pb2.InspectDatasetsResponse]
     """Scans a spec's datasets as a run would, without the model's weights. Streams progress, and then the findings."""
     FindMissingFiles: _grpc.UnaryUnaryMultiCallable[_service_pb2.FindMissingFilesRequest, _service_pb2.FindMissingFilesResponse]
-    """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
+    """Reports which of the given files have yet to be uploaded. The daemon keeps the others for at least another hour."""
     UploadFiles: _grpc.StreamUnaryMultiCallable[_service_pb2.UploadFilesRequest, _empty_pb2.Empty]
-    """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+    """Stores files under their checksums, for an `UploadListing`. Each complete file is kept, even if the call then
+    fails.
+    """
     ListTableImages: _grpc.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]
     """Lists the files that an uploaded table names, so that only those need to be uploaded."""
     GetCacheUsage: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]
     """Measures the cache."""
     PruneCache: _grpc.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]
-    """Removes from the cache all that no run needs."""
+    """Removes everything that no run needs from the cache."""
 
 @_typing.type_check_only
 class TunerServiceAsyncStub(TunerServiceStub):
     """Starts, steers and watches fine-tunes.
 
-    Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
+    Every change takes a `request_id`: if the same id is sent again, the daemon acts once and repeats its first answer.
     A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
     could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
-    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    `google.rpc.ErrorInfo` as details. Paths refer to the daemon's machine.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
-    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
     NO_SIDE_EFFECTS.
     """
 
@@ -127,7 +133,7 @@ class TunerServiceAsyncStub(TunerServiceStub):
     GetCapabilities: _aio.UnaryUnaryMultiCallable[_service_pb2.GetCapabilitiesRequest, _capabilities_pb2.Capabilities]  # type: ignore[assignment]
     """Describes the daemon's machine and what works on it."""
     CheckSpec: _aio.UnaryUnaryMultiCallable[_service_pb2.CheckSpecRequest, _service_pb2.CheckSpecResponse]  # type: ignore[assignment]
-    """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would."""
+    """Runs only the handshake: the rules, a probe of the device and a dry run. Refuses a spec as CreateRun would."""
     CreateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.CreateRunRequest, _run_pb2.Run]  # type: ignore[assignment]
     """Checks a spec, stores the run and queues it."""
     GetRun: _aio.UnaryUnaryMultiCallable[_service_pb2.GetRunRequest, _run_pb2.Run]  # type: ignore[assignment]
@@ -137,29 +143,31 @@ class TunerServiceAsyncStub(TunerServiceStub):
     WaitRun: _aio.UnaryUnaryMultiCallable[_service_pb2.WaitRunRequest, _run_pb2.Run]  # type: ignore[assignment]
     """Returns once the run has ended or has done the given step. Set a deadline to bound the wait."""
     WatchRun: _aio.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _service_pb2.WatchRunResponse]  # type: ignore[assignment]
-    """Streams a run's events in order, until it has ended and none is left."""
+    """Streams a run's events in order, until the run has ended and every event has been sent."""
     ReadLog: _aio.UnaryStreamMultiCallable[_service_pb2.ReadLogRequest, _service_pb2.Chunk]  # type: ignore[assignment]
     """Streams a run's log: its events as text, and all that its processes printed."""
     PauseRun: _aio.UnaryUnaryMultiCallable[_service_pb2.PauseRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Saves the run and frees its device. The operation succeeds when the run is PAUSED."""
     ResumeRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ResumeRunRequest, _run_pb2.Run]  # type: ignore[assignment]
-    """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
-    have changed since, a warning says how.
+    """Queues a paused or failed run again, from its newest checkpoint and with its data as originally scanned. If the
+    files have changed since, a warning says how.
     """
     CancelRun: _aio.UnaryUnaryMultiCallable[_service_pb2.CancelRunRequest, _run_pb2.Run]  # type: ignore[assignment]
-    """Saves a run's last whole step, and stops it for good. Its checkpoints stay."""
+    """Saves a run's last completed step, and stops the run for good. Its checkpoints stay."""
     RenewLease: _aio.UnaryUnaryMultiCallable[_service_pb2.RenewLeaseRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along."""
+    """Sets or extends a run's lease. The daemon cancels the run if the lease expires, so that a lost client leaves no run
+    behind.
+    """
     DeleteRun: _aio.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Removes a run that is paused or has ended, with all its files."""
     SwapDatasets: _aio.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
     CompareDatasets: _aio.UnaryUnaryMultiCallable[_service_pb2.CompareDatasetsRequest, _run_pb2.DataChanges]  # type: ignore[assignment]
-    """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing."""
+    """Reads datasets as they are now, and reports how they differ from the run's latest revision. Changes nothing."""
     UpdateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Changes a run's settings between two steps."""
     ValidateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
-    """Draws images from the live weights, or from the newest checkpoint if the run is not training."""
+    """Generates images from the live weights, or from the newest checkpoint if the run is not training."""
     CheckpointRun: _aio.UnaryUnaryMultiCallable[_service_pb2.CheckpointRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Saves the run after its current step."""
     ExportRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ExportRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
@@ -167,7 +175,9 @@ class TunerServiceAsyncStub(TunerServiceStub):
     GetOperation: _aio.UnaryUnaryMultiCallable[_service_pb2.GetOperationRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Returns one operation."""
     WaitOperation: _aio.UnaryUnaryMultiCallable[_service_pb2.WaitOperationRequest, _operation_pb2.Operation]  # type: ignore[assignment]
-    """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the wait."""
+    """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the
+    wait.
+    """
     ListArtifacts: _aio.UnaryUnaryMultiCallable[_service_pb2.ListArtifactsRequest, _service_pb2.ListArtifactsResponse]  # type: ignore[assignment]
     """Lists a run's validation images and exported files, by name."""
     DownloadArtifact: _aio.UnaryStreamMultiCallable[_service_pb2.DownloadArtifactRequest, _service_pb2.Chunk]  # type: ignore[assignment]
@@ -175,26 +185,28 @@ class TunerServiceAsyncStub(TunerServiceStub):
     InspectDatasets: _aio.UnaryStreamMultiCallable[_service_pb2.InspectDatasetsRequest, _service_pb2.InspectDatasetsResponse]  # type: ignore[assignment]
     """Scans a spec's datasets as a run would, without the model's weights. Streams progress, and then the findings."""
     FindMissingFiles: _aio.UnaryUnaryMultiCallable[_service_pb2.FindMissingFilesRequest, _service_pb2.FindMissingFilesResponse]  # type: ignore[assignment]
-    """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
+    """Reports which of the given files have yet to be uploaded. The daemon keeps the others for at least another hour."""
     UploadFiles: _aio.StreamUnaryMultiCallable[_service_pb2.UploadFilesRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+    """Stores files under their checksums, for an `UploadListing`. Each complete file is kept, even if the call then
+    fails.
+    """
     ListTableImages: _aio.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]  # type: ignore[assignment]
     """Lists the files that an uploaded table names, so that only those need to be uploaded."""
     GetCacheUsage: _aio.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
     """Measures the cache."""
     PruneCache: _aio.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
-    """Removes from the cache all that no run needs."""
+    """Removes everything that no run needs from the cache."""
 
 class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Starts, steers and watches fine-tunes.
 
-    Every change takes a `request_id`: a request sent again with the same one acts once, and gets the first one's answer.
+    Every change takes a `request_id`: if the same id is sent again, the daemon acts once and repeats its first answer.
     A bad request fails with INVALID_ARGUMENT, one that the run's state forbids with FAILED_PRECONDITION, and one that
     could not reach the Hub or S3 with ABORTED. Errors carry `Problem` messages and a `google.rpc.BadRequest` or
-    `google.rpc.ErrorInfo` as details. Paths are the daemon's.
+    `google.rpc.ErrorInfo` as details. Paths refer to the daemon's machine.
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
-    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only one may call the RPCs that are marked
+    A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
     NO_SIDE_EFFECTS.
     """
 
@@ -212,7 +224,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.CheckSpecRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.CheckSpecResponse, _abc.Awaitable[_service_pb2.CheckSpecResponse]]:
-        """Runs the handshake alone: the rules, a probe of the device and a rehearsal. It refuses as CreateRun would."""
+        """Runs only the handshake: the rules, a probe of the device and a dry run. Refuses a spec as CreateRun would."""
 
     @_abc_1.abstractmethod
     def CreateRun(
@@ -252,7 +264,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.WatchRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_service_pb2.WatchRunResponse], _abc.AsyncIterator[_service_pb2.WatchRunResponse]]:
-        """Streams a run's events in order, until it has ended and none is left."""
+        """Streams a run's events in order, until the run has ended and every event has been sent."""
 
     @_abc_1.abstractmethod
     def ReadLog(
@@ -276,8 +288,8 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.ResumeRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_run_pb2.Run, _abc.Awaitable[_run_pb2.Run]]:
-        """Queues a paused or failed run again, from its newest checkpoint and with its data as that was scanned. If the files
-        have changed since, a warning says how.
+        """Queues a paused or failed run again, from its newest checkpoint and with its data as originally scanned. If the
+        files have changed since, a warning says how.
         """
 
     @_abc_1.abstractmethod
@@ -286,7 +298,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.CancelRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_run_pb2.Run, _abc.Awaitable[_run_pb2.Run]]:
-        """Saves a run's last whole step, and stops it for good. Its checkpoints stay."""
+        """Saves a run's last completed step, and stops the run for good. Its checkpoints stay."""
 
     @_abc_1.abstractmethod
     def RenewLease(
@@ -294,7 +306,9 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.RenewLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Has the daemon cancel a run unless this is called again in time, so that a client that is lost takes its run along."""
+        """Sets or extends a run's lease. The daemon cancels the run if the lease expires, so that a lost client leaves no run
+        behind.
+        """
 
     @_abc_1.abstractmethod
     def DeleteRun(
@@ -318,7 +332,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.CompareDatasetsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_run_pb2.DataChanges, _abc.Awaitable[_run_pb2.DataChanges]]:
-        """Reads datasets as they are now, and says how they differ from the run's latest revision. It changes nothing."""
+        """Reads datasets as they are now, and reports how they differ from the run's latest revision. Changes nothing."""
 
     @_abc_1.abstractmethod
     def UpdateRun(
@@ -334,7 +348,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.ValidateRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operation_pb2.Operation, _abc.Awaitable[_operation_pb2.Operation]]:
-        """Draws images from the live weights, or from the newest checkpoint if the run is not training."""
+        """Generates images from the live weights, or from the newest checkpoint if the run is not training."""
 
     @_abc_1.abstractmethod
     def CheckpointRun(
@@ -366,7 +380,9 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.WaitOperationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operation_pb2.Operation, _abc.Awaitable[_operation_pb2.Operation]]:
-        """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the wait."""
+        """Returns once the operation has succeeded, has failed or has reached the given state. Set a deadline to bound the
+        wait.
+        """
 
     @_abc_1.abstractmethod
     def ListArtifacts(
@@ -398,7 +414,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.FindMissingFilesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.FindMissingFilesResponse, _abc.Awaitable[_service_pb2.FindMissingFilesResponse]]:
-        """Says which of some files have yet to be uploaded. It keeps the others for at least an hour more."""
+        """Reports which of the given files have yet to be uploaded. The daemon keeps the others for at least another hour."""
 
     @_abc_1.abstractmethod
     def UploadFiles(
@@ -406,7 +422,9 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_service_pb2.UploadFilesRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Stores files under their checksums, for an `UploadListing`. Each whole file stays, even if the call then fails."""
+        """Stores files under their checksums, for an `UploadListing`. Each complete file is kept, even if the call then
+        fails.
+        """
 
     @_abc_1.abstractmethod
     def ListTableImages(
@@ -430,6 +448,6 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.PruneCacheRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_data_pb2.CacheUsage, _abc.Awaitable[_data_pb2.CacheUsage]]:
-        """Removes from the cache all that no run needs."""
+        """Removes everything that no run needs from the cache."""
 
 def add_TunerServiceServicer_to_server(servicer: TunerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

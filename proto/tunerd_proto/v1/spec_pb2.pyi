@@ -58,34 +58,36 @@ class RunSpec(_message.Message):
     device: _builtins.str
     """The kind of device: `auto` (default: the fastest kind present), `cuda`, `mps` or `cpu`."""
     precision: _builtins.str
-    """The arithmetic: `auto` (default); `fp32`; `bf16` or `fp16`, in which trained weights stay fp32; or `pure-bf16`."""
+    """The compute precision: `auto` (default); `fp32`; `bf16` or `fp16` (mixed precision: trained weights stay fp32); or
+    `pure-bf16`.
+    """
     processes: _builtins.int
-    """The number of training processes, one for each GPU. Default 1; with `PET_NNODES` set, as many as all the nodes take."""
+    """The number of training processes, one for each GPU. Default 1; with `PET_NNODES` set, the total over all nodes."""
     compile: _builtins.str
     """Whether the denoiser's blocks are compiled: `auto` (default: in a long run on CUDA), `always` or `never`."""
     gradient_checkpointing: _builtins.str
-    """Which blocks' activations are recomputed to save memory: `auto` (default: as few as the memory demands), `always`,
-    `never`, or a number of blocks.
+    """Which blocks' activations are recomputed to save memory: `auto` (default: the fewest blocks with which the run
+    fits), `always`, `never`, or a number of blocks.
     """
     seed: _builtins.int
-    """Decides the sample order, noise, timesteps and the adapter's first weights. Default 42."""
+    """The seed for the sample order, noise, timesteps and the adapter's initial weights. Default 42."""
     steps: _builtins.int
     """The length in optimizer steps. Give this or `epochs`."""
     epochs: _builtins.float
-    """The length in passes over the first datasets, rounded up to a whole step. Give this or `steps`."""
+    """The length in passes over the run's initial datasets, rounded up to a whole step. Give this or `steps`."""
     batch_size: _builtins.int
-    """The samples in one optimizer step. Default 1."""
+    """The samples in one optimizer step, over all processes and microbatches. Default 1."""
     microbatch_size: _builtins.int
-    """The most samples on the device at once. It changes speed and memory only. Leave it out to have it chosen."""
+    """The maximum number of samples on the device at once. It affects only speed and memory. Default: chosen to fit."""
     caption_dropout: _builtins.float
-    """The chance, from 0 to 1, that a sample is trained with the empty caption. Default 0."""
+    """The probability, from 0 to 1, that a sample is trained with the empty caption. Default 0."""
     deterministic: _builtins.bool
     """Use only deterministic kernels, so that a run on CUDA repeats bit for bit. Slower. Default false."""
     tf32: _builtins.bool
     """Let fp32 matrix products use TensorFloat-32. Default: true on the NVIDIA cards that have it."""
     sharding: _builtins.str
-    """Whether a full fine-tune's weights, gradients and optimizer are divided among the processes: `auto` (default: if
-    they do not fit otherwise without recomputation), `always` or `never`.
+    """Whether a full fine-tune's weights, gradients and optimizer state are sharded across the processes: `auto`
+    (default: if the run would otherwise need gradient checkpointing, or not fit), `always` or `never`.
     """
     @_builtins.property
     def model(self) -> Global___ModelSpec:
@@ -105,7 +107,7 @@ class RunSpec(_message.Message):
 
     @_builtins.property
     def validation(self) -> Global___ValidationSpec:
-        """The images drawn while training."""
+        """The images that are generated during training, and the held-out images."""
 
     @_builtins.property
     def checkpoint(self) -> Global___CheckpointSpec:
@@ -113,7 +115,7 @@ class RunSpec(_message.Message):
 
     @_builtins.property
     def export(self) -> Global___ExportSpec:
-        """The form of the result, and where it is also written when the run ends."""
+        """The format of the result, and an optional destination that it is written to when the run ends."""
 
     @_builtins.property
     def gates(self) -> Global___GatesSpec:
@@ -121,19 +123,19 @@ class RunSpec(_message.Message):
 
     @_builtins.property
     def early_stopping(self) -> Global___EarlyStoppingSpec:
-        """When to end a run that has ceased to improve."""
+        """When to end a run that has stopped improving."""
 
     @_builtins.property
     def objective(self) -> Global___ObjectiveSpec:
-        """What the model learns to predict, at which timesteps, and how its errors are weighed."""
+        """What the model learns to predict, at which timesteps, and how the loss is weighted."""
 
     @_builtins.property
     def ema(self) -> Global___EmaSpec:
-        """A moving average of the trained weights, which is then what is validated and exported."""
+        """An exponential moving average (EMA) of the trained weights. If set, validation and exports use the EMA."""
 
     @_builtins.property
     def tracking(self) -> Global___TrackingSpec:
-        """Where the run's figures and images are also logged."""
+        """The experiment trackers that get the run's metrics and images."""
 
     def __init__(
         self,
@@ -225,7 +227,7 @@ class ModelSpec(_message.Message):
     PIPELINE_FIELD_NUMBER: _builtins.int
     VAE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """A Hugging Face Hub id, a folder that holds `model_index.json`, or a single `.safetensors` file, on disk or as
+    """A Hugging Face Hub id, a folder that contains `model_index.json`, or a single `.safetensors` file, on disk or as
     `OWNER/REPO/FILE` on the Hub. The family is detected.
     """
     revision: _builtins.str
@@ -239,12 +241,16 @@ class ModelSpec(_message.Message):
     embedded_guidance: _builtins.float
     """The guidance value that a guidance-distilled model, such as FLUX.1-dev, is given in training. Default 1."""
     text_quantization: _builtins.str
-    """The same choice for the text encoders, which are loaded only while captions are encoded. Default `none`."""
+    """How the text encoders' weights are stored, with the same values as `quantization`. The encoders are loaded only
+    while captions are encoded. Default `none`.
+    """
     offload: _builtins.bool
-    """Keep the frozen layers of the denoiser's blocks in host memory, and copy each to the GPU for each use. Default false."""
+    """Keep the frozen layers of the denoiser's blocks in host memory, and copy each to the GPU for each use. Default
+    false.
+    """
     pipeline: _builtins.str
-    """For a single file: the Hub id or folder that gives the configs, the tokenizers and the parts that the file lacks.
-    Default: the published model with the file's architecture.
+    """For a single file: the Hub id or folder that supplies the configs, the tokenizers and the components that the file
+    lacks. Default: the published model with the file's architecture.
     """
     vae: _builtins.str
     """A VAE in place of the model's own: a Hub id, a folder or a `.safetensors` file."""
@@ -296,12 +302,12 @@ class LoraSpec(_message.Message):
     alpha: _builtins.float
     """The adapter's output is scaled by alpha / rank. Default: the rank."""
     dropout: _builtins.float
-    """The chance, below 1, that each of the adapter's inputs is dropped in training. Default 0."""
+    """The dropout probability on the adapter's inputs, below 1. Default 0."""
     init: _builtins.str
     """A LoRA's `.safetensors` file to start from, on disk or as `OWNER/REPO/FILE` on the Hub."""
     @_builtins.property
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The layers to adapt, by the last parts of their names. Default: the family's attention layers."""
+        """The layers to adapt, by the suffixes of their module names. Default: the family's attention layers."""
 
     def __init__(
         self,
@@ -354,17 +360,17 @@ class ObjectiveSpec(_message.Message):
     zero_terminal_snr: _builtins.bool
     """For a diffusion model: rescale its noise schedule so that the last timestep is pure noise. Not with `epsilon`."""
     min_snr_gamma: _builtins.float
-    """For a diffusion model: weigh each sample's loss by its signal-to-noise ratio, up to this value. 5 is usual."""
+    """For a diffusion model: the gamma of Min-SNR loss weighting. 5 is usual."""
     noise_offset: _builtins.float
     """Add to each channel's noise one offset of this standard deviation, so that overall brightness can be learned."""
     noise_offset_probability: _builtins.float
-    """The chance that a sample gets that offset. Default 1."""
+    """The probability that a sample gets the noise offset. Default 1."""
     time_sampling: _builtins.str
-    """For a flow-matching model, how times are drawn: `logit-normal` or `uniform`."""
+    """For a flow-matching model, how times are sampled: `logit-normal` or `uniform`."""
     logit_mean: _builtins.float
-    """The mean of a logit-normal time's logit. Default 0."""
+    """For `logit-normal`, the mean of the logit. Default 0."""
     logit_std: _builtins.float
-    """Its standard deviation. Default 1."""
+    """For `logit-normal`, the standard deviation of the logit. Default 1."""
     shift: _builtins.str
     """For a flow-matching model, how far times are shifted toward noise: a number (1 is none), or `resolution` for a
     shift that grows with the image.
@@ -430,7 +436,7 @@ Global___ObjectiveSpec: _TypeAlias = ObjectiveSpec  # noqa: Y015
 
 @_typing.final
 class TimestepBiasSpec(_message.Message):
-    """Timesteps that are drawn more often. Timestep 0 has the least noise."""
+    """Timesteps that are sampled more often. Timestep 0 has the least noise."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -440,15 +446,15 @@ class TimestepBiasSpec(_message.Message):
     BEGIN_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     strategy: _builtins.str
-    """Which: `earlier`, `later` or `range`."""
+    """Which timesteps to favour: `earlier`, `later` or `range`."""
     multiplier: _builtins.float
-    """How many times as likely each of them is. Default 2."""
+    """How many times as likely each favoured timestep is. Default 2."""
     portion: _builtins.float
-    """For `earlier` and `later`, their share of all the timesteps. Default 0.25."""
+    """For `earlier` and `later`, the fraction of all timesteps that is favoured. Default 0.25."""
     begin: _builtins.int
-    """For `range`, the first."""
+    """For `range`, the first favoured timestep."""
     end: _builtins.int
-    """For `range`, the one after the last."""
+    """For `range`, the end of the range, exclusive."""
     def __init__(
         self,
         *,
@@ -489,7 +495,7 @@ class EmaSpec(_message.Message):
 
     DECAY_FIELD_NUMBER: _builtins.int
     decay: _builtins.float
-    """The share of the average that each step keeps, such as 0.999. It is lower in the first steps. Default: no average."""
+    """The EMA's decay per step, such as 0.999. The effective decay is lower in the first steps. Default: no EMA."""
     def __init__(
         self,
         *,
@@ -507,7 +513,7 @@ Global___EmaSpec: _TypeAlias = EmaSpec  # noqa: Y015
 
 @_typing.final
 class TrackingSpec(_message.Message):
-    """Experiment trackers. A failure of one is a warning."""
+    """Experiment trackers. If one fails, the run gets a warning and continues."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -517,7 +523,7 @@ class TrackingSpec(_message.Message):
     project: _builtins.str
     """The project in Weights & Biases. Default `tunerd`."""
     name: _builtins.str
-    """The run's name there. Default: its id."""
+    """The run's name in Weights & Biases. Default: the run's id."""
     @_builtins.property
     def trackers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Any of `tensorboard` and `wandb`."""
@@ -562,15 +568,17 @@ class OptimizerSpec(_message.Message):
     Prodigy.
     """
     schedule: _builtins.str
-    """The rate after the warm-up: `constant` (default), `linear`, `cosine`, `cosine-with-restarts`, `polynomial` or `sine`."""
+    """The rate after the warm-up: `constant` (default), `linear`, `cosine`, `cosine-with-restarts`, `polynomial` or
+    `sine`.
+    """
     warmup_steps: _builtins.int
     """The steps over which the rate rises to its peak. Default 0."""
     weight_decay: _builtins.float
     """Decoupled weight decay. Default 0.01."""
     max_grad_norm: _builtins.float
-    """The gradient is scaled down to this L2 norm; 0 turns clipping off. Default 1."""
+    """The gradient is clipped to this L2 norm; 0 turns clipping off. Default 1."""
     cycles: _builtins.int
-    """The periods of `cosine-with-restarts` or `sine`. Default 2."""
+    """The number of cycles of `cosine-with-restarts` or `sine`. Default 2."""
     power: _builtins.float
     """The exponent of `polynomial`. Default 2."""
     min_learning_rate: _builtins.float
@@ -668,15 +676,17 @@ class DatasetSpec(_message.Message):
     repeats: _builtins.int
     """The passes over this dataset in one epoch. Default 1."""
     weight: _builtins.float
-    """This dataset's share of the samples, relative to the other datasets' weights and whatever their sizes: 0, or 0.01 to
-    100. Once one dataset has a weight, the others default to 1. With no weights, shares follow the sizes.
+    """This dataset's share of the samples, relative to the other datasets' weights and whatever their sizes: 0, or 0.01
+    to 100. Once one dataset has a weight, the others default to 1. With no weights, shares are proportional to the
+    sizes.
     """
     captions: _builtins.str
     """Where captions come from: `auto` (default: the table, or else `.txt` and `.caption` files), `filename`, the
-    ending of the files beside the images, such as `.tags`, or `none` (the default for a model that takes no text).
+    extension of the caption files beside the images, such as `.tags`, or `none` (the default for a model that takes no
+    text).
     """
     trigger: _builtins.str
-    """A word that takes the place of `[trigger]` in a caption, and is put before each caption that lacks it."""
+    """A word that replaces `[trigger]` in a caption, and is prepended to each caption that lacks it."""
     image_column: _builtins.str
     """The table's column of image paths or bytes. Default: the one with a usual name, such as `image` or `file_name`."""
     caption_column: _builtins.str
@@ -686,9 +696,9 @@ class DatasetSpec(_message.Message):
     folder_repeats: _builtins.bool
     """Whether a subfolder named like `10_fox` repeats its images ten times, as in kohya's trainer. Default true."""
     sizing: _builtins.str
-    """What the resolution's side measures: `area` (default: buckets of about its square) or `shorter-edge`."""
+    """What `resolution` measures: `area` (default: each bucket has about `resolution` squared pixels) or `shorter-edge`."""
     crop: _builtins.str
-    """`center` (default); `random`, at a place drawn anew each time; or `square`, the centre's square."""
+    """`center` (default); `random`, at a position chosen each time the image is used; or `square`, a central square."""
     flip: _builtins.bool
     """Mirror each image half of the time. Default false."""
     min_size: _builtins.str
@@ -696,19 +706,21 @@ class DatasetSpec(_message.Message):
     Default: an eighth of the resolution's side.
     """
     background: _builtins.str
-    """What shows through transparency: `white` (default), `black`, `gray` or `"#RRGGBB"`."""
+    """The colour behind transparent pixels: `white` (default), `black`, `gray` or `"#RRGGBB"`."""
     max_skipped: _builtins.float
-    """The dataset is refused if more than this share of its images is skipped, from 0 to 1. Default 0.5."""
+    """The dataset is refused if more than this fraction of its images is skipped, from 0 to 1. Default 0.5."""
     image_folder: _builtins.str
-    """The folder at which a table's relative image paths start. Default: the table's own."""
+    """The folder that a table's image paths are relative to. Default: the table's folder."""
     conditioning: _builtins.str
-    """For a ControlNet: a folder with each image's conditioning image, under the same name with any ending."""
+    """For a ControlNet: a folder with each image's conditioning image, under the same name with any extension."""
     prior_preservation: _builtins.float
     """Makes this a dataset of class images, as in DreamBooth, whose loss has this weight; 1 is usual. Unless the datasets
     have a `weight`, half of all samples are class images.
     """
     caption_per_line: _builtins.bool
-    """Whether each line of a caption file is a caption of its own, of which one is drawn each time. Default false."""
+    """Whether each line of a caption file is a separate caption, one of which is picked at random each time the image is
+    used. Default false.
+    """
     def __init__(
         self,
         *,
@@ -771,7 +783,7 @@ Global___DatasetSpec: _TypeAlias = DatasetSpec  # noqa: Y015
 
 @_typing.final
 class ValidationSpec(_message.Message):
-    """The images drawn from the model in training."""
+    """The images that are generated from the model in training, and the held-out images."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -809,30 +821,34 @@ class ValidationSpec(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     IMAGES_PER_PROMPT_FIELD_NUMBER: _builtins.int
     every: _builtins.int
-    """The steps between validations; there is also one at the end. 0 turns those off.
-    One validation always comes before the first step. Default 250.
+    """The steps between periodic validations; there is also one at the end. 0 turns both off. One validation always comes
+    before the first step. Default 250.
     """
     resolution: _builtins.str
-    """A side (`1024`), megapixels (`1.0`) or `WIDTHxHEIGHT`; or several, between commas. Default: the first dataset's."""
+    """A side (`1024`), megapixels (`1.0`) or `WIDTHxHEIGHT`; or several, separated by commas. Default: the first
+    dataset's.
+    """
     inference_steps: _builtins.int
     """The sampler's steps. Default 20."""
     guidance: _builtins.float
     """The guidance scale. The default is that of the family's diffusers pipeline."""
     split: _builtins.float
-    """Hold out this many of the first datasets' images as well; below 1, this share of them. Default 0."""
+    """Also hold out this many images of the run's initial datasets; a value below 1 is a fraction. Default 0."""
     negative_prompt: _builtins.str
-    """What guidance pushes away from. Default: the empty caption."""
+    """The negative prompt for classifier-free guidance. Default: the empty caption."""
     guidance_rescale: _builtins.float
-    """From 0 to 1: how far a guided prediction is scaled back to the unguided one's size. Default 0."""
+    """diffusers' `guidance_rescale`, from 0 to 1: how far the guided prediction is rescaled to the standard deviation of
+    the conditional one. Default 0.
+    """
     timestep_spacing: _builtins.str
     """For a diffusion model: `leading`, `trailing` or `linspace`. Default: its scheduler's; `trailing` at zero SNR."""
     seed: _builtins.int
-    """Decides the images' noise. Default: the run's seed."""
+    """The seed for the images' noise. Default: the run's seed."""
     images_per_prompt: _builtins.int
     """The images for each prompt and resolution. Default 1; 4 for a model that takes no text."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What to draw."""
+        """The prompts to generate images for."""
 
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[Global___DatasetSpec]:
@@ -840,7 +856,9 @@ class ValidationSpec(_message.Message):
 
     @_builtins.property
     def prompt_library(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """More prompts, each under the name that its files get. A spec file may give the path of a JSON, YAML or text file."""
+        """More prompts, each keyed by the name that its image files get. A spec file may instead give the path of a JSON,
+        YAML or text file.
+        """
 
     def __init__(
         self,
@@ -896,7 +914,7 @@ Global___ValidationSpec: _TypeAlias = ValidationSpec  # noqa: Y015
 
 @_typing.final
 class CheckpointSpec(_message.Message):
-    """When a run is saved. It is also saved when it pauses, when the daemon stops and at the end."""
+    """When a run is saved. A run is also saved when it pauses, when the daemon stops and at the end."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -905,7 +923,7 @@ class CheckpointSpec(_message.Message):
     every: _builtins.int
     """The steps between checkpoints; 0 turns periodic ones off. Default 250."""
     keep: _builtins.int
-    """How many of the newest checkpoints are kept, beside the one with the lowest validation loss. Default 3."""
+    """How many of the newest checkpoints are kept, in addition to the one with the lowest held-out loss. Default 3."""
     def __init__(
         self,
         *,
@@ -929,7 +947,7 @@ Global___CheckpointSpec: _TypeAlias = CheckpointSpec  # noqa: Y015
 
 @_typing.final
 class ExportSpec(_message.Message):
-    """The form of a run's result, and a place for it beside the daemon's own copy."""
+    """The format of a run's result, and an optional destination in addition to the daemon's own copy."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -942,11 +960,13 @@ class ExportSpec(_message.Message):
     path: _builtins.str
     """An `s3://BUCKET/PREFIX`, or `hf://OWNER/REPO` on the Hub."""
     format: _builtins.str
-    """The names of an adapter's weights: `auto` (default: what both diffusers and ComfyUI load), `diffusers` or `kohya`."""
+    """The key names of an adapter's weights: `auto` (default: what both diffusers and ComfyUI load), `diffusers` or
+    `kohya`.
+    """
     dtype: _builtins.str
-    """Of the trained weights: `fp32`, `fp16` or `bf16`. Default: as they are stored."""
+    """The dtype of the exported trained weights: `fp32`, `fp16` or `bf16`. Default: as they are stored."""
     ema: _builtins.bool
-    """In a run with `ema`, whether the average is exported, or the weights themselves. Default true."""
+    """In a run with `ema`: true exports the EMA, and false the raw weights. Default true."""
     private: _builtins.bool
     """Whether a Hub repository that the export creates is private. Default true."""
     force: _builtins.bool
@@ -989,9 +1009,9 @@ class GatesSpec(_message.Message):
     MAX_VALIDATION_LOSS_FIELD_NUMBER: _builtins.int
     MIN_IMPROVEMENT_FIELD_NUMBER: _builtins.int
     max_validation_loss: _builtins.float
-    """The most that it may be."""
+    """The highest held-out loss that passes."""
     min_improvement: _builtins.float
-    """The least share by which it must be below the base model's, such as 0.05."""
+    """The minimum fraction by which the held-out loss must be below the base model's, such as 0.05."""
     def __init__(
         self,
         *,
@@ -1015,7 +1035,7 @@ Global___GatesSpec: _TypeAlias = GatesSpec  # noqa: Y015
 
 @_typing.final
 class EarlyStoppingSpec(_message.Message):
-    """Ends a run before its length. Its result is then the checkpoint with the lowest held-out loss."""
+    """Ends a run early. The run's result is then the checkpoint with the lowest held-out loss."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1024,7 +1044,7 @@ class EarlyStoppingSpec(_message.Message):
     patience: _builtins.int
     """End once this many periodic validations in a row have not improved on the lowest held-out loss. Default: never."""
     min_improvement: _builtins.float
-    """The share of that loss by which a validation must be below it to count. Default 0."""
+    """The fraction by which a validation must beat the lowest loss to count as an improvement. Default 0."""
     def __init__(
         self,
         *,

@@ -1,1 +1,1 @@
-"""The gRPC surface."""
+"""The gRPC service and the HTTP port, and who may call them."""

@@ -17,39 +17,20 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health
 from grpc_status import rpc_status
 
+from tunerd_proto.error_codes import kind_of
 from tunerd_proto.v1.service_pb2 import DESCRIPTOR, WaitOperationRequest
 from tunerd_proto.version import VERSION
 from tunerd_server.api.peers import is_own_user
 from tunerd_server.api.tokens import Tokens
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_server.telemetry.redaction import Redactor
-from tunerd_trainer.files import is_disk_full
+from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
 
-# Any other problem is a fault in the request itself.
-STATUS_CODES = {
-    "RUN_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
-    "OPERATION_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
-    "ARTIFACT_NOT_FOUND": grpc.StatusCode.NOT_FOUND,
-    "RUN_EXISTS": grpc.StatusCode.ALREADY_EXISTS,
-    "FOLDER_TAKEN": grpc.StatusCode.ALREADY_EXISTS,
-    "WRONG_STATE": grpc.StatusCode.FAILED_PRECONDITION,
-    "NO_CHECKPOINT": grpc.StatusCode.FAILED_PRECONDITION,
-    "STEP_PASSED": grpc.StatusCode.FAILED_PRECONDITION,
-    "UPLOAD_TOO_LARGE": grpc.StatusCode.RESOURCE_EXHAUSTED,
-    "UNAUTHENTICATED": grpc.StatusCode.UNAUTHENTICATED,
-    "PERMISSION_DENIED": grpc.StatusCode.PERMISSION_DENIED,
-    "QUEUE_FULL": grpc.StatusCode.RESOURCE_EXHAUSTED,
-    "TOO_MANY_STREAMS": grpc.StatusCode.RESOURCE_EXHAUSTED,
-    "DISK_FULL": grpc.StatusCode.RESOURCE_EXHAUSTED,
-    "WORKER_DIED": grpc.StatusCode.ABORTED,
-    "WORKER_HUNG": grpc.StatusCode.ABORTED,
-    "INTERNAL": grpc.StatusCode.INTERNAL,
-}
 # A status travels in a header, which clients limit. Ours raises its limit.
-MOST_PROBLEMS, LONGEST_TEXT, USUAL_LIMIT = 40, 1000, 5000
+MAX_PROBLEMS, MAX_TEXT, USUAL_LIMIT = 40, 1000, 5000
 
 SERVICE = DESCRIPTOR.services_by_name["TunerService"]
 
@@ -57,8 +38,8 @@ Handler = Any
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, metrics: Metrics, tokens: Tokens, redactor: Redactor, most_streams: int) -> None:
-        self._metrics, self._tokens, self._redactor, self._most_streams = metrics, tokens, redactor, most_streams
+    def __init__(self, metrics: Metrics, tokens: Tokens, redactor: Redactor, max_streams: int) -> None:
+        self._metrics, self._tokens, self._redactor, self._max_streams = metrics, tokens, redactor, max_streams
         self._streams, self._awaited = 0, set[str]()
         self._own_address = ""
 
@@ -131,9 +112,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
             if not isinstance(error, ProblemError):
                 log.exception("%s failed", method)
                 error = ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
-            code = STATUS_CODES.get(error.problems[0].code, grpc.StatusCode.INVALID_ARGUMENT)
-            if all(problem.code.endswith("_UNREACHABLE") for problem in error.problems):
-                code = grpc.StatusCode.ABORTED  # UNAVAILABLE would say that the daemon itself is away.
+            code = grpc.StatusCode[kind_of(error.problems).status]
             self._redactor.clean(error.problems)
             status = _status(
                 code, ProblemError(error.problems), "tunerd-version" in dict(context.invocation_metadata())
@@ -149,8 +128,8 @@ class Interceptor(grpc.aio.ServerInterceptor):
             if isinstance(request, WaitOperationRequest) and request.operation_id not in self._awaited:
                 self._awaited.add(request.operation_id)
                 stack.callback(self._awaited.remove, request.operation_id)
-            elif self._streams >= self._most_streams:
-                reason = f"The daemon has {self._most_streams:,} streams and waits open, and takes no more."
+            elif self._streams >= self._max_streams:
+                reason = f"The daemon has {self._max_streams:,} streams and waits open, and takes no more."
                 raise refusal("TOO_MANY_STREAMS", reason, "Try again later, or raise the daemon's --max-streams.")
             self._streams += 1
             try:
@@ -178,10 +157,10 @@ def _unknown_fields(message: Message, path: str) -> Iterator[str]:
 
 
 def _status(code: grpc.StatusCode, error: ProblemError, is_our_client: bool) -> status_pb2.Status:
-    problems = error.problems[:MOST_PROBLEMS]
+    problems = error.problems[:MAX_PROBLEMS]
     for problem in problems:
         problem.ClearField("stack")
-        problem.reason, problem.fix = problem.reason[:LONGEST_TEXT], problem.fix[:LONGEST_TEXT]
+        problem.reason, problem.fix = problem.reason[:MAX_TEXT], problem.fix[:MAX_TEXT]
     standard: Message = error_details_pb2.ErrorInfo(reason=problems[0].code, domain="tunerd")
     if code == grpc.StatusCode.INVALID_ARGUMENT:
         standard = error_details_pb2.BadRequest(
@@ -189,7 +168,7 @@ def _status(code: grpc.StatusCode, error: ProblemError, is_our_client: bool) -> 
                 {"field": each.field, "reason": each.code, "description": each.reason} for each in problems
             ]
         )
-    status = status_pb2.Status(code=code.value[0], message=str(error)[:LONGEST_TEXT])
+    status = status_pb2.Status(code=code.value[0], message=str(error)[:MAX_TEXT])
     for detail in (standard, *problems):
         status.details.add().Pack(detail)
     if not is_our_client and status.ByteSize() > USUAL_LIMIT and len(problems) > 1:

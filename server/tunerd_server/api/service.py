@@ -17,22 +17,22 @@ from tunerd_proto.v1.operation_pb2 import Operation
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, DataChanges, Event, Run
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
 from tunerd_proto.version import VERSION
-from tunerd_server.cache_keeper import CacheKeeper
-from tunerd_server.daemon import Daemon
+from tunerd_server.runs.cache_manager import CacheManager
+from tunerd_server.runs.daemon import Daemon
 from tunerd_server.runs.lease import require_lease_length
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ENDED
 from tunerd_server.runs.supervisor import Supervisor
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.handshake.rules import conflicts, support_matrix
+from tunerd_trainer.core.journal import spec_at, written_spec_at
 from tunerd_trainer.hardware.known_devices import ASSUMABLE
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import refusal
-from tunerd_trainer.run.journal import spec_at, written_spec_at
+from tunerd_trainer.spec.rules import conflicts, support_matrix
 
 CHUNK_BYTES = 2**20
 MAX_PAGE_BYTES = 3 * 2**20  # gRPC's clients take 4 MiB unless they are told otherwise.
 EVENTS_AT_ONCE, NAMES_AT_ONCE = 200, 1000
-WATCH_MESSAGES_A_SECOND, LEAST_WATCH_SECONDS = 100, 0.1
+WATCH_MESSAGES_A_SECOND, MIN_WATCH_SECONDS = 100, 0.1
 LOG_POLL_SECONDS = 0.25
 
 RunChange = (
@@ -48,7 +48,7 @@ RunChange = (
 
 
 class Service(TunerServiceServicer):
-    def __init__(self, daemon: Daemon, cache: CacheKeeper) -> None:
+    def __init__(self, daemon: Daemon, cache: CacheManager) -> None:
         self._daemon, self._store, self._cache = daemon, daemon.store, cache
         self._watchers = 0
 
@@ -119,7 +119,7 @@ class Service(TunerServiceServicer):
                 yield api.WatchRunResponse(events=events[:fitting])
                 sent = events[fitting - 1].sequence
                 # The more watchers, the fewer and larger their messages: the daemon's work hardly grows.
-                rest = max(self._watchers / WATCH_MESSAGES_A_SECOND, LEAST_WATCH_SECONDS)
+                rest = max(self._watchers / WATCH_MESSAGES_A_SECOND, MIN_WATCH_SECONDS)
                 await asyncio.sleep(rest if len(events) < EVENTS_AT_ONCE else 0)
         finally:
             self._watchers -= 1

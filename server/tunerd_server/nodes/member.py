@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 
 from tunerd_proto.internal.job_pb2 import Hello, Job, Report, Result
 from tunerd_proto.version import VERSION
-from tunerd_server.framing import frame, receive_frame
-from tunerd_server.launcher import Launcher, first_of
+from tunerd_server.jobs.framing import frame, receive_frame
+from tunerd_server.jobs.launcher import Launcher, first_of
+from tunerd_server.jobs.network import keep_alive, own_address
 from tunerd_server.nodes.cluster import Cluster
-from tunerd_server.nodes.network import keep_alive, own_address
 from tunerd_trainer.problems import ProblemError
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ RETRY_SECONDS = 0.25
 UNWATCHED_SECONDS = 10**9  # Only the first process speaks as it works, and node 0 watches that one.
 
 
-async def be_a_member(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> int:
+async def run_member_node(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> int:
     """Returns the exit code."""
     log.info(
         "Node %d of %d: looking for node 0 at %s:%d.", cluster.node_rank, cluster.nodes, cluster.address, cluster.port
@@ -59,7 +59,7 @@ async def _train(launcher: Launcher, job: Job, writer: asyncio.StreamWriter) -> 
             await process.result(lambda event: writer.write(frame(Report(event=event))))
         except ProblemError as error:
             log.warning("%s", error)
-            writer.write(frame(Report(result=Result(problems=error.problems, transient=error.transient))))
+            writer.write(frame(Report(result=Result(problems=error.problems))))
         await asyncio.Event().wait()  # To end the processes now would raise a second, misleading error on node 0.
 
 

@@ -1,1 +1,1 @@
-"""The life of a run inside the daemon."""
+"""The life of runs inside the daemon: the handshake, the queue, operations and attempts at training."""

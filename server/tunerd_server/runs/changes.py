@@ -18,19 +18,19 @@ from tunerd_proto.v1.run_pb2 import (
 )
 from tunerd_proto.v1.service_pb2 import UpdateRunRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
-from tunerd_server.resources import Resources
+from tunerd_server.runs.event_text import summarise_update
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
-from tunerd_server.runs.narration import summarise_update
+from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, require_state
 from tunerd_server.runs.training import Training
+from tunerd_trainer.core.journal import data_at, length_of, length_problems, spec_at, timeline, total_steps
+from tunerd_trainer.core.prompts import texts_in
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.handshake.check import layout_for
-from tunerd_trainer.handshake.updates import MIXING_KEY, PROMPT_KEYS, check_update, reweighted
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
-from tunerd_trainer.run.divergence import last_sound_step, noted_divergence
-from tunerd_trainer.run.journal import data_at, length_of, length_problems, spec_at, timeline, total_steps
-from tunerd_trainer.validation.prompts import texts_in
+from tunerd_trainer.run.divergence import latest_step_before, noted_divergence
+from tunerd_trainer.spec.updates import MIXING_KEY, PROMPT_KEYS, check_update, reweighted
 
 
 class Changes:
@@ -107,7 +107,7 @@ class Changes:
         changes_rate = any(key.startswith("optimizer.") for key in change.keys)
         if ledger.run.state in ACTIVE or not changes_rate or not (divergence := noted_divergence(ledger.folder)):
             return False
-        sound = last_sound_step(divergence, ledger.record.recipe, ledger.folder)
+        sound = latest_step_before(divergence, ledger.record.recipe, ledger.folder)
         if operation.HasField("step") and not sound <= operation.step < divergence.step:
             return False
         change.step, record.diverged_step = max(sound, operation.step), divergence.step
@@ -119,7 +119,7 @@ class Changes:
         async with self._data_turn:
             await self._jobs.pin_model()
             await self._jobs.scan_first_datasets()
-            await self._rehearse(record.swap.datasets, Change())
+            await self._dry_run(record.swap.datasets, Change())
             scanned = await self._jobs.scan(record.swap.datasets)
             change = Change(step=self._earliest(record.operation), revision=scanned.revision)
             await self._encode_samples(change)
@@ -136,7 +136,7 @@ class Changes:
             if PROMPT_KEYS & set(change.keys):
                 await self._jobs.encode_prompts(texts_in(change.settings.validation))
             if {*PROMPT_KEYS, "validation.resolution"} & set(change.keys):
-                await self._rehearse([], change)
+                await self._dry_run([], change)
             if mixes or lengthens:
                 await turns.enter_async_context(self._data_turn)
                 await self._jobs.pin_model()
@@ -170,14 +170,14 @@ class Changes:
         revision.number, revision.samples = self._jobs.next_revision(), sum(epoch_counts(revision))
         return revision
 
-    async def _rehearse(self, datasets: Sequence[DatasetSpec], change: Change) -> None:
+    async def _dry_run(self, datasets: Sequence[DatasetSpec], change: Change) -> None:
         """Larger images than the run was accepted for may not fit."""
         recipe, run = self._supposing(change), self._ledger.run
         recipe.spec.CopyFrom(spec_at(recipe, change.step))
         recipe.spec.datasets.extend(datasets)
         if recipe.spec.gradient_checkpointing.isdigit():  # The run recomputes more blocks if it must.
             recipe.spec.gradient_checkpointing = "always"
-        estimate = (await self._handshake.rehearse(recipe, await self._handshake.machine())).estimate
+        estimate = (await self._handshake.dry_run(recipe, await self._handshake.machine())).estimate
         run.estimate.activations_bytes = max(run.estimate.activations_bytes, estimate.activations_bytes)
         run.estimate.validation_peak_bytes = max(run.estimate.validation_peak_bytes, estimate.validation_peak_bytes)
 

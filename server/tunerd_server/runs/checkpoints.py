@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Checkpoint, Run
 from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.run.divergence import last_sound_step, noted_divergence
+from tunerd_trainer.run.divergence import latest_step_before, noted_divergence
 
 
 def kept_checkpoint(run: Run, step: int | None) -> Checkpoint:
@@ -25,7 +25,7 @@ def last_step_before_divergence(ledger: Ledger) -> int | None:
     if not (divergence := noted_divergence(ledger.folder)):
         return None
     with suppress(ProblemError):
-        return last_sound_step(divergence, ledger.record.recipe, ledger.folder)
+        return latest_step_before(divergence, ledger.record.recipe, ledger.folder)
     return 0
 
 

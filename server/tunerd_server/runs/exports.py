@@ -10,10 +10,11 @@ from tunerd_proto.v1.spec_pb2 import ExportSpec
 from tunerd_server.runs.checkpoints import reading_checkpoint
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
-from tunerd_server.store import Store
-from tunerd_trainer.choices import PIPELINE_METHODS
-from tunerd_trainer.exports.options import folder_of, resolved
+from tunerd_server.store.database import Store
+from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.run.folder import export_folder
+from tunerd_trainer.spec.exports import export_options
 
 
 class Exports:
@@ -23,7 +24,7 @@ class Exports:
 
     async def export(self, step: int | None, asked: ExportSpec) -> Export:
         """With no step, of the newest checkpoint."""
-        options = resolved(self._ledger.run.spec, asked)
+        options = export_options(self._ledger.run.spec, asked)
         with reading_checkpoint(self._ledger, step) as found:
             async with self._exporting:
                 export = await self._find_or_make(found, options)
@@ -36,7 +37,7 @@ class Exports:
 
     async def _find_or_make(self, step: int, options: ExportSpec) -> Export:
         ledger = self._ledger
-        folder = folder_of(ledger.folder, step, ledger.run.spec, options).relative_to(ledger.folder.root).as_posix()
+        folder = export_folder(ledger.folder, step, ledger.run.spec, options).relative_to(ledger.folder.root).as_posix()
         stored = Export(step=step, folder=folder, artifacts=self._store.artifacts(ledger.run.id, f"{folder}/"))
         is_sound = await asyncio.to_thread(self._is_sound, stored)
         if is_sound and folder not in ledger.record.outdated_exports:

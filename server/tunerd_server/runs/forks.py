@@ -6,11 +6,11 @@ from contextlib import suppress
 from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe, RunRecord
 from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.files import link_or_copy, write_folder
-from tunerd_trainer.handshake.updates import inheritance_problems
+from tunerd_trainer.core.files import link_or_copy, write_folder
+from tunerd_trainer.core.journal import data_at, length_of, length_problems, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.folder import LOSS, RunFolder
-from tunerd_trainer.run.journal import data_at, length_of, length_problems, timeline, total_steps
+from tunerd_trainer.spec.updates import inheritance_problems
 
 
 def with_parents_commit(written: RunSpec, parent: Recipe) -> RunSpec:

@@ -5,17 +5,16 @@ from collections.abc import Collection, Sequence
 from contextlib import closing
 
 from tunerd_proto.internal.job_pb2 import Encode, Job, Result, Scanned
-from tunerd_proto.internal.stored_pb2 import Change
 from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision, Event, Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
-from tunerd_server.resources import Resources
 from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.resources import Resources
+from tunerd_trainer.core.journal import latest_revision, record_first_scan
 from tunerd_trainer.models.pinning import is_quick_to_pin
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.run.journal import latest_revision
 
-MOST_TRIES, TRIES_IN_AN_OUTAGE = 4, 25  # About ten minutes.
-FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30
+MAX_TRIES, TRIES_IN_AN_OUTAGE = 4, 25  # About ten minutes.
+FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 30
 
 
 class Retries:
@@ -35,16 +34,18 @@ class Retries:
             if ledger.run.waiting_for != cause:
                 ledger.emit(Event(waiting_for=cause))
             self._waits += 1
-            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2 ** min(self._waits, 10), LONGEST_RETRY_SECONDS))
+            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2 ** min(self._waits, 10), MAX_RETRY_SECONDS))
             return
         self._failures += 1
-        if not error.transient:
+        if not error.retryable:
             raise error
-        if self._failures >= (TRIES_IN_AN_OUTAGE if cause.code.endswith("_UNREACHABLE") else MOST_TRIES):
+        if self._failures >= (TRIES_IN_AN_OUTAGE if cause.code.endswith("_UNREACHABLE") else MAX_TRIES):
             cause.reason += f" It was tried {self._failures} times."
-            raise ProblemError([cause]) from error
+            error = ProblemError([cause])
+            error.retryable = False  # Or the attempt that this job is part of would be tried as often again.
+            raise error
         ledger.emit(Event(warning=Problem(code=cause.code, reason=cause.reason, fix="Trying again.")))
-        await asyncio.sleep(min(FIRST_RETRY_SECONDS * 3 ** (self._failures - 1), LONGEST_RETRY_SECONDS))
+        await asyncio.sleep(min(FIRST_RETRY_SECONDS * 3 ** (self._failures - 1), MAX_RETRY_SECONDS))
 
     def close(self) -> None:
         if self._waits and self._ledger.run.HasField("waiting_for"):
@@ -105,18 +106,8 @@ class Jobs:
         async with self._first_scan:
             if not ledger.run.revisions:
                 scanned = await self.scan(recipe.spec.datasets)
-                first, *reliefs = (
-                    recipe.parent_journal.changes if scanned.is_as_parents else [Change(step=recipe.first_step)]
-                )
-                revision = scanned.revision
-                revision.first_step = first.step
                 with ledger.change():
-                    if scanned.HasField("held_out"):
-                        recipe.held_out.CopyFrom(scanned.held_out)
-                    ledger.journal.changes.insert(0, Change(step=revision.first_step, revision=revision))
-                    ledger.journal.changes.extend(reliefs)
-                    recipe.ClearField("parent_journal")
-                    ledger.emit(Event(revision_scheduled=revision))
+                    ledger.emit(Event(revision_scheduled=record_first_scan(recipe, scanned)))
 
     async def scan(self, datasets: Sequence[DatasetSpec]) -> Scanned:
         revision = DatasetRevision(number=self.next_revision(), datasets=datasets, device=self._ledger.run.spec.device)

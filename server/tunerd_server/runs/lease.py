@@ -7,12 +7,12 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ENDED
 from tunerd_trainer.problems import refusal
 
-LONGEST_LEASE_SECONDS = 24 * 3600
+MAX_LEASE_SECONDS = 24 * 3600
 
 
 def require_lease_length(seconds: float, field: str) -> None:
-    if not 0 <= seconds <= LONGEST_LEASE_SECONDS:
-        raise refusal("OUT_OF_RANGE", f"It must be from 0 to {LONGEST_LEASE_SECONDS:,}.", field=field)
+    if not 0 <= seconds <= MAX_LEASE_SECONDS:
+        raise refusal("OUT_OF_RANGE", f"It must be from 0 to {MAX_LEASE_SECONDS:,}.", field=field)
 
 
 class Lease:

@@ -7,13 +7,13 @@ from contextlib import contextmanager, suppress
 
 from tunerd_proto.internal.stored_pb2 import OperationRecord, Recipe, RunRecord
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED, Event, Problem, RunState
-from tunerd_server.resources import Resources
-from tunerd_server.runs.narration import narrate
+from tunerd_server.runs.event_text import event_text
+from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ENDED
+from tunerd_trainer.core.journal import spec_at, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.divergence import go_back
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.journal import spec_at, timeline, total_steps
 from tunerd_trainer.storage.interface import printable
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Ledger:
             self.run.last_sequence += 1
             event.sequence, event.attempt, event.step = self.run.last_sequence, self.run.attempt, self.run.step
             event.time.GetCurrentTime()
-            event.message = printable(narrate(event, self.run))
+            event.message = printable(event_text(event, self.run))
             if event.HasField("warning"):
                 self.run.last_warning.CopyFrom(event)
             self._store.add_event(self.run.id, event)

@@ -5,11 +5,11 @@ import time
 
 from tunerd_proto.internal.stored_pb2 import Recipe, RunRecord
 from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, Event, Problem, Run
-from tunerd_server.resources import Resources
 from tunerd_server.runs.ledger import Ledger
-from tunerd_trainer.checkpoints.record import saved_recipe
+from tunerd_server.runs.resources import Resources
+from tunerd_trainer.core.journal import data_at, timeline
+from tunerd_trainer.run.checkpoints.record import saved_recipe
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.journal import data_at, timeline
 from tunerd_trainer.run.migration import migrate_recipe
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """Which requests each state of a run allows."""
 
+from tunerd_proto.text import state_name
 from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_CANCELLED,
     RUN_STATE_FAILED,
@@ -9,7 +10,6 @@ from tunerd_proto.v1.run_pb2 import (
     RUN_STATE_RUNNING,
     RUN_STATE_SUCCEEDED,
     Run,
-    RunState,
 )
 from tunerd_trainer.problems import refusal
 
@@ -24,10 +24,6 @@ ALLOWED = {
     "swap": (*ACTIVE, RUN_STATE_PAUSED, RUN_STATE_FAILED),
     "update": (*ACTIVE, RUN_STATE_PAUSED, RUN_STATE_FAILED),
 }
-
-
-def state_name(state: RunState.ValueType) -> str:
-    return RunState.Name(state).removeprefix("RUN_STATE_")
 
 
 def require_state(run: Run, request: str) -> None:

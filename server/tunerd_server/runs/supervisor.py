@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Coroutine, Sequence
 from contextlib import suppress
 
-from tunerd_proto.internal.job_pb2 import Command, Draw, Job
+from tunerd_proto.internal.job_pb2 import Command, Generate, Job
 from tunerd_proto.internal.stored_pb2 import OperationRecord, RunRecord
 from tunerd_proto.v1.run_pb2 import (
     OPERATION_STATE_ACCEPTED,
@@ -17,26 +17,27 @@ from tunerd_proto.v1.run_pb2 import (
 )
 from tunerd_proto.v1.service_pb2 import ExportRunRequest
 from tunerd_proto.v1.spec_pb2 import DatasetSpec
-from tunerd_server.resources import Resources
 from tunerd_server.runs.changes import Changes
 from tunerd_server.runs.checkpoints import kept_checkpoint, last_step_before_divergence
 from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.lease import Lease
 from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.training import Training
-from tunerd_trainer.exports.options import option_problems, resolved
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.handshake.doubts import unused_text
-from tunerd_trainer.handshake.values import prompt_problems
+from tunerd_trainer.core.choices import ADAPTERS
+from tunerd_trainer.core.journal import specs_of
+from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
-from tunerd_trainer.run.journal import specs_of
-from tunerd_trainer.validation.prompts import prompts_in
+from tunerd_trainer.spec.exports import export_options, option_problems
+from tunerd_trainer.spec.values import prompt_problems
+from tunerd_trainer.spec.warnings import unused_text_warnings
 
 log = logging.getLogger(__name__)
 
-MOST_OPERATIONS = 100
+MAX_OPERATIONS = 100
 
 
 class Supervisor:
@@ -120,7 +121,7 @@ class Supervisor:
         if problems := list(prompt_problems(prompts, "prompts")):
             raise ProblemError(problems)
         self._accept(record)
-        for warning in unused_text(FAMILIES[self.run.family], {"prompts": any(prompts)}):
+        for warning in unused_text_warnings(FAMILIES[self.run.family], {"prompts": any(prompts)}):
             self.ledger.emit(Event(warning=warning))
 
     async def checkpoint(self, record: OperationRecord) -> None:
@@ -133,7 +134,7 @@ class Supervisor:
     async def export(self, record: OperationRecord) -> None:
         request = record.export
         spec = self.run.spec
-        if problems := list(option_problems(resolved(spec, request.export), spec, FAMILIES[self.run.family])):
+        if problems := list(option_problems(export_options(spec, request.export), spec, FAMILIES[self.run.family])):
             raise ProblemError(problems)
         if request.export.path:
             self._allowed.require(request.export.path, "export.path")
@@ -187,7 +188,7 @@ class Supervisor:
         task.add_done_callback(self._background.remove)
 
     def _require_room(self) -> None:
-        if len(self._tasks) >= MOST_OPERATIONS:
+        if len(self._tasks) >= MAX_OPERATIONS:
             reason = f"Run {self.run.id} has {len(self._tasks)} requests under way."
             raise refusal("QUEUE_FULL", reason, "Wait for some of them.")
 
@@ -211,7 +212,7 @@ class Supervisor:
                 case "pause":
                     await self._training.pause(record.pause.hold)
                 case "validate":
-                    await self._draw(record)
+                    await self._validate(record)
                 case "checkpoint":
                     answer = await self._training.ask(Command(checkpoint=True))
                     operation.checkpoint.CopyFrom(
@@ -227,14 +228,16 @@ class Supervisor:
         else:
             self.ledger.settle(record)
 
-    async def _draw(self, record: OperationRecord) -> None:
-        draw = Draw(label=record.operation.id, prompts=record.validate.prompts, base=record.validate.base)
+    async def _validate(self, record: OperationRecord) -> None:
+        request = Generate(label=record.operation.id, prompts=record.validate.prompts, base=record.validate.base)
         negatives = {spec.validation.negative_prompt for spec in specs_of(self.ledger.record.recipe)}
-        await self._jobs.encode_prompts([*draw.prompts, *negatives])
-        if not draw.base and (answer := await self._training.ask(Command(draw=draw))):
+        await self._jobs.encode_prompts([*request.prompts, *negatives])
+        # With its adapter switched off, the model that is loaded is the base, unless the run started from a LoRA.
+        has_base = self.run.spec.method in ADAPTERS and not self.run.spec.lora.init
+        if (has_base or not request.base) and (answer := await self._training.ask(Command(generate=request))):
             validation = answer.event.validation
         else:
-            validation = (await self._training.run_beside(Job(draw=draw))).validation
+            validation = (await self._training.run_beside(Job(generate=request))).validation
             self.ledger.emit(Event(validation=validation))
         record.operation.validation.CopyFrom(validation)
 

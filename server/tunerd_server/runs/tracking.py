@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from tunerd_proto.internal.job_pb2 import Command, Job
 from tunerd_proto.v1.run_pb2 import Event, Problem, Run
 from tunerd_proto.v1.service_pb2 import WatchRunResponse
-from tunerd_server.launcher import Process, first_of
-from tunerd_server.resources import Resources
+from tunerd_server.jobs.launcher import Process, first_of
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.resources import Resources
 from tunerd_trainer.problems import ProblemError
 
 EVENTS_AT_ONCE, REST_SECONDS = 200, 0.5

@@ -22,20 +22,20 @@ from tunerd_proto.v1.run_pb2 import (
 )
 from tunerd_proto.v1.spec_pb2 import ExportSpec
 from tunerd_proto.version import VERSION
-from tunerd_server.devices import Claim, Rank
-from tunerd_server.launcher import Process, first_of
-from tunerd_server.resources import Resources
-from tunerd_server.runs.crew import muster
+from tunerd_server.jobs.devices import Claim, Rank
+from tunerd_server.jobs.launcher import Process, first_of
 from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs, Retries
 from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.tracking import tracking
+from tunerd_server.runs.worker_group import start_workers
+from tunerd_trainer.core.journal import prompts_of
 from tunerd_trainer.handshake.check import process_problems
-from tunerd_trainer.handshake.fitting import COMFORTABLE_SHARE, peak_of
+from tunerd_trainer.handshake.memory_plan import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
-from tunerd_trainer.run.journal import prompts_of
-from tunerd_trainer.validation.gates import missed_gates
+from tunerd_trainer.run.validation.gates import missed_gates
 
 log = logging.getLogger(__name__)
 
@@ -268,10 +268,12 @@ class Training:
             except ProblemError as error:
                 if ledger.run.state == RUN_STATE_PAUSED:
                     raise
-                has_relief = any(each.HasField("relief") for each in ledger.journal.changes[changes:])
-                if ledger.record.furthest_step > furthest or has_relief:
+                has_recovered = any(each.HasField("relief") for each in ledger.journal.changes[changes:])
+                if ledger.record.furthest_step > furthest or has_recovered:
                     retries.made_progress()
                 cause = error.problems[0].code
+                if cause == "OUT_OF_MEMORY" and has_recovered and ledger.run.spec.sharding == "always":
+                    error.retryable = True  # A sharded step is redone by a restart, with the smaller microbatches.
                 await retries.back_off_or_raise(error)
 
     async def _attempt(self, devices: list[str], last_failure: str) -> None:
@@ -294,13 +296,13 @@ class Training:
         wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
         has_begun = ledger.record.furthest_step > ledger.record.recipe.first_step  # Or it has no claim to the device.
         await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"] if has_begun else [])
-        async with muster(self._resources, ledger, devices) as crew:
+        async with start_workers(self._resources, ledger, devices) as workers:
             await ledger.stored()
             # A validation that a stop cut short is done again, but not one that may have ended the last worker.
             train = Train(validate_if_due=not last_failure and run.last_validation.step < run.step)
-            self._worker = crew.leader
+            self._worker = workers.main
             try:
-                await crew.train(self._jobs.complete(Job(train=train, device=device)))
+                await workers.train(self._jobs.complete(Job(train=train, device=device)), ledger.emit)
             finally:
                 self._worker, self._fenced_step = None, 0
 

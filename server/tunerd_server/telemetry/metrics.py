@@ -8,11 +8,11 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics import MetricWrapperBase
 
+from tunerd_proto.text import state_name
 from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED, Event, Run, RunState
-from tunerd_server.runs.states import state_name
 
 KEEP_ENDED_SECONDS = 3600
-MOST_ENDED_RUNS = 20
+MAX_ENDED_RUNS = 20
 CRASHES = ("WORKER_DIED", "WORKER_HUNG", "DAEMON_DIED", "INTERNAL")
 STEP_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 4, 6, 10, 15, 25, 40, 60, 120)
 
@@ -151,5 +151,5 @@ class Metrics:
             timer.cancel()
         if run.HasField("end_time"):
             self._expiries[run.id] = asyncio.get_running_loop().call_later(KEEP_ENDED_SECONDS, self.forget, run.id)
-        if len(self._expiries) > MOST_ENDED_RUNS:
+        if len(self._expiries) > MAX_ENDED_RUNS:
             self.forget(next(iter(self._expiries)))

@@ -5,9 +5,9 @@ import time
 import traceback
 
 from tunerd_proto.internal.job_pb2 import Job, Result
-from tunerd_trainer.files import disk_full, is_disk_full
+from tunerd_trainer.core.files import disk_full, is_disk_full
+from tunerd_trainer.engine.ranks import is_group_broken
 from tunerd_trainer.hardware.machine import is_out_of_memory
-from tunerd_trainer.parallel.ranks import is_group_broken
 from tunerd_trainer.problems import ProblemError, problem_from
 
 log = logging.getLogger(__name__)
@@ -21,20 +21,20 @@ def failure_of(error: Exception, job: Job) -> Result:
         problem.fix = "Give the container 1 GiB for each GPU: --shm-size, or an emptyDir of medium Memory."
         return Result(problems=[problem])
     if is_disk_full(error):
-        return Result(problems=[disk_full(f"the {job.WhichOneof('task')} job's files")], transient=True)
+        return Result(problems=[disk_full(f"the {job.WhichOneof('task')} job's files")])
     if isinstance(error, ProblemError):
-        return Result(problems=error.problems, transient=error.transient)
+        return Result(problems=error.problems)
     if is_group_broken(error):
         time.sleep(FIRST_WORD_SECONDS)  # If another process has died, its launcher can say more.
     log.error("The job failed", exc_info=error)
     if is_group_broken(error):
         problem = problem_from(error, "WORKER_DIED", "The run's processes lost touch")
         problem.fix = "See the run's log. On GPUs, NCCL_DEBUG=INFO adds to it."
-        return Result(problems=[problem], transient=True)
+        return Result(problems=[problem])
     if is_out_of_memory(error):
         problem = problem_from(error, "OUT_OF_MEMORY", f"{job.device or 'The host'} ran out of memory")
         problem.fix = "Free the device and resume. Or start a run with a quantized model or a smaller optimizer."
         return Result(problems=[problem])
     problem = problem_from(error, "INTERNAL", "The worker failed")
     problem.stack = "".join(traceback.format_exception(error))
-    return Result(problems=[problem], transient=True)
+    return Result(problems=[problem])

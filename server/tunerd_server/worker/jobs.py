@@ -20,45 +20,38 @@ import transformers
 
 from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
 from tunerd_proto.v1.service_pb2 import ListTableImagesResponse
-from tunerd_server.framing import frame, read_frame
+from tunerd_server.jobs.framing import frame, read_frame
 from tunerd_server.telemetry.logs import start_logging
 from tunerd_server.telemetry.redaction import Redactor
 from tunerd_server.worker.failures import failure_of
 from tunerd_server.worker.launch import join, run_processes, shared_lock
-from tunerd_trainer.data.encoding import encode
+from tunerd_trainer.core.files import key_of
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.inspection import inspect
-from tunerd_trainer.data.pruning import prune
-from tunerd_trainer.data.scan import compare, scan
-from tunerd_trainer.exports.publishing import publish
-from tunerd_trainer.exports.writing import export
-from tunerd_trainer.families.catalog import FAMILIES
-from tunerd_trainer.files import key_of
+from tunerd_trainer.data.sources.listing import name_images
+from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
+from tunerd_trainer.handshake.dataset_listing import list_datasets
+from tunerd_trainer.handshake.dry_run import dry_run
 from tunerd_trainer.handshake.probe import probe
-from tunerd_trainer.handshake.rehearsal import rehearse
-from tunerd_trainer.handshake.survey import survey
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
-from tunerd_trainer.models.pinning import pin_model
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.models.family import family_class
 from tunerd_trainer.models.vae_check import require_matching_vae
-from tunerd_trainer.parallel.follower import follow
-from tunerd_trainer.parallel.ranks import ALONE, Ranks
-from tunerd_trainer.run.context import RunContext
-from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.reporting import Reporter
+from tunerd_trainer.run import stages
+from tunerd_trainer.run.control import IDLE_REPORT_SECONDS, ControlChannel
+from tunerd_trainer.run.pruning import prune
 from tunerd_trainer.run.trackers import Trackers
-from tunerd_trainer.sources.listing import name_images
+from tunerd_trainer.run.training import follow
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
-from tunerd_trainer.training.loop import train
-from tunerd_trainer.training.placement import Placement
-from tunerd_trainer.training.steering import IDLE_REPORT_SECONDS, Steering
-from tunerd_trainer.validation.validate import validate_saved
 
 
 def preload() -> None:
     """Does the imports that libraries put off, so that no job pays for them."""
     for family in FAMILIES.values():
         getattr(diffusers, family.pipeline, None)
-        importlib.import_module(family.implementation.partition(":")[0])
+        family_class(family)
     importlib.import_module("torch._dynamo")
     # PEFT looks for its optional backends at the first adapter, and remembers.
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), torch.nn.Sequential(torch.nn.Linear(1, 1)))
@@ -83,16 +76,16 @@ def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[obje
     _introduce(job.WhichOneof("task") or "")
     if not job.describe and not job.device.startswith("cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Optimizers, the compiler and accelerate would start CUDA on card 0.
-    send, steering = _sender(channel, sending), Steering(job.recipe.journal)
+    send, control = _sender(channel, sending), ControlChannel(job.recipe.journal)
     try:
-        ranks, job.device = join(job.launch) if job.HasField("launch") else (ALONE, job.device)
+        ranks, job.device = join(job.launch) if job.HasField("launch") else (SINGLE_PROCESS, job.device)
         if job.HasField("track"):
             _track(job, channel, send)
-        elif ranks.leads:
-            threading.Thread(target=_listen, args=(channel, steering, send), daemon=True).start()
+        elif ranks.is_main:
+            threading.Thread(target=_listen, args=(channel, control, send), daemon=True).start()
         else:
             follow(ranks, job.device, Reporter(send))
-        result = Result() if job.HasField("track") else _do(job, steering, Reporter(send), ranks)
+        result = Result() if job.HasField("track") else _do(job, control, Reporter(send), ranks)
     except Exception as error:
         result = failure_of(error, job)
     send(Report(result=result))
@@ -113,64 +106,57 @@ def _sender(channel: socket.socket, sending: AbstractContextManager[object]) -> 
     redactor = Redactor(os.environ)
 
     def send(report: Report) -> None:
-        redactor.clean([report.event.warning, *report.result.problems, *report.result.survey.problems])
+        redactor.clean([report.event.warning, *report.result.problems, *report.result.listing.problems])
         with sending:
             channel.sendall(frame(report))
 
     return send
 
 
-def _do(job: Job, steering: Steering, reporter: Reporter, ranks: Ranks) -> Result:
-    recipe, folder, cache = job.recipe, Path(job.run_folder), Path(job.cache_folder)
-    task, allowed = job.WhichOneof("task"), AllowedPaths(job.allowed_paths)
-    if task == "describe":
-        return Result(machine=describe_machine())
-    if task == "pin":
-        earlier = recipe.model if recipe.model.files else None
-        model = pin_model(recipe.spec, cache, reporter, earlier, allowed)
-        if not earlier:
-            require_matching_vae(recipe.spec, allowed, may_download=True)
-        return Result(model=model)
-    if task == "check_vae":
-        require_matching_vae(recipe.spec, allowed, may_download=False)
-        return Result()
-    if task in ("scan", "compare", "survey", "inspect", "prune"):
+def _do(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks) -> Result:
+    recipe, cache, allowed = job.recipe, Path(job.cache_folder), AllowedPaths(job.allowed_paths)
+    task = job.WhichOneof("task")
+    if task in ("scan", "compare", "list_datasets", "inspect", "prune"):
         gc.set_threshold(50_000)  # They keep millions of small objects, which every collection would go over.
-    if task == "scan":
-        return Result(scanned=scan(job.scan, recipe, RunFolder(folder), cache, reporter, allowed))
-    if task == "compare":
-        return Result(data_changes=compare(job.compare, recipe, RunFolder(folder), cache, reporter, allowed))
-    if task == "survey":
-        return Result(survey=survey(recipe.spec, cache, allowed))
-    if task == "name_images":
-        return Result(names=ListTableImagesResponse(names=name_images(Storage(cache, allowed), job.name_images)))
-    if task == "inspect":
-        return Result(inspection=inspect(recipe, cache, reporter, allowed, contact_sheet=job.inspect.contact_sheet))
-    if task == "prune":
-        return Result(cache=prune(job.prune, cache, reporter))
-    if task == "rehearse":
-        return Result(rehearsal=rehearse(recipe, job.rehearse))
-    claim_device(torch.device(job.device), recipe.spec)
-    if task == "probe":
-        probe(recipe.spec, Placement.of(recipe.spec, job.device))
-        return Result()
-    context = RunContext.of(recipe, folder, cache, job.device, reporter, ranks)
-    if task == "train":
-        train(context, steering, validate_if_due=job.train.validate_if_due)
-        return Result()
-    if task == "publish":
-        allowed.require(job.publish.options.path)
-        publish(context, job.publish.export, job.publish.options)
-        return Result()
-    if job.device == "cpu":
-        # It may run beside training. Always half, since the thread count is part of what decides an entry's bits.
+    if job.device:
+        claim_device(torch.device(job.device), recipe.spec)
+    if job.device == "cpu" and task in ("encode", "generate", "export"):
+        # These may run beside training. Always half, since the thread count is part of what decides an entry's bits.
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    if task == "encode":
-        encode(context, job.encode, reserved_bytes=job.reserved_bytes)
-        return Result()
-    if task == "draw":
-        return Result(validation=validate_saved(context, job.draw))
-    return Result(export=export(context, job.export.step, job.export.export))
+    match task:
+        case "describe":
+            return Result(machine=describe_machine())
+        case "list_datasets":
+            return Result(listing=list_datasets(recipe.spec, cache, allowed))
+        case "check_vae":
+            require_matching_vae(recipe.spec, allowed, may_download=False)
+        case "probe":
+            probe(recipe.spec, Placement.of(recipe.spec, job.device))
+        case "dry_run":
+            return Result(dry_run=dry_run(recipe, job.dry_run))
+        case "pin":
+            return Result(model=stages.pin(job, reporter))
+        case "scan":
+            return Result(scanned=stages.scan(job, job.scan, reporter))
+        case "compare":
+            return Result(data_changes=stages.compare(job, job.compare, reporter))
+        case "encode":
+            stages.encode(job, job.encode, reporter)
+        case "train":
+            stages.train(job, control, reporter, ranks)
+        case "generate":
+            return Result(validation=stages.validate(job, job.generate, reporter))
+        case "export":
+            return Result(export=stages.export(job, job.export.step, job.export.export, reporter))
+        case "publish":
+            stages.publish(job, job.publish.export, job.publish.options, reporter)
+        case "name_images":
+            return Result(names=ListTableImagesResponse(names=name_images(Storage(cache, allowed), job.name_images)))
+        case "inspect":
+            return Result(inspection=inspect(recipe, cache, reporter, allowed, contact_sheet=job.inspect.contact_sheet))
+        case "prune":
+            return Result(cache=prune(job.prune, cache, reporter))
+    return Result()
 
 
 def _track(job: Job, channel: socket.socket, send: Callable[[Report], None]) -> None:
@@ -187,15 +173,15 @@ def _track(job: Job, channel: socket.socket, send: Callable[[Report], None]) -> 
             send(Report(tag=command.tag))
 
 
-def _listen(channel: socket.socket, steering: Steering, send: Callable[[Report], None]) -> None:
+def _listen(channel: socket.socket, control: ControlChannel, send: Callable[[Report], None]) -> None:
     try:
         while (data := read_frame(channel)) is not None:
             command = Command.FromString(data)
             if command.fence:
-                send(Report(tag=command.tag, fenced_step=steering.fence()))
+                send(Report(tag=command.tag, fenced_step=control.fence()))
             elif command.HasField("journal"):
-                steering.follow(command.journal)
+                control.follow(command.journal)
             else:
-                steering.request(command)
+                control.request(command)
     finally:
         os._exit(1)  # The daemon has gone.

@@ -16,11 +16,10 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tunerd_proto.internal.job_pb2 import Launch
-from tunerd_server.launcher import death
-from tunerd_server.nodes.network import interface_of, listener
-from tunerd_server.worker.system import die_with_parent
-from tunerd_server.worker.zygote import BE_THE_JOB
-from tunerd_trainer.parallel.ranks import Ranks
+from tunerd_server.jobs.launcher import death
+from tunerd_server.jobs.network import interface_of, listener
+from tunerd_server.worker.system import JOB_FLAG, die_with_parent
+from tunerd_trainer.engine.ranks import Ranks
 from tunerd_trainer.problems import ProblemError
 
 
@@ -56,7 +55,7 @@ def run_processes(launch: Launch, process: Callable[..., None], *arguments: obje
         elastic_launch(config, process)(*arguments)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        raise ProblemError([death(failure.exitcode, f"Process {rank}")], transient=True) from None
+        raise ProblemError([death(failure.exitcode, f"Process {rank}")]) from None
     finally:
         del store
 
@@ -77,4 +76,4 @@ def _store(launch: Launch) -> TCPStore:
 
 def _start_method() -> str:
     """Where the zygote could not fork this job, the job cannot fork either."""
-    return "spawn" if BE_THE_JOB in sys.argv else "fork"
+    return "spawn" if JOB_FLAG in sys.argv else "fork"

@@ -1,10 +1,11 @@
-"""Settings of a process that only Linux has. Elsewhere they do nothing."""
+"""How a job's process is started and ended. The `prctl` settings do nothing except on Linux."""
 
 import ctypes
 import signal
 import sys
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+JOB_FLAG = "--job"  # For a fresh interpreter, where a fork will not do.
 
 
 def die_with_parent() -> None:

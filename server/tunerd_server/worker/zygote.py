@@ -15,18 +15,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from tunerd_server.worker.system import adopt_orphans, die_with_parent
+from tunerd_server.worker.system import JOB_FLAG, adopt_orphans, die_with_parent
+from tunerd_trainer.core.imports import hidden, no_warnings
 from tunerd_trainer.hardware.cgroup import cpu_limit
-from tunerd_trainer.imports import hidden, no_warnings
-
-BE_THE_JOB = "--job"  # For a fresh interpreter, where a fork will not do.
 
 
 def main() -> None:
     die_with_parent()
-    be_the_job = _import_libraries()
-    if BE_THE_JOB in sys.argv:
-        be_the_job()
+    run_job = _import_libraries()
+    if JOB_FLAG in sys.argv:
+        run_job()
     adopt_orphans()  # A killed job's processes hold their devices until they too have gone.
     requests = socket.socket(fileno=0)
     exits, wake = socket.socketpair()
@@ -99,7 +97,7 @@ def _become_job(channel: int, log: int, close: list[int]) -> NoReturn:
             os.close(descriptor)
         # Neither Metal nor a started CUDA survives a fork. With no driver, an attempt to start CUDA counts as a start.
         if sys.platform == "darwin" or (torch.cuda._is_in_bad_fork() and torch.cuda.device_count()):
-            os.execv(sys.executable, [sys.executable, "-P", "-m", "tunerd_server.worker.zygote", BE_THE_JOB])
+            os.execv(sys.executable, [sys.executable, "-P", "-m", "tunerd_server.worker.zygote", JOB_FLAG])
         jobs.main()
     finally:
         os._exit(1)

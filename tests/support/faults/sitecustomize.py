@@ -22,7 +22,7 @@ def sabotage():
     if torch.cuda._is_in_bad_fork():  # Without a card, it would not matter.
         torch.cuda.device_count = lambda: 1
     if "small_host" in Path(os.environ["TUNERD_TEST_FAULTS"]).read_text():
-        from tunerd_trainer.checkpoints import writer
+        from tunerd_trainer.run.checkpoints import writer
 
         writer.host_has_room = lambda size: False
     forward = SD3Transformer2DModel.forward

@@ -1,1 +1,1 @@
-"""From image files to the batch of each step."""
+"""From dataset files to the microbatches of each step: sources, the scan, the manifest, the plan and the cache."""

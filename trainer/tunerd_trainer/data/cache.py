@@ -8,14 +8,14 @@ import safetensors.torch
 from torch import Tensor
 
 from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_trainer.data.buckets import crop_of
+from tunerd_trainer.core.buckets import crop_of
+from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.data.cache_use import LATENTS, TEXTS, mark_used
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
-from tunerd_trainer.data.samples import View
-from tunerd_trainer.files import key_of, write_file
-from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.data.samples import TARGET, Crop
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import refusal
-from tunerd_trainer.training.placement import Placement
 
 CHECKSUM_BYTES = 4
 ON_HOST = "host"  # In place of a device's kind, for a text that the CPU encoded in fp32 for a run on another device.
@@ -31,27 +31,26 @@ class Cache:
     text_encoder: str
 
     @classmethod
-    def of(cls, folder: Path, recipe: Recipe, layout: Layout, placement: Placement) -> "Cache":
+    def of(cls, folder: Path, recipe: Recipe) -> "Cache":
+        spec, layout, placement = recipe.spec, layout_of(recipe.model), Placement.of(recipe.spec, "cpu")
+
         def digests(*parts: str) -> list[tuple[str, str]]:
             return [(name, recipe.model.files[name]) for name in layout.files_of(*parts)]
 
         settings = {name: value for name, value in layout.index.items() if isinstance(value, bool)}
-        spec = recipe.spec
         encoding = (layout.family.name, layout.family.text_encoding_version)
         text = (*encoding, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
-        text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
+        image_key = key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32)
         return cls(
-            folder,
-            spec.device,
-            key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32),
-            text_key,
+            folder, spec.device, image_key, key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
         )
 
-    def latent(self, view: View) -> Path:
-        sample = view.sample
-        shaping = (sample.bucket, crop_of(sample.source, sample.bucket, view.crop), view.flipped, sample.background)
-        paired = [sample.conditioning_sha256] * bool(sample.conditioning)
-        return self._entry(LATENTS, self.image_encoder, self.device_kind, sample.sha256, *shaping, *paired)
+    def image(self, crop: Crop) -> Path:
+        """A target is stored as latents, and an image of another role as pixels, which no encoder touches."""
+        role = crop.asset.role
+        encoding = (self.image_encoder, self.device_kind) if role == TARGET else (role, PREPROCESSING_VERSION)
+        shaping = (crop.bucket, crop_of(crop.source, crop.bucket, crop.place), crop.flipped, crop.background)
+        return self._entry(LATENTS, *encoding, crop.asset.sha256, *shaping)
 
     def text(self, caption: str, device_kind: str = "") -> Path:
         return self._entry(TEXTS, self.text_encoder, device_kind or self.device_kind, caption)
@@ -73,12 +72,12 @@ def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def read_entry(path: Path) -> dict[str, Tensor]:
-    if not (data := sound_bytes(path)):
-        raise refusal("CACHE_DAMAGED", f"The cache entry {path} is damaged or missing.", "Try again.", transient=True)
+    if not (data := read_verified(path)):
+        raise refusal("CACHE_DAMAGED", f"The cache entry {path} is damaged or missing.", "Try again.")
     return safetensors.torch.load(data)
 
 
-def sound_bytes(path: Path) -> bytes:
+def read_verified(path: Path) -> bytes:
     """Empty if the entry is missing or damaged. A damaged one is removed, so that it is encoded again."""
     try:
         with path.open("rb") as file:

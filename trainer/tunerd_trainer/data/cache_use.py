@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.files import key_of, write_file
+from tunerd_trainer.core.files import key_of, write_file
 
 LATENTS, TEXTS, SCANS = "latents", "texts", "scans"
 # An upload comes before the run that names it, and a file that is being written has no owner yet.

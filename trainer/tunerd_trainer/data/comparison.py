@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision
 from tunerd_trainer.data.samples import Sample
-from tunerd_trainer.sources.entries import Location
+from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.storage.interface import printable, without_upload
 
 Scan = tuple[DatasetRevision, Sequence[Sample]]
@@ -43,11 +43,11 @@ def held_out_differs(held_out: Sequence[Sample], given: Sequence[Sample], *, has
 
 
 def _place(sample: Sample) -> tuple[int, str, int]:
-    return sample.dataset, without_upload(sample.location.path), sample.location.row
+    return sample.dataset, without_upload(sample.target.location.path), sample.target.location.row
 
 
 def _content(sample: Sample) -> Sample:
-    return sample._replace(location=Location(""), conditioning="")
+    return sample._replace(assets=tuple(asset._replace(location=Location("")) for asset in sample.assets))
 
 
 def _mixing(revision: DatasetRevision) -> list[tuple[object, ...]]:

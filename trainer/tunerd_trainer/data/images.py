@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from tunerd_trainer.data.buckets import crop_of
-from tunerd_trainer.data.samples import View
-from tunerd_trainer.sources.kinds import reads_heic, require_decoder
+from tunerd_trainer.core.buckets import crop_of
+from tunerd_trainer.data.samples import Crop
+from tunerd_trainer.data.sources.kinds import reads_heic, require_decoder
 
 # Part of every latent's cache key: raise it when the same bytes would give other pixels.
 PREPROCESSING_VERSION = 1
-MOST_PIXELS = 2**28
+MAX_PIXELS = 2**28
 # Not all that Pillow reads: for some formats it starts other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", *(["HEIF"] if reads_heic() else []))
 # What each EXIF orientation asks for.
@@ -25,7 +25,7 @@ TURNS = dict(
 )
 
 # Pillow has these two settings only for the whole process. Its own limit is below a phone's 200 megapixels.
-Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 if reads_heic():
     import pillow_heif
 
@@ -37,26 +37,26 @@ def decode(name: str, data: bytes, background: str = "white") -> Image.Image:
     require_decoder(name, data)
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         return _flattened(_upright(image), background)
     except UnidentifiedImageError as error:
         raise ValueError("it is not an image in a known format" if data else "it is empty") from error
     except Image.DecompressionBombError as error:
-        raise ValueError(f"it has more than {MOST_PIXELS:,} pixels") from error
+        raise ValueError(f"it has more than {MAX_PIXELS:,} pixels") from error
     except MemoryError:  # The machine's fault, not the file's.
         raise
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
         raise ValueError(f"it cannot be decoded: {' '.join(str(error).split()).rstrip('.')}") from error
 
 
-def framed(image: Image.Image, view: View) -> Image.Image:
-    """The sample's image, or its conditioning image at any scale, as the model is shown it."""
-    bucket = view.sample.bucket
-    scaled, left, top = crop_of(view.sample.source, bucket, view.crop)
+def framed(image: Image.Image, crop: Crop) -> Image.Image:
+    """Scales, mirrors and crops an image as the model is shown it. `image` may be a scaled copy of `crop.source`."""
+    bucket = crop.bucket
+    scaled, left, top = crop_of(crop.source, bucket, crop.place)
     x, y = image.width / scaled.width, image.height / scaled.height
     box = (left * x, top * y, min((left + bucket.width) * x, image.width), min((top + bucket.height) * y, image.height))
-    return (ImageOps.mirror(image) if view.flipped else image).resize(bucket, Image.Resampling.LANCZOS, box)
+    return (ImageOps.mirror(image) if crop.flipped else image).resize(bucket, Image.Resampling.LANCZOS, box)
 
 
 def pixels_of(image: Image.Image) -> NDArray[np.float32]:

@@ -8,19 +8,19 @@ from statistics import fmean
 
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.data_pb2 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
-from tunerd_trainer.data.buckets import Size, crop_loss
+from tunerd_trainer.core.buckets import Size, crop_loss
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.contact_sheet import draw_contact_sheet
-from tunerd_trainer.data.examination import Examined, Examiner
 from tunerd_trainer.data.mixing import epoch_counts
 from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.scanner import ScannedDataset, Scanner
 from tunerd_trainer.data.selection import select
 from tunerd_trainer.data.truncation import truncated
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
 
-MOST_NAMES = 100_000  # So that the findings fit in one message.
+MAX_NAMES = 100_000  # So that the findings fit in one message.
 
 
 def inspect(
@@ -28,12 +28,12 @@ def inspect(
 ) -> Inspection:
     """Needs only the model's configs and tokenizers."""
     model, spec = BaseModel(recipe), recipe.spec
-    selection = select(Examiner(model.layout.canvas, cache, reporter, allowed), spec.datasets, spec)
-    trained, examined, revision = selection.trained, selection.examined, selection.revision
+    selection = select(Scanner(model.layout.canvas, cache, reporter, allowed), spec.datasets, spec)
+    trained, scanned, revision = selection.trained, selection.scanned, selection.revision
     losses: dict[Size, list[float]] = {}
     for sample in trained:
         losses.setdefault(sample.bucket, []).append(crop_loss(sample.source, sample.bucket))
-    skips = (SkippedImage(name=skip.name, reason=skip.reason) for each in examined for skip in each.skips)
+    skips = (SkippedImage(name=skip.name, reason=skip.reason) for each in scanned for skip in each.skips)
     cut = truncated(model, trained, cache, reporter)
     inspection = Inspection(
         images=len(trained),
@@ -47,15 +47,15 @@ def inspect(
         mean_crop_loss=sum(map(sum, losses.values())) / max(1, len(trained)),
         max_crop_loss=max(map(max, losses.values()), default=0),
         enlarged=sum(map(_is_enlarged, trained)),
-        skipped=islice(skips, MOST_NAMES),
-        duplicates=_duplicates(examined),
+        skipped=islice(skips, MAX_NAMES),
+        duplicates=_duplicates(scanned),
         truncations=[Truncation(tokens=tokens, captions=len(cut[tokens])) for tokens in sorted(cut)],
-        notes=[f"{each.field}: {note}" for each in examined for note in each.notes],
+        notes=[f"{each.field}: {note}" for each in scanned for note in each.notes],
         problems=selection.problems,
         contact_sheet=draw_contact_sheet(Storage(cache), trained) if contact_sheet and trained else b"",
     )
     counts = iter(epoch_counts(revision) if revision.samples else ())
-    for each in examined:
+    for each in scanned:
         inspection.datasets.add(
             field=each.field,
             path=each.dataset.path,
@@ -70,13 +70,13 @@ def _is_enlarged(sample: Sample) -> bool:
     return sample.source.width < sample.bucket.width or sample.source.height < sample.bucket.height
 
 
-def _duplicates(examined: Sequence[Examined]) -> Iterator[Duplicates]:
-    room = MOST_NAMES
-    for each in examined:
+def _duplicates(scanned: Sequence[ScannedDataset]) -> Iterator[Duplicates]:
+    room = MAX_NAMES
+    for each in scanned:
         by_bytes: dict[str, list[Sample]] = {}
         for sample in each.samples:
-            by_bytes.setdefault(sample.sha256, []).append(sample)
+            by_bytes.setdefault(sample.target.sha256, []).append(sample)
         for same in by_bytes.values():
             if len(same := same[: max(room, 0)]) > 1:
-                yield Duplicates(names=[str(sample.location) for sample in same])
+                yield Duplicates(names=[str(sample.target.location) for sample in same])
                 room -= len(same)

@@ -11,15 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
-from tunerd_proto.v1.run_pb2 import DatasetRevision
-from tunerd_trainer.data.buckets import Size
-from tunerd_trainer.data.samples import Sample
-from tunerd_trainer.files import require_known_format, sha256_of, writing
+from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.files import require_known_format, sha256_of, writing
+from tunerd_trainer.data.samples import Asset, Sample
+from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.problems import refusal
-from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.sources.entries import Location
 
-FORMAT_VERSION, ROWS_IN_A_BATCH = 1, 2**14
+FORMAT_VERSION, ROWS_IN_A_BATCH = 2, 2**14
 SCHEMA = pa.schema(
     {
         "path": pa.binary(),  # A file's name need not be text.
@@ -30,8 +28,7 @@ SCHEMA = pa.schema(
         **dict.fromkeys(("width", "height", "bucket_width", "bucket_height", "dataset", "repeats"), pa.int32()),
         **dict.fromkeys(("random_crop", "flip"), pa.bool_()),
         "background": pa.string(),
-        "conditioning": pa.binary(),
-        "conditioning_sha256": pa.string(),
+        "paired": pa.list_(pa.struct({"role": pa.string(), "path": pa.binary(), "sha256": pa.string()})),
     },
     metadata={"tunerd_format": str(FORMAT_VERSION)},
 )
@@ -46,10 +43,6 @@ def write_manifest(path: Path, samples: Sequence[Sample]) -> str:
     return sha256_of(path)
 
 
-def manifest_of(folder: RunFolder, revision: DatasetRevision) -> "Manifest":
-    return Manifest(folder.manifest(revision.scan), revision.manifest_sha256)
-
-
 class Manifest:
     def __init__(self, path: Path, sha256: str = "") -> None:
         try:
@@ -60,7 +53,8 @@ class Manifest:
             reason = f"The run's list of images, {path}, is damaged or missing."
             fix = "Put it back, or make a new one with `tunerd start --from`, on a daemon with this state folder."
             raise refusal("MANIFEST_DAMAGED", reason, fix) from error
-        require_known_format(path, int(self._table.schema.metadata[b"tunerd_format"]), FORMAT_VERSION)
+        require_known_format(path, version := int(self._table.schema.metadata[b"tunerd_format"]), FORMAT_VERSION)
+        self._read_row = _sample_of_format_1 if version == 1 else _sample
         self._batches = self._table.to_batches()
 
     def __iter__(self) -> Iterator[Sample]:
@@ -69,7 +63,7 @@ class Manifest:
     def take(self, indices: Iterable[int]) -> Iterator[Sample]:
         for number, group in groupby(indices, lambda index: index // ROWS_IN_A_BATCH):
             rows = self._batches[number].take([index % ROWS_IN_A_BATCH for index in group])
-            yield from map(_sample, *(column.to_pylist() for column in rows.columns))
+            yield from map(self._read_row, *(column.to_pylist() for column in rows.columns))
 
     def numbers(self, name: str) -> NDArray[np.int64]:
         """One for each sample. For `captions`, how many it has."""
@@ -78,22 +72,18 @@ class Manifest:
 
 
 def _row(sample: Sample) -> tuple[Any, ...]:
-    (path, row, column), sha256, captions, source, bucket, *rest, conditioning, its_sha256 = sample
-    return (
-        os.fsencode(path),
-        row,
-        column,
-        sha256,
-        captions,
-        *source,
-        *bucket,
-        *rest,
-        os.fsencode(conditioning),
-        its_sha256,
-    )
+    (((path, row, column), sha256, _), *others), captions, source, bucket, *options = sample
+    paired = [(asset.role, os.fsencode(asset.location.path), asset.sha256) for asset in others]
+    return (os.fsencode(path), row, column, sha256, captions, *source, *bucket, *options, paired)
 
 
 def _sample(path: bytes, row: int, column: str, sha256: str, captions: list[str], *rest: Any) -> Sample:
-    location = Location(os.fsdecode(path), row, column)
-    sample = Sample(location, sha256, tuple(captions), Size(*rest[:2]), Size(*rest[2:4]), *rest[4:])
-    return sample._replace(conditioning=os.fsdecode(sample.conditioning))
+    target = Asset(Location(os.fsdecode(path), row, column), sha256)
+    paired = (Asset(Location(os.fsdecode(each["path"])), each["sha256"], each["role"]) for each in rest[-1])
+    return Sample((target, *paired), tuple(captions), Size(*rest[:2]), Size(*rest[2:4]), *rest[4:-1])
+
+
+def _sample_of_format_1(*cells: Any) -> Sample:
+    """In place of `paired`, format 1 had two columns for a control image. The checksummed file is never rewritten."""
+    *shared, path, sha256 = cells
+    return _sample(*shared, [{"role": "control", "path": path, "sha256": sha256}] if path else [])

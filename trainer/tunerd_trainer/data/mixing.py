@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
 
-LONGEST_EPOCH = 50_000_000  # Its order is held in memory.
+MAX_EPOCH = 50_000_000  # Its order is held in memory.
 
 
 def epoch_counts(revision: DatasetRevision) -> list[int]:
@@ -26,6 +26,6 @@ def _halved(least: list[int], is_prior: list[bool]) -> list[int]:
 
 
 def epoch_problems(revision: DatasetRevision) -> Iterator[Problem]:
-    if (length := sum(epoch_counts(revision))) > LONGEST_EPOCH:
-        reason = f"An epoch would have {length:,} samples, and may have {LONGEST_EPOCH:,}."
+    if (length := sum(epoch_counts(revision))) > MAX_EPOCH:
+        reason = f"An epoch would have {length:,} samples, and may have {MAX_EPOCH:,}."
         yield Problem(code="OUT_OF_RANGE", field="datasets", reason=reason, fix="Use fewer repeats or closer weights.")

@@ -6,18 +6,18 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tunerd_trainer.data.buckets import CENTRE, CROP_PLACES, LARGEST_SIDE
+from tunerd_trainer.core.buckets import CENTRE, CROP_PLACES, MAX_SIDE
+from tunerd_trainer.core.randomness import Purpose, generator
+from tunerd_trainer.core.text import MAX_VARIANTS
 from tunerd_trainer.data.manifest import Manifest
-from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.data.samples import View, covering_views
-from tunerd_trainer.sources.text import MOST_VARIANTS
 
 Indices = NDArray[np.int64]
 
 # A slot's content is one number. Its digits, in these bases, are the sample, the caption, the crop and the flip.
-DIGITS = (2**40, MOST_VARIANTS, CROP_PLACES, 2)
+DIGITS = (2**40, MAX_VARIANTS, CROP_PLACES, 2)
 # More epochs than this show nearly every view, so they are not worked through.
-MOST_EXACT_EPOCHS = 16
+MAX_EXACT_EPOCHS = 16
 
 
 class Plan:
@@ -30,7 +30,7 @@ class Plan:
         passes = np.repeat(np.arange(len(datasets)), manifest.numbers("repeats"))
         self._shares = [(passes[datasets[passes] == index], count) for index, count in enumerate(counts)]
         self._length = sum(counts)
-        sizes = manifest.numbers("bucket_width") * (LARGEST_SIDE + 1) + manifest.numbers("bucket_height")
+        sizes = manifest.numbers("bucket_width") * (MAX_SIDE + 1) + manifest.numbers("bucket_height")
         self._buckets = np.searchsorted(np.unique(sizes), sizes)
         self._choices = [manifest.numbers(name) for name in ("captions", "random_crop", "flip")]
         self._epoch = lru_cache(maxsize=2)(self._contents)
@@ -41,7 +41,7 @@ class Plan:
 
     def reached(self, steps: range) -> Iterator[View]:
         """Views with every caption and every latent that these steps need, in the manifest's order."""
-        if len(steps) * self._batch_size > MOST_EXACT_EPOCHS * self._length:
+        if len(steps) * self._batch_size > MAX_EXACT_EPOCHS * self._length:
             indices = np.unique(np.concatenate([images for images, count in self._shares if count]))
             return (view for sample in self._manifest.take(indices.tolist()) for view in covering_views(sample))
         contents = np.empty(0, dtype=np.int64)

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
-from tunerd_trainer.data.examination import Examined, Examiner
+from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
-from tunerd_trainer.data.randomness import Purpose, generator
 from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.scanner import ScannedDataset, Scanner
+from tunerd_trainer.data.sources.captions import placeholder_problems
+from tunerd_trainer.data.sources.listing import skip_problems
 from tunerd_trainer.data.split import split_count, split_problems
-from tunerd_trainer.sources.listing import skip_problems
-from tunerd_trainer.sources.text import placeholder_problems
 from tunerd_trainer.storage.interface import without_upload
 
 
 @dataclass(frozen=True)
 class Selection:
-    examined: list[Examined]  # The datasets, then those of validation.
+    scanned: list[ScannedDataset]  # The datasets, then those of validation.
     trained: list[Sample]
     held_out: list[Sample]
     revision: DatasetRevision  # The counts of what is trained on.
@@ -34,26 +34,24 @@ class Ancestry:
 
 
 def select(
-    examiner: Examiner,
+    scanner: Scanner,
     datasets: Sequence[DatasetSpec],
     held_out: RunSpec | list[Sample],
     ancestry: Ancestry = Ancestry(),
 ) -> Selection:
     """`held_out` is the spec by which those images are chosen, or has them."""
-    own = [examiner.examine(dataset, "datasets", index) for index, dataset in enumerate(datasets)]
+    own = [scanner.scan(dataset, "datasets", index) for index, dataset in enumerate(datasets)]
     usable, others = [sample for each in own for sample in each.samples], []
     problems: list[Problem] = []
     if isinstance(held_out, RunSpec):
         spec, validation = held_out, held_out.validation
         seen = _all_marks(ancestry.trained if validation.split or validation.datasets else ())
-        others = [
-            examiner.examine(each, "validation.datasets", index) for index, each in enumerate(validation.datasets)
-        ]
+        others = [scanner.scan(each, "validation.datasets", index) for index, each in enumerate(validation.datasets)]
         given = [sample for each in others for sample in each.samples]
         problems += _seen_problems(others, seen)
         subjects = [sample for sample in usable if not datasets[sample.dataset].prior_preservation]
-        taken = {sample.sha256 for sample in given}
-        free = [sample for sample in subjects if sample.sha256 not in taken]
+        taken = {sample.target.sha256 for sample in given}
+        free = [sample for sample in subjects if sample.target.sha256 not in taken]
         held_before = _apart_from(given, ancestry.held_out)
         held_out = given + _split(free, seen, held_before, spec, problems)
     trained = _apart_from(held_out, usable)
@@ -82,7 +80,11 @@ def select(
 
 def _marks(sample: Sample) -> tuple[str, ...]:
     """An image is known by its bytes; and by its file, which may have been saved again since."""
-    return (sample.sha256,) if sample.location.row else (sample.sha256, without_upload(sample.location.path))
+    return (
+        (sample.target.sha256,)
+        if sample.target.location.row
+        else (sample.target.sha256, without_upload(sample.target.location.path))
+    )
 
 
 def _all_marks(samples: Iterable[Sample]) -> set[str]:
@@ -100,12 +102,12 @@ def _split(
     """Not by the run's seed, so that runs on the same data compare. Each dataset keeps at least one image."""
     if not spec.validation.split:
         return []
-    distinct = {sample.sha256: sample for sample in reversed(free)}
-    is_seen = {sample.sha256 for sample in free if not seen.isdisjoint(_marks(sample))}
+    distinct = {sample.target.sha256: sample for sample in reversed(free)}
+    is_seen = {sample.target.sha256 for sample in free if not seen.isdisjoint(_marks(sample))}
     # Where it can, a dataset keeps an image that could not be held out anyway.
-    last = {sample.dataset: sample for sample in sorted(free, key=lambda sample: sample.sha256 in is_seen)}
-    kept = is_seen | {sample.sha256 for sample in last.values()}
-    candidates = [sample for sample in reversed(distinct.values()) if sample.sha256 not in kept]
+    last = {sample.dataset: sample for sample in sorted(free, key=lambda sample: sample.target.sha256 in is_seen)}
+    kept = is_seen | {sample.target.sha256 for sample in last.values()}
+    candidates = [sample for sample in reversed(distinct.values()) if sample.target.sha256 not in kept]
     count, earlier = split_count(spec.validation.split, len(distinct)), _all_marks(held_before)
     if again := [sample for sample in candidates if not earlier.isdisjoint(_marks(sample))]:
         count = max(len(again), min(count, len(held_before)))  # New images only make up for those that have gone.
@@ -119,17 +121,17 @@ def _split(
     return [candidates[index] for index in sorted(chosen)]
 
 
-def _seen_problems(held_out: Sequence[Examined], seen: set[str]) -> Iterator[Problem]:
+def _seen_problems(held_out: Sequence[ScannedDataset], seen: set[str]) -> Iterator[Problem]:
     for each in held_out:
         if known := [sample for sample in each.samples if not seen.isdisjoint(_marks(sample))]:
-            images = f"{len(known):,} of its images, such as {known[0].location}"
+            images = f"{len(known):,} of its images, such as {known[0].target.location}"
             reason = f"The checkpoint was trained on {images}, so their loss would flatter it."
             fix = "Take them out of it, or start from the base model."
             yield Problem(code="ALREADY_TRAINED_ON", field=f"{each.field}.path", reason=reason, fix=fix)
 
 
-def _emptied(examined: Sequence[Examined], sizes: Sequence[int]) -> Iterator[Problem]:
-    for each, size in zip(examined, sizes, strict=True):
+def _emptied(scanned: Sequence[ScannedDataset], sizes: Sequence[int]) -> Iterator[Problem]:
+    for each, size in zip(scanned, sizes, strict=True):
         if not size:
             reason = f"Every image in {each.dataset.path} is held out for validation, so none may be trained on."
             fix = "Give other images for validation, or hold out some of these with validation.split."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.problems import mendable
+from tunerd_trainer.problems import fixable
 
 
 def split_count(split: float, images: int) -> int:
@@ -20,11 +20,11 @@ def split_problems(spec: RunSpec, images: int, spare: int, trained_before: int =
         remedy += [f"{key}=null" for key in ("gates", "early_stopping") if getattr(spec, key).ListFields()]
     reason = f"It holds out {count:,} of {images:,} images"
     if not trained_before:
-        yield mendable("OUT_OF_RANGE", "validation.split", f"{reason}, and each dataset must keep one.", remedy)
+        yield fixable("OUT_OF_RANGE", "validation.split", f"{reason}, and each dataset must keep one.", remedy)
         return
     reason += (
         f", but only {spare:,} can be spared: the loss on those that the checkpoint was trained on would flatter it."
     )
-    problem = mendable("ALREADY_TRAINED_ON", "validation.split", reason, remedy)
+    problem = fixable("ALREADY_TRAINED_ON", "validation.split", reason, remedy)
     problem.fix += ", or give new images as validation.datasets, or start from the base model."
     yield problem

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
+from tunerd_trainer.core.files import key_of, sha256_of
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.samples import Sample
-from tunerd_trainer.data.scan_memo import remembered
-from tunerd_trainer.files import key_of, sha256_of
+from tunerd_trainer.data.scan_cache import remembered
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.run.reporting import Reporter
 
 CAPTIONS_AT_ONCE = 1000
 # A token covers at least a byte, but for those that mark the start, the end and the first word.
@@ -32,7 +32,11 @@ def truncated(model: BaseModel, samples: Sequence[Sample], cache: Path, reporter
         is_long = part == layout.family.long_tokenizer
         limit = model.family.spec.max_text_tokens if is_long else layout.configs[part]["model_max_length"]
         if captions := [caption for caption in distinct if len(caption.encode()) + EXTRA_TOKENS > limit]:
-            subject = ("tokens", samples[0].sha256, *(sha256_of(model.path(name)) for name in layout.files_of(part)))
+            subject = (
+                "tokens",
+                samples[0].target.sha256,
+                *(sha256_of(model.path(name)) for name in layout.files_of(part)),
+            )
             counts = remembered(cache, subject, list(map(key_of, captions)), partial(lengths, part, captions))
             if longer := {caption for caption, count in zip(captions, counts, strict=True) if count > limit}:
                 cut.setdefault(limit, set()).update(longer)

@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunerd_proto.internal.job_pb2 import Survey
+from tunerd_proto.internal.job_pb2 import DatasetListing
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
-from tunerd_trainer.choices import PIPELINE_METHODS
-from tunerd_trainer.exports.options import option_problems, resolved
-from tunerd_trainer.handshake.dataset_values import dataset_problems, pairing_problems
-from tunerd_trainer.handshake.defaults import device_for, fill_datasets, with_defaults
-from tunerd_trainer.handshake.doubts import doubtful_datasets, doubtful_settings
-from tunerd_trainer.handshake.recipes import recipe_problems
-from tunerd_trainer.handshake.rules import rule_problems
-from tunerd_trainer.handshake.survey import quick_survey
-from tunerd_trainer.handshake.values import value_problems
-from tunerd_trainer.hardware.topology import MOST_PROCESSES, possible_processes, slots
-from tunerd_trainer.models.layout import FIRST_LORA, FIRST_LORA_FILES, TEXT_PREFIXES, Layout
+from tunerd_trainer.core.choices import PIPELINE_METHODS
+from tunerd_trainer.handshake.dataset_listing import quick_listing
+from tunerd_trainer.hardware.topology import MAX_PROCESSES, possible_processes, slots
+from tunerd_trainer.models.layout import INIT_LORA, INIT_LORA_FILES, TEXT_PREFIXES, Layout
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.models.sources import ModelSource, find_model
-from tunerd_trainer.problems import ProblemError, mendable, refusal
+from tunerd_trainer.problems import ProblemError, fixable, refusal
+from tunerd_trainer.spec.compatibility import compatibility_problems
+from tunerd_trainer.spec.datasets import dataset_problems, role_problems
+from tunerd_trainer.spec.defaults import device_for, fill_datasets, with_defaults
+from tunerd_trainer.spec.exports import export_options, option_problems
+from tunerd_trainer.spec.rules import rule_problems
+from tunerd_trainer.spec.values import value_problems
+from tunerd_trainer.spec.warnings import dataset_warnings, setting_warnings
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 # These may be true of this machine alone.
@@ -39,22 +39,22 @@ INSPECTED_KEYS = ("batch_size", "model.max_text_tokens", "validation.split")
 
 @dataclass(frozen=True)
 class Checked:
-    """A spec that breaks no rule. If its survey is partial, `with_survey` completes the check."""
+    """A spec that breaks no rule. If its listing is partial, `with_listing` completes the check."""
 
     recipe: Recipe  # The spec with its defaults, and a model of which only the configs need be on disk.
     layout: Layout
     machine: Machine
     device: Device
-    survey: Survey
+    listing: DatasetListing
     warnings: list[Problem]
     download_bytes: int
     copied_bytes: int  # Of the model's files, those that an exported pipeline holds a copy of.
     data_may_be_elsewhere: bool
 
-    def with_survey(self, survey: Survey) -> "Checked":
-        if problems := _refusing(survey, self.data_may_be_elsewhere):
+    def with_listing(self, listing: DatasetListing) -> "Checked":
+        if problems := _refusing(listing, self.data_may_be_elsewhere):
             raise ProblemError(problems)
-        return replace(self, survey=survey)
+        return replace(self, listing=listing)
 
 
 def check_rules(
@@ -69,26 +69,26 @@ def check_rules(
         source = _find_model(without_model, allowed, offline=doomed)
         given, layout = _with_implied(given, source), source.layout
     except ProblemError as error:
-        problems += [] if doomed and error.transient else error.problems
+        problems += [] if doomed and error.retryable else error.problems
     spec = with_defaults(given, machine, layout)
-    survey, device = quick_survey(spec, allowed), device_for(spec, machine)
+    listing, device = quick_listing(spec, allowed), device_for(spec, machine)
     if not layout:  # Whether captions are needed depends on the model.
-        survey = Survey(problems=[each for each in survey.problems if each.code != "CAPTIONS_MISSING"])
+        listing = DatasetListing(problems=[each for each in listing.problems if each.code != "CAPTIONS_MISSING"])
     problems += [*_setting_problems(spec, machine, layout), *_data_problems(spec, layout)]
-    problems += option_problems(resolved(spec, spec.export), spec, layout.family if layout else None)
-    problems += _refusing(survey, data_may_be_elsewhere)
+    problems += option_problems(export_options(spec, spec.export), spec, layout.family if layout else None)
+    problems += _refusing(listing, data_may_be_elsewhere)
     if problems or not (source and layout and device):
         raise ProblemError(problems)
-    warnings = list(doubtful_settings(spec, layout, machine))
+    warnings = list(setting_warnings(spec, layout, machine))
     if not source.commit and given.model.revision not in ("", "main"):
         warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason="It has no effect on a folder."))
-    if spec.lora.init and any(name.startswith(TEXT_PREFIXES) for name in source.files[FIRST_LORA][0].header().shapes):
+    if spec.lora.init and any(name.startswith(TEXT_PREFIXES) for name in source.files[INIT_LORA][0].header().shapes):
         reason = "Its weights for the text encoders are not used, since those are never trained."
         warnings.append(Problem(code="NO_EFFECT", field="lora.init", reason=reason))
     recipe = _unpinned(spec, source)
     copied = [part for part in layout.family.parts if part != layout.family.denoiser or spec.method != "full"]
     sizes = (source.bytes_to_fetch(), source.bytes_of(*copied) if spec.method in PIPELINE_METHODS else 0)
-    return Checked(recipe, layout, machine, device, survey, warnings, *sizes, data_may_be_elsewhere)
+    return Checked(recipe, layout, machine, device, listing, warnings, *sizes, data_may_be_elsewhere)
 
 
 def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths) -> Recipe:
@@ -103,14 +103,16 @@ def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths
     return _unpinned(spec, source)
 
 
-def check_swap(datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths) -> tuple[Survey, list[Problem]]:
+def check_swap(
+    datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths
+) -> tuple[DatasetListing, list[Problem]]:
     """Fills in the defaults of datasets that are to replace a run's. Gives warnings, or raises with every problem."""
     fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout := layout_for(recipe))
-    survey = quick_survey(RunSpec(datasets=datasets), allowed)
-    problems = [*dataset_problems(datasets, layout.canvas), *pairing_problems(datasets, recipe.spec.method)]
-    if problems := [*problems, *survey.problems]:
+    listing = quick_listing(RunSpec(datasets=datasets), allowed)
+    problems = [*dataset_problems(datasets, layout.canvas), *role_problems(datasets, recipe.spec.method)]
+    if problems := [*problems, *listing.problems]:
         raise ProblemError(problems)
-    return survey, list(doubtful_datasets(datasets, layout))
+    return listing, list(dataset_warnings(datasets, layout))
 
 
 def layout_for(recipe: Recipe) -> Layout:
@@ -118,19 +120,19 @@ def layout_for(recipe: Recipe) -> Layout:
 
 
 def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) -> list[Problem]:
-    problems = [*value_problems(spec, layout), *recipe_problems(spec, layout)]
+    problems = [*value_problems(spec, layout), *compatibility_problems(spec, layout)]
     if device := device_for(spec, machine):
         return [*problems, *rule_problems(spec, device, machine), *process_problems(spec, machine)]
     kinds = ", ".join(dict.fromkeys(device.kind for device in machine.devices))
     return [
         *problems,
-        mendable("DEVICE_ABSENT", "device", f"There is no {spec.device} device, only {kinds}.", ["device=auto"]),
+        fixable("DEVICE_ABSENT", "device", f"There is no {spec.device} device, only {kinds}.", ["device=auto"]),
     ]
 
 
 def process_problems(spec: RunSpec, machine: Machine) -> list[Problem]:
     possible = possible_processes(machine, spec.device)
-    if spec.processes in possible or not 1 <= spec.processes <= MOST_PROCESSES:
+    if spec.processes in possible or not 1 <= spec.processes <= MAX_PROCESSES:
         return []
     where = (
         f"each of {machine.nodes} nodes, and a run takes part of one or whole ones"
@@ -139,23 +141,23 @@ def process_problems(spec: RunSpec, machine: Machine) -> list[Problem]:
     )
     reason = f"There is room for {slots(machine, spec.device)} on {spec.device} on {where}."
     fewer = max(count for count in possible if count < spec.processes) if possible else 1
-    return [mendable("TOO_FEW_DEVICES", "processes", reason, [f"processes={fewer}"])]
+    return [fixable("TOO_FEW_DEVICES", "processes", reason, [f"processes={fewer}"])]
 
 
 def _data_problems(spec: RunSpec, layout: Layout | None) -> list[Problem]:
     canvas = layout.canvas if layout else None
     held_out = dataset_problems(spec.validation.datasets, canvas, "validation.datasets")
-    unpaired = pairing_problems(spec.validation.datasets, spec.method, "validation.datasets")
+    unpaired = role_problems(spec.validation.datasets, spec.method, "validation.datasets")
     return [
         *dataset_problems(spec.datasets, canvas),
-        *pairing_problems(spec.datasets, spec.method),
+        *role_problems(spec.datasets, spec.method),
         *held_out,
         *unpaired,
     ]
 
 
-def _refusing(survey: Survey, data_may_be_elsewhere: bool) -> list[Problem]:
-    return [each for each in survey.problems if not (data_may_be_elsewhere and each.code in OUT_OF_REACH)]
+def _refusing(listing: DatasetListing, data_may_be_elsewhere: bool) -> list[Problem]:
+    return [each for each in listing.problems if not (data_may_be_elsewhere and each.code in OUT_OF_REACH)]
 
 
 def _find_model(spec: RunSpec, allowed: AllowedPaths, *, offline: bool = False) -> ModelSource:
@@ -174,5 +176,5 @@ def _with_implied(given: RunSpec, source: ModelSource) -> RunSpec:
 def _unpinned(spec: RunSpec, source: ModelSource) -> Recipe:
     """Of the weights, only a LoRA to start from is fetched."""
     layout, spec.model.revision = source.layout, source.commit
-    fetched = [*map(layout.config_name, layout.family.parts), *layout.files_of(*FIRST_LORA_FILES)]
+    fetched = [*map(layout.config_name, layout.family.parts), *layout.files_of(*INIT_LORA_FILES)]
     return Recipe(spec=spec, model=source.pinned(fetched, dict.fromkeys(layout.files, "")))

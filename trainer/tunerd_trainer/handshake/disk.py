@@ -7,19 +7,19 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from tunerd_proto.internal.job_pb2 import Survey
+from tunerd_proto.internal.job_pb2 import DatasetListing
+from tunerd_proto.units import format_bytes
 from tunerd_proto.v1.capabilities_pb2 import Estimate
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.choices import ADAPTERS
+from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.data.cache_use import bytes_cached_for
-from tunerd_trainer.handshake.fitting import amount
-from tunerd_trainer.problems import ProblemError, mendable, refusal
+from tunerd_trainer.problems import ProblemError, fixable, refusal
 
 
-def estimate_disk(spec: RunSpec, estimate: Estimate, survey: Survey, copied_bytes: int) -> None:
+def estimate_disk(spec: RunSpec, estimate: Estimate, listing: DatasetListing, copied_bytes: int) -> None:
     """Completes `estimate`, whose `export_bytes` are so far those of the trained weights."""
     estimate.export_bytes = estimate.export_bytes * (2 if spec.method in ADAPTERS else 1) + copied_bytes
-    estimate.disk_bytes = min(_run_bytes(spec, estimate) + _cache_bytes(spec, estimate, survey), 2**63 - 1)
+    estimate.disk_bytes = min(_run_bytes(spec, estimate) + _cache_bytes(spec, estimate, listing), 2**63 - 1)
 
 
 def require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:
@@ -28,10 +28,11 @@ def require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:
         return
     cached = max(0, estimate.disk_bytes - own - bytes_cached_for(spec, cache))
     if cached + own > free:
-        saved = f"the checkpoints {amount(own - estimate.export_bytes)} and the export {amount(estimate.export_bytes)}"
-        reason = f"The cache needs {amount(cached)} more, {saved}, but {cache} has {amount(free)} for them."
+        needs = {"cache entries": cached, "checkpoints": own - estimate.export_bytes, "export": estimate.export_bytes}
+        listed = ", ".join(f"{format_bytes(size)} for its {what}" for what, size in needs.items())
+        reason = f"The run needs {listed}, but only {format_bytes(free)} is free in {cache}."
         fewer = [["checkpoint.keep=1"]] if cached + _run_bytes(spec, estimate, keep=1) <= free else []
-        problem = mendable("DISK_TOO_SMALL", "checkpoint.keep" if fewer else "datasets", reason, *fewer)
+        problem = fixable("DISK_TOO_SMALL", "checkpoint.keep" if fewer else "datasets", reason, *fewer)
         problem.fix = problem.fix or "Make room, or give the daemon a --state-dir on a larger disk."
         raise ProblemError([problem])
 
@@ -43,9 +44,9 @@ def _run_bytes(spec: RunSpec, estimate: Estimate, keep: int = 0) -> int:
     return (most if spec.HasField("epochs") else min(taken, most)) * estimate.checkpoint_bytes + estimate.export_bytes
 
 
-def _cache_bytes(spec: RunSpec, estimate: Estimate, survey: Survey) -> int:
+def _cache_bytes(spec: RunSpec, estimate: Estimate, listing: DatasetListing) -> int:
     reached = spec.steps * spec.batch_size or math.inf
-    latents, captions = (int(min(count, reached)) for count in (survey.latents, survey.captions))
+    latents, captions = (int(min(count, reached)) for count in (listing.latents, listing.captions))
     return latents * estimate.cached_image_bytes + captions * estimate.cached_caption_bytes
 
 
@@ -53,7 +54,7 @@ def _free_after_download(download: int, cache: Path) -> int:
     """The room on the cache's disk, which the Hub's cache may share. Refuses a model that does not fit."""
     ours, hubs = (_nearest_folder(path) for path in (cache, Path(constants.HF_HUB_CACHE)))
     if download and download > (free := shutil.disk_usage(hubs).free):
-        reason = f"The model needs {amount(download)} more, but {constants.HF_HUB_CACHE} has {amount(free)} free."
+        reason = f"The model needs {format_bytes(download)} more, but {hubs} has {format_bytes(free)} free."
         fix = "Make room, or give the daemon an HF_HOME on a larger disk."
         raise refusal("DISK_TOO_SMALL", reason, fix, field="model.path")
     return shutil.disk_usage(ours).free - (download if download and ours.stat().st_dev == hubs.stat().st_dev else 0)

@@ -14,19 +14,21 @@ from torch import Tensor, nn
 
 from tunerd_proto.v1.run_pb2 import Problem
 from tunerd_proto.v1.spec_pb2 import LoraSpec, ModelSpec, OptimizerSpec, RunSpec
-from tunerd_trainer.checkpoints.state import Snapshot, live_state, restore_optimizer, restore_weights
-from tunerd_trainer.choices import OPTIMIZERS
-from tunerd_trainer.data.batches import Microbatch
-from tunerd_trainer.data.buckets import Size
-from tunerd_trainer.families.interface import DenoiserInput
+from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.choices import OPTIMIZERS
+from tunerd_trainer.data.microbatches import Microbatch
+from tunerd_trainer.engine.optimizers import build_optimizer
+from tunerd_trainer.engine.passes import accumulate
+from tunerd_trainer.engine.setup import set_up
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.engine.step import optimizer_step
+from tunerd_trainer.hardware.placement import HOST, Placement
+from tunerd_trainer.models.compilation import compile_blocks
+from tunerd_trainer.models.family import DenoiserInput
+from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.models.quantization import PACKERS, PackedLinear
 from tunerd_trainer.problems import ProblemError, problem_from
-from tunerd_trainer.training.compilation import compile_blocks
-from tunerd_trainer.training.denoiser import set_up
-from tunerd_trainer.training.optimizers import build_optimizer
-from tunerd_trainer.training.passes import accumulate
-from tunerd_trainer.training.placement import HOST, Placement
-from tunerd_trainer.training.step import Learner
+from tunerd_trainer.run.checkpoints.snapshot import Snapshot, restore_optimizer, restore_weights, snapshot_of
 
 WIDTH = 64  # Every trained weight is 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
 ROUNDING = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # fp32's allows for TensorFloat-32.
@@ -89,65 +91,66 @@ def probe(given: RunSpec, placement: Placement) -> None:
 
 
 def _check_format(name: str, weight: Tensor) -> None:
-    error = _difference([PACKERS[name](weight)()], [weight])
+    buffers, unpack = PACKERS[name](weight)
+    error = _difference([unpack(**buffers)], [weight])
     _require(error < WORST_QUANTIZATION_ERROR, f"{name} gives weights back {error:.0%} wrong")
 
 
-def _learner(base: nn.Module, spec: RunSpec, placement: Placement) -> Learner:
-    denoiser = set_up(lambda dtype, device: copy.deepcopy(base).to(device, dtype), spec, placement, None)
+def _state(base: nn.Module, spec: RunSpec, placement: Placement) -> TrainState:
+    modules = set_up(lambda dtype, device: copy.deepcopy(base).to(device, dtype), spec, placement, None)
     if spec.compile == "always":
-        compile_blocks(denoiser)
-    return Learner(denoiser, _denoise, spec, placement)
+        compile_blocks(modules.denoiser.transformer_blocks)
+    return TrainState(modules, _denoise, spec, placement)
 
 
 def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> None:
     tokens, targets = torch.randn(2, 2, 1, 16, WIDTH)
-    inputs = DenoiserInput(tokens, torch.zeros(2), {}, torch.zeros(2, 6))
+    inputs = DenoiserInput(tokens, torch.zeros(2), {}, torch.zeros(2, 6), {})
     batch = [Microbatch(Size(WIDTH, 16), inputs, targets, torch.ones(2))]
-    learner = _learner(base, spec, placement)
-    before = live_state(learner).copied().weights
+    state = _state(base, spec, placement)
+    before = snapshot_of(state).copied().weights
     for _ in range(3):
-        _require(not learner.step(batch, spec.optimizer.learning_rate).skipped, "its gradient is not finite")
-    saved = live_state(learner).copied()
+        _require(not optimizer_step(state, batch, spec.optimizer.learning_rate).skipped, "its gradient is not finite")
+    saved = snapshot_of(state).copied()
     _require(_difference(before.values(), saved.weights.values()) > 0, "its weights do not move")
 
-    accumulate(learner.denoiser, _denoise, batch, placement, learner.scaler)
-    gradients = [gradient / learner.scaler.get_scale() for gradient in _gradients(learner)]
-    error = _difference(gradients, _twins_gradients(base, spec, learner, batch))
+    accumulate(state.modules, _denoise, batch, placement, state.scaler)
+    gradients = [gradient / state.scaler.get_scale() for gradient in _gradients(state)]
+    error = _difference(gradients, _twins_gradients(base, spec, state, batch))
     _require(
         error < ROUNDING[placement.compute], f"its gradients are {error:.0%} from those of an unquantized fp32 twin"
     )
 
-    resumed = _learner(base, spec, placement)
+    resumed = _state(base, spec, placement)
     saved = _through_bytes(saved)
     restore_weights(resumed.weights, saved.weights.__getitem__)
     restore_optimizer(resumed, saved.values, saved.optimizer_tensors.__getitem__)
-    for each in (learner, resumed):
+    for each in (state, resumed):
         for weight, gradient in zip(each.parameters.values(), gradients, strict=True):
             weight.grad = gradient.clone()
         torch.manual_seed(0)
         each.optimizer.step()
-    error = _difference(resumed.parameters.values(), learner.parameters.values())
+    error = _difference(resumed.parameters.values(), state.parameters.values())
     _require(error == 0, "its state does not survive a checkpoint")
 
 
-def _twins_gradients(base: nn.Module, spec: RunSpec, learner: Learner, batch: list[Microbatch]) -> list[Tensor]:
-    """Of plain fp32 layers on the CPU that hold the learner's weights, unpacked."""
+def _twins_gradients(base: nn.Module, spec: RunSpec, state: TrainState, batch: list[Microbatch]) -> list[Tensor]:
+    """Of plain fp32 layers on the CPU that hold the state's weights, unpacked."""
     exact = Placement(HOST, torch.float32, torch.float32)
-    twin = _learner(base, RunSpec(method=spec.method, lora=spec.lora, optimizer=PLAIN_ADAMW), exact)
+    twin = _state(base, RunSpec(method=spec.method, lora=spec.lora, optimizer=PLAIN_ADAMW), exact)
     packed = {
         f"{name}.weight": layer.unpack()
-        for name, layer in learner.denoiser.named_modules()
+        for name, layer in state.modules.named_modules()
         if isinstance(layer, PackedLinear)
     }
-    restore_weights(twin.denoiser.state_dict(), (learner.denoiser.state_dict() | packed).__getitem__)
-    accumulate(twin.denoiser, _denoise, batch, exact)
+    restore_weights(twin.modules.state_dict(), (state.modules.state_dict() | packed).__getitem__)
+    accumulate(twin.modules, _denoise, batch, exact)
     return _gradients(twin)
 
 
-def _gradients(learner: Learner) -> list[Tensor]:
-    gradients = [weight.grad for weight in learner.parameters.values() if weight.grad is not None]
-    _require(len(gradients) == len(learner.parameters), "some of its weights get no gradient")
+def _gradients(state: TrainState) -> list[Tensor]:
+    gradients = [weight.grad for weight in state.parameters.values() if weight.grad is not None]
+    _require(len(gradients) == len(state.parameters), "some of its weights get no gradient")
     return gradients
 
 
@@ -162,8 +165,8 @@ def _check_small_updates(spec: OptimizerSpec, placement: Placement) -> None:
     _require(moved > steps * spec.learning_rate / 2, "small updates to its bf16 weights are lost")
 
 
-def _denoise(model: nn.Module, inputs: DenoiserInput) -> Tensor:
-    prediction: Tensor = model(inputs.latents)
+def _denoise(modules: Modules, inputs: DenoiserInput) -> Tensor:
+    prediction: Tensor = modules.denoiser(inputs.latents)
     return prediction
 
 

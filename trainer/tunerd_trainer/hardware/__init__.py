@@ -1,1 +1,1 @@
-"""What the machine has, and how a run's processes are spread over it."""
+"""The machine's devices and limits, and the device and dtype of each part of a run."""

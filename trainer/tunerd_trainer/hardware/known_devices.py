@@ -3,8 +3,8 @@
 import re
 
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_trainer.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS
-from tunerd_trainer.hardware.topology import MOST_PROCESSES
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS
+from tunerd_trainer.hardware.topology import MAX_PROCESSES
 from tunerd_trainer.problems import refusal
 
 LIBRARIES = sorted(
@@ -64,7 +64,7 @@ def assumed_machine(description: str, real: Machine, count: int = 1) -> Machine:
         capability, usual = NVIDIA_CARDS.get(name) or (0, AMD_CARDS[name])
         device = cuda_device(0, name.upper(), (gib or usual) * 2**30 * CARD_SHARE, capability)
     libraries = {library: real.libraries.get(library, ASSUMED) for library in LIBRARIES}
-    devices = [device] * (1 if name in MACS else max(1, min(count, MOST_PROCESSES)))
+    devices = [device] * (1 if name in MACS else max(1, min(count, MAX_PROCESSES)))
     return Machine(devices=[*devices, real.devices[-1]], libraries=libraries, compiler=ASSUMED)
 
 

@@ -3,14 +3,14 @@
 from tunerd_proto.v1.capabilities_pb2 import Machine
 from tunerd_proto.v1.spec_pb2 import RunSpec
 
-MOST_PROCESSES = 1024
-FEWEST_CPU_SLOTS = 4  # So that several processes can be tried on any machine.
+MAX_PROCESSES = 1024
+MIN_CPU_SLOTS = 4  # So that several processes can be tried on any machine.
 
 
 def slots(machine: Machine, kind: str) -> int:
     """The most processes that a run may have on each node."""
     if kind == "cpu":
-        return machine.processes_per_node or (1 if machine.nodes > 1 else max(FEWEST_CPU_SLOTS, machine.threads))
+        return machine.processes_per_node or (1 if machine.nodes > 1 else max(MIN_CPU_SLOTS, machine.threads))
     cards = sum(device.kind == kind for device in machine.devices)
     return min(cards, machine.processes_per_node or cards)
 

@@ -1,1 +1,1 @@
-"""Finds, fetches and loads base models."""
+"""Finds and loads base models, and adapts them: families, objectives, methods, quantization and compilation."""

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from tunerd_trainer.files import key_of, sha256_of, write_file
-from tunerd_trainer.run.reporting import Reporter
-from tunerd_trainer.threads import map_ahead
+from tunerd_trainer.core.files import key_of, sha256_of, write_file
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.core.threads import map_ahead
 
 HASHING_THREADS = 4
 

@@ -1,35 +1,24 @@
-"""Reads a diffusers pipeline's configs, and picks the files that training needs. It opens no weight file."""
+"""What is known of a base model without its weights: its family, its configs and the names of its files."""
 
-import json
 import re
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from tunerd_trainer.data.buckets import Canvas
-from tunerd_trainer.families.catalog import FAMILIES, Config, FamilyFacts
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.core.buckets import Canvas
+from tunerd_trainer.models.family_facts import Config, Configs, FamilyFacts, LatentSpec
 
 INDEX = "model_index.json"
 # The names under which files from elsewhere appear: in a part's folder, and at the top.
 SINGLE_FILE = "single_file.safetensors"
-FIRST_LORA, FIRST_LORA_CONFIG = FIRST_LORA_FILES = ("first_lora.safetensors", "first_lora.json")
+INIT_LORA, INIT_LORA_CONFIG = INIT_LORA_FILES = ("first_lora.safetensors", "first_lora.json")
 TEXT_PREFIXES = ("text_encoder", "lora_te")  # Of the keys in a LoRA's file.
 VARIANT = re.compile(r"\.(fp16|bf16)(?=[.-])")
-WEIGHTS = re.compile(r"(diffusion_pytorch_model|model)(-\d+-of-(?P<shards>\d+))?\.safetensors")
-WEIGHTS_INDEX = re.compile(r"(diffusion_pytorch_model|model)\.safetensors\.index\.json")
-# With these, transformers reads files that are neither checked nor hashed.
-REDIRECTING_KEYS = ("transformers_weights", "configuration_files", "fast_tokenizer_files", "gguf_file")
-
-Variants = tuple[str | None, ...]  # None stands for the files with no variant in their names.
-FULL_PRECISION_FIRST: Variants = (None, "bf16", "fp16")
 
 
 @dataclass(frozen=True)
 class Layout:
     family: FamilyFacts
     index: Config
-    configs: Mapping[str, Config]  # By part.
+    configs: Configs
     files: tuple[str, ...]
 
     @property
@@ -41,156 +30,35 @@ class Layout:
         return self.configs.get("scheduler", {})
 
     @property
-    def latent_channels(self) -> int:
-        return int(self.configs["vae"]["latent_channels"]) if "vae" in self.configs else 3
-
-    @property
-    def vae_factor(self) -> int:
-        return int(2 ** (len(self.configs["vae"]["block_out_channels"]) - 1)) if "vae" in self.configs else 1
+    def latents(self) -> LatentSpec:
+        return self.family.latents(self.configs)
 
     @property
     def canvas(self) -> Canvas:
-        grid, factor = self.family.grid(self.denoiser), self.vae_factor
-        return Canvas(grid.multiple * factor, grid.native_side * factor, grid.max_side and grid.max_side * factor)
+        latents, factor = self.latents, self.latents.factor
+        return Canvas(
+            latents.patch * factor, latents.native_side * factor, latents.max_side and latents.max_side * factor
+        )
 
     def files_of(self, *parts: str) -> list[str]:
         return [name for name in self.files if name.partition("/")[0] in parts]
 
     def config_name(self, part: str) -> str:
-        return f"{part}/{_config_name(part)}"
+        return f"{part}/{config_file_of(part)}"
 
     def variant_of(self, part: str) -> str | None:
-        return next(filter(None, map(_variant, self.files_of(part))), None)
-
-
-def read_layout(
-    label: str, names: Iterable[str], fetch: Callable[[str], Path], variants: Variants = FULL_PRECISION_FIRST
-) -> Layout:
-    """`names` are all the model's files, and `fetch` gives one of them as a local path.
-
-    `variants` is the order of preference among the sets of weights that a part has. The VAE always computes in fp32.
-    """
-    names = sorted(names)
-
-    def config(name: str) -> Config:
-        if name not in names:
-            raise _unusable(label, f"it has no {name}")
-        path = fetch(name)
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise _unusable(label, f"its {name} cannot be read ({error})") from error
-
-    index = config(INDEX)
-    family = _detect(label, index)
-    files = [INDEX, *(name for name in FIRST_LORA_FILES if name in names)]
-    for part in family.parts:
-        entry = index.get(part)
-        library, class_name = entry if isinstance(entry, list) and len(entry) == 2 else (None, None)
-        # An Auto class, or a pipeline, would load whatever code its config names.
-        is_stock = library in ("diffusers", "transformers") and not re.search(
-            "^Auto(?!encoder)|Pipeline", str(class_name)
-        )
-        if not is_stock and not (part == family.denoiser and family.denoiser_class):
-            raise _unusable(label, f"its {INDEX} names no {part} from diffusers or transformers")
-        own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
-        if "adapter_config.json" in own:  # transformers would load the base model that it names.
-            raise _unusable(label, f"its {part} is an adapter; merge it into its base")
-        files += [
-            f"{part}/{name}" for name in _needed(label, part, own, FULL_PRECISION_FIRST if part == "vae" else variants)
-        ]
-    configs = {part: config(f"{part}/{_config_name(part)}") for part in family.parts}
-    for part, settings in configs.items():
-        if any("_implementation" in key and "/" in str(value) for key, value in settings.items()):
-            raise _unusable(label, f"the config of its {part} asks for code from the Hub, which is never run")
-        if keys := [key for key in REDIRECTING_KEYS if settings.get(key)]:
-            raise _unusable(label, f"the config of its {part} names other files with {keys[0]}")
-    layout = Layout(family, index, configs, tuple(files))
-    try:
-        layout.canvas, layout.latent_channels  # noqa: B018
-    except (KeyError, TypeError) as error:
-        raise _unusable(label, f"the config of its {family.denoiser} or VAE lacks {error}") from error
-    if "vae" not in configs and (channels := layout.denoiser.get("in_channels", 3)) != 3:
-        reason = f"{label} has in_channels {channels}, and tunerd trains a model with no VAE only on RGB images."
-        raise refusal("FAMILY_UNSUPPORTED", reason, "Use a model with 3 channels.", field="model.path")
-    return layout
-
-
-def require_own_shards(label: str, path_of: Callable[[str], Path], layout: Layout) -> None:
-    """A loader opens whatever an index of shards names: a pickle, or a file anywhere else."""
-    folders = {part: path_of(layout.config_name(part)).parent for part in layout.family.parts if part != "scheduler"}
-    for part, path in ((part, path) for part, folder in folders.items() for path in folder.iterdir()):
-        name = f"{part}/{path.name}"
-        if f"{part}/{SINGLE_FILE}" in layout.files:
-            continue
-        if WEIGHTS_INDEX.fullmatch(without_variant(path.name)) and _variant(name) == layout.variant_of(part):
-            try:
-                shards = {f"{part}/{shard}" for shard in json.loads(path.read_bytes())["weight_map"].values()}
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise _unusable(label, f"its {name} cannot be read ({error})") from error
-            if name not in layout.files or not all(
-                shard in layout.files and shard.endswith(".safetensors") for shard in shards
-            ):
-                raise _unusable(label, f"its {name} names files other than the .safetensors shards beside it")
-
-
-def is_weights(name: str) -> bool:
-    """True of an index of shards too."""
-    plain = without_variant(name.rpartition("/")[2])
-    return bool(WEIGHTS.fullmatch(plain) or WEIGHTS_INDEX.fullmatch(plain))
+        return next(filter(None, map(variant_in, self.files_of(part))), None)
 
 
 def without_variant(name: str) -> str:
     return VARIANT.sub("", name)
 
 
-def _config_name(part: str) -> str:
+def config_file_of(part: str) -> str:
     kind = part.partition("_")[0]
     return f"{kind}_config.json" if kind in ("tokenizer", "scheduler") else "config.json"
 
 
-def _detect(label: str, index: Config) -> FamilyFacts:
-    for family in FAMILIES.values():
-        if family.pipeline == index.get("_class_name"):
-            return family
-    raise refusal(
-        "FAMILY_UNSUPPORTED",
-        f"{label} is a {index.get('_class_name')}, which tunerd cannot train.",
-        f"Use a model of one of these classes: {', '.join(family.pipeline for family in FAMILIES.values())}.",
-        field="model.path",
-    )
-
-
-def _needed(label: str, part: str, names: list[str], variants: Variants) -> list[str]:
-    """A part's configs and vocabulary, and one set of its weights."""
-    settings = [name for name in names if name.endswith((".json", ".txt", ".model")) and ".index." not in name]
-    if not settings:
-        raise _unusable(label, f"its {part} folder is missing or has no config")
-    if part.startswith(("tokenizer", "scheduler")):
-        return settings
-    if SINGLE_FILE in names:
-        return [*settings, SINGLE_FILE]
-    for variant in variants:
-        own = [name for name in names if _variant(name) == variant]
-        weights = {name: match for name in own if (match := WEIGHTS.fullmatch(without_variant(name)))}
-        index = [name for name in own if WEIGHTS_INDEX.fullmatch(without_variant(name))]
-        shards = [name for name, match in weights.items() if match["shards"]]
-        if index and shards and len(shards) == int(weights[shards[0]]["shards"]):
-            return [*settings, *index, *shards]
-        if len(weights) > len(shards):
-            return [*settings, *(name for name in weights if name not in shards)]
-    raise _unusable(label, f"its {part} folder has no complete set of .safetensors weights (pickles are never loaded)")
-
-
-def _variant(name: str) -> str | None:
+def variant_in(name: str) -> str | None:
     match = VARIANT.search(name)
     return match[1] if match else None
-
-
-def _unusable(label: str, why: str) -> ProblemError:
-    return refusal(
-        "MODEL_INCOMPLETE",
-        f"{label} is not a whole diffusers pipeline: {why}.",
-        "Use a Hub id or a folder in the layout that diffusers' save_pretrained writes.",
-        field="model.path",
-    )

@@ -17,17 +17,17 @@ from safetensors import SafetensorError, safe_open
 
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
-from tunerd_trainer.families.catalog import T5
-from tunerd_trainer.families.interface import family_of
-from tunerd_trainer.imports import no_warnings
+from tunerd_trainer.core.imports import no_warnings
+from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.deferred_casts import NoCopyInCat, defer_casts
+from tunerd_trainer.models.family import family_class
+from tunerd_trainer.models.family_facts import T5
 from tunerd_trainer.models.layout import INDEX, SINGLE_FILE
 from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.models.quantization import PACKERS, quantizable_layers, quantize_onto
 from tunerd_trainer.models.scheduler import sampling_schedule
 from tunerd_trainer.models.single_file import for_diffusers, keys_of
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.training.placement import HOST
 
 
 class BaseModel:
@@ -36,7 +36,7 @@ class BaseModel:
     def __init__(self, recipe: Recipe) -> None:
         self.path = partial(path_in, recipe.model)
         self.layout = layout_of(recipe.model)
-        self.family = family_of(recipe.spec.model, self.layout)
+        self.family = family_class(self.layout.family)(recipe.spec.model, self.layout)
 
     def load(self, part: str, dtype: torch.dtype, device: torch.device) -> Any:
         """Weights are cast as they are read, so the host never holds a whole model in a wider type."""

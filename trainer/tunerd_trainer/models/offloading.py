@@ -6,8 +6,8 @@ diffusers' group offloading would also move the adapter, and take weights away b
 import torch
 from torch import Tensor
 
-from tunerd_trainer.choices import PINNED_SLAB_BYTES
-from tunerd_trainer.models.quantization import Unpack
+from tunerd_trainer.core.choices import PINNED_SLAB_BYTES
+from tunerd_trainer.models.quantization import Packed
 
 ALIGNMENT = 512
 
@@ -19,10 +19,10 @@ class Offloader:
         self.pinned_bytes = 0
         self._unused: list[Tensor] = []  # The end of each slab.
 
-    def __call__(self, weight: Tensor) -> Unpack:
+    def __call__(self, weight: Tensor) -> Packed:
         device = weight.device
         kept = self.allocate(weight.nbytes, pinned=weight.is_cuda).view(weight.dtype).view(weight.shape).copy_(weight)
-        return lambda: kept.to(device, non_blocking=True)
+        return Packed({"offloaded": kept}, lambda offloaded: offloaded.to(device, non_blocking=True))
 
     def allocate(self, size: int, *, pinned: bool) -> Tensor:
         """From the first slab that has room. The slabs double in size, so that a small model pins little."""

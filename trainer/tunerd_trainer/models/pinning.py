@@ -6,12 +6,13 @@ from pathlib import Path
 
 from tunerd_proto.internal.stored_pb2 import PinnedModel, Recipe
 from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.models.digests import bytes_to_hash, digests_of
-from tunerd_trainer.models.layout import Layout, read_layout, require_own_shards
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.pipeline_files import read_layout, require_own_shards
 from tunerd_trainer.models.repositories import remove_abandoned_downloads
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.run.reporting import Reporter
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
 QUICKLY_HASHED_BYTES = 2**28

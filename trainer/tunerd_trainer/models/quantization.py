@@ -7,25 +7,31 @@ nothing of full size is kept between the passes, and no kernel has to be built.
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tunerd_trainer.choices import Weights
-from tunerd_trainer.imports import import_bitsandbytes, import_torchao, no_warnings
+from tunerd_trainer.core.choices import Weights
+from tunerd_trainer.core.imports import import_bitsandbytes, import_torchao, no_warnings
 from tunerd_trainer.models.deferred_casts import CastingLinear
-
-Unpack = Callable[[], Tensor]
-# Quantizes a weight, and returns what gives it back.
-Pack = Callable[[Tensor], Unpack]
 
 GROUP = 64
 
 
+class Packed(NamedTuple):
+    """A frozen weight as it is stored. `unpack(**buffers)` gives the weight back, and itself keeps no tensor."""
+
+    buffers: dict[str, Tensor]
+    unpack: Callable[..., Tensor]
+
+
+Pack = Callable[[Tensor], Packed]
+
+
 class _PackedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, unpack: Unpack, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, unpack: Callable[[], Tensor], bias: Tensor | None) -> Tensor:
         ctx.unpack = unpack
         return nn.functional.linear(inputs, unpack(), bias)
 
@@ -39,10 +45,15 @@ class _PackedProduct(torch.autograd.Function):
 class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, pack: Pack, device: torch.device) -> None:
         super().__init__()
-        weight = linear.weight.detach()
-        self.unpack = pack(weight.to(device))
-        self.bias = linear.bias
+        weight, bias = linear.weight.detach(), linear.bias
+        buffers, self._unpack = pack(weight.to(device))
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
+        self.bias = None if bias is None else nn.Parameter(bias.detach().to(device), bias.requires_grad)
         self.weight = torch.empty(0, dtype=weight.dtype, device=device)  # Some models ask for its dtype.
+
+    def unpack(self) -> Tensor:
+        return self._unpack(**self._buffers)
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = _PackedProduct.apply(inputs.to(self.weight.dtype), self.unpack, self.bias)  # type: ignore[no-untyped-call]
@@ -72,14 +83,15 @@ def quantize_onto(model: nn.Module, pack: Pack, device: torch.device) -> None:
     """Moves a model from the host to `device`, which holds only one layer at a time at its full size."""
     if not (names := quantizable_layers(model)):
         raise ValueError(f"{type(model).__name__} has no frozen layer to quantize")
+    linears: dict[str, Any] = {name: model.get_submodule(name) for name in names}
     for name in names:
-        linear = model.get_submodule(name)
-        assert isinstance(linear, nn.Linear)
-        model.set_submodule(name, PackedLinear(linear, pack, device))
-    model.to(device)
+        model.set_submodule(name, nn.Identity())
+    model.to(device)  # Before the packed layers are in, since offloaded ones must stay on the host.
+    for name in names:
+        model.set_submodule(name, PackedLinear(linears.pop(name), pack, device))
 
 
-def _quanto(type_name: str, weight: Tensor) -> Unpack:
+def _quanto(type_name: str, weight: Tensor) -> Packed:
     quanto = _import_quanto()
     qtype = quanto.qtypes[type_name]
     if qtype.bits == 8:
@@ -88,8 +100,7 @@ def _quanto(type_name: str, weight: Tensor) -> Unpack:
         group = next(size for size in (GROUP, 32, 16) if weight.shape[1] % size == 0)
         scale, shift = quanto.MaxOptimizer()(weight, qtype, axis=0, group_size=group)
     # The "optimized" layouts are for kernels that must be built with nvcc, and have no quick way back.
-    unpack: Unpack = quanto.quantize_weight(weight, qtype, 0, scale, shift, group, optimized=False).dequantize
-    return unpack
+    return _packed_subclass(quanto.quantize_weight(weight, qtype, 0, scale, shift, group, optimized=False))
 
 
 @cache
@@ -107,18 +118,26 @@ def _import_quanto() -> Any:
     return quanto
 
 
-def _torchao(config_name: str, weight: Tensor) -> Unpack:
+def _torchao(config_name: str, weight: Tensor) -> Packed:
     quantization = import_torchao().quantization
     holder = nn.Linear(1, 1, bias=False, device="meta")
     holder.weight = nn.Parameter(weight, requires_grad=False)
     quantization.quantize_(holder, getattr(quantization, config_name)(set_inductor_config=False))
-    return holder.weight.dequantize
+    return _packed_subclass(holder.weight.detach())
 
 
-def _nf4(weight: Tensor) -> Unpack:
+def _packed_subclass(quantized: Tensor) -> Packed:
+    return Packed({"quantized": quantized}, lambda quantized: quantized.dequantize())
+
+
+def _nf4(weight: Tensor) -> Packed:
     functions = import_bitsandbytes().functional
     packed, state = functions.quantize_4bit(weight, blocksize=GROUP, quant_type="nf4")
-    return partial(functions.dequantize_4bit, packed, state)
+    state_of = partial(functions.QuantState, shape=weight.shape, dtype=weight.dtype, blocksize=GROUP, quant_type="nf4")
+    return Packed(
+        {"packed": packed, "absmax": state.absmax},
+        lambda packed, absmax: functions.dequantize_4bit(packed, state_of(absmax)),
+    )
 
 
 PACKERS: dict[str, Pack] = {

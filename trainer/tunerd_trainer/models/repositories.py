@@ -14,14 +14,14 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm
 
-from tunerd_trainer.families.catalog import Shapes
-from tunerd_trainer.files import is_disk_full
+from tunerd_trainer.core.files import is_disk_full
+from tunerd_trainer.models.family_facts import Shapes
 from tunerd_trainer.models.layout import INDEX
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import AllowedPaths
 
 HUB_TIMEOUT_SECONDS = 20
-LARGEST_HEADER = 2**25
+MAX_HEADER = 2**25
 LFS_POINTER, LFS_POINTER_BYTES = b"version https://git-lfs.", 1024
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -57,7 +57,7 @@ class Repository:
                 raise
             reason = f"{self.path}/{name} cannot be downloaded: {error}"
             fix = "Let the daemon reach the Hub's Xet storage, or set HF_HUB_DISABLE_XET=1 for it."
-            raise refusal("HUB_UNREACHABLE", reason, fix, field=self.key, transient=True) from error
+            raise refusal("HUB_UNREACHABLE", reason, fix, field=self.key) from error
 
     def bytes_to_fetch(self, name: str) -> int:
         is_here = self.folder or isinstance(try_to_load_from_cache(self.path, name, revision=self.commit), str)
@@ -104,7 +104,7 @@ def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str
             for name in [] if file else [name for name in markers if name in sizes][:1]:
                 hf_hub_download(repo, name, revision=revision, tqdm_class=_silent_bar(lambda done: None))
     except ProblemError as error:
-        for name in markers if error.transient else ():
+        for name in markers if error.retryable else ():
             with suppress(ValueError):  # It is no name that the cache could hold.
                 if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
                     snapshot = Path(cached).parents[name.count("/")]
@@ -144,7 +144,7 @@ def _on_disk(path: str, key: str, allowed: AllowedPaths) -> Repository:
 
 def _header_of(path: Path) -> Header:
     with path.open("rb") as file:
-        if (length := int.from_bytes(file.read(8), "little")) > LARGEST_HEADER:
+        if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER:
             raise ValueError("it has no header")
         header = json.loads(file.read(length))
     metadata = dict(header.pop("__metadata__", None) or {})
@@ -184,7 +184,7 @@ def _hub_errors(repo: str, revision: str, key: str) -> Iterator[None]:
             raise refusal("MODEL_GATED", reason, f"Check the spelling, and {TOKEN_FIX}", field=key) from error
         reason = f"{repo} is not a folder, and the Hub cannot be reached: {str(cause).partition(chr(10))[0]}"
         fix = "Check the daemon's network, or download the model elsewhere and give its folder."
-        raise refusal("HUB_UNREACHABLE", reason, fix, field=key, transient=True) from error
+        raise refusal("HUB_UNREACHABLE", reason, fix, field=key) from error
 
 
 def _silent_bar(on_bytes: Callable[[int], None]) -> Any:

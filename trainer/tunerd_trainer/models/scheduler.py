@@ -3,7 +3,7 @@
 from typing import Any
 
 from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
-from tunerd_trainer.families.catalog import Config
+from tunerd_trainer.models.family_facts import Config
 
 # Ours, and diffusers'.
 PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction", "sample": "sample"}

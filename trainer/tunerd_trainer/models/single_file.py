@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
-from tunerd_trainer.families.catalog import FAMILIES, T5, FamilyFacts, Shapes
+from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.models.family_facts import T5, FamilyFacts, Shapes
 from tunerd_trainer.problems import refusal
 
 DENOISER_PREFIX, VAE_PREFIXES = "model.diffusion_model.", ("first_stage_model.", "vae.")
@@ -40,7 +41,7 @@ def contents_of(label: str, shapes: Shapes, metadata: Mapping[str, str] = {}) ->
         denoiser = {key.removeprefix(DENOISER_PREFIX): shapes[key] for key in keys_of(family, family.denoiser, shapes)}
         if family.single_file and family.single_file.marker in denoiser:
             parts = [part for part in (family.denoiser, "vae", *family.text_encoders) if keys_of(family, part, shapes)]
-            said = "" if family.is_flow else str(metadata.get("modelspec.prediction_type", "")).lower()
+            said = "" if family.flow else str(metadata.get("modelspec.prediction_type", "")).lower()
             is_v = "v_pred" in shapes or said in ("v", "v_prediction")
             objective = ObjectiveSpec(prediction="v" if is_v else "", zero_terminal_snr="ztsnr" in shapes or None)
             numbers = sum(map(math.prod, denoiser.values()))

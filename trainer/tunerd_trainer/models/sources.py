@@ -8,19 +8,9 @@ from pathlib import Path
 
 from tunerd_proto.internal.stored_pb2 import PinnedModel
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.choices import PIPELINE_METHODS
-from tunerd_trainer.models.layout import (
-    FIRST_LORA,
-    FIRST_LORA_CONFIG,
-    FIRST_LORA_FILES,
-    FULL_PRECISION_FIRST,
-    INDEX,
-    SINGLE_FILE,
-    Layout,
-    Variants,
-    is_weights,
-    read_layout,
-)
+from tunerd_trainer.core.choices import PIPELINE_METHODS
+from tunerd_trainer.models.layout import INDEX, INIT_LORA, INIT_LORA_CONFIG, INIT_LORA_FILES, SINGLE_FILE, Layout
+from tunerd_trainer.models.pipeline_files import FULL_PRECISION_FIRST, Variants, is_weights, read_layout
 from tunerd_trainer.models.repositories import PEFT_CONFIG, PEFT_WEIGHTS, Repository, find_repository
 from tunerd_trainer.models.single_file import contents_of, keys_of
 from tunerd_trainer.problems import ProblemError, refusal
@@ -119,7 +109,7 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
 
 def _pipeline_files(pipeline: Repository) -> Files:
     """The earliest pipelines, such as Google's DDPMs, keep their UNet and scheduler at the top, with no folders."""
-    files: Files = {name: (pipeline, name) for name in pipeline.sizes if name not in FIRST_LORA_FILES}
+    files: Files = {name: (pipeline, name) for name in pipeline.sizes if name not in INIT_LORA_FILES}
     if "scheduler_config.json" in files and "unet/config.json" not in files:
         files["scheduler/scheduler_config.json"] = files["scheduler_config.json"]
         unet = [name for name in files if "/" not in name and (name == "config.json" or is_weights(name))]
@@ -140,11 +130,11 @@ def _lora_files(lora: Repository) -> Files:
         raise refusal("MODEL_NOT_FOUND", f"{lora.path} is not a file.", fix, field="lora.init")
     lora.header()
     if Path(lora.file).name != PEFT_WEIGHTS:
-        return {FIRST_LORA: (lora, lora.file)}
+        return {INIT_LORA: (lora, lora.file)}
     if (config := str(Path(lora.file).with_name(PEFT_CONFIG))) not in lora.sizes:
         reason = f"{lora.path} has no {config}, which gives the adapter's scale."
         raise refusal("MODEL_INCOMPLETE", reason, "Put it beside the weights.", field="lora.init")
-    return {FIRST_LORA: (lora, lora.file), FIRST_LORA_CONFIG: (lora, config)}
+    return {INIT_LORA: (lora, lora.file), INIT_LORA_CONFIG: (lora, config)}
 
 
 def _with_vae(files: Files, vae: Repository) -> Files:
@@ -165,8 +155,8 @@ def _require_same_latents(layout: Layout, pipeline: Repository, files: Files) ->
     if single := files.get(f"vae/{SINGLE_FILE}"):
         shapes = single[0].header().shapes
         firsts = [key for key in keys_of(layout.family, "vae", shapes) if key.endswith("decoder.conv_in.weight")]
-        if [shapes[key][1:2] for key in firsts] != [[layout.latent_channels]]:
-            raise mismatch(f"{single[1]} is not a VAE with {layout.latent_channels} latent channels.")
+        if [shapes[key][1:2] for key in firsts] != [[layout.latents.channels]]:
+            raise mismatch(f"{single[1]} is not a VAE with {layout.latents.channels} latent channels.")
     elif "vae/config.json" in pipeline.sizes:
         ours, own = layout.configs["vae"], json.loads(pipeline.fetch("vae/config.json").read_bytes())
         for key, default in (LATENT_SPACE | {"_class_name": None}).items():

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
-from tunerd_trainer.training.placement import HOST
 
 # As a share of the latents' norm. Two unrelated encoders differ by more than 1, and a fine-tune by far less.
 MAX_LATENT_ERROR = 0.5

@@ -1,1 +1,1 @@
-"""What makes up a run: its journal, its folder, and how it reports."""
+"""A run's stages and its training loop, with all that they keep in the run's folder."""

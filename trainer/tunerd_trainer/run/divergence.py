@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 
 from tunerd_proto.internal.stored_pb2 import Recipe
 from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.choices import default_rate, rate_overrides
-from tunerd_trainer.files import write_file
-from tunerd_trainer.problems import ProblemError, mendable, refusal
+from tunerd_trainer.core.choices import default_rate, rate_overrides
+from tunerd_trainer.core.files import write_file
+from tunerd_trainer.core.journal import spec_at, timeline
+from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.journal import spec_at, timeline
 
 # Times the optimizer's default rate. Weights that were trained faster are ruined, though they may still be finite.
 RUINOUS_FACTOR = 100
@@ -25,7 +25,7 @@ class Divergence:
 def not_finite(reason: str, spec: RunSpec) -> ProblemError:
     optimizer = spec.optimizer
     lower = min(optimizer.learning_rate / 10, default_rate(optimizer.name, spec.method))
-    problem = mendable("NOT_FINITE", "", reason, rate_overrides(lower, optimizer.min_learning_rate))
+    problem = fixable("NOT_FINITE", "", reason, rate_overrides(lower, optimizer.min_learning_rate))
     problem.fix = (
         f"Lower the rate with {problem.fix} and train again; on a daemon, give that to `tunerd update` and resume. "
         "The run then goes back to a checkpoint from before the fault."
@@ -46,7 +46,7 @@ def noted_divergence(folder: RunFolder) -> Divergence | None:
     return None
 
 
-def last_sound_step(divergence: Divergence, recipe: Recipe, folder: RunFolder) -> int:
+def latest_step_before(divergence: Divergence, recipe: Recipe, folder: RunFolder) -> int:
     """The step of the newest checkpoint that had no part in the divergence, or 0."""
     changes = [each for each in timeline(recipe.journal) if recipe.first_step <= each.step < divergence.step]
     limits = [divergence.last_applied_step - 1]

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunerd_proto.v1.run_pb2 import Artifact, Checkpoint
-from tunerd_trainer.files import remove_folder, remove_partials, sha256_of, write_file
+from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_trainer.core.files import remove_folder, remove_partials, sha256_of, write_file
+from tunerd_trainer.spec.exports import export_options
 
 RECORD, LOSS, LOSSES = "checkpoint.json", "validation_loss.txt", "losses.json"
 
@@ -124,3 +126,12 @@ def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
 
 def _step_name(step: int, label: str = "") -> str:
     return f"step-{step:06d}" + f"-{label}" * bool(label)
+
+
+def export_folder(run: RunFolder, step: int, spec: RunSpec, options: ExportSpec) -> Path:
+    """The spec's own form has no label."""
+    label, own = (
+        "-".join(filter(None, (each.format, each.dtype, "ema" * each.ema)))
+        for each in (options, export_options(spec, spec.export))
+    )
+    return run.export(step, "" if label == own else label)

@@ -12,8 +12,8 @@ from PIL import Image
 
 from tunerd_proto.v1.run_pb2 import Event
 from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.problems import problem_from
-from tunerd_trainer.run.reporting import Reporter
 
 log = logging.getLogger(__name__)
 

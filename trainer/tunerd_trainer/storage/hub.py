@@ -66,7 +66,7 @@ def _hub(destination: str, seconds: float) -> Iterator[tuple[HfApi, str]]:
             raise _denied(repo, f"HTTP {status}" if get_token() else "the daemon has no token") from error
         if status in (408, 429) or status >= 500:
             reason = f"{repo} cannot be written, since the Hub cannot be reached: {why}."
-            raise refusal("HUB_UNREACHABLE", reason, "Check the daemon's network.", transient=True) from error
+            raise refusal("HUB_UNREACHABLE", reason, "Check the daemon's network.") from error
         raise refusal("PUSH_FAILED", f"{repo} cannot be written: {why}.", "Mend that, and try again.") from error
 
 

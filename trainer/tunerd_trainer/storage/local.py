@@ -5,13 +5,12 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from tunerd_proto.dataset_names import is_litter
+from tunerd_proto.dataset_names import walk_files
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.interface import Backend, File
@@ -28,7 +27,9 @@ class Local(Backend):
         return _file(path) if Path(path).is_file() else None
 
     def files(self, folder: str, *, recursive: bool) -> list[File]:
-        return list(_walk(folder, recursive, self._allowed, frozenset()))
+        if recursive:
+            return list(map(_file, walk_files(folder, self._allowed.require)))
+        return [_file(entry.path) for entry in os.scandir(folder) if not os.path.isdir(entry)]  # noqa: PTH112
 
     def open(self, path: str) -> BinaryIO:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Or a named pipe would never open.
@@ -53,19 +54,6 @@ def few_names(folder: str, most: int) -> list[str] | None:
                 names.append(entry.name)
                 folders += [entry.path] if entry.is_dir() else []
     return names if len(names) <= most else None
-
-
-def _walk(folder: str, recursive: bool, allowed: AllowedPaths, ancestors: frozenset[str]) -> Iterator[File]:
-    real = os.path.realpath(folder)
-    if real in ancestors:  # A link that leads back up.
-        return
-    for entry in list(os.scandir(folder)):
-        if recursive and entry.is_symlink() and not is_litter(entry.name):
-            allowed.require(entry.path)
-        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
-            yield _file(entry.path)
-        elif recursive and not is_litter(entry.name):
-            yield from _walk(entry.path, recursive, allowed, ancestors | {real})
 
 
 def _file(path: str) -> File:

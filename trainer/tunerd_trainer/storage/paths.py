@@ -10,15 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from tunerd_proto.dataset_names import is_litter
+from tunerd_proto.dataset_names import URL, folded, is_junk
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3, uploads
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import Backend, File, printable
 from tunerd_trainer.storage.local import Local
 
-MOST_REMOTE_LISTINGS = 100
-URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
+MAX_REMOTE_LISTINGS = 100
 # These say nothing about the file that was asked for.
 OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -42,7 +41,7 @@ class Storage:
             files = self._backend(folder).files(folder, recursive=True)
         start = len(folder.rstrip("/")) + 1
         parts = ((unicodedata.normalize("NFC", file.path[start:]).split("/"), file) for file in files)
-        return [file for _, file in sorted(each for each in parts if not any(map(is_litter, each[0])))]
+        return [file for _, file in sorted(each for each in parts if not any(map(is_junk, each[0])))]
 
     def find(self, path: str, root: str) -> File | None:
         """As Windows or macOS would find it: its name in any letter case, and its accents in either form.
@@ -66,7 +65,7 @@ class Storage:
             return self._backend(path).read(path)
 
     def _names_in(self, folder: str, root: str) -> dict[str, File]:
-        if root.startswith(s3.SCHEME) and folder.startswith(f"{root}/") and len(self._names) > MOST_REMOTE_LISTINGS:
+        if root.startswith(s3.SCHEME) and folder.startswith(f"{root}/") and len(self._names) > MAX_REMOTE_LISTINGS:
             if root not in self._walked:  # A request for each of many folders would take hours.
                 self._walked.add(root)
                 self._learn(root, recursive=True)
@@ -90,10 +89,6 @@ class Storage:
     @cached_property
     def _s3(self) -> s3.S3:
         return s3.S3()
-
-
-def folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def joined(folder: str, name: str) -> str:
@@ -121,4 +116,4 @@ def outages(path: str) -> Iterator[None]:
         if error.errno not in OUTAGES:
             raise
         reason = f"{printable(path)} cannot be read: {error.strerror}."
-        raise refusal("STORAGE_UNREACHABLE", reason, "Check the file system.", transient=True) from error
+        raise refusal("STORAGE_UNREACHABLE", reason, "Check the file system.") from error

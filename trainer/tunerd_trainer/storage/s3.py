@@ -101,7 +101,7 @@ def _faults(path: str, *, writing: bool = False) -> Iterator[None]:
         raise refusal("STORAGE_REFUSED", reason, f"Check the path, and {SETTINGS}.") from error
     except Exception as error:  # botocore and aiohttp have no common class.
         reason = f"{path} cannot be reached: {_first_line(error)}."
-        raise refusal("STORAGE_UNREACHABLE", reason, f"Check {SETTINGS}.", transient=True) from error
+        raise refusal("STORAGE_UNREACHABLE", reason, f"Check {SETTINGS}.") from error
 
 
 def _first_line(error: Exception) -> str:

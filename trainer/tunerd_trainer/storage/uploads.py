@@ -15,14 +15,14 @@ from typing import BinaryIO, Self
 from google.protobuf.message import DecodeError
 
 from tunerd_proto.v1.data_pb2 import UploadListing
-from tunerd_trainer.files import writing
+from tunerd_trainer.core.files import writing
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import Backend, File, printable
 
 SCHEME = "upload://"
 KIND = "uploads"
 SHA256 = re.compile(r"[0-9a-f]{64}")
-LARGEST_LISTING = 2**30
+MAX_LISTING = 2**30
 
 
 class Uploads(Backend):
@@ -79,7 +79,7 @@ class Uploads(Backend):
     def _read_listing(self, upload: str) -> dict[str, str]:
         root = SCHEME + upload
         try:
-            if self._file(root, upload).size > LARGEST_LISTING:
+            if self._file(root, upload).size > MAX_LISTING:
                 raise DecodeError
             files = UploadListing.FromString(self.stored(upload).read_bytes()).files
         except DecodeError as error:

@@ -1,0 +1,228 @@
+"""The commands that change nothing."""
+
+import codecs
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tunerd.cli import formats
+from tunerd.cli.interruption import cancelling
+from tunerd.cli.options import (
+    FOLDER,
+    STEP,
+    cancel_option,
+    force_option,
+    timeout_option,
+    upload_option,
+    with_client,
+    with_run,
+    with_spec,
+)
+from tunerd.cli.progress import checking, display, following, uploaded
+from tunerd.client.client import Client
+from tunerd.client.downloads import is_one_file
+from tunerd.client.handles import RunHandle
+from tunerd.client.private_daemon import named_or_private
+from tunerd.report import write_report
+from tunerd_proto.dataset_names import URL
+from tunerd_proto.text import describe, inert
+from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, RUN_STATE_QUEUED, Artifact
+from tunerd_proto.v1.service_pb2 import ListArtifactsResponse, ListRunsResponse
+from tunerd_proto.v1.spec_pb2 import RunSpec
+
+STANDSTILLS = {
+    RUN_STATE_QUEUED: "It waits for its model's download, or for a device; `tunerd list` shows who has that.",
+    RUN_STATE_PAUSED: "It waits for `tunerd resume {}`.",
+}
+
+
+@click.command()
+@with_client
+def capabilities(client: Client, as_json: bool) -> None:
+    """Show the daemon's devices and what runs on them.
+
+    \b
+    tunerd capabilities --server trainer:50051
+    """
+    found = client.capabilities()
+    formats.show(found, as_json, formats.capability_report(found))
+
+
+@click.command()
+@with_spec
+@with_client
+@click.option(
+    "--assume-device", default="", metavar="NAME", help="Check it for this device, such as rtx4090, a100-40g or m1."
+)
+@upload_option
+def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_json: bool) -> None:
+    """Check a spec without starting it. Print its memory, and the spec with its defaults.
+
+    With --assume-device and no daemon named or running, a private one is used.
+
+    \b
+    tunerd check spec.yaml --assume-device rtx4090
+    """
+    with named_or_private(client) if assume_device else nullcontext(client) as daemon:
+        spec = uploaded(daemon, spec) if upload else spec
+        with checking():
+            checked = daemon.check(spec, assume_device=assume_device)
+    for note in (
+        *(f"Warning: {describe(warning, multiline=True)}" for warning in checked.warnings),
+        *checked.skipped_checks,
+    ):
+        click.echo(note, err=True)
+    formats.show(checked, as_json, formats.check_report(checked))
+
+
+@click.command("list")
+@with_client
+def list_runs(client: Client, as_json: bool) -> None:
+    """List the runs, newest first.
+
+    \b
+    tunerd list --json
+    """
+    found = ListRunsResponse(runs=client.list())
+    formats.show(found, as_json, formats.run_table(found.runs))
+
+
+@click.command()
+@with_run
+def status(run: RunHandle, as_json: bool) -> None:
+    """Show one run.
+
+    \b
+    tunerd status fox
+    """
+    found = run.status()
+    formats.show(found, as_json, formats.run_details(found))
+
+
+@click.command()
+@with_run
+@click.option(
+    "--after", type=click.IntRange(0, 2**62), default=0, metavar="SEQUENCE", help="Skip the events up to this one."
+)
+@timeout_option
+def watch(run: RunHandle, after: int, timeout: float | None, as_json: bool) -> None:
+    """Show a run's events until it ends. With --json, every event is one line.
+
+    \b
+    tunerd watch fox --json --after 120
+    """
+    if as_json:
+        for event in run.watch(after=after, timeout=timeout):
+            click.echo(formats.to_json(event, indent=None))
+    else:
+        with display(run, sys.stdout) as screen:
+            for event in run.watch(after=after, timeout=timeout):
+                screen.show(event)
+    run.wait()
+
+
+@click.command()
+@with_run
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
+def logs(run: RunHandle, follow: bool, as_json: bool) -> None:
+    """Print a run's log: its events, and all that its processes printed.
+
+    \b
+    tunerd logs fox --follow
+    """
+    if as_json:
+        raise click.UsageError("A log is plain text. For events as JSON, use: tunerd watch --json")
+    for text in codecs.iterdecode(run.logs(follow=follow), "utf-8", "replace"):
+        click.echo(inert(text), nl=False)
+
+
+@click.command()
+@with_run
+@click.option("--step", type=STEP, metavar="N", help="Wait only until N steps are done.")
+@timeout_option
+@cancel_option
+def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit: bool, as_json: bool) -> None:
+    """Wait until a run succeeds. The exit code is 1 if it fails or is cancelled, and 3 if it misses a gate.
+
+    \b
+    tunerd wait fox --step 100 --timeout 600
+    """
+    with cancelling(run) if cancel_on_exit else nullcontext(), following(run):
+        if why := STANDSTILLS.get((found := run.status()).state):
+            click.echo(f"{formats.run_line(found)} {why.format(run.id)}", err=True)
+        found = run.wait(step=step, timeout=timeout)
+    formats.show(found, as_json, formats.run_line(found))
+
+
+@click.command()
+@with_run
+@click.argument("target", metavar="FOLDER", type=click.Path())
+@click.option("--step", type=STEP, metavar="N", help="The checkpoint to export. Default: the run's result.")
+@click.option(
+    "--format",
+    type=click.Choice(["auto", "diffusers", "kohya"]),
+    help="An adapter's keys. auto is for diffusers and ComfyUI.",
+)
+@click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), help="Of the trained weights.")
+@click.option("--ema/--no-ema", default=None, help="The moving average, or the weights themselves.")
+@click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
+@force_option
+def download(
+    run: RunHandle, target: str, step: int | None, images: bool, force: bool, as_json: bool, **form: Any
+) -> None:
+    """Save a run's result in FOLDER: a LoRA file, a ControlNet or a whole diffusers pipeline, and a model card.
+
+    If FOLDER is s3://BUCKET/PREFIX or hf://OWNER/REPO, the daemon writes it there. If it is NAME.safetensors, a LoRA
+    is saved as that file. The spec's `export` gives the defaults.
+
+    \b
+    tunerd download fox out --dtype fp16
+    """
+    form = {name: value for name, value in form.items() if value is not None}
+    if images and (step is not None or form):
+        raise click.UsageError("--images fetches the images of every step, so it takes no --step and no format.")
+    if URL.match(target):
+        if images:
+            raise click.UsageError("--images saves to a folder on this machine.")
+        with following(run):
+            export = run.export_to(target, step=step, force=force, **form)
+        formats.show(export, as_json, f"Saved step {export.step} in {target}")
+        return
+    folder = Path(target)
+    if folder.is_file() and (images or not is_one_file(folder)):
+        raise click.UsageError(f"{folder} is a file, and not a folder.")
+    with following(run) as screen:
+        if images:
+            paths = run.save_images(folder, force=force)
+        else:
+            paths = run.download(folder, step=step, on_bytes=screen.transfer, force=force, **form)
+    codes = set() if images else {problem.code for problem in run.status().problems}
+    if "GATE_MISSED" in codes:
+        click.echo(f"Warning: run {run.id} missed a quality gate.", err=True)
+    if "NOT_FINITE" in codes:
+        click.echo(f"Warning: run {run.id} diverged, so these weights may be ruined.", err=True)
+    formats.show(_saved(paths), as_json, formats.saved_line(paths, folder))
+
+
+@click.command()
+@with_run
+@click.option("--output", type=FOLDER, help="Where to write them. Default: ./ID-report.")
+@force_option
+def report(run: RunHandle, output: Path | None, force: bool, as_json: bool) -> None:
+    """Write report.html, a page that needs no other file, and summary.md, for a CI job's page.
+
+    \b
+    tunerd report fox --output report
+    """
+    paths = write_report(run, output or Path(f"{run.id}-report"), force=force)
+    formats.show(_saved(paths), as_json, f"Saved {' and '.join(map(str, paths))}")
+
+
+def _saved(paths: list[Path]) -> ListArtifactsResponse:
+    return ListArtifactsResponse(artifacts=[Artifact(name=str(path), size_bytes=path.stat().st_size) for path in paths])
+
+
+COMMANDS = (capabilities, check, list_runs, status, watch, logs, wait, download, report)

@@ -1,0 +1,114 @@
+"""The entry point of the Python API."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from tunerd.client.connection import Connection
+from tunerd.client.credentials import Credentials
+from tunerd.client.downloads import OnBytes
+from tunerd.client.handles import OperationHandle, RunHandle, new_request_id
+from tunerd.client.uploads import upload_datasets
+from tunerd.spec.loading import SpecSource, load_spec
+from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.capabilities_pb2 import Capabilities
+from tunerd_proto.v1.data_pb2 import CacheUsage, Inspection
+from tunerd_proto.v1.run_pb2 import Progress, Run
+from tunerd_proto.v1.spec_pb2 import RunSpec
+
+DEFAULT_SERVER = "127.0.0.1:50051"
+
+
+class Client:
+    """Talks to one daemon: `server`, or else the one that TUNERD_SERVER names, or else the local one.
+
+    An address that begins with `tls://` uses TLS. Without `credentials`, those in the environment are used.
+
+    A daemon that has never answered raises `UnreachableError` at once. One that has answered is given
+    `reconnect_seconds` to come back, and calls and streams then go on where they were.
+    """
+
+    def __init__(
+        self, server: str | None = None, *, credentials: Credentials | None = None, reconnect_seconds: float = 60
+    ) -> None:
+        self.server = server or os.environ.get("TUNERD_SERVER") or DEFAULT_SERVER
+        self._connection = Connection(self.server, credentials or Credentials.from_environment(), reconnect_seconds)
+        self._stub = self._connection.stub
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def capabilities(self) -> Capabilities:
+        return self._connection.call(self._stub.GetCapabilities, api.GetCapabilitiesRequest())
+
+    def check(self, spec: SpecSource, *, assume_device: str = "") -> api.CheckSpecResponse:
+        """Returns the spec with its defaults and what it should take, or raises `RefusedError` with every problem.
+
+        `assume_device`, such as "rtx4090", checks it for a machine with that device.
+        """
+        request = api.CheckSpecRequest(spec=load_spec(spec), assume_device=assume_device)
+        return self._connection.call(self._stub.CheckSpec, request)
+
+    def upload(self, spec: SpecSource, *, on_bytes: OnBytes | None = None) -> RunSpec:
+        """Sends the daemon what it lacks of the spec's local datasets, and returns the spec with their new paths."""
+        uploaded = load_spec(spec)
+        upload_datasets(self._connection, (*uploaded.datasets, *uploaded.validation.datasets), on_bytes)
+        return uploaded
+
+    def inspect(
+        self, spec: SpecSource, *, contact_sheet: bool = False, on_progress: Callable[[Progress], None] | None = None
+    ) -> Inspection:
+        """Scans the spec's datasets as a run would. The result's `problems` say why a run would refuse them."""
+        request = api.InspectDatasetsRequest(spec=load_spec(spec), contact_sheet=contact_sheet)
+        for response in self._connection.stream(self._stub.InspectDatasets, lambda: request):
+            if on_progress and response.HasField("progress"):
+                on_progress(response.progress)
+        return response.inspection
+
+    def cache(self, *, prune: bool = False) -> CacheUsage:
+        """Measures the daemon's cache. With `prune`, first removes all that no run needs."""
+        if prune:
+            return self._connection.call(self._stub.PruneCache, api.PruneCacheRequest())
+        return self._connection.call(self._stub.GetCacheUsage, api.GetCacheUsageRequest())
+
+    def start(
+        self,
+        spec: SpecSource,
+        *,
+        id: str = "",
+        paused: bool = False,
+        priority: int = 0,
+        origin: tuple[str, int | str] | None = None,
+        keep_data: bool = False,
+        lease_seconds: float = 0,
+        request_id: str = "",
+    ) -> RunHandle:
+        """Checks the spec and queues the run. Calls with one `request_id` make one run, and all return it.
+
+        `origin` is a run's id and one of its checkpoints, at which the new run begins: a step, "best" or "last".
+        The datasets are read as they are now, unless `keep_data`. For `lease_seconds`, see `RunHandle.renew_lease`.
+        """
+        request = api.CreateRunRequest(spec=load_spec(spec), run_id=id, paused=paused, priority=priority)
+        request.request_id = request_id or new_request_id()
+        request.keep_data, request.lease_seconds = keep_data, lease_seconds
+        if origin:
+            request.origin.run_id, request.origin.step = origin[0], self.run(origin[0]).checkpoint_step(origin[1])
+        return self.run(self._connection.call(self._stub.CreateRun, request).id)
+
+    def run(self, id: str) -> RunHandle:
+        """A handle on an existing run. The daemon is not asked until the handle is used."""
+        return RunHandle(self._connection, id)
+
+    def operation(self, id: str) -> OperationHandle:
+        return OperationHandle(self._connection, id)
+
+    def list(self) -> Iterator[Run]:
+        """All the runs, newest first."""
+        for page in self._connection.pages(self._stub.ListRuns, api.ListRunsRequest()):
+            yield from page.runs

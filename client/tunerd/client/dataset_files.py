@@ -1,0 +1,62 @@
+"""Which local files make up a dataset."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tunerd_proto import dataset_names
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, folded, split_suffix, walk_files
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+
+
+def sort_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
+    """Of a dataset that is a folder: the images and captions that are read, and the images that are passed over."""
+    folder = Path(dataset.path)
+    files = {path.relative_to(folder).as_posix(): path for path in map(Path, walk_files(str(folder)))}
+    outside = dataset_names.outside_train_split(list(files))
+    passed_over = {path for name, path in files.items() if name in outside or dataset_names.AUXILIARY.search(name)}
+    paths = [path for path in files.values() if path not in passed_over]
+    images = list(filter(_is_image, paths))
+    stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}
+    reads_captions = not dataset.caption and dataset.captions not in ("filename", "none")
+    suffixes = dataset_names.caption_suffixes(dataset.captions) if reads_captions else ()
+
+    def is_read(path: Path) -> bool:
+        stem, suffix = split_suffix(str(path))
+        is_shard = suffix == ".parquet" and (not images or bool(dataset_names.SHARD.search(path.name)))
+        is_table = reads_captions and dataset_names.is_metadata_table(path.name)
+        return is_shard or is_table or (suffix in suffixes and folded(stem) in stems)
+
+    return [*images, *filter(is_read, paths)], sorted(filter(_is_image, passed_over))
+
+
+def images_in(folder: Path) -> list[Path]:
+    return list(filter(_is_image, map(Path, walk_files(str(folder)))))
+
+
+def is_only_named(path: Path) -> bool:
+    """True of what the daemon names as skipped without reading it: a broken link, or an image in a raw format."""
+    return not path.is_file() or split_suffix(path.name)[1] in dataset_names.UNREAD_SUFFIXES
+
+
+def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
+    """The images that a table in `folder` names. For one that is not where it says, those of that name below it."""
+    lost = set()
+    for name in (name.removeprefix("file://").replace("\\", "/") for name in names if not name.startswith("s3://")):
+        if name.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(path := os.path.normpath(folder / name)):  # noqa: PTH113
+            yield Path(path)
+        else:
+            lost.add(folded(name.rpartition("/")[2]))
+    for file in images_in(folder) if lost else ():
+        if folded(file.name) in lost or folded(file.stem) in lost:
+            yield file
+
+
+def _is_image(path: Path) -> bool:
+    if (suffix := split_suffix(path.name)[1]) in (*IMAGE_SUFFIXES, *dataset_names.UNREAD_SUFFIXES):
+        return True
+    if suffix not in dataset_names.OTHER_SUFFIXES and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return bool(dataset_names.SIGNATURE.match(file.read(dataset_names.SIGNATURE_BYTES)))
+    return False

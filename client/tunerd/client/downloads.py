@@ -1,0 +1,89 @@
+"""Fetches artifacts. A file takes its name only once it is whole and matches its checksum."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import chain, count
+from pathlib import Path, PurePosixPath
+
+from tunerd.client.connection import Connection
+from tunerd.client.saving import sha256_of
+from tunerd.errors import FailedError, RefusedError
+from tunerd_proto.v1.run_pb2 import Artifact, Export, Problem
+from tunerd_proto.v1.service_pb2 import DownloadArtifactRequest
+
+# Called with the bytes done and the bytes in all.
+OnBytes = Callable[[int, int], None]
+
+CARD = "README.md"
+LORA_STEM = "pytorch_lora_weights"
+
+
+def places_in(folder: Path, artifacts: Sequence[Artifact], under: str) -> dict[Path, Artifact]:
+    """Each artifact goes to the place in `folder` that its name has below `under`."""
+    for artifact in artifacts:
+        if ".." in (name := PurePosixPath(artifact.name)).parts or not name.is_relative_to(under):
+            raise FailedError(f"The daemon sent a file name that leads out of its folder: {artifact.name!r}.")
+    return {folder / PurePosixPath(artifact.name).relative_to(under): artifact for artifact in artifacts}
+
+
+def is_one_file(target: Path) -> bool:
+    return target.suffix.lower() == ".safetensors" and not target.is_dir()
+
+
+def export_places(target: Path, export: Export, known_sums: Collection[str], *, force: bool) -> dict[Path, Artifact]:
+    """In the folder `target`, with the card last; or, for an adapter, as the one file that `target` names."""
+    places = places_in(target, export.artifacts, export.folder)
+    card = places.pop(target / CARD)
+    if is_one_file(target):
+        if not all(path.name.startswith(LORA_STEM) for path in places):
+            reason, fix = f"This export is several files, and {target} would be one.", "Give a folder."
+            raise RefusedError(problems=[Problem(code="BAD_PATH", reason=reason, fix=fix)])
+        return {target.with_name(path.name.replace(LORA_STEM, target.stem)): each for path, each in places.items()}
+    # Force replaces an edited card, or another run's, but never a README that was not a card.
+    names = chain([CARD, "README.tunerd.md"], (f"README.tunerd-{number}.md" for number in count(2)))
+    paths = (target / name for name in names)
+    free = (path for path in paths if not path.is_file() or sha256_of(path) in known_sums or (force and _is_card(path)))
+    return places | {next(free): card}
+
+
+def download_files(
+    connection: Connection, run_id: str, places: Mapping[Path, Artifact], on_bytes: OnBytes | None = None
+) -> list[Path]:
+    total, done = sum(artifact.size_bytes for artifact in places.values()), 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        if on_bytes:
+            on_bytes(done, total)
+
+    for path, artifact in places.items():
+        _save(checked_bytes(connection, run_id, artifact), path, advance)
+    return list(places)
+
+
+def _is_card(path: Path) -> bool:
+    return b"Trained with tunerd." in path.read_bytes()
+
+
+def checked_bytes(connection: Connection, run_id: str, artifact: Artifact) -> Iterator[bytes]:
+    """Raises after the last piece if they do not match the checksum."""
+    request, digest = DownloadArtifactRequest(run_id=run_id, name=artifact.name), hashlib.sha256()
+    for chunk in connection.stream(connection.stub.DownloadArtifact, lambda: request):
+        request.offset += len(chunk.data)
+        digest.update(chunk.data)
+        yield chunk.data
+    if digest.hexdigest() != artifact.sha256:
+        raise FailedError(f"{artifact.name} does not match its checksum: the daemon's copy has been damaged.")
+
+
+def _save(pieces: Iterator[bytes], path: Path, count: Callable[[int], None]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            for data in pieces:
+                count(file.write(data))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,271 @@
+"""Handles on a run and on an operation."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tunerd.client.connection import Connection
+from tunerd.client.downloads import OnBytes, checked_bytes, download_files, export_places, is_one_file, places_in
+from tunerd.client.saving import leftovers, require_not_inputs, require_replaceable
+from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
+from tunerd.spec.loading import DatasetsSource, load_datasets, load_update
+from tunerd_proto.v1 import service_pb2 as api
+from tunerd_proto.v1.operation_pb2 import Operation
+from tunerd_proto.v1.run_pb2 import (
+    OPERATION_STATE_FAILED,
+    OPERATION_STATE_SCHEDULED,
+    OPERATION_STATE_SUCCEEDED,
+    RUN_STATE_CANCELLED,
+    RUN_STATE_FAILED,
+    Artifact,
+    Checkpoint,
+    DataChanges,
+    Event,
+    Export,
+    Problem,
+    Run,
+    Validation,
+)
+from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+
+
+def new_request_id() -> str:
+    return os.urandom(8).hex()
+
+
+class OperationHandle:
+    """A request that the daemon has accepted."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection, self.id = connection, id
+
+    def status(self) -> Operation:
+        return self._connection.call(self._connection.stub.GetOperation, api.GetOperationRequest(operation_id=self.id))
+
+    def wait(self, *, applied: bool = True, timeout: float | None = None) -> Operation:
+        """Without `applied`, a change to training need only be ready, with its step fixed. Raises `FailedError`."""
+        state = OPERATION_STATE_SUCCEEDED if applied else OPERATION_STATE_SCHEDULED
+        request = api.WaitOperationRequest(operation_id=self.id, state=state)
+        operation = self._connection.call(self._connection.stub.WaitOperation, request, timeout)
+        if operation.state == OPERATION_STATE_FAILED:
+            raise FailedError(f"Could not {operation.kind} run {operation.run_id}.", operation.problems)
+        return operation
+
+
+class RunHandle:
+    """A run on a daemon. A `timeout`, in seconds, ends only the wait, with `TimedOutError`."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection, self._stub, self.id = connection, connection.stub, id
+
+    def __repr__(self) -> str:
+        return f"<tunerd run {self.id!r} at {self._connection.address}>"
+
+    def status(self) -> Run:
+        return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id))
+
+    def spec_at(self, step: int) -> RunSpec:
+        """The spec in force once `step` steps are done, with every default filled in."""
+        return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id, spec_at_step=step)).spec
+
+    def written_spec(self, step: int | None = None) -> RunSpec:
+        """The spec as its author wrote it, to start another run from. With `step`, the changes up to it are applied."""
+        request = api.GetRunRequest(run_id=self.id, spec_at_step=step, as_written=True)
+        return self._connection.call(self._stub.GetRun, request).spec
+
+    def checkpoint_step(self, which: int | str) -> int:
+        """The step of the `last` checkpoint, or of the `best`, which has the lowest held-out loss. A number stays."""
+        if isinstance(which, int):
+            return which
+        kept = list(self.status().checkpoints)
+        if which == "best":
+            measured = (each for each in kept if each.HasField("validation_loss"))
+            kept = sorted(measured, key=lambda each: each.validation_loss, reverse=True)
+        if which not in ("best", "last") or not kept:
+            reason = f"Run {self.id} has no {which} checkpoint."
+            fix = "None has a held-out loss. Use `last`, or a step." if which == "best" else ""
+            raise RefusedError(problems=[Problem(code="NO_CHECKPOINT", reason=reason, fix=fix)])
+        return kept[-1].step
+
+    def wait(self, *, step: int | None = None, timeout: float | None = None) -> Run:
+        """Returns once the run has succeeded, or has done `step` steps. Raises `FailedError` if it ends otherwise."""
+        self.status()  # Once the daemon has answered, the long call may outlast a restart.
+        run = self._connection.call(self._stub.WaitRun, api.WaitRunRequest(run_id=self.id, step=step), timeout)
+        if step is not None and run.step >= step:
+            return run
+        if any(problem.code == "GATE_MISSED" for problem in run.problems):
+            raise GateError(f"Run {run.id} missed a quality gate.", run.problems)
+        if run.state == RUN_STATE_FAILED:
+            raise FailedError(f"Run {run.id} failed at step {run.step}.", run.problems)
+        if run.state == RUN_STATE_CANCELLED:
+            raise FailedError(f"Run {run.id} was cancelled at step {run.step}.")
+        if step is not None:
+            raise FailedError(f"Run {run.id} ended at step {run.step}, so it never reached step {step}.")
+        return run
+
+    def watch(self, *, after: int = 0, timeout: float | None = None) -> Iterator[Event]:
+        """The events after sequence number `after`, each once and in order, until the run ends."""
+        self.status()
+        request = api.WatchRunRequest(run_id=self.id, after_sequence=after)
+        for response in self._connection.stream(self._stub.WatchRun, lambda: request, timeout):
+            request.after_sequence = response.events[-1].sequence
+            yield from response.events
+
+    def logs(self, *, follow: bool = False) -> Iterator[bytes]:
+        request = api.ReadLogRequest(run_id=self.id, follow=follow)
+        for chunk in self._connection.stream(self._stub.ReadLog, lambda: request):
+            request.offset += len(chunk.data)
+            yield chunk.data
+
+    def pause(self, *, hold: bool = False, timeout: float | None = None) -> Run:
+        """Returns once the run is saved and its device is free. With `hold` it keeps the device and the model."""
+        request = api.PauseRunRequest(run_id=self.id, hold=hold, request_id=new_request_id())
+        self._handle(self._connection.call(self._stub.PauseRun, request)).wait(timeout=timeout)
+        return self.status()
+
+    def resume(self) -> Run:
+        return self._connection.call(
+            self._stub.ResumeRun, api.ResumeRunRequest(run_id=self.id, request_id=new_request_id())
+        )
+
+    def cancel(self, *, save: bool = True) -> Run:
+        """Without `save`, it stops at once, and the steps since its last checkpoint are lost."""
+        request = api.CancelRunRequest(run_id=self.id, request_id=new_request_id(), no_save=not save)
+        return self._connection.call(self._stub.CancelRun, request)
+
+    def renew_lease(self, seconds: float) -> None:
+        """The daemon cancels the run unless this is called again within `seconds`. 0 ends the lease."""
+        self._connection.call(self._stub.RenewLease, api.RenewLeaseRequest(run_id=self.id, seconds=seconds))
+
+    def delete(self) -> None:
+        self._connection.call(self._stub.DeleteRun, api.DeleteRunRequest(run_id=self.id, request_id=new_request_id()))
+
+    def swap(self, datasets: DatasetsSource, *, at_step: int | None = None) -> OperationHandle:
+        """Returns once the swap is accepted. The run trains on while the new data is prepared."""
+        request = api.SwapDatasetsRequest(
+            run_id=self.id, request_id=new_request_id(), datasets=load_datasets(datasets), at_step=at_step
+        )
+        return self._handle(self._connection.call(self._stub.SwapDatasets, request))
+
+    def compare_data(self, datasets: DatasetsSource = ()) -> DataChanges:
+        """How `datasets`, or the run's own, differ now from what it last scanned."""
+        request = api.CompareDatasetsRequest(run_id=self.id, datasets=load_datasets(datasets))
+        return self._connection.call(self._stub.CompareDatasets, request)
+
+    def update(
+        self, changes: Mapping[str, Any] | Iterable[str], *, at_step: int | None = None, reopen: bool = False
+    ) -> OperationHandle:
+        """Changes settings, such as `{"optimizer.learning_rate": 1e-5}`. Returns once that is accepted.
+
+        With `reopen`, a run that has succeeded can be given more steps, and is then paused.
+        """
+        spec, keys = load_update([changes] if isinstance(changes, str) else changes)
+        request = api.UpdateRunRequest(
+            run_id=self.id, request_id=new_request_id(), spec=spec, at_step=at_step, reopen=reopen
+        )
+        request.update_mask.paths.extend(keys)
+        return self._handle(self._connection.call(self._stub.UpdateRun, request))
+
+    def validate(self, prompts: Iterable[str] = (), *, base: bool = False, timeout: float | None = None) -> Validation:
+        """Draws `prompts`, or the spec's, from the run's weights or the `base` model. `save_images` fetches them."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        request = api.ValidateRunRequest(run_id=self.id, request_id=new_request_id(), prompts=prompts, base=base)
+        return self._handle(self._connection.call(self._stub.ValidateRun, request)).wait(timeout=timeout).validation
+
+    def checkpoint(self, *, timeout: float | None = None) -> Checkpoint:
+        """Returns once the checkpoint is on disk."""
+        request = api.CheckpointRunRequest(run_id=self.id, request_id=new_request_id())
+        return self._handle(self._connection.call(self._stub.CheckpointRun, request)).wait(timeout=timeout).checkpoint
+
+    def download(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        step: int | None = None,
+        format: str = "",
+        dtype: str = "",
+        ema: bool | None = None,
+        on_bytes: OnBytes | None = None,
+        force: bool = False,
+    ) -> list[Path]:
+        """Exports the run's result, or the checkpoint of `step`, into `folder`. The model card is the last path.
+
+        `format`, `dtype` and `ema` are those of the spec's `export`, which also gives their defaults. Only with
+        `force` does it replace what is not this run's, or has been edited. If `folder` is named like a .safetensors
+        file, an adapter is saved as that file, with no card.
+        """
+        known = self._sums("exports/")  # First, since an export that is made again takes the place of the old one.
+        export = self._export_or_find(step, ExportSpec(format=format, dtype=dtype, ema=ema))
+        known |= {artifact.sha256 for artifact in export.artifacts}
+        places = export_places(Path(folder), export, known, force=force)
+        stale = [] if is_one_file(Path(folder)) else list(leftovers(places))
+        require_not_inputs((path for path in (*places, *stale) if path.exists()), self.status().spec)
+        if not force:
+            require_replaceable([*places, *stale], known)
+        paths = download_files(self._connection, self.id, places, on_bytes)
+        for path in stale:
+            path.unlink()
+        return paths
+
+    def export_to(
+        self,
+        path: str,
+        *,
+        step: int | None = None,
+        format: str = "",
+        dtype: str = "",
+        ema: bool | None = None,
+        force: bool = False,
+    ) -> Export:
+        """Has the daemon write what `download` would to `s3://BUCKET/PREFIX` or `hf://OWNER/REPO`."""
+        return self._export(step, ExportSpec(path=path, format=format, dtype=dtype, ema=ema, force=force))
+
+    def save_images(
+        self, folder: str | os.PathLike[str], validation: Validation | None = None, *, force: bool = False
+    ) -> list[Path]:
+        """Fetches the images of one validation into `folder`, or those of all, in a subfolder each.
+
+        Only with `force` does it replace an image that is not this run's.
+        """
+        if validation is None:
+            images, under = list(self.artifacts("validations/")), "validations"
+        else:
+            images = [image.artifact for image in validation.images]
+            under = str(PurePosixPath(images[0].name).parent) if images else ""
+        places = places_in(Path(folder), images, under)
+        if not force and any(path.exists() for path in places):
+            require_replaceable(places, self._sums("validations/"))
+        return download_files(self._connection, self.id, places)
+
+    def artifacts(self, prefix: str = "") -> Iterator[Artifact]:
+        request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix)
+        for page in self._connection.pages(self._stub.ListArtifacts, request):
+            yield from page.artifacts
+
+    def _sums(self, prefix: str) -> set[str]:
+        return {artifact.sha256 for artifact in self.artifacts(prefix)}
+
+    def _export_or_find(self, step: int | None, options: ExportSpec) -> Export:
+        """A read-only token cannot make an export, but may fetch one that exists."""
+        try:
+            return self._export(step, options)
+        except UnreachableError as error:
+            if [problem.code for problem in error.problems] != ["PERMISSION_DENIED"] or options.ListFields():
+                raise
+            export = Export(folder=f"exports/step-{self.status().outcome.step if step is None else step:06d}")
+            export.artifacts.extend(self.artifacts(f"{export.folder}/"))
+            if not export.artifacts:
+                raise
+            return export
+
+    def _export(self, step: int | None, options: ExportSpec) -> Export:
+        request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step, export=options)
+        return self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
+
+    def _handle(self, operation: Operation) -> OperationHandle:
+        return OperationHandle(self._connection, operation.id)
+
+
+def read_artifact(run: RunHandle, artifact: Artifact) -> bytes:
+    return b"".join(checked_bytes(run._connection, run.id, artifact))

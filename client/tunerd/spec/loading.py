@@ -1,0 +1,122 @@
+"""From a file, a mapping or a message, with `--set` overrides, to a `RunSpec`."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunerd.errors import RefusedError
+from tunerd.spec import MAX_SPEC_BYTES
+from tunerd.spec.fields import PROMPT_LIBRARY, fill
+from tunerd_proto.dataset_names import DATASET_PATHS, URL
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+
+SpecSource = RunSpec | Mapping[str, Any] | str | os.PathLike[str]
+DatasetsSource = SpecSource | Sequence[DatasetSpec | Mapping[str, Any]]
+
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(/.+\.safetensors)?")
+
+
+def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
+    """`source` is a YAML or JSON file, or the same as a mapping or a message. Each override is `key.path=value`.
+
+    Relative paths in a file start at the file; all others start at the working directory.
+    """
+    spec, base = RunSpec(), Path.cwd()
+    if isinstance(source, RunSpec):
+        spec.CopyFrom(source)
+    elif isinstance(source, Mapping):
+        _fill(spec, source, base, "")
+    else:
+        from tunerd.spec.parsing import read_file  # Here, so that commands without a spec need not import YAML.
+
+        base = Path(source).absolute().parent
+        _fill(spec, read_file(Path(source)) or {}, base, f"{os.fspath(source)} is not a valid spec.")
+    _anchor_paths(spec, base)
+    for override in overrides:
+        _set(spec, *_parse_override(override), f"--set {override}")
+    _anchor_paths(spec, Path.cwd())
+    if spec.ByteSize() > MAX_SPEC_BYTES:
+        raise RefusedError("The spec is larger than 1 MiB. Put long lists of images or captions in a table.")
+    return spec
+
+
+def load_datasets(source: DatasetsSource) -> list[DatasetSpec]:
+    """`source` is a list of datasets, or anything that `load_spec` takes; only its datasets are used."""
+    if isinstance(source, str) or not isinstance(source, Sequence):
+        return list(load_spec(source).datasets)
+    specs = (RunSpec(datasets=[each]) if isinstance(each, DatasetSpec) else {"datasets": [each]} for each in source)
+    return [load_spec(spec).datasets[0] for spec in specs]
+
+
+def _fill(message: Any, values: Any, base: Path, summary: str, path: str = "") -> None:
+    if problems := list(fill(message, values, base, path)):
+        raise RefusedError(summary, problems)
+
+
+def load_update(changes: Mapping[str, Any] | Iterable[str]) -> tuple[RunSpec, list[str]]:
+    """The values of an update, and the keys that it sets. `changes` maps keys to values, or holds overrides."""
+    spec, keys = RunSpec(), []
+    pending = list(changes.items()) if isinstance(changes, Mapping) else list(map(_parse_override, changes))
+    while pending:
+        key, value = pending.pop(0)
+        if isinstance(value, Mapping) and key != PROMPT_LIBRARY:  # Only the keys that it holds change.
+            pending[:0] = [(f"{key}.{name}", inner) for name, inner in value.items()]
+        else:
+            _set(spec, key, value, key, sparse=True)
+            keys.append(".".join(_steps(key)))
+    return spec, keys
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    from tunerd.spec.parsing import parse
+
+    key, equals, text = override.partition("=")
+    if not equals or not _steps(key):
+        raise RefusedError(f"--set {override} must be KEY=VALUE, such as --set optimizer.learning_rate=1e-4")
+    is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
+    return key, parse(text, f"--set {override}") if is_yaml else text
+
+
+def _steps(key: str) -> list[str]:
+    return [step for step in re.split(r"[.\[\]]", key.strip()) if step]
+
+
+def _set(spec: RunSpec, key: str, value: Any, origin: str, *, sparse: bool = False) -> None:
+    """With `sparse`, a list grows by as many empty items as an index needs; without, by one at most."""
+    owner: Any = spec
+    steps, path = _steps(key), ""
+    while len(steps) > 1 and (field := owner.DESCRIPTOR.fields_by_name.get(steps[0])) and field.message_type:
+        owner, path = getattr(owner, steps.pop(0)), f"{path}.{field.name}".lstrip(".")
+        if path == PROMPT_LIBRARY:
+            owner[".".join(steps)] = str(value or "")
+            return
+        if field.is_repeated:
+            if len(steps) < 2 or not steps[0].isdecimal() or int(steps[0]) > (1000 if sparse else len(owner)):
+                raise RefusedError(
+                    f"{origin} must name an item and a key, such as {path}[0].path; there are {len(owner)}."
+                )
+            index = int(steps.pop(0))
+            while len(owner) <= index:
+                owner.add()
+            owner, path = owner[index], f"{path}[{index}]"
+    name = ".".join(steps)
+    if name in owner.DESCRIPTOR.fields_by_name:
+        owner.ClearField(name)
+    _fill(owner, {name: value}, Path.cwd(), f"{origin} cannot be applied.", path)
+
+
+def _anchor_paths(spec: RunSpec, base: Path) -> None:
+    """The daemon has a working directory of its own."""
+
+    def anchored(path: str) -> str:
+        return os.path.normpath(base / os.path.expanduser(path)) if path else path  # noqa: PTH111
+
+    for owner, name in ((spec.model, "path"), (spec.model, "pipeline"), (spec.model, "vae"), (spec.lora, "init")):
+        if (path := getattr(owner, name)) and (not HUB_ID.fullmatch(path) or (base / path).exists()):
+            setattr(owner, name, anchored(path))
+    for dataset in (*spec.datasets, *spec.validation.datasets):
+        for name in DATASET_PATHS:
+            if not URL.match(path := getattr(dataset, name)):
+                setattr(dataset, name, anchored(path))

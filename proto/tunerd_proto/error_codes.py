@@ -1,0 +1,57 @@
+"""Every `Problem.code`, with its gRPC status, the CLI's exit code, and whether trying again can help."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tunerd_proto.v1.run_pb2 import Problem
+
+
+class ErrorKind(NamedTuple):
+    status: str  # Of an RPC that is refused with the code.
+    exit_code: int  # Of a command that is refused with it. A run that was accepted and then failed exits with 1.
+    retryable: bool = False  # The same request may succeed later, with nothing changed.
+
+
+INVALID = ErrorKind("INVALID_ARGUMENT", 2)
+KINDS = {
+    INVALID: """
+        ALREADY_TRAINED_ON BAD_ADDRESS BAD_CLUSTER BAD_ID BAD_PAGE_TOKEN BAD_PATH BAD_TLS BAD_TOKEN_FILE BAD_UPLOAD
+        BF16_WEIGHTS_FREEZE CANNOT_CHANGE CANNOT_COMPILE CANNOT_OFFLOAD CANNOT_SHARD CAPTIONS_MISSING CHECKPOINT_DAMAGED
+        CHECKPOINT_FAILED COMPILER_MISSING COMPILE_FAILED CUDA_BROKEN DATASET_EMPTY DATASET_NOT_FOUND DATASET_UNREADABLE
+        DATASET_UNUSABLE DATA_CHANGED DEVICE_ABSENT DISK_TOO_SMALL ENCODING_NOT_FINITE EXPORT_TAKEN
+        EXTRA_MISSING FAMILY_UNSUPPORTED FORMAT_TOO_NEW FORMAT_UNSUPPORTED FULL_NEEDS_UNQUANTIZED IMAGE_NOT_FINITE
+        LENGTH LIBRARY_MISSING LORA_MISMATCH LORA_TARGET_UNMATCHED MANIFEST_DAMAGED MEMORY_TOO_SMALL MODEL_CHANGED
+        MODEL_DAMAGED MODEL_GATED MODEL_INCOMPLETE MODEL_NOT_FOUND NOTHING_HELD_OUT NOT_FINITE NO_BF16 NO_DATA NO_FP8
+        NO_ROOM NO_TF32 OPTIMIZER_NOT_ON_MPS OUTPUT_IS_INPUT OUTPUT_TAKEN OUT_OF_MEMORY OUT_OF_RANGE PATH_NOT_ALLOWED
+        PROBE_FAILED PUSH_FAILED REQUEST_ID_REUSED REQUIRED RESOLUTION RUN_ENDED SHAPE_MISMATCH SHARED_MEMORY_FULL
+        SOURCE_CHANGED SPEC_CHANGED STATE_UNUSABLE STORAGE_NOT_SHARED STORAGE_REFUSED SUPERSEDED SWAP_FAILED
+        TABLE_COLUMNS TABLE_UNREADABLE TOO_FEW_DEVICES TRIGGER_MISSING UNKNOWN_FIELD UNKNOWN_KEY UNKNOWN_VALUE UNLOCKED
+        UPDATE_FAILED UPLOAD_GONE VALIDATION_FAILED WORKER_BROKEN WRONG_LAUNCH WRONG_METHOD WRONG_OBJECTIVE WRONG_TYPE
+    """,
+    ErrorKind("NOT_FOUND", 2): "ARTIFACT_NOT_FOUND OPERATION_NOT_FOUND RUN_NOT_FOUND",
+    ErrorKind("ALREADY_EXISTS", 2): "FOLDER_TAKEN RUN_EXISTS",
+    ErrorKind("FAILED_PRECONDITION", 2): "NO_CHECKPOINT STEP_PASSED WRONG_STATE",
+    ErrorKind("RESOURCE_EXHAUSTED", 2): "UPLOAD_TOO_LARGE",
+    ErrorKind("RESOURCE_EXHAUSTED", 2, retryable=True): "DISK_FULL QUEUE_FULL TOO_MANY_STREAMS",
+    # Not UNAVAILABLE, which would tell a client that the daemon itself is away.
+    ErrorKind("ABORTED", 1, retryable=True): """
+        CACHE_DAMAGED HUB_UNREACHABLE STATE_IN_USE STORAGE_UNREACHABLE WORKER_DIED WORKER_HUNG
+    """,
+    ErrorKind("INTERNAL", 1, retryable=True): "INTERNAL",
+    ErrorKind("UNAUTHENTICATED", 4): "UNAUTHENTICATED",
+    ErrorKind("PERMISSION_DENIED", 4): "PERMISSION_DENIED",
+    ErrorKind("UNAVAILABLE", 4, retryable=True): "UNREACHABLE",
+    ErrorKind("OK", 3): "GATE_MISSED",  # The run ends with it. No request is refused.
+    # These are only ever warnings.
+    ErrorKind("OK", 0): """
+        CACHE_IN_DOUBT DAEMON_DIED IMAGE_SKIPPED LEASE_EXPIRED MEMORY_TIGHT NODES_ABSENT NO_EFFECT NO_IMPROVEMENT
+        PROCESSES_IDLE RATE_TOO_LOW RUN_REBUILT SIZE_NOT_GENERATED TRACKER_FAILED
+    """,
+}
+ERROR_CODES = {code: kind for kind, codes in KINDS.items() for code in codes.split()}
+
+
+def kind_of(problems: Iterable[Problem]) -> ErrorKind:
+    """The kind of the first problem that a retry cannot fix, or else of the first problem."""
+    kinds = (ERROR_CODES.get(problem.code, INVALID) for problem in problems)
+    return min(kinds, key=lambda kind: kind.retryable, default=INVALID)

@@ -1,0 +1,55 @@
+"""The API's messages as text, for the client, the daemon and the model card alike."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from tunerd_proto.v1.run_pb2 import Problem, RunState
+from tunerd_proto.v1.spec_pb2 import RunSpec
+
+# Captions, prompts and names come from anyone, and these characters could steer a terminal or a CI log.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """Shows control characters, but for line breaks and tabs, as their escapes."""
+    return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return inert(text).replace("\n", "\\n")
+
+
+def describe(problem: Problem, *, multiline: bool = False) -> str:
+    """The field, the reason and the fix. With `multiline`, the fix and the stack trace get lines of their own."""
+    cause = one_line(f"{problem.field}: {problem.reason}" if problem.field else problem.reason)
+    if not multiline:
+        return f"{cause} {one_line(problem.fix)}".strip()
+    fix = f"  Fix: {one_line(problem.fix)}" if problem.fix else ""
+    return "\n".join(filter(None, (cause, fix, inert(problem.stack.rstrip()))))
+
+
+def state_name(state: RunState.ValueType) -> str:
+    return RunState.Name(state).removeprefix("RUN_STATE_")
+
+
+def to_yaml(spec: RunSpec) -> str:
+    import yaml  # Here, so that commands without a spec start sooner.
+
+    values = MessageToDict(spec, preserving_proto_field_name=True)
+    for owner in (values, values.get("validation", {})):
+        owner.update({"seed": int(owner["seed"])} if "seed" in owner else {})  # JSON has it as text.
+    if library := spec.validation.prompt_library:  # A map has no order of its own.
+        values["validation"]["prompt_library"] = dict(sorted(library.items()))
+    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120).rstrip()
+
+
+def without_duplicate_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for `json.loads`, which by itself keeps only the last value of a repeated key."""
+    if len(mapping := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key[:80]!r} is given twice")
+    return mapping

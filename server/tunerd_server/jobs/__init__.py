@@ -1,0 +1,1 @@
+"""Starts job processes, talks to them over sockets, and queues them for devices."""

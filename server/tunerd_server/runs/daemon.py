@@ -1,0 +1,213 @@
+"""All the runs of one state folder."""
+
+import asyncio
+import math
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tunerd_proto.internal.stored_pb2 import OperationRecord, Recipe, RunRecord
+from tunerd_proto.units import format_memory
+from tunerd_proto.v1.operation_pb2 import Operation
+from tunerd_proto.v1.run_pb2 import (
+    OPERATION_STATE_ACCEPTED,
+    OPERATION_STATE_SUCCEEDED,
+    RUN_STATE_PAUSED,
+    RUN_STATE_QUEUED,
+    Event,
+    Run,
+)
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse, CreateRunRequest
+from tunerd_server.runs.checkpoints import reading_checkpoint, require_before_divergence
+from tunerd_server.runs.forks import copy_files, holds_out_alike, inherit, with_parents_commit
+from tunerd_server.runs.lease import require_lease_length
+from tunerd_server.runs.ledger import run_not_found
+from tunerd_server.runs.rebuilding import rebuild_run
+from tunerd_server.runs.resources import Resources
+from tunerd_server.runs.states import require_state
+from tunerd_server.runs.supervisor import Supervisor
+from tunerd_trainer.core.files import discard, remove_partials, write_folder
+from tunerd_trainer.handshake.memory_plan import peak_of
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.run.folder import RunFolder
+
+# Both kinds of id name folders.
+ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+Action = Callable[[OperationRecord], Awaitable[None]]
+
+
+class Daemon:
+    def __init__(self, resources: Resources, longest_queue: float = math.inf) -> None:
+        self._longest_queue = longest_queue
+        self.resources, self.store, self.handshake = resources, resources.store, resources.handshake
+        self._supervisors: dict[str, Supervisor] = {}
+        self._in_flight: dict[str, asyncio.Future[None]] = {}
+        self._changing: set[str] = set()  # The ids of runs that are being made or removed.
+        remove_partials(resources.runs_dir)
+        for folder in sorted(resources.runs_dir.glob("*/")):
+            if ID.fullmatch(folder.name) and not self.store.is_taken(folder.name) and not _is_unused(folder):
+                rebuild_run(folder.name, resources)
+        for run_id in self.store.runs_with_work():
+            supervisor = self.supervisor(run_id)
+            resources.metrics.show(supervisor.run)
+            supervisor.start()
+
+    async def stop(self, deadline_seconds: float) -> None:
+        self.handshake.close()
+        await asyncio.gather(*(supervisor.stop(deadline_seconds) for supervisor in self._supervisors.values()))
+
+    def supervisor(self, run_id: str) -> Supervisor:
+        if run_id not in self._supervisors:
+            if run_id in self._changing or not (record := self.store.run(run_id)):
+                raise run_not_found(run_id)
+            self._supervisors[run_id] = Supervisor(record, self.resources)
+        return self._supervisors[run_id]
+
+    def operation(self, operation_id: str) -> Operation:
+        if record := self.store.operation(operation_id):
+            return record.operation
+        raise refusal("OPERATION_NOT_FOUND", f"There is no operation {operation_id!r}.")
+
+    async def once(
+        self, kind: str, run_id: str, request_id: str, action: Action, record: OperationRecord | None = None
+    ) -> Operation:
+        """Does `action`, which stores the operation or raises, unless this request has been seen before."""
+        operation_id = _checked_id(request_id, "request_id") or secrets.token_hex(8)
+        if operation_id not in self._in_flight and not self.store.operation(operation_id):
+            if kind not in ("cancel", "delete") and not self.store.flush():
+                raise refusal("DISK_FULL", "The daemon's disk is full.", "Make room, or delete a run.")
+            record = record or OperationRecord()
+            record.operation.CopyFrom(
+                Operation(id=operation_id, run_id=run_id, kind=kind, state=OPERATION_STATE_ACCEPTED)
+            )
+            record.operation.create_time.GetCurrentTime()
+            self._in_flight[operation_id] = task = asyncio.ensure_future(action(record))
+            task.add_done_callback(lambda _: self._in_flight.pop(operation_id))
+        if operation_id in self._in_flight:
+            await asyncio.shield(self._in_flight[operation_id])  # A caller that hangs up must not leave it half done.
+        if kind != "cancel" and not self.store.flush():
+            raise refusal("DISK_FULL", "The daemon's disk is full. The request will be stored once there is room.")
+        operation = self.operation(operation_id)
+        if operation.kind != kind or run_id not in ("", operation.run_id):
+            reason = f"{operation_id!r} was already used to {operation.kind} run {operation.run_id}."
+            raise refusal("REQUEST_ID_REUSED", reason, "Give each request an id of its own.", field="request_id")
+        return operation
+
+    async def create(self, request: CreateRunRequest, record: OperationRecord) -> None:
+        run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
+        self._require_room_for(run_id)
+        require_lease_length(request.lease_seconds, "lease_seconds")
+        checked, stored = await (self._fork if request.HasField("origin") else self._begin)(request, run_id)
+        supervisor = Supervisor(stored, self.resources)
+        ledger = supervisor.ledger
+        with ledger.change():
+            for warning in checked.warnings:
+                ledger.emit(Event(warning=warning))
+            for notice in (_plan_notice(checked), *checked.skipped_checks):
+                ledger.emit(Event(notice=notice))
+            if request.paused:
+                ledger.enter(RUN_STATE_PAUSED)
+            else:
+                supervisor.run.state = RUN_STATE_QUEUED
+                supervisor.start()
+            supervisor.renew_lease(request.lease_seconds)
+            ledger.settle(record)
+        self._supervisors[run_id] = supervisor
+
+    async def delete(self, record: OperationRecord) -> None:
+        run_id = record.operation.run_id
+        supervisor = self.supervisor(run_id)
+        require_state(supervisor.run, "delete")
+        self._changing.add(run_id)
+        try:
+            del self._supervisors[run_id]
+            await supervisor.stop(0)
+            # The folder goes first. Without its record, it would be taken for a run that the database has lost.
+            discarded = discard(root) if (root := supervisor.ledger.folder.root).exists() else None
+            record.operation.state = OPERATION_STATE_SUCCEEDED
+            with self.store.transaction():
+                supervisor.ledger.delete()
+                self.store.put_operation(record)
+            if discarded:
+                await asyncio.to_thread(shutil.rmtree, discarded)
+        finally:
+            self._changing.remove(run_id)
+
+    async def _begin(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
+        checked = await self.handshake.check(request.spec)
+        with self._new_folder(run_id):
+            return checked, _record_of(request, checked, run_id)
+
+    async def _fork(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
+        origin = self.supervisor(request.origin.run_id).ledger
+        with reading_checkpoint(origin, request.origin.step) as step:
+            require_before_divergence(origin, step)
+            parent = origin.recipe()
+            spec = with_parents_commit(request.spec, parent)
+            checked = await self.handshake.check(spec, is_fork=True, keep_data=request.keep_data)
+            stored = _record_of(request, checked, run_id)
+            stored.run.origin.CopyFrom(request.origin)
+            inherit(stored, parent, step, keep_data=request.keep_data)
+            with self._new_folder(run_id) as folder:
+                await asyncio.to_thread(copy_files, stored.recipe, parent, origin.folder, folder)
+                if not holds_out_alike(stored.recipe, parent):  # The checkpoint may have been trained on them.
+                    await self.handshake.try_scan(stored.recipe, folder)
+        return checked, stored
+
+    @contextmanager
+    def _new_folder(self, run_id: str) -> Iterator[RunFolder]:
+        self._require_room_for(run_id)
+        self._changing.add(run_id)
+        try:
+            with write_folder(self.resources.runs_dir / run_id) as draft:
+                RunFolder(draft).log.touch()
+                yield RunFolder(draft)
+        finally:
+            self._changing.remove(run_id)
+
+    def _require_room_for(self, run_id: str) -> None:
+        if run_id in self._changing or self.store.is_taken(run_id):
+            fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
+            raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
+        if not _is_unused(folder := self.resources.runs_dir / run_id):
+            reason = f"{folder} is in the way, and is not a run that this daemon knows or can rebuild."
+            raise refusal("FOLDER_TAKEN", reason, "Move it away, or choose another id or --state-dir.")
+        if (count := self.store.count_unended()) + len(self._changing) >= self._longest_queue:
+            reason = f"The daemon has {count:,} runs that have not ended, and takes no more."
+            raise refusal("QUEUE_FULL", reason, "Wait, cancel one, or raise the daemon's --max-queue.")
+
+
+def _record_of(request: CreateRunRequest, checked: CheckSpecResponse, run_id: str) -> RunRecord:
+    run = Run(id=run_id, spec=checked.spec, family=checked.family, estimate=checked.estimate, priority=request.priority)
+    run.create_time.GetCurrentTime()
+    return RunRecord(run=run, recipe=Recipe(spec=checked.spec, written=request.spec), ticket=time.time_ns())
+
+
+def _is_unused(folder: Path) -> bool:
+    """True also of what a creation leaves that is cut short."""
+    if not folder.is_dir():
+        return not os.path.lexists(folder)
+    return all(file == RunFolder(folder).log and not file.stat().st_size for file in folder.iterdir())
+
+
+def _plan_notice(checked: CheckSpecResponse) -> str:
+    spec, estimate = checked.spec, checked.estimate
+    plan = f"microbatches of {spec.microbatch_size}, gradient checkpointing {spec.gradient_checkpointing}"
+    plan += f", compile {spec.compile}"
+    if spec.processes > 1:
+        plan += f", {spec.processes} processes, sharding {spec.sharding}"
+    memory = f"about {format_memory(peak_of(estimate))} of {format_memory(estimate.device_memory_bytes)}"
+    return f"Accepted: {spec.precision}, {plan}; {memory}."
+
+
+def _checked_id(text: str, field: str) -> str:
+    if text and not ID.fullmatch(text):
+        fix = "Use up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit."
+        raise refusal("BAD_ID", f"{text[:80]!r} cannot be an id.", fix, field=field)
+    return text

@@ -1,0 +1,125 @@
+"""Each event as one line for people. The daemon writes it, so that every client and the log say the same."""
+
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from tunerd_proto.text import describe, state_name
+from tunerd_proto.units import format_bytes
+from tunerd_proto.v1.run_pb2 import (
+    RUN_STATE_FAILED,
+    RUN_STATE_PAUSED,
+    RUN_STATE_PREPARING,
+    Checkpoint,
+    DatasetRevision,
+    Event,
+    Outcome,
+    Progress,
+    Run,
+)
+from tunerd_proto.v1.service_pb2 import UpdateRunRequest
+
+
+def event_text(event: Event, run: Run) -> str:
+    """`run` is as the event left it."""
+    match event.WhichOneof("kind"):
+        case "state":
+            return _state(run)
+        case "progress":
+            return _progress(event.progress)
+        case "step_done":
+            report = event.step_done
+            line = f"step {event.step}/{run.total_steps}  loss {report.loss:.4f}  lr {report.learning_rate:.2e}"
+            return f"{line}  not finite, so not applied" if report.skipped else line
+        case "revision_scheduled":
+            return _revision(event.revision_scheduled)
+        case "revision_applied":
+            return f"Training on dataset revision {event.revision_applied} from step {event.step}."
+        case "update_applied":
+            summaries = (change.summary for change in run.changes if change.operation_id == event.update_applied)
+            return f"From step {event.step}: {next(summaries, 'an update')}."
+        case "memory_relief":
+            relief = event.memory_relief
+            remedy = (
+                "gradient checkpointing"
+                if relief.gradient_checkpointing
+                else f"microbatches of {relief.microbatch_size}"
+            )
+            return f"Out of memory at {relief.bucket}; redoing the step with {remedy}."
+        case "waiting_for":
+            return f"Waiting: {describe(event.waiting_for)}" if event.waiting_for.code else "Going on."
+        case "checkpoint":
+            return _checkpoint(event.checkpoint, run)
+        case "validation":
+            validation = event.validation
+            loss = f", held-out loss {validation.loss:.4f}" if validation.HasField("loss") else ""
+            return f"Validated step {validation.step}: {_count(len(validation.images), 'image')}{loss}."
+        case "export":
+            where = f" to {event.export.path}" if event.export.path else ""
+            return f"Exported step {event.export.step}{where}."
+        case "outcome":
+            return _outcome(event.outcome, event.step)
+        case "warning":
+            return f"Warning: {describe(event.warning)}"
+    return event.notice
+
+
+def summarise_update(request: UpdateRunRequest) -> str:
+    def value_of(key: str) -> str:
+        value: Any = MessageToDict(request.spec, preserving_proto_field_name=True)
+        try:
+            for part in key.split("."):
+                value = value[int(part) if part.isdigit() else part]
+        except LookupError:
+            return "its default"
+        return str(value)[:200]
+
+    return ", ".join(f"{key} = {value_of(key)}" for key in request.update_mask.paths)
+
+
+def _state(run: Run) -> str:
+    if run.state == RUN_STATE_PREPARING:
+        return f"PREPARING on {run.device}."
+    if run.state == RUN_STATE_PAUSED and run.device:
+        return f"PAUSED at step {run.step}, holding {run.device}."
+    causes = " ".join(map(describe, run.problems)) if run.state == RUN_STATE_FAILED else ""
+    return f"{state_name(run.state)} at step {run.step}. {causes}".strip()
+
+
+def _checkpoint(checkpoint: Checkpoint, run: Run) -> str:
+    saved = f"Saved step {checkpoint.step} ({format_bytes(checkpoint.size_bytes)})"
+    if not checkpoint.HasField("validation_loss"):
+        return f"{saved}."
+    is_worse = run.HasField("base_loss") and checkpoint.validation_loss >= run.base_loss
+    return f"{saved}, {'which does not beat the base model' if is_worse else 'the best so far'}."
+
+
+def _outcome(outcome: Outcome, step: int) -> str:
+    end = f"Training ended at step {step}."
+    if outcome.stopped_early:
+        end = f"Stopped early at step {step}, for lack of improvement. The result is step {outcome.step}."
+    passed = sum(gate.passed for gate in outcome.gates)
+    return f"{end} Gates passed: {passed} of {len(outcome.gates)}." if outcome.gates else end
+
+
+def _progress(progress: Progress) -> str:
+    if progress.phase == "download":
+        return f"download {format_bytes(progress.done)} of {format_bytes(progress.total)}"
+    if progress.total == 1:
+        return f"{progress.phase}: done" if progress.done else progress.phase
+    return f"{progress.phase} {progress.done}/{progress.total}"
+
+
+def _revision(revision: DatasetRevision) -> str:
+    rest = {
+        "skipped": revision.skipped,
+        "held out": revision.held_out,
+        "captions cut short": revision.truncated_captions,
+    }
+    remarks = "".join(f"; {what}: {number:,}" for what, number in rest.items() if number)
+    contents = f"{_count(revision.images, 'image')} in {_count(revision.buckets, 'bucket')}{remarks}"
+    return f"Dataset revision {revision.number} ({contents}) takes effect at step {revision.first_step}."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,141 @@
+"""Runs the handshake's stages for the daemon: the rules in a thread, all else as jobs."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tunerd_proto.internal.job_pb2 import DatasetListing, DryRun, Job
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.v1.data_pb2 import Inspection
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Event, Problem
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse, InspectDatasetsRequest
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_server.jobs.devices import Claim, DevicePool
+from tunerd_server.jobs.launcher import Launcher
+from tunerd_server.nodes.cluster import Cluster
+from tunerd_trainer.core.files import write_file
+from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap
+from tunerd_trainer.handshake.result import check_result
+from tunerd_trainer.handshake.result_cache import dry_run_cache_file, probe_cache_file, read_dry_run
+from tunerd_trainer.hardware.known_devices import assumed_machine
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.spec.datasets import dataset_problems
+from tunerd_trainer.spec.defaults import fill_datasets
+from tunerd_trainer.storage.allowed import AllowedPaths
+
+
+class Handshake:
+    def __init__(
+        self, launcher: Launcher, devices: DevicePool, cache: Path, allowed: AllowedPaths, cluster: Cluster
+    ) -> None:
+        self._launcher, self._devices, self._cache, self._allowed = launcher, devices, cache, allowed
+        self._describing = asyncio.create_task(self._describe(cluster))
+        self._probing, self._dry_running = asyncio.Lock(), asyncio.Semaphore(2)
+        self._listing, self._inspecting = asyncio.Semaphore(4), asyncio.Semaphore(2)
+
+    def close(self) -> None:
+        self._describing.cancel()
+
+    async def machine(self) -> Machine:
+        return await asyncio.shield(self._describing)
+
+    async def check(
+        self, spec: RunSpec, assume_device: str = "", *, is_fork: bool = False, keep_data: bool = False
+    ) -> CheckSpecResponse:
+        machine = await self.machine()
+        if assume_device:
+            machine = assumed_machine(assume_device, machine, spec.processes)
+        checked = await asyncio.to_thread(
+            check_rules, spec, machine, self._allowed, data_may_be_elsewhere=bool(assume_device) or keep_data
+        )
+        if checked.listing.partial:
+            checked = checked.with_listing(await self._list_datasets(checked.recipe.spec))
+        if spec.model.vae and not assume_device:
+            async with self._dry_running:
+                await self._launcher.run(self._on_data(Job(recipe=checked.recipe, check_vae=True)))
+        skipped = []
+        if assume_device:
+            skipped.append(f"The probe and the disk check were skipped: {assume_device} is only assumed.")
+        elif not await self._probe_if_free(checked):
+            skipped.append("The probe was skipped: the device is busy. A run is probed when its turn comes.")
+        plan = await self.dry_run(checked.recipe, machine)
+        accepted = await asyncio.to_thread(
+            check_result, checked, plan, None if assume_device else self._cache, is_fork=is_fork
+        )
+        accepted.skipped_checks.extend(skipped)
+        return accepted
+
+    async def check_swap(self, datasets: Sequence[DatasetSpec], recipe: Recipe) -> list[Problem]:
+        """Fills in their defaults, and gives the warnings about them."""
+        listing, warnings = await asyncio.to_thread(check_swap, datasets, recipe, self._allowed)
+        if listing.partial and (problems := (await self._list_datasets(RunSpec(datasets=datasets))).problems):
+            raise ProblemError(problems)
+        return warnings
+
+    async def try_scan(self, recipe: Recipe, folder: RunFolder) -> None:
+        """Raises what the run's first scan would. That scan then finds every file remembered."""
+        first = DatasetRevision(number=1, datasets=recipe.spec.datasets)
+        async with self._inspecting:
+            await self._launcher.run(self._on_data(Job(recipe=recipe, run_folder=str(folder.root), scan=first)))
+
+    async def name_images(self, dataset: DatasetSpec) -> Sequence[str]:
+        fill_datasets([dataset], "", None)
+        if problems := list(dataset_problems([dataset], None)):
+            raise ProblemError(problems)
+        async with self._listing:
+            return (await self._launcher.run(self._on_data(Job(name_images=dataset)))).names.names
+
+    async def inspect(self, request: InspectDatasetsRequest, on_event: Callable[[Event], None]) -> Inspection:
+        recipe = await asyncio.to_thread(check_for_inspection, request.spec, await self.machine(), self._allowed)
+        async with self._inspecting:
+            job = self._on_data(Job(recipe=recipe, inspect=request))
+            return (await self._launcher.run(job, on_event=on_event)).inspection
+
+    async def dry_run(self, recipe: Recipe, machine: Machine) -> DryRun:
+        memo = await asyncio.to_thread(dry_run_cache_file, self._cache, recipe, machine)
+        if not (plan := read_dry_run(memo)):
+            async with self._dry_running:
+                plan = (await self._launcher.run(Job(recipe=recipe, dry_run=machine))).dry_run
+            write_file(memo, plan.SerializeToString(), durable=False)
+        return plan
+
+    async def needs_probe(self, spec: RunSpec, device_id: str) -> bool:
+        return not (await self._probe_cache_file(spec, device_id)).exists()
+
+    async def probe(self, spec: RunSpec, device_id: str, log: Path | None = None) -> None:
+        """The caller holds the device."""
+        await self._launcher.run(Job(recipe=Recipe(spec=spec), device=device_id, probe=True), log)
+        write_file(await self._probe_cache_file(spec, device_id), b"", durable=False)
+
+    def _on_data(self, job: Job) -> Job:
+        job.MergeFrom(Job(cache_folder=str(self._cache), allowed_paths=self._allowed.roots))
+        return job
+
+    async def _list_datasets(self, spec: RunSpec) -> DatasetListing:
+        async with self._listing:
+            job = self._on_data(Job(recipe=Recipe(spec=spec), list_datasets=True))
+            return (await self._launcher.run(job)).listing
+
+    async def _probe_if_free(self, checked: Checked) -> bool:
+        spec = checked.recipe.spec
+        if not await self.needs_probe(spec, checked.device.id):
+            return True
+        async with self._probing:  # Or one check would find the device busy with another's probe.
+            with self._devices.use(Claim(spec.device, rank=())) as claim:
+                if claim.device and await self.needs_probe(spec, claim.device):
+                    await self.probe(spec, claim.device)
+                return bool(claim.device)
+
+    async def _probe_cache_file(self, spec: RunSpec, device_id: str) -> Path:
+        machine = await self.machine()
+        return probe_cache_file(
+            self._cache, spec, next(each for each in machine.devices if each.id == device_id), machine
+        )
+
+    async def _describe(self, cluster: Cluster) -> Machine:
+        machine = (await self._launcher.run(Job(describe=True))).machine
+        machine.nodes, machine.processes_per_node = cluster.nodes, cluster.processes_per_node
+        self._devices.add(machine)
+        return machine

@@ -1,0 +1,1 @@
+"""The daemon's state folder, and the SQLite database in it."""

@@ -1,1 +1,0 @@
-"""A run's state as files: taking it, writing it and reading it back."""

@@ -1,0 +1,106 @@
+"""What is known of each optimizer and quantization without torch, for the defaults, the rules and the estimates."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+ALL_BLOCKS = 10_000
+ADAPTERS, TRACKERS = ("lora", "dora"), ("tensorboard", "wandb")
+# These train whole layers, at a lower rate than the others.
+WHOLE_LAYER_METHODS = ("full", "controlnet")
+PIPELINE_METHODS = ("full", "bitfit")  # Their export is a whole pipeline.
+METHOD_ROLES = {"controlnet": ("control",)}  # The roles that each sample must have beside its target.
+PINNED_SLAB_BYTES = 2**30
+
+# From a weight's shape and the bytes in one of its numbers.
+StateBytes = Callable[[Sequence[int], int], float]
+
+
+def _copies(fp32: int, bf16: int = 0) -> StateBytes:
+    return lambda shape, width: math.prod(shape) * width * (fp32 if width == 4 else bf16)
+
+
+def _two_moments_of(bits: int, block: int) -> StateBytes:
+    """Small weights keep full moments. Each block has an fp32 scale."""
+    return lambda shape, width: 2 * math.prod(shape) * (bits / 8 + 4 / block if math.prod(shape) >= 4096 else width)
+
+
+def _factored(shape: Sequence[int], width: int) -> float:
+    return width * (math.prod(shape[:-2]) * sum(shape[-2:]))
+
+
+@dataclass(frozen=True)
+class OptimizerFacts:
+    library: str
+    state_bytes: StateBytes
+    moves_bf16_weights: bool = False  # By Kahan summation or stochastic rounding.
+    betas: tuple[float, ...] = (0.9, 0.999)
+    adapter_rate: float = 1e-4
+    full_rate: float = 1e-5
+    works_on_shards: bool = False  # Each number's update and state depend on that number alone.
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerFacts("torch", _copies(2), works_on_shards=True),
+    # A second moment in bf16 cannot decay by as little as 0.001.
+    "adamw-bf16": OptimizerFacts("torch-optimi", _copies(2, 3), True, betas=(0.9, 0.99), works_on_shards=True),
+    "adamw8bit-torchao": OptimizerFacts("torchao", _two_moments_of(8, 256), True),
+    "adamw4bit-torchao": OptimizerFacts("torchao", _two_moments_of(4, 128), True),
+    "adamw8bit-bnb": OptimizerFacts("bitsandbytes", _two_moments_of(8, 256)),
+    "lion": OptimizerFacts(
+        "torch-optimi", _copies(1, 2), True, betas=(0.9, 0.99), adapter_rate=2e-5, full_rate=2e-6, works_on_shards=True
+    ),
+    "adafactor": OptimizerFacts("torch", _factored, betas=()),
+    "prodigy": OptimizerFacts("prodigyopt", _copies(4), adapter_rate=1, full_rate=1),
+}
+
+
+def default_rate(optimizer: str, method: str) -> float:
+    facts = OPTIMIZERS.get(optimizer, OPTIMIZERS["adamw"])
+    return facts.full_rate if method in WHOLE_LAYER_METHODS else facts.adapter_rate
+
+
+def rate_overrides(rate: float, min_rate: float) -> list[str]:
+    """Those that give a run this peak rate, which may not be below the rate that its schedule falls to."""
+    return [f"optimizer.learning_rate={rate:g}", *([] if min_rate <= rate else ["optimizer.min_learning_rate=0"])]
+
+
+@dataclass(frozen=True)
+class QuantizationFacts:
+    library: str
+    bits: float  # For one weight, scales included.
+
+
+QUANTIZATIONS = {
+    "int8-quanto": QuantizationFacts("optimum-quanto", 8),
+    "int4-quanto": QuantizationFacts("optimum-quanto", 4.5),
+    "fp8-quanto": QuantizationFacts("optimum-quanto", 8),
+    "int8-torchao": QuantizationFacts("torchao", 8),
+    "fp8-torchao": QuantizationFacts("torchao", 8),
+    "nf4-bnb": QuantizationFacts("bitsandbytes", 4.5),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How many numbers a model holds."""
+
+    quantizable: int
+    other: int
+
+    def bytes(self, width: int, quantization: str = "none") -> int:
+        packed = QUANTIZATIONS[quantization].bits / 8 if quantization in QUANTIZATIONS else width
+        return int(self.quantizable * packed + self.other * width)
+
+
+def pinned_bytes(offloaded: int) -> int:
+    """The most host memory that offloaded weights take, with the unused ends of their slabs."""
+    return int(1.05 * offloaded) + min(offloaded, PINNED_SLAB_BYTES)
+
+
+def recomputed_blocks(gradient_checkpointing: str) -> int:
+    return (
+        int(gradient_checkpointing)
+        if gradient_checkpointing.isdigit()
+        else ALL_BLOCKS * (gradient_checkpointing == "always")
+    )

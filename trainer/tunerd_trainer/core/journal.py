@@ -1,0 +1,124 @@
+"""Reads a run's journal: which data and settings hold at which step, and when the run ends."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from math import ceil
+
+from google.protobuf.field_mask_pb2 import FieldMask
+
+from tunerd_proto.internal.job_pb2 import Scanned
+from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.prompts import texts_in
+from tunerd_trainer.problems import fixable
+
+MAX_STEPS = 2**31 - 2  # Steps are 32-bit numbers in the API, and a fence names the one after the last.
+
+
+def timeline(journal: Journal) -> list[Change]:
+    """The prepared changes, in the order that they take hold."""
+    return sorted((each for each in journal.changes if not each.reserved), key=lambda each: (each.step, each.number))
+
+
+def must_wait(journal: Journal, step: int) -> bool:
+    return any(change.reserved and change.step <= step for change in journal.changes)
+
+
+def data_at(journal: Journal, step: int) -> Change:
+    """The change whose revision is trained on once `step` steps are done."""
+    return [change for change in timeline(journal) if change.step <= step and change.HasField("revision")][-1]
+
+
+def spec_at(recipe: Recipe, step: int) -> RunSpec:
+    spec = RunSpec()
+    spec.CopyFrom(recipe.spec)
+    for change in timeline(recipe.journal):
+        if change.step <= step:
+            apply_change(spec, change)
+    return spec
+
+
+def written_spec_at(recipe: Recipe, step: int) -> RunSpec:
+    """As `spec_at`, but with no default filled in, apart from those of swapped datasets."""
+    spec = RunSpec()
+    spec.CopyFrom(recipe.written)
+    for change in timeline(recipe.journal):
+        if change.step <= step and change.operation_id:
+            apply_change(spec, change)
+            apply_change(spec, Change(keys=change.cleared_keys))
+    return spec
+
+
+def latest_revision(journal: Journal) -> DatasetRevision:
+    """The last that is scheduled, whether or not the run has reached it."""
+    return data_at(journal, MAX_STEPS).revision
+
+
+def specs_of(recipe: Recipe) -> list[RunSpec]:
+    """The first, and each update's."""
+    return [recipe.spec, *(change.settings for change in recipe.journal.changes)]
+
+
+def prompts_of(recipe: Recipe) -> list[str]:
+    """The validation prompts of every step, negative ones included."""
+    return [prompt for spec in specs_of(recipe) for prompt in texts_in(spec.validation)]
+
+
+def apply_change(spec: RunSpec, change: Change) -> None:
+    for key in change.keys:
+        owner, _, name = key.rpartition(".")
+        (getattr(spec, owner) if owner else spec).ClearField(name)  # type: ignore[arg-type]
+    FieldMask(paths=change.keys).MergeMessage(change.settings, spec)
+    if change.HasField("revision"):
+        del spec.datasets[:]
+        spec.datasets.extend(change.revision.datasets)
+
+
+def length_of(spec: RunSpec, journal: Journal) -> int:
+    """In steps; 0 for a length in epochs, until the first datasets are scanned."""
+    if spec.HasField("steps") or not journal.changes:
+        return spec.steps
+    return min(_steps_in_epochs(spec, journal.changes[0].revision.samples), MAX_STEPS)
+
+
+def length_problems(spec: RunSpec, samples_per_epoch: int) -> Iterator[Problem]:
+    if (steps := _steps_in_epochs(spec, samples_per_epoch)) > MAX_STEPS:
+        reason = f"With {samples_per_epoch:,} samples in each, they make {steps:,} steps. The limit is {MAX_STEPS:,}."
+        yield fixable("OUT_OF_RANGE", "epochs", reason, ["epochs=1"])
+
+
+def _steps_in_epochs(spec: RunSpec, samples_per_epoch: int) -> int:
+    """Exact, or 1.1 epochs of 50 samples would round up to 56 steps."""
+    return ceil(Fraction(str(spec.epochs)) * samples_per_epoch / spec.batch_size)
+
+
+def total_steps(recipe: Recipe) -> int:
+    """The step at which the run will end, with the changes of length that it will reach."""
+    total = length_of(recipe.spec, recipe.journal)
+    for change in timeline(recipe.journal):
+        if "steps" in change.keys and (change.step <= total or not total):
+            total = length_of(spec_at(recipe, change.step), recipe.journal)
+    return total
+
+
+def spans(journal: Journal, start: int, stop: int) -> list[tuple[Change, range]]:
+    """Each revision, with the steps between `start` and `stop` that it governs.
+
+    One that is still being prepared may yet fail, so it does not cut short the one before it.
+    """
+    swaps = [change for change in timeline(journal) if change.HasField("revision")]
+    ends = [*(change.step for change in swaps[1:]), stop]
+    return [(change, range(max(change.step, start), min(end, stop))) for change, end in zip(swaps, ends, strict=False)]
+
+
+def record_first_scan(recipe: Recipe, scanned: Scanned) -> DatasetRevision:
+    """Starts the journal with the scanned data. A fork that found its parent's samples goes on with their order."""
+    first, *oom_changes = recipe.parent_journal.changes if scanned.is_as_parents else [Change(step=recipe.first_step)]
+    scanned.revision.first_step = first.step
+    if scanned.HasField("held_out"):
+        recipe.held_out.CopyFrom(scanned.held_out)
+    recipe.journal.changes.insert(0, Change(step=first.step, revision=scanned.revision))
+    recipe.journal.changes.extend(oom_changes)
+    recipe.ClearField("parent_journal")
+    return scanned.revision

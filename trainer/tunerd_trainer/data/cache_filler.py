@@ -1,0 +1,127 @@
+"""Fills the cache. Each entry is encoded alone, so that its bits never depend on its neighbours."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tunerd_proto.units import format_memory
+from tunerd_trainer.core.imports import no_warnings
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data.cache import ON_HOST, Cache, read_verified, write_entry
+from tunerd_trainer.data.cache_use import cache_lock, mark_used
+from tunerd_trainer.data.images import pixels_of
+from tunerd_trainer.data.reading import read_crops
+from tunerd_trainer.data.samples import TARGET, Crop, View
+from tunerd_trainer.hardware.machine import free_memory, release_memory
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.quantization import count_weights
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.storage.paths import Storage
+
+# Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
+VAE_BYTES_PER_PIXEL = 8 * 128 * 4
+# For the process's own CUDA context, the text encoders' activations, and growth in the training process.
+SPARE_BYTES = 3 * 2**30
+
+
+@dataclass(frozen=True)
+class CacheFiller:
+    cache: Cache
+    model: BaseModel
+    placement: Placement
+    reporter: Reporter
+
+    def fill(
+        self, views: Iterable[View], prompts: Iterable[str] = (), *, verify: bool = False, reserved_bytes: int = 0
+    ) -> list[Path]:
+        """Encodes what the cache lacks, and returns the views' entries. The text encoders and the VAE load in turn.
+
+        `verify` also replaces damaged entries. `reserved_bytes` of the device must be left to a run that is training.
+        """
+        cache, entries = self.cache, dict[Path, None]()
+
+        def is_missing(path: Path) -> bool:
+            entries[path] = None
+            return not mark_used(path) or (verify and not read_verified(path))
+
+        captions, images = dict[str, None](), dict[Path, Crop]()
+        with cache_lock(cache.folder):
+            for view in views:
+                captions |= dict.fromkeys(("", view.caption))  # Caption dropout trains on the empty one.
+                images |= {path: crop for crop in view.crops() if is_missing(path := cache.image(crop))}
+            texts = {path: caption for caption in captions if is_missing(path := cache.text(caption))}
+            for prompt in prompts:
+                if not (mark_used(cache.prompt(prompt)) and read_verified(cache.prompt(prompt))):
+                    texts[cache.text(prompt, ON_HOST if self._encodes_for_a_gpu else "")] = prompt
+        if reserved_bytes and (texts or images):
+            self._require_room(bool(texts), images.values(), reserved_bytes)
+        if texts:
+            self._encode_texts(texts)
+            release_memory(self.placement.device)
+        if images:
+            self._encode_images(images)
+            release_memory(self.placement.device)
+        return list(entries)
+
+    @property
+    def _encodes_for_a_gpu(self) -> bool:
+        """True if the CPU encodes for a run whose own device is busy training."""
+        return self.placement.device.type == "cpu" and self.cache.device_kind != "cpu"
+
+    @torch.no_grad()
+    def _encode_texts(self, texts: dict[Path, str]) -> None:
+        model, placement = self.model, self.placement
+        names = self.reporter.track("load text encoders", model.layout.family.text_parts)
+        if self._encodes_for_a_gpu:  # Most CPUs are many times slower in half precision.
+            parts = {name: model.load_mapped(name, torch.float32) for name in names}
+        else:
+            settings = (model.family.spec.text_quantization, placement.compute, placement.device)
+            parts = {name: model.load_text_part(name, *settings) for name in names}
+        pipeline = model.family.pipeline(**parts)
+        takes_text = model.layout.family.takes_text  # If not, the entries are empty, and there is no work to report.
+        for path in self.reporter.track("encode captions", list(texts)) if takes_text else texts:
+            with no_warnings():  # They are about truncated captions, which the scan has counted.
+                encoded = model.family.encode_text(pipeline, texts[path])
+            if self._encodes_for_a_gpu:
+                encoded = {name: tensor.to(placement.compute) for name, tensor in encoded.items()}
+            _store(path, encoded, f"The caption {texts[path]!r}")
+
+    @torch.no_grad()
+    def _encode_images(self, crops: dict[Path, Crop]) -> None:
+        device, dtype, paths = self.placement.device, self.placement.image_encoder, sorted(crops, key=crops.__getitem__)
+        vae, images = (
+            self.model.load("vae", dtype, device),
+            read_crops(Storage(self.cache.folder), sorted(crops.values())),
+        )
+        for path, image in zip(self.reporter.track("encode images", paths), images, strict=True):
+            if crops[path].asset.role == TARGET:
+                mean, std = self.model.family.encode_image(
+                    vae, torch.from_numpy(pixels_of(image))[None].to(device, dtype)
+                )
+                _store(path, {"mean": mean[0], "std": std[0]}, str(crops[path].asset.location))
+            else:
+                write_entry(path, {"pixels": torch.from_numpy(np.array(image)).permute(2, 0, 1)})
+
+    def _require_room(self, has_texts: bool, crops: Iterable[Crop], reserved_bytes: int) -> None:
+        """Running out of memory beside a run could end that run, so the need is estimated first."""
+        model = self.model
+        encoders = count_weights(*map(model.skeleton, model.layout.family.text_encoders if has_texts else ()))
+        text_bytes = encoders.bytes(self.placement.compute.itemsize, model.family.spec.text_quantization)
+        pixels = max((math.prod(crop.bucket) for crop in crops), default=0)
+        needed = max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES
+        if needed > (free := free_memory(self.placement.device, reserved_bytes)):
+            raise refusal(
+                "NO_ROOM", f"Encoding needs about {format_memory(needed)}, and {format_memory(free)} is free."
+            )
+
+
+def _store(path: Path, tensors: dict[str, torch.Tensor], source: str) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        fix = "Use --set precision=bf16 or fp32. If it already is, the model's encoder is damaged."
+        raise refusal("ENCODING_NOT_FINITE", f"{source} encodes to values that are not finite.", fix)
+    write_entry(path, tensors)

@@ -1,0 +1,38 @@
+"""Where batches and validation get the tensors of images and captions."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from tunerd_trainer.data.cache import Cache, read_entry
+from tunerd_trainer.data.samples import Crop
+from tunerd_trainer.models.family import Text
+
+
+class Encoder(Protocol):
+    """Every tensor is on the host."""
+
+    def image(self, crop: Crop) -> dict[str, Tensor]:
+        """For a target, the `mean` and `std` of its latents. For another role, its `pixels`."""
+
+    def caption(self, caption: str) -> Text: ...
+
+    def prompt(self, prompt: str) -> Text:
+        """As `caption`, but its bits need not be reproducible, since no weight is trained on it."""
+
+
+@dataclass(frozen=True)
+class CachedEncoder:
+    """Reads what `CacheFiller` has encoded ahead of training."""
+
+    cache: Cache
+
+    def image(self, crop: Crop) -> dict[str, Tensor]:
+        return read_entry(self.cache.image(crop))
+
+    def caption(self, caption: str) -> Text:
+        return read_entry(self.cache.text(caption))
+
+    def prompt(self, prompt: str) -> Text:
+        return read_entry(self.cache.prompt(prompt))

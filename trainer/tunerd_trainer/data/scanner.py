@@ -1,0 +1,155 @@
+"""Opens each image and caption of one dataset. Every image is then a sample, or is named with a reason."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from tunerd_proto.dataset_names import ROLE_KEYS, role_folders
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.core.buckets import Canvas, Size, buckets_of, crop_loss, least_size, nearest_bucket
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.core.text import MAX_CAPTION_FILE, decode_text, is_unicode
+from tunerd_trainer.core.threads import map_ahead
+from tunerd_trainer.data.images import PREPROCESSING_VERSION, decode
+from tunerd_trainer.data.reading import READING_THREADS
+from tunerd_trainer.data.samples import Asset, Sample
+from tunerd_trainer.data.scan_cache import remembered
+from tunerd_trainer.data.sources.captions import cleaned
+from tunerd_trainer.data.sources.entries import Entry, Location, Skip
+from tunerd_trainer.data.sources.listing import list_dataset, readers
+from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
+from tunerd_trainer.storage.interface import File, printable, without_upload
+from tunerd_trainer.storage.paths import Storage
+
+MAX_IMAGE_FILE = 2**30
+MAX_MISALIGNMENT = 0.02  # Of a side. A paired image may be a smaller copy, whose sides were rounded.
+
+# What a file holds; or, as text, why it cannot be used; or why it could not be read this time.
+Found = list[Any] | str | OSError
+
+
+@dataclass(frozen=True)
+class ScannedDataset:
+    dataset: DatasetSpec
+    field: str
+    samples: list[Sample]
+    skips: list[Skip]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Scanner:
+    canvas: Canvas
+    cache: Path
+    reporter: Reporter
+    allowed: AllowedPaths = ANYWHERE
+
+    def scan(self, dataset: DatasetSpec, key: str, index: int) -> ScannedDataset:
+        """`dataset` is item `index` of the spec's list `key`."""
+        storage, field = Storage(self.cache, self.allowed), f"{key}[{index}]"
+        listing = list_dataset(storage, dataset, field)
+        skips = listing.skips + [Skip(str(each.location), "it is over 1 GiB") for each in listing.entries if _big(each)]
+        entries = [entry for entry in listing.entries if not _big(entry)]
+        texts = self._caption_files(storage, dataset, entries)
+        bucket_for = cache(partial(nearest_bucket, buckets=buckets_of(dataset, self.canvas)))
+        least, clean = least_size(dataset, self.canvas), cache(partial(cleaned, trigger=dataset.trigger))
+        shaping, samples = (dataset.crop == "random", dataset.flip, dataset.background), []
+        others: dict[File, Found] = {}
+        for role, folder in role_folders(dataset).items():
+            files = [file for entry in entries for its_role, file in entry.paired if its_role == role]
+            others |= zip(files, self._images(storage, folder, [Entry(file, ()) for file in files]), strict=True)
+        for entry, image in zip(entries, self._images(storage, dataset.path, entries), strict=True):
+            try:
+                sha256, width, height = _usable(image)
+                _require_size(source := Size(width, height), *least)
+                if isinstance(given := entry.captions, File):
+                    text = _usable(texts[given], given)[0]
+                    given = tuple(text.splitlines()) if dataset.caption_per_line else (text,)
+                captions = clean(given) if given or dataset.captions != "none" else (dataset.trigger,)
+                paired = [_paired_asset(role, file, others[file], source) for role, file in entry.paired]
+            except ValueError as error:
+                skips.append(Skip(str(entry.location), str(error)))
+            else:
+                assets = (Asset(entry.location, sha256), *paired)
+                samples.append(Sample(assets, captions, source, bucket_for(source), index, entry.repeats, *shaping))
+        return ScannedDataset(dataset, field, samples, sorted(skips), [*listing.notes, *_code_page_notes(texts)])
+
+    def _images(self, storage: Storage, path: str, entries: Sequence[Entry]) -> list[Found]:
+        def find(positions: list[int]) -> Iterator[Found]:
+            locations = [entries[position].location for position in positions]
+            return self._each("scan", _image, zip(locations, readers(storage, locations), strict=True), positions)
+
+        keys = [entry.file.stamp and f"{entry.file.stamp} {entry.row} {entry.column}" for entry in entries]
+        return remembered(self.cache, ("images", PREPROCESSING_VERSION, without_upload(path)), keys, find)
+
+    def _caption_files(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[File, Found]:
+        def read(file: File) -> list[Any]:
+            if file.size > MAX_CAPTION_FILE:
+                raise ValueError("it is over 1 MiB")
+            return list(decode_text(storage.read(file.path), dataset.encoding))
+
+        def find(positions: list[int]) -> Iterator[Found]:
+            return self._each("read captions", read, (files[position] for position in positions), positions)
+
+        files = [entry.captions for entry in entries if isinstance(entry.captions, File)]
+        subject = ("decoded captions", dataset.captions, dataset.encoding, without_upload(dataset.path))
+        return dict(zip(files, remembered(self.cache, subject, [file.stamp for file in files], find), strict=True))
+
+    def _each(
+        self, phase: str, read: Callable[[Any], list[Any]], items: Iterator[Any], positions: Sequence[int]
+    ) -> Iterator[Found]:
+        def attempt(item: Any) -> Found:
+            try:
+                return read(item)
+            except ValueError as error:
+                return str(error)
+            except OSError as error:
+                return error
+
+        outcomes = map_ahead(attempt, items, READING_THREADS)
+        return (outcome for _, outcome in zip(self.reporter.track(phase, positions), outcomes, strict=True))
+
+
+def _big(entry: Entry) -> bool:
+    files = (entry.file, *(file for _, file in entry.paired))
+    return not entry.column and max(file.size for file in files) > MAX_IMAGE_FILE
+
+
+def _image(source: tuple[Location, Callable[[], bytes]]) -> list[Any]:
+    location, read = source
+    data = read()
+    return [hashlib.sha256(data).hexdigest(), *decode(str(location), data).size]
+
+
+def _paired_asset(role: str, file: File, found: Found, source: Size) -> Asset:
+    sha256, width, height = _usable(found, file, noun := f"{ROLE_KEYS[role]} image")
+    if crop_loss(source, Size(width, height)) > MAX_MISALIGNMENT:
+        raise ValueError(f"it is {source}, and its {noun}, at {width}x{height}, has another aspect ratio")
+    return Asset(Location(file.path), sha256, role)
+
+
+def _usable(found: Found, other: File | None = None, what: str = "caption") -> list[Any]:
+    if isinstance(found, list):
+        return found
+    reason = f"it cannot be read: {found.strerror}" if isinstance(found, OSError) else found
+    raise ValueError(f"its {what} is in {printable(other.name)}, and {reason}" if other else reason)
+
+
+def _require_size(source: Size, side: int, pixels: float) -> None:
+    if min(source) < side or source.width * source.height < pixels:
+        least = f"a shorter side of {side}" if side else f"{pixels:,.0f} pixels"
+        raise ValueError(f"it is {source}, and `min_size` asks for {least}")
+
+
+def _code_page_notes(texts: dict[File, Found]) -> Iterator[str]:
+    """A short text's code page is a guess, so each is shown with an example."""
+    by_code_page: dict[str, list[str]] = {}
+    for file, found in texts.items():
+        if isinstance(found, list) and not is_unicode(found[1]):
+            by_code_page.setdefault(found[1], []).append(f"{file.name}: {found[0].strip()[:80]}")
+    for code_page, examples in by_code_page.items():
+        count = f"{len(examples):,} ({printable(examples[0])})"
+        yield f"Captions that are not Unicode, read as {code_page}: {count}. If that is wrong, set `encoding`."

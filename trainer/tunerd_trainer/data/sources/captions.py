@@ -1,0 +1,41 @@
+"""Cleans captions, and adds the trigger word."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS
+from tunerd_trainer.problems import fixable
+from tunerd_trainer.storage.interface import printable
+
+INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff\ud800-\udfff]")
+PLACEHOLDER = "[trigger]"  # As ai-toolkit's captions have it.
+
+
+def placeholder_problems(captions: Iterable[str], dataset: DatasetSpec, field: str) -> Iterator[Problem]:
+    if not dataset.trigger and any(PLACEHOLDER in caption for caption in captions):
+        reason = f"Captions in {printable(dataset.path)} hold {PLACEHOLDER}, and no word is given to take its place."
+        yield fixable("TRIGGER_MISSING", f"{field}.trigger", reason, [f"{field}.trigger=ohwx"])
+
+
+def cleaned(captions: Iterable[str], trigger: str) -> tuple[str, ...]:
+    """The distinct variants, each on one line. Raises ValueError if there is none."""
+    lines = [" ".join(INVISIBLE.sub(" ", unicodedata.normalize("NFC", caption)).split()) for caption in captions]
+    variants = tuple(dict.fromkeys(_triggered(line, trigger) for line in lines if line)) or (trigger,)
+    if not variants[0]:
+        raise ValueError("its caption is empty")
+    if len(variants) > MAX_VARIANTS:
+        raise ValueError(f"it has more than {MAX_VARIANTS:,} captions")
+    if max(map(len, variants)) > MAX_CAPTION:
+        raise ValueError(f"its caption is longer than {MAX_CAPTION:,} characters")
+    return variants
+
+
+def _triggered(caption: str, trigger: str) -> str:
+    if trigger and PLACEHOLDER in caption:
+        return caption.replace(PLACEHOLDER, trigger)
+    if not trigger or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
+        return caption
+    return f"{trigger}, {caption}"

@@ -1,0 +1,76 @@
+"""Sorts a folder's files into images, captions, tables and the rest."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tunerd_proto import dataset_names as names
+from tunerd_proto.dataset_names import folded, split_suffix
+from tunerd_trainer.storage.interface import File
+from tunerd_trainer.storage.paths import Storage
+
+OPENED_OF_AN_ENDING = 20
+
+
+@dataclass
+class Contents:
+    images: list[File] = field(default_factory=list)
+    tables: list[File] = field(default_factory=list)
+    unread_images: list[File] = field(default_factory=list)
+    other_splits: list[File] = field(default_factory=list)
+    auxiliary: list[File] = field(default_factory=list)
+    others: list[File] = field(default_factory=list)
+    captions: dict[str, list[File]] = field(default_factory=dict)  # By their paths without the ending; the best first.
+
+    def captions_of(self, image: File) -> list[File]:
+        for stem in (image.path, split_suffix(image.path)[0]) if self.captions else ():
+            if files := self.captions.get(stem) or self.captions.get(folded(stem)):
+                return files
+        return []
+
+
+def contents_of(storage: Storage, root: str, caption_suffixes: Sequence[str]) -> Contents:
+    files, found = storage.walk(root or "/"), Contents()
+    start = len(root) + 1
+    outside = names.outside_train_split([file.path[start:] for file in files])
+    found.other_splits = [file for file in files if file.path[start:] in outside]
+    found.auxiliary = [file for file in files if names.AUXILIARY.search(file.path[start:])]
+    passed_over = {*found.other_splits, *found.auxiliary}
+    files = [file for file in files if file not in passed_over]
+    by_suffix: dict[str, list[File]] = {}
+    for file in files:
+        by_suffix.setdefault(split_suffix(file.path)[1], []).append(file)
+    _add_captions(found.captions, [file for suffix in caption_suffixes for file in by_suffix.pop(suffix, ())])
+    images: set[File] = set()
+    for suffix, group in by_suffix.items():
+        if suffix in names.IMAGE_SUFFIXES:
+            images.update(group)
+        elif suffix in names.TABLE_SUFFIXES:
+            found.tables += group
+        elif suffix in names.UNREAD_SUFFIXES:
+            found.unread_images += group
+        elif suffix not in names.CAPTION_SUFFIXES:
+            images.update(() if suffix in names.OTHER_SUFFIXES else _images_among(storage, group))
+            found.others += (file for file in group if file not in images)
+    found.images = [file for file in files if file in images]
+    return found
+
+
+def _add_captions(by_stem: dict[str, list[File]], files: Sequence[File]) -> None:
+    for file in files:
+        by_stem.setdefault(file.path.rpartition(".")[0], []).append(file)
+    for stem, same in list(by_stem.items()):
+        by_stem.setdefault(folded(stem), same)
+
+
+def _images_among(storage: Storage, files: Sequence[File]) -> Iterator[File]:
+    """Of files with one unknown ending. If a sample of them agrees, the rest are not opened, which is slow in S3."""
+    sample = files[:: len(files) // OPENED_OF_AN_ENDING + 1]
+    votes = {_is_image(storage, file) for file in sample}
+    return (file for file in files if True in votes and (False not in votes or _is_image(storage, file)))
+
+
+def _is_image(storage: Storage, file: File) -> bool:
+    with suppress(OSError), storage.open(file.path) as stream:
+        return bool(names.SIGNATURE.match(stream.read(names.SIGNATURE_BYTES)))
+    return False

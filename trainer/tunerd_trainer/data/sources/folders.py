@@ -1,0 +1,137 @@
+"""The images in a folder, each with its caption from a metadata table, a file beside it or a name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, SHARD, caption_suffixes, is_metadata_table, split_suffix
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.data.sources.contents import Contents, contents_of
+from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip
+from tunerd_trainer.data.sources.kinds import caption_in_name
+from tunerd_trainer.data.sources.tables import list_table
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.storage.interface import File, printable
+from tunerd_trainer.storage.paths import Storage
+
+# Not a year, as in 2023_holiday, and not a padded number, as in 01_intro.
+KOHYA_FOLDER = re.compile(r"/([1-9]\d{0,2})_([^/]+)(?=/)")
+
+# Each is followed by the names that it is true of.
+REPEATING = "Folders that repeat their images by their number (see `folder_repeats`)"
+NOT_REPEATING = "Numbered folders that repeat nothing, since they are not directly within the dataset's folder"
+NAMED_BY_FOLDER = "Images with no caption but their folder's name"
+SEVERAL_FILES = "Images with a .txt and a .caption file, of which the .txt is read"
+SEVERAL_TABLES = "Images that several metadata tables list, of which the first is read"
+TABLE_AND_FILE = "Images whose caption file is not read, since a metadata table lists them (see `captions`)"
+OTHER_SPLITS = "Passed over, as not in the train split"
+AUXILIARY = "Passed over, as another trainer's masks or control images; each picture is trained on whole"
+OTHERS = "Passed over, as neither images nor captions"
+Remarks = defaultdict[str, list[str]]
+
+
+def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
+    root = dataset.path.rstrip("/")
+    suffixes = caption_suffixes(dataset.captions)
+    contents, remarks = contents_of(storage, root, suffixes), Remarks(list)
+    remarks[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
+    remarks[AUXILIARY] += (file.name for file in contents.auxiliary)
+    remarks[OTHERS] += (file.name for file in contents.others)
+    if not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
+        yield from _list_shards(storage, contents.tables, dataset, field)
+        remarks["Passed over, unless the tables name them"] += (file.name for file in contents.images)
+    else:
+        listed: dict[str, Entry] = {}
+        yield from _read_metadata(storage, contents, dataset, field, listed, remarks)
+        where = "no row in the metadata" if listed else f"no {' or '.join(suffixes)} file beside it"
+        entries = [_entry(image, contents, dataset, listed, remarks) for image in contents.images]
+        if not any(entries) and not listed:
+            raise _no_captions(contents.images, contents.tables, suffixes[0], root, field)
+        for image, entry in zip(contents.images, entries, strict=True):
+            yield entry or Skip(printable(image.path), f"it has {where}")
+        passed_over = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
+        yield from (entry for path, entry in listed.items() if path not in passed_over)  # Outside the folder.
+    yield from _unread(contents, remarks)
+    yield from (Note(f"{text}: {_some(list(dict.fromkeys(names)))}.") for text, names in remarks.items() if names)
+
+
+def _read_metadata(
+    storage: Storage, contents: Contents, dataset: DatasetSpec, field: str, listed: dict[str, Entry], remarks: Remarks
+) -> Iterator[Finding]:
+    """Adds the entries of image files to `listed`, and yields the rest."""
+    for table in contents.tables:
+        findings: list[Finding] = []
+        if is_metadata_table(table.name) and dataset.captions == "auto" and not dataset.caption:
+            try:
+                findings += list_table(storage, table, dataset, field)
+            except ProblemError as error:
+                if not contents.captions or error.problems[0].code != "TABLE_COLUMNS":
+                    raise
+        if not findings or (contents.captions and not any(isinstance(each, Entry) for each in findings)):
+            remarks[OTHERS].append(table.name)  # It is about something else.
+            continue
+        for finding in findings:
+            if not isinstance(finding, Entry) or finding.row:
+                yield finding
+            elif listed.setdefault(finding.file.path, finding).captions != finding.captions:
+                remarks[SEVERAL_TABLES].append(finding.file.name)
+
+
+def _entry(
+    image: File, contents: Contents, dataset: DatasetSpec, listed: dict[str, Entry], remarks: Remarks
+) -> Entry | None:
+    """None if the image has no caption. Takes its row out of `listed`."""
+    start, numbered = len(dataset.path.rstrip("/")), None
+    if dataset.folder_repeats and (match := KOHYA_FOLDER.search(image.path, dataset.path.rfind("/", 0, start))):
+        numbered = KOHYA_FOLDER.match(image.path, start)
+        remarks[REPEATING if numbered else NOT_REPEATING].append((numbered or match)[0][1:])
+    repeats, files = int(numbered[1]) if numbered else 1, contents.captions_of(image)
+    if dataset.caption or dataset.captions == "filename":
+        return Entry(image, (dataset.caption or caption_in_name(image.name),), repeats)
+    if dataset.captions == "none":
+        return Entry(image, (), repeats)
+    if image.path in listed:
+        remarks[TABLE_AND_FILE] += [image.name] * bool(files)
+        return Entry(image, listed.pop(image.path).captions, repeats)
+    if files:
+        remarks[SEVERAL_FILES] += [image.name] * (len(files) > 1)
+        return Entry(image, files[0], repeats)
+    if numbered:
+        remarks[NAMED_BY_FOLDER].append(image.name)
+        return Entry(image, (numbered[2],), repeats)
+    return None
+
+
+def _unread(contents: Contents, remarks: Remarks) -> Iterator[Skip]:
+    """A camera may keep each picture in two formats."""
+    stems = {split_suffix(image.path)[0] for image in contents.images} if contents.unread_images else ()
+    for file in contents.unread_images:
+        if split_suffix(file.path)[0] in stems:
+            remarks["Passed over, for the image of the same name"].append(file.name)
+        else:
+            yield Skip(printable(file.path), "its format is not read; convert it to PNG or JPEG")
+
+
+def _list_shards(storage: Storage, tables: Sequence[File], dataset: DatasetSpec, field: str) -> Iterator[Finding]:
+    """Hugging Face keeps a dataset as a folder of Parquet files."""
+    shards = [table for table in tables if split_suffix(table.name)[1] == ".parquet"]
+    if not shards:
+        fix = f"Give a folder with files that end in {', '.join(IMAGE_SUFFIXES)}, or a table."
+        raise refusal("DATASET_EMPTY", f"{dataset.path} holds no image.", fix, field=f"{field}.path")
+    for shard in shards:
+        yield from list_table(storage, shard, dataset, field)
+    yield Note(f"Tables read: {_some([shard.name for shard in shards])}.")
+
+
+def _no_captions(images: Sequence[File], tables: Sequence[File], suffix: str, root: str, field: str) -> ProblemError:
+    example, table = images[0].name, tables[0].path if tables else "TABLE"
+    fix = (
+        f"Put each caption beside its image ({split_suffix(example)[0]}{suffix} for {example}) or in a metadata.jsonl; "
+        f"or --set {field}.captions=filename, --set {field}.caption='a photo of ...' or --set {field}.path={table}"
+    )
+    reason = f"None of the {len(images)} images in {root} has a caption."
+    return refusal("CAPTIONS_MISSING", reason, printable(fix), field=f"{field}.path")
+
+
+def _some(names: Sequence[str]) -> str:
+    return printable(", ".join(names[:5])) + (f" and {len(names) - 5:,} more" if names[5:] else "")

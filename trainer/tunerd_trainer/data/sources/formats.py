@@ -1,0 +1,197 @@
+"""Reads a table's rows. Its content decides its format, never its name."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, split_suffix
+from tunerd_proto.text import without_duplicate_keys
+from tunerd_trainer.core.text import decode_text
+from tunerd_trainer.storage.interface import File
+from tunerd_trainer.storage.paths import Storage, outages
+
+PARQUET_SIGNATURE = b"PAR1"
+MAX_TEXT_TABLE = 2**30
+PARQUET_ROWS_AT_ONCE, PARQUET_BUFFER_BYTES = 64, 2**23
+SEPARATORS = (",", "\t", ";", "|")
+HEADER_LINES = 20  # The header is among the first so many.
+JSON_START = re.compile(r'\s*((//|#|```).*\s+)?(\{|\[\s*[{\]\["])')
+LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+KEYED_ROWS = 100  # The rows whose keys make a JSON table's columns.
+
+# A row's number, and its cells or what is wrong with it.
+Row = tuple[int, Mapping[str, Any] | str]
+IsImageColumn = Callable[[str], bool]
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Callable[[Sequence[str]], Iterable[Row]]  # With at least the columns that are asked for.
+    unit: str = "line"
+    encoding: str = "utf-8"
+
+
+def read_table(storage: Storage, file: File, code_page: str, is_image_column: IsImageColumn) -> Table:
+    """This and the table's `rows` raise ValueError, with the line where there is one."""
+    with storage.open(file.path) as stream:
+        signature = stream.read(len(PARQUET_SIGNATURE))
+    if signature == PARQUET_SIGNATURE:
+        return _parquet(storage, file.path)
+    if signature.startswith((b"PK\x03", b"\x1f\x8b", b"\xd0\xcf")):
+        raise ValueError("it is an archive or a spreadsheet; unpack it, or save it as CSV")
+    if file.size > MAX_TEXT_TABLE:
+        raise ValueError("it is larger than 1 GiB, and only a Parquet table may be")
+    text, encoding = decode_text(storage.read(file.path), code_page)
+    parse = _json if JSON_START.match(text) else _delimited
+    table = parse(text, is_image_column)
+    return Table(table.columns, table.rows, table.unit, encoding)
+
+
+def _lines(text: str) -> Iterator[str]:
+    """One at a time. `StringIO` would copy the text, at four bytes a character."""
+    return (match[0] for match in LINE.finditer(text))
+
+
+def _parquet(storage: Storage, path: str) -> Table:
+    from pyarrow import ArrowException, parquet  # Here, to keep the daemon small.
+
+    def rows(columns: Sequence[str]) -> Iterator[Row]:
+        number = 0
+        try:
+            with outages(path), storage.open(path) as stream:
+                reader = parquet.ParquetFile(stream, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
+                for batch in reader.iter_batches(PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False):
+                    yield from enumerate(batch.to_pylist() if columns else [{}] * batch.num_rows, number + 1)
+                    number += batch.num_rows
+        except (ArrowException, OSError) as error:
+            raise ValueError(f"it is damaged after row {number}: {error}") from error
+
+    try:
+        with outages(path), storage.open(path) as stream:
+            return Table(parquet.read_schema(stream).names, rows, "row")
+    except (ArrowException, OSError) as error:
+        raise ValueError(f"it is a damaged Parquet file: {error}") from error
+
+
+def _json(text: str, is_image_column: IsImageColumn) -> Table:
+    def lines(columns: Sequence[str]) -> Iterator[Row]:
+        for number, line in enumerate(_lines(text), 1):
+            if line.strip():
+                try:
+                    yield _json_row(number, _load(line))
+                except ValueError as error:
+                    yield number, f"it is not JSON ({getattr(error, 'msg', error)})"
+
+    try:
+        records = _records(_load(text), is_image_column)
+    except json.JSONDecodeError as error:
+        if text.lstrip().startswith("[") or not any(map(_is_object, islice(_lines(text), 2))):
+            raise ValueError(f"its line {error.lineno} is not JSON ({error.msg})") from None
+        return Table(_keys(lines(())), lines)
+    rows = [_json_row(number, record) for number, record in enumerate(records, 1)]
+    return Table(_keys(rows), lambda columns: rows, "item")
+
+
+def _load(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False, object_pairs_hook=without_duplicate_keys)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _is_object(line: str) -> bool:
+    with suppress(ValueError):
+        return not line[:1].isspace() and isinstance(_load(line), dict)
+    return False
+
+
+def _records(document: Any, is_image_column: IsImageColumn) -> list[Any]:
+    if isinstance(document, list):
+        return document
+    lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    images = next((value for key, value in document.items() if is_image_column(key)), None)
+    if isinstance(images, dict) and "0" in images:  # As pandas writes it: {column: {row: cell}}.
+        return [{key: cells.get(row) for key, cells in document.items() if isinstance(cells, dict)} for row in images]
+    if isinstance(images, list) and not lists:  # {column: [cell]}
+        columns = {key: cells for key, cells in document.items() if isinstance(cells, list)}
+        if len(set(map(len, columns.values()))) > 1:
+            raise ValueError("its columns differ in length")
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if lists:  # {"data": [row]}
+        if len(lists) > 1:
+            raise ValueError("it holds several lists of rows; keep one, with an image and a caption in each row")
+        return lists[0]
+    if images is not None:  # JSON Lines, of one line.
+        return [document]
+    return [{"image": key} | (each if isinstance(each, dict) else {"caption": each}) for key, each in document.items()]
+
+
+def _json_row(number: int, record: Any) -> Row:
+    return number, record if isinstance(record, dict) else "it is not an object"
+
+
+def _keys(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(key for _, row in islice(rows, KEYED_ROWS) if not isinstance(row, str) for key in row))
+
+
+def _delimited(text: str, is_image_column: IsImageColumn) -> Table:
+    csv.field_size_limit(MAX_TEXT_TABLE)  # A cell may hold an image.
+    start, separator, columns = _header(text, is_image_column)
+    # Two stray quotes are sound CSV, and make one cell of all the rows between them.
+    endings, mark = "|".join(map(re.escape, IMAGE_SUFFIXES)), re.escape(separator)
+    swallowed_row = re.compile(rf"[\r\n].*({endings}){mark}", re.IGNORECASE)
+
+    def records(quoting: Any) -> Iterator[tuple[int, list[str]]]:
+        lines = islice(_lines(text), start, None)
+        reader, number = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True), 1
+        try:
+            for cells in reader:
+                if reader.line_num > number and any(map(swallowed_row.search, cells)):
+                    raise csv.Error
+                yield start + number, cells
+                number = reader.line_num + 1
+        except csv.Error:
+            raise ValueError(f"a quote in its line {start + number} is not closed where its cell ends") from None
+
+    def rows(wanted: Sequence[str]) -> Iterator[Row]:
+        for number, cells in records(quoting):
+            if any(cell.strip() for cell in cells[len(columns) :]):
+                yield number, f"it has more cells than the header; put a cell that holds {separator!r} in quotes"
+            elif any(map(str.strip, cells)) and [cell.strip() for cell in cells[: len(columns)]] != columns:
+                yield number, dict(zip(columns, cells, strict=False))
+
+    quoting: Any = csv.QUOTE_MINIMAL
+    if separator == "\t":  # Many programs write tabs with no quoting at all.
+        try:
+            all(records(quoting))
+        except ValueError:
+            quoting = csv.QUOTE_NONE
+    return Table(columns, rows)
+
+
+def _header(text: str, is_image_column: IsImageColumn) -> tuple[int, str, list[str]]:
+    """The number of lines before the rows, the separator, and the columns."""
+    guesses = []
+    for number, line in enumerate(islice(_lines(text), HEADER_LINES)):
+        for separator in SEPARATORS:
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+            while cells and not cells[-1]:
+                cells.pop()
+            guesses.append((number, separator, cells))
+    rows = [guess for guess in guesses if any(split_suffix(cell)[1] in IMAGE_SUFFIXES for cell in guess[2])]
+    # A title may have a column's name in it, so the line nearest to the rows goes first, and one of several columns.
+    above = [guess for guess in reversed(guesses) if guess[0] < rows[0][0]] if rows else guesses
+    for number, separator, cells in sorted(above, key=lambda guess: len(guess[2]) < 2):
+        if any(map(is_image_column, cells)):
+            return number + 1, separator, cells
+    first = next((guess for guess in guesses if len(guess[2]) > 1), (0, ",", []))
+    for number, separator, cells in rows:
+        if number == first[0] and len(cells) == 2 and split_suffix(cells[0])[1] in IMAGE_SUFFIXES:
+            return number, separator, ["image", "caption"]
+    return first[0] + 1, first[1], first[2]

@@ -1,0 +1,92 @@
+"""Lists a dataset, and reads what the listing names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, role_folders, split_suffix
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.data.sources.entries import Entry, Finding, Location, Note, Skip
+from tunerd_trainer.data.sources.folders import list_folder
+from tunerd_trainer.data.sources.kinds import reads_heic, require_decoder
+from tunerd_trainer.data.sources.pairs import paired
+from tunerd_trainer.data.sources.tables import embedded_images, image_names, list_table
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.storage.interface import printable
+from tunerd_trainer.storage.paths import Storage
+
+
+@dataclass(frozen=True)
+class Listing:
+    entries: list[Entry]
+    skips: list[Skip]
+    notes: list[str]
+
+
+def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
+    """`dataset` has its defaults, and `field` is its place in the spec. Raises `ProblemError`."""
+    try:
+        findings = _findings(storage, dataset, field)
+        for role in role_folders(dataset):
+            findings = paired(storage, findings, dataset, field, role)
+        found = list(findings)
+        for entry in () if reads_heic() else (each for each in found if isinstance(each, Entry)):
+            require_decoder(printable(entry.file.path))
+    except FileNotFoundError as error:
+        reason = f"{dataset.path!r} does not exist" + ("." if "://" in dataset.path else " on the daemon's machine.")
+        fix = "Give a folder of images or a table. To send one to a daemon on another machine, add --upload."
+        raise refusal("DATASET_NOT_FOUND", reason, fix, field=f"{field}.path") from error
+    except OSError as error:
+        reason = f"{printable(str(error.filename or dataset.path))} cannot be read: {error.strerror}."
+        raise refusal("DATASET_UNREADABLE", reason, "Let the daemon's user read it.", field=f"{field}.path") from error
+    except ProblemError as error:
+        for problem in error.problems:
+            problem.field = problem.field or f"{field}.path"
+        raise ProblemError(error.problems) from error
+    return Listing(
+        [each for each in found if isinstance(each, Entry)],
+        [each for each in found if isinstance(each, Skip)],
+        [each.text for each in found if isinstance(each, Note)],
+    )
+
+
+def name_images(storage: Storage, dataset: DatasetSpec) -> list[str]:
+    if not (file := storage.file(dataset.path)):
+        raise refusal("DATASET_NOT_FOUND", f"{printable(dataset.path)} is not a table.", field="dataset.path")
+    return image_names(storage, file, dataset, "datasets[0]")
+
+
+def skip_problems(dataset: DatasetSpec, field: str, usable: int, skips: Sequence[Skip]) -> Iterator[Problem]:
+    total = usable + len(skips)
+    if not total:
+        yield Problem(code="DATASET_EMPTY", field=f"{field}.path", reason=f"{dataset.path} holds no image.")
+    elif skips and (not usable or len(skips) / total > dataset.max_skipped):
+        reason = f"{len(skips):,} of the {total:,} images in {dataset.path} cannot be used. The first is "
+        fix = "`tunerd inspect` names each. Mend them"
+        yield Problem(
+            code="DATASET_UNUSABLE",
+            field=f"{field}.path",
+            reason=f"{reason}{skips[0].name}: {skips[0].reason}.",
+            fix=f"{fix}, or train on the rest with --set {field}.max_skipped=1" if usable else f"{fix}.",
+            overrides=[f"{field}.max_skipped=1"] if usable else (),
+        )
+
+
+def readers(storage: Storage, locations: Sequence[Location]) -> Iterator[Callable[[], bytes]]:
+    """For each location, a function that any thread may call. A table is read once for each run of rising rows."""
+    for (path, column), group in groupby(locations, lambda location: (location.path, location.column)):
+        rows = [location.row for location in group]
+        if column:
+            yield from (partial(bytes, data) for data in embedded_images(storage, path, column, rows))
+        else:
+            yield from (partial(storage.read, path) for _ in rows)
+
+
+def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
+    if not (file := storage.file(dataset.path)):
+        return list_folder(storage, dataset, field)
+    if split_suffix(file.name)[1] in IMAGE_SUFFIXES:
+        raise refusal("DATASET_NOT_FOUND", f"{dataset.path} is one image.", "Give its folder.")
+    return list_table(storage, file, dataset, field)

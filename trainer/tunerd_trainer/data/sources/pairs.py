@@ -1,0 +1,72 @@
+"""Pairs each target image with its image of another role, by name."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from tunerd_proto.dataset_names import IMAGE_SUFFIXES, ROLE_KEYS, folded, split_suffix
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.data.sources.entries import Entry, Finding, Skip
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.storage.interface import File, printable, without_upload
+from tunerd_trainer.storage.paths import Storage
+
+
+def paired(
+    storage: Storage, findings: Iterable[Finding], dataset: DatasetSpec, field: str, role: str
+) -> Iterator[Finding]:
+    """Each image in the role's folder goes to one target: the one with its name, in subfolders of the same names."""
+    key = ROLE_KEYS[role]
+    folder, by_name = getattr(dataset, key).rstrip("/"), defaultdict[str, list[File]](list)
+    try:
+        for file in storage.walk(folder):
+            if split_suffix(file.name)[1] in IMAGE_SUFFIXES:
+                by_name[_stem(file.name)].append(file)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        fix = f"Give the folder of the {key} images."
+        raise refusal("DATASET_NOT_FOUND", f"{folder} is not a folder.", fix, field=f"{field}.{key}") from error
+    claims = defaultdict[File, list[Entry]](list)
+    found = [
+        each for each in findings if not isinstance(each, Entry) or _is_target(each, dataset, folder, f"{field}.{key}")
+    ]
+    partners = {each: _partners(each, by_name, folder) for each in found if isinstance(each, Entry)}
+    for entry, files in partners.items():
+        for file in files:
+            claims[file].append(entry)
+    for each in found:
+        if not isinstance(each, Entry):
+            yield each
+        elif len(files := partners[each]) != 1:
+            count = f"{len(files)} {key} images" if files else f"no {key} image"
+            yield Skip(str(each.location), f"it has {count} of its name in {printable(folder)}")
+        elif _owns(each, files[0], claims[files[0]], dataset, folder):
+            yield each._replace(paired=(*each.paired, (role, files[0])))
+        else:
+            reason = f"{printable(files[0].path)} may be for another image of that name; give both the same subfolder"
+            yield Skip(str(each.location), reason)
+
+
+def _is_target(entry: Entry, dataset: DatasetSpec, folder: str, field: str) -> bool:
+    """False for an image in the role's `folder`, which may lie within the dataset's."""
+    if entry.column:
+        reason, fix = f"{dataset.path} holds the images themselves, so they have no names.", "Save them as files."
+        raise refusal("TABLE_COLUMNS", reason, fix, field=field)
+    return not without_upload(entry.file.path).startswith(without_upload(f"{folder}/")) or folder == dataset.path
+
+
+def _partners(entry: Entry, by_name: dict[str, list[File]], folder: str) -> list[File]:
+    """The images whose paths in `folder` are the longest that end the image's own."""
+    own = _stem(entry.file.path)
+    alike = [file for file in by_name.get(_stem(entry.file.name), ()) if own.endswith(_stem(file.path[len(folder) :]))]
+    deepest = max((file.path.count("/") for file in alike), default=0)
+    return [file for file in alike if file.path.count("/") == deepest]
+
+
+def _owns(entry: Entry, partner: File, claimants: list[Entry], dataset: DatasetSpec, folder: str) -> bool:
+    """Of images in several folders, it is for the one whose whole path in the dataset it has."""
+    is_alone = len({_stem(each.file.path) for each in claimants}) == 1
+    own = entry.file.path.removeprefix(dataset.path.rstrip("/"))
+    return is_alone or _stem(own) == _stem(partner.path.removeprefix(folder))
+
+
+def _stem(path: str) -> str:
+    return folded(split_suffix(path)[0])

@@ -1,0 +1,1 @@
+"""The tiny model and the datasets of `tunerd demo`, made on the spot."""

@@ -1,0 +1,23 @@
+"""An exponential moving average of the trained weights."""
+
+import torch
+from torch import Tensor
+
+
+class Ema:
+    """In fp32, since a narrower type would round its small steps away."""
+
+    def __init__(self, weights: dict[str, Tensor], decay: float) -> None:
+        self._weights, self._decay = weights, decay
+        self.tensors = {name: weight.detach().to(torch.float32, copy=True) for name, weight in weights.items()}
+
+    @torch.no_grad()
+    def update(self, steps_done: int) -> None:
+        """`steps_done` came before this one. The decay starts low, so that the first weights are soon forgotten."""
+        share = 1 - min(self._decay, (1 + steps_done) / (10 + steps_done)) if steps_done else 1
+        weights, averages = list(self._weights.values()), list(self.tensors.values())
+        if weights[0].dtype == torch.float32:
+            torch._foreach_lerp_(averages, weights, share)
+        else:
+            for average, weight in zip(averages, weights, strict=True):
+                average.lerp_(weight.float(), share)

@@ -1,0 +1,62 @@
+"""Takes a step in less memory when it does not fit: smaller microbatches, then gradient checkpointing."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from tunerd_proto.internal.stored_pb2 import Change, Journal
+from tunerd_proto.v1.run_pb2 import Event, MemoryRelief
+from tunerd_trainer.core.choices import ALL_BLOCKS
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data.microbatches import Microbatch
+from tunerd_trainer.engine.passes import DoesNotFitError
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.hardware.machine import release_memory
+from tunerd_trainer.problems import refusal
+
+Result = TypeVar("Result")
+
+
+class OomRecovery:
+    """Each recovery goes into the journal with its step, since the way a batch is split decides its rounding."""
+
+    def __init__(self, state: TrainState, journal: Journal, reporter: Reporter) -> None:
+        self._state, self._reporter = state, reporter
+        self.changes = [change for change in journal.changes if change.HasField("relief")]
+
+    def added_to(self, journal: Journal) -> Journal:
+        return Journal(
+            changes=[*(change for change in journal.changes if not change.HasField("relief")), *self.changes]
+        )
+
+    def retrying(self, share: Sequence[Microbatch], work: Callable[[Sequence[Microbatch]], Result]) -> Result:
+        """Does `work`, again and with less memory for as long as it does not fit."""
+        state = self._state
+        while True:
+            recoveries = [change.relief for change in self.changes if change.step <= state.steps_done]
+            if any(each.gradient_checkpointing for each in recoveries):
+                state.recompute(ALL_BLOCKS)
+            try:
+                return work([part for each in share for part in _split(each, recoveries)])
+            except DoesNotFitError as error:
+                recovery = self._next_recovery(error)
+            release_memory(state.placement.device)  # Only now has the error let go of the failed pass.
+            self.changes.append(Change(step=state.steps_done, relief=recovery))
+            if state.ranks.is_main or state.distribution.is_sharded:
+                self._reporter.event(Event(step=state.steps_done, memory_relief=recovery))
+            if state.distribution.is_sharded:
+                reason = f"Process {state.ranks.rank} ran out of memory, and a sharded step cannot be redone in place."
+                raise refusal("OUT_OF_MEMORY", reason, "Lower microbatch_size.")
+
+    def _next_recovery(self, error: DoesNotFitError) -> MemoryRelief:
+        if error.samples > 1:
+            return MemoryRelief(bucket=str(error.bucket), microbatch_size=(error.samples + 1) // 2)
+        if self._state.recomputed_blocks < ALL_BLOCKS:
+            return MemoryRelief(bucket=str(error.bucket), microbatch_size=1, gradient_checkpointing=True)
+        reason = f"One image of {error.bucket} does not fit on the device, even with gradient checkpointing."
+        fix = "If something else uses the device, free it and resume. Otherwise lower the resolution, or quantize."
+        raise refusal("OUT_OF_MEMORY", reason, fix) from error
+
+
+def _split(microbatch: Microbatch, recoveries: Sequence[MemoryRelief]) -> list[Microbatch]:
+    sizes = [each.microbatch_size for each in recoveries if each.bucket == str(microbatch.bucket)]
+    return microbatch.split(min(sizes)) if sizes else [microbatch]

@@ -1,0 +1,75 @@
+"""Builds each optimizer from its own library, which is imported only if it is used."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tunerd_proto.v1.spec_pb2 import OptimizerSpec
+from tunerd_trainer.core.imports import import_bitsandbytes, import_torchao
+
+
+def build_optimizer(spec: OptimizerSpec, weights: list[Tensor]) -> Optimizer:
+    settings = {"lr": spec.learning_rate, "weight_decay": spec.weight_decay, "betas": tuple(spec.betas)}
+    optimizer: Optimizer = BUILDERS[spec.name](weights, **settings)
+    return optimizer
+
+
+def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        if isinstance(group["lr"], Tensor):  # A compiled optimizer would be compiled again for each new number.
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+def _optimi(name: str, **fixed: Any) -> Callable[..., Any]:
+    def build(weights: list[Tensor], **settings: Any) -> Any:
+        import optimi
+
+        # It adds Kahan summation for bf16 weights.
+        return getattr(optimi, name)(weights, **settings, **fixed, triton=_runs_triton(weights[0].device))
+
+    return build
+
+
+def _runs_triton(device: torch.device) -> bool:
+    """optimi would try it on any card, and with no compiler for its launcher."""
+    has_tools = importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc"))
+    return bool(device.type == "cuda" and has_tools and torch.cuda.get_device_capability(device) >= (8, 0))
+
+
+def _torchao(name: str) -> Callable[..., Any]:
+    return lambda weights, **settings: getattr(import_torchao().optim, name)(
+        weights, **settings, bf16_stochastic_round=True
+    )
+
+
+def _adafactor(weights: list[Tensor], betas: object, **settings: Any) -> Any:
+    # A step is scaled by the larger of eps[1] and the weight's RMS. At the usual 1e-3, an adapter's zeros stay put.
+    return torch.optim.Adafactor(weights, **settings, eps=(None, 1.0))
+
+
+def _prodigy(weights: list[Tensor], **settings: Any) -> Any:
+    from prodigyopt import Prodigy
+
+    with redirect_stdout(None):  # It prints a remark. The two options are its authors' advice for diffusion models.
+        return Prodigy(weights, **settings, use_bias_correction=True, safeguard_warmup=True)
+
+
+BUILDERS: dict[str, Callable[..., Any]] = {
+    "adamw": lambda weights, **settings: torch.optim.AdamW(weights, **settings, fused=True),
+    "adamw-bf16": _optimi("AdamW", eps=1e-8),
+    "adamw8bit-torchao": _torchao("AdamW8bit"),
+    "adamw4bit-torchao": _torchao("AdamW4bit"),
+    "adamw8bit-bnb": lambda weights, **settings: import_bitsandbytes().optim.AdamW8bit(weights, **settings),
+    "lion": _optimi("Lion"),
+    "adafactor": _adafactor,
+    "prodigy": _prodigy,
+}

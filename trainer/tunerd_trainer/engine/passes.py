@@ -1,0 +1,74 @@
+"""The forward and backward passes over microbatches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+from torch.utils.checkpoint import checkpoint
+
+from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.data.microbatches import Microbatch
+from tunerd_trainer.hardware.machine import is_out_of_memory
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.family import DenoiserInput
+from tunerd_trainer.models.modules import Modules
+
+Denoise = Callable[[Modules, DenoiserInput], Tensor]
+
+
+class DoesNotFitError(Exception):
+    def __init__(self, bucket: Size, samples: int) -> None:
+        super().__init__(f"{samples} samples of {bucket} do not fit in memory")
+        self.bucket, self.samples = bucket, samples
+
+
+def accumulate(
+    modules: Modules,
+    denoise: Denoise,
+    batch: Sequence[Microbatch],
+    placement: Placement,
+    scaler: torch.amp.GradScaler | None = None,
+) -> Tensor:
+    """Adds up the gradient of the samples' weighted loss, and returns that loss."""
+    total = torch.zeros((), device=placement.device)
+    for microbatch in batch:
+        try:
+            loss = weighted_loss(modules, denoise, microbatch, placement)
+            (scaler.scale(loss) if scaler else loss).backward()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise DoesNotFitError(microbatch.bucket, len(microbatch.targets)) from error
+            raise
+        total += loss.detach()
+    return total
+
+
+def weighted_loss(modules: Modules, denoise: Denoise, on_host: Microbatch, placement: Placement) -> Tensor:
+    microbatch = on_host.to(placement)
+    with placement.autocast():
+        prediction = denoise(modules, microbatch.inputs)
+    errors = mse_loss(prediction.float(), microbatch.targets, reduction="none")
+    if delta := microbatch.huber_delta:  # The smooth form, 2d(sqrt(e + d^2) - d), without its cancellation.
+        errors = 2 * delta * errors / ((errors + delta**2).sqrt() + delta)
+    return (errors.flatten(1).mean(1) * microbatch.weights).sum()
+
+
+def recompute_first(modules: Modules, blocks: int) -> None:
+    """The last blocks keep their activations, which the backward pass frees before it recomputes the others'."""
+    order: dict[nn.Module, int] = {}
+
+    def call(block: nn.Module, *inputs: Any) -> Any:
+        if order.setdefault(block, len(order)) < blocks:
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
+
+    call_blocks_through(modules, call)
+
+
+def call_blocks_through(modules: Modules, call: Callable[..., Any]) -> None:
+    """diffusers then runs each block that it can recompute as `call(block, *inputs)`."""
+    module: Any
+    for module in modules.values():
+        module.enable_gradient_checkpointing(call)

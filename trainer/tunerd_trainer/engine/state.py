@@ -1,0 +1,86 @@
+"""All the state that training changes: the modules, the optimizer, the loss scale and the EMA."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from tunerd_proto.internal.job_pb2 import RankCommand
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.choices import recomputed_blocks
+from tunerd_trainer.engine.distribution import Distribution
+from tunerd_trainer.engine.ema import Ema
+from tunerd_trainer.engine.optimizers import build_optimizer
+from tunerd_trainer.engine.passes import Denoise, recompute_first
+from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
+from tunerd_trainer.engine.replicas import Replicas
+from tunerd_trainer.engine.setup import load_modules
+from tunerd_trainer.engine.shards import Shards
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.methods.registry import method_of
+from tunerd_trainer.models.modules import Modules
+
+
+class TrainState:
+    def __init__(
+        self, modules: Modules, denoise: Denoise, spec: RunSpec, placement: Placement, ranks: Ranks = SINGLE_PROCESS
+    ) -> None:
+        self.modules, self.denoise, self.spec, self.placement, self.ranks = modules, denoise, spec, placement, ranks
+        self.steps_done = self.recomputed_blocks = 0
+        self.recompute(recomputed_blocks(spec.gradient_checkpointing))
+        self._weights = method_of(spec).weights(modules)
+        among_several = Shards if isinstance(modules.denoiser, FSDPModule) else Replicas
+        self.distribution = (among_several if ranks.world_size > 1 else Distribution)(modules, ranks)
+        self.parameters = self.distribution.parameters
+        self.optimizer = build_optimizer(spec.optimizer, list(self.parameters.values()))
+        self.scaler = placement.gradient_scaler()
+        self.ema = Ema(self.parameters, spec.ema.decay) if spec.ema.decay else None
+        self._replaced_by_ema: dict[str, Tensor] = {}
+        # The state changes only under this lock. Another thread that takes it sees `steps_done` whole steps.
+        self.lock = threading.Lock()
+
+    @classmethod
+    def load(cls, model: BaseModel, spec: RunSpec, placement: Placement, ranks: Ranks = SINGLE_PROCESS) -> "TrainState":
+        return cls(load_modules(model, spec, placement, ranks), model.family.denoise, spec, placement, ranks)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint stores, even while the modules are using the EMA."""
+        return self._weights | self._replaced_by_ema
+
+    def recompute(self, blocks: int) -> None:
+        """Turns gradient checkpointing on for at least the first `blocks` blocks."""
+        if blocks > self.recomputed_blocks:
+            self.recomputed_blocks = blocks
+            recompute_first(self.modules, blocks)
+
+    @torch.no_grad()
+    def use_ema(self, is_used: bool) -> None:
+        """Puts the EMA in the weights' place, or the weights back. They wait in memory that the gradients have left."""
+        if not self.ema:
+            return
+        if self.distribution.is_sharded:
+            self.ranks.broadcast_command(RankCommand(use_ema=is_used))
+        with self.lock:
+            if is_used:
+                self._replaced_by_ema = {name: weight.clone() for name, weight in self.parameters.items()}
+            for name, tensor in (self.ema.tensors if is_used else self._replaced_by_ema).items():
+                self.parameters[name].copy_(tensor)
+            if not is_used:
+                self._replaced_by_ema = {}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For passes without gradients, on the EMA if there is one. They are not compiled, since their shapes vary."""
+        self.modules.eval()
+        try:
+            self.use_ema(True)
+            with self.distribution.main_rank_only(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self.use_ema(False)
+            self.modules.train()

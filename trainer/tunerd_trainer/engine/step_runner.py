@@ -1,0 +1,62 @@
+"""From the journal to a finished step: the part of the loop that every process runs."""
+
+import math
+import time
+from functools import partial
+
+from tunerd_proto.internal.job_pb2 import RankCommand
+from tunerd_proto.internal.stored_pb2 import Journal, Recipe
+from tunerd_proto.v1.run_pb2 import StepReport
+from tunerd_trainer.core.buckets import buckets_in
+from tunerd_trainer.core.journal import data_at, length_of, spec_at
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data.batches import BatchLoader
+from tunerd_trainer.data.microbatches import example_microbatch
+from tunerd_trainer.engine.oom_recovery import OomRecovery
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.engine.step import compute_gradient, optimizer_step
+from tunerd_trainer.hardware.machine import peak_memory
+from tunerd_trainer.models.compilation import compile_blocks
+from tunerd_trainer.models.family import Family
+from tunerd_trainer.models.modules import blocks_of
+from tunerd_trainer.spec.schedules import learning_rate
+
+
+class StepRunner:
+    def __init__(
+        self, state: TrainState, family: Family, batches: BatchLoader, journal: Journal, reporter: Reporter
+    ) -> None:
+        self.state, self._family, self._batches, self._reporter = state, family, batches, reporter
+        self.oom_recovery = OomRecovery(state, journal, reporter)
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def warm_up(self) -> None:
+        """Compiles on the same shapes at every start, since a graph's first shapes decide its kernels and bits."""
+        state, spec, layout = self.state, self.state.spec, self._family.layout
+        if spec.compile == "never":
+            return
+        blocks = blocks_of(state.modules, layout.family.transformer_blocks)
+        compile_blocks(blocks, self._reporter.warn if spec.compile == "auto" else None)
+        largest = buckets_in(spec, layout.canvas)[-1]
+        sizes = sorted({1, min(2, spec.microbatch_size, math.ceil(spec.batch_size / state.ranks.world_size))})
+        for size in self._reporter.track("compile", sizes) if state.ranks.is_main else sizes:
+            example = example_microbatch(self._family, spec, largest, size)
+            self.oom_recovery.retrying([example], partial(compute_gradient, state))
+        state.optimizer.zero_grad()
+
+    def step(self, journal: Journal) -> StepReport:
+        state, step, started = self.state, self.state.steps_done, time.perf_counter()
+        state.ranks.broadcast_command(RankCommand(step=journal))
+        spec, data = spec_at(Recipe(spec=state.spec, journal=journal), step), data_at(journal, step)
+        length, asked = length_of(spec, journal), time.perf_counter()
+        share = self._batches.get(step, data)
+        waited = time.perf_counter() - asked
+        if step + 1 < length:
+            self._batches.prefetch(step + 1, data)
+        rate = learning_rate(spec.optimizer, step, length)
+        report = self.oom_recovery.retrying(share, partial(optimizer_step, state, learning_rate=rate))
+        report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
+        report.memory_peak_bytes = peak_memory(state.placement.device)
+        return report

@@ -1,1 +1,0 @@
-"""What differs between model families. Nothing outside this package asks which family it has."""

@@ -1,0 +1,210 @@
+"""The handshake's third stage: the run's own step and decoder, on tensors that have shapes but no data."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
+
+from tunerd_proto.internal.job_pb2 import DryRun
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_trainer.core.buckets import Size, buckets_in, sizes_for
+from tunerd_trainer.core.choices import ALL_BLOCKS
+from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
+from tunerd_trainer.engine.passes import accumulate, call_blocks_through
+from tunerd_trainer.engine.setup import packer_of, set_up
+from tunerd_trainer.handshake.memory_plan import Counts, fit
+from tunerd_trainer.handshake.memory_timeline import CudaAutocast, MemoryTimeline
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.family import DenoiserInput
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.modules import Modules, block_lists, blocks_of
+from tunerd_trainer.models.quantization import Packed, count_weights
+from tunerd_trainer.problems import refusal
+
+# The most samples that a counted pass has. Some denoisers loop over their samples in Python.
+MAX_COUNTED_SAMPLES = 8
+
+
+class Pass(NamedTuple):
+    """The bytes that one forward and backward pass allocates."""
+
+    peak: int
+    before_block: list[int]  # What is live as each block's forward begins.
+
+
+def dry_run(recipe: Recipe, machine: Machine) -> DryRun:
+    """Needs only the model's config files, and touches no device."""
+    counter = _MemoryCounter(recipe)
+    with FakeTensorMode():
+        plan = fit(recipe.spec, machine, counter.counts())
+        one = counter.example(1)
+    estimate = plan.estimate
+    estimate.cached_caption_bytes = sum(tensor.nbytes for tensor in one.inputs.text.values())
+    estimate.cached_image_bytes = 2 * one.targets.nbytes + sum(image.nbytes for image in one.inputs.paired.values())
+    return plan
+
+
+class _MemoryCounter:
+    def __init__(self, recipe: Recipe) -> None:
+        self._spec, self._model = spec, model = recipe.spec, BaseModel(recipe)
+        self._placement, self._facts = Placement.of(spec, "cpu"), model.layout.family
+        # From the second microbatch on, the gradients are all there. In the first, they grow as activations are freed.
+        self._accumulates = spec.batch_size > 1 or spec.processes > 1
+        self._buckets, self._pass = buckets_in(spec, model.layout.canvas), cache(self._count_pass)
+        self._text_encoders = count_weights(*map(model.skeleton, self._facts.text_encoders))
+        base = model.skeleton(self._facts.denoiser)
+        _require_same_size(base, recipe)
+        self._base, pack = count_weights(base), _pretend_to_pack if packer_of(spec.model) else None
+        with torch.device("meta"):
+            self._modules = set_up(partial(_cast, base), spec, Placement.of(spec, "meta"), model, pack)
+        self._vae = _cast(model.skeleton("vae"), self._placement.image_decoder)
+
+    def counts(self) -> Counts:
+        _make_fake(self._modules)
+        _make_fake(self._vae)
+        with _first_and_last_blocks(self._modules, self._facts.transformer_blocks):
+            for bucket in {self._buckets[-1], max(self._buckets), max(self._buckets, key=lambda size: size.height)}:
+                self._predict(bucket, "datasets")
+            validation = self._validation_peak()
+        return Counts(
+            base=self._base,
+            text_encoders=self._text_encoders,
+            trained_shapes=[weight.shape for weight in self._modules.trained_parameters().values()],
+            activations=self._activations,
+            blocks=lambda: len(self._pass(False, 1).before_block),
+            gathered=_most_gathered(self._modules, self._facts.blocks),
+            validation=validation,
+        )
+
+    def example(self, samples: int, size: Size | None = None) -> Microbatch:
+        return example_microbatch(self._model.family, self._spec, size or self._buckets[-1], samples)
+
+    def _activations(self, blocks: int, samples: int, is_sharded: bool) -> int:
+        """Passes are counted at two sizes: 1, and the first that is tried. Other sizes lie on the line through them."""
+        spec = self._spec
+        first = min(
+            spec.microbatch_size or spec.batch_size, math.ceil(spec.batch_size / spec.processes), MAX_COUNTED_SAMPLES
+        )
+        peak = self._peak(blocks, 1 if samples == 1 else first, is_sharded)
+        if samples not in (1, first):
+            peak += (peak - self._peak(blocks, 1, is_sharded)) * (samples - first) // (first - 1)
+        gradients = sum(weight.nbytes for weight in self._modules.trained_parameters().values())
+        return max(0, peak - (0 if self._accumulates else gradients))
+
+    def _peak(self, blocks: int, samples: int, is_sharded: bool) -> int:
+        """With the first `blocks` recomputed. One pass that recomputes no block, and one all, give every case."""
+        if blocks >= ALL_BLOCKS or blocks >= len((plain := self._pass(False, samples)).before_block):
+            return self._pass(True, samples).peak
+        peak = plain.peak
+        if is_sharded and self._placement.is_mixed:  # FSDP frees the cast weights that autocast would keep.
+            one, two = (self._pass(False, size).before_block for size in (1, max(samples, 2)))
+            kept, per_sample = (
+                one[-1] - one[blocks],
+                (two[-1] - two[blocks] - one[-1] + one[blocks]) // max(samples - 1, 1),
+            )
+            peak -= kept - per_sample
+        if not blocks:
+            return peak
+        recomputed = self._pass(True, samples)
+        return max(recomputed.peak, peak - plain.before_block[blocks] + recomputed.before_block[blocks])
+
+    def _count_pass(self, recomputes: bool, samples: int) -> Pass:
+        modules, trained, before_block = self._modules, self._modules.trained_parameters().values(), []
+        for weight in trained:
+            weight.grad = torch.empty_like(weight) if self._accumulates else None
+        gradients = (weight.grad for weight in trained if weight.grad is not None)
+        timeline = MemoryTimeline([*modules.parameters(), *modules.buffers(), *gradients])
+
+        def call(block: nn.Module, *inputs: Any) -> Any:
+            before_block.append(timeline.live)
+            return self._checkpoint(block, *inputs) if recomputes else block(*inputs)
+
+        call_blocks_through(modules, call)
+        with timeline:
+            accumulate(modules, self._denoise, [self.example(samples)], self._placement)
+        return Pass(timeline.peak, before_block)
+
+    def _validation_peak(self) -> int:
+        size = max(sizes_for(self._spec.validation.resolution, self._model.layout.canvas), key=math.prod)
+        timeline = MemoryTimeline([*self._modules.parameters(), *self._modules.buffers(), *self._vae.parameters()])
+        with timeline, torch.no_grad():
+            latents = self._predict(size, "validation.resolution", samples=2)  # With and without the prompt.
+            self._model.family.decode_image(self._vae, latents[:1])
+        return timeline.peak + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
+
+    def _predict(self, size: Size, field: str, samples: int = 1) -> Tensor:
+        microbatch = self.example(samples, size).to(self._placement)
+        try:
+            with torch.no_grad(), self._placement.autocast():
+                prediction = self._denoise(self._modules, microbatch.inputs)
+            if prediction.shape != microbatch.targets.shape:
+                raise ValueError(f"latents of {list(microbatch.targets.shape)} give {list(prediction.shape)}")
+        except (RuntimeError, ValueError, TypeError) as error:
+            reason = f"The denoiser does not take an image of {size}: {str(error).rstrip('.')}."
+            fix = "Use another resolution. If none works, the model's parts do not belong together."
+            raise refusal("SHAPE_MISMATCH", reason, fix, field=field) from error
+        return prediction
+
+    def _denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
+        with self._target_autocast():
+            return self._model.family.denoise(modules, inputs)
+
+    def _checkpoint(self, block: nn.Module, *inputs: Any) -> Any:
+        return checkpoint(
+            block, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), self._target_autocast())
+        )
+
+    def _target_autocast(self) -> AbstractContextManager[object]:
+        return CudaAutocast() if self._spec.device != "cpu" and self._placement.is_mixed else nullcontext()
+
+
+def _require_same_size(denoiser: nn.Module, recipe: Recipe) -> None:
+    """A single file may hold a few numbers more, as markers."""
+    in_file, numbers = recipe.model.denoiser_numbers, sum(each.numel() for each in denoiser.state_dict().values())
+    if in_file and not 0 <= in_file - numbers < 1000:
+        reason = f"Its denoiser has {numbers:,} weights, and that in {recipe.spec.model.path} has {in_file:,}."
+        fix = "Give the model that the file was trained from. Inpainting models and refiners cannot be trained."
+        raise refusal("SHAPE_MISMATCH", reason, fix, field="model.pipeline")
+
+
+def _most_gathered(modules: Modules, block_lists: Collection[str]) -> int:
+    """The weights that sharding has whole at one time: those outside the blocks, a block and the next."""
+    sizes = [sum(weight.numel() for weight in block.parameters()) for block in blocks_of(modules, block_lists)]
+    return sum(weight.numel() for weight in modules.parameters()) - sum(sizes) + 2 * max(sizes)
+
+
+@contextmanager
+def _first_and_last_blocks(modules: Modules, names: Collection[str]) -> Iterator[None]:
+    """Without a backward pass, the blocks between them add nothing to the shapes or the peak, only time."""
+    whole = {blocks: list(blocks) for blocks in block_lists(modules, names)}
+    for blocks in whole:
+        del blocks[1:-1]
+    yield
+    for blocks, members in whole.items():
+        del blocks[:]
+        blocks.extend(members)
+
+
+def _cast(model: nn.Module, dtype: torch.dtype, device: object = None) -> nn.Module:
+    return nn.Module.to(model, dtype)  # diffusers' own `to` warns.
+
+
+def _make_fake(model: nn.Module) -> None:
+    """Onto the CPU, whose attention and autocast behave as a GPU's do. The meta device's do not."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            setattr(module, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+def _pretend_to_pack(weight: Any) -> Packed:
+    shape, dtype = weight.shape, weight.dtype
+    return Packed({}, lambda: torch.empty(shape, dtype=dtype) + 0)  # Unpacking takes a second buffer for a moment.

@@ -1,0 +1,228 @@
+"""From what a dry run counted to a choice that fits the device, or to the settings that would."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from tunerd_proto.internal.job_pb2 import DryRun
+from tunerd_proto.units import format_memory
+from tunerd_proto.v1.capabilities_pb2 import Device, Estimate, Machine
+from tunerd_proto.v1.spec_pb2 import OptimizerSpec, RunSpec
+from tunerd_trainer.core.choices import ALL_BLOCKS, OPTIMIZERS, Weights, pinned_bytes, recomputed_blocks
+from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.hardware.known_devices import is_assumed
+from tunerd_trainer.hardware.topology import local_processes
+from tunerd_trainer.problems import ProblemError, fixable
+from tunerd_trainer.spec.defaults import device_for
+from tunerd_trainer.spec.rules import can_compile, can_shard
+
+# The rest is left for the CUDA context, library workspaces and the allocator's gaps.
+COMFORTABLE_SHARE = 0.85
+ADAPTER_SHARE = 0.01  # Of the base's weights, at most, for a LoRA of the default rank.
+
+
+@dataclass(frozen=True)
+class Counts:
+    base: Weights
+    text_encoders: Weights
+    trained_shapes: Sequence[Sequence[int]]
+    # A step's peak beyond weights, gradients and optimizer, from the blocks recomputed, the microbatch size, and
+    # whether it is sharded.
+    activations: Callable[[int, int, bool], int]
+    blocks: Callable[[], int]  # How many can be recomputed. Asking may cost a pass.
+    gathered: int  # The most weights that a sharded run holds whole.
+    validation: int  # A validation image's peak beyond the weights and the optimizer.
+
+
+def step_peak(estimate: Estimate) -> int:
+    return estimate.weights_bytes + estimate.gradients_bytes + estimate.optimizer_bytes + estimate.activations_bytes
+
+
+def peak_of(estimate: Estimate) -> int:
+    return max(step_peak(estimate), estimate.validation_peak_bytes, estimate.text_encoders_bytes)
+
+
+def host_memory_for(spec: RunSpec, machine: Machine) -> float:
+    """What each of the run's processes may pin. Of an assumed machine, only the device is known."""
+    if is_assumed(machine):
+        return math.inf
+    return COMFORTABLE_SHARE * machine.devices[-1].memory_bytes / local_processes(spec, machine)
+
+
+def fit(spec: RunSpec, machine: Machine, counts: Counts) -> DryRun:
+    """Prefers no recomputation, then no sharding, then the largest microbatch. Refuses only what cannot fit."""
+    device = device_for(spec, machine)
+    assert device  # The rules have seen to it.
+    if device.kind == "cpu":
+        device = Device(kind="cpu", name=device.name or device.id, memory_bytes=device.memory_bytes // spec.processes)
+    share = math.ceil(spec.batch_size / spec.processes)
+    even_sizes = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
+    sizes = [spec.microbatch_size] if spec.HasField("microbatch_size") else even_sizes
+    shardings = ("never", "always") if spec.sharding == "auto" else (spec.sharding,)
+    estimates = {sharding: _fixed_sizes(spec, counts, sharding == "always") for sharding in shardings}
+    for recomputed, sharding, size in (
+        (recomputed, sharding, size)
+        for recomputed in _recomputations(spec, counts)
+        for sharding in shardings
+        for size in sizes
+    ):
+        estimate = estimates[sharding]
+        estimate.activations_bytes = counts.activations(
+            recomputed_blocks(recomputed), min(size, share), sharding == "always"
+        )
+        if step_peak(estimate) <= COMFORTABLE_SHARE * device.memory_bytes:
+            break
+    estimate.device_memory_bytes = device.memory_bytes
+    if peak_of(estimate) > device.memory_bytes:
+        raise _too_large(spec, device, machine, counts, estimate)
+    if (pinned := pinned_bytes(estimate.offloaded_bytes)) > (host := host_memory_for(spec, machine)):
+        reason = (
+            f"Offloading pins {format_memory(pinned)} of host memory, and a process can have {format_memory(host)}."
+        )
+        raise _with_remedies("model.offload", reason, spec, device, machine, counts)
+    return DryRun(microbatch_size=size, gradient_checkpointing=recomputed, sharding=sharding, estimate=estimate)
+
+
+def _recomputations(spec: RunSpec, counts: Counts) -> Iterator[str]:
+    if spec.gradient_checkpointing != "auto":
+        yield spec.gradient_checkpointing
+        return
+    yield "never"
+    yield from map(str, range(1, counts.blocks()))
+    yield "always"
+
+
+def _compute_width(spec: RunSpec) -> int:
+    return 4 if spec.precision == "fp32" else 2
+
+
+def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
+    shapes, parts = counts.trained_shapes, spec.processes if is_sharded else 1
+    compute, trained = _compute_width(spec), 2 if spec.precision == "pure-bf16" else 4
+    learned = sum(map(math.prod, shapes)) * trained
+    state = int(sum(OPTIMIZERS[spec.optimizer.name].state_bytes(shape, trained) for shape in shapes))
+    state += 4 * sum(map(math.prod, shapes)) * bool(spec.ema.decay)
+    set_aside = learned * bool(spec.ema.decay)  # While the average is shown.
+    offloaded, gathered = counts.base.quantizable * compute * spec.model.offload, counts.gathered * is_sharded
+    frozen = 0 if spec.method == "full" else counts.base.bytes(compute, spec.model.quantization) - offloaded
+    weights = frozen + learned // parts + gathered * compute
+    return Estimate(
+        weights_bytes=weights,
+        gradients_bytes=learned // parts + gathered * trained,
+        optimizer_bytes=state // parts,
+        validation_peak_bytes=weights + (state + set_aside) // parts + counts.validation
+        if prompts_in(spec.validation)
+        else 0,
+        text_encoders_bytes=counts.text_encoders.bytes(compute, spec.model.text_quantization),
+        checkpoint_bytes=learned + state,
+        export_bytes=learned,
+        offloaded_bytes=offloaded,
+    )
+
+
+def _too_large(spec: RunSpec, device: Device, machine: Machine, counts: Counts, estimate: Estimate) -> ProblemError:
+    names = ("weights", "gradients", "optimizer", "activations")
+    parts = ", ".join(f"{name} {format_memory(getattr(estimate, name + '_bytes'))}" for name in names)
+    step = f"A step needs {format_memory(step_peak(estimate))} ({parts})"
+    field, need, _ = next(
+        each
+        for each in (
+            ("model", step, step_peak(estimate)),
+            (
+                "model.text_quantization",
+                f"The text encoders need {format_memory(estimate.text_encoders_bytes)}",
+                estimate.text_encoders_bytes,
+            ),
+            (
+                "validation.resolution",
+                f"Validation needs {format_memory(estimate.validation_peak_bytes)}",
+                estimate.validation_peak_bytes,
+            ),
+        )
+        if each[2] > device.memory_bytes
+    )
+    reason = f"{need}, and {device.name or device.id} has {format_memory(device.memory_bytes)}."
+    return _with_remedies(field, reason, spec, device, machine, counts)
+
+
+def _with_remedies(
+    field: str, reason: str, spec: RunSpec, device: Device, machine: Machine, counts: Counts
+) -> ProblemError:
+    remedies = [_remedy(spec, device, machine, counts, offloads) for offloads in (False, device.kind == "cuda")]
+    problem = fixable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, remedies))))
+    problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
+    return ProblemError([problem])
+
+
+def _remedy(given: RunSpec, device: Device, machine: Machine, counts: Counts, offloads: bool) -> list[str]:
+    """Gives things up, the cheapest first, until the run fits with room to spare. Empty if it never does."""
+    spec, overrides = RunSpec(), dict[str, str]()
+    spec.CopyFrom(given)
+    room = COMFORTABLE_SHARE * device.memory_bytes
+    activations = counts.activations(ALL_BLOCKS, 1, False)  # None of the changes below raises it.
+
+    def change(key: str, value: str | bool) -> None:
+        owner, _, name = key.rpartition(".")
+        setattr(getattr(spec, owner) if owner else spec, name, value)
+        overrides[key] = str(value).lower()
+
+    def sizes() -> Estimate:
+        return _fixed_sizes(spec, counts, spec.sharding != "never" and can_shard(spec))
+
+    def fits() -> bool:
+        return max(step_peak(sizes()) + activations, sizes().validation_peak_bytes) <= room
+
+    if spec.gradient_checkpointing not in ("auto", "always"):
+        change("gradient_checkpointing", "auto")
+    if spec.microbatch_size > 1:
+        overrides["microbatch_size"] = "null"
+    if not fits() and spec.precision == "fp32":
+        change("precision", "bf16" if device.native_bf16 or device.kind == "cpu" else "fp16")
+    if not fits() and spec.method == "full":
+        for key, value in _leaner_full_fine_tune(
+            spec, device, counts, room - max(activations, counts.validation)
+        ).items():
+            change(key, value)
+    if "optimizer.name" in overrides and given.optimizer.name == "prodigy":  # Its rate is a factor, near 1.
+        overrides["optimizer.learning_rate"] = "null"
+    if not fits() and spec.method == "full":
+        change("method", "lora")
+        counts = replace(counts, trained_shapes=[(int(ADAPTER_SHARE * (counts.base.quantizable + counts.base.other)),)])
+    host_holds_it = pinned_bytes(counts.base.quantizable * _compute_width(spec)) <= host_memory_for(spec, machine)
+    if spec.model.offload and not host_holds_it:
+        change("model.offload", False)
+    elif not fits() and offloads and host_holds_it and spec.model.quantization == "none":
+        change("model.offload", True)
+    # Unpacking nf4 moves a fifth of the bytes that quanto's 4 bits do.
+    for quantization in ("int8-quanto", "nf4-bnb" if "bitsandbytes" in machine.libraries else "int4-quanto"):
+        if not fits() and not spec.model.offload and spec.model.quantization not in ("int4-quanto", "nf4-bnb"):
+            change("model.quantization", quantization)
+        if sizes().text_encoders_bytes > room:
+            change("model.text_quantization", quantization)
+    if spec.sharding == "always" and not can_shard(spec):
+        change("sharding", "auto")
+    if spec.compile == "always" and not can_compile(spec):
+        change("compile", "auto")
+    return (
+        [f"{key}={value}" for key, value in overrides.items()] if fits() and sizes().text_encoders_bytes <= room else []
+    )
+
+
+def _leaner_full_fine_tune(spec: RunSpec, device: Device, counts: Counts, room: float) -> dict[str, str]:
+    """The changes with which its weights, gradients and optimizer fit in `room`: sharding, then bf16 weights."""
+    sharding_optimizer = "adamw-bf16" if spec.precision == "pure-bf16" else "adamw"
+    choices = [(spec.precision, name) for name in (spec.optimizer.name, sharding_optimizer)]
+    for precision, name in choices + [("pure-bf16", "adamw-bf16")] * device.native_bf16:
+        attempt = RunSpec(
+            method="full",
+            precision=precision,
+            optimizer=OptimizerSpec(name=name),
+            processes=spec.processes,
+            ema=spec.ema,
+        )
+        if step_peak(_fixed_sizes(attempt, counts, can_shard(attempt))) <= room:
+            wanted = {"precision": precision, "optimizer.name": name}
+            changes = {key: value for key, value in wanted.items() if attrgetter(key)(spec) != value}
+            return changes | ({"sharding": "auto"} if spec.sharding == "never" and can_shard(attempt) else {})
+    return {}

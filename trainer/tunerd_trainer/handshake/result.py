@@ -1,0 +1,60 @@
+"""Puts the handshake's stages together."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunerd_proto.internal.job_pb2 import DatasetListing, DryRun
+from tunerd_proto.units import format_memory
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.journal import length_problems
+from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
+from tunerd_trainer.data.split import split_problems
+from tunerd_trainer.handshake.check import Checked
+from tunerd_trainer.handshake.disk import estimate_disk, require_disk
+from tunerd_trainer.handshake.memory_plan import COMFORTABLE_SHARE, peak_of
+from tunerd_trainer.problems import ProblemError
+
+# For each process. Published gains are a quarter of a step or more, against a few minutes to compile.
+SAMPLES_THAT_REPAY_COMPILING = 2000
+
+
+def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork: bool = False) -> CheckSpecResponse:
+    """The accepted spec, with the plan's choices. Without a `cache`, it is for another machine."""
+    # A run from another's checkpoint may take its length and its held-out images from that run's data.
+    if problems := [] if is_fork else list(_count_problems(checked.recipe.spec, checked.listing)):
+        raise ProblemError(problems)
+    accepted = CheckSpecResponse(
+        spec=checked.recipe.spec,
+        family=checked.layout.family.name,
+        images=checked.listing.images,
+        warnings=checked.warnings,
+        estimate=plan.estimate,
+        skipped_checks=[f"{each.field} was not checked: {each.reason}" for each in checked.listing.problems],
+    )
+    spec, estimate = accepted.spec, accepted.estimate
+    spec.microbatch_size, spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
+    spec.sharding = plan.sharding
+    samples = spec.steps * spec.batch_size or spec.epochs * checked.listing.images
+    if spec.compile == "auto" and samples < SAMPLES_THAT_REPAY_COMPILING * spec.processes:
+        spec.compile = "never"
+    estimate_disk(spec, estimate, checked.listing, checked.copied_bytes)
+    estimate.download_bytes = checked.download_bytes
+    peak, memory = peak_of(estimate), estimate.device_memory_bytes
+    if peak > COMFORTABLE_SHARE * memory:
+        reason = f"The run should peak at {format_memory(peak)} of the device's {format_memory(memory)}."
+        accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="It may run out."))
+    if cache:
+        require_disk(spec, estimate, cache)
+    return accepted
+
+
+def _count_problems(spec: RunSpec, listing: DatasetListing) -> Iterator[Problem]:
+    """What the number of files already rules out. The scan counts again, without those that it cannot use."""
+    if listing.problems or len(listing.pass_samples) != len(spec.datasets):
+        return
+    revision = DatasetRevision(datasets=spec.datasets, pass_samples=listing.pass_samples)
+    yield from list(epoch_problems(revision)) or length_problems(spec, sum(epoch_counts(revision)))
+    subjects = sum(not dataset.prior_preservation for dataset in spec.datasets)
+    yield from split_problems(spec, listing.splittable + subjects, listing.splittable)

@@ -1,0 +1,62 @@
+"""Remembers the probes and dry runs that passed, under all that could change their outcome."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from tunerd_proto.internal.job_pb2 import DryRun
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.capabilities_pb2 import Device, Machine
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.buckets import buckets_in
+from tunerd_trainer.core.files import key_of
+from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.handshake.memory_plan import host_memory_for
+from tunerd_trainer.models.layout import INIT_LORA_FILES
+from tunerd_trainer.models.pinning import layout_of, path_in
+from tunerd_trainer.spec.defaults import device_for
+
+# Raise it when the same spec would be probed or dry-run differently.
+VERSION = 7
+
+
+def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
+    """The file exists if this probe has passed."""
+    return cache / "probes" / _key(spec, device, machine, spec.tf32, spec.deterministic, machine.compiler)
+
+
+def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
+    spec, layout = recipe.spec, layout_of(recipe.model)
+    sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens)
+    plan = (spec.gradient_checkpointing, spec.processes, spec.sharding)
+    shapes = (buckets_in(spec, layout.canvas), spec.validation.resolution, bool(prompts_in(spec.validation)))
+    first = [path_in(recipe.model, name) for name in layout.files_of(*INIT_LORA_FILES)]
+    versions = [(path, path.stat().st_ctime_ns) for path in first if path.exists()]
+    trained = (spec.lora.rank, list(spec.lora.targets), bool(spec.lora.dropout), versions, bool(spec.ema.decay))
+    model = (layout.index, layout.configs, recipe.model.denoiser_numbers, trained)
+    device, host = device_for(spec, machine) or Device(), host_memory_for(spec, machine) if spec.model.offload else 0
+    return cache / "dry-runs" / _key(spec, device, machine, sizes, plan, shapes, model, host)
+
+
+def read_dry_run(memo: Path) -> DryRun | None:
+    with suppress(OSError, DecodeError):
+        plan = DryRun.FromString(memo.read_bytes())
+        return plan if plan.HasField("estimate") else None
+    return None
+
+
+def _key(spec: RunSpec, device: Device, machine: Machine, *more: object) -> str:
+    model = spec.model
+    settings = (
+        spec.method,
+        spec.precision,
+        model.quantization,
+        model.text_quantization,
+        spec.optimizer.name,
+        spec.compile == "always",
+        model.offload,
+    )
+    return key_of(
+        VERSION, settings, device.kind, device.name, device.memory_bytes, sorted(machine.libraries.items()), *more
+    )

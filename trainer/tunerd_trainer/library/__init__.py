@@ -1,0 +1,137 @@
+"""The trainer as a plain library: one run, with no daemon, in this process or in those that torchrun starts."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from tunerd_proto.internal.job_pb2 import Encode, Job, RankCommand, Report
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.run_pb2 import Event
+from tunerd_proto.v1.service_pb2 import CheckSpecResponse
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.files import key_of, write_file
+from tunerd_trainer.core.prompts import texts_in
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.handshake.dataset_listing import list_datasets
+from tunerd_trainer.handshake.dry_run import dry_run
+from tunerd_trainer.handshake.probe import probe
+from tunerd_trainer.handshake.result import check_result
+from tunerd_trainer.handshake.result_cache import dry_run_cache_file, probe_cache_file, read_dry_run
+from tunerd_trainer.hardware.machine import claim_device, describe_machine
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.library.recipe_file import pin_and_scan
+from tunerd_trainer.models.vae_check import require_matching_vae
+from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.run import stages
+from tunerd_trainer.run.control import ControlChannel
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.trackers import Trackers
+from tunerd_trainer.run.training import follow
+from tunerd_trainer.run.validation.gates import missed_gates
+from tunerd_trainer.spec.exports import export_options
+
+Listener = Callable[[Event], None]
+
+
+def train(
+    spec: RunSpec,
+    folder: Path | str,
+    *,
+    cache: Path | str | None = None,
+    on_event: Listener | None = None,
+    keep_data: bool = False,
+) -> Path | None:
+    """Trains `spec` in `folder`, and returns the folder of the export. The same call again resumes the run.
+
+    That call may give another length, rate or gate, and takes up the datasets as they are then, unless `keep_data`.
+    Raises `ProblemError` with every cause if the spec cannot work, or a gate is missed. `on_event` may be called from
+    other threads. Under torchrun, every process calls this; all but the first return None.
+    """
+    with closing(_ranks(spec)) as ranks:
+        if not ranks.is_main:
+            follow(ranks, _own_device(spec), _reporter(on_event))
+            return None
+        job, reporter = prepare(spec, folder, cache=cache, on_event=on_event, keep_data=keep_data), _reporter(on_event)
+        spec, root = job.recipe.spec, Path(job.run_folder)
+        with closing(Trackers(spec, root, key_of(root)[:16], reporter)) as trackers:
+            outcome = stages.train(job, ControlChannel(job.recipe.journal), _reporter(trackers.log, on_event), ranks)
+        ranks.broadcast_command(RankCommand(end=True))
+    options = export_options(spec, spec.export)
+    exported = stages.export(job, outcome.step, options, reporter)
+    if missed := list(missed_gates(outcome)):
+        raise ProblemError(missed)
+    if options.path:
+        stages.publish(job, exported, options, reporter)
+    return root / exported.folder
+
+
+def prepare(
+    spec: RunSpec,
+    folder: Path | str,
+    *,
+    cache: Path | str | None = None,
+    on_event: Listener | None = None,
+    keep_data: bool = False,
+) -> Job:
+    """Checks the spec, fetches the model, scans the data and fills the cache: all that comes before the loop."""
+    folder = Path(folder).absolute()
+    cache = Path(cache).absolute() if cache else folder / "cache"
+    reporter = _reporter(on_event)
+    accepted = check(spec, cache, has_exported=bool(RunFolder(folder).export_folders()))
+    for warning in accepted.warnings:
+        reporter.warn(warning)
+    job = Job(run_folder=str(folder), cache_folder=str(cache), device=_own_device(accepted.spec))
+    job.recipe.CopyFrom(Recipe(spec=accepted.spec, written=spec))
+    pin_and_scan(job, reporter, keep_data=keep_data)
+    wanted = Encode(from_step=RunFolder(folder).saved_step(), prompts=texts_in(accepted.spec.validation))
+    stages.encode(job, wanted, reporter)
+    return job
+
+
+def check(spec: RunSpec, cache: Path, *, has_exported: bool = False) -> CheckSpecResponse:
+    """The handshake's rules, probe and dry run, in this process."""
+    machine = describe_machine()
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        machine.processes_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        machine.nodes = int(os.environ["WORLD_SIZE"]) // machine.processes_per_node
+    checked = check_rules(spec, machine)
+    spec = checked.recipe.spec
+    if checked.listing.partial:
+        checked = checked.with_listing(list_datasets(spec, cache, has_exported=has_exported))
+    require_matching_vae(spec, may_download=False)
+    placement = Placement.of(spec, _own_device(spec))
+    claim_device(placement.device, spec)
+    if not (passed := probe_cache_file(cache, spec, checked.device, machine)).exists():
+        probe(spec, placement)
+        write_file(passed, b"")
+    if not (plan := read_dry_run(memo := dry_run_cache_file(cache, checked.recipe, machine))):
+        plan = dry_run(checked.recipe, machine)
+        write_file(memo, plan.SerializeToString())
+    return check_result(checked, plan, cache)
+
+
+def _reporter(*listeners: Listener | None) -> Reporter:
+    def send(report: Report) -> None:
+        for listener in filter(None, listeners if report.HasField("event") else ()):
+            listener(report.event)
+
+    return Reporter(send)
+
+
+def _ranks(spec: RunSpec) -> Ranks:
+    started = int(os.environ.get("WORLD_SIZE", 1))
+    if spec.HasField("processes") and spec.processes != started:
+        reason = f"It is {spec.processes}, and the number that was started is {started}."
+        fix = f"Use the daemon, or start the program with: torchrun --nproc-per-node {spec.processes}"
+        raise refusal("WRONG_LAUNCH", reason, fix, field="processes")
+    return Ranks.join(torch.device(_own_device(spec))) if started > 1 else SINGLE_PROCESS
+
+
+def _own_device(spec: RunSpec) -> str:
+    kind = describe_machine().devices[0].kind if spec.device in ("", "auto") else spec.device
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if kind == "cuda" else kind

@@ -1,0 +1,105 @@
+"""The recipe that `library.train` keeps in a run's folder: made the first time, and brought up to date after that."""
+
+from pathlib import Path
+
+from google.protobuf.json_format import MessageToDict, MessageToJson, Parse, ParseError
+
+from tunerd_proto.internal.job_pb2 import Job
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.files import write_file
+from tunerd_trainer.core.journal import MAX_STEPS, latest_revision, length_of, record_first_scan, spec_at, total_steps
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.run import stages
+from tunerd_trainer.run.checkpoints.record import saved_recipe
+from tunerd_trainer.run.divergence import go_back, latest_step_before, noted_divergence
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.migration import migrate_recipe
+from tunerd_trainer.run.validation.gates import has_plateaued
+from tunerd_trainer.spec.updates import LENGTH
+
+FILE = "recipe.json"
+RATES = ("optimizer.learning_rate", "optimizer.min_learning_rate")
+GATES = ("gates.max_validation_loss", "gates.min_improvement")
+
+
+def pin_and_scan(job: Job, reporter: Reporter, *, keep_data: bool) -> None:
+    """Completes `job.recipe`, which has only the specs. If the folder has a run, that run's recipe takes its place."""
+    recipe, folder = job.recipe, RunFolder(Path(job.run_folder))
+    if stored := _stored(folder):
+        _apply_changed_settings(stored, recipe.written, recipe.spec, folder)
+        recipe.CopyFrom(stored)
+    recipe.model.CopyFrom(stages.pin(job, reporter))
+    if not stored:
+        first = DatasetRevision(number=1, datasets=recipe.spec.datasets, device=recipe.spec.device)
+        record_first_scan(recipe, stages.scan(job, first, reporter))
+    elif not keep_data:
+        _apply_changed_data(job, folder, reporter)
+    write_file(folder.root / FILE, MessageToJson(recipe, preserving_proto_field_name=True).encode())
+
+
+def _stored(folder: RunFolder) -> Recipe | None:
+    try:
+        recipe: Recipe | None = Parse((folder.root / FILE).read_text(), Recipe())
+    except (FileNotFoundError, ValueError, ParseError):
+        recipe = saved_recipe(folder)
+        if not recipe and (taken := [path for name in (FILE, "*/step-[0-9]*") for path in folder.root.glob(name)]):
+            reason = f"{taken[0]} is in the way, and is not part of a run that can be read."
+            raise refusal("OUTPUT_TAKEN", reason, "Use another folder.") from None
+    if recipe:
+        migrate_recipe(recipe, folder)
+    return recipe
+
+
+def _apply_changed_settings(recipe: Recipe, written: RunSpec, spec: RunSpec, folder: RunFolder) -> None:
+    """The length, the rate and the gates. Any other change to the spec is refused."""
+    old, new = _settings(spec_at(recipe, MAX_STEPS)), _settings(spec)
+    unwritten = ["compile"] if written.compile in ("", "auto") else []  # Its default follows the length.
+    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in unwritten]
+    divergence = noted_divergence(folder) if set(changed) & set(RATES) else None
+    step = latest_step_before(divergence, recipe, folder) if divergence else folder.saved_step()
+    length = length_of(spec, recipe.journal)
+    free = (*GATES, *(LENGTH if length >= step else ()), *(RATES if length > step else ()))
+    if frozen := [key for key in changed if key not in free]:
+        reason = f"{folder.root} holds a run that differs in: {', '.join(frozen)}."
+        raise refusal("SPEC_CHANGED", reason, "Put that back, or use another folder.")
+    if divergence:
+        go_back(folder, step)
+        for later in (each for each in recipe.journal.changes if each.step > step):
+            later.step = step
+            if later.HasField("revision"):
+                later.revision.first_step = step
+    if changed:
+        keys = (*GATES, *LENGTH, *RATES)
+        change = recipe.journal.changes.add(step=step, number=len(recipe.journal.changes), settings=spec, keys=keys)
+        change.diverged_step = divergence.step if divergence else 0
+
+
+def _settings(spec: RunSpec) -> dict[str, object]:
+    """By keys such as `steps` and `optimizer.name`."""
+    settings: dict[str, object] = {}
+    for name, value in MessageToDict(spec, preserving_proto_field_name=True).items():
+        settings |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+    return settings
+
+
+def _apply_changed_data(job: Job, folder: RunFolder, reporter: Reporter) -> None:
+    recipe, spec, saved = job.recipe, job.recipe.spec, folder.saved_step()
+    now = DatasetRevision(number=latest_revision(recipe.journal).number + 1, datasets=spec.datasets, device=spec.device)
+    changes = stages.compare(job, now, reporter)
+    has_finished = saved >= total_steps(recipe) or has_plateaued(folder.losses(), range(saved + 1), spec.early_stopping)
+    if has_finished and (changes.summary or changes.held_out_differs):
+        difference = changes.summary or "the files of validation.datasets"
+        reason = f"The run in {folder.root} has finished, and its data has changed since: {difference}."
+        fix = "Give it more steps, use another folder, or pass keep_data=True for the result as it is."
+        raise refusal("DATA_CHANGED", reason, fix)
+    if changes.held_out_differs:
+        reporter.event(Event(notice="validation.datasets have changed, but the run keeps its held-out images."))
+    if not changes.summary:
+        return
+    revision = stages.scan(job, now, reporter).revision
+    revision.first_step = saved
+    recipe.journal.changes.add(step=saved, number=len(recipe.journal.changes), revision=revision)
+    reporter.event(Event(notice=f"Resuming at step {saved}, with the data as it is now: {changes.summary}."))

@@ -1,0 +1,21 @@
+from tunerd_trainer.models.family_facts import Configs, FamilyFacts, LatentSpec, Usage, downsampling
+
+
+def _latents(configs: Configs) -> LatentSpec:
+    size = configs["unet"]["sample_size"]  # A side, or a height and a width.
+    return LatentSpec(3, 1, downsampling(configs["unet"]), size if isinstance(size, int) else max(size))
+
+
+FACTS = FamilyFacts(
+    name="ddpm",
+    implementation="ddpm.model:DDPM",
+    pipeline="DDPMPipeline",
+    denoiser="unet",
+    text_parts=(),
+    latents=_latents,
+    resnet_blocks=("resnets",),
+    other_parts=("scheduler",),
+    lora_targets=("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),  # Few of its blocks have attention.
+    has_one_size=True,
+    usage=Usage(pipeline="DDIMPipeline", scheduler="DDIMScheduler", needs_fp32=True),
+)

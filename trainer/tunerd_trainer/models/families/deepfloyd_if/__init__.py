@@ -1,0 +1,1 @@
+"""DeepFloyd IF, stage I. It has no VAE: its latents are the pixels."""

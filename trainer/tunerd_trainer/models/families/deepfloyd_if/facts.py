@@ -1,0 +1,16 @@
+from tunerd_trainer.models.family_facts import ONE_ENCODER, FamilyFacts, LatentSpec, Usage, downsampling
+
+FACTS = FamilyFacts(
+    name="deepfloyd-if",
+    implementation="deepfloyd_if.model:DeepFloydIF",
+    pipeline="IFPipeline",
+    denoiser="unet",
+    text_parts=ONE_ENCODER,
+    latents=lambda configs: LatentSpec(3, 1, downsampling(configs["unet"]), configs["unet"]["sample_size"]),
+    resnet_blocks=("resnets",),
+    other_parts=("scheduler",),
+    default_text_tokens=77,
+    long_tokenizer="tokenizer",
+    lora_targets=("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj"),
+    usage=Usage(switched_off=("clean_caption",)),
+)

@@ -1,0 +1,17 @@
+from operator import itemgetter
+
+from tunerd_trainer.models.family_facts import ONE_ENCODER, FamilyFacts, Usage, vae_latents
+
+FACTS = FamilyFacts(
+    name="pixart-sigma",
+    implementation="pixart_sigma.model:PixArtSigma",
+    pipeline="PixArtSigmaPipeline",
+    denoiser="transformer",
+    text_parts=ONE_ENCODER,
+    latents=lambda configs: vae_latents(configs, *itemgetter("patch_size", "sample_size")(configs["transformer"])),
+    transformer_blocks=("transformer_blocks",),
+    denoiser_class="diffusers:PixArtTransformer2DModel",  # The published index names an older class.
+    default_text_tokens=300,
+    long_tokenizer="tokenizer",
+    usage=Usage(switched_off=("clean_caption", "use_resolution_binning")),
+)

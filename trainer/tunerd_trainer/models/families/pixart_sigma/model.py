@@ -1,0 +1,33 @@
+from typing import Any
+
+from torch import Tensor
+
+from tunerd_trainer.models.family import DenoiserInput, Family, Pipeline, Text
+from tunerd_trainer.models.modules import Modules
+
+
+class PixArtSigma(Family):
+    def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
+        tokens, mask, _, _ = pipeline.encode_prompt(
+            caption, do_classifier_free_guidance=False, max_sequence_length=self.spec.max_text_tokens
+        )
+        return {"prompt_embeds": tokens, "prompt_attention_mask": mask.to(tokens.dtype)}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        tokens, width = self.spec.max_text_tokens, self.layout.configs["text_encoder"]["d_model"]
+        return {"prompt_embeds": (tokens, width), "prompt_attention_mask": (tokens,)}
+
+    def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
+        prediction: Tensor = modules.denoiser(
+            inputs.latents,
+            encoder_hidden_states=inputs.text["prompt_embeds"],
+            encoder_attention_mask=inputs.text["prompt_attention_mask"],
+            timestep=inputs.timesteps,
+            added_cond_kwargs={"resolution": None, "aspect_ratio": None},
+            return_dict=False,
+        )[0]
+        return prediction[:, : inputs.latents.shape[1]]
+
+    def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
+        # Binning would draw another size than the one asked for.
+        return super().sample(pipeline, text, negative, **options, negative_prompt=None, use_resolution_binning=False)

@@ -1,0 +1,41 @@
+from tunerd_trainer.models.family_facts import (
+    ONE_ENCODER,
+    WITH_AUTOMATIC1111,
+    Config,
+    FamilyFacts,
+    Shapes,
+    SingleFile,
+    WebUIs,
+    downsampling,
+    vae_latents,
+)
+
+
+def _sd_base(shapes: Shapes) -> str:
+    """Some SD 2 models predict v and some the noise, and their weights do not say which."""
+    text_width = shapes.get("middle_block.1.transformer_blocks.0.attn2.to_k.weight", [0])[-1]
+    return "stable-diffusion-v1-5/stable-diffusion-v1-5" if text_width == 768 else ""
+
+
+def _sd_tags(config: Config) -> tuple[str, str]:
+    if config.get("cross_attention_dim") != 1024:
+        return "stable-diffusion-v1", "sd_v1"
+    if config["sample_size"] == 96:
+        return "stable-diffusion-v2-768-v", "sd_v2_v"
+    return "stable-diffusion-v2-512", "sd_v2"
+
+
+FACTS = FamilyFacts(
+    name="sd",
+    implementation="sd.model:SD",
+    pipeline="StableDiffusionPipeline",
+    denoiser="unet",
+    text_parts=ONE_ENCODER,
+    latents=lambda configs: vae_latents(configs, downsampling(configs["unet"]), configs["unet"]["sample_size"]),
+    transformer_blocks=("transformer_blocks",),
+    resnet_blocks=("resnets",),
+    rescales_guidance=True,
+    controlnet_pipeline="StableDiffusionControlNetPipeline",
+    single_file=SingleFile("input_blocks.0.0.weight", {"text_encoder": "cond_stage_model."}, _sd_base),
+    web_uis=WebUIs(_sd_tags, reads_diffusers_keys=False, lora_programs=WITH_AUTOMATIC1111),
+)

@@ -1,0 +1,128 @@
+"""The facts that each family states about itself. They need no torch, so the daemon can check a spec with them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Config = Mapping[str, Any]
+Configs = Mapping[str, Config]  # By the name of the pipeline's part.
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """The latents that a denoiser takes. All sides are counted in latent pixels."""
+
+    channels: int
+    factor: int  # How many times the VAE shrinks each side of an image.
+    patch: int  # Each side is a multiple of this: a transformer's patch size, or a UNet's total downsampling.
+    native_side: int
+    max_side: int | None = None
+
+
+def vae_latents(configs: Configs, patch: int, native_side: int, max_side: int | None = None) -> LatentSpec:
+    """For a family whose VAE is an `AutoencoderKL`."""
+    return LatentSpec(configs["vae"]["latent_channels"], downsampling(configs["vae"]), patch, native_side, max_side)
+
+
+def downsampling(config: Config) -> int:
+    """Of a UNet or a VAE: every block but the last halves each side."""
+    return int(2 ** (len(config["block_out_channels"]) - 1))
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A flow-matching family's conventions. By default, they are Stable Diffusion 3's."""
+
+    shift: Callable[[int, int], float] | None = None  # From the latents' height and width. None: the scheduler's.
+    predicts_clean_minus_noise: bool = False
+    uniform_share: float = 0  # Of the default times, the share that is uniform and not logit-normal.
+
+
+@dataclass(frozen=True)
+class SingleFile:
+    """How a family's checkpoints look under their original names."""
+
+    marker: str  # A key of the denoiser that no later family in the catalog has.
+    text_prefixes: Mapping[str, str]  # By part.
+    base: Callable[[Shapes], str]  # The published pipeline with such a denoiser; empty if that cannot be told.
+
+
+@dataclass(frozen=True)
+class WebUIs:
+    """How ComfyUI and its like take a family's adapters. All of them read kohya's keys."""
+
+    # From the denoiser's config: `modelspec.architecture`, and kohya's `ss_base_model_version`.
+    tags: Callable[[Config], tuple[str, str]]
+    reads_diffusers_keys: bool  # Of a LoRA. If ComfyUI does not, diffusers reads kohya's,
+    unconverted_layers: tuple[str, ...] = ()  # except for the layers that begin with these.
+    lora_programs: str = "ComfyUI"
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where the code that generates an image, on a model card, differs from that for most families."""
+
+    library: str = "diffusers"
+    pipeline: str = ""  # A class to use in place of the family's own,
+    scheduler: str = ""  # and the scheduler that it needs.
+    needs_fp32: bool = False  # The pipeline hands its result to NumPy, which has no bfloat16.
+    switched_off: tuple[str, ...] = ()  # Options of the pipeline's call that tunerd trains and validates without.
+
+
+@dataclass(frozen=True)
+class FamilyFacts:
+    name: str
+    implementation: str  # `module:class` of its `Family`, within the `families` package.
+    pipeline: str  # The class that `model_index.json` names.
+    denoiser: str
+    text_parts: tuple[str, ...]
+    latents: Callable[[Configs], LatentSpec]
+    # The attribute names of the denoiser's `ModuleList`s of repeated blocks. Only transformer blocks are compiled.
+    transformer_blocks: tuple[str, ...] = ()
+    resnet_blocks: tuple[str, ...] = ()
+    other_parts: tuple[str, ...] = ("vae", "scheduler")  # Without a VAE, it trains on pixels.
+    denoiser_class: str = ""  # `module:class`, to be used whatever `model_index.json` says.
+    default_text_tokens: int | None = None  # None where no T5 is used.
+    text_encoding_version: int = 1  # Raise it when `encode_text` gives other tensors, so that the cache is not used.
+    long_tokenizer: str = ""  # The one that `max_text_tokens` cuts. The others have a length of their own.
+    flow: Flow | None = None  # None for a model that is trained by diffusion.
+    lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
+    takes_negative_prompt: bool = True
+    rescales_guidance: bool = False
+    controlnet_pipeline: str = ""
+    single_file: SingleFile | None = None
+    web_uis: WebUIs | None = None
+    has_one_size: bool = False  # Its pipeline generates only squares of the native side.
+    usage: Usage = Usage()
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        return (*self.transformer_blocks, *self.resnet_blocks)
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The roles that its samples can have beside the target."""
+        return ("control",) if self.controlnet_pipeline else ()
+
+    @property
+    def takes_text(self) -> bool:
+        return bool(self.text_parts)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.denoiser, *self.other_parts, *self.text_parts)
+
+    @property
+    def text_encoders(self) -> tuple[str, ...]:
+        return tuple(part for part in self.text_parts if part.startswith("text_encoder"))
+
+    @property
+    def tokenizers(self) -> tuple[str, ...]:
+        return tuple(part for part in self.text_parts if part.startswith("tokenizer"))
+
+
+WITH_AUTOMATIC1111 = "ComfyUI, Forge or AUTOMATIC1111"
+ONE_ENCODER = ("text_encoder", "tokenizer")
+TWO_ENCODERS = (*ONE_ENCODER, "text_encoder_2", "tokenizer_2")
+CLIP_L, CLIP_G, T5 = (f"text_encoders.{name}.transformer." for name in ("clip_l", "clip_g", "t5xxl"))

@@ -1,0 +1,85 @@
+"""The methods that train the denoiser's own weights, all of them or only the biases, and export a whole pipeline."""
+
+import json
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.core.tensor_files import tensor_names
+from tunerd_trainer.hardware.placement import HOST, Placement
+from tunerd_trainer.models.family_facts import FamilyFacts
+from tunerd_trainer.models.layout import INDEX, without_variant
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.methods.method import MODEL_FILE, CardText, Method, TrainedWeights
+from tunerd_trainer.models.modules import Modules
+
+
+class Full(Method):
+    def base_dtype(self, placement: Placement) -> torch.dtype:
+        return placement.trained
+
+    def attach(self, modules: Modules, placement: Placement, model: BaseModel | None) -> None:
+        modules.requires_grad_(True)
+
+    def weights(self, modules: Modules) -> dict[str, Tensor]:
+        return dict(modules.denoiser.state_dict())
+
+    def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
+        denoiser, derived = model.layout.family.denoiser, model.family.derived_weights()
+        _write_frozen_parts(model, self.spec, folder, reporter)
+        if derived or weights.options.ema or weights.dtype != Placement.of(self.spec, "cpu").trained:
+            weights.write_model(model.skeleton(denoiser), weights.read, folder / denoiser, derived)
+        else:  # Not a link, or damage to the export would damage the checkpoint too.
+            _copy(weights.file, folder / denoiser / MODEL_FILE)
+
+    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
+        return CardText("A fine-tune of")
+
+
+class BitFit(Method):
+    def attach(self, modules: Modules, placement: Placement, model: BaseModel | None) -> None:
+        for layer in modules.modules():
+            if isinstance(bias := getattr(layer, "bias", None), nn.Parameter):
+                if not isinstance(layer, nn.Linear | nn.Conv2d):  # A norm's two parameters must have one dtype.
+                    layer.to(placement.trained)
+                layer.bias = nn.Parameter(bias.detach().to(placement.trained))
+
+    def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
+        denoiser = model.layout.family.denoiser
+        _write_frozen_parts(model, self.spec, folder, reporter)
+        tensors = model.load(denoiser, model.stored_dtype(denoiser), HOST).state_dict()
+        tensors |= {name: weights.read(name) for name in tensor_names(weights.file)}
+        weights.write_model(
+            model.skeleton(denoiser), tensors.__getitem__, folder / denoiser, model.family.derived_weights()
+        )
+
+    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
+        return CardText("A BitFit fine-tune of")
+
+
+def _write_frozen_parts(model: BaseModel, spec: RunSpec, target: Path, reporter: Reporter) -> None:
+    """Writes all of a pipeline but its denoiser's weights."""
+    layout, family, index = model.layout, model.layout.family, dict(model.layout.index)
+    for part in reporter.track("copy parts", [part for part in family.parts if part != family.denoiser]):
+        if part == "scheduler":
+            scheduler = model.scheduler(spec.objective)
+            scheduler.save_pretrained(target / part)
+            index[part] = ["diffusers", type(scheduler).__name__]
+        elif model.is_in_single_file(part):
+            model.load(part, model.stored_dtype(part), HOST).save_pretrained(target / part)
+        else:
+            for name in layout.files_of(part):  # A shard keeps its name, because its index lists it.
+                _copy(model.path(name), target / (name if "-of-" in name else without_variant(name)))
+    _copy(model.path(layout.config_name(family.denoiser)), target / family.denoiser / "config.json")
+    index |= {name: [None, None] for name in index if isinstance(index[name], list) and name not in family.parts}
+    (target / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    shutil.copyfile(source, target)

@@ -1,0 +1,114 @@
+"""Trains a LoRA or a DoRA: a fresh one, or one that starts from the file `lora.init`."""
+
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_trainer.core.randomness import Purpose, generator
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.core.tensor_files import tensor_names
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.family_facts import FamilyFacts
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.methods.lora_export import (
+    COMFYUI_FILE,
+    LORA_FILE,
+    peft_config,
+    pipeline_loads_loras,
+    write_adapter,
+)
+from tunerd_trainer.models.methods.lora_init import Factors, read_init_lora
+from tunerd_trainer.models.methods.lora_layer import ADAPTER, make_lean, row_norms
+from tunerd_trainer.models.methods.method import CardText, Method, TrainedWeights
+from tunerd_trainer.models.modules import Modules
+from tunerd_trainer.problems import ProblemError, fixable, refusal
+
+
+class Lora(Method):
+    """A DoRA too."""
+
+    @torch.no_grad()
+    def attach(self, modules: Modules, placement: Placement, model: BaseModel | None) -> None:
+        """The denoiser then computes just what it would with the `lora.init` adapter, which may be smaller."""
+        spec, denoiser, dtype = self.spec, modules.denoiser, placement.trained
+        init = read_init_lora(model, denoiser) if model and spec.lora.init else {}
+        _require_matches(denoiser, list(spec.lora.targets))
+        _require_room_for(init, spec)
+        peft.inject_adapter_in_model(peft_config(spec, spec.lora.alpha), denoiser)
+        make_lean(denoiser)
+        layers: dict[str, Any] = {name: each for name, each in denoiser.named_modules() if isinstance(each, LoraLayer)}
+        for index, (name, layer) in enumerate(layers.items()):
+            down, up = layer.lora_A.to(dtype)[ADAPTER].weight, layer.lora_B.to(dtype)[ADAPTER].weight
+            bound = 1 / math.sqrt(math.prod(down.shape[1:]))  # PEFT's distribution, but alike on every device.
+            values = generator(spec.seed, Purpose.ADAPTER, 2 * index).uniform(-bound, bound, down.shape)
+            down.copy_(torch.from_numpy(values).float())
+            if given := init.get(name):
+                down[: len(given.down)].copy_(given.down)
+                up[:, : len(given.down)].copy_(given.up / layer.scaling[ADAPTER])
+            if layer.lora_magnitude_vector:
+                lengths = layer.lora_magnitude_vector.to(dtype)[ADAPTER].weight
+                lengths.copy_(
+                    (given.lengths if given and given.lengths is not None else row_norms(layer)).view_as(lengths)
+                )
+
+    def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
+        trained = {name.replace(f".{ADAPTER}.", "."): weights.read(name) for name in tensor_names(weights.file)}
+        write_adapter(trained, weights.cast, self.spec, model.layout, weights.step, weights.options.format, folder)
+
+    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
+        is_dora, advice = self.spec.method == "dora", ""
+        if family.web_uis and options.format != "diffusers":
+            place = f"in the LoRA folder of {'ComfyUI' if is_dora else family.web_uis.lora_programs}"
+            advice = f"Put `{LORA_FILE}` {place}{'.' if options.format == 'kohya' else ', or use diffusers:'}"
+            if COMFYUI_FILE in files:
+                advice = f"Put `{COMFYUI_FILE}` {place}. `{LORA_FILE}` is for diffusers alone:"
+        loading = [f'pipeline.load_lora_weights(folder, weight_name="{LORA_FILE}")']
+        if not pipeline_loads_loras(family):
+            loading = [
+                "# This pipeline has no load_lora_weights.",
+                f"peft.PeftModel.from_pretrained(pipeline.{family.denoiser}, folder)",
+            ]
+        return CardText("A DoRA for" if is_dora else "A LoRA for", advice, loading=loading)
+
+
+def _require_room_for(init: Mapping[str, Factors], spec: RunSpec) -> None:
+    rank = max((len(factors.down) for factors in init.values()), default=0)
+    lacking = [name for name in init if not f".{name}".endswith(tuple(f".{each}" for each in spec.lora.targets))]
+    targets = ",".join(dict.fromkeys([*spec.lora.targets, *map(_ending, lacking)]))
+    needs = {
+        f"has rank {rank}": [f"lora.rank={rank}"] * (rank > spec.lora.rank),
+        f"adapts {len(lacking)} layers that are not targets": [f"lora.targets=[{targets}]"] * bool(lacking),
+        "is a DoRA": ["method=dora"]
+        * (spec.method != "dora" and any(each.lengths is not None for each in init.values())),
+    }
+    if overrides := [override for each in needs.values() for override in each]:
+        reason = f"The adapter cannot hold it: it {' and '.join(need for need, each in needs.items() if each)}."
+        raise ProblemError([fixable("LORA_MISMATCH", "lora.init", reason, overrides)])
+
+
+def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
+    """PEFT ignores a target that matches nothing as long as another matches. Here each must."""
+    is_layer = {name: isinstance(module, nn.Linear | nn.Conv2d) for name, module in denoiser.named_modules() if name}
+    kinds = {
+        target: {layer for name, layer in is_layer.items() if f".{name}".endswith(f".{target}")} for target in targets
+    }
+    if unmatched := [target for target in targets if kinds[target] != {True}]:
+        endings = {_ending(name) for name, layer in is_layer.items() if layer}
+        reason = f"{' and '.join(unmatched)} must name linear or convolution layers of this model, and nothing else."
+        raise refusal(
+            "LORA_TARGET_UNMATCHED", reason, f"Choose from: {', '.join(sorted(endings))}.", field="lora.targets"
+        )
+
+
+def _ending(name: str) -> str:
+    """Such as `to_q`, `to_out.0` or `net.0.proj`."""
+    parts = name.split(".")
+    is_in_sequence = len(parts) > 3 and parts[-2].isdigit() and parts[-3] == "net"
+    return ".".join(parts[-3 if is_in_sequence else -2 if parts[-1].isdigit() else -1 :])

@@ -1,0 +1,80 @@
+"""The arithmetic of LoRA and DoRA layers, with fewer copies than PEFT's, and over packed weights too."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from tunerd_trainer.models.quantization import PackedLinear
+
+ADAPTER = "default"
+
+
+class LeanLinear(lora.Linear):  # type: ignore[misc]
+    """For a layer with one adapter.
+
+    PEFT widens the input to the adapter's fp32, which autocast narrows again and keeps for the backward pass. It also
+    scales and adds in passes of their own.
+    """
+
+    def forward(self, inputs: Any) -> Tensor:
+        rows = inputs.to(self.base_layer.weight.dtype).flatten(0, -2)  # Once, since it may be a copy.
+        outputs: Tensor = self.base_layer(rows)
+        if not self.disable_adapters:
+            self.add_adapter_to(outputs, self.lora_dropout[ADAPTER](rows))
+        return outputs.view(*inputs.shape[:-1], -1)
+
+    def add_adapter_to(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        low, up = nn.functional.linear(rows, self.lora_A[ADAPTER].weight), self.lora_B[ADAPTER].weight
+        return outputs.addmm_(low, up.to(outputs.dtype).T, alpha=self.scaling[ADAPTER])
+
+
+class LeanDora(LeanLinear):
+    """Each row of the adapted weight is scaled to a learned length. As in the paper, its norm passes no gradient."""
+
+    def forward(self, inputs: Any) -> Tensor:
+        if self.disable_adapters:
+            return super().forward(inputs)
+        base, dropout = self.base_layer, self.lora_dropout[ADAPTER]
+        rows = inputs.to(base.weight.dtype).flatten(0, -2)
+        outputs, dropped = base(rows), dropout(rows)
+        frozen = base(dropped) if self.training and isinstance(dropout, nn.Dropout) else outputs
+        frozen = frozen if base.bias is None else frozen - base.bias.to(frozen.dtype)
+        scale = self.lora_magnitude_vector[ADAPTER].weight / row_norms(self)
+        # Only the scale's distance from 1 is narrowed: near 1 itself, bf16 has steps of 0.4%.
+        growth = (scale - 1).to(outputs.dtype)
+        adapted = self.add_adapter_to(frozen.clone(), dropped)
+        result: Tensor = self.add_adapter_to(outputs + growth * adapted, dropped)
+        return result.view(*inputs.shape[:-1], -1)
+
+
+@torch.no_grad()
+def row_norms(layer: Any) -> Tensor:
+    base = layer.base_layer
+    weight = base.unpack() if isinstance(base, PackedLinear) else base.weight
+    down, up = (each[ADAPTER].weight.flatten(1).to(weight.dtype) for each in (layer.lora_A, layer.lora_B))
+    merged = weight.flatten(1).addmm(up, down, alpha=layer.scaling[ADAPTER])
+    norms: Tensor = torch.linalg.vector_norm(merged, dim=1, dtype=torch.float32)
+    return norms.clamp(min=torch.finfo(torch.float32).tiny)  # A pruned row stays zero.
+
+
+def make_lean(denoiser: nn.Module) -> None:
+    for layer in denoiser.modules():
+        if type(layer) is lora.Linear:
+            layer.__class__ = LeanDora if layer.lora_magnitude_vector else LeanLinear
+
+
+@contextmanager
+def adapter_switched_off(model: nn.Module) -> Iterator[None]:
+    """Within the block, `model` computes what its frozen base does."""
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, lora.LoraLayer)]
+    try:
+        for layer in layers:
+            layer.enable_adapters(False)
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)

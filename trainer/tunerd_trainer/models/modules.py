@@ -1,0 +1,29 @@
+"""The networks that a training step runs, and their repeated blocks."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Modules(nn.ModuleDict):
+    """The denoiser, and then whatever the method adds, such as a ControlNet. Each has its name in the pipeline."""
+
+    @property
+    def denoiser(self) -> Any:
+        return next(iter(self.values()))
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        """By their names in a checkpoint, where all but the denoiser's begin with their module's name."""
+        prefix = f"{next(iter(self))}."
+        return {name.removeprefix(prefix): weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+
+def block_lists(model: nn.Module, names: Collection[str]) -> list[nn.ModuleList]:
+    """The `ModuleList`s with these attribute names, at any depth. A family's facts give the names."""
+    lists = ((path, module) for path, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    return [blocks for path, blocks in lists if path.rpartition(".")[2] in names]
+
+
+def blocks_of(model: nn.Module, names: Collection[str]) -> list[nn.Module]:
+    return [block for blocks in block_lists(model, names) for block in blocks]

@@ -1,0 +1,104 @@
+"""How a clean latent becomes the denoiser's input and target. All on the CPU, one sample at a time."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Protocol
+
+import numpy as np
+from diffusers import DDPMScheduler
+from numpy.typing import NDArray
+
+from tunerd_proto.v1.spec_pb2 import ObjectiveSpec, TimestepBiasSpec
+from tunerd_trainer.models.family_facts import Config, Flow
+from tunerd_trainer.models.scheduler import trained_schedule
+
+Array = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Example:
+    noisy: Array
+    timestep: float
+    target: Array
+    weight: float = 1  # Of its loss.
+
+
+class Objective(Protocol):
+    def add_noise(self, clean: Array, noise: Array, quantile: float) -> Example:
+        """`quantile`, between 0 and 1, picks the timestep from the objective's own distribution."""
+
+
+def with_offset(noise: Array, spec: ObjectiveSpec, random: np.random.Generator) -> Array:
+    if random.random() >= spec.noise_offset_probability:
+        return noise
+    return noise + spec.noise_offset * random.standard_normal((len(noise), 1, 1), np.float32)
+
+
+def shifted(time: float, shift: float) -> float:
+    return shift * time / (1 + (shift - 1) * time)
+
+
+class FlowMatching:
+    """Rectified flow. By default its times are logit-normal, and shifted as the model's own sampler shifts them."""
+
+    def __init__(self, scheduler: Config, spec: ObjectiveSpec, flow: Flow, patch: int) -> None:
+        self._scheduler, self._spec, self._flow, self._patch = scheduler, spec, flow, patch
+
+    def add_noise(self, clean: Array, noise: Array, quantile: float) -> Example:
+        time = self.time(quantile, *clean.shape[-2:])
+        timestep = time * self._scheduler.get("num_train_timesteps", 1000)
+        target = clean - noise if self._flow.predicts_clean_minus_noise else noise - clean
+        return Example((1 - time) * clean + time * noise, timestep, target)
+
+    def time(self, quantile: float, height: int, width: int) -> float:
+        spec, uniform_share = self._spec, 0 if self._spec.time_sampling else self._flow.uniform_share
+        if quantile < uniform_share:
+            return quantile / uniform_share
+        time = quantile = (quantile - uniform_share) / (1 - uniform_share)
+        if spec.time_sampling != "uniform":
+            logit = NormalDist(spec.logit_mean, spec.logit_std or 1).inv_cdf(min(max(quantile, 1e-12), 1 - 1e-12))
+            time = 1 / (1 + math.exp(-logit))
+        is_fixed = spec.shift not in ("", "resolution")
+        return shifted(time, float(spec.shift) if is_fixed else self._default_shift(height, width))
+
+    def _default_shift(self, height: int, width: int) -> float:
+        if self._flow.shift:
+            return self._flow.shift(height, width)
+        config = self._scheduler
+        if not config.get("use_dynamic_shifting") and self._spec.shift != "resolution":
+            return float(config.get("shift", 1.0))
+        few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+        low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+        return math.exp(low + (high - low) * (height * width / self._patch**2 - few) / (many - few))
+
+
+class Diffusion:
+    """DDPM, predicting the noise, v or the clean sample."""
+
+    def __init__(self, scheduler: Config, spec: ObjectiveSpec) -> None:
+        schedule = DDPMScheduler.from_config(trained_schedule(scheduler, spec))
+        self._alphas_cumprod: list[float] = schedule.alphas_cumprod.tolist()
+        self._prediction: str = schedule.config.prediction_type
+        self._gamma = spec.min_snr_gamma
+        self._chances = np.cumsum(_likelihoods(len(self._alphas_cumprod), spec.timestep_bias))
+
+    def add_noise(self, clean: Array, noise: Array, quantile: float) -> Example:
+        timestep = int(np.searchsorted(self._chances[:-1], quantile * self._chances[-1], side="right"))
+        share = self._alphas_cumprod[timestep]
+        alpha, sigma, snr = math.sqrt(share), math.sqrt(1 - share), share / (1 - share)
+        # With each target, the weight that its squared error gives to an error in the clean sample.
+        target, weight = {
+            "epsilon": (noise, snr),
+            "v_prediction": (alpha * noise - sigma * clean, snr + 1),
+            "sample": (clean, 1),
+        }[self._prediction]
+        weight = min(snr, self._gamma) / weight if self._gamma else 1
+        return Example(alpha * clean + sigma * noise, timestep, target, weight)
+
+
+def _likelihoods(timesteps: int, bias: TimestepBiasSpec) -> NDArray[np.float64]:
+    count, likelihoods = int(bias.portion * timesteps), np.ones(timesteps)
+    spans = {"earlier": (0, count), "later": (timesteps - count, timesteps), "range": (bias.begin, bias.end)}
+    likelihoods[slice(*spans.get(bias.strategy, (0, 0)))] = bias.multiplier
+    return likelihoods

@@ -1,0 +1,1 @@
+"""Saves the training state as files, and restores it from them."""

@@ -1,0 +1,156 @@
+"""Writes a run's checkpoints in the background, and removes the old ones."""
+
+import logging
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
+
+from torch import Tensor
+
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.units import format_bytes
+from tunerd_proto.v1.run_pb2 import Event, Problem
+from tunerd_trainer.core.files import disk_full, is_disk_full
+from tunerd_trainer.core.journal import spec_at
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.engine.ranks import is_group_broken
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.hardware.machine import host_has_room
+from tunerd_trainer.problems import ProblemError, problem_from
+from tunerd_trainer.run.checkpoints.format import write_checkpoint
+from tunerd_trainer.run.checkpoints.snapshot import Snapshot, snapshot_of
+from tunerd_trainer.run.folder import RunFolder, best_of
+
+log = logging.getLogger(__name__)
+
+DISK_POLL_SECONDS = 0.5
+
+
+class CheckpointWriter:
+    """One at a time. A full disk is waited out; any other failure is reported, not raised.
+
+    A state that host memory cannot hold is written straight from the device, while training waits.
+    """
+
+    def __init__(self, folder: RunFolder, state: TrainState, recipe: Callable[[], Recipe], reporter: Reporter) -> None:
+        """`recipe` gives the run's recipe, with its journal as it stands then."""
+        self._folder, self._state, self._recipe, self._reporter = folder, state, recipe, reporter
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: Future[bool] | None = None
+        self._has_room, self._closing = threading.Event(), threading.Event()
+        self._has_room.set()
+        self._waited = 0.0
+        self.divergence: ProblemError | None = None  # Set once the weights have been found not to be finite.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set()
+        self._thread.shutdown()
+
+    def save(self, tag: int = 0, loss: float | None = None) -> Future[bool]:
+        with self._state.lock:
+            return self._start(tag, loss)
+
+    def save_last(self, tag: int) -> None:
+        """For any thread, even in mid-step. The state never changes again."""
+        self._state.lock.acquire()
+        self._start(tag, None)
+
+    def save_if_best(self, loss: float) -> None:
+        self.wait()
+        best = best_of(self._folder.checkpoints())
+        if loss < (best.validation_loss if best else math.inf):
+            self.save(loss=loss)
+
+    def wait(self) -> None:
+        if self._writing:
+            with self._timed():
+                self._writing.result()
+
+    def take_waited_seconds(self) -> float:
+        """The time for which callers were held up since this was last asked."""
+        waited, self._waited = self._waited, 0.0
+        return waited
+
+    def wait_for_room(self) -> None:
+        """Steps that cannot be saved are not worth taking."""
+        self._has_room.wait()
+
+    def _start(self, tag: int, loss: float | None) -> Future[bool]:
+        self.wait()  # Two copies of a large state might not fit in the host's memory.
+        step = self._state.steps_done
+        with self._timed():
+            snapshot = None if self._folder.checkpoint(step).exists() else snapshot_of(self._state)
+            streams = snapshot is not None and not host_has_room(snapshot.size)
+            snapshot = snapshot and self._with_heartbeat(snapshot if streams else snapshot.copied())
+        self._writing = self._thread.submit(self._write, step, self._recipe(), snapshot, tag, loss)
+        if streams:
+            self.wait()
+        return self._writing
+
+    def _with_heartbeat(self, snapshot: Snapshot) -> Snapshot:
+        def fetch(key: str, tensor: Tensor) -> Tensor:
+            self._reporter.idle()  # The loop may be waiting for this write.
+            return snapshot.fetch(key, tensor)
+
+        return replace(snapshot, fetch=fetch)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - started
+
+    def _write(self, step: int, recipe: Recipe, snapshot: Snapshot | None, tag: int, loss: float | None) -> bool:
+        try:
+            if snapshot:
+                self._write_when_there_is_room(step, recipe, snapshot)
+            if loss is not None:
+                self._folder.mark_loss(step, loss)
+            kept = self._folder.checkpoints()
+            for old in kept[: -spec_at(recipe, step).checkpoint.keep]:
+                if old != best_of(kept):
+                    self._folder.retire_checkpoint(old.step)
+        except ProblemError as error:
+            self.divergence = error
+            self._reporter.warn(Problem(code="CHECKPOINT_FAILED", reason=error.problems[0].reason), tag)
+            return False
+        except Exception as error:
+            if is_group_broken(error):
+                raise
+            log.exception("The checkpoint of step %d failed", step)
+            self._reporter.warn(problem_from(error, "CHECKPOINT_FAILED", f"Step {step} was not saved"), tag)
+            return False
+        if snapshot or tag or loss is not None:
+            self._reporter.event(Event(step=step, checkpoint=kept[-1]), tag)
+        return True
+
+    def _write_when_there_is_room(self, step: int, recipe: Recipe, snapshot: Snapshot) -> None:
+        size = snapshot.size
+        try:
+            while True:
+                try:
+                    return write_checkpoint(self._folder.checkpoint(step), step, recipe, snapshot)
+                except Exception as error:
+                    if not is_disk_full(error) or self._closing.is_set():
+                        raise
+                if self._has_room.is_set():
+                    self._has_room.clear()
+                    problem = disk_full(f"the checkpoint of step {step} ({format_bytes(size)}) in {self._folder.root}")
+                    self._reporter.event(Event(waiting_for=problem))
+                while not self._closing.wait(DISK_POLL_SECONDS):
+                    self._reporter.idle()
+                    if shutil.disk_usage(self._folder.root).free >= size:
+                        break
+        finally:
+            if not self._has_room.is_set():
+                self._reporter.event(Event(waiting_for=Problem()))
+                self._has_room.set()

@@ -1,0 +1,62 @@
+"""The meeting point of the training loop and whoever steers it from another thread."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from tunerd_proto.internal.job_pb2 import Command
+from tunerd_proto.internal.stored_pb2 import Journal
+from tunerd_trainer.core.journal import must_wait
+
+IDLE_REPORT_SECONDS = 0.5
+
+
+class ControlChannel:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.on_abandon: Callable[[int], None] | None = None  # The loop sets it once there is something to save.
+        self._changed = threading.Condition()
+        self._commands: deque[Command] = deque()
+        self._first_free_step = 0
+        self._fenced = False
+        self._held = False
+
+    def fence(self) -> int:
+        """Returns the first step that has not begun, which now cannot begin until `follow` is called.
+
+        The step under way goes on, so a change can be stored with its step and cost the run no time.
+        """
+        with self._changed:
+            self._fenced = True
+            return self._first_free_step
+
+    def follow(self, journal: Journal) -> None:
+        with self._changed:
+            self.journal, self._fenced = journal, False
+            self._changed.notify_all()
+
+    def request(self, command: Command) -> None:
+        """The loop carries it out between two steps. Only `abandon` is carried out at once, in a thread of its own."""
+        if command.abandon and self.on_abandon:
+            threading.Thread(target=self.on_abandon, args=(command.tag,), daemon=True).start()
+            return
+        with self._changed:
+            self._commands.append(command)
+            self._changed.notify_all()
+
+    def hold(self, held: bool) -> None:
+        with self._changed:
+            self._held = held
+
+    def next(self, step: int, on_idle: Callable[[], None]) -> Command | Journal:
+        """Blocks until there is a command, or until `step` may begin; then gives the journal that governs it."""
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._commands or self._may_begin(step), IDLE_REPORT_SECONDS):
+                on_idle()
+            if self._commands:
+                return self._commands.popleft()
+            self._first_free_step = step + 1
+            return self.journal
+
+    def _may_begin(self, step: int) -> bool:
+        return not (self._fenced or self._held or must_wait(self.journal, step))

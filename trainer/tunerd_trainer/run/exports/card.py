@@ -1,0 +1,107 @@
+"""An export's model card: what it was made from, and how to load it."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
+
+import yaml
+
+from tunerd_proto.dataset_names import DATASET_PATHS
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.text import to_yaml
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, ExportSpec, RunSpec
+from tunerd_trainer.core.journal import spec_at, timeline
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.methods.registry import method_of
+from tunerd_trainer.run.exports.usage import usage_code
+from tunerd_trainer.storage.interface import printable
+
+CARD = "README.md"
+
+
+def model_card(
+    recipe: Recipe, step: int, options: ExportSpec, files: Collection[str], *, is_public: bool = False
+) -> str:
+    """A public card names no folder or bucket. `files` are the export's."""
+    spec, model = spec_at(recipe, step - 1), BaseModel(recipe)
+    family = model.layout.family
+    method_text = method_of(spec).card_text(family, options, files)
+    code = usage_code(model, spec, method_text)
+    for own, public in _hide_places(spec).items() if is_public else ():
+        code = code.replace(repr(own), repr(public))
+    path, is_on_hub = spec.model.path, bool(spec.model.revision)
+    task = "text-to-image" if family.takes_text else "unconditional-image-generation"
+    front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task}
+    front |= {"base_model": "/".join(path.split("/")[:2])} if is_on_hub else {}
+    front["tags"] = ["tunerd", family.name, spec.method]
+    weights = f"the moving average of the weights at step {step}" if options.ema else f"the weights of step {step}"
+    hashes = (
+        f"| {_inline(name)} | `{digest}` |"
+        for name, digest in sorted(recipe.model.files.items())
+        if name.endswith(".safetensors")
+    )
+    sections = (
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        f"# {method_text.title} {_inline(PurePosixPath(path).name)}",
+        f"Trained with tunerd. These are {weights}. The base model's licence applies to them.",
+        "## Use",
+        method_text.advice,
+        "" if options.format == "kohya" else _fenced("python", code),
+        f"## Base model\n\n{_inline(path)}" + (f" at commit `{spec.model.revision}`" if is_on_hub else ""),
+        "\n".join(["| file | SHA-256 |", "|---|---|", *hashes]),
+        "## Data\n\n" + "\n".join(_data(recipe, step, is_public)),
+        f"## Spec\n\nAs it stood in step {step}.\n\n{_fenced('yaml', to_yaml(spec))}",
+    )
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _hide_places(spec: RunSpec) -> dict[str, str]:
+    """Rewrites `spec`, and returns each local model's stand-in. It keeps the name, which says what model it is."""
+    stand_ins = {}
+    for owner, key in ((spec.model, "path"), (spec.model, "pipeline"), (spec.model, "vae"), (spec.lora, "init")):
+        is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+(/.+\.safetensors)?", path := getattr(owner, key))
+        if path and not is_on_hub:
+            stand_ins[path] = f"/path/to/{PurePosixPath(path).name}"
+            setattr(owner, key, stand_ins[path])
+    _hide_datasets(spec.datasets, "dataset")
+    _hide_datasets(spec.validation.datasets, "held-out")
+    spec.export.ClearField("path")
+    spec.ClearField("tracking")
+    return stand_ins
+
+
+def _hide_datasets(datasets: Iterable[DatasetSpec], name: str) -> None:
+    for number, dataset in enumerate(datasets, 1):
+        dataset.path = f"{name}-{number}"
+        for key in DATASET_PATHS[1:]:
+            setattr(dataset, key, f"{dataset.path}-{key}" if getattr(dataset, key) else "")
+
+
+def _data(recipe: Recipe, step: int, is_public: bool) -> list[str]:
+    lines = ["| revision | from step | images | datasets | SHA-256 of its manifest |", "|---|---|---|---|---|"]
+    for change in timeline(recipe.journal):
+        if change.HasField("revision") and change.step < max(step, 1):
+            revision = change.revision
+            paths = ", ".join(_inline(dataset.path) for dataset in revision.datasets)
+            cells = (
+                revision.number,
+                change.step,
+                f"{revision.images:,}",
+                len(revision.datasets) if is_public else paths,
+            )
+            lines.append(f"| {' | '.join(map(str, cells))} | `{revision.manifest_sha256 or 'lost'}` |")
+    return lines
+
+
+def _inline(text: str) -> str:
+    """A code span that nothing in the text can end, also within a table."""
+    text = printable(text).replace("|", "\\|")
+    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
+
+
+def _fenced(language: str, text: str) -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))

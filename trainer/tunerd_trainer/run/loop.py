@@ -1,0 +1,77 @@
+"""The training loop. Only rank 0 runs it."""
+
+from tunerd_proto.internal.job_pb2 import Command
+from tunerd_proto.internal.stored_pb2 import Journal, Recipe
+from tunerd_proto.v1.run_pb2 import Event
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.journal import data_at, length_of, spec_at, timeline
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.engine.step_runner import StepRunner
+from tunerd_trainer.run.checkpoints.writer import CheckpointWriter
+from tunerd_trainer.run.control import ControlChannel
+from tunerd_trainer.run.divergence import Divergence, not_finite, note_divergence
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.validation.evaluator import Evaluator
+from tunerd_trainer.spec.schedules import is_due
+
+MAX_SKIPS_IN_A_ROW = 5
+
+
+def run_loop(
+    steps: StepRunner,
+    control: ControlChannel,
+    checkpoints: CheckpointWriter,
+    evaluator: Evaluator,
+    folder: RunFolder,
+    reporter: Reporter,
+) -> tuple[RunSpec, bool]:
+    """Trains to the run's end. Returns the spec that is in force then, and whether the run stopped early."""
+    state, skips, revision = steps.state, 0, 0
+    while True:
+        checkpoints.wait_for_room()
+        turn = control.next(state.steps_done, reporter.idle)
+        if isinstance(turn, Command):
+            _carry_out(turn, control, checkpoints, evaluator)
+            continue
+
+        spec = spec_at(Recipe(spec=state.spec, journal=turn), state.steps_done)
+        length = length_of(spec, turn)
+        revision = _announce_changes(turn, state.steps_done, revision, reporter)
+        if state.steps_done >= length or evaluator.should_stop_early(spec):
+            return spec, state.steps_done < length
+
+        report, step = steps.step(turn), state.steps_done
+        report.checkpoint_wait_seconds = checkpoints.take_waited_seconds()
+        reporter.event(Event(step=step, step_done=report))
+
+        skips = skips + 1 if report.skipped else 0
+        # A skipped last step counts too, since no later step can show that the weights still work.
+        if skips == MAX_SKIPS_IN_A_ROW or (skips and step >= length):
+            note_divergence(folder, Divergence(step, last_applied_step=step - skips))
+            when = f"{skips} steps in a row, to step" if skips > 1 else "the last step,"
+            raise not_finite(f"The loss or gradient was not finite in {when} {step}.", spec)
+        if is_due(spec.checkpoint.every, step) and not skips:
+            checkpoints.save()
+        if is_due(spec.validation.every, step):
+            evaluator.validate_periodically(spec)
+
+
+def _carry_out(command: Command, control: ControlChannel, checkpoints: CheckpointWriter, evaluator: Evaluator) -> None:
+    if command.HasField("generate"):
+        evaluator.try_validation(command.generate, command.tag)
+    elif command.release:
+        control.hold(False)
+    else:
+        saved = checkpoints.save(command.tag)
+        if command.hold and saved.result():
+            control.hold(True)
+
+
+def _announce_changes(journal: Journal, step: int, last_revision: int, reporter: Reporter) -> int:
+    """Reports the swap and the updates that take effect at `step`. Returns the number of the revision in use."""
+    if (revision := data_at(journal, step).revision.number) != last_revision:
+        reporter.event(Event(step=step, revision_applied=revision))
+    for change in timeline(journal):
+        if change.step == step and change.keys:
+            reporter.event(Event(step=step, update_applied=change.operation_id))
+    return revision

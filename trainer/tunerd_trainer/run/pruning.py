@@ -1,0 +1,104 @@
+"""Measures the cache, and removes from it what no run needs."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tunerd_proto.dataset_names import DATASET_PATHS
+from tunerd_proto.internal.job_pb2 import CacheUser, Prune
+from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage
+from tunerd_trainer.core.files import PARTIAL_SUFFIX
+from tunerd_trainer.core.journal import prompts_of
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data.cache import Cache
+from tunerd_trainer.data.cache_use import GRACE_NANOSECONDS, LATENTS, SCANS, TEXTS, cache_lock
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.revisions import remaining_views
+from tunerd_trainer.storage import uploads
+
+KINDS, OTHER = (LATENTS, TEXTS, uploads.KIND, SCANS), "other"
+# An entry, or one that is being written. Any other file is somebody else's, and is never removed.
+ENTRY = re.compile(
+    rf"(?P<kind>{'|'.join(KINDS)})/(?P<start>[0-9a-f]{{2}})/\.?(?P=start)[0-9a-f]{{62}}(\.\w{{8}}\.partial)?"
+)
+
+
+class Stored(NamedTuple):
+    used: int
+    size: int
+    kind: str
+    path: str
+
+
+def prune(request: Prune, cache: Path, reporter: Reporter) -> CacheUsage:
+    """If the cache is within the target as it is, what the runs need is not worked out."""
+    files = sorted(_stored(cache, reporter))
+    excess = sum(file.size for file in files) - request.target_bytes if request.HasField("target_bytes") else 0
+    users = request.users if excess > 0 or not request.HasField("target_bytes") else ()
+    usage, needed = CacheUsage(), set[str]()
+    for user in users:
+        try:
+            needed.update(path.name for path in _needs(user, cache, reporter))
+        except ProblemError as error:
+            run_id = Path(user.run_folder).name
+            reason = (
+                f"No latent or text is pruned, since what run {run_id} needs is unknown: {error.problems[0].reason}"
+            )
+            usage.warnings.add(
+                code="CACHE_IN_DOUBT", reason=reason, fix=f"Put its files back, or: tunerd delete {run_id}"
+            )
+    kept_kinds = (OTHER, LATENTS, TEXTS) if usage.warnings else (OTHER,)
+    grace = request.uploading_since - GRACE_NANOSECONDS
+    parts = {kind: CachePart(kind=kind) for kind in (*KINDS, OTHER)}
+    for file in reporter.track("prune", files):
+        has_grace = file.kind == uploads.KIND or file.path.endswith(PARTIAL_SUFFIX)
+        spare_after = min(request.spare_after, grace) if has_grace else request.spare_after
+        stays = file.kind in kept_kinds or file.used >= spare_after or file.path.rpartition("/")[2] in needed
+        if not stays and usage.removed_bytes < excess and _remove_unless_used(file, cache):
+            usage.removed_bytes += file.size
+        else:
+            parts[file.kind].files += 1
+            parts[file.kind].size_bytes += file.size
+            parts[file.kind].needed_bytes += file.size if stays else 0
+    usage.parts.extend(parts.values())
+    return usage
+
+
+def _stored(cache: Path, reporter: Reporter) -> Iterator[Stored]:
+    for folder, _, names in os.walk(cache):
+        reporter.idle()
+        within = Path(folder).relative_to(cache).as_posix()
+        for name in names:
+            with suppress(FileNotFoundError):
+                facts, entry = os.lstat(path := f"{folder}/{name}"), ENTRY.fullmatch(f"{within}/{name}")
+                yield Stored(facts.st_mtime_ns, facts.st_size, entry["kind"] if entry else OTHER, path)
+
+
+def _needs(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
+    recipe = user.recipe
+    scanned = (dataset for change in recipe.journal.changes for dataset in change.revision.datasets)
+    datasets = (*recipe.spec.datasets, *recipe.spec.validation.datasets, *scanned, *user.coming)
+    for path in {getattr(dataset, key) for dataset in datasets for key in DATASET_PATHS}:
+        if path.startswith(uploads.SCHEME):
+            with suppress(ProblemError):  # It has gone already.
+                yield from uploads.Uploads(cache).stored_for(path)
+    if not recipe.model.files:
+        return
+    entries = Cache.of(cache, recipe)
+    for prompt in (*prompts_of(recipe), ""):
+        yield from (entries.text(prompt), entries.prompt(prompt))
+    for view in remaining_views(recipe, RunFolder(Path(user.run_folder)), user.from_step):
+        yield from (*map(entries.image, view.crops()), entries.text(view.caption))
+    reporter.idle()
+
+
+def _remove_unless_used(file: Stored, cache: Path) -> bool:
+    with cache_lock(cache, to_remove=True), suppress(FileNotFoundError):
+        if (path := Path(file.path)).lstat().st_mtime_ns != file.used:
+            return False
+        path.unlink()
+    return True

@@ -1,0 +1,127 @@
+"""A run's stages, in order. The library calls them in one process, and the daemon calls each in a job of its own.
+
+`job` gives the run's recipe, its folders and its device. The stages take it apart for the layers below.
+"""
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from tunerd_proto.internal.job_pb2 import Encode, Generate, Job, RankCommand, Scanned
+from tunerd_proto.internal.stored_pb2 import PinnedModel
+from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision, Export, Outcome, Validation
+from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_trainer.core.journal import MAX_STEPS, spec_at
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data.cache import Cache
+from tunerd_trainer.data.cache_filler import CacheFiller
+from tunerd_trainer.data.cache_use import note_cached
+from tunerd_trainer.data.encoder import CachedEncoder
+from tunerd_trainer.data.scanner import Scanner
+from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
+from tunerd_trainer.engine.setup import load_modules
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.methods.registry import method_of
+from tunerd_trainer.models.pinning import layout_of, pin_model
+from tunerd_trainer.models.vae_check import require_matching_vae
+from tunerd_trainer.run.checkpoints.format import verified_result
+from tunerd_trainer.run.checkpoints.snapshot import restore_weights
+from tunerd_trainer.run.control import ControlChannel
+from tunerd_trainer.run.exports.publishing import publish_export
+from tunerd_trainer.run.exports.writing import write_export
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.revisions import held_out_views, remaining_views
+from tunerd_trainer.run.scanning import compare_revision, write_revision
+from tunerd_trainer.run.training import load_step_runner, train_to_the_end
+from tunerd_trainer.run.validation.validator import Validator
+from tunerd_trainer.storage.allowed import AllowedPaths
+from tunerd_trainer.storage.paths import Storage
+
+
+def pin(job: Job, reporter: Reporter) -> PinnedModel:
+    """Downloads the base model and hashes its files or, if that was done before, checks that they are unchanged."""
+    recipe, allowed = job.recipe, AllowedPaths(job.allowed_paths)
+    earlier = recipe.model if recipe.model.files else None
+    model = pin_model(recipe.spec, Path(job.cache_folder), reporter, earlier, allowed)
+    if not earlier:
+        require_matching_vae(recipe.spec, allowed, may_download=True)
+    return model
+
+
+def scan(job: Job, revision: DatasetRevision, reporter: Reporter) -> Scanned:
+    """Freezes the datasets of `revision` into a manifest."""
+    return write_revision(_scanner(job, reporter), revision, job.recipe, _folder(job))
+
+
+def compare(job: Job, revision: DatasetRevision, reporter: Reporter) -> DataChanges:
+    """Says how the datasets of `revision` differ now from the run's latest manifest."""
+    return compare_revision(_scanner(job, reporter), revision, job.recipe, _folder(job))
+
+
+def encode(job: Job, wanted: Encode, reporter: Reporter) -> None:
+    """Fills the cache with the prompts, and with the samples that the run will reach."""
+    views = remaining_views(job.recipe, _folder(job), wanted.from_step) if wanted.HasField("from_step") else ()
+    filler = _cache_filler(job, reporter)
+    if entries := filler.fill(views, [*wanted.prompts, ""], verify=wanted.verify, reserved_bytes=job.reserved_bytes):
+        note_cached(spec_at(job.recipe, MAX_STEPS), filler.cache.folder, entries)
+
+
+def train(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks = SINGLE_PROCESS) -> Outcome:
+    """Trains from the newest checkpoint to the run's end. Ranks above 0 call `training.follow` instead."""
+    ranks.broadcast_command(RankCommand(load=job))
+    reporter.progress("load denoiser", 0, 1)
+    validator = validator_of(job, reporter)
+    with closing(load_step_runner(job, validator.model, reporter, ranks)) as steps:
+        return train_to_the_end(steps, validator, control, validate_if_due=job.train.validate_if_due)
+
+
+def validate(job: Job, request: Generate, reporter: Reporter) -> Validation:
+    """Validates the newest checkpoint, or the base model if that is asked for or there is no checkpoint."""
+    spec, folder, validator = job.recipe.spec, _folder(job), validator_of(job, reporter)
+    _cache_filler(job, reporter).fill(held_out_views(job.recipe, folder))  # An ended run's may have been pruned.
+    if spec.sharding == "always":  # All of it must fit one device now, so it gets the dtype that its passes used.
+        validator = replace(validator, placement=replace(validator.placement, trained=validator.placement.compute))
+    saved, modules = folder.saved_step(), load_modules(validator.model, spec, validator.placement).eval()
+    if step := 0 if request.base else saved:
+        restore_weights(
+            method_of(spec).weights(modules), verified_result(folder.checkpoint(step), ema=bool(spec.ema.decay))
+        )
+    return validator.validate(modules, step, request, spec_at(job.recipe, saved).validation)
+
+
+def export(job: Job, step: int, options: ExportSpec, reporter: Reporter) -> Export:
+    """Turns the checkpoint of `step` into files that other programs load. `options` have their defaults."""
+    reporter.progress("export", 0, 1)
+    folder = _folder(job)
+    written = write_export(job.recipe, folder, step, options, Path(job.cache_folder), reporter)
+    artifacts = [folder.artifact(path) for path in sorted(written.rglob("*")) if path.is_file()]
+    reporter.progress("export", 1, 1)
+    return Export(step=step, folder=written.relative_to(folder.root).as_posix(), artifacts=artifacts)
+
+
+def publish(job: Job, exported: Export, options: ExportSpec, reporter: Reporter) -> None:
+    """Writes an export to `options.path`, on S3 or the Hub."""
+    AllowedPaths(job.allowed_paths).require(options.path)
+    publish_export(job.recipe, Path(job.run_folder), exported, options, reporter)
+
+
+def validator_of(job: Job, reporter: Reporter) -> Validator:
+    recipe, cache, placement = job.recipe, Path(job.cache_folder), Placement.of(job.recipe.spec, job.device)
+    encoder = CachedEncoder(Cache.of(cache, recipe))
+    return Validator(recipe, _folder(job), BaseModel(recipe), placement, encoder, Storage(cache), reporter)
+
+
+def _folder(job: Job) -> RunFolder:
+    return RunFolder(Path(job.run_folder))
+
+
+def _scanner(job: Job, reporter: Reporter) -> Scanner:
+    return Scanner(
+        layout_of(job.recipe.model).canvas, Path(job.cache_folder), reporter, AllowedPaths(job.allowed_paths)
+    )
+
+
+def _cache_filler(job: Job, reporter: Reporter) -> CacheFiller:
+    cache, placement = Cache.of(Path(job.cache_folder), job.recipe), Placement.of(job.recipe.spec, job.device)
+    return CacheFiller(cache, BaseModel(job.recipe), placement, reporter)

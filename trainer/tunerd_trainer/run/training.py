@@ -1,0 +1,121 @@
+"""What comes before and after the loop on rank 0, and the command loop of the other ranks."""
+
+import math
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tunerd_proto.internal.job_pb2 import Job, RankCommand
+from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data.batches import BatchLoader
+from tunerd_trainer.data.cache import Cache
+from tunerd_trainer.data.encoder import CachedEncoder
+from tunerd_trainer.engine.ranks import Ranks
+from tunerd_trainer.engine.shards import share_module
+from tunerd_trainer.engine.state import TrainState
+from tunerd_trainer.engine.step_runner import StepRunner
+from tunerd_trainer.hardware.machine import claim_device
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.problems import refusal
+from tunerd_trainer.run.checkpoints.format import latest_valid_step, restore
+from tunerd_trainer.run.checkpoints.snapshot import snapshot_of
+from tunerd_trainer.run.checkpoints.writer import CheckpointWriter
+from tunerd_trainer.run.control import ControlChannel
+from tunerd_trainer.run.divergence import Divergence, not_finite, note_divergence
+from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.loop import run_loop
+from tunerd_trainer.run.revisions import plan_of
+from tunerd_trainer.run.validation.evaluator import Evaluator
+from tunerd_trainer.run.validation.validator import Validator
+
+
+def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Ranks) -> StepRunner:
+    """With the base model's weights. Every rank makes one."""
+    spec, placement = job.recipe.spec, Placement.of(job.recipe.spec, job.device)
+    state = TrainState.load(model, spec, placement, ranks)
+    objective, encoder = (
+        model.family.objective(spec.objective),
+        CachedEncoder(Cache.of(Path(job.cache_folder), job.recipe)),
+    )
+    plans = partial(plan_of, spec, RunFolder(Path(job.run_folder)))
+    batches = BatchLoader(spec, objective, encoder, plans, ranks.share_of(spec.batch_size), placement)
+    return StepRunner(state, model.family, batches, job.recipe.journal, reporter)
+
+
+def train_to_the_end(
+    steps: StepRunner, validator: Validator, control: ControlChannel, *, validate_if_due: bool
+) -> Outcome:
+    """Trains from the newest valid checkpoint, and saves the last step."""
+    state, folder, reporter, first_step = steps.state, validator.folder, validator.reporter, validator.recipe.first_step
+
+    def current_recipe() -> Recipe:
+        recipe = Recipe.FromString(validator.recipe.SerializeToString())
+        recipe.journal.CopyFrom(steps.oom_recovery.added_to(control.journal))
+        return recipe
+
+    with CheckpointWriter(folder, state, current_recipe, reporter) as checkpoints:
+        evaluator = Evaluator(validator, state, checkpoints, current_recipe)
+        if first_step:  # A fork begins at a checkpoint, so this is its one chance to measure the base model.
+            evaluator.measure_loss()
+        saved = latest_valid_step(folder, first_step, reporter)
+        state.ranks.broadcast_command(RankCommand(begin=saved))
+        restore(state, folder, saved, reporter)
+        reporter.progress("load denoiser", 1, 1)
+        steps.warm_up()
+        if saved == first_step:
+            evaluator.validate_first()
+        folder.divergence.unlink(missing_ok=True)
+        if not state.distribution.is_sharded:  # Shards can be gathered only between steps.
+            control.on_abandon = checkpoints.save_last
+        reporter.event(Event(step=saved, state=RUN_STATE_RUNNING))
+        evaluator.validate_if_missed(was_cut_short=validate_if_due)
+
+        spec, stopped_early = run_loop(steps, control, checkpoints, evaluator, folder, reporter)
+
+        step = state.steps_done
+        if not checkpoints.save().result():
+            if not checkpoints.divergence:
+                raise refusal("CHECKPOINT_FAILED", "The last checkpoint was not written.", "Fix the cause, and resume.")
+            note_divergence(folder, Divergence(step, last_applied_step=step))
+            raise checkpoints.divergence
+        outcome = evaluator.outcome(spec, stopped_early=stopped_early)
+        if not math.isfinite(outcome.loss if outcome.HasField("loss") else evaluator.loss_after_last_step()):
+            note_divergence(folder, Divergence(step, last_applied_step=step))
+            raise not_finite(f"The weights after step {step} give a loss that is not finite.", spec)
+    if outcome.HasField("base_loss") and outcome.loss > outcome.base_loss:
+        reason = f"The result's held-out loss, {outcome.loss:.6g}, is above the base model's, {outcome.base_loss:.6g}."
+        reporter.warn(Problem(code="NO_IMPROVEMENT", reason=reason))
+    reporter.event(Event(step=step, outcome=outcome))
+    return outcome
+
+
+def follow(ranks: Ranks, device: str, reporter: Reporter) -> None:
+    """The command loop for ranks above 0. They write none of the run's files."""
+    job = ranks.receive_command().load
+    job.device = device
+    claim_device(torch.device(device), job.recipe.spec)
+    for folder in (job.recipe.model.folder, job.run_folder, job.cache_folder):
+        if not Path(folder).is_dir():
+            fix = "Mount the state folder and the models at the same paths on every node."
+            raise refusal("STORAGE_NOT_SHARED", f"Process {ranks.rank} cannot see {folder}.", fix)
+    with closing(load_step_runner(job, BaseModel(job.recipe), reporter, ranks)) as steps:
+        state, snapshot = steps.state, None
+        while not (command := ranks.receive_command()).end:
+            if command.HasField("share_module"):
+                share_module(state.modules.denoiser.get_submodule(command.share_module))
+            elif command.HasField("share_tensor"):
+                snapshot = snapshot or snapshot_of(state)
+                snapshot.tensors[command.share_tensor].full_tensor()  # type: ignore[attr-defined]
+            elif command.HasField("use_ema"):
+                state.use_ema(command.use_ema)
+            elif command.HasField("step"):
+                snapshot = None
+                steps.step(command.step)
+            else:
+                restore(state, RunFolder(Path(job.run_folder)), command.begin, reporter)
+                steps.warm_up()

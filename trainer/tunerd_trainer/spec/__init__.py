@@ -1,0 +1,1 @@
+"""From the spec that the user wrote to the one that runs, without torch: defaults, checks, schedules and updates."""

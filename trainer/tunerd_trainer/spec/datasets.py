@@ -1,0 +1,105 @@
+"""What each key of a dataset may hold."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+
+from tunerd_proto.dataset_names import DATASET_PATHS, ROLE_KEYS
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_trainer.core.buckets import Canvas, buckets_of, least_size
+from tunerd_trainer.core.choices import METHOD_ROLES
+from tunerd_trainer.core.text import MAX_CAPTION, is_code_page
+from tunerd_trainer.problems import fixable
+from tunerd_trainer.spec.values import Range, choice_problems, range_problems, size_problems
+from tunerd_trainer.storage.paths import url_fault
+
+MAX_DATASETS, MAX_PATH = 1000, 4096
+PRIOR = Range(0, 100, 1, open_low=True)
+REPEATS, WEIGHT, MAX_SKIPPED = Range(1, 10_000, 1), Range(0.01, 100, 1), Range(0, 1, 0.5)
+# A pattern, the same in words, and the default.
+FORMS = {
+    "captions": (r"auto|filename|none|\.[^./]{1,32}", "auto, filename, none, or a file ending such as .tags", "auto"),
+    "background": (r"white|black|gr[ae]y|#[0-9A-Fa-f]{6}", "white, black, gray or #RRGGBB", "white"),
+}
+
+
+def dataset_problems(
+    datasets: Sequence[DatasetSpec], canvas: Canvas | None, key: str = "datasets"
+) -> Iterator[Problem]:
+    """The datasets have their defaults."""
+    if not datasets and key == "datasets":
+        fix = "Add `datasets: [{path: FOLDER}]`."
+        yield Problem(code="REQUIRED", field=key, reason="There is no dataset.", fix=fix)
+    elif len(datasets) > MAX_DATASETS:
+        reason, fix = f"There are {len(datasets):,} datasets.", f"Give at most {MAX_DATASETS:,}."
+        yield Problem(code="OUT_OF_RANGE", field=key, reason=reason, fix=fix)
+        return
+    elif datasets and all(dataset.HasField("weight") and not dataset.weight for dataset in datasets):
+        yield fixable("OUT_OF_RANGE", key, "Every dataset has the weight 0.", [f"{key}[0].weight=1"])
+    elif datasets and key == "datasets" and all(dataset.prior_preservation for dataset in datasets):
+        reason = "Every dataset is one of class images, so there is no subject to learn."
+        yield fixable("OUT_OF_RANGE", key, reason, [f"{key}[0].prior_preservation=null"])
+    for index, dataset in enumerate(datasets):
+        for name in (name for name in DATASET_PATHS if name == "path" or getattr(dataset, name)):
+            yield from _path_problems(getattr(dataset, name), f"{key}[{index}].{name}")
+        yield from _caption_problems(dataset, f"{key}[{index}]")
+        yield from _shaping_problems(dataset, f"{key}[{index}]", canvas)
+
+
+def role_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "datasets") -> Iterator[Problem]:
+    """Each dataset must have the roles that the method trains on, and no others."""
+    for (index, dataset), (role, name) in product(enumerate(datasets[:MAX_DATASETS]), ROLE_KEYS.items()):
+        field, users = f"{key}[{index}].{name}", [each for each, roles in METHOD_ROLES.items() if role in roles]
+        if getattr(dataset, name) and method not in users:
+            reason = f"Only the method {' or '.join(users)} takes {name} images, and the method is {method}."
+            yield fixable("WRONG_METHOD", field, reason, [f"{field}=null"], [f"method={users[0]}"])
+        elif not getattr(dataset, name) and method in users:
+            reason, fix = (
+                f"The method {method} needs a {name} image for each image.",
+                "Give the folder of those images.",
+            )
+            yield Problem(code="REQUIRED", field=field, reason=reason, fix=fix)
+
+
+def _path_problems(path: str, field: str) -> Iterator[Problem]:
+    fix = "Give a folder of images or a table, on the daemon's machine or as s3://BUCKET/KEY."
+    if not path:
+        yield Problem(code="REQUIRED", field=field, reason="The dataset has no path.", fix=fix)
+    elif fault := "no file has such a name" if "\0" in path or len(path) > MAX_PATH else url_fault(path):
+        yield Problem(code="BAD_PATH", field=field, reason=f"It cannot be used: {fault}.", fix=fix)
+
+
+def _caption_problems(dataset: DatasetSpec, field: str) -> Iterator[Problem]:
+    for name in ("caption", "trigger"):
+        if len(getattr(dataset, name)) > MAX_CAPTION:
+            reason = f"It is longer than {MAX_CAPTION:,} characters."
+            yield Problem(code="OUT_OF_RANGE", field=f"{field}.{name}", reason=reason, fix="Shorten it.")
+    if dataset.encoding and not is_code_page(dataset.encoding):
+        reason = f"{dataset.encoding[:80]!r} is not a code page such as cp1252, cp1251, cp932 or gb18030."
+        yield fixable("UNKNOWN_VALUE", f"{field}.encoding", reason, [f"{field}.encoding=null"])
+    yield from _form_problems(dataset, field, "captions")
+
+
+def _shaping_problems(dataset: DatasetSpec, field: str, canvas: Canvas | None) -> Iterator[Problem]:
+    yield from range_problems(f"{field}.repeats", dataset.repeats, REPEATS)
+    if dataset.weight:
+        yield from range_problems(f"{field}.weight", dataset.weight, WEIGHT)
+    if dataset.HasField("prior_preservation"):
+        yield from range_problems(f"{field}.prior_preservation", dataset.prior_preservation, PRIOR)
+    yield from range_problems(f"{field}.max_skipped", dataset.max_skipped, MAX_SKIPPED)
+    yield from choice_problems(f"{field}.sizing", dataset.sizing, ("area", "shorter-edge"))
+    yield from choice_problems(f"{field}.crop", dataset.crop, ("center", "random", "square"))
+    yield from _form_problems(dataset, field, "background")
+    if canvas:
+        yield from size_problems(f"{field}.resolution", partial(buckets_of, dataset), canvas)
+    if canvas and dataset.min_size.strip():
+        yield from size_problems(f"{field}.min_size", partial(least_size, dataset), canvas)
+
+
+def _form_problems(dataset: DatasetSpec, field: str, name: str) -> Iterator[Problem]:
+    (pattern, wording, default), value = FORMS[name], getattr(dataset, name)
+    if not re.fullmatch(pattern, value):
+        reason = f"{value[:80]!r} is not {wording}."
+        yield fixable("UNKNOWN_VALUE", f"{field}.{name}", reason, [f"{field}.{name}={default}"])

@@ -1,0 +1,168 @@
+"""The one place where a spec's defaults are filled in. The plan then chooses what depends on memory."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from tunerd_proto.dataset_names import DATASET_PATHS, URL
+from tunerd_proto.v1.capabilities_pb2 import Device, Machine
+from tunerd_proto.v1.spec_pb2 import (
+    CheckpointSpec,
+    DatasetSpec,
+    LoraSpec,
+    ModelSpec,
+    ObjectiveSpec,
+    OptimizerSpec,
+    RunSpec,
+    ValidationSpec,
+)
+from tunerd_trainer.core.buckets import buckets_for
+from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS, default_rate
+from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.hardware.topology import default_processes
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.scheduler import PREDICTIONS
+from tunerd_trainer.spec.rules import can_compile, can_shard, has_compiler
+from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
+
+DEFAULT_RANK, UNPROMPTED_IMAGES = 16, 4
+SYNONYMS = dict.fromkeys(("true", "yes", "on"), "always") | dict.fromkeys(("false", "no", "off"), "never")
+
+
+def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> RunSpec:
+    """Never fails: what is wrong is left for the checks to name. Without a `layout`, what depends on it stays unset."""
+    spec = RunSpec(
+        model=ModelSpec(quantization="none", text_quantization="none", offload=False),
+        method="lora",
+        compile="auto",
+        gradient_checkpointing="auto",
+        sharding="auto",
+        seed=42,
+        batch_size=1,
+        caption_dropout=0,
+        deterministic=False,
+        optimizer=OptimizerSpec(name="adamw", schedule="constant", warmup_steps=0, weight_decay=0.01, max_grad_norm=1),
+        validation=ValidationSpec(every=250, inference_steps=20),
+        checkpoint=CheckpointSpec(every=250, keep=3),
+    )
+    spec.MergeFrom(given)
+    if spec.method in ADAPTERS:
+        _fill_lora(spec.lora, layout)
+    _fill_optimizer(spec.optimizer, spec.method)
+    _fill_objective(spec.objective, layout)
+    _fill_from_device(spec, machine)
+    fill_datasets(spec.datasets, _native_resolution(layout) if layout else "", layout)
+    fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "", layout)
+    if layout:
+        _fill_from_model(spec, layout)
+    return spec
+
+
+def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str, layout: Layout | None) -> None:
+    for dataset in datasets:
+        filled = DatasetSpec(
+            resolution=resolution,
+            repeats=1,
+            captions="none" if layout and not layout.family.takes_text else "auto",
+            folder_repeats=True,
+            sizing="area",
+            crop="center",
+            flip=False,
+            background="white",
+            max_skipped=0.5,
+        )
+        filled.MergeFrom(dataset)
+        dataset.CopyFrom(filled)
+        for name in DATASET_PATHS:
+            if (path := getattr(dataset, name)) and not URL.match(path):
+                setattr(dataset, name, os.path.abspath(path))  # noqa: PTH100
+
+
+def device_for(spec: RunSpec, machine: Machine) -> Device | None:
+    """Of several cards, the weakest: the run may get any of them."""
+    devices = [device for device in machine.devices if device.kind == spec.device]
+    return min(devices, key=lambda device: (device.native_bf16, device.memory_bytes), default=None)
+
+
+def _native_resolution(layout: Layout) -> str:
+    side = layout.canvas.native_side
+    return f"{side}x{side}" if layout.family.has_one_size else str(side)
+
+
+def _fill_lora(lora: LoraSpec, layout: Layout | None) -> None:
+    if not lora.HasField("rank"):
+        lora.rank = DEFAULT_RANK
+    if not lora.HasField("alpha"):
+        lora.alpha = max(lora.rank, 1)
+    if layout and not lora.targets:
+        lora.targets.extend(layout.family.lora_targets)
+
+
+def _fill_optimizer(optimizer: OptimizerSpec, method: str) -> None:
+    facts = OPTIMIZERS.get(optimizer.name, OPTIMIZERS["adamw"])
+    optimizer.schedule = optimizer.schedule.replace("_", "-")  # As diffusers spells them.
+    if not optimizer.HasField("learning_rate"):
+        optimizer.learning_rate = default_rate(optimizer.name, method)
+    if not optimizer.betas:
+        optimizer.betas.extend(facts.betas)
+    if optimizer.schedule in CYCLIC_SCHEDULES and not optimizer.HasField("cycles"):
+        optimizer.cycles = 2
+    if optimizer.schedule == "polynomial" and not optimizer.HasField("power"):
+        optimizer.power = 2
+
+
+def _fill_objective(objective: ObjectiveSpec, layout: Layout | None) -> None:
+    bias, ours = objective.timestep_bias, {theirs: name for name, theirs in PREDICTIONS.items()}
+    if objective.prediction in ours:  # As diffusers spells it.
+        objective.prediction = ours[objective.prediction]
+    if objective.noise_offset and not objective.HasField("noise_offset_probability"):
+        objective.noise_offset_probability = 1
+    if objective.loss == "huber" and not objective.HasField("huber_delta"):
+        objective.huber_delta = 0.1
+    if bias.strategy and not bias.HasField("multiplier"):
+        bias.multiplier = 2
+    if bias.strategy in ("earlier", "later") and not bias.HasField("portion"):
+        bias.portion = 0.25
+    if layout and not layout.family.flow:
+        own = str(layout.scheduler.get("prediction_type", "epsilon"))
+        objective.prediction = objective.prediction or ours.get(own, own)
+        if not objective.HasField("zero_terminal_snr"):
+            objective.zero_terminal_snr = bool(layout.scheduler.get("rescale_betas_zero_snr"))
+
+
+def _fill_from_device(spec: RunSpec, machine: Machine) -> None:
+    if spec.device in ("", "auto"):
+        spec.device = machine.devices[0].kind
+    device = device_for(spec, machine) or machine.devices[0]
+    if spec.precision in ("", "auto"):
+        spec.precision = "fp32" if device.kind != "cuda" else "bf16" if device.native_bf16 else "fp16"
+    if not spec.HasField("tf32"):
+        spec.tf32 = device.compute_capability >= 80
+    if not spec.HasField("processes"):
+        spec.processes = default_processes(machine, spec.device)
+    for name in ("compile", "gradient_checkpointing", "sharding"):
+        setattr(spec, name, SYNONYMS.get(getattr(spec, name).lower(), getattr(spec, name)))
+    if spec.sharding == "auto" and not can_shard(spec):
+        spec.sharding = "never"
+    # A run that may fall back in one attempt and not in the next could not promise the same bits.
+    may_compile = (
+        device.kind == "cuda" and not spec.deterministic and can_compile(spec) and has_compiler(device, machine)
+    )
+    if spec.compile == "auto" and not may_compile:
+        spec.compile = "never"
+
+
+def _fill_from_model(spec: RunSpec, layout: Layout) -> None:
+    if layout.family.default_text_tokens and not spec.model.HasField("max_text_tokens"):
+        spec.model.max_text_tokens = layout.family.default_text_tokens
+    if layout.denoiser.get("guidance_embeds") and not spec.model.HasField("embedded_guidance"):
+        spec.model.embedded_guidance = 1
+    if spec.compile == "auto" and not layout.family.transformer_blocks:
+        spec.compile = "never"
+    if not layout.family.takes_text and not prompts_in(spec.validation):  # It generates images all the same.
+        spec.validation.prompts.append("")
+        if not spec.validation.HasField("images_per_prompt"):
+            spec.validation.images_per_prompt = UNPROMPTED_IMAGES
+    if spec.datasets and not spec.validation.resolution:
+        with suppress(ValueError):
+            spec.validation.resolution = str(buckets_for(spec.datasets[0].resolution, layout.canvas)[0])

@@ -1,0 +1,254 @@
+"""The combinations that cannot work, as a table over the spec and the facts about the machine."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from tunerd_proto.v1.capabilities_pb2 import Device, Machine, Support
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS
+from tunerd_trainer.problems import fixable
+from tunerd_trainer.spec.values import CHOICES
+
+OPTIMIZER, PRECISION, QUANTIZATION, TEXT = (
+    "optimizer.name",
+    "precision",
+    "model.quantization",
+    "model.text_quantization",
+)
+OFFLOAD, SHARDED, COMPILED = {"model.offload": ["true"]}, {"sharding": ["always"]}, {"compile": ["always"]}
+SWITCHES = dict.fromkeys(("tf32", "model.offload"), ("true", "false"))
+TORCHAO_OPTIMIZERS = ("adamw8bit-torchao", "adamw4bit-torchao")
+
+Settings = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    when: Mapping[str, Collection[str]]  # Every one of these keys has one of these values. The first is blamed.
+    why: str
+    remedies: tuple[str, ...]  # The best first. Only those that break no other rule are offered.
+    on: Callable[[Device, Machine], bool] = lambda device, machine: True
+
+    def fires(self, settings: Settings, device: Device, machine: Machine) -> bool:
+        return all(settings[key] in values for key, values in self.when.items()) and self.on(device, machine)
+
+
+def _instead(key: str, *values: str) -> tuple[str, ...]:
+    return tuple(f"{key}={value}" for value in values)
+
+
+def _library_rule(key: str, value: str, library: str, *others: str) -> Rule:
+    why = f"it needs the {library} package, which is not installed"
+    return Rule(
+        "LIBRARY_MISSING",
+        {key: [value]},
+        why,
+        _instead(key, *others),
+        lambda _, machine: library not in machine.libraries,
+    )
+
+
+def _on_a_mac(device: Device, machine: Machine) -> bool:
+    return device.kind == "mps"
+
+
+def _lacks_a_compiler(device: Device, machine: Machine) -> bool:
+    return not machine.compiler or (device.kind == "cuda" and "triton" not in machine.libraries)
+
+
+SHARDING_RULES = tuple(
+    Rule("CANNOT_SHARD", SHARDED | other, why, ("sharding=auto",))
+    for other, why in (
+        ({"processes": ["1"]}, "there is no other process to hold a shard"),
+        (
+            {"method": [name for name in CHOICES["method"] if name != "full"]},
+            "a frozen base is quantized or offloaded instead",
+        ),
+        ({PRECISION: ["fp16"]}, "each process would have a loss scale of its own"),
+        (
+            {OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.works_on_shards]},
+            "only adamw, adamw-bf16 and lion update each number by itself",
+        ),
+    )
+)
+PACKED_RULES = tuple(
+    Rule(
+        "CANNOT_COMPILE",
+        COMPILED | other,
+        "layers that unpack or fetch their weights are not compiled",
+        ("compile=auto",),
+    )
+    for other in ({QUANTIZATION: list(QUANTIZATIONS)}, OFFLOAD)
+)
+COMPILER_RULES = (
+    Rule(
+        "COMPILER_MISSING",
+        COMPILED,
+        "it needs a C++ compiler, and Triton for a GPU",
+        ("compile=auto",),
+        _lacks_a_compiler,
+    ),
+    Rule(
+        "CANNOT_COMPILE",
+        COMPILED,
+        "the compiler needs a CPU, an AMD card, or an NVIDIA card of compute capability 8.0 or more",
+        ("compile=auto",),
+        lambda device, _: device.kind == "mps" or 0 < device.compute_capability < 80,
+    ),
+)
+
+RULES = (
+    Rule(
+        "FULL_NEEDS_UNQUANTIZED",
+        {QUANTIZATION: QUANTIZATIONS, "method": ["full"]},
+        "quantized weights are frozen, and a full fine-tune must change them",
+        ("method=lora", f"{QUANTIZATION}=none"),
+    ),
+    Rule(
+        "BF16_WEIGHTS_FREEZE",
+        {
+            OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.moves_bf16_weights],
+            PRECISION: ["pure-bf16"],
+        },
+        "its small updates are rounded away on bf16 weights, which then stop learning",
+        (f"{OPTIMIZER}=adamw-bf16", *_instead(PRECISION, "bf16", "fp32")),
+    ),
+    Rule(
+        "NO_BF16",
+        {PRECISION: ["bf16", "pure-bf16"]},
+        "the device has no bfloat16 hardware",
+        _instead(PRECISION, "fp16", "fp32"),
+        on=lambda device, _: device.kind != "cpu" and not device.native_bf16,
+    ),
+    Rule(
+        "NO_TF32",
+        {"tf32": ["true"]},
+        "only NVIDIA cards from compute capability 8.0 have TensorFloat-32",
+        ("tf32=false",),
+        on=lambda device, _: device.compute_capability < 80,
+    ),
+    *(
+        Rule(
+            "NO_FP8",
+            {key: ["fp8-quanto", "fp8-torchao"]},
+            "Metal has no 8-bit float type",
+            _instead(key, "int8-quanto", "none"),
+            _on_a_mac,
+        )
+        for key in (QUANTIZATION, TEXT)
+    ),
+    Rule(
+        "OPTIMIZER_NOT_ON_MPS",
+        {OPTIMIZER: [*TORCHAO_OPTIMIZERS, "adamw8bit-bnb"]},
+        "its kernels do not run on Metal",
+        _instead(OPTIMIZER, "lion", "adamw"),
+        on=_on_a_mac,
+    ),
+    Rule(
+        "COMPILER_MISSING",
+        {OPTIMIZER: TORCHAO_OPTIMIZERS},
+        "it compiles its update, which needs a C++ compiler, and Triton for a GPU",
+        _instead(OPTIMIZER, "adamw8bit-bnb", "lion", "adamw"),
+        on=_lacks_a_compiler,
+    ),
+    *SHARDING_RULES,
+    *PACKED_RULES,
+    *COMPILER_RULES,
+    Rule(
+        "CANNOT_OFFLOAD", OFFLOAD | {"method": ["full"]}, "only frozen weights are offloaded", ("model.offload=false",)
+    ),
+    Rule(
+        "CANNOT_OFFLOAD",
+        OFFLOAD | {QUANTIZATION: list(QUANTIZATIONS)},
+        "a layer is either quantized or offloaded",
+        ("model.offload=false",),
+    ),
+    Rule(
+        "CANNOT_OFFLOAD",
+        OFFLOAD,
+        "the device has no memory apart from the host's",
+        ("model.offload=false",),
+        on=lambda device, _: device.kind != "cuda",
+    ),
+    *(
+        _library_rule(OPTIMIZER, name, facts.library, "adamw8bit-torchao", "adamw", "lion")
+        for name, facts in OPTIMIZERS.items()
+    ),
+    *(
+        _library_rule(key, name, facts.library, "int4-quanto" if facts.bits < 8 else "int8-quanto", "none")
+        for key in (QUANTIZATION, TEXT)
+        for name, facts in QUANTIZATIONS.items()
+    ),
+)
+
+
+def rule_problems(spec: RunSpec, device: Device, machine: Machine) -> Iterator[Problem]:
+    """Taking each problem's first remedy, all together, gives a spec that breaks no rule."""
+    given = _settings(spec)
+    mended: Settings = given
+
+    def firing(settings: Settings) -> set[int]:
+        return {index for index, rule in enumerate(RULES) if rule.fires(settings, device, machine)}
+
+    def mends(index: int, remedy: str, settings: Settings) -> bool:
+        return firing(_with(settings, remedy)) <= firing(settings) - {index}
+
+    for index in sorted(firing(given)):
+        rule = RULES[index]
+        remedies = [remedy for remedy in rule.remedies if mends(index, remedy, given) and mends(index, remedy, mended)]
+        mended = _with(mended, remedies[0]) if remedies else mended
+        field, *others = rule.when
+        where = "".join(f"with {key} {given[key]}" for key in others) or f"on {device.name or device.id}"
+        yield fixable(
+            rule.code, field, f"{given[field]} cannot work {where}: {rule.why}.", *([each] for each in remedies[:2])
+        )
+
+
+def can_shard(spec: RunSpec) -> bool:
+    return _passes(SHARDING_RULES, _settings(spec) | {"sharding": "always"}, Device(), Machine())
+
+
+def can_compile(spec: RunSpec) -> bool:
+    return _passes(PACKED_RULES, _settings(spec) | {"compile": "always"}, Device(), Machine())
+
+
+def has_compiler(device: Device, machine: Machine) -> bool:
+    return _passes(COMPILER_RULES, {"compile": "always"}, device, machine)
+
+
+def support_matrix(machine: Machine) -> list[Support]:
+    def gap(key: str, value: str, device: Device) -> str:
+        alone = (rule for rule in RULES if list(rule.when) == [key] and rule.fires({key: value}, device, machine))
+        return next((rule.why for rule in alone), "")
+
+    first_of_kind = {device.kind: device for device in reversed(machine.devices)}
+    return [
+        Support(field=key, value=value, device=kind, gap=gap(key, value, device))
+        for key, values in (CHOICES | SWITCHES).items()
+        for value in values
+        for kind, device in reversed(first_of_kind.items())
+    ]
+
+
+def conflicts() -> list[str]:
+    return [
+        " with ".join(f"{key} {', '.join(values)}" for key, values in rule.when.items()) + f": {rule.why}"
+        for rule in RULES
+        if len(rule.when) > 1
+    ]
+
+
+def _passes(rules: Sequence[Rule], settings: Settings, device: Device, machine: Machine) -> bool:
+    return not any(rule.fires(settings, device, machine) for rule in rules)
+
+
+def _settings(spec: RunSpec) -> dict[str, str]:
+    return {key: str(attrgetter(key)(spec)).lower() for key in (*CHOICES, *SWITCHES, "processes")}
+
+
+def _with(settings: Settings, override: str) -> Settings:
+    key, _, value = override.partition("=")
+    return {**settings, key: value}

@@ -1,0 +1,30 @@
+"""The learning rate, and whether a periodic task is due, as functions of the step."""
+
+import math
+from collections.abc import Callable
+
+from tunerd_proto.v1.spec_pb2 import OptimizerSpec
+
+# The share of the way from the least rate to the peak, from the share of the steps after the warm-up that are done.
+SCHEDULES: dict[str, Callable[[float, OptimizerSpec], float]] = {
+    "constant": lambda done, spec: 1.0,
+    "linear": lambda done, spec: 1 - done,
+    "cosine": lambda done, spec: (1 + math.cos(math.pi * done)) / 2,
+    "cosine-with-restarts": lambda done, spec: (1 + math.cos(math.pi * (spec.cycles * done % 1))) / 2,
+    "polynomial": lambda done, spec: math.pow(1 - done, spec.power),
+    "sine": lambda done, spec: (1 + math.sin(2 * math.pi * spec.cycles * done)) / 2,
+}
+CYCLIC_SCHEDULES = ("cosine-with-restarts", "sine")
+
+
+def learning_rate(spec: OptimizerSpec, step: int, total_steps: int) -> float:
+    """The rate of the step that follows `step` done ones. Warm-up starts above 0, so that no batch is wasted."""
+    is_warming = step < spec.warmup_steps
+    done = 0 if is_warming else (step - spec.warmup_steps) / (total_steps - spec.warmup_steps)
+    least = spec.min_learning_rate
+    rate = least + (spec.learning_rate - least) * SCHEDULES[spec.schedule](done, spec)
+    return rate * (step + 1) / spec.warmup_steps if is_warming else rate
+
+
+def is_due(every: int, step: int) -> bool:
+    return every > 0 and step % every == 0

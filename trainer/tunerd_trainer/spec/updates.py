@@ -1,0 +1,98 @@
+"""Checks what may change in a run that has begun: by an update, or in a new run from one of its checkpoints."""
+
+import re
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from tunerd_proto.internal.stored_pb2 import Change
+from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec, ValidationSpec
+from tunerd_trainer.core.choices import ADAPTERS
+from tunerd_trainer.core.journal import apply_change
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.problems import ProblemError, fixable, refusal
+from tunerd_trainer.spec.datasets import dataset_problems
+from tunerd_trainer.spec.defaults import with_defaults
+from tunerd_trainer.spec.values import is_given, value_problems
+
+LENGTH = ("steps", "epochs")
+PROMPT_KEYS = {f"validation.{name}" for name in ("prompts", "prompt_library", "negative_prompt")}
+CHANGEABLE = (
+    "optimizer.learning_rate",
+    *LENGTH,
+    "optimizer.min_learning_rate",
+    *(f"validation.{name}" for name in ValidationSpec.DESCRIPTOR.fields_by_name if name not in ("datasets", "split")),
+    "checkpoint.every",
+    "checkpoint.keep",
+    "gates.max_validation_loss",
+    "gates.min_improvement",
+    "early_stopping.patience",
+    "early_stopping.min_improvement",
+)
+MIXING_KEY = re.compile(r"datasets\.(\d{1,6})\.(weight|repeats)")
+# A checkpoint's weights mean nothing without these.
+INHERITED = (
+    *(f"model.{name}" for name in ("path", "revision", "pipeline", "vae")),
+    "method",
+    *(f"lora.{name}" for name in ("rank", "alpha", "targets", "init")),
+)
+
+
+def check_update(current: RunSpec, values: RunSpec, keys: Sequence[str], machine: Machine, layout: Layout) -> Change:
+    """The change of settings, with defaults for the keys that were cleared. Raises with every problem."""
+    if not keys:
+        raise refusal("REQUIRED", "The update changes nothing.", "Give --set KEY=VALUE.", field="update_mask")
+    if frozen := [key for key in keys if key not in CHANGEABLE and not MIXING_KEY.fullmatch(key)]:
+        raise ProblemError(map(_frozen, frozen))
+    # One length replaces the other.
+    own = {key for key in keys if key in CHANGEABLE} | set(LENGTH if set(keys) & set(LENGTH) else ())
+    updated = RunSpec()
+    updated.CopyFrom(current)
+    apply_change(updated, Change(settings=values, keys=own))
+    cleared = [key for key in sorted(own) if not is_given(updated, key)]
+    updated = with_defaults(updated, machine, layout)
+    if problems := list(value_problems(updated, layout)):
+        raise ProblemError(problems)
+    reweighted(current.datasets, values, keys)
+    del updated.datasets[:]
+    return Change(settings=updated, keys=sorted(own), cleared_keys=cleared)
+
+
+def reweighted(datasets: Sequence[DatasetSpec], values: RunSpec, keys: Sequence[str]) -> list[DatasetSpec]:
+    """Copies of `datasets`, with the update's weights and repeats. Empty if it has none."""
+    copies = RunSpec(datasets=datasets).datasets
+    matches = [match for key in keys if (match := MIXING_KEY.fullmatch(key))]
+    for match in matches:
+        index, name = int(match[1]), match[2]
+        if index >= len(copies):
+            raise refusal("OUT_OF_RANGE", f"The run has {len(copies)} datasets, counted from 0.", field=match[0])
+        given = values.datasets[index] if index < len(values.datasets) else DatasetSpec()
+        if name == "repeats":
+            copies[index].repeats = given.repeats if given.HasField("repeats") else 1
+        elif given.HasField("weight"):
+            copies[index].weight = given.weight
+        else:
+            copies[index].ClearField("weight")
+    if problems := list(dataset_problems(copies, None)):
+        raise ProblemError(problems)
+    return list(copies) if matches else []
+
+
+def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
+    for key in INHERITED:
+        theirs, ours = attrgetter(key)(parent), attrgetter(key)(child)
+        if theirs != ours and (parent.method == child.method in ADAPTERS or not key.startswith("lora.")):
+            reason = f"It is {ours}, but the checkpoint's weights are for {theirs}."
+            yield Problem(code="CANNOT_CHANGE", field=key, reason=reason, fix="Keep it, or start from the base model.")
+    if child.export.path and not child.export.force and child.export.path.rstrip("/") == parent.export.path.rstrip("/"):
+        reason = "The new run would replace the other's export."
+        yield fixable("EXPORT_TAKEN", "export.path", reason, [f"export.path={child.export.path.rstrip('/')}/fork"])
+
+
+def _frozen(key: str) -> Problem:
+    elsewhere = (
+        "Use `tunerd swap` for other data." if key.startswith("datasets") else "For others, use `tunerd start --from`."
+    )
+    fix = f"These can: {', '.join(CHANGEABLE)}, datasets[N].weight and datasets[N].repeats. {elsewhere}"
+    return Problem(code="CANNOT_CHANGE", field=key, reason="It cannot change in a run that exists.", fix=fix)

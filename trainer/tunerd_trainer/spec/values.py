@@ -1,0 +1,206 @@
+"""What each key of a spec may hold, taken alone."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from google.protobuf.message import Message
+
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_trainer.core.buckets import Canvas, sizes_for
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, default_rate, rate_overrides
+from tunerd_trainer.core.journal import MAX_STEPS
+from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.text import MAX_CAPTION
+from tunerd_trainer.hardware.topology import MAX_PROCESSES
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.scheduler import PREDICTIONS
+from tunerd_trainer.problems import fixable
+from tunerd_trainer.spec.schedules import SCHEDULES
+
+MAX_PROMPTS, MAX_RESOLUTIONS = 256, 8
+MAX_RATE = 1e38  # What fp32 holds.
+
+# The first value of each works everywhere.
+CHOICES: dict[str, tuple[str, ...]] = {
+    "method": ("lora", "dora", "full", "bitfit", "controlnet"),
+    "precision": ("fp32", "bf16", "fp16", "pure-bf16"),
+    "model.quantization": ("none", *QUANTIZATIONS),
+    "model.text_quantization": ("none", *QUANTIZATIONS),
+    "optimizer.name": tuple(OPTIMIZERS),
+    "optimizer.schedule": tuple(SCHEDULES),
+    "compile": ("auto", "always", "never"),
+    "sharding": ("auto", "always", "never"),
+    "gradient_checkpointing": ("auto", "always", "never"),
+}
+# These may be left out.
+OPTIONAL_CHOICES = {
+    "objective.prediction": tuple(PREDICTIONS),
+    "objective.time_sampling": ("logit-normal", "uniform"),
+    "objective.loss": ("mse", "huber"),
+    "objective.timestep_bias.strategy": ("earlier", "later", "range"),
+    "validation.timestep_spacing": ("trailing", "leading", "linspace"),
+}
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    example: float
+    open_low: bool = False
+
+    def holds(self, value: float) -> bool:
+        return math.isfinite(value) and self.low <= value <= self.high and not (self.open_low and value == self.low)
+
+    def __str__(self) -> str:
+        low = f"more than {self.low:g}" if self.open_low else f"at least {self.low:g}"
+        return low if self.high == math.inf else f"{low} and at most {self.high:,}"
+
+
+RANGES = {
+    "model.max_text_tokens": Range(1, 512, 256),
+    "model.embedded_guidance": Range(0, 60, 1),
+    "lora.rank": Range(1, 4096, 16),
+    "lora.alpha": Range(0.001, 10_000, 16),
+    "lora.dropout": Range(0, 0.9, 0.1),
+    "objective.min_snr_gamma": Range(0, math.inf, 5, open_low=True),
+    "objective.noise_offset": Range(0, 1, 0.05),
+    "objective.noise_offset_probability": Range(0, 1, 1),
+    "objective.logit_mean": Range(-10, 10, 0),
+    "objective.logit_std": Range(0, 10, 1, open_low=True),
+    "objective.huber_delta": Range(0.0001, 100, 0.1),
+    "objective.timestep_bias.multiplier": Range(0, 1000, 2, open_low=True),
+    "objective.timestep_bias.portion": Range(0, 1, 0.25, open_low=True),
+    "ema.decay": Range(0, 0.999999, 0.999, open_low=True),
+    "processes": Range(1, MAX_PROCESSES, 1),
+    "seed": Range(0, 2**62, 42),
+    "steps": Range(1, MAX_STEPS, 1000),
+    "epochs": Range(0, 100_000, 1, open_low=True),
+    "batch_size": Range(1, 65_536, 8),
+    "microbatch_size": Range(1, math.inf, 1),
+    "caption_dropout": Range(0, 1, 0.1),
+    "optimizer.learning_rate": Range(0, MAX_RATE, 1e-4, open_low=True),
+    "optimizer.min_learning_rate": Range(0, MAX_RATE, 0),
+    "optimizer.warmup_steps": Range(0, math.inf, 0),
+    "optimizer.weight_decay": Range(0, 10_000, 0.01),
+    "optimizer.max_grad_norm": Range(0, math.inf, 1),
+    "optimizer.cycles": Range(1, math.inf, 2),
+    "optimizer.power": Range(0, math.inf, 2, open_low=True),
+    "validation.every": Range(0, math.inf, 250),
+    "validation.inference_steps": Range(1, 999, 20),
+    "validation.guidance": Range(0, 60, 4),
+    "validation.guidance_rescale": Range(0, 1, 0.7),
+    "validation.seed": Range(0, 2**62, 42),
+    "validation.images_per_prompt": Range(1, 16, 1),
+    "validation.split": Range(0, 1_000_000, 0.05),
+    "checkpoint.every": Range(0, math.inf, 250),
+    "checkpoint.keep": Range(1, math.inf, 3),
+    "gates.max_validation_loss": Range(0, math.inf, 1),
+    "gates.min_improvement": Range(-1, 1, 0.05),
+    "early_stopping.patience": Range(1, math.inf, 3),
+    "early_stopping.min_improvement": Range(0, 0.5, 0.01),
+}
+
+
+def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
+    """`spec` has its defaults. The model's files and the datasets are checked elsewhere."""
+    for field, choices in CHOICES.items():
+        value = attrgetter(field)(spec)
+        if field != "gradient_checkpointing":
+            yield from choice_problems(field, value, choices)
+        elif not re.fullmatch("[0-9]{1,4}", value):
+            yield from choice_problems(field, value, choices, ", or a number of blocks")
+    for field, choices in OPTIONAL_CHOICES.items():
+        yield from choice_problems(field, attrgetter(field)(spec) or choices[0], choices)
+    for tracker in (name for name in spec.tracking.trackers if name not in TRACKERS):
+        yield from choice_problems("tracking.trackers", tracker, TRACKERS)
+    for field, allowed in RANGES.items():
+        if is_given(spec, field):
+            yield from range_problems(field, attrgetter(field)(spec), allowed, _remedy(field, spec))
+    if spec.HasField("steps") and spec.HasField("epochs"):
+        yield fixable("LENGTH", "steps", "The spec gives both steps and epochs.", ["epochs=null"], ["steps=null"])
+    if not spec.HasField("steps") and not spec.HasField("epochs"):
+        yield fixable("LENGTH", "steps", "The spec gives no length.", ["steps=1000"], ["epochs=1"])
+    if len(spec.optimizer.betas) not in (0, 2) or not all(0 <= beta < 1 for beta in spec.optimizer.betas):
+        reason = "It must be two numbers, each at least 0 and below 1."
+        yield fixable("OUT_OF_RANGE", "optimizer.betas", reason, ["optimizer.betas=[0.9,0.999]"])
+    if spec.optimizer.min_learning_rate > spec.optimizer.learning_rate > 0:
+        reason = f"It is above the peak rate, {spec.optimizer.learning_rate:g}."
+        yield fixable("OUT_OF_RANGE", "optimizer.min_learning_rate", reason, ["optimizer.min_learning_rate=0"])
+    if spec.validation.split > 1 and spec.validation.split % 1 > 0:
+        reason = "It must be a share below 1, or a whole number of images."
+        yield fixable("OUT_OF_RANGE", "validation.split", reason, ["validation.split=0.05"])
+    yield from _judging_problems(spec)
+    yield from prompt_problems(prompts_in(spec.validation), "validation.prompts")
+    yield from prompt_problems([spec.validation.negative_prompt], "validation.negative_prompt")
+    if spec.validation.resolution.count(",") >= MAX_RESOLUTIONS:
+        reason, fix = "There are too many.", f"Give at most {MAX_RESOLUTIONS}."
+        yield Problem(code="OUT_OF_RANGE", field="validation.resolution", reason=reason, fix=fix)
+    elif layout and spec.validation.resolution:
+        yield from size_problems("validation.resolution", partial(sizes_for, spec.validation.resolution), layout.canvas)
+    if layout and layout.scheduler.get("_class_name", "").startswith("EDM"):
+        reason = f"{spec.model.path} was trained with the EDM objective, which tunerd does not have."
+        yield Problem(code="FAMILY_UNSUPPORTED", field="model.path", reason=reason, fix="Use another base model.")
+
+
+def is_given(spec: RunSpec, key: str) -> bool:
+    owner, _, name = key.rpartition(".")
+    message: Any = attrgetter(owner)(spec) if owner else spec
+    given = (value for field, value in message.ListFields() if field.name == name)
+    return any(not isinstance(value, Message) or value.ListFields() for value in given)
+
+
+def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
+    if len(prompts) > MAX_PROMPTS:
+        reason = f"There are {len(prompts)} prompts."
+        yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix=f"Give at most {MAX_PROMPTS}.")
+    if any(len(prompt) > MAX_CAPTION for prompt in prompts):
+        reason = f"A prompt is longer than {MAX_CAPTION:,} characters."
+        yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix="Shorten it.")
+
+
+def _judging_problems(spec: RunSpec) -> Iterator[Problem]:
+    for field in ("gates", "early_stopping"):
+        if getattr(spec, field).ListFields() and not spec.validation.datasets and not spec.validation.split:
+            reason = "It needs a held-out loss, and no image is held out."
+            yield fixable("NOTHING_HELD_OUT", field, reason, ["validation.split=0.05"], [f"{field}=null"])
+    if spec.early_stopping.ListFields() and not spec.early_stopping.HasField("patience"):
+        yield fixable("REQUIRED", "early_stopping.patience", "It is not given.", ["early_stopping.patience=3"])
+    if spec.early_stopping.ListFields() and not spec.validation.every:
+        reason = "Early stopping needs periodic validations."
+        yield fixable("OUT_OF_RANGE", "validation.every", reason, ["validation.every=250"])
+
+
+def choice_problems(field: str, value: str, choices: Sequence[str], or_else: str = "") -> Iterator[Problem]:
+    if value not in choices:
+        (nearest,) = difflib.get_close_matches(value.lower(), choices, n=1) or choices[:1]
+        reason = f"{value!r} is not one of: {', '.join(choices)}{or_else}."
+        yield fixable("UNKNOWN_VALUE", field, reason, [f"{field}={nearest}"])
+
+
+def _remedy(field: str, spec: RunSpec) -> list[str]:
+    """For a key whose usual value may break a rule about another key."""
+    if field == "optimizer.learning_rate":
+        return rate_overrides(default_rate(spec.optimizer.name, spec.method), spec.optimizer.min_learning_rate)
+    return []
+
+
+def range_problems(field: str, value: float, allowed: Range, remedy: Sequence[str] = ()) -> Iterator[Problem]:
+    if not allowed.holds(value):
+        reason = f"It is {value:g}, and must be {allowed}."
+        yield fixable("OUT_OF_RANGE", field, reason, remedy or [f"{field}={allowed.example}"])
+
+
+def size_problems(field: str, parse: Callable[[Canvas], object], canvas: Canvas) -> Iterator[Problem]:
+    try:
+        parse(canvas)
+    except ValueError as error:
+        reason = f"{str(error)[0].upper()}{str(error)[1:]}."
+        yield fixable("RESOLUTION", field, reason, [f"{field}={canvas.nearest(canvas.native_side)}"])

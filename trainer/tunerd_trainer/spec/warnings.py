@@ -1,0 +1,99 @@
+"""Settings that can run but deserve a warning. No setting is ignored in silence."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+
+from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_trainer.core.buckets import Size, buckets_of, sizes_for
+from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS
+from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.models.family_facts import FamilyFacts
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.problems import fixable
+from tunerd_trainer.spec.compatibility import rescales_guidance
+from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
+from tunerd_trainer.spec.values import is_given
+from tunerd_trainer.storage.interface import HUB_SCHEME
+
+
+def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterator[Problem]:
+    for field, (is_used, why) in _uses(spec, layout).items():
+        if is_given(spec, field) and not is_used and attrgetter(field)(spec) != 0:
+            yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
+    yield from dataset_warnings(spec.datasets, layout)
+    yield from unused_text_warnings(layout.family, _text_settings(spec))
+    yield from _other_sizes(layout, "validation.resolution", sizes_for(spec.validation.resolution, layout.canvas))
+    if spec.batch_size < spec.processes:
+        reason = f"It counts the samples of all {spec.processes} processes together, so some of them will have none."
+        yield fixable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
+    if spec.optimizer.name == "prodigy" and spec.optimizer.learning_rate < 0.1:
+        reason = "Prodigy finds its own rate and multiplies it by this, so it will hardly learn."
+        yield fixable("RATE_TOO_LOW", "optimizer.learning_rate", reason, ["optimizer.learning_rate=1"])
+    for tracker in (name for name in spec.tracking.trackers if name not in machine.libraries):
+        reason, fix = f"Nothing will be logged to {tracker}, which is not installed.", f"Install tunerd[{tracker}]."
+        yield Problem(code="LIBRARY_MISSING", field="tracking.trackers", reason=reason, fix=fix)
+
+
+def dataset_warnings(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterator[Problem]:
+    for index, dataset in enumerate(datasets):
+        given = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
+        yield from unused_text_warnings(
+            layout.family, {f"datasets[{index}].{name}": value for name, value in given.items()}
+        )
+        yield from _other_sizes(layout, f"datasets[{index}].resolution", buckets_of(dataset, layout.canvas)[:1])
+
+
+def unused_text_warnings(family: FamilyFacts, given: Mapping[str, object]) -> Iterator[Problem]:
+    for field in (field for field, value in given.items() if value and not family.takes_text):
+        yield Problem(code="NO_EFFECT", field=field, reason="The model takes no text, so no words reach it.")
+
+
+def _other_sizes(layout: Layout, field: str, sizes: Sequence[Size]) -> Iterator[Problem]:
+    own = Size(layout.canvas.native_side, layout.canvas.native_side)
+    if layout.family.has_one_size and set(sizes) != {own}:
+        reason = f"The model's diffusers pipeline generates only images of {own}, also after this fine-tune."
+        yield fixable("SIZE_NOT_GENERATED", field, reason, [f"{field}={own}"])
+
+
+def _text_settings(spec: RunSpec) -> dict[str, object]:
+    return {
+        "caption_dropout": spec.caption_dropout,
+        "model.text_quantization": spec.model.text_quantization != "none",
+        "validation.prompts": any(prompts_in(spec.validation)),
+        "validation.negative_prompt": spec.validation.negative_prompt,
+        "validation.guidance": spec.validation.HasField("guidance"),
+    }
+
+
+def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
+    """For each key, whether it is used, and why not."""
+    family, optimizer, objective = layout.family, spec.optimizer, spec.objective
+    schedule, strategy = f"the schedule is {optimizer.schedule}", objective.timestep_bias.strategy
+    is_logit_normal = (objective.time_sampling != "uniform", "times are uniform")
+    is_range, is_wandb = (strategy == "range", f"the strategy is {strategy}"), "wandb" in spec.tracking.trackers
+    return {
+        "lora": (spec.method in ADAPTERS, f"the method is {spec.method}"),
+        "model.max_text_tokens": (family.default_text_tokens, "there is no T5"),
+        "model.embedded_guidance": (layout.denoiser.get("guidance_embeds"), "the model takes none"),
+        "model.pipeline": (spec.model.path.endswith(".safetensors"), "model.path is not a single file"),
+        "optimizer.betas": (OPTIMIZERS[optimizer.name].betas, f"{optimizer.name} has none"),
+        "optimizer.cycles": (optimizer.schedule in CYCLIC_SCHEDULES, schedule),
+        "optimizer.power": (optimizer.schedule == "polynomial", schedule),
+        "optimizer.min_learning_rate": (optimizer.schedule != "constant", schedule),
+        "objective.noise_offset_probability": (objective.noise_offset, "there is no noise_offset"),
+        "objective.logit_mean": is_logit_normal,
+        "objective.logit_std": is_logit_normal,
+        "objective.huber_delta": (objective.loss == "huber", "the loss is not huber"),
+        "objective.timestep_bias.portion": (strategy != "range", is_range[1]),
+        "objective.timestep_bias.begin": is_range,
+        "objective.timestep_bias.end": is_range,
+        "validation.negative_prompt": (family.takes_negative_prompt, "the model's guidance is built in"),
+        "validation.guidance_rescale": (rescales_guidance(spec, family), "this model's pipeline has none"),
+        "validation.timestep_spacing": (not family.flow, "a flow-matching sampler has none"),
+        "export.ema": (spec.ema.decay, "the run keeps no average"),
+        "export.private": (spec.export.path.startswith(HUB_SCHEME), "nothing is pushed to the Hub"),
+        "tracking.project": (is_wandb, "wandb is not among the trackers"),
+        "tracking.name": (is_wandb, "wandb is not among the trackers"),
+    }
