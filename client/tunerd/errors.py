@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tunerd_proto.error_codes import ERROR_CODES, INVALID
 from tunerd_proto.text import describe
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 
 
 class TunerdError(Exception):

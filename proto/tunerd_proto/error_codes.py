@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 
 
 class ErrorKind(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from tunerd_proto.v1.run_pb2 import Problem, RunState
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Problem, RunSpec, RunState
 
 # Captions, prompts and names come from anyone, and these characters could steer a terminal or a CI log.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -97,9 +97,7 @@ def main(log_format: str, **flags: Any) -> None:
             logging.error(error)
         else:
             click.echo(f"Error: {error}", err=True)
-        sys.exit(
-            kind_of(error.problems).exit_code
-        )  # A Job tries again after 1, as when a lost node still holds the lock.
+        sys.exit(kind_of(error.problems).exit_code)  # A Kubernetes Job tries again after exit code 1.
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tunerd_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED
+from tunerd_proto.v1 import RUN_STATE_SUCCEEDED
 from tunerd_proto.v1.service_pb2_grpc import add_TunerServiceServicer_to_server
 from tunerd_server.api.interceptor import Interceptor
 from tunerd_server.api.listening import bind

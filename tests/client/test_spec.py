@@ -106,7 +106,7 @@ def test_overrides_set_replace_append_and_clear(path, tmp_path, monkeypatch):
         ("validation: {prompts: [style: ink]}", "in quotes"),
         ("- steps", "spec: It must be a mapping"),
         ("seed: 1\nsteps: 1\nsteps: 2", "line 3: steps is given twice"),
-        ('{"steps": 1, "steps": 2}', "steps is given twice"),
+        ('{"steps": 1, "steps": 2}', "'steps' is given twice"),
         ("model:\n\tpath: x", "line 2: found character '\\t' that cannot start any token. Indent with spaces"),
         ("steps: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("\0", "line 1: it has a control character"),

@@ -151,7 +151,7 @@ def test_f_lites_denoiser_gives_the_published_models_output(name):
     denoiser = DiT(**json.loads(config))
     denoiser.load_state_dict({key[8:]: each for key, each in tensors.items() if key.startswith("weights.")})
 
-    output = denoiser(*(tensors[f"input.{name}"] for name in ("latents", "prepared", "t")))
+    output = denoiser(*(tensors[f"input.{name}"] for name in ("latents", "context", "t")))
 
     torch.testing.assert_close(output, tensors["output"], rtol=0, atol=1e-4)
 

@@ -35,7 +35,7 @@ def test_a_model_data_and_a_length_are_enough(family, tokens, side, models, imag
     checked = check_rules(load_spec({"model": models[family], "datasets": [images], "epochs": 1}), LAPTOP)
 
     spec = checked.recipe.spec
-    assert (checked.layout.family.name, checked.survey.images, list(checked.warnings)) == (family, 7, [])
+    assert (checked.layout.family.name, checked.listing.images, list(checked.warnings)) == (family, 7, [])
     assert (spec.model.max_text_tokens, spec.datasets[0].resolution) == (tokens, side)
     assert (spec.method, spec.lora.rank, spec.lora.alpha, len(spec.lora.targets)) == ("lora", 16, 16, 4)
     assert export_options(spec, LAPTOP) == spec
@@ -98,7 +98,7 @@ def test_unusable_datasets_are_refused(make_spec, images, tmp_path):
     assert (absent.code, empty.code, bare.code) == ("DATASET_NOT_FOUND", "DATASET_EMPTY", "CAPTIONS_MISSING")
     assert "000.txt for 000.png" in bare.fix
     assert "--set datasets[2].caption=" in bare.fix
-    assert check_rules(make_spec(f"datasets=[{tmp_path / 'bare'}]", "datasets[0].caption=a fox"), LAPTOP).survey.images
+    assert check_rules(make_spec(f"datasets=[{tmp_path / 'bare'}]", "datasets[0].caption=a fox"), LAPTOP).listing.images
 
 
 def rename_pipeline(model):

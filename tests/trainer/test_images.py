@@ -17,7 +17,7 @@ from tunerd_trainer.core.buckets import Canvas, Size, buckets_for, nearest_bucke
 from tunerd_trainer.data.images import decode, framed, pixels_of
 from tunerd_trainer.data.samples import Asset, Sample, View
 from tunerd_trainer.data.sources.entries import Location
-from tunerd_trainer.data.sources.kinds import require_decoder
+from tunerd_trainer.data.sources.heic import require_decoder
 
 CLEAN = picture((64, 96), 0)
 GREY = CLEAN.convert("L")
@@ -79,7 +79,7 @@ def test_without_its_extra_a_heic_image_is_refused_whatever_its_name(make_spec, 
     spec = make_spec(f"datasets[0].path={tmp_path / 'photos'}")
 
     with monkeypatch.context() as without:
-        without.setattr("tunerd_trainer.data.sources.kinds.find_spec", lambda name: None)
+        without.setattr("tunerd_trainer.data.sources.heic.find_spec", lambda name: None)
         problem = problem_of(prepare_run, spec, tmp_path / "run")
         require_decoder("fox.avif", encoded(CLEAN, "AVIF"))
 
@@ -183,7 +183,7 @@ def test_any_crop_of_any_image_fills_its_bucket(width, height, crop):
     assert (pixels == 1).all()
 
 
-@pytest.mark.parametrize(("view", "top"), [({}, 16), ({"crop": 0}, 0), ({"crop": 4}, 32), ({"flipped": True}, 16)])
+@pytest.mark.parametrize(("view", "top"), [({}, 16), ({"place": 0}, 0), ({"place": 4}, 32), ({"flipped": True}, 16)])
 def test_a_crop_is_the_centre_unless_it_is_moved_or_mirrored(view, top):
     expected = np.asarray(CLEAN)[top : top + 64, :: -1 if view.get("flipped") else 1]
 

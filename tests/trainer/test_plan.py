@@ -130,7 +130,8 @@ def test_the_order_changes_with_the_epoch_the_revision_and_every_bit_of_the_seed
 
 def test_a_manifest_of_several_batches_gives_back_any_of_its_samples():
     samples = samples_of([(1, 1)] * (ROWS_IN_A_BATCH + 5))
-    samples[-1] = samples[-1]._replace(location=Location("caf\udce9.parquet", 7, "image"), background="#102030")
+    asset = samples[-1].target._replace(location=Location("caf\udce9.parquet", 7, "image"))
+    samples[-1] = samples[-1]._replace(assets=(asset,), background="#102030")
     indices = [-1 % len(samples), 0, ROWS_IN_A_BATCH, ROWS_IN_A_BATCH - 1, 0]
 
     manifest = manifest_of(samples)

@@ -35,7 +35,7 @@ def test_gradients_that_are_wrong_while_the_loss_is_right(monkeypatch):
         quantization._PackedProduct, "backward", lambda ctx, gradient: (gradient @ ctx.unpack().T, None, None)
     )
 
-    assert "from those of an unquantized fp32 twin" in failure("model.quantization=int8-torchao")
+    assert "from an fp32 twin's" in failure("model.quantization=int8-torchao")
 
 
 def test_a_format_that_gives_back_other_weights(monkeypatch):

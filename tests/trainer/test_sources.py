@@ -236,7 +236,7 @@ def test_each_unusable_image_of_a_folder_is_named_with_its_reason(scan, tmp_path
         (lines([*RECORDS, {"image": {"url": "x"}}]), "line 4", "names no image"),
         (delimited(rows=[("C:/1/a.png", CAPTIONS[0]), *ROWS[1:], ("C:/2/a.png", "x")]), "line 5", "not told apart"),
         (lines(RECORDS) + '{"image": "a.png",', "line 4", "not JSON"),
-        (lines(RECORDS) + '{"image": "a.png", "caption": "x", "caption": "y"}', "line 4", "'caption' twice"),
+        (lines(RECORDS) + '{"image": "a.png", "caption": "x", "caption": "y"}', "line 4", "'caption' is given twice"),
         (lines([*RECORDS, {"image": "a.png", "caption": {"en": "x"}}]), "line 4", "neither text nor a list"),
         (in_parquet(image=[A, B, C, None], text=[*CAPTIONS, "x"]), "row 4", "it is empty"),
     ],

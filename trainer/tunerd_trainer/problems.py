@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tunerd_proto.error_codes import kind_of
 from tunerd_proto.text import describe
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 
 
 class ProblemError(Exception):

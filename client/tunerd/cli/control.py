@@ -7,30 +7,17 @@ from pathlib import Path
 import click
 from google.protobuf.empty_pb2 import Empty
 
-from tunerd.cli import formats
-from tunerd.cli.options import (
-    FOLDER,
-    at_step_option,
-    force_option,
-    set_option,
-    timeout_option,
-    upload_option,
-    with_client,
-    with_run,
-    with_spec,
-)
+from tunerd.cli import formats, options
 from tunerd.cli.progress import following, uploaded
 from tunerd.client.client import Client
 from tunerd.client.handles import OperationHandle, RunHandle
 from tunerd.errors import TimedOutError, TunerdError
-from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED, RUN_STATE_RUNNING
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED, RUN_STATE_RUNNING, Operation, RunSpec
 
 
 @click.command()
-@with_run
-@timeout_option
+@options.with_run
+@options.timeout_option
 @click.option("--hold", is_flag=True, help="Keep the device and the loaded model.")
 def pause(run: RunHandle, hold: bool, timeout: float | None, as_json: bool) -> None:
     """Save a run and free its device.
@@ -43,7 +30,7 @@ def pause(run: RunHandle, hold: bool, timeout: float | None, as_json: bool) -> N
 
 
 @click.command()
-@with_run
+@options.with_run
 def resume(run: RunHandle, as_json: bool) -> None:
     """Queue a paused or failed run again, from its newest checkpoint.
 
@@ -61,7 +48,7 @@ def resume(run: RunHandle, as_json: bool) -> None:
 
 
 @click.command()
-@with_run
+@options.with_run
 @click.option("--no-save", is_flag=True, help="Stop at once, and lose the steps since the last checkpoint.")
 def cancel(run: RunHandle, no_save: bool, as_json: bool) -> None:
     """Save a run, and stop it for good. Its checkpoints stay.
@@ -76,7 +63,7 @@ def cancel(run: RunHandle, no_save: bool, as_json: bool) -> None:
 
 
 @click.command()
-@with_run
+@options.with_run
 def delete(run: RunHandle, as_json: bool) -> None:
     """Remove a run that is paused or has ended, with its checkpoints, images and exports.
 
@@ -88,8 +75,8 @@ def delete(run: RunHandle, as_json: bool) -> None:
 
 
 @click.command()
-@with_run
-@timeout_option
+@options.with_run
+@options.timeout_option
 def checkpoint(run: RunHandle, timeout: float | None, as_json: bool) -> None:
     """Save a run now. It keeps training.
 
@@ -102,10 +89,10 @@ def checkpoint(run: RunHandle, timeout: float | None, as_json: bool) -> None:
 
 @click.command()
 @click.argument("run_id", metavar="ID")
-@with_spec
-@upload_option
-@with_client
-@at_step_option
+@options.with_spec
+@options.upload_option
+@options.with_client
+@options.at_step_option
 @click.option("--wait", is_flag=True, help="Return only once the run trains on the new data.")
 def swap(
     client: Client, run_id: str, spec: RunSpec, upload: bool, at_step: int | None, wait: bool, as_json: bool
@@ -125,9 +112,9 @@ def swap(
 
 
 @click.command()
-@with_run
-@set_option
-@at_step_option
+@options.with_run
+@options.set_option
+@options.at_step_option
 @click.option("--wait", is_flag=True, help="Return only once the change holds.")
 def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait: bool, as_json: bool) -> None:
     """Change a run's learning rate, length, validation, checkpoints, gates or dataset weights.
@@ -139,12 +126,12 @@ def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait
 
 
 @click.command()
-@with_run
+@options.with_run
 @click.option("--prompt", "prompts", multiple=True, help="A prompt to draw; repeat it for more. Default: the spec's.")
-@click.option("--output", type=FOLDER, help="Where to save the images. Default: ./ID-step-N.")
+@click.option("--output", type=options.FOLDER, help="Where to save the images. Default: ./ID-step-N.")
 @click.option("--base", is_flag=True, help="Generate from the base model, with the same noise.")
-@force_option
-@timeout_option
+@options.force_option
+@options.timeout_option
 def validate(
     run: RunHandle,
     prompts: tuple[str, ...],
@@ -175,11 +162,8 @@ def _change(
         found = operation.status() if at_step is not None and not wait else _settled(run, operation, wait)
     tense = "trains" if found.state == OPERATION_STATE_SUCCEEDED else "will train"
     data = f"on dataset revision {found.revision.number}" if found.HasField("revision") else "on the new data"
-    formats.show(
-        found,
-        as_json,
-        f"{run.id} {tense} {data if found.kind == 'swap' else 'with the change'} from step {found.step}.",
-    )
+    what = data if found.kind == "swap" else "with the change"
+    formats.show(found, as_json, f"{run.id} {tense} {what} from step {found.step}.")
 
 
 def _settled(run: RunHandle, operation: OperationHandle, until_applied: bool) -> Operation:

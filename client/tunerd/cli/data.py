@@ -15,8 +15,7 @@ from tunerd.client.saving import require_sealed, write_sealed
 from tunerd.errors import RefusedError
 from tunerd_proto.text import describe
 from tunerd_proto.units import format_bytes
-from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage, Inspection
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import CachePart, CacheUsage, Inspection, RunSpec
 
 
 @click.command()

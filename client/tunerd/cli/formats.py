@@ -12,23 +12,14 @@ from google.protobuf.message import Message
 
 from tunerd_proto.text import describe, inert, one_line, state_name, to_yaml
 from tunerd_proto.units import format_memory
-from tunerd_proto.v1.capabilities_pb2 import Capabilities
-from tunerd_proto.v1.run_pb2 import (
-    OPERATION_STATE_ACCEPTED,
-    OPERATION_STATE_FAILED,
-    OPERATION_STATE_SCHEDULED,
-    OPERATION_STATE_SUCCEEDED,
-    Checkpoint,
-    Run,
-)
-from tunerd_proto.v1.service_pb2 import CheckSpecResponse
+from tunerd_proto.v1 import Capabilities, Checkpoint, CheckSpecResponse, Run, run_pb2
 from tunerd_proto.version import VERSION
 
 CHANGE_STATES = {
-    OPERATION_STATE_ACCEPTED: "accepted",
-    OPERATION_STATE_SCHEDULED: "scheduled",
-    OPERATION_STATE_SUCCEEDED: "applied",
-    OPERATION_STATE_FAILED: "failed",
+    run_pb2.OPERATION_STATE_ACCEPTED: "accepted",
+    run_pb2.OPERATION_STATE_SCHEDULED: "scheduled",
+    run_pb2.OPERATION_STATE_SUCCEEDED: "applied",
+    run_pb2.OPERATION_STATE_FAILED: "failed",
 }
 
 
@@ -100,14 +91,14 @@ def run_details(run: Run) -> str:
         paths = ", ".join(dataset.path for dataset in revision.datasets)
         skipped = f", {revision.skipped} skipped" if revision.skipped else ""
         current = ", current" if revision.number == run.dataset_revision else ""
-        rows.append(
-            (
-                f"data {revision.number}",
-                f"{paths} ({revision.images:,} images{skipped}) from step {revision.first_step}{current}",
-            )
-        )
+        contents = f"{paths} ({revision.images:,} images{skipped})"
+        rows.append((f"data {revision.number}", f"{contents} from step {revision.first_step}{current}"))
     for change in run.changes:
-        when = f" from step {change.step}" if change.HasField("step") and change.state != OPERATION_STATE_FAILED else ""
+        when = (
+            f" from step {change.step}"
+            if change.HasField("step") and change.state != run_pb2.OPERATION_STATE_FAILED
+            else ""
+        )
         rows.append(("change", f"{change.summary}: {CHANGE_STATES[change.state]}{when}"))
     if run.attempt > 1:
         rows.append(("started", f"{run.attempt} times; `tunerd logs {run.id}` says why"))
@@ -129,9 +120,8 @@ def run_details(run: Run) -> str:
         verdict = "which does not beat the base model" if is_worse else "the best"
         rows.append(("result", f"stopped early; step {run.outcome.step}, {verdict}"))
     for gate in run.outcome.gates:
-        rows.append(
-            ("gate", f"{gate.name} {gate.limit:g}: {'passed' if gate.passed else 'missed'} with {gate.value:.4f}")
-        )
+        result = "passed" if gate.passed else "missed"
+        rows.append(("gate", f"{gate.name} {gate.limit:g}: {result} with {gate.value:.4f}"))
     waiting = [f"Waiting: {describe(run.waiting_for, multiline=True)}"] if run.HasField("waiting_for") else []
     return "\n".join([table(rows), *waiting, *(describe(problem, multiline=True) for problem in run.problems)])
 
@@ -157,11 +147,8 @@ def capability_report(capabilities: Capabilities) -> str:
     sections = [table(rows)]
     for kind in dict.fromkeys(device.kind for device in machine.devices):
         works = table((f"  {field}", ", ".join(names)) for (device, field), names in values.items() if device == kind)
-        gaps = [
-            f"  not {each.field}={each.value}: {each.gap}"
-            for each in capabilities.support
-            if each.gap and each.device == kind
-        ]
+        lacking = (each for each in capabilities.support if each.gap and each.device == kind)
+        gaps = [f"  not {each.field}={each.value}: {each.gap}" for each in lacking]
         sections.append("\n".join([f"On {kind}:", works, *gaps]))
     sections.append("\n  ".join(["On no device:", *capabilities.conflicts]))
     sections.append(f"check --assume-device takes: {', '.join(capabilities.assumable_devices)}")

@@ -21,8 +21,7 @@ from tunerd.client.private_daemon import private_daemon, server_command
 from tunerd.client.saving import require_not_inputs, require_replaceable, require_sealed, result_files_in
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.report import REPORT_FILES, write_report
-from tunerd_proto.v1.run_pb2 import Problem, Run
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Problem, Run, RunSpec
 
 STOPPED = 143
 
@@ -71,6 +70,7 @@ def train(
     # One state folder may serve several outputs, which then share its cache.
     run_id = f"train-{digest(os.fsencode(output.resolve()))}" if state_dir else "train"
     state_dir = state_dir or output / ".tunerd"
+    run_folder = state_dir / "runs" / run_id
     if os.environ.get("PET_NNODES") and os.environ.get("PET_NODE_RANK", "").strip("0 "):
         os.execv(sys.executable, [*server_command(), "--state-dir", str(state_dir)])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -85,19 +85,15 @@ def train(
                 require_replaceable(result_files_in(output, spec.method), exported)
             run, seen = start_or_resume(client, spec, run_id, earlier, keep_data=keep_data)
             with following(run, after=seen) as screen:
-                finished = _finish(run, report, state_dir / "runs" / run_id, force)
+                finished = _finish(run, report, run_folder, force)
                 paths = run.download(output, **_form(spec), on_bytes=screen.transfer, force=force)
     except KeyboardInterrupt:
-        click.echo(
-            f"Stopped. The same command resumes the run. Its log: {state_dir / 'runs' / run_id / 'log.txt'}", err=True
-        )
+        click.echo(f"Stopped. The same command resumes the run. Its log: {run_folder / 'log.txt'}", err=True)
         sys.exit(STOPPED)
     except UnreachableError as error:
-        raise FailedError(
-            f"The private daemon died; see {state_dir / 'daemon.log'}. The same command resumes."
-        ) from error
+        raise FailedError(f"The daemon died; see {state_dir / 'daemon.log'}. The same command resumes.") from error
     if finished.HasField("last_validation"):
-        click.echo(f"The validation images are in {state_dir / 'runs' / run_id / 'validations'}", err=True)
+        click.echo(f"The validation images are in {run_folder / 'validations'}", err=True)
     formats.show(finished, as_json, formats.saved_line(paths, output))
 
 
@@ -137,9 +133,8 @@ def _finish(run: RunHandle, report: Path | None, folder: Path, force: bool) -> R
     try:
         return run.wait()
     except GateError as error:
-        raise GateError(
-            f"The run missed a quality gate. Its result stays in {folder / 'exports'}", error.problems
-        ) from None
+        summary = f"The run missed a quality gate. Its result stays in {folder / 'exports'}"
+        raise GateError(summary, error.problems) from None
 
 
 COMMANDS = (serve, train, demo)

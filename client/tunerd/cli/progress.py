@@ -13,8 +13,7 @@ from tunerd.client.client import Client
 from tunerd.client.handles import RunHandle
 from tunerd.errors import FailedError, TunerdError
 from tunerd_proto.units import format_bytes
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, Event, Progress
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RUN_STATE_FAILED, Event, Progress, RunSpec
 
 LINE_INTERVAL_SECONDS = 10
 CATCH_UP_SECONDS = 2

@@ -8,30 +8,24 @@ from typing import Any
 
 import click
 
-from tunerd.cli import formats
+from tunerd.cli import formats, options
 from tunerd.cli.interruption import cancelling
-from tunerd.cli.options import (
-    FOLDER,
-    STEP,
-    cancel_option,
-    force_option,
-    timeout_option,
-    upload_option,
-    with_client,
-    with_run,
-    with_spec,
-)
 from tunerd.cli.progress import checking, display, following, uploaded
 from tunerd.client.client import Client
 from tunerd.client.downloads import is_one_file
 from tunerd.client.handles import RunHandle
 from tunerd.client.private_daemon import named_or_private
 from tunerd.report import write_report
-from tunerd_proto.dataset_names import URL
+from tunerd_proto.dataset_files import URL
 from tunerd_proto.text import describe, inert
-from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, RUN_STATE_QUEUED, Artifact
-from tunerd_proto.v1.service_pb2 import ListArtifactsResponse, ListRunsResponse
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import (
+    RUN_STATE_PAUSED,
+    RUN_STATE_QUEUED,
+    Artifact,
+    ListArtifactsResponse,
+    ListRunsResponse,
+    RunSpec,
+)
 
 STANDSTILLS = {
     RUN_STATE_QUEUED: "It waits for its model's download, or for a device; `tunerd list` shows who has that.",
@@ -40,7 +34,7 @@ STANDSTILLS = {
 
 
 @click.command()
-@with_client
+@options.with_client
 def capabilities(client: Client, as_json: bool) -> None:
     """Show the daemon's devices and what runs on them.
 
@@ -52,12 +46,12 @@ def capabilities(client: Client, as_json: bool) -> None:
 
 
 @click.command()
-@with_spec
-@with_client
+@options.with_spec
+@options.with_client
 @click.option(
     "--assume-device", default="", metavar="NAME", help="Check it for this device, such as rtx4090, a100-40g or m1."
 )
-@upload_option
+@options.upload_option
 def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_json: bool) -> None:
     """Check a spec without starting it. Print its memory, and the spec with its defaults.
 
@@ -79,7 +73,7 @@ def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_js
 
 
 @click.command("list")
-@with_client
+@options.with_client
 def list_runs(client: Client, as_json: bool) -> None:
     """List the runs, newest first.
 
@@ -91,7 +85,7 @@ def list_runs(client: Client, as_json: bool) -> None:
 
 
 @click.command()
-@with_run
+@options.with_run
 def status(run: RunHandle, as_json: bool) -> None:
     """Show one run.
 
@@ -103,11 +97,11 @@ def status(run: RunHandle, as_json: bool) -> None:
 
 
 @click.command()
-@with_run
+@options.with_run
 @click.option(
     "--after", type=click.IntRange(0, 2**62), default=0, metavar="SEQUENCE", help="Skip the events up to this one."
 )
-@timeout_option
+@options.timeout_option
 def watch(run: RunHandle, after: int, timeout: float | None, as_json: bool) -> None:
     """Show a run's events until it ends. With --json, every event is one line.
 
@@ -125,7 +119,7 @@ def watch(run: RunHandle, after: int, timeout: float | None, as_json: bool) -> N
 
 
 @click.command()
-@with_run
+@options.with_run
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
 def logs(run: RunHandle, follow: bool, as_json: bool) -> None:
     """Print a run's log: its events, and all that its processes printed.
@@ -140,10 +134,10 @@ def logs(run: RunHandle, follow: bool, as_json: bool) -> None:
 
 
 @click.command()
-@with_run
-@click.option("--step", type=STEP, metavar="N", help="Wait only until N steps are done.")
-@timeout_option
-@cancel_option
+@options.with_run
+@click.option("--step", type=options.STEP, metavar="N", help="Wait only until N steps are done.")
+@options.timeout_option
+@options.cancel_option
 def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit: bool, as_json: bool) -> None:
     """Wait until a run succeeds. The exit code is 1 if it fails or is cancelled, and 3 if it misses a gate.
 
@@ -158,9 +152,9 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit
 
 
 @click.command()
-@with_run
+@options.with_run
 @click.argument("target", metavar="FOLDER", type=click.Path())
-@click.option("--step", type=STEP, metavar="N", help="The checkpoint to export. Default: the run's result.")
+@click.option("--step", type=options.STEP, metavar="N", help="The checkpoint to export. Default: the run's result.")
 @click.option(
     "--format",
     type=click.Choice(["auto", "diffusers", "kohya"]),
@@ -169,7 +163,7 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit
 @click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), help="Of the trained weights.")
 @click.option("--ema/--no-ema", default=None, help="The moving average, or the weights themselves.")
 @click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
-@force_option
+@options.force_option
 def download(
     run: RunHandle, target: str, step: int | None, images: bool, force: bool, as_json: bool, **form: Any
 ) -> None:
@@ -208,9 +202,9 @@ def download(
 
 
 @click.command()
-@with_run
-@click.option("--output", type=FOLDER, help="Where to write them. Default: ./ID-report.")
-@force_option
+@options.with_run
+@click.option("--output", type=options.FOLDER, help="Where to write them. Default: ./ID-report.")
+@options.force_option
 def report(run: RunHandle, output: Path | None, force: bool, as_json: bool) -> None:
     """Write report.html, a page that needs no other file, and summary.md, for a CI job's page.
 

@@ -12,9 +12,8 @@ from tunerd.client.client import Client
 from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError
 from tunerd.spec.fields import PROMPT_LIBRARY
-from tunerd_proto.dataset_names import DATASET_PATHS
-from tunerd_proto.v1.run_pb2 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, DataChanges, Problem, Run
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.dataset_files import DATASET_PATHS
+from tunerd_proto.v1 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, DataChanges, Problem, Run, RunSpec
 
 # Any form of export can be made from a run at any time.
 EXPORT_FORM = ("export.format", "export.dtype", "export.ema", "export.force")
@@ -100,10 +99,8 @@ def _require_same_model(run: Run, settings: Mapping[str, Any]) -> None:
 
 def _without_paths(spec: RunSpec) -> list[dict[str, Any]]:
     """The settings of its datasets, which stay the same when a project's folder is moved."""
-    return [
-        {key: value for key, value in formats.to_dict(each).items() if key not in DATASET_PATHS}
-        for each in spec.datasets
-    ]
+    datasets = map(formats.to_dict, spec.datasets)
+    return [{key: value for key, value in each.items() if key not in DATASET_PATHS} for each in datasets]
 
 
 def _has_steps_left(run: Run, settings: Mapping[str, Any], data: DataChanges) -> bool:

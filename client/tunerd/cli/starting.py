@@ -14,8 +14,7 @@ from tunerd.client.client import Client
 from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError, TimedOutError
 from tunerd.spec.loading import load_spec
-from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_FAILED, RUN_STATE_PAUSED, Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RUN_STATE_CANCELLED, RUN_STATE_FAILED, RUN_STATE_PAUSED, Problem, RunSpec
 
 BUSY_SECONDS = 1
 

@@ -10,11 +10,8 @@ from tunerd.client.downloads import OnBytes
 from tunerd.client.handles import OperationHandle, RunHandle, new_request_id
 from tunerd.client.uploads import upload_datasets
 from tunerd.spec.loading import SpecSource, load_spec
+from tunerd_proto.v1 import CacheUsage, Capabilities, Inspection, Progress, Run, RunSpec
 from tunerd_proto.v1 import service_pb2 as api
-from tunerd_proto.v1.capabilities_pb2 import Capabilities
-from tunerd_proto.v1.data_pb2 import CacheUsage, Inspection
-from tunerd_proto.v1.run_pb2 import Progress, Run
-from tunerd_proto.v1.spec_pb2 import RunSpec
 
 DEFAULT_SERVER = "127.0.0.1:50051"
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from tunerd.client.credentials import Credentials
 from tunerd.errors import FailedError, NotFoundError, RefusedError, TimedOutError, UnreachableError
 from tunerd_proto.error_codes import KINDS
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
 from tunerd_proto.version import VERSION
 
@@ -115,15 +115,12 @@ class Connection:
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             raise TimedOutError(f"Gave up waiting after {timeout:g} s.") from None
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            raise UnreachableError(
-                f"The server at {self.address} is not tunerd, or is older than this client."
-            ) from None
+            raise UnreachableError(f"{self.address} is not tunerd, or is older than this client.") from None
         problems = _problems(error)
         was_reset = not problems and re.search("RST_STREAM|Stream removed", error.details() or "")  # By a proxy.
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) and not was_reset:
-            raise ERRORS.get(code.name, FailedError)(
-                "" if problems else error.details() or code.name, problems
-            ) from None
+            summary = "" if problems else error.details() or code.name
+            raise ERRORS.get(code.name, FailedError)(summary, problems) from None
         # A call that lasted was connected, so this is a new outage.
         if is_new := not self._lost_at or now - started > 10:
             self._lost_at = now

@@ -6,10 +6,9 @@ from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
 from tunerd.client.connection import Connection
-from tunerd.client.saving import sha256_of
 from tunerd.errors import FailedError, RefusedError
-from tunerd_proto.v1.run_pb2 import Artifact, Export, Problem
-from tunerd_proto.v1.service_pb2 import DownloadArtifactRequest
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.v1 import Artifact, DownloadArtifactRequest, Export, Problem
 
 # Called with the bytes done and the bytes in all.
 OnBytes = Callable[[int, int], None]

@@ -1,33 +1,30 @@
 """Handles on a run and on an operation."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tunerd.client.connection import Connection
+from tunerd.client.connection import Connection, Request
 from tunerd.client.downloads import OnBytes, checked_bytes, download_files, export_places, is_one_file, places_in
 from tunerd.client.saving import leftovers, require_not_inputs, require_replaceable
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.spec.loading import DatasetsSource, load_datasets, load_update
-from tunerd_proto.v1 import service_pb2 as api
-from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import (
-    OPERATION_STATE_FAILED,
-    OPERATION_STATE_SCHEDULED,
-    OPERATION_STATE_SUCCEEDED,
-    RUN_STATE_CANCELLED,
-    RUN_STATE_FAILED,
+from tunerd_proto.v1 import (
     Artifact,
     Checkpoint,
     DataChanges,
     Event,
     Export,
+    ExportSpec,
+    Operation,
     Problem,
     Run,
+    RunSpec,
     Validation,
+    run_pb2,
 )
-from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_proto.v1 import service_pb2 as api
 
 
 def new_request_id() -> str:
@@ -45,10 +42,10 @@ class OperationHandle:
 
     def wait(self, *, applied: bool = True, timeout: float | None = None) -> Operation:
         """Without `applied`, a change to training need only be ready, with its step fixed. Raises `FailedError`."""
-        state = OPERATION_STATE_SUCCEEDED if applied else OPERATION_STATE_SCHEDULED
+        state = run_pb2.OPERATION_STATE_SUCCEEDED if applied else run_pb2.OPERATION_STATE_SCHEDULED
         request = api.WaitOperationRequest(operation_id=self.id, state=state)
         operation = self._connection.call(self._connection.stub.WaitOperation, request, timeout)
-        if operation.state == OPERATION_STATE_FAILED:
+        if operation.state == run_pb2.OPERATION_STATE_FAILED:
             raise FailedError(f"Could not {operation.kind} run {operation.run_id}.", operation.problems)
         return operation
 
@@ -96,9 +93,9 @@ class RunHandle:
             return run
         if any(problem.code == "GATE_MISSED" for problem in run.problems):
             raise GateError(f"Run {run.id} missed a quality gate.", run.problems)
-        if run.state == RUN_STATE_FAILED:
+        if run.state == run_pb2.RUN_STATE_FAILED:
             raise FailedError(f"Run {run.id} failed at step {run.step}.", run.problems)
-        if run.state == RUN_STATE_CANCELLED:
+        if run.state == run_pb2.RUN_STATE_CANCELLED:
             raise FailedError(f"Run {run.id} was cancelled at step {run.step}.")
         if step is not None:
             raise FailedError(f"Run {run.id} ended at step {run.step}, so it never reached step {step}.")
@@ -120,18 +117,16 @@ class RunHandle:
 
     def pause(self, *, hold: bool = False, timeout: float | None = None) -> Run:
         """Returns once the run is saved and its device is free. With `hold` it keeps the device and the model."""
-        request = api.PauseRunRequest(run_id=self.id, hold=hold, request_id=new_request_id())
+        request = self._change(api.PauseRunRequest, hold=hold)
         self._handle(self._connection.call(self._stub.PauseRun, request)).wait(timeout=timeout)
         return self.status()
 
     def resume(self) -> Run:
-        return self._connection.call(
-            self._stub.ResumeRun, api.ResumeRunRequest(run_id=self.id, request_id=new_request_id())
-        )
+        return self._connection.call(self._stub.ResumeRun, self._change(api.ResumeRunRequest))
 
     def cancel(self, *, save: bool = True) -> Run:
         """Without `save`, it stops at once, and the steps since its last checkpoint are lost."""
-        request = api.CancelRunRequest(run_id=self.id, request_id=new_request_id(), no_save=not save)
+        request = self._change(api.CancelRunRequest, no_save=not save)
         return self._connection.call(self._stub.CancelRun, request)
 
     def renew_lease(self, seconds: float) -> None:
@@ -139,13 +134,11 @@ class RunHandle:
         self._connection.call(self._stub.RenewLease, api.RenewLeaseRequest(run_id=self.id, seconds=seconds))
 
     def delete(self) -> None:
-        self._connection.call(self._stub.DeleteRun, api.DeleteRunRequest(run_id=self.id, request_id=new_request_id()))
+        self._connection.call(self._stub.DeleteRun, self._change(api.DeleteRunRequest))
 
     def swap(self, datasets: DatasetsSource, *, at_step: int | None = None) -> OperationHandle:
         """Returns once the swap is accepted. The run trains on while the new data is prepared."""
-        request = api.SwapDatasetsRequest(
-            run_id=self.id, request_id=new_request_id(), datasets=load_datasets(datasets), at_step=at_step
-        )
+        request = self._change(api.SwapDatasetsRequest, datasets=load_datasets(datasets), at_step=at_step)
         return self._handle(self._connection.call(self._stub.SwapDatasets, request))
 
     def compare_data(self, datasets: DatasetsSource = ()) -> DataChanges:
@@ -161,21 +154,19 @@ class RunHandle:
         With `reopen`, a run that has succeeded can be given more steps, and is then paused.
         """
         spec, keys = load_update([changes] if isinstance(changes, str) else changes)
-        request = api.UpdateRunRequest(
-            run_id=self.id, request_id=new_request_id(), spec=spec, at_step=at_step, reopen=reopen
-        )
+        request = self._change(api.UpdateRunRequest, spec=spec, at_step=at_step, reopen=reopen)
         request.update_mask.paths.extend(keys)
         return self._handle(self._connection.call(self._stub.UpdateRun, request))
 
     def validate(self, prompts: Iterable[str] = (), *, base: bool = False, timeout: float | None = None) -> Validation:
         """Draws `prompts`, or the spec's, from the run's weights or the `base` model. `save_images` fetches them."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        request = api.ValidateRunRequest(run_id=self.id, request_id=new_request_id(), prompts=prompts, base=base)
+        request = self._change(api.ValidateRunRequest, prompts=prompts, base=base)
         return self._handle(self._connection.call(self._stub.ValidateRun, request)).wait(timeout=timeout).validation
 
     def checkpoint(self, *, timeout: float | None = None) -> Checkpoint:
         """Returns once the checkpoint is on disk."""
-        request = api.CheckpointRunRequest(run_id=self.id, request_id=new_request_id())
+        request = self._change(api.CheckpointRunRequest)
         return self._handle(self._connection.call(self._stub.CheckpointRun, request)).wait(timeout=timeout).checkpoint
 
     def download(
@@ -243,6 +234,10 @@ class RunHandle:
         for page in self._connection.pages(self._stub.ListArtifacts, request):
             yield from page.artifacts
 
+    def _change(self, request_class: Callable[..., Request], **fields: Any) -> Request:
+        """A request that acts once, however often the connection sends it."""
+        return request_class(run_id=self.id, request_id=new_request_id(), **fields)
+
     def _sums(self, prefix: str) -> set[str]:
         return {artifact.sha256 for artifact in self.artifacts(prefix)}
 
@@ -260,7 +255,7 @@ class RunHandle:
             return export
 
     def _export(self, step: int | None, options: ExportSpec) -> Export:
-        request = api.ExportRunRequest(run_id=self.id, request_id=new_request_id(), step=step, export=options)
+        request = self._change(api.ExportRunRequest, step=step, export=options)
         return self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
 
     def _handle(self, operation: Operation) -> OperationHandle:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tunerd.client.client import DEFAULT_SERVER, Client
 from tunerd.errors import FailedError, RefusedError
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 
 SERVER_MODULES = ("torch", "diffusers", "transformers", "peft", "prometheus_client", "grpc_health", "grpc_reflection")
 POLL_SECONDS = 0.05
@@ -38,14 +38,7 @@ def server_command(module: str = "tunerd_server") -> list[str]:
 @contextmanager
 def private_daemon(state_dir: Path, metrics_listen: str = "off", *, with_nodes: bool = False) -> Iterator[str]:
     """Yields the address of a daemon that only this user can reach. It stops with the block, or this process."""
-    command = [
-        *server_command(),
-        "--state-dir",
-        str(state_dir),
-        "--metrics-listen",
-        metrics_listen,
-        "--stop-with-stdin",
-    ]
+    command = [*server_command(), f"--state-dir={state_dir}", f"--metrics-listen={metrics_listen}", "--stop-with-stdin"]
     state_dir.mkdir(parents=True, exist_ok=True)
     log_path = state_dir / "daemon.log"
     with tempfile.TemporaryDirectory(prefix="tunerd-") as private, log_path.open("a+") as log:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tunerd.errors import RefusedError
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.v1 import Problem, RunSpec
 
 ADAPTER_FILES = re.compile(r"pytorch_lora_weights(_comfyui)?\.safetensors|adapter_(model\.safetensors|config\.json)")
 # Whole, sharded or in a variant. A loader prefers an index of shards, or a variant, to the plain file.
@@ -15,11 +15,6 @@ MODEL_FILES = re.compile(
     r"(diffusion_pytorch_)?model(\.(fp|bf)\d\d|-\d+-of-\d+)*\.safetensors(\.index(\.(fp|bf)\d\d)?\.json)?"
 )
 SEAL = re.compile(rb"\n<!-- Written by tunerd\. The SHA-256 of all before this line: (\w{64}) -->\n\Z")
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def leftovers(targets: Collection[Path]) -> Iterator[Path]:

@@ -8,13 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunerd.client.connection import Connection
-from tunerd.client.dataset_files import files_named, images_in, is_only_named, sort_files
 from tunerd.client.downloads import OnBytes
+from tunerd.client.upload_selection import files_named, images_in, is_only_named, sort_files
 from tunerd.errors import RefusedError
-from tunerd_proto.dataset_names import DATASET_PATHS, ROLE_KEYS, URL
-from tunerd_proto.v1.data_pb2 import UploadedFile, UploadListing
-from tunerd_proto.v1.service_pb2 import FindMissingFilesRequest, ListTableImagesRequest, UploadFilesRequest
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import DATASET_PATHS, ROLE_KEYS, URL, sha256_of
+from tunerd_proto.v1 import (
+    DatasetSpec,
+    FindMissingFilesRequest,
+    ListTableImagesRequest,
+    UploadedFile,
+    UploadFilesRequest,
+    UploadListing,
+)
 
 PIECE_BYTES, SUMS_AT_ONCE = 2**20, 50_000
 
@@ -68,10 +73,7 @@ def _upload(connection: Connection, paths: list[Path], passed_over: list[Path], 
 
 
 def _sha256(source: Path | bytes) -> str:
-    digest = hashlib.sha256()
-    for data in _blocks(source):
-        digest.update(data)
-    return digest.hexdigest()
+    return sha256_of(source) if isinstance(source, Path) else hashlib.sha256(source).hexdigest()
 
 
 def _missing(connection: Connection, sums: list[str], total_bytes: int) -> list[str]:

@@ -59,9 +59,7 @@ def _own_room(output: Path, names: tuple[str, ...]) -> Iterator[None]:
         raise RefusedError(f"{output} holds files that are not from a demo. Give --output a new or empty folder.")
     left = json.loads(marker.read_text() or "{}") if marker.exists() else {}
     if changed := [name for name, stamp in _stamps(output, names).items() if left.get(name) != stamp]:
-        raise RefusedError(
-            f"{output / changed[0]} is not as a demo left it. Remove {output}, or give another --output."
-        )
+        raise RefusedError(f"{output / changed[0]} has been changed. Remove {output}, or give another --output.")
     for name in names:
         shutil.rmtree(output / name, ignore_errors=True)
     marker.touch()

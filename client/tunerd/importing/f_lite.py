@@ -65,12 +65,8 @@ def import_f_lite(words: Sequence[str]) -> Translation:
         flags.put("validation.datasets", [_dataset(flags, "val_data_path", flip=False)], "val_data_path")
     flags.note(TRANSLATED, "datasets", "resolution", "use_resolution_buckets", "center_crop", "random_flip")
     if not flags.number("resolution"):
-        flags.note(
-            UNSUPPORTED,
-            "images are scaled to about 1024 x 1024, not left as they are",
-            "resolution",
-            with_defaults=True,
-        )
+        why = "images are scaled to about 1024 x 1024, not left as they are"
+        flags.note(UNSUPPORTED, why, "resolution", with_defaults=True)
     if flags.text("train_data_path").endswith(".csv"):
         flags.note(TRANSLATED, "datasets", "base_image_dir", "image_column", "caption_column")
     if flags.number("batch_multiplicity") == 1:
@@ -91,9 +87,8 @@ def _method(flags: Settings) -> None:
     if flags.flag("train_only_lora"):
         flags.note(TRANSLATED, "method", "train_only_lora")
     else:
-        flags.note(
-            UNSUPPORTED, "without --train_only_lora it also trains the base, which stays frozen here", "use_lora"
-        )
+        why = "without --train_only_lora it also trains the base, which stays frozen here"
+        flags.note(UNSUPPORTED, why, "use_lora")
     if flags.text("lora_checkpoint").endswith(".safetensors"):
         flags.copy({"lora_checkpoint": "lora.init"})
         if flags.number("lora_alpha") != flags.number("lora_rank"):
@@ -105,9 +100,8 @@ def _method(flags: Settings) -> None:
 def _optimizer(flags: Settings) -> None:
     flags.copy({"max_steps": "steps"} if flags.number("max_steps") else {"num_epochs": "epochs"}, numbers=True)
     size = flags.number("train_batch_size") * (flags.number("gradient_accumulation_steps") or 1)
-    flags.put(
-        "batch_size", size, "train_batch_size", "gradient_accumulation_steps", how="their product, for one process"
-    )
+    how = "their product, for one process"
+    flags.put("batch_size", size, "train_batch_size", "gradient_accumulation_steps", how=how)
     flags.put("caption_dropout", 0.01)  # This and the betas are fixed in its code.
     flags.put("optimizer.betas", [0.9, 0.95])
     flags.put("optimizer.name", "adamw8bit-bnb" if flags.flag("use_8bit_adam") else "adamw", "use_8bit_adam")

@@ -3,18 +3,9 @@
 from pathlib import Path
 
 from tunerd.errors import RefusedError
+from tunerd.importing import simpletuner_tables as tables
 from tunerd.importing.simpletuner_data import SHARED, translate_datasets
 from tunerd.importing.simpletuner_files import Config, parse_file, read_config
-from tunerd.importing.simpletuner_tables import (
-    DEFAULTS,
-    FAMILIES,
-    FLOW_FAMILIES,
-    FLUX_TARGETS,
-    LACKING,
-    NEEDLESS,
-    OPTIMIZERS,
-    QUANTIZATIONS,
-)
 from tunerd.importing.translation import NOT_NEEDED, OWN_SCALE, TRANSLATED, UNSUPPORTED, Settings, Translation
 from tunerd.spec.parsing import read_file, read_text
 
@@ -27,14 +18,14 @@ def import_simpletuner(path: Path) -> Translation:
         return translation
     config = read_config(path, text, parsed)
     translation.notes += config.notes
-    flags = Settings(translation, translation.values, config.flags, DEFAULTS, config.labels)
+    flags = Settings(translation, translation.values, config.flags, tables.DEFAULTS, config.labels)
     family = _model(flags, config)
     _method(flags, config, family)
     _run(flags)
     _optimizer(flags, family)
     _moments(flags, is_old=parsed is None)
     _schedule(flags)
-    if family in FLOW_FAMILIES:
+    if family in tables.FLOW_FAMILIES:
         _flow_objective(flags, default_shift=1 if parsed is None else 3)  # The versions with an env file had none.
     else:
         _diffusion_objective(flags)
@@ -47,7 +38,7 @@ def import_simpletuner(path: Path) -> Translation:
     )
     flags.note(TRANSLATED, "datasets", "data_backend_config")
     flags.note(TRANSLATED, "datasets, where they have none of their own", *shared)
-    flags.close(NEEDLESS, LACKING)
+    flags.close(tables.NEEDLESS, tables.LACKING)
     return translation
 
 
@@ -59,7 +50,7 @@ def _model(flags: Settings, config: Config) -> str:
     if not (path := flags.text("pretrained_model_name_or_path")):
         raise RefusedError("The config names no model. Add pretrained_model_name_or_path, with its Hub id or folder.")
     flags.put("model.path", config.locate(path, may_be_on_hub=True), "pretrained_model_name_or_path")
-    if family in FAMILIES:
+    if family in tables.FAMILIES:
         flags.note(NOT_NEEDED, "the family is read from the model", "model_family", "model_flavour", switch)
     else:
         flags.note(UNSUPPORTED, "tunerd cannot train this family", "model_family", switch)
@@ -76,7 +67,7 @@ def _model(flags: Settings, config: Config) -> str:
     encoders = [(f"text_encoder_{number}_precision", "model.text_quantization") for number in "123"]
     for name, key in (("base_model_precision", "model.quantization"), *encoders):
         if flags.text(name) not in ("", "no_change"):
-            flags.choose(name, key, QUANTIZATIONS, f"choose one of {', '.join(QUANTIZATIONS)}")
+            flags.choose(name, key, tables.QUANTIZATIONS, f"choose one of {', '.join(tables.QUANTIZATIONS)}")
     return family
 
 
@@ -114,7 +105,7 @@ def _adapter(flags: Settings, config: Config, family: str) -> None:
     if isinstance(targets := flags.get("peft_lora_target_modules"), list):
         flags.put("lora.targets", targets, "peft_lora_target_modules")
     elif family == "flux":
-        flags.choose("flux_lora_target", "lora.targets", FLUX_TARGETS, "list the layers in lora.targets")
+        flags.choose("flux_lora_target", "lora.targets", tables.FLUX_TARGETS, "list the layers in lora.targets")
 
 
 def _run(flags: Settings) -> None:
@@ -151,10 +142,10 @@ def _batch_size(flags: Settings) -> float:
 
 def _optimizer(flags: Settings, family: str) -> None:
     name = flags.text("optimizer").lower() or "adamw_bf16"
-    ours, decay = OPTIMIZERS.get(name, ("adamw", 0.01))
+    ours, decay = tables.OPTIMIZERS.get(name, ("adamw", 0.01))
     how = "whose second beta is 0.99 by default" if ours == "adamw-bf16" else ""
-    flags.put("optimizer.name", ours, *["optimizer"] * (name in OPTIMIZERS), how=how)
-    flags.note(UNSUPPORTED, "adamw is used instead", *["optimizer"] * (name not in OPTIMIZERS))
+    flags.put("optimizer.name", ours, *["optimizer"] * (name in tables.OPTIMIZERS), how=how)
+    flags.note(UNSUPPORTED, "adamw is used instead", *["optimizer"] * (name not in tables.OPTIMIZERS))
     is_pure = (
         flags.text("mixed_precision") == "bf16"
         and ours == "adamw-bf16"

@@ -10,7 +10,7 @@ from tunerd.errors import RefusedError
 from tunerd.spec.fields import BOOLEANS
 from tunerd.spec.loading import load_spec
 from tunerd_proto.text import one_line, to_yaml
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RunSpec
 
 UNSUPPORTED, TRANSLATED, NOT_NEEDED = "Unsupported", "Translated", "Not needed here"
 OWN_SCALE = "it starts at the scale that its own file gives, not at lora_alpha / lora_rank"

@@ -1,11 +1,12 @@
 """What a report says, in no format."""
 
 from collections import Counter
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from tunerd.client.handles import RunHandle
 from tunerd_proto.text import state_name
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Artifact, Run, RunChange, StepReport
+from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, Artifact, Run, RunChange, StepReport
 
 Table = list[tuple[str, ...]]  # The first row is the header.
 
@@ -35,7 +36,7 @@ def history_of(handle: RunHandle) -> History:
     history = History(run := handle.status())
     for event in handle.watch() if run.last_sequence else ():
         if event.HasField("step_done") and event.step <= run.step:
-            history.steps[event.step] = StepReport.FromString(event.step_done.SerializeToString())
+            history.steps[event.step] = deepcopy(event.step_done)
         if event.validation.HasField("loss"):
             history.held_out_losses[event.validation.step] = event.validation.loss
         drawn = Counter[str]()

@@ -9,7 +9,7 @@ from tunerd.errors import FailedError, NotFoundError
 from tunerd.report.charts import chart
 from tunerd.report.history import History, Table, tables_of
 from tunerd_proto.text import inert, to_yaml
-from tunerd_proto.v1.run_pb2 import Artifact
+from tunerd_proto.v1 import Artifact
 
 MAX_COLUMNS, MAX_IMAGE_BYTES = 6, 64 * 2**20
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

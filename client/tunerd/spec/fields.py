@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 
 PROMPT_LIBRARY = "validation.prompt_library"
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -97,9 +97,6 @@ def _unknown(descriptor: Any, key: str, path: str) -> Problem:
         for inner in field.message_type.fields
     } | {field.name: field.name for field in descriptor.fields}
     nearest = difflib.get_close_matches(key.lower(), known, n=1)
-    fix = (
-        f"Did you mean {known[nearest[0]]}?"
-        if nearest
-        else f"The keys here are: {', '.join(descriptor.fields_by_name)}."
-    )
+    keys = ", ".join(descriptor.fields_by_name)
+    fix = f"Did you mean {known[nearest[0]]}?" if nearest else f"The keys here are: {keys}."
     return Problem(code="UNKNOWN_KEY", field=path, reason="There is no such key.", fix=fix)

@@ -9,8 +9,8 @@ from typing import Any
 from tunerd.errors import RefusedError
 from tunerd.spec import MAX_SPEC_BYTES
 from tunerd.spec.fields import PROMPT_LIBRARY, fill
-from tunerd_proto.dataset_names import DATASET_PATHS, URL
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_proto.dataset_files import DATASET_PATHS, URL
+from tunerd_proto.v1 import DatasetSpec, RunSpec
 
 SpecSource = RunSpec | Mapping[str, Any] | str | os.PathLike[str]
 DatasetsSource = SpecSource | Sequence[DatasetSpec | Mapping[str, Any]]

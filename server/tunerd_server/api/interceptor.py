@@ -114,9 +114,8 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 error = ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
             code = grpc.StatusCode[kind_of(error.problems).status]
             self._redactor.clean(error.problems)
-            status = _status(
-                code, ProblemError(error.problems), "tunerd-version" in dict(context.invocation_metadata())
-            )
+            is_our_client = "tunerd-version" in dict(context.invocation_metadata())
+            status = _status(code, ProblemError(error.problems), is_our_client)
             await context.abort_with_status(rpc_status.to_status(status))
         finally:
             self._metrics.observe_rpc(method, code.name, time.perf_counter() - started)
@@ -163,11 +162,8 @@ def _status(code: grpc.StatusCode, error: ProblemError, is_our_client: bool) -> 
         problem.reason, problem.fix = problem.reason[:MAX_TEXT], problem.fix[:MAX_TEXT]
     standard: Message = error_details_pb2.ErrorInfo(reason=problems[0].code, domain="tunerd")
     if code == grpc.StatusCode.INVALID_ARGUMENT:
-        standard = error_details_pb2.BadRequest(
-            field_violations=[
-                {"field": each.field, "reason": each.code, "description": each.reason} for each in problems
-            ]
-        )
+        violations = [{"field": each.field, "reason": each.code, "description": each.reason} for each in problems]
+        standard = error_details_pb2.BadRequest(field_violations=violations)
     status = status_pb2.Status(code=code.value[0], message=str(error)[:MAX_TEXT])
     for detail in (standard, *problems):
         status.details.add().Pack(detail)

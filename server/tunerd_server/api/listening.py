@@ -9,7 +9,7 @@ from pathlib import Path
 
 import grpc
 
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 from tunerd_server.settings import Settings
 from tunerd_trainer.problems import ProblemError, refusal
 

@@ -1,20 +1,20 @@
 """`tunerd.v1.TunerService`. The RPCs are described in service.proto."""
 
 import asyncio
+import math
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable
+from copy import deepcopy
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
-from tunerd_proto.internal.stored_pb2 import OperationRecord
+from tunerd_proto.internal import OperationRecord
+from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, CacheUsage, Capabilities, DataChanges, Event, Operation, Run
 from tunerd_proto.v1 import service_pb2 as api
-from tunerd_proto.v1.capabilities_pb2 import Capabilities
-from tunerd_proto.v1.data_pb2 import CacheUsage
-from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, DataChanges, Event, Run
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
 from tunerd_proto.version import VERSION
 from tunerd_server.runs.cache_manager import CacheManager
@@ -34,17 +34,7 @@ MAX_PAGE_BYTES = 3 * 2**20  # gRPC's clients take 4 MiB unless they are told oth
 EVENTS_AT_ONCE, NAMES_AT_ONCE = 200, 1000
 WATCH_MESSAGES_A_SECOND, MIN_WATCH_SECONDS = 100, 0.1
 LOG_POLL_SECONDS = 0.25
-
-RunChange = (
-    api.PauseRunRequest
-    | api.ResumeRunRequest
-    | api.CancelRunRequest
-    | api.SwapDatasetsRequest
-    | api.UpdateRunRequest
-    | api.ValidateRunRequest
-    | api.CheckpointRunRequest
-    | api.ExportRunRequest
-)
+Accept = Callable[[Supervisor, OperationRecord], Awaitable[None]]
 
 
 class Service(TunerServiceServicer):
@@ -67,16 +57,15 @@ class Service(TunerServiceServicer):
         return await self._daemon.handshake.check(request.spec, request.assume_device)
 
     async def CreateRun(self, request: api.CreateRunRequest, context: object) -> Run:
-        operation = await self._daemon.once(
-            "create", request.run_id, request.request_id, partial(self._daemon.create, request)
-        )
+        create = partial(self._daemon.create, request)
+        operation = await self._daemon.once("create", request.run_id, request.request_id, create)
         return self._ledger(operation.run_id).run
 
     async def GetRun(self, request: api.GetRunRequest, context: object) -> Run:
         ledger = self._ledger(request.run_id)
         if not request.HasField("spec_at_step") and not request.as_written:
             return ledger.run
-        run, step = Run.FromString(ledger.run.SerializeToString()), request.spec_at_step
+        run, step = deepcopy(ledger.run), request.spec_at_step
         at = written_spec_at if request.as_written else spec_at
         run.spec.CopyFrom(at(ledger.record.recipe, step if request.HasField("spec_at_step") else -1))
         return run
@@ -97,9 +86,8 @@ class Service(TunerServiceServicer):
 
     async def WaitRun(self, request: api.WaitRunRequest, context: object) -> Run:
         ledger = self._ledger(request.run_id)
-        await ledger.until(
-            lambda: ledger.run.state in ENDED or (request.HasField("step") and ledger.run.step >= request.step)
-        )
+        step = request.step if request.HasField("step") else math.inf
+        await ledger.until(lambda: ledger.run.state in ENDED or ledger.run.step >= step)
         return ledger.run
 
     async def WatchRun(self, request: api.WatchRunRequest, context: object) -> AsyncIterator[api.WatchRunResponse]:
@@ -187,16 +175,13 @@ class Service(TunerServiceServicer):
     async def ListArtifacts(self, request: api.ListArtifactsRequest, context: object) -> api.ListArtifactsResponse:
         run, size = self._ledger(request.run_id).run, _page_size(request.page_size)
         found = self._store.artifacts(run.id, request.prefix, request.page_token, size + 1)
-        return api.ListArtifactsResponse(
-            artifacts=found[:size], next_page_token=found[size - 1].name if found[size:] else ""
-        )
+        token = found[size - 1].name if found[size:] else ""
+        return api.ListArtifactsResponse(artifacts=found[:size], next_page_token=token)
 
     async def DownloadArtifact(self, request: api.DownloadArtifactRequest, context: object) -> AsyncIterator[api.Chunk]:
         ledger = self._ledger(request.run_id)
         # Only recorded names are served, so no request reaches another file.
-        if [artifact.name for artifact in self._store.artifacts(request.run_id, request.name, limit=1)] != [
-            request.name
-        ]:
+        if not any(each.name == request.name for each in self._store.artifacts(request.run_id, request.name, limit=1)):
             raise refusal("ARTIFACT_NOT_FOUND", f"Run {request.run_id} has no artifact {request.name!r}.")
         async for chunk in _chunks(ledger.folder.root / request.name, request.offset):
             yield chunk
@@ -239,12 +224,9 @@ class Service(TunerServiceServicer):
     def _ledger(self, run_id: str) -> Ledger:
         return self._daemon.supervisor(run_id).ledger
 
-    async def _change(
-        self,
-        accept: Callable[[Supervisor, OperationRecord], Awaitable[None]],
-        request: RunChange,
-        record: OperationRecord | None = None,
-    ) -> Operation:
+    async def _change(self, accept: Accept, request: Any, record: OperationRecord | None = None) -> Operation:
+        """`request` has a `run_id` and a `request_id`."""
+
         async def action(record: OperationRecord) -> None:
             await accept(self._daemon.supervisor(request.run_id), record)
 

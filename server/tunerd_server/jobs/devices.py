@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.v1 import Machine
 from tunerd_trainer.hardware.topology import slots
 
 Rank = tuple[int, ...]
@@ -58,9 +58,7 @@ class DevicePool:
         """No claim passes an earlier one of its kind, or small runs could keep a large one waiting for ever."""
         taken, blocked = {device for claim in self._claims for device in claim.devices}, set()
         for claim in sorted((claim for claim in self._claims if not claim.devices), key=lambda claim: claim.rank):
-            free = [
-                device.id for device in self._machine.devices if device.kind == claim.kind and device.id not in taken
-            ]
+            free = [each.id for each in self._machine.devices if each.kind == claim.kind and each.id not in taken]
             count = 1 if claim.kind == "cpu" else min(claim.processes, slots(self._machine, claim.kind))
             if claim.kind in blocked or not 0 < count <= len(free):
                 blocked.add(claim.kind)

@@ -13,8 +13,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
-from tunerd_proto.v1.run_pb2 import Event, Problem
+from tunerd_proto.internal import Command, Job, Report, Result
+from tunerd_proto.v1 import Event, Problem
 from tunerd_server.jobs.framing import frame, receive_frame
 from tunerd_trainer.problems import ProblemError
 
@@ -98,9 +98,8 @@ class Process:
                 self._lifeline.send(b"?")
             await asyncio.sleep(STACK_SECONDS)
             reason = f"The worker was silent for {self._stall_seconds:g} s."
-            problem = Problem(
-                code="WORKER_HUNG", reason=reason, fix="If it is only slow, raise the daemon's --stall-timeout."
-            )
+            fix = "If it is only slow, raise the daemon's --stall-timeout."
+            problem = Problem(code="WORKER_HUNG", reason=reason, fix=fix)
         problem.stack, self.failed = self._output.tail(), True
         raise ProblemError([problem])
 
@@ -200,9 +199,6 @@ def death(exit_code: int | None, who: str = "The worker") -> Problem:
         how = f"was ended by {signal.Signals(-exit_code).name}"
     else:
         how = f"exited with code {exit_code}"
-    fix = (
-        "If nobody killed it, the machine may be out of memory."
-        if exit_code == -signal.SIGKILL
-        else "See the run's log."
-    )
+    was_killed = exit_code == -signal.SIGKILL
+    fix = "If nobody killed it, the machine may be out of memory." if was_killed else "See the run's log."
     return Problem(code="WORKER_DIED", reason=f"{who} {how}.", fix=fix)

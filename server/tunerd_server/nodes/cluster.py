@@ -25,12 +25,9 @@ class Cluster:
 
         if not (nodes := number("PET_NNODES", 0, 1, 1024)):
             return cls()
-        if missing := [
-            name for name in ("PET_NODE_RANK", "PET_MASTER_ADDR") if nodes > 1 and not environment.get(name)
-        ]:
-            raise refusal(
-                "BAD_CLUSTER", f"PET_NNODES is {nodes}, but {missing[0]} is not set.", "Set it on every node."
-            )
+        for name in ("PET_NODE_RANK", "PET_MASTER_ADDR"):
+            if nodes > 1 and not environment.get(name):
+                raise refusal("BAD_CLUSTER", f"PET_NNODES is {nodes}, but {name} is not set.", "Set it on every node.")
         is_chosen = environment.get("PET_NPROC_PER_NODE") in ("auto", "gpu", "cpu")
         return cls(
             nodes,

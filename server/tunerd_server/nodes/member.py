@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import closing, suppress
 
-from tunerd_proto.internal.job_pb2 import Hello, Job, Report, Result
+from tunerd_proto.internal import Hello, Job, Report, Result
 from tunerd_proto.version import VERSION
 from tunerd_server.jobs.framing import frame, receive_frame
 from tunerd_server.jobs.launcher import Launcher, first_of
@@ -21,9 +21,8 @@ UNWATCHED_SECONDS = 10**9  # Only the first process speaks as it works, and node
 
 async def run_member_node(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> int:
     """Returns the exit code."""
-    log.info(
-        "Node %d of %d: looking for node 0 at %s:%d.", cluster.node_rank, cluster.nodes, cluster.address, cluster.port
-    )
+    node_0 = f"{cluster.address}:{cluster.port}"
+    log.info("Node %d of %d: looking for node 0 at %s.", cluster.node_rank, cluster.nodes, node_0)
     with closing(Launcher(UNWATCHED_SECONDS)) as launcher:
         while offer := await first_of(_next_job(cluster), _stopped(stop)):
             job, reader, writer = offer

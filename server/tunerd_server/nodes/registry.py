@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from google.protobuf.message import DecodeError
 
-from tunerd_proto.internal.job_pb2 import Hello, Job, Report
-from tunerd_proto.v1.run_pb2 import Event, Problem
+from tunerd_proto.internal import Hello, Job, Report
+from tunerd_proto.v1 import Event, Problem
 from tunerd_proto.version import VERSION
 from tunerd_server.jobs.framing import frame, receive_frame
 from tunerd_server.jobs.network import keep_alive, listening_host

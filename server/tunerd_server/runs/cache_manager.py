@@ -7,11 +7,15 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
-from tunerd_proto.internal.job_pb2 import Job, Prune
+from tunerd_proto.internal import Job, Prune
 from tunerd_proto.text import describe
-from tunerd_proto.v1.data_pb2 import CacheUsage
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_ACCEPTED, RUN_STATE_CANCELLED, RUN_STATE_SUCCEEDED
-from tunerd_proto.v1.service_pb2 import UploadFilesRequest
+from tunerd_proto.v1 import (
+    OPERATION_STATE_ACCEPTED,
+    RUN_STATE_CANCELLED,
+    RUN_STATE_SUCCEEDED,
+    CacheUsage,
+    UploadFilesRequest,
+)
 from tunerd_server.runs.resources import Resources
 from tunerd_trainer.data.cache_use import cache_lock, mark_used
 from tunerd_trainer.problems import ProblemError, refusal

@@ -3,29 +3,18 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from copy import deepcopy
 from itertools import takewhile
 
-from tunerd_proto.internal.job_pb2 import Encode, Job
-from tunerd_proto.internal.stored_pb2 import Change, OperationRecord, Recipe
-from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import (
-    OPERATION_STATE_SCHEDULED,
-    RUN_STATE_PAUSED,
-    RUN_STATE_SUCCEEDED,
-    DatasetRevision,
-    Event,
-    Problem,
-)
-from tunerd_proto.v1.service_pb2 import UpdateRunRequest
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.internal import Change, Encode, Job, OperationRecord, Recipe
+from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Event, Operation, Problem, UpdateRunRequest, run_pb2
 from tunerd_server.runs.event_text import summarise_update
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, require_state
 from tunerd_server.runs.training import Training
-from tunerd_trainer.core.journal import data_at, length_of, length_problems, spec_at, timeline, total_steps
-from tunerd_trainer.core.prompts import texts_in
+from tunerd_trainer.core.journal import data_at, length_of, length_problems, spec_at, texts_in, timeline, total_steps
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.handshake.check import layout_for
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
@@ -51,15 +40,15 @@ class Changes:
 
     async def accept_update(self, record: OperationRecord) -> None:
         request, ledger, operation = record.update, self._ledger, record.operation
-        if not (reopens := request.reopen and ledger.run.state == RUN_STATE_SUCCEEDED):
+        if not (reopens := request.reopen and ledger.run.state == run_pb2.RUN_STATE_SUCCEEDED):
             require_state(ledger.run, "update")
         if request.HasField("at_step"):
             operation.step = request.at_step
         change = await self._settings(request, self._earliest(operation))
         has_rewound = self._rewind_for(change, record)
-        if reopens and ledger.run.state == RUN_STATE_SUCCEEDED:
+        if reopens and ledger.run.state == run_pb2.RUN_STATE_SUCCEEDED:
             self._require_in_reach(change)
-            ledger.enter(RUN_STATE_PAUSED)
+            ledger.enter(run_pb2.RUN_STATE_PAUSED)
         is_at_end = ledger.run.state not in ACTIVE and ledger.run.step >= ledger.run.total_steps > 0
         if (has_rewound or is_at_end) and not operation.HasField("step"):
             operation.step = self._training.first_free_step  # So that a resume cannot overtake it.
@@ -86,11 +75,8 @@ class Changes:
             require_state(ledger.run, operation.kind)
             change.step = operation.step if operation.HasField("step") else first_free
             if change.step < first_free:
-                reason, fix = (
-                    f"The run is already past step {change.step}.",
-                    f"Choose {first_free} or later, or leave it out.",
-                )
-                raise refusal("STEP_PASSED", reason, fix, field="at_step")
+                fix = f"Choose {first_free} or later, or leave it out."
+                raise refusal("STEP_PASSED", f"The run is already past step {change.step}.", fix, field="at_step")
             self._require_in_reach(change)
             with ledger.change():
                 when = f" at step {operation.step}" if operation.HasField("step") else ""
@@ -130,9 +116,8 @@ class Changes:
         mixes = any(map(MIXING_KEY.fullmatch, request.update_mask.paths))
         async with self._update_turn, AsyncExitStack() as turns:
             change = await self._settings(request, self._earliest(record.operation))
-            lengthens = (
-                "steps" in change.keys and not 0 < total_steps(self._supposing(change)) <= ledger.run.total_steps
-            )
+            length = total_steps(self._supposing(change))
+            lengthens = "steps" in change.keys and not 0 < length <= ledger.run.total_steps
             if PROMPT_KEYS & set(change.keys):
                 await self._jobs.encode_prompts(texts_in(change.settings.validation))
             if {*PROMPT_KEYS, "validation.resolution"} & set(change.keys):
@@ -161,8 +146,7 @@ class Changes:
 
     def _remixed(self, basis: DatasetRevision, request: UpdateRunRequest) -> DatasetRevision:
         """The same images, in other shares."""
-        revision = DatasetRevision()
-        revision.CopyFrom(basis)
+        revision = deepcopy(basis)
         del revision.datasets[:]
         revision.datasets.extend(reweighted(basis.datasets, request.spec, request.update_mask.paths))
         if problems := list(epoch_problems(revision)):
@@ -198,7 +182,7 @@ class Changes:
                 return False
             self._require_in_reach(change, is_reserved=operation.HasField("step"))
             change.operation_id, change.number, change.diverged_step = operation.id, record.number, record.diverged_step
-            operation.state, operation.step = OPERATION_STATE_SCHEDULED, change.step
+            operation.state, operation.step = run_pb2.OPERATION_STATE_SCHEDULED, change.step
             with ledger.change():
                 self._unreserve(operation)
                 self._supersede_redone(change)
@@ -225,15 +209,10 @@ class Changes:
     def _fail_later_remixes(self, change: Change) -> None:
         """A pending change of weights holds a copy of the data that `change` replaces, and would bring it back."""
         ledger = self._ledger
-        later = [
-            each
-            for each in timeline(ledger.journal)
-            if (each.step, each.number) > (change.step, change.number) and each.HasField("revision")
-        ]
-        stale = {
-            each.operation_id: each
-            for each in takewhile(lambda each: each.revision.scan != each.revision.number, later)
-        }
+        swaps = (each for each in timeline(ledger.journal) if each.HasField("revision"))
+        later = (each for each in swaps if (each.step, each.number) > (change.step, change.number))
+        remixes = takewhile(lambda each: each.revision.scan != each.revision.number, later)
+        stale = {each.operation_id: each for each in remixes}
         for record in ledger.pending():
             if remix := stale.get(record.operation.id):
                 reason = f"The weights for step {remix.step} were for data that changes first, at step {change.step}."

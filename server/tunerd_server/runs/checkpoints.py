@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Checkpoint, Run
+from tunerd_proto.v1 import RUN_STATE_RUNNING, Checkpoint, Run
 from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.divergence import latest_step_before, noted_divergence

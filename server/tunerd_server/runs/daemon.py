@@ -11,18 +11,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunerd_proto.internal.stored_pb2 import OperationRecord, Recipe, RunRecord
+from tunerd_proto.internal import OperationRecord, Recipe, RunRecord
 from tunerd_proto.units import format_memory
-from tunerd_proto.v1.operation_pb2 import Operation
-from tunerd_proto.v1.run_pb2 import (
-    OPERATION_STATE_ACCEPTED,
-    OPERATION_STATE_SUCCEEDED,
-    RUN_STATE_PAUSED,
-    RUN_STATE_QUEUED,
-    Event,
-    Run,
-)
-from tunerd_proto.v1.service_pb2 import CheckSpecResponse, CreateRunRequest
+from tunerd_proto.v1 import CheckSpecResponse, CreateRunRequest, Event, Operation, Run, run_pb2
 from tunerd_server.runs.checkpoints import reading_checkpoint, require_before_divergence
 from tunerd_server.runs.forks import copy_files, holds_out_alike, inherit, with_parents_commit
 from tunerd_server.runs.lease import require_lease_length
@@ -83,9 +74,8 @@ class Daemon:
             if kind not in ("cancel", "delete") and not self.store.flush():
                 raise refusal("DISK_FULL", "The daemon's disk is full.", "Make room, or delete a run.")
             record = record or OperationRecord()
-            record.operation.CopyFrom(
-                Operation(id=operation_id, run_id=run_id, kind=kind, state=OPERATION_STATE_ACCEPTED)
-            )
+            accepted = Operation(id=operation_id, run_id=run_id, kind=kind, state=run_pb2.OPERATION_STATE_ACCEPTED)
+            record.operation.CopyFrom(accepted)
             record.operation.create_time.GetCurrentTime()
             self._in_flight[operation_id] = task = asyncio.ensure_future(action(record))
             task.add_done_callback(lambda _: self._in_flight.pop(operation_id))
@@ -112,9 +102,9 @@ class Daemon:
             for notice in (_plan_notice(checked), *checked.skipped_checks):
                 ledger.emit(Event(notice=notice))
             if request.paused:
-                ledger.enter(RUN_STATE_PAUSED)
+                ledger.enter(run_pb2.RUN_STATE_PAUSED)
             else:
-                supervisor.run.state = RUN_STATE_QUEUED
+                supervisor.run.state = run_pb2.RUN_STATE_QUEUED
                 supervisor.start()
             supervisor.renew_lease(request.lease_seconds)
             ledger.settle(record)
@@ -130,7 +120,7 @@ class Daemon:
             await supervisor.stop(0)
             # The folder goes first. Without its record, it would be taken for a run that the database has lost.
             discarded = discard(root) if (root := supervisor.ledger.folder.root).exists() else None
-            record.operation.state = OPERATION_STATE_SUCCEEDED
+            record.operation.state = run_pb2.OPERATION_STATE_SUCCEEDED
             with self.store.transaction():
                 supervisor.ledger.delete()
                 self.store.put_operation(record)

@@ -6,18 +6,7 @@ from google.protobuf.json_format import MessageToDict
 
 from tunerd_proto.text import describe, state_name
 from tunerd_proto.units import format_bytes
-from tunerd_proto.v1.run_pb2 import (
-    RUN_STATE_FAILED,
-    RUN_STATE_PAUSED,
-    RUN_STATE_PREPARING,
-    Checkpoint,
-    DatasetRevision,
-    Event,
-    Outcome,
-    Progress,
-    Run,
-)
-from tunerd_proto.v1.service_pb2 import UpdateRunRequest
+from tunerd_proto.v1 import Checkpoint, DatasetRevision, Event, Outcome, Progress, Run, UpdateRunRequest, run_pb2
 
 
 def event_text(event: Event, run: Run) -> str:
@@ -40,11 +29,8 @@ def event_text(event: Event, run: Run) -> str:
             return f"From step {event.step}: {next(summaries, 'an update')}."
         case "memory_relief":
             relief = event.memory_relief
-            remedy = (
-                "gradient checkpointing"
-                if relief.gradient_checkpointing
-                else f"microbatches of {relief.microbatch_size}"
-            )
+            smaller = f"microbatches of {relief.microbatch_size}"
+            remedy = "gradient checkpointing" if relief.gradient_checkpointing else smaller
             return f"Out of memory at {relief.bucket}; redoing the step with {remedy}."
         case "waiting_for":
             return f"Waiting: {describe(event.waiting_for)}" if event.waiting_for.code else "Going on."
@@ -78,11 +64,11 @@ def summarise_update(request: UpdateRunRequest) -> str:
 
 
 def _state(run: Run) -> str:
-    if run.state == RUN_STATE_PREPARING:
+    if run.state == run_pb2.RUN_STATE_PREPARING:
         return f"PREPARING on {run.device}."
-    if run.state == RUN_STATE_PAUSED and run.device:
+    if run.state == run_pb2.RUN_STATE_PAUSED and run.device:
         return f"PAUSED at step {run.step}, holding {run.device}."
-    causes = " ".join(map(describe, run.problems)) if run.state == RUN_STATE_FAILED else ""
+    causes = " ".join(map(describe, run.problems)) if run.state == run_pb2.RUN_STATE_FAILED else ""
     return f"{state_name(run.state)} at step {run.step}. {causes}".strip()
 
 
@@ -111,11 +97,8 @@ def _progress(progress: Progress) -> str:
 
 
 def _revision(revision: DatasetRevision) -> str:
-    rest = {
-        "skipped": revision.skipped,
-        "held out": revision.held_out,
-        "captions cut short": revision.truncated_captions,
-    }
+    rest = {"skipped": revision.skipped, "held out": revision.held_out}
+    rest["captions cut short"] = revision.truncated_captions
     remarks = "".join(f"; {what}: {number:,}" for what, number in rest.items() if number)
     contents = f"{_count(revision.images, 'image')} in {_count(revision.buckets, 'bucket')}{remarks}"
     return f"Dataset revision {revision.number} ({contents}) takes effect at step {revision.first_step}."

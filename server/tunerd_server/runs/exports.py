@@ -3,10 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from tunerd_proto.internal.job_pb2 import Job, Publish
-from tunerd_proto.v1.run_pb2 import Event, Export, Problem
-from tunerd_proto.v1.service_pb2 import ExportRunRequest
-from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_proto.internal import Job, Publish
+from tunerd_proto.v1 import Event, Export, ExportRunRequest, ExportSpec, Problem
 from tunerd_server.runs.checkpoints import reading_checkpoint
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
@@ -45,9 +43,8 @@ class Exports:
         try:
             if ledger.run.spec.method in PIPELINE_METHODS:
                 await self._jobs.pin_model()  # It fetches again what the Hub's cache has lost.
-            export = (
-                await self._jobs.run(Job(export=ExportRunRequest(step=step, export=options), device="cpu"))
-            ).export
+            job = Job(export=ExportRunRequest(step=step, export=options), device="cpu")
+            export = (await self._jobs.run(job)).export
         except ProblemError as error:
             if not is_sound:
                 raise
@@ -64,7 +61,6 @@ class Exports:
     def _is_sound(self, export: Export) -> bool:
         folder = self._ledger.folder
         with suppress(OSError):
-            return bool(export.artifacts) and all(
-                folder.artifact(folder.root / each.name) == each for each in export.artifacts
-            )
+            on_disk = (folder.artifact(folder.root / each.name) for each in export.artifacts)
+            return bool(export.artifacts) and list(on_disk) == list(export.artifacts)
         return False

@@ -2,10 +2,10 @@
 
 import shutil
 from contextlib import suppress
+from copy import deepcopy
 
-from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe, RunRecord
-from tunerd_proto.v1.run_pb2 import DatasetRevision
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Change, Journal, Recipe, RunRecord
+from tunerd_proto.v1 import DatasetRevision, RunSpec
 from tunerd_trainer.core.files import link_or_copy, write_folder
 from tunerd_trainer.core.journal import data_at, length_of, length_problems, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
@@ -15,7 +15,7 @@ from tunerd_trainer.spec.updates import inheritance_problems
 
 def with_parents_commit(written: RunSpec, parent: Recipe) -> RunSpec:
     """A branch on the Hub may have moved on from the weights that the checkpoint is for."""
-    spec = RunSpec.FromString(written.SerializeToString())
+    spec = deepcopy(written)
     if (spec.model.path, spec.model.revision) in (
         (parent.spec.model.path, each) for each in ("", parent.written.model.revision)
     ):

@@ -4,13 +4,18 @@ import asyncio
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tunerd_proto.internal.job_pb2 import DatasetListing, DryRun, Job
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.capabilities_pb2 import Machine
-from tunerd_proto.v1.data_pb2 import Inspection
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Event, Problem
-from tunerd_proto.v1.service_pb2 import CheckSpecResponse, InspectDatasetsRequest
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_proto.internal import DatasetListing, DryRun, Job, Recipe
+from tunerd_proto.v1 import (
+    CheckSpecResponse,
+    DatasetRevision,
+    DatasetSpec,
+    Event,
+    InspectDatasetsRequest,
+    Inspection,
+    Machine,
+    Problem,
+    RunSpec,
+)
 from tunerd_server.jobs.devices import Claim, DevicePool
 from tunerd_server.jobs.launcher import Launcher
 from tunerd_server.nodes.cluster import Cluster
@@ -47,9 +52,8 @@ class Handshake:
         machine = await self.machine()
         if assume_device:
             machine = assumed_machine(assume_device, machine, spec.processes)
-        checked = await asyncio.to_thread(
-            check_rules, spec, machine, self._allowed, data_may_be_elsewhere=bool(assume_device) or keep_data
-        )
+        elsewhere = bool(assume_device) or keep_data
+        checked = await asyncio.to_thread(check_rules, spec, machine, self._allowed, data_may_be_elsewhere=elsewhere)
         if checked.listing.partial:
             checked = checked.with_listing(await self._list_datasets(checked.recipe.spec))
         if spec.model.vae and not assume_device:
@@ -61,9 +65,8 @@ class Handshake:
         elif not await self._probe_if_free(checked):
             skipped.append("The probe was skipped: the device is busy. A run is probed when its turn comes.")
         plan = await self.dry_run(checked.recipe, machine)
-        accepted = await asyncio.to_thread(
-            check_result, checked, plan, None if assume_device else self._cache, is_fork=is_fork
-        )
+        cache = None if assume_device else self._cache
+        accepted = await asyncio.to_thread(check_result, checked, plan, cache, is_fork=is_fork)
         accepted.skipped_checks.extend(skipped)
         return accepted
 
@@ -130,9 +133,8 @@ class Handshake:
 
     async def _probe_cache_file(self, spec: RunSpec, device_id: str) -> Path:
         machine = await self.machine()
-        return probe_cache_file(
-            self._cache, spec, next(each for each in machine.devices if each.id == device_id), machine
-        )
+        device = next(each for each in machine.devices if each.id == device_id)
+        return probe_cache_file(self._cache, spec, device, machine)
 
     async def _describe(self, cluster: Cluster) -> Machine:
         machine = (await self._launcher.run(Job(describe=True))).machine

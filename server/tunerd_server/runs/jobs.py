@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import closing
 
-from tunerd_proto.internal.job_pb2 import Encode, Job, Result, Scanned
-from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision, Event, Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.internal import Encode, Job, Result, Scanned
+from tunerd_proto.v1 import DataChanges, DatasetRevision, DatasetSpec, Event, Problem
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_trainer.core.journal import latest_revision, record_first_scan
@@ -54,7 +53,7 @@ class Retries:
 
 class Jobs:
     def __init__(self, ledger: Ledger, resources: Resources) -> None:
-        self._ledger, self._resources = ledger, resources
+        self._ledger, self._resources, self._launcher = ledger, resources, resources.launcher
         self._pinning, self._first_scan = asyncio.Lock(), asyncio.Lock()
 
     def complete(self, task: Job) -> Job:
@@ -70,9 +69,7 @@ class Jobs:
         with closing(Retries(self._ledger, waits_for)) as retries:
             while True:
                 try:
-                    return await self._resources.launcher.run(
-                        self.complete(task), self._ledger.folder.log, self._ledger.emit
-                    )
+                    return await self._launcher.run(self.complete(task), self._ledger.folder.log, self._ledger.emit)
                 except ProblemError as error:
                     await retries.back_off_or_raise(error)
 
@@ -118,9 +115,7 @@ class Jobs:
         if not self._ledger.run.revisions:
             return DataChanges()
         revision = DatasetRevision(datasets=datasets or latest_revision(self._ledger.journal).datasets)
-        return (
-            await self._resources.launcher.run(self.complete(Job(compare=revision)), self._ledger.folder.log)
-        ).data_changes
+        return (await self._launcher.run(self.complete(Job(compare=revision)), self._ledger.folder.log)).data_changes
 
     def next_revision(self) -> int:
         """A failed swap gives its number back, so that it leaves no mark on the sample order."""

@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 
-from tunerd_proto.internal.stored_pb2 import OperationRecord, Recipe, RunRecord
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED, Event, Problem, RunState
+from tunerd_proto.internal import OperationRecord, Recipe, RunRecord
+from tunerd_proto.v1 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED, Event, Problem, RunState
 from tunerd_server.runs.event_text import event_text
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ENDED
@@ -35,7 +36,7 @@ class Ledger:
 
     def recipe(self) -> Recipe:
         """A copy."""
-        return Recipe.FromString(self.record.recipe.SerializeToString())
+        return deepcopy(self.record.recipe)
 
     async def stored(self) -> None:
         """Waits out a full disk."""
@@ -85,9 +86,8 @@ class Ledger:
         self._list_checkpoints()
         saved = self.run.checkpoints[-1].step if self.run.checkpoints else 0
         if state not in ENDED and saved < self.run.step:
-            self.emit(
-                Event(notice=f"Back from step {self.run.step} to {saved}, the last saved. Those steps are redone.")
-            )
+            notice = f"Back from step {self.run.step} to {saved}, the last saved. Those steps are redone."
+            self.emit(Event(notice=notice))
         del self.run.problems[:]
         self.run.problems.extend(problems)
         self.emit(Event(state=state, step=self.run.step if state in ENDED else saved))

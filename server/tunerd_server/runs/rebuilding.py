@@ -3,8 +3,8 @@
 import logging
 import time
 
-from tunerd_proto.internal.stored_pb2 import Recipe, RunRecord
-from tunerd_proto.v1.run_pb2 import RUN_STATE_PAUSED, Event, Problem, Run
+from tunerd_proto.internal import Recipe, RunRecord
+from tunerd_proto.v1 import RUN_STATE_PAUSED, Event, Problem, Run
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_trainer.core.journal import data_at, timeline
@@ -27,9 +27,8 @@ def rebuild_run(run_id: str, resources: Resources) -> None:
         recipe.journal.changes.remove(change)
     for number, change in enumerate(changes, -len(changes)):  # New changes are numbered from 1 again, and must win.
         change.number = number
-    run = Run(
-        id=run_id, family=recipe.model.family, step=step, dataset_revision=data_at(recipe.journal, step).revision.number
-    )
+    revision = data_at(recipe.journal, step).revision.number
+    run = Run(id=run_id, family=recipe.model.family, step=step, dataset_revision=revision)
     run.revisions.extend(change.revision for change in changes if change.HasField("revision"))
     if losses := folder.losses():
         run.last_validation.step, run.last_validation.loss = max(losses.items())

@@ -1,41 +1,35 @@
 """Which requests each state of a run allows."""
 
 from tunerd_proto.text import state_name
-from tunerd_proto.v1.run_pb2 import (
-    RUN_STATE_CANCELLED,
-    RUN_STATE_FAILED,
-    RUN_STATE_PAUSED,
-    RUN_STATE_PREPARING,
-    RUN_STATE_QUEUED,
-    RUN_STATE_RUNNING,
-    RUN_STATE_SUCCEEDED,
-    Run,
-)
+from tunerd_proto.v1 import Run, run_pb2
 from tunerd_trainer.problems import refusal
 
-ACTIVE = (RUN_STATE_QUEUED, RUN_STATE_PREPARING, RUN_STATE_RUNNING)
-ENDED = (RUN_STATE_SUCCEEDED, RUN_STATE_FAILED, RUN_STATE_CANCELLED)
+ACTIVE = (run_pb2.RUN_STATE_QUEUED, run_pb2.RUN_STATE_PREPARING, run_pb2.RUN_STATE_RUNNING)
+ENDED = (run_pb2.RUN_STATE_SUCCEEDED, run_pb2.RUN_STATE_FAILED, run_pb2.RUN_STATE_CANCELLED)
 
 ALLOWED = {
-    "pause": (*ACTIVE, RUN_STATE_PAUSED),
-    "resume": (RUN_STATE_PAUSED, RUN_STATE_FAILED),
-    "cancel": (*ACTIVE, RUN_STATE_PAUSED),
-    "delete": (RUN_STATE_PAUSED, *ENDED),
-    "swap": (*ACTIVE, RUN_STATE_PAUSED, RUN_STATE_FAILED),
-    "update": (*ACTIVE, RUN_STATE_PAUSED, RUN_STATE_FAILED),
+    "pause": (*ACTIVE, run_pb2.RUN_STATE_PAUSED),
+    "resume": (run_pb2.RUN_STATE_PAUSED, run_pb2.RUN_STATE_FAILED),
+    "cancel": (*ACTIVE, run_pb2.RUN_STATE_PAUSED),
+    "delete": (run_pb2.RUN_STATE_PAUSED, *ENDED),
+    "swap": (*ACTIVE, run_pb2.RUN_STATE_PAUSED, run_pb2.RUN_STATE_FAILED),
+    "update": (*ACTIVE, run_pb2.RUN_STATE_PAUSED, run_pb2.RUN_STATE_FAILED),
 }
 
 
 def require_state(run: Run, request: str) -> None:
-    if run.state in (RUN_STATE_SUCCEEDED, RUN_STATE_CANCELLED) and request in ("resume", "swap", "update"):
-        has_finished = run.state == RUN_STATE_SUCCEEDED
+    if run.state in (run_pb2.RUN_STATE_SUCCEEDED, run_pb2.RUN_STATE_CANCELLED) and request in (
+        "resume",
+        "swap",
+        "update",
+    ):
+        has_finished = run.state == run_pb2.RUN_STATE_SUCCEEDED
         length = f"epochs={2 * run.spec.epochs:g}" if run.spec.epochs else f"steps={2 * run.total_steps}"
         longer = f" --set {length}" if run.step >= run.total_steps else ""
         fix = f"To go on from it: tunerd start --from {run.id}@last{longer}" if run.checkpoints else ""
         raise refusal("WRONG_STATE", f"Run {run.id} {'has finished' if has_finished else 'was cancelled'}.", fix)
     if run.state not in ALLOWED[request]:
         *others, last = map(state_name, ALLOWED[request])
-        reason = (
-            f"Run {run.id} is {state_name(run.state)}, and {request} needs one that is {', '.join(others)} or {last}."
-        )
+        states = f"{', '.join(others)} or {last}"
+        reason = f"Run {run.id} is {state_name(run.state)}, and {request} needs one that is {states}."
         raise refusal("WRONG_STATE", reason, f"Cancel it first: tunerd cancel {run.id}" if request == "delete" else "")

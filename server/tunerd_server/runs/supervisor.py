@@ -5,18 +5,8 @@ import logging
 from collections.abc import Collection, Coroutine, Sequence
 from contextlib import suppress
 
-from tunerd_proto.internal.job_pb2 import Command, Generate, Job
-from tunerd_proto.internal.stored_pb2 import OperationRecord, RunRecord
-from tunerd_proto.v1.run_pb2 import (
-    OPERATION_STATE_ACCEPTED,
-    RUN_STATE_CANCELLED,
-    RUN_STATE_RUNNING,
-    DataChanges,
-    Event,
-    Problem,
-)
-from tunerd_proto.v1.service_pb2 import ExportRunRequest
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.internal import Command, Generate, Job, OperationRecord, RunRecord
+from tunerd_proto.v1 import DataChanges, DatasetSpec, Event, ExportRunRequest, Problem, run_pb2
 from tunerd_server.runs.changes import Changes
 from tunerd_server.runs.checkpoints import kept_checkpoint, last_step_before_divergence
 from tunerd_server.runs.exports import Exports
@@ -27,8 +17,7 @@ from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.training import Training
 from tunerd_trainer.core.choices import ADAPTERS
-from tunerd_trainer.core.journal import specs_of
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import prompts_in, specs_of
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.spec.exports import export_options, option_problems
@@ -66,7 +55,7 @@ class Supervisor:
         if self.run.state in ACTIVE:
             self._training.start()
         for record in self.ledger.pending():
-            if record.operation.state == OPERATION_STATE_ACCEPTED:
+            if record.operation.state == run_pb2.OPERATION_STATE_ACCEPTED:
                 self._spawn(record)
 
     async def stop(self, deadline_seconds: float) -> None:
@@ -125,7 +114,7 @@ class Supervisor:
             self.ledger.emit(Event(warning=warning))
 
     async def checkpoint(self, record: OperationRecord) -> None:
-        if self.run.state == RUN_STATE_RUNNING:
+        if self.run.state == run_pb2.RUN_STATE_RUNNING:
             self._accept(record)
         else:  # All that the run has is on disk already.
             record.operation.checkpoint.CopyFrom(kept_checkpoint(self.run, None))
@@ -149,7 +138,7 @@ class Supervisor:
         require_state(self.run, "cancel")
         if save:
             await self._training.save_before_kill()
-        if self.run.state == RUN_STATE_CANCELLED:  # By another request, meanwhile.
+        if self.run.state == run_pb2.RUN_STATE_CANCELLED:  # By another request, meanwhile.
             if record:
                 self.ledger.settle(record)
             return
@@ -160,7 +149,7 @@ class Supervisor:
             if (saved := self.ledger.folder.saved_step()) < self.run.step:
                 self.ledger.emit(Event(notice=f"The steps after step {saved} were not saved."))
             self.run.device, self.run.step = "", max(saved, self.run.step)
-            self.ledger.enter(RUN_STATE_CANCELLED)
+            self.ledger.enter(run_pb2.RUN_STATE_CANCELLED)
             if record:
                 self.ledger.settle(record)
         await asyncio.gather(self._training.wait(), *tasks, return_exceptions=True)
@@ -215,9 +204,8 @@ class Supervisor:
                     await self._validate(record)
                 case "checkpoint":
                     answer = await self._training.ask(Command(checkpoint=True))
-                    operation.checkpoint.CopyFrom(
-                        answer.event.checkpoint if answer else kept_checkpoint(self.run, None)
-                    )
+                    saved = answer.event.checkpoint if answer else kept_checkpoint(self.run, None)
+                    operation.checkpoint.CopyFrom(saved)
                 case "export":
                     operation.export.CopyFrom(await self._exports.export(_step_of(record.export), record.export.export))
         except ProblemError as error:

@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from tunerd_proto.internal.job_pb2 import Command, Job
-from tunerd_proto.v1.run_pb2 import Event, Problem, Run
-from tunerd_proto.v1.service_pb2 import WatchRunResponse
+from tunerd_proto.internal import Command, Job
+from tunerd_proto.v1 import Event, Problem, Run, WatchRunResponse
 from tunerd_server.jobs.launcher import Process, first_of
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
@@ -73,7 +72,5 @@ async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources, out_of_time
 
 
 def _warn(ledger: Ledger, cause: str) -> None:
-    problem = Problem(
-        code="TRACKER_FAILED", reason=f"The trackers were stopped: {cause}", fix="The run is not affected."
-    )
-    ledger.emit(Event(warning=problem))
+    reason = f"The trackers were stopped: {cause}"
+    ledger.emit(Event(warning=Problem(code="TRACKER_FAILED", reason=reason, fix="The run is not affected.")))

@@ -7,20 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
-from tunerd_proto.internal.job_pb2 import Command, Encode, Job, Report, Result, Train
-from tunerd_proto.internal.stored_pb2 import OperationRecord
-from tunerd_proto.v1.run_pb2 import (
-    RUN_STATE_FAILED,
-    RUN_STATE_PAUSED,
-    RUN_STATE_PREPARING,
-    RUN_STATE_QUEUED,
-    RUN_STATE_RUNNING,
-    RUN_STATE_SUCCEEDED,
-    Event,
-    Problem,
-    Progress,
-)
-from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_proto.internal import Command, Encode, Job, OperationRecord, Report, Result, Train
+from tunerd_proto.v1 import Event, ExportSpec, Problem, Progress, run_pb2
 from tunerd_proto.version import VERSION
 from tunerd_server.jobs.devices import Claim, Rank
 from tunerd_server.jobs.launcher import Process, first_of
@@ -61,7 +49,7 @@ class Training:
 
     @property
     def is_held(self) -> bool:
-        return self._ledger.run.state == RUN_STATE_PAUSED and self._worker is not None
+        return self._ledger.run.state == run_pb2.RUN_STATE_PAUSED and self._worker is not None
 
     @property
     def first_free_step(self) -> int:
@@ -79,11 +67,11 @@ class Training:
     def start(self, rank: Rank | None = None) -> None:
         if self._worker and self.is_held:
             self._worker.send(Command(release=True))
-            self._ledger.enter(RUN_STATE_RUNNING)
+            self._ledger.enter(run_pb2.RUN_STATE_RUNNING)
             return
         self.kill()  # A held worker that has just died may still be being cleared away.
         self._ledger.run.device = ""
-        self._ledger.enter(RUN_STATE_QUEUED)
+        self._ledger.enter(run_pb2.RUN_STATE_QUEUED)
         self._task = asyncio.create_task(self._drive(self._task, rank))
 
     def kill(self) -> None:
@@ -99,7 +87,7 @@ class Training:
         """Saves the last whole step, without waiting for the one under way. The trackers get the time that is left."""
         with suppress(TimeoutError):
             async with asyncio.timeout(deadline_seconds):
-                if self._worker and self._ledger.run.state == RUN_STATE_RUNNING:
+                if self._worker and self._ledger.run.state == run_pb2.RUN_STATE_RUNNING:
                     await self._worker.ask(Command(abandon=True))
                 await self._stop()
         self._out_of_time.set()
@@ -108,7 +96,7 @@ class Training:
     async def save_before_kill(self) -> None:
         """Saves the last whole step, and leaves the worker of no use. It gives up on a frozen worker or a full disk."""
         run, worker = self._ledger.run, self._worker
-        if not worker or run.state != RUN_STATE_RUNNING:
+        if not worker or run.state != run_pb2.RUN_STATE_RUNNING:
             return
         disk_is_full = self._ledger.until(lambda: run.HasField("waiting_for"))
         await first_of(_until_frozen(worker), worker.ask(Command(abandon=True)), disk_is_full)
@@ -122,8 +110,8 @@ class Training:
                 await self._stop()
             require_state(ledger.run, "pause")  # It may have ended first.
             with ledger.change():
-                if ledger.run.state != RUN_STATE_PAUSED:
-                    ledger.enter(RUN_STATE_PAUSED)
+                if ledger.run.state != run_pb2.RUN_STATE_PAUSED:
+                    ledger.enter(run_pb2.RUN_STATE_PAUSED)
                 if hold and not self.is_held:
                     ledger.emit(Event(notice="No model was loaded, so the device is not held."))
 
@@ -132,7 +120,7 @@ class Training:
         run = self._ledger.run
         while True:
             await self._ledger.until(
-                lambda: run.state not in ACTIVE or (run.state == RUN_STATE_RUNNING and self._worker)
+                lambda: run.state not in ACTIVE or (run.state == run_pb2.RUN_STATE_RUNNING and self._worker)
             )
             if not (worker := self._worker) or run.state in ENDED:
                 return None
@@ -193,7 +181,7 @@ class Training:
             return await on(claim.device)
 
     async def _save_and_hold(self) -> bool:
-        running = self._ledger.run.state == RUN_STATE_RUNNING
+        running = self._ledger.run.state == run_pb2.RUN_STATE_RUNNING
         return bool(self._worker and running and _checked(await self._worker.ask(Command(hold=True))))
 
     async def _stop(self) -> None:
@@ -213,20 +201,18 @@ class Training:
             missed = list(missed_gates(ledger.run.outcome))
             await self._exports.export(ledger.run.outcome.step, ExportSpec() if missed else ledger.run.spec.export)
         except ProblemError as error:
-            if ledger.run.state == RUN_STATE_PAUSED:
-                cause = error.problems[0]
-                ledger.emit(
-                    Event(warning=Problem(code=cause.code, reason=cause.reason, fix="The device is not held now."))
-                )
+            if ledger.run.state == run_pb2.RUN_STATE_PAUSED:
+                cause, fix = error.problems[0], "The device is not held now."
+                ledger.emit(Event(warning=Problem(code=cause.code, reason=cause.reason, fix=fix)))
             else:
-                ledger.enter(RUN_STATE_FAILED, error.problems)
+                ledger.enter(run_pb2.RUN_STATE_FAILED, error.problems)
         except Exception as error:
             log.exception("Run %s failed in the daemon", ledger.run.id)
-            ledger.enter(RUN_STATE_FAILED, [problem_from(error, "INTERNAL", "The daemon failed")])
+            ledger.enter(run_pb2.RUN_STATE_FAILED, [problem_from(error, "INTERNAL", "The daemon failed")])
         else:
             with ledger.change():
                 self._on_finished()
-                ledger.enter(RUN_STATE_FAILED if missed else RUN_STATE_SUCCEEDED, missed)
+                ledger.enter(run_pb2.RUN_STATE_FAILED if missed else run_pb2.RUN_STATE_SUCCEEDED, missed)
 
     async def _take_turn(self, rank: Rank | None) -> None:
         ledger = self._ledger
@@ -266,7 +252,7 @@ class Training:
             try:
                 return await self._attempt(devices, cause)
             except ProblemError as error:
-                if ledger.run.state == RUN_STATE_PAUSED:
+                if ledger.run.state == run_pb2.RUN_STATE_PAUSED:
                     raise
                 has_recovered = any(each.HasField("relief") for each in ledger.journal.changes[changes:])
                 if ledger.record.furthest_step > furthest or has_recovered:
@@ -285,7 +271,7 @@ class Training:
         run.attempt, run.device = run.attempt + 1, ",".join(devices)
         run.device_name = next(each.name for each in machine.devices if each.id == device)
         run.versions.update({"tunerd": VERSION, **machine.libraries})
-        ledger.enter(RUN_STATE_PREPARING)
+        ledger.enter(run_pb2.RUN_STATE_PREPARING)
         if await handshake.needs_probe(run.spec, device):
             ledger.emit(Event(progress=Progress(phase="probe", total=1)))
             await handshake.probe(run.spec, device, ledger.folder.log)

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
-from tunerd_proto.internal.job_pb2 import Command, Job, Launch
-from tunerd_proto.v1.run_pb2 import Event
+from tunerd_proto.internal import Command, Job, Launch
+from tunerd_proto.v1 import Event
 from tunerd_server.jobs.launcher import Process
 from tunerd_server.jobs.network import LOOPBACK, listener, own_address
 from tunerd_server.nodes.registry import Node
@@ -48,13 +49,9 @@ async def start_workers(resources: Resources, ledger: Ledger, devices: Sequence[
     async with resources.node_registry.take(spec.processes // local - 1, ledger.emit) as nodes:
         if spec.processes > 1:
             address = own_address(nodes[0].writer) if nodes else LOOPBACK
-            launch = Launch(
-                address=address,
-                own_address=address,
-                nodes=1 + len(nodes),
-                devices=["cpu"] * local if spec.device == "cpu" else devices,
-                timeout_seconds=resources.launcher.stall_seconds,
-            )
+            launch = Launch(address=address, own_address=address, nodes=1 + len(nodes))
+            launch.devices.extend(["cpu"] * local if spec.device == "cpu" else devices)
+            launch.timeout_seconds = resources.launcher.stall_seconds
             with listener(launch.address) as free:
                 launch.port = free.getsockname()[1]
         async with resources.launcher.launch(ledger.folder.log) as main:
@@ -62,7 +59,7 @@ async def start_workers(resources: Resources, ledger: Ledger, devices: Sequence[
 
 
 def _on(node: Node, job: Job) -> Job:
-    theirs = Job.FromString(job.SerializeToString())
+    theirs = deepcopy(job)
     theirs.launch.node_rank = node.rank
     if job.recipe.spec.device == "cuda":  # No other run uses that node.
         theirs.launch.devices[:] = [f"cuda:{index}" for index in range(len(job.launch.devices))]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from tunerd_proto.internal.stored_pb2 import OperationRecord, RunRecord
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, Artifact, Event
+from tunerd_proto.internal import OperationRecord, RunRecord
+from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, Artifact, Event
 from tunerd_trainer.core.files import require_known_format
 
 log = logging.getLogger(__name__)
@@ -181,10 +181,8 @@ class Store:
 
     def put_artifacts(self, run_id: str, artifacts: Iterable[Artifact]) -> None:
         for artifact in artifacts:
-            self._write(
-                "INSERT OR REPLACE INTO artifacts VALUES (?, ?, ?)",
-                (run_id, artifact.name, artifact.SerializeToString()),
-            )
+            values = (run_id, artifact.name, artifact.SerializeToString())
+            self._write("INSERT OR REPLACE INTO artifacts VALUES (?, ?, ?)", values)
 
     def delete_artifacts(self, run_id: str, prefix: str) -> None:
         self._write("DELETE FROM artifacts WHERE run = ? AND instr(name, ?) = 1", (run_id, prefix))

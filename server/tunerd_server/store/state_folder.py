@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from tunerd_proto.internal.stored_pb2 import RunRecord
+from tunerd_proto.internal import RunRecord
 from tunerd_server.store.database import Store, is_damaged
 from tunerd_trainer.core.journal import spec_at
 from tunerd_trainer.problems import refusal

@@ -7,7 +7,7 @@ import pynvml
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tunerd_proto.v1.capabilities_pb2 import Device
+from tunerd_proto.v1 import Device
 
 
 class GpuCollector(Collector):

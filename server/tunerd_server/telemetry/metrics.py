@@ -3,13 +3,14 @@
 import asyncio
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics import MetricWrapperBase
 
 from tunerd_proto.text import state_name
-from tunerd_proto.v1.run_pb2 import RUN_STATE_QUEUED, Event, Run, RunState
+from tunerd_proto.v1 import RUN_STATE_QUEUED, Event, Run, RunState
 
 KEEP_ENDED_SECONDS = 3600
 MAX_ENDED_RUNS = 20
@@ -37,9 +38,7 @@ class Metrics:
         self._loss = gauge("loss", "The mean loss of the latest step.")
         self._learning_rate = gauge("learning_rate", "The learning rate of the latest step.")
         self._gradient_norm = gauge("gradient_norm", "The latest gradient's L2 norm, before clipping.")
-        self._memory = gauge(
-            "memory_peak_bytes", "The first process's peak memory: allocated on the device, or resident on a CPU."
-        )
+        self._memory = gauge("memory_peak_bytes", "Rank 0's peak memory: allocated on a GPU, or resident on a CPU.")
         self._checkpoint_age = gauge("checkpoint_age_seconds", "The age of the newest checkpoint.")
         self._checkpoint_step = gauge("checkpoint_step", "The step of the newest checkpoint.")
         self._validation_step = gauge("validation_step", "The step of the latest validation.")
@@ -56,25 +55,15 @@ class Metrics:
         self._data_wait = counter("data_wait_seconds", "Time that steps spent waiting for their batch.")
         self._validations = counter("validations", "Validations that succeeded.")
         self._warnings = counter("warnings", "Faults that did not end the run, such as WORKER_DIED.", "code")
-        self._step_seconds = Histogram(
-            "tunerd_step_duration_seconds",
-            "The wall time of a step.",
-            ("run",),
-            buckets=STEP_BUCKETS,
-            registry=registry,
-        )
+        histogram = partial(Histogram, registry=registry)
+        self._step_seconds = histogram("tunerd_step_duration_seconds", "A step's time.", ["run"], buckets=STEP_BUCKETS)
         self._per_run.append(self._step_seconds)
         self._queued: set[str] = set()
-        Gauge("tunerd_queue_depth", "Runs waiting for a device.", registry=registry).set_function(
-            lambda: len(self._queued)
-        )
+        depth = Gauge("tunerd_queue_depth", "Runs waiting for a device.", registry=registry)
+        depth.set_function(lambda: len(self._queued))
         self._rpcs = Counter("tunerd_rpc_requests", "Finished RPCs.", ("method", "code"), registry=registry)
-        self._rpc_seconds = Histogram(
-            "tunerd_rpc_duration_seconds",
-            "The time to answer an RPC, a wait or a whole stream.",
-            ("method",),
-            registry=registry,
-        )
+        meaning = "The time to answer an RPC, a wait or a whole stream."
+        self._rpc_seconds = histogram("tunerd_rpc_duration_seconds", meaning, ["method"])
         self._expiries: dict[str, asyncio.TimerHandle] = {}
 
     def watch_disk(self, folder: Path) -> None:

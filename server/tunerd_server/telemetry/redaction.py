@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 
 SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|SECRET_ACCESS_KEY|API_KEY)$")
 URL_SECRET = re.compile(r"(?<=://)[^/\s@]+:[^/\s]+(?=@)|(?<=Signature=)[^&\s]+|(?<=Bearer )[^\s'\"]{8,}")

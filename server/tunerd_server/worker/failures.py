@@ -4,7 +4,7 @@ import logging
 import time
 import traceback
 
-from tunerd_proto.internal.job_pb2 import Job, Result
+from tunerd_proto.internal import Job, Result
 from tunerd_trainer.core.files import disk_full, is_disk_full
 from tunerd_trainer.engine.ranks import is_group_broken
 from tunerd_trainer.hardware.machine import is_out_of_memory

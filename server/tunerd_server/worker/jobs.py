@@ -18,8 +18,8 @@ import peft
 import torch
 import transformers
 
-from tunerd_proto.internal.job_pb2 import Command, Job, Report, Result
-from tunerd_proto.v1.service_pb2 import ListTableImagesResponse
+from tunerd_proto.internal import Command, Job, Report, Result
+from tunerd_proto.v1 import ListTableImagesResponse
 from tunerd_server.jobs.framing import frame, read_frame
 from tunerd_server.telemetry.logs import start_logging
 from tunerd_server.telemetry.redaction import Redactor

@@ -15,7 +15,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from tunerd_proto.internal.job_pb2 import Launch
+from tunerd_proto.internal import Launch
 from tunerd_server.jobs.launcher import death
 from tunerd_server.jobs.network import interface_of, listener
 from tunerd_server.worker.system import JOB_FLAG, die_with_parent

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_proto.v1 import DatasetSpec, RunSpec
 
 MEGAPIXEL_SIDE = 1024
 MAX_MEGAPIXELS = 8  # No model trains on sides this short, so a smaller number is megapixels.

@@ -99,8 +99,6 @@ def pinned_bytes(offloaded: int) -> int:
 
 
 def recomputed_blocks(gradient_checkpointing: str) -> int:
-    return (
-        int(gradient_checkpointing)
-        if gradient_checkpointing.isdigit()
-        else ALL_BLOCKS * (gradient_checkpointing == "always")
-    )
+    if gradient_checkpointing.isdigit():
+        return int(gradient_checkpointing)
+    return ALL_BLOCKS if gradient_checkpointing == "always" else 0

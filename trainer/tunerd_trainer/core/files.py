@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 from tunerd_trainer.problems import refusal
 
 PARTIAL_SUFFIX = ".partial"
@@ -31,11 +31,6 @@ def require_known_format(path: Path, version: int, newest: int) -> None:
     if version > newest:
         reason = f"{path} has format {version}, and this tunerd reads up to {newest}."
         raise refusal("FORMAT_TOO_NEW", reason, "Upgrade tunerd.")
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def key_of(*parts: object) -> str:

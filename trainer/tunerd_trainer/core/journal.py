@@ -1,16 +1,14 @@
 """Reads a run's journal: which data and settings hold at which step, and when the run ends."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from fractions import Fraction
 from math import ceil
 
 from google.protobuf.field_mask_pb2 import FieldMask
 
-from tunerd_proto.internal.job_pb2 import Scanned
-from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec
-from tunerd_trainer.core.prompts import texts_in
+from tunerd_proto.internal import Change, Journal, Recipe, Scanned
+from tunerd_proto.v1 import DatasetRevision, Problem, RunSpec, ValidationSpec
 from tunerd_trainer.problems import fixable
 
 MAX_STEPS = 2**31 - 2  # Steps are 32-bit numbers in the API, and a fence names the one after the last.
@@ -31,8 +29,7 @@ def data_at(journal: Journal, step: int) -> Change:
 
 
 def spec_at(recipe: Recipe, step: int) -> RunSpec:
-    spec = RunSpec()
-    spec.CopyFrom(recipe.spec)
+    spec = deepcopy(recipe.spec)
     for change in timeline(recipe.journal):
         if change.step <= step:
             apply_change(spec, change)
@@ -41,8 +38,7 @@ def spec_at(recipe: Recipe, step: int) -> RunSpec:
 
 def written_spec_at(recipe: Recipe, step: int) -> RunSpec:
     """As `spec_at`, but with no default filled in, apart from those of swapped datasets."""
-    spec = RunSpec()
-    spec.CopyFrom(recipe.written)
+    spec = deepcopy(recipe.written)
     for change in timeline(recipe.journal):
         if change.step <= step and change.operation_id:
             apply_change(spec, change)
@@ -122,3 +118,13 @@ def record_first_scan(recipe: Recipe, scanned: Scanned) -> DatasetRevision:
     recipe.journal.changes.extend(oom_changes)
     recipe.ClearField("parent_journal")
     return scanned.revision
+
+
+def prompts_in(validation: ValidationSpec) -> list[str]:
+    library = validation.prompt_library
+    return [*validation.prompts, *(library[name] for name in sorted(library))]
+
+
+def texts_in(validation: ValidationSpec) -> list[str]:
+    """All that must be encoded to draw them."""
+    return [*prompts_in(validation), validation.negative_prompt]

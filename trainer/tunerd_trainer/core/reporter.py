@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from tunerd_proto.internal.job_pb2 import Report
-from tunerd_proto.v1.run_pb2 import Event, Problem, Progress
+from tunerd_proto.internal import Report
+from tunerd_proto.v1 import Event, Problem, Progress
 
 T = TypeVar("T")
 

@@ -21,9 +21,7 @@ def decode_text(data: bytes, code_page: str) -> tuple[str, str]:
         return data.decode(encoding), encoding
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"its line {line} is not {encoding} text (save the file as UTF-8, or set `encoding`)"
-        ) from None
+        raise ValueError(f"its line {line} is not {encoding} text (save it as UTF-8, or set `encoding`)") from None
 
 
 def is_unicode(encoding: str) -> bool:

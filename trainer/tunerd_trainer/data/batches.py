@@ -7,9 +7,8 @@ from functools import cache, partial
 import numpy as np
 from torch import Tensor
 
-from tunerd_proto.internal.stored_pb2 import Change
-from tunerd_proto.v1.run_pb2 import DatasetRevision
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Change
+from tunerd_proto.v1 import DatasetRevision, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.data.encoder import Encoder
 from tunerd_trainer.data.microbatches import Microbatch, Slot, microbatches_of
@@ -61,11 +60,9 @@ class BatchLoader:
             if spec.objective.noise_offset:
                 noise = with_offset(noise, spec.objective, random(Purpose.NOISE_OFFSET))
             example = self._objective.add_noise(clean, noise, random(Purpose.TIME).random())
-            text = encode_caption(
-                "" if random(Purpose.CAPTION_DROPOUT).random() < spec.caption_dropout else view.caption
-            )
+            caption = "" if random(Purpose.CAPTION_DROPOUT).random() < spec.caption_dropout else view.caption
             weight = (change.revision.datasets[view.sample.dataset].prior_preservation or 1) / spec.batch_size
-            slots.append(Slot(view, text, example, paired, weight if self._slots else 0))
+            slots.append(Slot(view, encode_caption(caption), example, paired, weight if self._slots else 0))
         huber_delta = spec.objective.huber_delta if spec.objective.loss == "huber" else 0
         return microbatches_of(slots, spec.microbatch_size, self._placement, huber_delta)
 
@@ -74,8 +71,5 @@ def encoded_images(encoder: Encoder, view: View) -> tuple[Array, Array, dict[str
     """The mean and standard deviation of the target's latents, and the pixels of the other images by role."""
     target, *others = view.crops()
     latents = encoder.image(target)
-    return (
-        latents["mean"].numpy(),
-        latents["std"].numpy(),
-        {crop.asset.role: encoder.image(crop)["pixels"] for crop in others},
-    )
+    paired = {crop.asset.role: encoder.image(crop)["pixels"] for crop in others}
+    return latents["mean"].numpy(), latents["std"].numpy(), paired

@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.internal import Recipe
 from tunerd_trainer.core.buckets import crop_of
 from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.data.cache_use import LATENTS, TEXTS, mark_used
@@ -41,9 +41,8 @@ class Cache:
         encoding = (layout.family.name, layout.family.text_encoding_version)
         text = (*encoding, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
         image_key = key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32)
-        return cls(
-            folder, spec.device, image_key, key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
-        )
+        text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
+        return cls(folder, spec.device, image_key, text_key)
 
     def image(self, crop: Crop) -> Path:
         """A target is stored as latents, and an image of another role as pixels, which no encoder touches."""

@@ -94,15 +94,12 @@ class CacheFiller:
     @torch.no_grad()
     def _encode_images(self, crops: dict[Path, Crop]) -> None:
         device, dtype, paths = self.placement.device, self.placement.image_encoder, sorted(crops, key=crops.__getitem__)
-        vae, images = (
-            self.model.load("vae", dtype, device),
-            read_crops(Storage(self.cache.folder), sorted(crops.values())),
-        )
+        vae = self.model.load("vae", dtype, device)
+        images = read_crops(Storage(self.cache.folder), [crops[path] for path in paths])
         for path, image in zip(self.reporter.track("encode images", paths), images, strict=True):
             if crops[path].asset.role == TARGET:
-                mean, std = self.model.family.encode_image(
-                    vae, torch.from_numpy(pixels_of(image))[None].to(device, dtype)
-                )
+                pixels = torch.from_numpy(pixels_of(image))[None].to(device, dtype)
+                mean, std = self.model.family.encode_image(vae, pixels)
                 _store(path, {"mean": mean[0], "std": std[0]}, str(crops[path].asset.location))
             else:
                 write_entry(path, {"pixels": torch.from_numpy(np.array(image)).permute(2, 0, 1)})
@@ -115,9 +112,7 @@ class CacheFiller:
         pixels = max((math.prod(crop.bucket) for crop in crops), default=0)
         needed = max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES
         if needed > (free := free_memory(self.placement.device, reserved_bytes)):
-            raise refusal(
-                "NO_ROOM", f"Encoding needs about {format_memory(needed)}, and {format_memory(free)} is free."
-            )
+            raise refusal("NO_ROOM", f"Encoding needs {format_memory(needed)}, and {format_memory(free)} is free.")
 
 
 def _store(path: Path, tensors: dict[str, torch.Tensor], source: str) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.files import key_of, write_file
 
 LATENTS, TEXTS, SCANS = "latents", "texts", "scans"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision
+from tunerd_proto.v1 import DataChanges, DatasetRevision
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.storage.interface import printable, without_upload

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tunerd_trainer.core.buckets import crop_of
 from tunerd_trainer.data.samples import Crop
-from tunerd_trainer.data.sources.kinds import reads_heic, require_decoder
+from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
 
 # Part of every latent's cache key: raise it when the same bytes would give other pixels.
 PREPROCESSING_VERSION = 1
@@ -93,7 +93,6 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
         if source and "srgb" not in (source.profile.profile_description or "").lower():
             colours = image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
-            image = (
-                ImageCms.profileToProfile(colours, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-            )
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(colours, source, srgb, outputMode="RGB") or image
     return image if image.mode == "RGB" else image.convert("RGB")

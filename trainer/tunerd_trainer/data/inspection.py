@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.data_pb2 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
 from tunerd_trainer.core.buckets import Size, crop_loss
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.contact_sheet import draw_contact_sheet
@@ -56,13 +56,8 @@ def inspect(
     )
     counts = iter(epoch_counts(revision) if revision.samples else ())
     for each in scanned:
-        inspection.datasets.add(
-            field=each.field,
-            path=each.dataset.path,
-            images=len(each.samples),
-            skipped=len(each.skips),
-            samples=next(counts, 0),
-        )
+        sizes = {"images": len(each.samples), "skipped": len(each.skips), "samples": next(counts, 0)}
+        inspection.datasets.add(field=each.field, path=each.dataset.path, **sizes)
     return inspection
 
 

@@ -11,8 +11,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
+from tunerd_proto.dataset_files import sha256_of
 from tunerd_trainer.core.buckets import Size
-from tunerd_trainer.core.files import require_known_format, sha256_of, writing
+from tunerd_trainer.core.files import require_known_format, writing
 from tunerd_trainer.data.samples import Asset, Sample
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.problems import refusal

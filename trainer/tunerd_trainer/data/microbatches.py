@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.buckets import Size, crop_of
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.data.samples import View
-from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.hardware.placement import PRECISIONS, Placement
 from tunerd_trainer.models.family import DenoiserInput, Family, Text
 from tunerd_trainer.models.objectives import Example
 
@@ -50,7 +50,7 @@ class Slot:
 
     @property
     def shape_signature(self) -> tuple[object, ...]:
-        return self.view.sample.bucket, *((name, each.shape) for name, each in (self.text | self.paired).items())
+        return self.view.sample.bucket, *sorted((name, each.shape) for name, each in (self.text | self.paired).items())
 
 
 def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement, huber_delta: float = 0) -> list[Microbatch]:
@@ -62,9 +62,8 @@ def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement, hube
 
 def example_microbatch(family: Family, spec: RunSpec, bucket: Size, samples: int) -> Microbatch:
     """Zeros, in the shapes and dtypes of a real one."""
-    inputs = family.example_inputs(
-        bucket, samples, METHOD_ROLES.get(spec.method, ()), Placement.of(spec, "cpu").compute
-    )
+    roles, dtype = METHOD_ROLES.get(spec.method, ()), PRECISIONS[spec.precision][0]
+    inputs = family.example_inputs(bucket, samples, roles, dtype)
     return Microbatch(bucket, inputs, torch.zeros_like(inputs.latents), torch.ones(samples))
 
 

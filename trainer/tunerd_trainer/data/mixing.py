@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
+from tunerd_proto.v1 import DatasetRevision, Problem
 
 MAX_EPOCH = 50_000_000  # Its order is held in memory.
 

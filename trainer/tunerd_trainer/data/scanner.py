@@ -7,8 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from tunerd_proto.dataset_names import ROLE_KEYS, role_folders
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import ROLE_KEYS, role_folders
+from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.buckets import Canvas, Size, buckets_of, crop_loss, least_size, nearest_bucket
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, decode_text, is_unicode

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Problem, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.data.samples import Sample
@@ -66,11 +65,10 @@ def select(
         skipped=sum(len(each.skips) for each in own),
         held_out=len(usable) - len(trained),
     )
-    unusable = [
-        each for one in own + others for each in skip_problems(one.dataset, one.field, len(one.samples), one.skips)
-    ]
+    unusable: list[Problem] = []
     for each in own + others:
         captions = (caption for sample in each.samples for caption in sample.captions)
+        unusable += skip_problems(each.dataset, each.field, len(each.samples), each.skips)
         unusable += placeholder_problems(captions, each.dataset, each.field)
     too_long = list(epoch_problems(revision))
     problems = unusable or [*problems, *_emptied(own, revision.pass_samples), *too_long]
@@ -80,11 +78,8 @@ def select(
 
 def _marks(sample: Sample) -> tuple[str, ...]:
     """An image is known by its bytes; and by its file, which may have been saved again since."""
-    return (
-        (sample.target.sha256,)
-        if sample.target.location.row
-        else (sample.target.sha256, without_upload(sample.target.location.path))
-    )
+    location, sha256, _ = sample.target
+    return (sha256,) if location.row else (sha256, without_upload(location.path))
 
 
 def _all_marks(samples: Iterable[Sample]) -> set[str]:

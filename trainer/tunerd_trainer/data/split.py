@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Problem, RunSpec
 from tunerd_trainer.problems import fixable
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from tunerd_trainer.core.files import key_of, sha256_of
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_trainer.core.files import key_of
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.scan_cache import remembered
@@ -32,11 +33,8 @@ def truncated(model: BaseModel, samples: Sequence[Sample], cache: Path, reporter
         is_long = part == layout.family.long_tokenizer
         limit = model.family.spec.max_text_tokens if is_long else layout.configs[part]["model_max_length"]
         if captions := [caption for caption in distinct if len(caption.encode()) + EXTRA_TOKENS > limit]:
-            subject = (
-                "tokens",
-                samples[0].target.sha256,
-                *(sha256_of(model.path(name)) for name in layout.files_of(part)),
-            )
+            tokenizer_files = (sha256_of(model.path(name)) for name in layout.files_of(part))
+            subject = ("tokens", samples[0].target.sha256, *tokenizer_files)
             counts = remembered(cache, subject, list(map(key_of, captions)), partial(lengths, part, captions))
             if longer := {caption for caption, count in zip(captions, counts, strict=True) if count > limit}:
                 cut.setdefault(limit, set()).update(longer)

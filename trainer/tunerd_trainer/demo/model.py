@@ -17,9 +17,8 @@ VAE_STEPS = 450
 
 def build_pipeline() -> Any:
     torch.manual_seed(0)
-    (clip, clip_tokenizer), (clip_2, clip_tokenizer_2) = (
-        text.clip(CLIPTextModelWithProjection, WORDS, 32, 4) for _ in "12"
-    )
+    clip, clip_tokenizer = text.clip(CLIPTextModelWithProjection, WORDS, 32, 4)
+    clip_2, clip_tokenizer_2 = text.clip(CLIPTextModelWithProjection, WORDS, 32, 4)
     t5, t5_tokenizer = text.t5(WORDS, 64)
     transformer = SD3Transformer2DModel(
         sample_size=SIDE // 4,

@@ -16,9 +16,8 @@ def clip(model_class: Any, words: Sequence[str], width: int, tokens: int) -> tup
         merges += [(word[start], f"{word[start + 1 :]}</w>") for start in reversed(range(len(word) - 1))]
     merges = list(dict.fromkeys(merges))
     pieces += [*map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
-    tokenizer = CLIPTokenizer(
-        vocab={piece: index for index, piece in enumerate(pieces)}, merges=merges, model_max_length=tokens
-    )
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = CLIPTokenizer(vocab=vocabulary, merges=merges, model_max_length=tokens)
     config = CLIPTextConfig(
         vocab_size=len(pieces),
         hidden_size=width,

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from tunerd_proto.internal.stored_pb2 import Change, Journal
-from tunerd_proto.v1.run_pb2 import Event, MemoryRelief
+from tunerd_proto.internal import Change, Journal
+from tunerd_proto.v1 import Event, MemoryRelief
 from tunerd_trainer.core.choices import ALL_BLOCKS
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.microbatches import Microbatch
@@ -24,9 +24,8 @@ class OomRecovery:
         self.changes = [change for change in journal.changes if change.HasField("relief")]
 
     def added_to(self, journal: Journal) -> Journal:
-        return Journal(
-            changes=[*(change for change in journal.changes if not change.HasField("relief")), *self.changes]
-        )
+        others = [change for change in journal.changes if not change.HasField("relief")]
+        return Journal(changes=others + self.changes)
 
     def retrying(self, share: Sequence[Microbatch], work: Callable[[Sequence[Microbatch]], Result]) -> Result:
         """Does `work`, again and with less memory for as long as it does not fit."""

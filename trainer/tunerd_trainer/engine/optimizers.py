@@ -5,13 +5,14 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tunerd_proto.v1.spec_pb2 import OptimizerSpec
+from tunerd_proto.v1 import OptimizerSpec
 from tunerd_trainer.core.imports import import_bitsandbytes, import_torchao
 
 
@@ -29,14 +30,10 @@ def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
             group["lr"] = rate
 
 
-def _optimi(name: str, **fixed: Any) -> Callable[..., Any]:
-    def build(weights: list[Tensor], **settings: Any) -> Any:
-        import optimi
+def _optimi(name: str, weights: list[Tensor], **settings: Any) -> Any:
+    import optimi  # It adds Kahan summation for bf16 weights.
 
-        # It adds Kahan summation for bf16 weights.
-        return getattr(optimi, name)(weights, **settings, **fixed, triton=_runs_triton(weights[0].device))
-
-    return build
+    return getattr(optimi, name)(weights, **settings, triton=_runs_triton(weights[0].device))
 
 
 def _runs_triton(device: torch.device) -> bool:
@@ -45,10 +42,8 @@ def _runs_triton(device: torch.device) -> bool:
     return bool(device.type == "cuda" and has_tools and torch.cuda.get_device_capability(device) >= (8, 0))
 
 
-def _torchao(name: str) -> Callable[..., Any]:
-    return lambda weights, **settings: getattr(import_torchao().optim, name)(
-        weights, **settings, bf16_stochastic_round=True
-    )
+def _torchao(name: str, weights: list[Tensor], **settings: Any) -> Any:
+    return getattr(import_torchao().optim, name)(weights, **settings, bf16_stochastic_round=True)
 
 
 def _adafactor(weights: list[Tensor], betas: object, **settings: Any) -> Any:
@@ -65,11 +60,11 @@ def _prodigy(weights: list[Tensor], **settings: Any) -> Any:
 
 BUILDERS: dict[str, Callable[..., Any]] = {
     "adamw": lambda weights, **settings: torch.optim.AdamW(weights, **settings, fused=True),
-    "adamw-bf16": _optimi("AdamW", eps=1e-8),
-    "adamw8bit-torchao": _torchao("AdamW8bit"),
-    "adamw4bit-torchao": _torchao("AdamW4bit"),
+    "adamw-bf16": partial(_optimi, "AdamW", eps=1e-8),
+    "adamw8bit-torchao": partial(_torchao, "AdamW8bit"),
+    "adamw4bit-torchao": partial(_torchao, "AdamW4bit"),
     "adamw8bit-bnb": lambda weights, **settings: import_bitsandbytes().optim.AdamW8bit(weights, **settings),
-    "lion": _optimi("Lion"),
+    "lion": partial(_optimi, "Lion"),
     "adafactor": _adafactor,
     "prodigy": _prodigy,
 }

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from tunerd_proto.internal.job_pb2 import RankCommand
+from tunerd_proto.internal import RankCommand
 
 NO_TIMEOUT = timedelta(days=3650)
 
@@ -71,6 +71,5 @@ class OutOfStepError(RuntimeError):
 
 def is_group_broken(error: BaseException) -> bool:
     """If so, only a restart helps. Gloo has no exception of its own."""
-    return isinstance(error, distributed.DistError | OutOfStepError) or (
-        type(error) is RuntimeError and "/gloo/" in str(error)
-    )
+    is_gloos = type(error) is RuntimeError and "/gloo/" in str(error)
+    return is_gloos or isinstance(error, distributed.DistError | OutOfStepError)

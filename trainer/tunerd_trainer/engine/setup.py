@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from tunerd_proto.v1.spec_pb2 import ModelSpec, RunSpec
+from tunerd_proto.v1 import ModelSpec, RunSpec
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.engine.shards import shard
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.methods.registry import method_of
+from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.models.offloading import Offloader
 from tunerd_trainer.models.quantization import PACKERS, Pack, quantize_onto
@@ -25,9 +25,8 @@ def load_modules(model: BaseModel, spec: RunSpec, placement: Placement, ranks: R
         return set_up(lambda dtype, _: model.load_mapped(family.denoiser, dtype), spec, placement, model, pack)
     if spec.sharding != "always" or ranks.world_size == 1:
         return set_up(partial(model.load, family.denoiser), spec, placement, model)
-    modules = set_up(
-        lambda *_: model.load(family.denoiser, model.stored_dtype(family.denoiser), HOST), spec, placement, model
-    )
+    stored = model.load(family.denoiser, model.stored_dtype(family.denoiser), HOST)
+    modules = set_up(lambda dtype, device: stored, spec, placement, model)
     shard(modules.denoiser, family.blocks, placement, ranks)
     return modules
 

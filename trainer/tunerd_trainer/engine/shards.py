@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from tunerd_proto.internal.job_pb2 import RankCommand
+from tunerd_proto.internal import RankCommand
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.distribution import Accumulate, Distribution
 from tunerd_trainer.engine.ranks import OutOfStepError, Ranks

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from tunerd_proto.internal.job_pb2 import RankCommand
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import RankCommand
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import recomputed_blocks
 from tunerd_trainer.engine.distribution import Distribution
 from tunerd_trainer.engine.ema import Ema
@@ -21,7 +21,7 @@ from tunerd_trainer.engine.setup import load_modules
 from tunerd_trainer.engine.shards import Shards
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.methods.registry import method_of
+from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.modules import Modules
 
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tunerd_proto.v1.run_pb2 import StepReport
+from tunerd_proto.v1 import StepReport
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.optimizers import set_learning_rate
@@ -52,7 +53,5 @@ def optimizer_step(state: TrainState, share: Sequence[Microbatch], learning_rate
 def compute_gradient(state: TrainState, share: Sequence[Microbatch]) -> Tensor:
     """Leaves the whole batch's gradient on `state.parameters`, and returns the whole batch's loss."""
     state.optimizer.zero_grad()
-    return state.distribution.gradient(
-        lambda microbatches: accumulate(state.modules, state.denoise, microbatches, state.placement, state.scaler),
-        share,
-    )
+    passes = partial(accumulate, state.modules, state.denoise, placement=state.placement, scaler=state.scaler)
+    return state.distribution.gradient(passes, share)

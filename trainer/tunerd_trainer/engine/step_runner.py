@@ -4,9 +4,8 @@ import math
 import time
 from functools import partial
 
-from tunerd_proto.internal.job_pb2 import RankCommand
-from tunerd_proto.internal.stored_pb2 import Journal, Recipe
-from tunerd_proto.v1.run_pb2 import StepReport
+from tunerd_proto.internal import Journal, RankCommand, Recipe
+from tunerd_proto.v1 import StepReport
 from tunerd_trainer.core.buckets import buckets_in
 from tunerd_trainer.core.journal import data_at, length_of, spec_at
 from tunerd_trainer.core.reporter import Reporter

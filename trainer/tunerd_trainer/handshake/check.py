@@ -1,13 +1,11 @@
 """The handshake's first stage. It reads configs and lists folders, but opens no weight or image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
-from tunerd_proto.internal.job_pb2 import DatasetListing
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_proto.internal import DatasetListing, Recipe
+from tunerd_proto.v1 import DatasetSpec, Device, Machine, Problem, RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.handshake.dataset_listing import quick_listing
 from tunerd_trainer.hardware.topology import MAX_PROCESSES, possible_processes, slots
@@ -96,7 +94,7 @@ def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths
     source = _find_model(given, allowed)
     spec = with_defaults(given, machine, layout := source.layout)
     problems = [problem for problem in value_problems(spec, layout) if problem.field in INSPECTED_KEYS]
-    if problems := problems + _data_problems(spec, layout):
+    if problems := [*problems, *_data_problems(spec, layout)]:
         raise ProblemError(problems)
     for name in layout.files_of(*layout.family.tokenizers):
         source.fetch(name)
@@ -124,36 +122,24 @@ def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) ->
     if device := device_for(spec, machine):
         return [*problems, *rule_problems(spec, device, machine), *process_problems(spec, machine)]
     kinds = ", ".join(dict.fromkeys(device.kind for device in machine.devices))
-    return [
-        *problems,
-        fixable("DEVICE_ABSENT", "device", f"There is no {spec.device} device, only {kinds}.", ["device=auto"]),
-    ]
+    reason = f"There is no {spec.device} device, only {kinds}."
+    return [*problems, fixable("DEVICE_ABSENT", "device", reason, ["device=auto"])]
 
 
 def process_problems(spec: RunSpec, machine: Machine) -> list[Problem]:
     possible = possible_processes(machine, spec.device)
     if spec.processes in possible or not 1 <= spec.processes <= MAX_PROCESSES:
         return []
-    where = (
-        f"each of {machine.nodes} nodes, and a run takes part of one or whole ones"
-        if machine.nodes > 1
-        else "this machine"
-    )
+    where = f"each of {machine.nodes} nodes, which a run takes whole" if machine.nodes > 1 else "this machine"
     reason = f"There is room for {slots(machine, spec.device)} on {spec.device} on {where}."
     fewer = max(count for count in possible if count < spec.processes) if possible else 1
     return [fixable("TOO_FEW_DEVICES", "processes", reason, [f"processes={fewer}"])]
 
 
-def _data_problems(spec: RunSpec, layout: Layout | None) -> list[Problem]:
-    canvas = layout.canvas if layout else None
-    held_out = dataset_problems(spec.validation.datasets, canvas, "validation.datasets")
-    unpaired = role_problems(spec.validation.datasets, spec.method, "validation.datasets")
-    return [
-        *dataset_problems(spec.datasets, canvas),
-        *role_problems(spec.datasets, spec.method),
-        *held_out,
-        *unpaired,
-    ]
+def _data_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
+    for key, datasets in (("datasets", spec.datasets), ("validation.datasets", spec.validation.datasets)):
+        yield from dataset_problems(datasets, layout.canvas if layout else None, key)
+        yield from role_problems(datasets, spec.method, key)
 
 
 def _refusing(listing: DatasetListing, data_may_be_elsewhere: bool) -> list[Problem]:
@@ -167,8 +153,7 @@ def _find_model(spec: RunSpec, allowed: AllowedPaths, *, offline: bool = False) 
 
 
 def _with_implied(given: RunSpec, source: ModelSource) -> RunSpec:
-    spec = RunSpec()
-    spec.CopyFrom(source.implied)
+    spec = deepcopy(source.implied)
     spec.MergeFrom(given)
     return spec
 

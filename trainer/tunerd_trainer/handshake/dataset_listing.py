@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tunerd_proto.dataset_names import TABLE_SUFFIXES, role_folders
-from tunerd_proto.internal.job_pb2 import DatasetListing
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_proto.dataset_files import TABLE_SUFFIXES, role_folders
+from tunerd_proto.internal import DatasetListing
+from tunerd_proto.v1 import DatasetSpec, RunSpec
 from tunerd_trainer.core.buckets import CROP_PLACES
 from tunerd_trainer.core.journal import MAX_STEPS
 from tunerd_trainer.core.text import MAX_CAPTION_FILE
@@ -37,10 +37,8 @@ def list_datasets(
         if spec.export.path:
             allowed.require(spec.export.path)
         if spec.export.path.startswith(s3.SCHEME):
-            (remote := s3.S3()).try_writing(spec.export.path)
-            urls = (
-                f"{spec.export.path.rstrip('/')}/{name}" for name in EXPORTED if not (spec.export.force or has_exported)
-            )
+            (remote := s3.S3()).try_writing(folder := spec.export.path.rstrip("/"))
+            urls = [] if spec.export.force or has_exported else [f"{folder}/{name}" for name in EXPORTED]
             found.problems.extend([export_taken(url) for url in urls if remote.marked_sha256(url) is not None][:1])
         if spec.export.path.startswith(HUB_SCHEME):
             hub.try_pushing(spec.export.path)
@@ -53,9 +51,7 @@ def list_datasets(
 def quick_listing(spec: RunSpec, allowed: AllowedPaths) -> DatasetListing:
     """Only of what takes milliseconds and little memory: small folders on this machine, with no table."""
     datasets = _datasets_of(spec)
-    quick = {
-        field: dataset for field, dataset in datasets.items() if _is_quick(dataset.path) and not role_folders(dataset)
-    }
+    quick = {field: each for field, each in datasets.items() if _is_quick(each.path) and not role_folders(each)}
     found = _list(quick, Storage(Path(os.devnull), allowed))  # It reads no upload, so needs no cache.
     found.partial = len(quick) < len(datasets) or bool(spec.export.path)
     return found

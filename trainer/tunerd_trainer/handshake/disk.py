@@ -7,10 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from tunerd_proto.internal.job_pb2 import DatasetListing
+from tunerd_proto.internal import DatasetListing
 from tunerd_proto.units import format_bytes
-from tunerd_proto.v1.capabilities_pb2 import Estimate
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Estimate, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.data.cache_use import bytes_cached_for
 from tunerd_trainer.problems import ProblemError, fixable, refusal

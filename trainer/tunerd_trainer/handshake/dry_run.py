@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from tunerd_proto.internal.job_pb2 import DryRun
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.capabilities_pb2 import Machine
+from tunerd_proto.internal import DryRun, Recipe
+from tunerd_proto.v1 import Machine
 from tunerd_trainer.core.buckets import Size, buckets_in, sizes_for
 from tunerd_trainer.core.choices import ALL_BLOCKS
 from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
@@ -88,10 +87,8 @@ class _MemoryCounter:
 
     def _activations(self, blocks: int, samples: int, is_sharded: bool) -> int:
         """Passes are counted at two sizes: 1, and the first that is tried. Other sizes lie on the line through them."""
-        spec = self._spec
-        first = min(
-            spec.microbatch_size or spec.batch_size, math.ceil(spec.batch_size / spec.processes), MAX_COUNTED_SAMPLES
-        )
+        share = math.ceil(self._spec.batch_size / self._spec.processes)
+        first = min(self._spec.microbatch_size or share, share, MAX_COUNTED_SAMPLES)
         peak = self._peak(blocks, 1 if samples == 1 else first, is_sharded)
         if samples not in (1, first):
             peak += (peak - self._peak(blocks, 1, is_sharded)) * (samples - first) // (first - 1)
@@ -104,12 +101,8 @@ class _MemoryCounter:
             return self._pass(True, samples).peak
         peak = plain.peak
         if is_sharded and self._placement.is_mixed:  # FSDP frees the cast weights that autocast would keep.
-            one, two = (self._pass(False, size).before_block for size in (1, max(samples, 2)))
-            kept, per_sample = (
-                one[-1] - one[blocks],
-                (two[-1] - two[blocks] - one[-1] + one[blocks]) // max(samples - 1, 1),
-            )
-            peak -= kept - per_sample
+            one, two = (self._pass(False, size).before_block for size in (1, 2))
+            peak -= 2 * (one[-1] - one[blocks]) - (two[-1] - two[blocks])  # What does not grow with the samples.
         if not blocks:
             return peak
         recomputed = self._pass(True, samples)

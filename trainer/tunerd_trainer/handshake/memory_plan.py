@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import product
 from operator import attrgetter
 
-from tunerd_proto.internal.job_pb2 import DryRun
+from tunerd_proto.internal import DryRun
 from tunerd_proto.units import format_memory
-from tunerd_proto.v1.capabilities_pb2 import Device, Estimate, Machine
-from tunerd_proto.v1.spec_pb2 import OptimizerSpec, RunSpec
+from tunerd_proto.v1 import Device, Estimate, Machine, RunSpec
 from tunerd_trainer.core.choices import ALL_BLOCKS, OPTIMIZERS, Weights, pinned_bytes, recomputed_blocks
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.hardware.known_devices import is_assumed
 from tunerd_trainer.hardware.topology import local_processes
 from tunerd_trainer.problems import ProblemError, fixable
@@ -61,25 +62,18 @@ def fit(spec: RunSpec, machine: Machine, counts: Counts) -> DryRun:
     sizes = [spec.microbatch_size] if spec.HasField("microbatch_size") else even_sizes
     shardings = ("never", "always") if spec.sharding == "auto" else (spec.sharding,)
     estimates = {sharding: _fixed_sizes(spec, counts, sharding == "always") for sharding in shardings}
-    for recomputed, sharding, size in (
-        (recomputed, sharding, size)
-        for recomputed in _recomputations(spec, counts)
-        for sharding in shardings
-        for size in sizes
-    ):
+    plans = ((blocks, *plan) for blocks in _recomputations(spec, counts) for plan in product(shardings, sizes))
+    for recomputed, sharding, size in plans:
         estimate = estimates[sharding]
-        estimate.activations_bytes = counts.activations(
-            recomputed_blocks(recomputed), min(size, share), sharding == "always"
-        )
+        blocks, is_sharded = recomputed_blocks(recomputed), sharding == "always"
+        estimate.activations_bytes = counts.activations(blocks, min(size, share), is_sharded)
         if step_peak(estimate) <= COMFORTABLE_SHARE * device.memory_bytes:
             break
     estimate.device_memory_bytes = device.memory_bytes
     if peak_of(estimate) > device.memory_bytes:
         raise _too_large(spec, device, machine, counts, estimate)
     if (pinned := pinned_bytes(estimate.offloaded_bytes)) > (host := host_memory_for(spec, machine)):
-        reason = (
-            f"Offloading pins {format_memory(pinned)} of host memory, and a process can have {format_memory(host)}."
-        )
+        reason = f"Offloading pins {format_memory(pinned)} of RAM, and a process can have {format_memory(host)}."
         raise _with_remedies("model.offload", reason, spec, device, machine, counts)
     return DryRun(microbatch_size=size, gradient_checkpointing=recomputed, sharding=sharding, estimate=estimate)
 
@@ -107,13 +101,12 @@ def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
     offloaded, gathered = counts.base.quantizable * compute * spec.model.offload, counts.gathered * is_sharded
     frozen = 0 if spec.method == "full" else counts.base.bytes(compute, spec.model.quantization) - offloaded
     weights = frozen + learned // parts + gathered * compute
+    validation = weights + (state + set_aside) // parts + counts.validation
     return Estimate(
         weights_bytes=weights,
         gradients_bytes=learned // parts + gathered * trained,
         optimizer_bytes=state // parts,
-        validation_peak_bytes=weights + (state + set_aside) // parts + counts.validation
-        if prompts_in(spec.validation)
-        else 0,
+        validation_peak_bytes=validation if prompts_in(spec.validation) else 0,
         text_encoders_bytes=counts.text_encoders.bytes(compute, spec.model.text_quantization),
         checkpoint_bytes=learned + state,
         export_bytes=learned,
@@ -122,27 +115,15 @@ def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
 
 
 def _too_large(spec: RunSpec, device: Device, machine: Machine, counts: Counts, estimate: Estimate) -> ProblemError:
-    names = ("weights", "gradients", "optimizer", "activations")
+    names, memory = ("weights", "gradients", "optimizer", "activations"), format_memory(device.memory_bytes)
     parts = ", ".join(f"{name} {format_memory(getattr(estimate, name + '_bytes'))}" for name in names)
-    step = f"A step needs {format_memory(step_peak(estimate))} ({parts})"
-    field, need, _ = next(
-        each
-        for each in (
-            ("model", step, step_peak(estimate)),
-            (
-                "model.text_quantization",
-                f"The text encoders need {format_memory(estimate.text_encoders_bytes)}",
-                estimate.text_encoders_bytes,
-            ),
-            (
-                "validation.resolution",
-                f"Validation needs {format_memory(estimate.validation_peak_bytes)}",
-                estimate.validation_peak_bytes,
-            ),
-        )
-        if each[2] > device.memory_bytes
-    )
-    reason = f"{need}, and {device.name or device.id} has {format_memory(device.memory_bytes)}."
+    needs = {
+        "model": (f"A step needs {{}} ({parts})", step_peak(estimate)),
+        "model.text_quantization": ("The text encoders need {}", estimate.text_encoders_bytes),
+        "validation.resolution": ("Validation needs {}", estimate.validation_peak_bytes),
+    }
+    field, (need, size) = next(each for each in needs.items() if each[1][1] > device.memory_bytes)
+    reason = f"{need.format(format_memory(size))}, and {device.name or device.id} has {memory}."
     return _with_remedies(field, reason, spec, device, machine, counts)
 
 
@@ -157,8 +138,7 @@ def _with_remedies(
 
 def _remedy(given: RunSpec, device: Device, machine: Machine, counts: Counts, offloads: bool) -> list[str]:
     """Gives things up, the cheapest first, until the run fits with room to spare. Empty if it never does."""
-    spec, overrides = RunSpec(), dict[str, str]()
-    spec.CopyFrom(given)
+    spec, overrides = deepcopy(given), dict[str, str]()
     room = COMFORTABLE_SHARE * device.memory_bytes
     activations = counts.activations(ALL_BLOCKS, 1, False)  # None of the changes below raises it.
 
@@ -204,9 +184,9 @@ def _remedy(given: RunSpec, device: Device, machine: Machine, counts: Counts, of
         change("sharding", "auto")
     if spec.compile == "always" and not can_compile(spec):
         change("compile", "auto")
-    return (
-        [f"{key}={value}" for key, value in overrides.items()] if fits() and sizes().text_encoders_bytes <= room else []
-    )
+    if not fits() or sizes().text_encoders_bytes > room:
+        return []
+    return [f"{key}={value}" for key, value in overrides.items()]
 
 
 def _leaner_full_fine_tune(spec: RunSpec, device: Device, counts: Counts, room: float) -> dict[str, str]:
@@ -214,13 +194,8 @@ def _leaner_full_fine_tune(spec: RunSpec, device: Device, counts: Counts, room: 
     sharding_optimizer = "adamw-bf16" if spec.precision == "pure-bf16" else "adamw"
     choices = [(spec.precision, name) for name in (spec.optimizer.name, sharding_optimizer)]
     for precision, name in choices + [("pure-bf16", "adamw-bf16")] * device.native_bf16:
-        attempt = RunSpec(
-            method="full",
-            precision=precision,
-            optimizer=OptimizerSpec(name=name),
-            processes=spec.processes,
-            ema=spec.ema,
-        )
+        attempt = RunSpec(method="full", precision=precision, processes=spec.processes, ema=spec.ema)
+        attempt.optimizer.name = name
         if step_peak(_fixed_sizes(attempt, counts, can_shard(attempt))) <= room:
             wanted = {"precision": precision, "optimizer.name": name}
             changes = {key: value for key, value in wanted.items() if attrgetter(key)(spec) != value}

@@ -12,8 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import LoraSpec, ModelSpec, OptimizerSpec, RunSpec
+from tunerd_proto.v1 import LoraSpec, ModelSpec, OptimizerSpec, Problem, RunSpec
 from tunerd_trainer.core.buckets import Size
 from tunerd_trainer.core.choices import OPTIMIZERS
 from tunerd_trainer.data.microbatches import Microbatch
@@ -83,9 +82,8 @@ def probe(given: RunSpec, placement: Placement) -> None:
     except Exception as error:
         choices = f"{given.precision}, quantization {given.model.quantization} and {given.optimizer.name}"
         choices += ", compiled" * (given.compile == "always")
-        problem = problem_from(
-            error, "PROBE_FAILED", f"A miniature model cannot train on {placement.device} with {choices}"
-        )
+        what_failed = f"A miniature model cannot train on {placement.device} with {choices}"
+        problem = problem_from(error, "PROBE_FAILED", what_failed)
         problem.fix = "Change one of these, or mend the daemon's libraries and drivers."
         raise ProblemError([problem]) from error
 
@@ -117,9 +115,7 @@ def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> Non
     accumulate(state.modules, _denoise, batch, placement, state.scaler)
     gradients = [gradient / state.scaler.get_scale() for gradient in _gradients(state)]
     error = _difference(gradients, _twins_gradients(base, spec, state, batch))
-    _require(
-        error < ROUNDING[placement.compute], f"its gradients are {error:.0%} from those of an unquantized fp32 twin"
-    )
+    _require(error < ROUNDING[placement.compute], f"its gradients are {error:.0%} from an fp32 twin's")
 
     resumed = _state(base, spec, placement)
     saved = _through_bytes(saved)
@@ -138,11 +134,8 @@ def _twins_gradients(base: nn.Module, spec: RunSpec, state: TrainState, batch: l
     """Of plain fp32 layers on the CPU that hold the state's weights, unpacked."""
     exact = Placement(HOST, torch.float32, torch.float32)
     twin = _state(base, RunSpec(method=spec.method, lora=spec.lora, optimizer=PLAIN_ADAMW), exact)
-    packed = {
-        f"{name}.weight": layer.unpack()
-        for name, layer in state.modules.named_modules()
-        if isinstance(layer, PackedLinear)
-    }
+    layers = state.modules.named_modules()
+    packed = {f"{name}.weight": layer.unpack() for name, layer in layers if isinstance(layer, PackedLinear)}
     restore_weights(twin.modules.state_dict(), (state.modules.state_dict() | packed).__getitem__)
     accumulate(twin.modules, _denoise, batch, exact)
     return _gradients(twin)
@@ -171,17 +164,14 @@ def _denoise(modules: Modules, inputs: DenoiserInput) -> Tensor:
 
 
 def _through_bytes(snapshot: Snapshot) -> Snapshot:
-    weights, tensors = (
-        safetensors.torch.load(safetensors.torch.save(each)) for each in (snapshot.weights, snapshot.optimizer_tensors)
-    )
+    files = (safetensors.torch.save(each) for each in (snapshot.weights, snapshot.optimizer_tensors))
+    weights, tensors = map(safetensors.torch.load, files)
     return Snapshot(weights, tensors, json.loads(json.dumps(snapshot.values)))
 
 
 def _difference(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
     """Relative, in the L2 norm."""
-    first, second = (
-        torch.cat([each.detach().to(HOST, torch.float32).flatten() for each in side]) for side in (ours, theirs)
-    )
+    first, second = (torch.cat([each.detach().cpu().float().flatten() for each in side]) for side in (ours, theirs))
     return float((first - second).norm() / second.norm())
 
 

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunerd_proto.internal.job_pb2 import DatasetListing, DryRun
+from tunerd_proto.internal import DatasetListing, DryRun
 from tunerd_proto.units import format_memory
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Problem
-from tunerd_proto.v1.service_pb2 import CheckSpecResponse
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import CheckSpecResponse, DatasetRevision, Problem, RunSpec
 from tunerd_trainer.core.journal import length_problems
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.data.split import split_problems

@@ -5,13 +5,11 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from tunerd_proto.internal.job_pb2 import DryRun
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import DryRun, Recipe
+from tunerd_proto.v1 import Device, Machine, RunSpec
 from tunerd_trainer.core.buckets import buckets_in
 from tunerd_trainer.core.files import key_of
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.handshake.memory_plan import host_memory_for
 from tunerd_trainer.models.layout import INIT_LORA_FILES
 from tunerd_trainer.models.pinning import layout_of, path_in
@@ -47,16 +45,7 @@ def read_dry_run(memo: Path) -> DryRun | None:
 
 
 def _key(spec: RunSpec, device: Device, machine: Machine, *more: object) -> str:
-    model = spec.model
-    settings = (
-        spec.method,
-        spec.precision,
-        model.quantization,
-        model.text_quantization,
-        spec.optimizer.name,
-        spec.compile == "always",
-        model.offload,
-    )
-    return key_of(
-        VERSION, settings, device.kind, device.name, device.memory_bytes, sorted(machine.libraries.items()), *more
-    )
+    packing = (spec.model.quantization, spec.model.text_quantization, spec.model.offload)
+    settings = (spec.method, spec.precision, spec.optimizer.name, spec.compile == "always", packing)
+    hardware = (device.kind, device.name, device.memory_bytes, sorted(machine.libraries.items()))
+    return key_of(VERSION, settings, hardware, *more)

@@ -2,7 +2,7 @@
 
 import re
 
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine
+from tunerd_proto.v1 import Device, Machine
 from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS
 from tunerd_trainer.hardware.topology import MAX_PROCESSES
 from tunerd_trainer.problems import refusal
@@ -37,14 +37,9 @@ ASSUMED = "assumed"  # In place of a version or a path.
 
 def cuda_device(index: int, name: str, memory: float, compute_capability: int) -> Device:
     """A compute capability of 0 stands for an AMD card."""
-    return Device(
-        id=f"cuda:{index}",
-        kind="cuda",
-        name=name,
-        memory_bytes=int(memory),
-        native_bf16=not 0 < compute_capability < 80,
-        compute_capability=compute_capability,
-    )
+    device = Device(id=f"cuda:{index}", kind="cuda", name=name, memory_bytes=int(memory))
+    device.compute_capability, device.native_bf16 = compute_capability, not 0 < compute_capability < 80
+    return device
 
 
 def apple_device(name: str, memory: float) -> Device:

@@ -13,8 +13,7 @@ from importlib import metadata
 import psutil
 import torch
 
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Device, Machine, RunSpec
 from tunerd_trainer.hardware.cgroup import memory_limit
 from tunerd_trainer.hardware.known_devices import LIBRARIES, apple_device, cuda_device
 from tunerd_trainer.problems import refusal

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RunSpec
 
 # Random numbers are drawn here, batches and snapshots are built here, and weights wait here to be quantized.
 HOST = torch.device("cpu")

@@ -1,7 +1,6 @@
 """How a run's processes are spread over machines and devices."""
 
-from tunerd_proto.v1.capabilities_pb2 import Machine
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Machine, RunSpec
 
 MAX_PROCESSES = 1024
 MIN_CPU_SLOTS = 4  # So that several processes can be tried on any machine.

@@ -7,13 +7,10 @@ from pathlib import Path
 
 import torch
 
-from tunerd_proto.internal.job_pb2 import Encode, Job, RankCommand, Report
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import Event
-from tunerd_proto.v1.service_pb2 import CheckSpecResponse
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Encode, Job, RankCommand, Recipe, Report
+from tunerd_proto.v1 import CheckSpecResponse, Event, RunSpec
 from tunerd_trainer.core.files import key_of, write_file
-from tunerd_trainer.core.prompts import texts_in
+from tunerd_trainer.core.journal import texts_in
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.handshake.check import check_rules

@@ -4,10 +4,8 @@ from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict, MessageToJson, Parse, ParseError
 
-from tunerd_proto.internal.job_pb2 import Job
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import DatasetRevision, Event
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Job, Recipe
+from tunerd_proto.v1 import DatasetRevision, Event, RunSpec
 from tunerd_trainer.core.files import write_file
 from tunerd_trainer.core.journal import MAX_STEPS, latest_revision, length_of, record_first_scan, spec_at, total_steps
 from tunerd_trainer.core.reporter import Reporter

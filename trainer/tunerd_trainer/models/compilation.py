@@ -11,7 +11,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
 
-from tunerd_proto.v1.run_pb2 import Problem
+from tunerd_proto.v1 import Problem
 from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.hardware.machine import is_out_of_memory
 from tunerd_trainer.problems import ProblemError

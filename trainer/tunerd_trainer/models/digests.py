@@ -7,7 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from tunerd_trainer.core.files import key_of, sha256_of, write_file
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.threads import map_ahead
 

@@ -11,7 +11,7 @@ import diffusers
 import torch
 from torch import Tensor
 
-from tunerd_proto.v1.spec_pb2 import ModelSpec, ObjectiveSpec
+from tunerd_proto.v1 import ModelSpec, ObjectiveSpec
 from tunerd_trainer.core.buckets import Size
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout

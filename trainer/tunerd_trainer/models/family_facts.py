@@ -56,7 +56,7 @@ class WebUIs:
     tags: Callable[[Config], tuple[str, str]]
     reads_diffusers_keys: bool  # Of a LoRA. If ComfyUI does not, diffusers reads kohya's,
     unconverted_layers: tuple[str, ...] = ()  # except for the layers that begin with these.
-    lora_programs: str = "ComfyUI"
+    in_automatic1111: bool = False  # It and Forge load the family's LoRAs too.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,9 @@ class FamilyFacts:
     implementation: str  # `module:class` of its `Family`, within the `families` package.
     pipeline: str  # The class that `model_index.json` names.
     denoiser: str
-    text_parts: tuple[str, ...]
+    text_encoder_count: (
+        int  # The pipeline names them `text_encoder`, `text_encoder_2` and so on, each with a tokenizer.
+    )
     latents: Callable[[Configs], LatentSpec]
     # The attribute names of the denoiser's `ModuleList`s of repeated blocks. Only transformer blocks are compiled.
     transformer_blocks: tuple[str, ...] = ()
@@ -107,22 +109,24 @@ class FamilyFacts:
 
     @property
     def takes_text(self) -> bool:
-        return bool(self.text_parts)
+        return self.text_encoder_count > 0
 
     @property
     def parts(self) -> tuple[str, ...]:
         return (self.denoiser, *self.other_parts, *self.text_parts)
 
     @property
+    def text_parts(self) -> tuple[str, ...]:
+        suffixes = ("", "_2", "_3")[: self.text_encoder_count]
+        return tuple(kind + suffix for suffix in suffixes for kind in ("text_encoder", "tokenizer"))
+
+    @property
     def text_encoders(self) -> tuple[str, ...]:
-        return tuple(part for part in self.text_parts if part.startswith("text_encoder"))
+        return self.text_parts[::2]
 
     @property
     def tokenizers(self) -> tuple[str, ...]:
-        return tuple(part for part in self.text_parts if part.startswith("tokenizer"))
+        return self.text_parts[1::2]
 
 
-WITH_AUTOMATIC1111 = "ComfyUI, Forge or AUTOMATIC1111"
-ONE_ENCODER = ("text_encoder", "tokenizer")
-TWO_ENCODERS = (*ONE_ENCODER, "text_encoder_2", "tokenizer_2")
 CLIP_L, CLIP_G, T5 = (f"text_encoders.{name}.transformer." for name in ("clip_l", "clip_g", "t5xxl"))

@@ -1,7 +1,7 @@
 """What is known of a base model without its weights: its family, its configs and the names of its files."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from tunerd_trainer.core.buckets import Canvas
 from tunerd_trainer.models.family_facts import Config, Configs, FamilyFacts, LatentSpec
@@ -35,10 +35,8 @@ class Layout:
 
     @property
     def canvas(self) -> Canvas:
-        latents, factor = self.latents, self.latents.factor
-        return Canvas(
-            latents.patch * factor, latents.native_side * factor, latents.max_side and latents.max_side * factor
-        )
+        _, factor, patch, native_side, max_side = astuple(self.latents)
+        return Canvas(patch * factor, native_side * factor, max_side and max_side * factor)
 
     def files_of(self, *parts: str) -> list[str]:
         return [name for name in self.files if name.partition("/")[0] in parts]

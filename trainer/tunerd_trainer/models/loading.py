@@ -15,8 +15,8 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import SingleFileComponentError
 from safetensors import SafetensorError, safe_open
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import ObjectiveSpec
 from tunerd_trainer.core.imports import no_warnings
 from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.deferred_casts import NoCopyInCat, defer_casts

@@ -9,7 +9,7 @@ import numpy as np
 from diffusers import DDPMScheduler
 from numpy.typing import NDArray
 
-from tunerd_proto.v1.spec_pb2 import ObjectiveSpec, TimestepBiasSpec
+from tunerd_proto.v1 import ObjectiveSpec, TimestepBiasSpec
 from tunerd_trainer.models.family_facts import Config, Flow
 from tunerd_trainer.models.scheduler import trained_schedule
 

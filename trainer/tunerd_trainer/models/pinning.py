@@ -1,11 +1,12 @@
 """Puts a base model's files on disk and records exactly which they are."""
 
 from collections.abc import Collection
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
-from tunerd_proto.internal.stored_pb2 import PinnedModel, Recipe
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import PinnedModel, Recipe
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.models.digests import bytes_to_hash, digests_of
 from tunerd_trainer.models.layout import Layout
@@ -27,7 +28,7 @@ def pin_model(
 ) -> PinnedModel:
     """Downloads what is missing. A model pinned `earlier` must still have the same bytes."""
     if earlier and all(path_in(earlier, name).is_file() for name in earlier.files):
-        model, layout = PinnedModel.FromString(earlier.SerializeToString()), layout_of(earlier)
+        model, layout = deepcopy(earlier), layout_of(earlier)
     else:
         source = find_model(spec, allowed, chosen=earlier.files if earlier else ())
         _download(source, reporter)
@@ -72,9 +73,7 @@ def layout_of(model: PinnedModel) -> Layout:
 def _changed(spec: RunSpec, model: PinnedModel, names: list[str]) -> ProblemError:
     files = ", ".join(dict.fromkeys(model.places.get(name, name) for name in sorted(names)))
     reason = f"These files of {spec.model.path} changed since the run began: {files}."
-    return refusal(
-        "MODEL_CHANGED", reason, "Put the original files back and try again, or start a new run.", field="model.path"
-    )
+    return refusal("MODEL_CHANGED", reason, "Put the original files back, or start a new run.", field="model.path")
 
 
 def _download(source: ModelSource, reporter: Reporter) -> None:

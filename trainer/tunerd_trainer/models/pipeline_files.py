@@ -51,17 +51,15 @@ def read_layout(
         entry = index.get(part)
         library, class_name = entry if isinstance(entry, list) and len(entry) == 2 else (None, None)
         # An Auto class, or a pipeline, would load whatever code its config names.
-        is_stock = library in ("diffusers", "transformers") and not re.search(
-            "^Auto(?!encoder)|Pipeline", str(class_name)
-        )
+        runs_other_code = re.search("^Auto(?!encoder)|Pipeline", str(class_name))
+        is_stock = library in ("diffusers", "transformers") and not runs_other_code
         if not is_stock and not (part == family.denoiser and family.denoiser_class):
             raise _unusable(label, f"its {INDEX} names no {part} from diffusers or transformers")
         own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
         if "adapter_config.json" in own:  # transformers would load the base model that it names.
             raise _unusable(label, f"its {part} is an adapter; merge it into its base")
-        files += [
-            f"{part}/{name}" for name in _needed(label, part, own, FULL_PRECISION_FIRST if part == "vae" else variants)
-        ]
+        needed = _needed(label, part, own, FULL_PRECISION_FIRST if part == "vae" else variants)
+        files += [f"{part}/{name}" for name in needed]
     configs = {part: config(f"{part}/{config_file_of(part)}") for part in family.parts}
     for part, settings in configs.items():
         if any("_implementation" in key and "/" in str(value) for key, value in settings.items()):
@@ -107,12 +105,9 @@ def _detect(label: str, index: Config) -> FamilyFacts:
     for family in FAMILIES.values():
         if family.pipeline == index.get("_class_name"):
             return family
-    raise refusal(
-        "FAMILY_UNSUPPORTED",
-        f"{label} is a {index.get('_class_name')}, which tunerd cannot train.",
-        f"Use a model of one of these classes: {', '.join(family.pipeline for family in FAMILIES.values())}.",
-        field="model.path",
-    )
+    reason = f"{label} is a {index.get('_class_name')}, which tunerd cannot train."
+    fix = f"Use a model of one of these classes: {', '.join(family.pipeline for family in FAMILIES.values())}."
+    raise refusal("FAMILY_UNSUPPORTED", reason, fix, field="model.path")
 
 
 def _needed(label: str, part: str, names: list[str], variants: Variants) -> list[str]:
@@ -137,9 +132,5 @@ def _needed(label: str, part: str, names: list[str], variants: Variants) -> list
 
 
 def _unusable(label: str, why: str) -> ProblemError:
-    return refusal(
-        "MODEL_INCOMPLETE",
-        f"{label} is not a whole diffusers pipeline: {why}.",
-        "Use a Hub id or a folder in the layout that diffusers' save_pretrained writes.",
-        field="model.path",
-    )
+    fix = "Use a Hub id or a folder in the layout that diffusers' save_pretrained writes."
+    return refusal("MODEL_INCOMPLETE", f"{label} is not a whole diffusers pipeline: {why}.", fix, field="model.path")

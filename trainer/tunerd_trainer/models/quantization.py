@@ -134,10 +134,8 @@ def _nf4(weight: Tensor) -> Packed:
     functions = import_bitsandbytes().functional
     packed, state = functions.quantize_4bit(weight, blocksize=GROUP, quant_type="nf4")
     state_of = partial(functions.QuantState, shape=weight.shape, dtype=weight.dtype, blocksize=GROUP, quant_type="nf4")
-    return Packed(
-        {"packed": packed, "absmax": state.absmax},
-        lambda packed, absmax: functions.dequantize_4bit(packed, state_of(absmax)),
-    )
+    buffers = {"packed": packed, "absmax": state.absmax}
+    return Packed(buffers, lambda packed, absmax: functions.dequantize_4bit(packed, state_of(absmax)))
 
 
 PACKERS: dict[str, Pack] = {

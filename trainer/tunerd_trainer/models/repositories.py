@@ -166,13 +166,8 @@ def _hub_errors(repo: str, revision: str, key: str) -> Iterator[None]:
         fix = f"Accept its licence on its Hub page, and {TOKEN_FIX}"
         raise refusal("MODEL_GATED", f"{repo} is gated.", fix, field=key) from error
     except errors.RevisionNotFoundError as error:
-        fix = "Name a branch, tag or commit that it has."
-        raise refusal(
-            "MODEL_NOT_FOUND",
-            f"{repo} has no revision {revision}.",
-            fix,
-            field="model.revision" if key == "model.path" else key,
-        ) from error
+        fix, field = "Name a branch, tag or commit that it has.", "model.revision" if key == "model.path" else key
+        raise refusal("MODEL_NOT_FOUND", f"{repo} has no revision {revision}.", fix, field=field) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         reason = f"{repo} is neither a folder nor a model that the Hub shows."
         fix = f"Check the spelling. If the model is private, {TOKEN_FIX}"

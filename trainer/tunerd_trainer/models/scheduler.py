@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
+from tunerd_proto.v1 import ObjectiveSpec
 from tunerd_trainer.models.family_facts import Config
 
 # Ours, and diffusers'.
@@ -31,17 +31,9 @@ def sampling_schedule(config: Config, objective: ObjectiveSpec, spacing: str = "
         schedule["timestep_spacing"] = spacing
     needs_another = objective.zero_terminal_snr or objective.prediction == "sample"
     if needs_another and schedule.get("_class_name") not in ZERO_SNR_SCHEDULERS:
-        kept = (
-            "num_train",
-            "beta_",
-            "trained_betas",
-            "prediction_type",
-            "rescale_",
-            "timestep_spacing",
-            "steps_offset",
-            "set_alpha_to_one",
-        )
-        schedule = {name: value for name, value in schedule.items() if name.startswith(kept)}
+        kept = ("num_train", "beta_", "trained_betas", "prediction_type", "rescale_")
+        kept_spacing = ("timestep_spacing", "steps_offset", "set_alpha_to_one")
+        schedule = {name: value for name, value in schedule.items() if name.startswith(kept + kept_spacing)}
         schedule |= {"_class_name": "DDIMScheduler", "clip_sample": False}
     if schedule.get("variance_type") in ("learned", "learned_range"):  # The loss does not train the variance.
         schedule["variance_type"] = "fixed_small"

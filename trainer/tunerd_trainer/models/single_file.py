@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tunerd_proto.v1.spec_pb2 import ObjectiveSpec
+from tunerd_proto.v1 import ObjectiveSpec
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family_facts import T5, FamilyFacts, Shapes
 from tunerd_trainer.problems import refusal

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from tunerd_proto.internal.stored_pb2 import PinnedModel
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import PinnedModel
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.models.layout import INDEX, INIT_LORA, INIT_LORA_CONFIG, INIT_LORA_FILES, SINGLE_FILE, Layout
 from tunerd_trainer.models.pipeline_files import FULL_PRECISION_FIRST, Variants, is_weights, read_layout
@@ -161,7 +161,4 @@ def _require_same_latents(layout: Layout, pipeline: Repository, files: Files) ->
         ours, own = layout.configs["vae"], json.loads(pipeline.fetch("vae/config.json").read_bytes())
         for key, default in (LATENT_SPACE | {"_class_name": None}).items():
             if (ours.get(key) or default) != (own.get(key) or default):
-                reason = (
-                    f"Its {key} is {ours.get(key, default)}, and that of the model's own is {own.get(key, default)}."
-                )
-                raise mismatch(reason)
+                raise mismatch(f"The VAE has {key} {ours.get(key, default)}, not {own.get(key, default)}.")

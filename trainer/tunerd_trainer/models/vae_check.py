@@ -1,10 +1,12 @@
 """Tells whether a VAE in a single file belongs to the model. It has no config, and SD 1's has SDXL's shapes."""
 
+from copy import deepcopy
+
 import torch
 from torch import Tensor
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.sources import ModelSource, find_model
@@ -31,7 +33,7 @@ def require_matching_vae(spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, may
 
 
 def _without_replacement(spec: RunSpec, allowed: AllowedPaths) -> ModelSource | None:
-    plain = RunSpec.FromString(spec.SerializeToString())
+    plain = deepcopy(spec)
     plain.model.vae = ""
     try:
         return find_model(plain, allowed)

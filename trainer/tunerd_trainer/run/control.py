@@ -4,8 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from tunerd_proto.internal.job_pb2 import Command
-from tunerd_proto.internal.stored_pb2 import Journal
+from tunerd_proto.internal import Command, Journal
 from tunerd_trainer.core.journal import must_wait
 
 IDLE_REPORT_SECONDS = 0.5

@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import default_rate, rate_overrides
 from tunerd_trainer.core.files import write_file
 from tunerd_trainer.core.journal import spec_at, timeline
@@ -60,9 +60,7 @@ def latest_step_before(divergence: Divergence, recipe: Recipe, folder: RunFolder
     sound = [each.step for each in folder.checkpoints() if each.step <= min(limits)]
     if recipe.first_step and not sound:
         reason = "The run has no checkpoint left from before it diverged."
-        raise refusal(
-            "NO_CHECKPOINT", reason, "Start again with the lower rate, from an earlier checkpoint of the other run."
-        )
+        raise refusal("NO_CHECKPOINT", reason, "Start again with the lower rate, from an earlier step of its parent.")
     return max(sound, default=0)
 
 

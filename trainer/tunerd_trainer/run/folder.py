@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunerd_proto.v1.run_pb2 import Artifact, Checkpoint
-from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
-from tunerd_trainer.core.files import remove_folder, remove_partials, sha256_of, write_file
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.v1 import Artifact, Checkpoint, ExportSpec, RunSpec
+from tunerd_trainer.core.files import remove_folder, remove_partials, write_file
 from tunerd_trainer.spec.exports import export_options
 
 RECORD, LOSS, LOSSES = "checkpoint.json", "validation_loss.txt", "losses.json"
@@ -103,9 +103,8 @@ class RunFolder:
             remove_partials(self.root / kind)
 
     def artifact(self, path: Path) -> Artifact:
-        return Artifact(
-            name=path.relative_to(self.root).as_posix(), size_bytes=path.stat().st_size, sha256=sha256_of(path)
-        )
+        name = path.relative_to(self.root).as_posix()
+        return Artifact(name=name, size_bytes=path.stat().st_size, sha256=sha256_of(path))
 
     @contextmanager
     def _locked(self, step: int, kind: int) -> Iterator[bool]:
@@ -125,13 +124,11 @@ def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
 
 
 def _step_name(step: int, label: str = "") -> str:
-    return f"step-{step:06d}" + f"-{label}" * bool(label)
+    return f"step-{step:06d}-{label}" if label else f"step-{step:06d}"
 
 
 def export_folder(run: RunFolder, step: int, spec: RunSpec, options: ExportSpec) -> Path:
     """The spec's own form has no label."""
-    label, own = (
-        "-".join(filter(None, (each.format, each.dtype, "ema" * each.ema)))
-        for each in (options, export_options(spec, spec.export))
-    )
+    forms = (options, export_options(spec, spec.export))
+    label, own = ("-".join(filter(None, (each.format, each.dtype, "ema" if each.ema else ""))) for each in forms)
     return run.export(step, "" if label == own else label)

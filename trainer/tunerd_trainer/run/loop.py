@@ -1,9 +1,7 @@
 """The training loop. Only rank 0 runs it."""
 
-from tunerd_proto.internal.job_pb2 import Command
-from tunerd_proto.internal.stored_pb2 import Journal, Recipe
-from tunerd_proto.v1.run_pb2 import Event
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Command, Journal, Recipe
+from tunerd_proto.v1 import Event, RunSpec
 from tunerd_trainer.core.journal import data_at, length_of, spec_at, timeline
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.engine.step_runner import StepRunner

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import DatasetRevision
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import DatasetRevision, DatasetSpec
 from tunerd_trainer.core.choices import OPTIMIZERS, default_rate
-from tunerd_trainer.core.files import sha256_of
 from tunerd_trainer.run.folder import RunFolder
 
 

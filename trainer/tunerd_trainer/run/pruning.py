@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tunerd_proto.dataset_names import DATASET_PATHS
-from tunerd_proto.internal.job_pb2 import CacheUser, Prune
-from tunerd_proto.v1.data_pb2 import CachePart, CacheUsage
+from tunerd_proto.dataset_files import DATASET_PATHS
+from tunerd_proto.internal import CacheUser, Prune
+from tunerd_proto.v1 import CachePart, CacheUsage
 from tunerd_trainer.core.files import PARTIAL_SUFFIX
 from tunerd_trainer.core.journal import prompts_of
 from tunerd_trainer.core.reporter import Reporter
@@ -45,12 +45,9 @@ def prune(request: Prune, cache: Path, reporter: Reporter) -> CacheUsage:
             needed.update(path.name for path in _needs(user, cache, reporter))
         except ProblemError as error:
             run_id = Path(user.run_folder).name
-            reason = (
-                f"No latent or text is pruned, since what run {run_id} needs is unknown: {error.problems[0].reason}"
-            )
-            usage.warnings.add(
-                code="CACHE_IN_DOUBT", reason=reason, fix=f"Put its files back, or: tunerd delete {run_id}"
-            )
+            reason = f"No latent or text is pruned, since run {run_id} cannot be read: {error.problems[0].reason}"
+            fix = f"Put its files back, or: tunerd delete {run_id}"
+            usage.warnings.add(code="CACHE_IN_DOUBT", reason=reason, fix=fix)
     kept_kinds = (OTHER, LATENTS, TEXTS) if usage.warnings else (OTHER,)
     grace = request.uploading_since - GRACE_NANOSECONDS
     parts = {kind: CachePart(kind=kind) for kind in (*KINDS, OTHER)}

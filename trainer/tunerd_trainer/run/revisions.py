@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import DatasetRevision
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import DatasetRevision, RunSpec
 from tunerd_trainer.core.journal import spans, total_steps
 from tunerd_trainer.data.manifest import Manifest
 from tunerd_trainer.data.mixing import epoch_counts

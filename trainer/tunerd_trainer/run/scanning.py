@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 
-from tunerd_proto.internal.job_pb2 import Scanned
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision, Event, Problem
+from tunerd_proto.internal import Recipe, Scanned
+from tunerd_proto.v1 import DataChanges, DatasetRevision, Event, Problem
 from tunerd_trainer.core.journal import latest_revision, length_problems, spec_at
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.comparison import data_changes, held_out_differs, trains_alike
@@ -44,13 +43,9 @@ def write_revision(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, 
     scanned.revision.truncated_captions = len(set().union(*cut.values()))
     scanned.revision.manifest_sha256 = write_manifest(folder.manifest(scanned.revision.scan), selection.trained)
     if selection.held_out and not recipe.HasField("held_out"):
-        scanned.held_out.CopyFrom(
-            DatasetRevision(
-                datasets=recipe.spec.validation.datasets,
-                images=len(selection.held_out),
-                manifest_sha256=write_manifest(folder.manifest(0), selection.held_out),
-            )
-        )
+        held_out = DatasetRevision(datasets=recipe.spec.validation.datasets, images=len(selection.held_out))
+        held_out.manifest_sha256 = write_manifest(folder.manifest(0), selection.held_out)
+        scanned.held_out.CopyFrom(held_out)
     return scanned
 
 

@@ -7,10 +7,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from tunerd_proto.internal.job_pb2 import Encode, Generate, Job, RankCommand, Scanned
-from tunerd_proto.internal.stored_pb2 import PinnedModel
-from tunerd_proto.v1.run_pb2 import DataChanges, DatasetRevision, Export, Outcome, Validation
-from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_proto.internal import Encode, Generate, Job, PinnedModel, RankCommand, Scanned
+from tunerd_proto.v1 import DataChanges, DatasetRevision, Export, ExportSpec, Outcome, Validation
 from tunerd_trainer.core.journal import MAX_STEPS, spec_at
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.cache import Cache
@@ -22,7 +20,7 @@ from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.engine.setup import load_modules
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.methods.registry import method_of
+from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.pinning import layout_of, pin_model
 from tunerd_trainer.models.vae_check import require_matching_vae
 from tunerd_trainer.run.checkpoints.format import verified_result
@@ -84,9 +82,8 @@ def validate(job: Job, request: Generate, reporter: Reporter) -> Validation:
         validator = replace(validator, placement=replace(validator.placement, trained=validator.placement.compute))
     saved, modules = folder.saved_step(), load_modules(validator.model, spec, validator.placement).eval()
     if step := 0 if request.base else saved:
-        restore_weights(
-            method_of(spec).weights(modules), verified_result(folder.checkpoint(step), ema=bool(spec.ema.decay))
-        )
+        read = verified_result(folder.checkpoint(step), ema=bool(spec.ema.decay))
+        restore_weights(method_of(spec).weights(modules), read)
     return validator.validate(modules, step, request, spec_at(job.recipe, saved).validation)
 
 
@@ -117,9 +114,8 @@ def _folder(job: Job) -> RunFolder:
 
 
 def _scanner(job: Job, reporter: Reporter) -> Scanner:
-    return Scanner(
-        layout_of(job.recipe.model).canvas, Path(job.cache_folder), reporter, AllowedPaths(job.allowed_paths)
-    )
+    canvas = layout_of(job.recipe.model).canvas
+    return Scanner(canvas, Path(job.cache_folder), reporter, AllowedPaths(job.allowed_paths))
 
 
 def _cache_filler(job: Job, reporter: Reporter) -> CacheFiller:

@@ -10,8 +10,7 @@ from accelerate import PartialState, tracking
 from google.protobuf.json_format import MessageToDict
 from PIL import Image
 
-from tunerd_proto.v1.run_pb2 import Event
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Event, RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.problems import problem_from
 

@@ -2,14 +2,14 @@
 
 import math
 from contextlib import closing
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from tunerd_proto.internal.job_pb2 import Job, RankCommand
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING, Event, Outcome, Problem
+from tunerd_proto.internal import Job, RankCommand, Recipe
+from tunerd_proto.v1 import RUN_STATE_RUNNING, Event, Outcome, Problem
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.data.cache import Cache
@@ -38,11 +38,8 @@ def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Rank
     """With the base model's weights. Every rank makes one."""
     spec, placement = job.recipe.spec, Placement.of(job.recipe.spec, job.device)
     state = TrainState.load(model, spec, placement, ranks)
-    objective, encoder = (
-        model.family.objective(spec.objective),
-        CachedEncoder(Cache.of(Path(job.cache_folder), job.recipe)),
-    )
-    plans = partial(plan_of, spec, RunFolder(Path(job.run_folder)))
+    encoder = CachedEncoder(Cache.of(Path(job.cache_folder), job.recipe))
+    objective, plans = model.family.objective(spec.objective), partial(plan_of, spec, RunFolder(Path(job.run_folder)))
     batches = BatchLoader(spec, objective, encoder, plans, ranks.share_of(spec.batch_size), placement)
     return StepRunner(state, model.family, batches, job.recipe.journal, reporter)
 
@@ -54,7 +51,7 @@ def train_to_the_end(
     state, folder, reporter, first_step = steps.state, validator.folder, validator.reporter, validator.recipe.first_step
 
     def current_recipe() -> Recipe:
-        recipe = Recipe.FromString(validator.recipe.SerializeToString())
+        recipe = deepcopy(validator.recipe)
         recipe.journal.CopyFrom(steps.oom_recovery.added_to(control.journal))
         return recipe
 

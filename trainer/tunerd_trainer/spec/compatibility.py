@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec, TimestepBiasSpec
+from tunerd_proto.v1 import Problem, RunSpec, TimestepBiasSpec
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family_facts import FamilyFacts

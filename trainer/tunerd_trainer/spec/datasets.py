@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
-from tunerd_proto.dataset_names import DATASET_PATHS, ROLE_KEYS
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import DATASET_PATHS, ROLE_KEYS
+from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.core.buckets import Canvas, buckets_of, least_size
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.core.text import MAX_CAPTION, is_code_page
@@ -56,11 +55,8 @@ def role_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "data
             reason = f"Only the method {' or '.join(users)} takes {name} images, and the method is {method}."
             yield fixable("WRONG_METHOD", field, reason, [f"{field}=null"], [f"method={users[0]}"])
         elif not getattr(dataset, name) and method in users:
-            reason, fix = (
-                f"The method {method} needs a {name} image for each image.",
-                "Give the folder of those images.",
-            )
-            yield Problem(code="REQUIRED", field=field, reason=reason, fix=fix)
+            reason = f"The method {method} needs a {name} image for each image."
+            yield Problem(code="REQUIRED", field=field, reason=reason, fix="Give the folder of those images.")
 
 
 def _path_problems(path: str, field: str) -> Iterator[Problem]:

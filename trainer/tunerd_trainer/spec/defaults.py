@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from tunerd_proto.dataset_names import DATASET_PATHS, URL
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_proto.v1.spec_pb2 import (
+from tunerd_proto.dataset_files import DATASET_PATHS, URL
+from tunerd_proto.v1 import (
     CheckpointSpec,
     DatasetSpec,
+    Device,
     LoraSpec,
+    Machine,
     ModelSpec,
     ObjectiveSpec,
     OptimizerSpec,
@@ -18,7 +19,7 @@ from tunerd_proto.v1.spec_pb2 import (
 )
 from tunerd_trainer.core.buckets import buckets_for
 from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS, default_rate
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.hardware.topology import default_processes
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
@@ -145,10 +146,8 @@ def _fill_from_device(spec: RunSpec, machine: Machine) -> None:
     if spec.sharding == "auto" and not can_shard(spec):
         spec.sharding = "never"
     # A run that may fall back in one attempt and not in the next could not promise the same bits.
-    may_compile = (
-        device.kind == "cuda" and not spec.deterministic and can_compile(spec) and has_compiler(device, machine)
-    )
-    if spec.compile == "auto" and not may_compile:
+    is_wanted = device.kind == "cuda" and not spec.deterministic
+    if spec.compile == "auto" and not (is_wanted and can_compile(spec) and has_compiler(device, machine)):
         spec.compile = "never"
 
 

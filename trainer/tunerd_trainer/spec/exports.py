@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_proto.v1 import ExportSpec, Problem, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.problems import fixable

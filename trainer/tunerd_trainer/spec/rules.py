@@ -4,20 +4,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine, Support
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Device, Machine, Problem, RunSpec, Support
 from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.values import CHOICES
 
-OPTIMIZER, PRECISION, QUANTIZATION, TEXT = (
-    "optimizer.name",
-    "precision",
-    "model.quantization",
-    "model.text_quantization",
-)
+OPTIMIZER, PRECISION = "optimizer.name", "precision"
+QUANTIZATION, TEXT = "model.quantization", "model.text_quantization"
 OFFLOAD, SHARDED, COMPILED = {"model.offload": ["true"]}, {"sharding": ["always"]}, {"compile": ["always"]}
+QUANTIZED, NO_OFFLOAD = {QUANTIZATION: list(QUANTIZATIONS)}, ("model.offload=false",)
 SWITCHES = dict.fromkeys(("tf32", "model.offload"), ("true", "false"))
 TORCHAO_OPTIMIZERS = ("adamw8bit-torchao", "adamw4bit-torchao")
 
@@ -41,18 +36,16 @@ def _instead(key: str, *values: str) -> tuple[str, ...]:
 
 
 def _library_rule(key: str, value: str, library: str, *others: str) -> Rule:
-    why = f"it needs the {library} package, which is not installed"
-    return Rule(
-        "LIBRARY_MISSING",
-        {key: [value]},
-        why,
-        _instead(key, *others),
-        lambda _, machine: library not in machine.libraries,
-    )
+    why, remedies = f"it needs the {library} package, which is not installed", _instead(key, *others)
+    return Rule("LIBRARY_MISSING", {key: [value]}, why, remedies, lambda _, machine: library not in machine.libraries)
 
 
 def _on_a_mac(device: Device, machine: Machine) -> bool:
     return device.kind == "mps"
+
+
+def _not_on_cuda(device: Device, machine: Machine) -> bool:
+    return device.kind != "cuda"
 
 
 def _lacks_a_compiler(device: Device, machine: Machine) -> bool:
@@ -75,13 +68,8 @@ SHARDING_RULES = tuple(
     )
 )
 PACKED_RULES = tuple(
-    Rule(
-        "CANNOT_COMPILE",
-        COMPILED | other,
-        "layers that unpack or fetch their weights are not compiled",
-        ("compile=auto",),
-    )
-    for other in ({QUANTIZATION: list(QUANTIZATIONS)}, OFFLOAD)
+    Rule("CANNOT_COMPILE", COMPILED | other, "quantized and offloaded layers are not compiled", ("compile=auto",))
+    for other in (QUANTIZED, OFFLOAD)
 )
 COMPILER_RULES = (
     Rule(
@@ -157,22 +145,9 @@ RULES = (
     *SHARDING_RULES,
     *PACKED_RULES,
     *COMPILER_RULES,
-    Rule(
-        "CANNOT_OFFLOAD", OFFLOAD | {"method": ["full"]}, "only frozen weights are offloaded", ("model.offload=false",)
-    ),
-    Rule(
-        "CANNOT_OFFLOAD",
-        OFFLOAD | {QUANTIZATION: list(QUANTIZATIONS)},
-        "a layer is either quantized or offloaded",
-        ("model.offload=false",),
-    ),
-    Rule(
-        "CANNOT_OFFLOAD",
-        OFFLOAD,
-        "the device has no memory apart from the host's",
-        ("model.offload=false",),
-        on=lambda device, _: device.kind != "cuda",
-    ),
+    Rule("CANNOT_OFFLOAD", OFFLOAD | {"method": ["full"]}, "only frozen weights are offloaded", NO_OFFLOAD),
+    Rule("CANNOT_OFFLOAD", OFFLOAD | QUANTIZED, "a layer is either quantized or offloaded", NO_OFFLOAD),
+    Rule("CANNOT_OFFLOAD", OFFLOAD, "the device has no memory apart from the host's", NO_OFFLOAD, _not_on_cuda),
     *(
         _library_rule(OPTIMIZER, name, facts.library, "adamw8bit-torchao", "adamw", "lion")
         for name, facts in OPTIMIZERS.items()
@@ -202,9 +177,8 @@ def rule_problems(spec: RunSpec, device: Device, machine: Machine) -> Iterator[P
         mended = _with(mended, remedies[0]) if remedies else mended
         field, *others = rule.when
         where = "".join(f"with {key} {given[key]}" for key in others) or f"on {device.name or device.id}"
-        yield fixable(
-            rule.code, field, f"{given[field]} cannot work {where}: {rule.why}.", *([each] for each in remedies[:2])
-        )
+        reason = f"{given[field]} cannot work {where}: {rule.why}."
+        yield fixable(rule.code, field, reason, *([each] for each in remedies[:2]))
 
 
 def can_shard(spec: RunSpec) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tunerd_proto.v1.spec_pb2 import OptimizerSpec
+from tunerd_proto.v1 import OptimizerSpec
 
 # The share of the way from the least rate to the peak, from the share of the steps after the warm-up that are done.
 SCHEDULES: dict[str, Callable[[float, OptimizerSpec], float]] = {

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from operator import attrgetter
 
-from tunerd_proto.internal.stored_pb2 import Change
-from tunerd_proto.v1.capabilities_pb2 import Machine
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec, ValidationSpec
+from tunerd_proto.internal import Change
+from tunerd_proto.v1 import DatasetSpec, Machine, Problem, RunSpec, ValidationSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.core.journal import apply_change
 from tunerd_trainer.models.layout import Layout
@@ -47,8 +46,7 @@ def check_update(current: RunSpec, values: RunSpec, keys: Sequence[str], machine
         raise ProblemError(map(_frozen, frozen))
     # One length replaces the other.
     own = {key for key in keys if key in CHANGEABLE} | set(LENGTH if set(keys) & set(LENGTH) else ())
-    updated = RunSpec()
-    updated.CopyFrom(current)
+    updated = deepcopy(current)
     apply_change(updated, Change(settings=values, keys=own))
     cleared = [key for key in sorted(own) if not is_given(updated, key)]
     updated = with_defaults(updated, machine, layout)
@@ -91,8 +89,6 @@ def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
 
 
 def _frozen(key: str) -> Problem:
-    elsewhere = (
-        "Use `tunerd swap` for other data." if key.startswith("datasets") else "For others, use `tunerd start --from`."
-    )
+    elsewhere = "For other data, use `tunerd swap`." if key.startswith("datasets") else "Or use `tunerd start --from`."
     fix = f"These can: {', '.join(CHANGEABLE)}, datasets[N].weight and datasets[N].repeats. {elsewhere}"
     return Problem(code="CANNOT_CHANGE", field=key, reason="It cannot change in a run that exists.", fix=fix)

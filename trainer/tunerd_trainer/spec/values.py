@@ -11,12 +11,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import Problem, RunSpec
 from tunerd_trainer.core.buckets import Canvas, sizes_for
 from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, default_rate, rate_overrides
-from tunerd_trainer.core.journal import MAX_STEPS
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import MAX_STEPS, prompts_in
 from tunerd_trainer.core.text import MAX_CAPTION
 from tunerd_trainer.hardware.topology import MAX_PROCESSES
 from tunerd_trainer.models.layout import Layout

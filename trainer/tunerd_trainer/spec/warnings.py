@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
-from tunerd_proto.v1.capabilities_pb2 import Machine
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
+from tunerd_proto.v1 import DatasetSpec, Machine, Problem, RunSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, sizes_for
 from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import fixable
@@ -39,9 +37,8 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
 def dataset_warnings(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterator[Problem]:
     for index, dataset in enumerate(datasets):
         given = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
-        yield from unused_text_warnings(
-            layout.family, {f"datasets[{index}].{name}": value for name, value in given.items()}
-        )
+        fields = {f"datasets[{index}].{name}": value for name, value in given.items()}
+        yield from unused_text_warnings(layout.family, fields)
         yield from _other_sizes(layout, f"datasets[{index}].resolution", buckets_of(dataset, layout.canvas)[:1])
 
 

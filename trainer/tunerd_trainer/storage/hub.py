@@ -71,6 +71,5 @@ def _hub(destination: str, seconds: float) -> Iterator[tuple[HfApi, str]]:
 
 
 def _denied(repo: str, why: str) -> ProblemError:
-    return refusal(
-        "PUSH_FAILED", f"{repo} cannot be written: {why}.", "Give the daemon an HF_TOKEN that may write there."
-    )
+    fix = "Give the daemon an HF_TOKEN that may write there."
+    return refusal("PUSH_FAILED", f"{repo} cannot be written: {why}.", fix)

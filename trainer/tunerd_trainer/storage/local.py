@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from tunerd_proto.dataset_names import walk_files
+from tunerd_proto.dataset_files import walk_files
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.interface import Backend, File

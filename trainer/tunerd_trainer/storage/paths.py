@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from tunerd_proto.dataset_names import URL, folded, is_junk
+from tunerd_proto.dataset_files import URL, folded, is_junk
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3, uploads
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths

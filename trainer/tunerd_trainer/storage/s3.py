@@ -24,9 +24,8 @@ class S3(Backend):
         except ImportError as error:
             reason = "An s3:// path needs the [s3] extra."
             raise refusal("EXTRA_MISSING", reason, "Install tunerd[server,s3] for the daemon.") from error
-        self._remote = S3FileSystem(
-            skip_instance_cache=True, use_listings_cache=False, config_kwargs={"retries": TRIES}
-        )
+        settings = {"retries": TRIES}
+        self._remote = S3FileSystem(skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings)
 
     def file(self, path: str) -> File | None:
         with suppress(FileNotFoundError), _faults(path):

@@ -14,7 +14,7 @@ from typing import BinaryIO, Self
 
 from google.protobuf.message import DecodeError
 
-from tunerd_proto.v1.data_pb2 import UploadListing
+from tunerd_proto.v1 import UploadListing
 from tunerd_trainer.core.files import writing
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import Backend, File, printable

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
+from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.storage.interface import printable
@@ -39,3 +39,8 @@ def _triggered(caption: str, trigger: str) -> str:
     if not trigger or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
         return caption
     return f"{trigger}, {caption}"
+
+
+def caption_in_name(name: str) -> str:
+    stem, suffix = split_suffix(name)
+    return (stem if suffix in IMAGE_SUFFIXES else name).replace("_", " ")

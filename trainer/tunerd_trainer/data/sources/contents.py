@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from tunerd_proto import dataset_names as names
-from tunerd_proto.dataset_names import folded, split_suffix
+from tunerd_proto import dataset_files as names
+from tunerd_proto.dataset_files import folded, split_suffix
 from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.paths import Storage
 

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tunerd_proto.dataset_names import IMAGE_SUFFIXES, SHARD, caption_suffixes, is_metadata_table, split_suffix
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, SHARD, caption_suffixes, is_metadata_table, split_suffix
+from tunerd_proto.v1 import DatasetSpec
+from tunerd_trainer.data.sources.captions import caption_in_name
 from tunerd_trainer.data.sources.contents import Contents, contents_of
 from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip
-from tunerd_trainer.data.sources.kinds import caption_in_name
 from tunerd_trainer.data.sources.tables import list_table
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import File, printable

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from tunerd_proto.dataset_names import IMAGE_SUFFIXES, split_suffix
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
 from tunerd_proto.text import without_duplicate_keys
 from tunerd_trainer.core.text import decode_text
 from tunerd_trainer.storage.interface import File

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-from tunerd_proto.dataset_names import IMAGE_SUFFIXES, role_folders, split_suffix
-from tunerd_proto.v1.run_pb2 import Problem
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, role_folders, split_suffix
+from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.data.sources.entries import Entry, Finding, Location, Note, Skip
 from tunerd_trainer.data.sources.folders import list_folder
-from tunerd_trainer.data.sources.kinds import reads_heic, require_decoder
+from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
 from tunerd_trainer.data.sources.pairs import paired
 from tunerd_trainer.data.sources.tables import embedded_images, image_names, list_table
 from tunerd_trainer.problems import ProblemError, refusal

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tunerd_proto.dataset_names import IMAGE_SUFFIXES, ROLE_KEYS, folded, split_suffix
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, ROLE_KEYS, folded, split_suffix
+from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources.entries import Entry, Finding, Skip
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.interface import File, printable, without_upload
@@ -25,9 +25,8 @@ def paired(
         fix = f"Give the folder of the {key} images."
         raise refusal("DATASET_NOT_FOUND", f"{folder} is not a folder.", fix, field=f"{field}.{key}") from error
     claims = defaultdict[File, list[Entry]](list)
-    found = [
-        each for each in findings if not isinstance(each, Entry) or _is_target(each, dataset, folder, f"{field}.{key}")
-    ]
+    field = f"{field}.{key}"
+    found = [each for each in findings if not isinstance(each, Entry) or _is_target(each, dataset, folder, field)]
     partners = {each: _partners(each, by_name, folder) for each in found if isinstance(each, Entry)}
     for entry, files in partners.items():
         for file in files:

@@ -11,12 +11,12 @@ from itertools import islice
 from typing import Any, cast
 from urllib.parse import unquote
 
-from tunerd_proto.dataset_names import IMAGE_SUFFIXES, SIGNATURE, URL, folded, split_suffix
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, SIGNATURE, URL, folded, split_suffix
+from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, is_unicode
+from tunerd_trainer.data.sources.captions import caption_in_name
 from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip
 from tunerd_trainer.data.sources.formats import KEYED_ROWS, Table, read_table
-from tunerd_trainer.data.sources.kinds import caption_in_name
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import File, printable

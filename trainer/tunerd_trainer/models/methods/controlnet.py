@@ -9,7 +9,7 @@ import diffusers
 import torch
 from torch import nn
 
-from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_proto.v1 import ExportSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family_facts import FamilyFacts

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_proto.v1 import ExportSpec, RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import tensor_names
 from tunerd_trainer.hardware.placement import HOST, Placement
@@ -50,13 +50,11 @@ class BitFit(Method):
                 layer.bias = nn.Parameter(bias.detach().to(placement.trained))
 
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
-        denoiser = model.layout.family.denoiser
+        denoiser, derived = model.layout.family.denoiser, model.family.derived_weights()
         _write_frozen_parts(model, self.spec, folder, reporter)
         tensors = model.load(denoiser, model.stored_dtype(denoiser), HOST).state_dict()
         tensors |= {name: weights.read(name) for name in tensor_names(weights.file)}
-        weights.write_model(
-            model.skeleton(denoiser), tensors.__getitem__, folder / denoiser, model.family.derived_weights()
-        )
+        weights.write_model(model.skeleton(denoiser), tensors.__getitem__, folder / denoiser, derived)
 
     def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
         return CardText("A BitFit fine-tune of")

@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_proto.v1 import ExportSpec, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import tensor_names
@@ -54,9 +54,8 @@ class Lora(Method):
                 up[:, : len(given.down)].copy_(given.up / layer.scaling[ADAPTER])
             if layer.lora_magnitude_vector:
                 lengths = layer.lora_magnitude_vector.to(dtype)[ADAPTER].weight
-                lengths.copy_(
-                    (given.lengths if given and given.lengths is not None else row_norms(layer)).view_as(lengths)
-                )
+                start = given.lengths if given and given.lengths is not None else row_norms(layer)
+                lengths.copy_(start.view_as(lengths))
 
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
         trained = {name.replace(f".{ADAPTER}.", "."): weights.read(name) for name in tensor_names(weights.file)}
@@ -65,16 +64,15 @@ class Lora(Method):
     def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
         is_dora, advice = self.spec.method == "dora", ""
         if family.web_uis and options.format != "diffusers":
-            place = f"in the LoRA folder of {'ComfyUI' if is_dora else family.web_uis.lora_programs}"
+            others = ", Forge or AUTOMATIC1111" if family.web_uis.in_automatic1111 and not is_dora else ""
+            place = f"in the LoRA folder of ComfyUI{others}"
             advice = f"Put `{LORA_FILE}` {place}{'.' if options.format == 'kohya' else ', or use diffusers:'}"
             if COMFYUI_FILE in files:
                 advice = f"Put `{COMFYUI_FILE}` {place}. `{LORA_FILE}` is for diffusers alone:"
         loading = [f'pipeline.load_lora_weights(folder, weight_name="{LORA_FILE}")']
         if not pipeline_loads_loras(family):
-            loading = [
-                "# This pipeline has no load_lora_weights.",
-                f"peft.PeftModel.from_pretrained(pipeline.{family.denoiser}, folder)",
-            ]
+            line = f"peft.PeftModel.from_pretrained(pipeline.{family.denoiser}, folder)"
+            loading = ["# This pipeline has no load_lora_weights.", line]
         return CardText("A DoRA for" if is_dora else "A LoRA for", advice, loading=loading)
 
 
@@ -82,15 +80,15 @@ def _require_room_for(init: Mapping[str, Factors], spec: RunSpec) -> None:
     rank = max((len(factors.down) for factors in init.values()), default=0)
     lacking = [name for name in init if not f".{name}".endswith(tuple(f".{each}" for each in spec.lora.targets))]
     targets = ",".join(dict.fromkeys([*spec.lora.targets, *map(_ending, lacking)]))
-    needs = {
-        f"has rank {rank}": [f"lora.rank={rank}"] * (rank > spec.lora.rank),
-        f"adapts {len(lacking)} layers that are not targets": [f"lora.targets=[{targets}]"] * bool(lacking),
-        "is a DoRA": ["method=dora"]
-        * (spec.method != "dora" and any(each.lengths is not None for each in init.values())),
-    }
-    if overrides := [override for each in needs.values() for override in each]:
-        reason = f"The adapter cannot hold it: it {' and '.join(need for need, each in needs.items() if each)}."
-        raise ProblemError([fixable("LORA_MISMATCH", "lora.init", reason, overrides)])
+    is_dora = any(each.lengths is not None for each in init.values())
+    needs = [
+        (rank > spec.lora.rank, f"has rank {rank}", f"lora.rank={rank}"),
+        (bool(lacking), f"adapts {len(lacking)} layers that are not targets", f"lora.targets=[{targets}]"),
+        (is_dora and spec.method != "dora", "is a DoRA", "method=dora"),
+    ]
+    if unmet := {need: override for is_unmet, need, override in needs if is_unmet}:
+        reason = f"The file does not fit in the spec's adapter: it {' and '.join(unmet)}."
+        raise ProblemError([fixable("LORA_MISMATCH", "lora.init", reason, list(unmet.values()))])
 
 
 def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
@@ -100,11 +98,9 @@ def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
         target: {layer for name, layer in is_layer.items() if f".{name}".endswith(f".{target}")} for target in targets
     }
     if unmatched := [target for target in targets if kinds[target] != {True}]:
-        endings = {_ending(name) for name, layer in is_layer.items() if layer}
+        endings = ", ".join(sorted({_ending(name) for name, layer in is_layer.items() if layer}))
         reason = f"{' and '.join(unmatched)} must name linear or convolution layers of this model, and nothing else."
-        raise refusal(
-            "LORA_TARGET_UNMATCHED", reason, f"Choose from: {', '.join(sorted(endings))}.", field="lora.targets"
-        )
+        raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {endings}.", field="lora.targets")
 
 
 def _ending(name: str) -> str:

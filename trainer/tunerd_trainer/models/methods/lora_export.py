@@ -9,7 +9,7 @@ import peft
 import torch
 from torch import Tensor
 
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.buckets import sizes_for
 from tunerd_trainer.core.tensor_files import write_tensors
 from tunerd_trainer.models.family_facts import FamilyFacts
@@ -33,10 +33,8 @@ def write_adapter(
         else:
             prefix = "base_model.model" if keys == "peft" else family.denoiser
             tensors = _with_diffusers_keys(trained, cast, prefix, spec.lora.alpha / spec.lora.rank)
-        alpha = spec.lora.alpha if keys == "kohya" else spec.lora.rank
-        write_tensors(
-            target / file, tensors, lambda name, tensor: tensor, metadata | {"ss_network_alpha": f"{alpha:g}"}
-        )
+        metadata["ss_network_alpha"] = f"{spec.lora.alpha if keys == 'kohya' else spec.lora.rank:g}"
+        write_tensors(target / file, tensors, lambda name, tensor: tensor, metadata)
         if keys == "peft":
             peft_config(spec, alpha=spec.lora.rank).save_pretrained(target)
 
@@ -56,12 +54,8 @@ def _files(format: str, method: str, family: FamilyFacts, names: Collection[str]
 
 def _with_diffusers_keys(trained: Mapping[str, Tensor], cast: Cast, prefix: str, scale: float) -> dict[str, Tensor]:
     """The scale is multiplied in, since loaders that find no alpha take it to be the rank."""
-    return {
-        f"{prefix}.{name.replace('_vector.weight', '_vector')}": cast(
-            name, tensor.float() * scale if ".lora_B." in name else tensor
-        )
-        for name, tensor in trained.items()
-    }
+    scaled = ((name, tensor.float() * scale if ".lora_B." in name else tensor) for name, tensor in trained.items())
+    return {f"{prefix}.{name.replace('_vector.weight', '_vector')}": cast(name, tensor) for name, tensor in scaled}
 
 
 def _with_kohya_keys(trained: Mapping[str, Tensor], cast: Cast, denoiser: str, alpha: float) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunerd_proto.v1.spec_pb2 import ExportSpec, RunSpec
+from tunerd_proto.v1 import ExportSpec, RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import is_finite, write_tensors
 from tunerd_trainer.hardware.placement import Placement

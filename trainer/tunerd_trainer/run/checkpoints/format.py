@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import Event
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import Event
 from tunerd_trainer.core.files import remove_partials, write_folder
 from tunerd_trainer.core.journal import spec_at
 from tunerd_trainer.core.reporter import Reporter
@@ -66,11 +66,8 @@ def restore(state: TrainState, folder: RunFolder, step: int, reporter: Reporter)
     record, ours = verified_record(path), state.spec
     theirs = record["recipe"]["spec"]
     restore_weights(state.weights, tensor_reader(path / WEIGHTS), state.distribution.own_part)
-    if (theirs["optimizer"]["name"], theirs["precision"], theirs["device"]) == (
-        ours.optimizer.name,
-        ours.precision,
-        ours.device,
-    ):
+    saved_with = (theirs["optimizer"]["name"], theirs["precision"], theirs["device"])
+    if saved_with == (ours.optimizer.name, ours.precision, ours.device):
         restore_optimizer(state, record["state"], tensor_reader(path / OPTIMIZER))
     elif state.ranks.is_main:  # It is another run's, from which this one began.
         notice = "The optimizer starts afresh, since it, the precision or the device has changed."

@@ -7,8 +7,9 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_trainer.core.files import key_of, require_known_format, sha256_of
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.internal import Recipe
+from tunerd_trainer.core.files import key_of, require_known_format
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.folder import RECORD, RunFolder
 

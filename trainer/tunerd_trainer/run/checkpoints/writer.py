@@ -13,9 +13,9 @@ from typing import Self
 
 from torch import Tensor
 
-from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.internal import Recipe
 from tunerd_proto.units import format_bytes
-from tunerd_proto.v1.run_pb2 import Event, Problem
+from tunerd_proto.v1 import Event, Problem
 from tunerd_trainer.core.files import disk_full, is_disk_full
 from tunerd_trainer.core.journal import spec_at
 from tunerd_trainer.core.reporter import Reporter

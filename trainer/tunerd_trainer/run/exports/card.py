@@ -6,13 +6,13 @@ from pathlib import PurePosixPath
 
 import yaml
 
-from tunerd_proto.dataset_names import DATASET_PATHS
-from tunerd_proto.internal.stored_pb2 import Recipe
+from tunerd_proto.dataset_files import DATASET_PATHS
+from tunerd_proto.internal import Recipe
 from tunerd_proto.text import to_yaml
-from tunerd_proto.v1.spec_pb2 import DatasetSpec, ExportSpec, RunSpec
+from tunerd_proto.v1 import DatasetSpec, ExportSpec, RunSpec
 from tunerd_trainer.core.journal import spec_at, timeline
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.methods.registry import method_of
+from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.run.exports.usage import usage_code
 from tunerd_trainer.storage.interface import printable
 
@@ -35,11 +35,8 @@ def model_card(
     front |= {"base_model": "/".join(path.split("/")[:2])} if is_on_hub else {}
     front["tags"] = ["tunerd", family.name, spec.method]
     weights = f"the moving average of the weights at step {step}" if options.ema else f"the weights of step {step}"
-    hashes = (
-        f"| {_inline(name)} | `{digest}` |"
-        for name, digest in sorted(recipe.model.files.items())
-        if name.endswith(".safetensors")
-    )
+    weight_files = sorted(name for name in recipe.model.files if name.endswith(".safetensors"))
+    hashes = (f"| {_inline(name)} | `{recipe.model.files[name]}` |" for name in weight_files)
     sections = (
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {method_text.title} {_inline(PurePosixPath(path).name)}",
@@ -83,12 +80,8 @@ def _data(recipe: Recipe, step: int, is_public: bool) -> list[str]:
         if change.HasField("revision") and change.step < max(step, 1):
             revision = change.revision
             paths = ", ".join(_inline(dataset.path) for dataset in revision.datasets)
-            cells = (
-                revision.number,
-                change.step,
-                f"{revision.images:,}",
-                len(revision.datasets) if is_public else paths,
-            )
+            datasets = len(revision.datasets) if is_public else paths
+            cells = (revision.number, change.step, f"{revision.images:,}", datasets)
             lines.append(f"| {' | '.join(map(str, cells))} | `{revision.manifest_sha256 or 'lost'}` |")
     return lines
 

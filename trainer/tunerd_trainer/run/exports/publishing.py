@@ -4,10 +4,9 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import Export
-from tunerd_proto.v1.spec_pb2 import ExportSpec
-from tunerd_trainer.core.files import sha256_of
+from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import Export, ExportSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.models.methods.lora_export import COMFYUI_FILE, LORA_FILE
 from tunerd_trainer.problems import ProblemError, refusal

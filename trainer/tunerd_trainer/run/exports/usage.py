@@ -7,10 +7,10 @@ from pathlib import Path
 
 import diffusers
 
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.buckets import sizes_for
 from tunerd_trainer.core.choices import PIPELINE_METHODS
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.hardware.placement import PRECISIONS
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.loading import BaseModel
@@ -40,11 +40,8 @@ def usage_code(model: BaseModel, spec: RunSpec, method: CardText) -> str:
         ")",
         'result.images[0].save("image.png")',
     ]
-    libraries = {
-        "torch",
-        family.usage.library,
-        *(each for each in IMPORTED for line in lines if re.search(rf"(^|[ (]){each}\.\w", line)),
-    }
+    used = {each for each in IMPORTED for line in lines if re.search(rf"(^|[ (]){each}\.\w", line)}
+    libraries = {"torch", family.usage.library, *used}
     return "\n".join([*(f"import {library}" for library in sorted(libraries)), "", *lines])
 
 
@@ -129,9 +126,6 @@ def _call(layout: Layout, spec: RunSpec, pipeline: str, more: Mapping[str, str])
     arguments |= dict.fromkeys(layout.family.usage.switched_off, "False") | dict(more)
     seed = validation.seed if validation.HasField("seed") else spec.seed
     arguments["generator"] = f"torch.Generator().manual_seed({seed})"
-    taken = (
-        inspect.signature(getattr(diffusers, pipeline).__call__).parameters
-        if hasattr(diffusers, pipeline)
-        else arguments
-    )
+    stock = getattr(diffusers, pipeline, None)
+    taken = inspect.signature(stock.__call__).parameters if stock else arguments
     return {key: value for key, value in arguments.items() if key in taken}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.spec_pb2 import ExportSpec
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import ExportSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.core.files import remove_partials, write_folder
 from tunerd_trainer.core.journal import spec_at
@@ -14,8 +14,8 @@ from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.layout import INDEX
 from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.methods.method import TrainedWeights
-from tunerd_trainer.models.methods.registry import method_of
 from tunerd_trainer.models.pinning import require_unchanged
 from tunerd_trainer.run.checkpoints.format import WEIGHTS, verified_result
 from tunerd_trainer.run.exports.card import CARD, model_card

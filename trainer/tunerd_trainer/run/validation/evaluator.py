@@ -5,13 +5,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import islice
 
-from tunerd_proto.internal.job_pb2 import Generate
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import Event, Outcome, Validation
-from tunerd_proto.v1.spec_pb2 import RunSpec
+from tunerd_proto.internal import Generate, Recipe
+from tunerd_proto.v1 import Event, Outcome, RunSpec, Validation
 from tunerd_trainer.core.files import is_disk_full
-from tunerd_trainer.core.journal import spec_at
-from tunerd_trainer.core.prompts import prompts_in
+from tunerd_trainer.core.journal import prompts_in, spec_at
 from tunerd_trainer.engine.ranks import is_group_broken
 from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.hardware.machine import is_out_of_memory, release_memory

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from tunerd_proto.v1.run_pb2 import GateResult, Outcome, Problem
-from tunerd_proto.v1.spec_pb2 import EarlyStoppingSpec, GatesSpec
+from tunerd_proto.v1 import EarlyStoppingSpec, GateResult, GatesSpec, Outcome, Problem
 
 
 def has_plateaued(losses: Mapping[int, float], steps: range, rule: EarlyStoppingSpec) -> bool:
@@ -33,8 +32,5 @@ def missed_gates(outcome: Outcome) -> Iterator[Problem]:
             reason = f"{found}, {change}. The gate asks for {gate.limit:.2%}."
         else:
             reason = f"{found}. The gate allows {gate.limit:g}."
-        fix = (
-            f"Train again with more steps or another gates.{gate.name}; "
-            "on a daemon, give that to `tunerd update` and resume."
-        )
+        fix = f"Give it more steps or another gates.{gate.name}: train again, or use `tunerd update` and resume."
         yield Problem(code="GATE_MISSED", field=f"gates.{gate.name}", reason=reason, fix=fix)

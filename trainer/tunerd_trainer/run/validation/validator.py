@@ -9,22 +9,25 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from torch import Tensor
 
-from tunerd_proto.internal.job_pb2 import Generate
-from tunerd_proto.internal.stored_pb2 import Recipe
-from tunerd_proto.v1.run_pb2 import Validation, ValidationImage
-from tunerd_proto.v1.spec_pb2 import ValidationSpec
+from tunerd_proto.internal import Generate, Recipe
+from tunerd_proto.v1 import ObjectiveSpec, Validation, ValidationImage, ValidationSpec
 from tunerd_trainer.core.buckets import Size, sizes_for
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.core.files import write_folder
+from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.data.batches import encoded_images
 from tunerd_trainer.data.encoder import Encoder
+from tunerd_trainer.data.microbatches import Slot, microbatches_of
 from tunerd_trainer.data.reading import read_crops
 from tunerd_trainer.data.samples import View, plain_view
+from tunerd_trainer.engine.passes import weighted_loss
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.family import ROLE_ARGUMENTS, Pipeline
 from tunerd_trainer.models.loading import BaseModel
@@ -32,9 +35,11 @@ from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import held_out_views, manifest_of
-from tunerd_trainer.run.validation.held_out import mean_loss
 from tunerd_trainer.spec.compatibility import rescales_guidance
 from tunerd_trainer.storage.paths import Storage
+
+# The middles of four equally likely bands of the objective's timesteps.
+QUANTILES = (0.125, 0.375, 0.625, 0.875)
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,23 @@ class Validator:
         views = held_out_views(self.recipe, self.folder)
         return self.loss_on(modules, self.reporter.track("evaluate held-out images", views))
 
+    @torch.no_grad()
     def loss_on(self, modules: Modules, views: Iterable[View]) -> float | None:
-        return mean_loss(modules, self.model.family, self.encoder, views, self.recipe.spec, self.placement)
+        """The noise and timesteps are fixed, so the loss compares from step to step. None if there are no views."""
+        family, encoder, spec, placement = self.model.family, self.encoder, self.recipe.spec, self.placement
+        # Without the spec's loss weights and timestep biases, so that runs can be compared.
+        plain = ObjectiveSpec(prediction=spec.objective.prediction, zero_terminal_snr=spec.objective.zero_terminal_snr)
+        objective, total, count = family.objective(plain), torch.zeros((), device=placement.device), 0
+        for index, view in enumerate(views):
+            (clean, _, paired), text, slots = encoded_images(encoder, view), encoder.caption(view.caption), []
+            for band, quantile in enumerate(QUANTILES):
+                # Not the run's seed, for the same reason.
+                noise = generator(0, Purpose.HELD_OUT, index, band).standard_normal(clean.shape, np.float32)
+                slots.append(Slot(view, text, objective.add_noise(clean, noise, quantile), paired))
+            for microbatch in microbatches_of(slots, spec.microbatch_size, placement):
+                total += weighted_loss(modules, family.denoise, microbatch, placement)
+            count += len(slots)
+        return total.item() / count if count else None
 
     @torch.no_grad()
     def _write_images(
@@ -108,9 +128,7 @@ class Validator:
         if recipe.spec.method not in METHOD_ROLES:
             return {}
         if not (revisions := [change.revision for change in recipe.journal.changes if change.HasField("revision")]):
-            raise refusal(
-                "NO_DATA", "Validation needs the run's images, which are not scanned yet.", "Resume the run first."
-            )
+            raise refusal("NO_DATA", "Validation needs images that are not scanned yet.", "Resume the run first.")
         manifest = manifest_of(self.folder, recipe.held_out if recipe.HasField("held_out") else revisions[0])
         samples = list(islice(manifest, index + 1))
         _, *crops = plain_view(samples[index % len(samples)]._replace(bucket=size)).crops()

@@ -1,11 +1,11 @@
-from tunerd_trainer.models.family_facts import ONE_ENCODER, FamilyFacts, LatentSpec, Usage, downsampling
+from tunerd_trainer.models.family_facts import FamilyFacts, LatentSpec, Usage, downsampling
 
 FACTS = FamilyFacts(
     name="deepfloyd-if",
     implementation="deepfloyd_if.model:DeepFloydIF",
     pipeline="IFPipeline",
     denoiser="unet",
-    text_parts=ONE_ENCODER,
+    text_encoder_count=1,
     latents=lambda configs: LatentSpec(3, 1, downsampling(configs["unet"]), configs["unet"]["sample_size"]),
     resnet_blocks=("resnets",),
     other_parts=("scheduler",),

@@ -1,6 +1,6 @@
 import math
 
-from tunerd_trainer.models.family_facts import ONE_ENCODER, Configs, FamilyFacts, Flow, LatentSpec, Usage, vae_latents
+from tunerd_trainer.models.family_facts import Configs, FamilyFacts, Flow, LatentSpec, Usage, vae_latents
 
 
 def _latents(configs: Configs) -> LatentSpec:
@@ -17,7 +17,7 @@ FACTS = FamilyFacts(
     implementation="f_lite.model:FLite",
     pipeline="FLitePipeline",
     denoiser="dit_model",
-    text_parts=ONE_ENCODER,
+    text_encoder_count=1,
     latents=_latents,
     transformer_blocks=("blocks",),
     other_parts=("vae",),

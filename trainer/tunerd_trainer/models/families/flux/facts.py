@@ -1,15 +1,5 @@
-from tunerd_trainer.models.family_facts import (
-    CLIP_L,
-    T5,
-    TWO_ENCODERS,
-    Config,
-    FamilyFacts,
-    Flow,
-    Shapes,
-    SingleFile,
-    WebUIs,
-    vae_latents,
-)
+from tunerd_trainer.models import family_facts
+from tunerd_trainer.models.family_facts import Config, FamilyFacts, Flow, Shapes, SingleFile, WebUIs, vae_latents
 
 PATCH = 2
 
@@ -27,7 +17,7 @@ FACTS = FamilyFacts(
     implementation="flux.model:Flux",
     pipeline="FluxPipeline",
     denoiser="transformer",
-    text_parts=TWO_ENCODERS,
+    text_encoder_count=2,
     latents=lambda configs: vae_latents(configs, PATCH, native_side=128),
     transformer_blocks=("transformer_blocks", "single_transformer_blocks"),
     default_text_tokens=512,
@@ -35,7 +25,9 @@ FACTS = FamilyFacts(
     flow=Flow(),
     takes_negative_prompt=False,
     single_file=SingleFile(
-        "double_blocks.0.img_mod.lin.weight", {"text_encoder": CLIP_L, "text_encoder_2": T5}, _flux_base
+        "double_blocks.0.img_mod.lin.weight",
+        {"text_encoder": family_facts.CLIP_L, "text_encoder_2": family_facts.T5},
+        _flux_base,
     ),
     web_uis=WebUIs(_flux_tags, reads_diffusers_keys=True),
 )

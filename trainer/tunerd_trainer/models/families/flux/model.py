@@ -22,10 +22,9 @@ class Flux(Family):
     def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
         tokens, timesteps = inputs.text["prompt_embeds"], inputs.timesteps
         rows, columns = (side // PATCH for side in inputs.latents.shape[2:])
-        guidance = (
-            torch.full_like(timesteps, self.spec.embedded_guidance) if modules.denoiser.config.guidance_embeds else None
-        )
-        patches = modules.denoiser(
+        denoiser = modules.denoiser
+        guidance = torch.full_like(timesteps, self.spec.embedded_guidance) if denoiser.config.guidance_embeds else None
+        patches = denoiser(
             hidden_states=pixel_unshuffle(inputs.latents, PATCH).flatten(2).transpose(1, 2),
             timestep=timesteps / 1000,
             guidance=guidance,

@@ -1,13 +1,13 @@
 from operator import itemgetter
 
-from tunerd_trainer.models.family_facts import ONE_ENCODER, FamilyFacts, Usage, vae_latents
+from tunerd_trainer.models.family_facts import FamilyFacts, Usage, vae_latents
 
 FACTS = FamilyFacts(
     name="pixart-sigma",
     implementation="pixart_sigma.model:PixArtSigma",
     pipeline="PixArtSigmaPipeline",
     denoiser="transformer",
-    text_parts=ONE_ENCODER,
+    text_encoder_count=1,
     latents=lambda configs: vae_latents(configs, *itemgetter("patch_size", "sample_size")(configs["transformer"])),
     transformer_blocks=("transformer_blocks",),
     denoiser_class="diffusers:PixArtTransformer2DModel",  # The published index names an older class.

@@ -1,6 +1,4 @@
 from tunerd_trainer.models.family_facts import (
-    ONE_ENCODER,
-    WITH_AUTOMATIC1111,
     Config,
     FamilyFacts,
     Shapes,
@@ -30,12 +28,12 @@ FACTS = FamilyFacts(
     implementation="sd.model:SD",
     pipeline="StableDiffusionPipeline",
     denoiser="unet",
-    text_parts=ONE_ENCODER,
+    text_encoder_count=1,
     latents=lambda configs: vae_latents(configs, downsampling(configs["unet"]), configs["unet"]["sample_size"]),
     transformer_blocks=("transformer_blocks",),
     resnet_blocks=("resnets",),
     rescales_guidance=True,
     controlnet_pipeline="StableDiffusionControlNetPipeline",
     single_file=SingleFile("input_blocks.0.0.weight", {"text_encoder": "cond_stage_model."}, _sd_base),
-    web_uis=WebUIs(_sd_tags, reads_diffusers_keys=False, lora_programs=WITH_AUTOMATIC1111),
+    web_uis=WebUIs(_sd_tags, reads_diffusers_keys=False, in_automatic1111=True),
 )

@@ -1,8 +1,5 @@
+from tunerd_trainer.models import family_facts
 from tunerd_trainer.models.family_facts import (
-    CLIP_G,
-    CLIP_L,
-    T5,
-    TWO_ENCODERS,
     Configs,
     FamilyFacts,
     Flow,
@@ -32,7 +29,7 @@ FACTS = FamilyFacts(
     implementation="sd3.model:SD3",
     pipeline="StableDiffusion3Pipeline",
     denoiser="transformer",
-    text_parts=(*TWO_ENCODERS, "text_encoder_3", "tokenizer_3"),
+    text_encoder_count=3,
     latents=_latents,
     transformer_blocks=("transformer_blocks",),
     default_text_tokens=256,
@@ -40,7 +37,7 @@ FACTS = FamilyFacts(
     flow=Flow(),
     single_file=SingleFile(
         "joint_blocks.0.x_block.attn.qkv.weight",
-        {"text_encoder": CLIP_L, "text_encoder_2": CLIP_G, "text_encoder_3": T5},
+        {"text_encoder": family_facts.CLIP_L, "text_encoder_2": family_facts.CLIP_G, "text_encoder_3": family_facts.T5},
         _sd3_base,
     ),
     web_uis=WebUIs(lambda config: ("stable-diffusion-3", "sd3"), reads_diffusers_keys=True),

@@ -1,19 +1,11 @@
-from tunerd_trainer.models.family_facts import (
-    TWO_ENCODERS,
-    WITH_AUTOMATIC1111,
-    FamilyFacts,
-    SingleFile,
-    WebUIs,
-    downsampling,
-    vae_latents,
-)
+from tunerd_trainer.models.family_facts import FamilyFacts, SingleFile, WebUIs, downsampling, vae_latents
 
 FACTS = FamilyFacts(
     name="sdxl",
     implementation="sdxl.model:SDXL",
     pipeline="StableDiffusionXLPipeline",
     denoiser="unet",
-    text_parts=TWO_ENCODERS,
+    text_encoder_count=2,
     latents=lambda configs: vae_latents(configs, downsampling(configs["unet"]), configs["unet"]["sample_size"]),
     transformer_blocks=("transformer_blocks",),
     resnet_blocks=("resnets",),
@@ -28,6 +20,6 @@ FACTS = FamilyFacts(
         lambda config: ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
         reads_diffusers_keys=False,
         unconverted_layers=("add_embedding.",),
-        lora_programs=WITH_AUTOMATIC1111,
+        in_automatic1111=True,
     ),
 )

@@ -1,9 +1,8 @@
-"""What an image's name says: whether it needs the HEIC decoder, and the caption in it."""
+"""HEIC images, whose decoder is an optional extra."""
 
 import re
 from importlib.util import find_spec
 
-from tunerd_proto.dataset_names import IMAGE_SUFFIXES, split_suffix
 from tunerd_trainer.problems import refusal
 
 HEIC_SUFFIXES, HEIC_SIGNATURE = (".heic", ".heif"), re.compile(rb"....ftyp(mif1.{4,20})?hei[cx]", re.DOTALL)
@@ -19,8 +18,3 @@ def require_decoder(name: str, data: bytes | None = None) -> None:
     if is_heic and not reads_heic():
         fix = "Install tunerd[server,heic] and restart the daemon, or convert the images to JPEG."
         raise refusal("EXTRA_MISSING", f"{name} is a HEIC image, and pillow-heif is not installed.", fix)
-
-
-def caption_in_name(name: str) -> str:
-    stem, suffix = split_suffix(name)
-    return (stem if suffix in IMAGE_SUFFIXES else name).replace("_", " ")

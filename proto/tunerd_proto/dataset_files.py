@@ -1,11 +1,13 @@
 """Which files a dataset has, and what their names mean. The daemon reads by these rules, and the client uploads."""
 
+import hashlib
 import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto.v1 import DatasetSpec
 
 # The roles that an image can have beside a sample's target image, and the dataset key that names each role's folder.
 ROLE_KEYS = {"control": "conditioning"}
@@ -78,3 +80,8 @@ def walk_files(
             check_link(entry.path)
         is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
         yield from walk_files(entry.path, check_link, ancestors | {real}) if is_folder else [entry.path]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,27 +5,27 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tunerd_proto import dataset_names
-from tunerd_proto.dataset_names import IMAGE_SUFFIXES, folded, split_suffix, walk_files
-from tunerd_proto.v1.spec_pb2 import DatasetSpec
+from tunerd_proto import dataset_files
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, folded, split_suffix, walk_files
+from tunerd_proto.v1 import DatasetSpec
 
 
 def sort_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     """Of a dataset that is a folder: the images and captions that are read, and the images that are passed over."""
     folder = Path(dataset.path)
     files = {path.relative_to(folder).as_posix(): path for path in map(Path, walk_files(str(folder)))}
-    outside = dataset_names.outside_train_split(list(files))
-    passed_over = {path for name, path in files.items() if name in outside or dataset_names.AUXILIARY.search(name)}
+    outside = dataset_files.outside_train_split(list(files))
+    passed_over = {path for name, path in files.items() if name in outside or dataset_files.AUXILIARY.search(name)}
     paths = [path for path in files.values() if path not in passed_over]
     images = list(filter(_is_image, paths))
     stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}
     reads_captions = not dataset.caption and dataset.captions not in ("filename", "none")
-    suffixes = dataset_names.caption_suffixes(dataset.captions) if reads_captions else ()
+    suffixes = dataset_files.caption_suffixes(dataset.captions) if reads_captions else ()
 
     def is_read(path: Path) -> bool:
         stem, suffix = split_suffix(str(path))
-        is_shard = suffix == ".parquet" and (not images or bool(dataset_names.SHARD.search(path.name)))
-        is_table = reads_captions and dataset_names.is_metadata_table(path.name)
+        is_shard = suffix == ".parquet" and (not images or bool(dataset_files.SHARD.search(path.name)))
+        is_table = reads_captions and dataset_files.is_metadata_table(path.name)
         return is_shard or is_table or (suffix in suffixes and folded(stem) in stems)
 
     return [*images, *filter(is_read, paths)], sorted(filter(_is_image, passed_over))
@@ -37,7 +37,7 @@ def images_in(folder: Path) -> list[Path]:
 
 def is_only_named(path: Path) -> bool:
     """True of what the daemon names as skipped without reading it: a broken link, or an image in a raw format."""
-    return not path.is_file() or split_suffix(path.name)[1] in dataset_names.UNREAD_SUFFIXES
+    return not path.is_file() or split_suffix(path.name)[1] in dataset_files.UNREAD_SUFFIXES
 
 
 def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
@@ -54,9 +54,9 @@ def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
 
 
 def _is_image(path: Path) -> bool:
-    if (suffix := split_suffix(path.name)[1]) in (*IMAGE_SUFFIXES, *dataset_names.UNREAD_SUFFIXES):
+    if (suffix := split_suffix(path.name)[1]) in (*IMAGE_SUFFIXES, *dataset_files.UNREAD_SUFFIXES):
         return True
-    if suffix not in dataset_names.OTHER_SUFFIXES and path.is_file():
+    if suffix not in dataset_files.OTHER_SUFFIXES and path.is_file():
         with suppress(OSError), path.open("rb") as file:
-            return bool(dataset_names.SIGNATURE.match(file.read(dataset_names.SIGNATURE_BYTES)))
+            return bool(dataset_files.SIGNATURE.match(file.read(dataset_files.SIGNATURE_BYTES)))
     return False
