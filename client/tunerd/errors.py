@@ -1,4 +1,4 @@
-"""What can go wrong, by whose fault it is. Each class has the CLI's exit code for it."""
+"""The client's exceptions. Each class carries the exit code that the CLI uses for it."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from tunerd_proto.v1 import Problem
 
 
 class TunerdError(Exception):
-    """`problems` holds every cause, each with a stable `code`, the `field` at fault, a `reason` and a `fix`."""
+    """`problems` lists every cause, each with a stable `code`, the `field` at fault, a `reason` and a `fix`."""
 
     exit_code = 1
 
@@ -32,7 +32,7 @@ class GateError(FailedError):
 
 
 class RefusedError(TunerdError):
-    """The request cannot work as it is. Nothing was changed."""
+    """The request is invalid, or not possible in the current state. Nothing was changed."""
 
     exit_code = INVALID.exit_code
 
@@ -48,6 +48,6 @@ class UnreachableError(TunerdError):
 
 
 class TimedOutError(TunerdError, TimeoutError):
-    """The wait ran out. What was waited for goes on."""
+    """A wait timed out. The run or operation continues."""
 
     exit_code = 5

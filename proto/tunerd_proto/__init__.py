@@ -1,1 +1,1 @@
-"""The messages and stubs of the `tunerd.v1` API, and what both of its ends must read alike."""
+"""The messages and stubs of the `tunerd.v1` API, and the helpers that the client and the daemon share."""

@@ -1,4 +1,4 @@
-"""Which files a dataset has, and what their names mean. The daemon reads by these rules, and the client uploads."""
+"""Which files a dataset has, and what their names mean. The daemon's scan and the client's upload both use these."""
 
 import hashlib
 import os
@@ -16,11 +16,11 @@ URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
 CAPTION_SUFFIXES = (".txt", ".caption")
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
-# Images that cannot be read, and must not pass for other files.
+# Image formats that cannot be read. They are reported as skipped, and not ignored like other files.
 UNREAD_SUFFIXES = (".jxl", ".jp2", ".psd", ".exr", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf")
 # Files with these endings are not opened to see whether they are images.
 OTHER_SUFFIXES = (*CAPTION_SUFFIXES, *TABLE_SUFFIXES, ".npz", ".npy", ".safetensors", ".toml", ".xml", ".xmp", ".md")
-# Not TIFF's, which cameras' raw files share.
+# Magic bytes of image files. TIFF's are left out, because camera raw files share them.
 SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftyp(avi[fs]|hei[cx]|mif1)", re.DOTALL)
 SIGNATURE_BYTES = 12
 
@@ -28,12 +28,12 @@ JUNK = {"__macosx", "@eadir", "lost+found", "$recycle.bin", "system volume infor
 # As Hugging Face lays out a dataset: a folder for each split, or Parquet files named after it.
 SPLIT = re.compile(r"(?:data/)?(train|test|validation|valid|val|eval)(?:/|[-.\w]*\.parquet$)")
 SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.parquet$")
-# OneTrainer's masks and conditioning images, and ai-toolkit's control images. They lie among the pictures.
+# OneTrainer's masks and conditioning images, and ai-toolkit's control images. They are stored among the images.
 AUXILIARY = re.compile(r"-(mask|cond)label\.\w+$|(^|/)_controls/", re.IGNORECASE)
 
 
 def split_suffix(name: str) -> tuple[str, str]:
-    """The suffix is in lower case."""
+    """Returns the stem and the lower-case suffix."""
     stem, dot, suffix = name.rpartition(".")
     return (stem, dot + suffix.lower()) if stem and "/" not in suffix else (name, "")
 
@@ -48,12 +48,12 @@ def is_metadata_table(name: str) -> bool:
 
 
 def caption_suffixes(captions: str) -> tuple[str, ...]:
-    """For the value of a dataset's `captions` key."""
+    """The suffixes of caption files, given a dataset's `captions` key."""
     return (captions.lower(),) if captions.startswith(".") else CAPTION_SUFFIXES
 
 
 def outside_train_split(names: Sequence[str]) -> set[str]:
-    """Of a folder's files, named from that folder. None, unless it has a train split."""
+    """The `names`, relative to the dataset's folder, that are in another split. Empty if there is no train split."""
     splits = {name: match[1] for name in names if (match := SPLIT.match(name))}
     return {name for name, split in splits.items() if split != "train"} if "train" in splits.values() else set()
 
@@ -71,7 +71,7 @@ def walk_files(
     folder: str, check_link: Callable[[str], None] = lambda path: None, ancestors: frozenset[str] = frozenset()
 ) -> Iterator[str]:
     """The files in and below a local folder, without junk. Links are followed, and broken ones are yielded."""
-    if (real := os.path.realpath(folder)) in ancestors:  # A link that leads back up.
+    if (real := os.path.realpath(folder)) in ancestors:  # A symlink loop.
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if is_junk(entry.name):

@@ -9,12 +9,12 @@ from google.protobuf.json_format import MessageToDict
 
 from tunerd_proto.v1 import Problem, RunSpec, RunState
 
-# Captions, prompts and names come from anyone, and these characters could steer a terminal or a CI log.
+# Captions, prompts and names are untrusted, and these characters could control a terminal or a CI log.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def inert(text: str) -> str:
-    """Shows control characters, but for line breaks and tabs, as their escapes."""
+    """Escapes control characters other than line breaks and tabs."""
     return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -40,7 +40,7 @@ def to_yaml(spec: RunSpec) -> str:
 
     values = MessageToDict(spec, preserving_proto_field_name=True)
     for owner in (values, values.get("validation", {})):
-        owner.update({"seed": int(owner["seed"])} if "seed" in owner else {})  # JSON has it as text.
+        owner.update({"seed": int(owner["seed"])} if "seed" in owner else {})  # JSON has int64 as text.
     if library := spec.validation.prompt_library:  # A map has no order of its own.
         values["validation"]["prompt_library"] = dict(sorted(library.items()))
     return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120).rstrip()

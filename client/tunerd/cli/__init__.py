@@ -14,12 +14,12 @@ from tunerd_proto.version import VERSION
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(VERSION, prog_name="tunerd")
 def tunerd() -> None:
-    """Fine-tune diffusion models on a daemon that you can pause, steer and watch.
+    """Fine-tune diffusion models on a daemon that you can pause, change and watch.
 
     \b
     tunerd demo                               see it all work on built-in data
     tunerd train spec.yaml --output out       one fine-tune, start to end
-    tunerd serve                              the daemon, for the other commands
+    tunerd serve                              start the daemon that the other commands use
     """
 
 

@@ -1,4 +1,4 @@
-"""The commands that steer runs."""
+"""The commands that control existing runs."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,24 +34,24 @@ def pause(run: RunHandle, hold: bool, timeout: float | None, as_json: bool) -> N
 def resume(run: RunHandle, as_json: bool) -> None:
     """Queue a paused or failed run again, from its newest checkpoint.
 
-    It keeps its data as that was scanned, and says how the files differ now. `swap` takes them up.
+    The run keeps the data that it last scanned. If the files have changed since, a warning says how; `swap` uses them.
 
     \b
     tunerd resume fox
     """
     resumed = run.resume()
     formats.show(resumed, as_json, formats.run_line(resumed))
-    with suppress(TunerdError):  # The run has been resumed, and its events name what cannot be read.
+    with suppress(TunerdError):  # The resume succeeded, and the run's events report any unreadable files.
         if summary := run.compare_data().summary:
-            warning = f"Warning: The run keeps its data as it was scanned, but the files differ now: {summary}."
-            click.echo(f"{warning} To take them up: tunerd swap {run.id} SPEC", err=True)
+            warning = f"Warning: Run {run.id} keeps the data that it last scanned, but the files differ now: {summary}."
+            click.echo(f"{warning} To train on the current files: tunerd swap {run.id} SPEC", err=True)
 
 
 @click.command()
 @options.with_run
 @click.option("--no-save", is_flag=True, help="Stop at once, and lose the steps since the last checkpoint.")
 def cancel(run: RunHandle, no_save: bool, as_json: bool) -> None:
-    """Save a run, and stop it for good. Its checkpoints stay.
+    """Save a run and stop it permanently. Its checkpoints are kept.
 
     \b
     tunerd cancel fox
@@ -78,7 +78,7 @@ def delete(run: RunHandle, as_json: bool) -> None:
 @options.with_run
 @options.timeout_option
 def checkpoint(run: RunHandle, timeout: float | None, as_json: bool) -> None:
-    """Save a run now. It keeps training.
+    """Save a checkpoint now. The run keeps training.
 
     \b
     tunerd checkpoint fox
@@ -97,16 +97,16 @@ def checkpoint(run: RunHandle, timeout: float | None, as_json: bool) -> None:
 def swap(
     client: Client, run_id: str, spec: RunSpec, upload: bool, at_step: int | None, wait: bool, as_json: bool
 ) -> None:
-    """Switch a run to the datasets in SPEC, which may hold only `datasets:`.
+    """Switch a run to the datasets in SPEC, which needs no key but `datasets:`.
 
-    The run trains on while they are prepared. If that fails, it keeps its data.
+    The run keeps training while the new datasets are prepared. If that fails, the run keeps its current data.
 
     \b
     tunerd swap fox more-photos.yaml --at-step 500
     """
     run = client.run(run_id)
     if upload:
-        run.status()  # A wrong id is found before the upload.
+        run.status()  # Fail on a wrong id before uploading.
         spec = uploaded(client, RunSpec(datasets=spec.datasets))
     _change(run, lambda: run.swap(spec, at_step=at_step), at_step, wait, as_json)
 
@@ -115,7 +115,7 @@ def swap(
 @options.with_run
 @options.set_option
 @options.at_step_option
-@click.option("--wait", is_flag=True, help="Return only once the change holds.")
+@click.option("--wait", is_flag=True, help="Return only once the change is applied.")
 def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait: bool, as_json: bool) -> None:
     """Change a run's learning rate, length, validation, checkpoints, gates or dataset weights.
 
@@ -127,7 +127,7 @@ def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait
 
 @click.command()
 @options.with_run
-@click.option("--prompt", "prompts", multiple=True, help="A prompt to draw; repeat it for more. Default: the spec's.")
+@click.option("--prompt", "prompts", multiple=True, help="A prompt to generate; repeatable. Default: the spec's.")
 @click.option("--output", type=options.FOLDER, help="Where to save the images. Default: ./ID-step-N.")
 @click.option("--base", is_flag=True, help="Generate from the base model, with the same noise.")
 @options.force_option
@@ -159,15 +159,15 @@ def _change(
 ) -> None:
     with following(run):
         operation = request()
-        found = operation.status() if at_step is not None and not wait else _settled(run, operation, wait)
+        found = operation.status() if at_step is not None and not wait else _wait_for(run, operation, wait)
     tense = "trains" if found.state == OPERATION_STATE_SUCCEEDED else "will train"
     data = f"on dataset revision {found.revision.number}" if found.HasField("revision") else "on the new data"
     what = data if found.kind == "swap" else "with the change"
     formats.show(found, as_json, f"{run.id} {tense} {what} from step {found.step}.")
 
 
-def _settled(run: RunHandle, operation: OperationHandle, until_applied: bool) -> Operation:
-    """A run that is not training would keep us waiting, so then it is enough that the change is ready."""
+def _wait_for(run: RunHandle, operation: OperationHandle, until_applied: bool) -> Operation:
+    """Waits until the change is applied. Without `until_applied`, scheduled is enough if the run is not training."""
     found = operation.wait(applied=False)
     while found.state != OPERATION_STATE_SUCCEEDED:
         state = run.status().state

@@ -11,7 +11,7 @@ from tunerd.cli.options import force_option, upload_option, with_client, with_sp
 from tunerd.cli.progress import screen_on, uploaded
 from tunerd.client.client import Client
 from tunerd.client.private_daemon import named_or_private
-from tunerd.client.saving import require_sealed, write_sealed
+from tunerd.client.saving import require_unedited, write_with_checksum
 from tunerd.errors import RefusedError
 from tunerd_proto.text import describe
 from tunerd_proto.units import format_bytes
@@ -27,22 +27,22 @@ from tunerd_proto.v1 import CachePart, CacheUsage, Inspection, RunSpec
 )
 @force_option
 def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, force: bool, as_json: bool) -> None:
-    """Show what a run would make of a spec's datasets. It needs no weights.
+    """Show how a run would read, bucket and crop a spec's datasets. No model weights are needed.
 
-    The exit code is 2 if a run would refuse them. With no daemon named or running, a private one is used.
+    The exit code is 2 if a run would refuse the datasets. With no daemon named or running, a private one is started.
 
     \b
     tunerd inspect spec.yaml --sheet crops.png
     """
     if sheet:
-        require_sealed([] if force else [sheet])
+        require_unedited([] if force else [sheet])
         sheet.parent.mkdir(parents=True, exist_ok=True)
     with named_or_private(client) as daemon:
         spec = uploaded(daemon, spec) if upload else spec
         with screen_on(sys.stderr) as screen:
             found = daemon.inspect(spec, contact_sheet=bool(sheet), on_progress=screen.count)
     if sheet and found.contact_sheet:
-        write_sealed({sheet: found.contact_sheet}, force=force)
+        write_with_checksum({sheet: found.contact_sheet}, force=force)
         click.echo(f"Saved {sheet}", err=True)
     found.ClearField("contact_sheet")
     formats.show(found, as_json, "\n\n".join(_sections(found)))
@@ -52,7 +52,7 @@ def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, for
 
 @click.command()
 @with_client
-@click.option("--prune", is_flag=True, help="Remove all that no run needs.")
+@click.option("--prune", is_flag=True, help="Remove every cache entry that no run needs.")
 def cache(client: Client, prune: bool, as_json: bool) -> None:
     """Show the size of the daemon's cache.
 
@@ -73,7 +73,7 @@ def _sections(found: Inspection) -> Iterator[str]:
         title = "Skipped:" if is_all else f"Skipped, the first {len(found.skipped):,}:"
         yield "\n  ".join([title, *(f"{each.name}: {each.reason}" for each in found.skipped)])
     if found.duplicates:
-        yield "\n  ".join(["The same bytes, each trained on:", *(" = ".join(each.names) for each in found.duplicates)])
+        yield "\n  ".join(["Duplicates (all are trained on):", *(" = ".join(each.names) for each in found.duplicates)])
     if found.notes:
         yield "\n  ".join(["Notes:", *found.notes])
     if found.buckets:

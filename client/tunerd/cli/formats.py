@@ -1,4 +1,4 @@
-"""The API's messages as text."""
+"""Formats the API's messages for the terminal."""
 
 import json
 import time
@@ -67,7 +67,7 @@ def run_table(runs: Iterable[Run]) -> str:
 
 
 def _held_out_loss(run: Run) -> str:
-    """The result's, or else the latest."""
+    """The held-out loss of the run's result, or else of its latest validation."""
     measured = run.outcome if run.outcome.HasField("loss") else run.last_validation
     if not measured.HasField("loss"):
         return "-"
@@ -94,11 +94,8 @@ def run_details(run: Run) -> str:
         contents = f"{paths} ({revision.images:,} images{skipped})"
         rows.append((f"data {revision.number}", f"{contents} from step {revision.first_step}{current}"))
     for change in run.changes:
-        when = (
-            f" from step {change.step}"
-            if change.HasField("step") and change.state != run_pb2.OPERATION_STATE_FAILED
-            else ""
-        )
+        has_step = change.HasField("step") and change.state != run_pb2.OPERATION_STATE_FAILED
+        when = f" from step {change.step}" if has_step else ""
         rows.append(("change", f"{change.summary}: {CHANGE_STATES[change.state]}{when}"))
     if run.attempt > 1:
         rows.append(("started", f"{run.attempt} times; `tunerd logs {run.id}` says why"))
@@ -109,7 +106,7 @@ def run_details(run: Run) -> str:
     if run.HasField("origin"):
         rows.append(("began at", f"{run.origin.run_id}@{run.origin.step}"))
     if run.skipped_steps:
-        rows.append(("skipped", f"{run.skipped_steps} steps that were not finite"))
+        rows.append(("skipped", f"{run.skipped_steps} steps with a non-finite loss or gradient"))
     if run.checkpoints:
         rows.append(("checkpoints", ", ".join(map(_checkpoint, run.checkpoints))))
     if run.HasField("last_validation"):
@@ -117,8 +114,8 @@ def run_details(run: Run) -> str:
         rows.append(("validated", f"at step {run.last_validation.step}{loss}"))
     if run.outcome.stopped_early:
         is_worse = run.outcome.HasField("base_loss") and run.outcome.loss >= run.outcome.base_loss
-        verdict = "which does not beat the base model" if is_worse else "the best"
-        rows.append(("result", f"stopped early; step {run.outcome.step}, {verdict}"))
+        quality = "which does not beat the base model" if is_worse else "the best"
+        rows.append(("result", f"stopped early; step {run.outcome.step}, {quality}"))
     for gate in run.outcome.gates:
         result = "passed" if gate.passed else "missed"
         rows.append(("gate", f"{gate.name} {gate.limit:g}: {result} with {gate.value:.4f}"))
@@ -146,17 +143,19 @@ def capability_report(capabilities: Capabilities) -> str:
     ]
     sections = [table(rows)]
     for kind in dict.fromkeys(device.kind for device in machine.devices):
-        works = table((f"  {field}", ", ".join(names)) for (device, field), names in values.items() if device == kind)
-        lacking = (each for each in capabilities.support if each.gap and each.device == kind)
-        gaps = [f"  not {each.field}={each.value}: {each.gap}" for each in lacking]
-        sections.append("\n".join([f"On {kind}:", works, *gaps]))
+        supported = table(
+            (f"  {field}", ", ".join(names)) for (device, field), names in values.items() if device == kind
+        )
+        unsupported = (each for each in capabilities.support if each.gap and each.device == kind)
+        gaps = [f"  not {each.field}={each.value}: {each.gap}" for each in unsupported]
+        sections.append("\n".join([f"On {kind}:", supported, *gaps]))
     sections.append("\n  ".join(["On no device:", *capabilities.conflicts]))
     sections.append(f"check --assume-device takes: {', '.join(capabilities.assumable_devices)}")
     return "\n\n".join(sections)
 
 
 def check_report(checked: CheckSpecResponse) -> str:
-    """The whole is a spec: the findings are its comments."""
+    """The output is a valid spec, with the check's findings as comments."""
     estimate = checked.estimate
     parts = {name: getattr(estimate, f"{name}_bytes") for name in ("weights", "gradients", "optimizer", "activations")}
     sizes = {f"  {name}": size for name, size in parts.items()}
@@ -170,7 +169,7 @@ def check_report(checked: CheckSpecResponse) -> str:
 
 def saved_line(paths: Sequence[Path], folder: Path) -> str:
     if paths and paths[-1].name.startswith("README.tunerd"):
-        return f"{_saved(paths, folder)}. The card is {paths[-1].name}, since README.md is not this run's."
+        return f"{_saved(paths, folder)}. The model card is {paths[-1].name}, since README.md is not this run's."
     return _saved(paths, folder)
 
 

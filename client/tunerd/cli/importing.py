@@ -11,14 +11,14 @@ from tunerd.importing.translation import UNSUPPORTED, Translation
 
 @click.group("import")
 def import_() -> None:
-    """Print a spec for another trainer's settings. Its comments say what became of each."""
+    """Convert another trainer's settings to a spec. Comments in the spec say how each setting was handled."""
 
 
 @import_.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @set_option
 def simpletuner(file: Path, overrides: tuple[str, ...]) -> None:
-    """From a config.json, a config.toml or an env file, with the multidatabackend.json that it names.
+    """Convert SimpleTuner's config.json, config.toml or env file, with the multidatabackend.json that it names.
 
     \b
     tunerd import simpletuner config/config.json > spec.yaml
@@ -32,7 +32,7 @@ def simpletuner(file: Path, overrides: tuple[str, ...]) -> None:
 @click.argument("flags", nargs=-1)
 @set_option
 def f_lite(flags: tuple[str, ...], overrides: tuple[str, ...]) -> None:
-    """From the flags of F Lite's trainer.
+    """Convert the flags of F Lite's trainer.
 
     \b
     tunerd import f-lite -- --pretrained_model_path Freepik/F-Lite --train_data_path train.csv > spec.yaml

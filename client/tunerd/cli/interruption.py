@@ -1,4 +1,4 @@
-"""Lets a CI job that is cancelled, killed or cut off take its run with it."""
+"""`--cancel-on-exit`: cancels the run when the CI job that started it is cancelled, killed or disconnected."""
 
 import signal
 import threading
@@ -16,16 +16,16 @@ LEASE_SECONDS, RENEWAL_SECONDS = 60, 10
 
 @contextmanager
 def cancelling(run: RunHandle) -> Iterator[None]:
-    """What this process cannot do itself, the daemon does when the run's lease runs out."""
+    """Cancels the run on a signal or timeout. If this process is killed, the daemon does so when the lease expires."""
     for number in SIGNALS:
         signal.signal(number, signal.default_int_handler)
     try:
         with _leased(run):
             yield
     except (KeyboardInterrupt, TimedOutError):
-        for number in SIGNALS:  # A runner follows one signal with another.
+        for number in SIGNALS:  # A CI runner sends a second signal soon after the first.
             signal.signal(number, signal.SIG_IGN)
-        with suppress(RefusedError):  # It has ended, or was never made.
+        with suppress(RefusedError):  # The run has ended, or was never created.
             run.cancel()
             click.echo(f"Cancelled {run.id}.", err=True)
         raise
@@ -33,12 +33,12 @@ def cancelling(run: RunHandle) -> Iterator[None]:
 
 @contextmanager
 def _leased(run: RunHandle) -> Iterator[None]:
-    """The lease is ended only if the block succeeds."""
+    """Renews the run's lease during the block, and releases it only if the block succeeds."""
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(RENEWAL_SECONDS):
-            # The block meets the same fault. A closed channel raises ValueError.
+            # The caller's own calls report the same error. A closed channel raises ValueError.
             with suppress(TunerdError, ValueError):
                 run.renew_lease(LEASE_SECONDS)
 

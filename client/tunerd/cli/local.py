@@ -18,12 +18,12 @@ from tunerd.client.client import Client
 from tunerd.client.downloads import is_one_file
 from tunerd.client.handles import RunHandle
 from tunerd.client.private_daemon import private_daemon, server_command
-from tunerd.client.saving import require_not_inputs, require_replaceable, require_sealed, result_files_in
+from tunerd.client.saving import require_not_inputs, require_replaceable, require_unedited, result_files_in
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.report import REPORT_FILES, write_report
 from tunerd_proto.v1 import Problem, Run, RunSpec
 
-STOPPED = 143
+STOPPED_EXIT_CODE = 143
 
 
 @click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
@@ -35,8 +35,8 @@ def serve(flags: tuple[str, ...]) -> None:
 
 @click.command()
 @with_spec
-@click.option("--output", type=FOLDER, required=True, help="Where to leave the LoRA file or the pipeline.")
-@click.option("--state-dir", type=FOLDER, help="Holds the checkpoints and the cache. Default: OUTPUT/.tunerd.")
+@click.option("--output", type=FOLDER, required=True, help="Where to save the LoRA file or the pipeline.")
+@click.option("--state-dir", type=FOLDER, help="The folder for checkpoints and the cache. Default: OUTPUT/.tunerd.")
 @click.option("--metrics-listen", metavar="HOST:PORT", default="off", help="Serve /metrics here.")
 @click.option("--report", type=FOLDER, help="Write report.html and summary.md here when the run succeeds or fails.")
 @keep_data_option
@@ -54,18 +54,20 @@ def train(
 ) -> None:
     """Train SPEC to its end on a private daemon.
 
-    On Ctrl-C or SIGTERM it saves the run and exits with 143. The same command resumes it, and takes up changed
-    files, and the changes to SPEC that `swap` and `update` could make. Once it has finished, it takes more steps or
-    another export.format. With PET_NODE_RANK above 0, it trains for node 0 until that has finished.
+    Ctrl-C or SIGTERM saves the run and exits with 143. The same command resumes the run, with any changed files and
+    any change to SPEC that `swap` or `update` could make. A finished run can be given more steps or another
+    export.format. With PET_NODE_RANK above 0, this machine joins node 0's run until that finishes.
 
     \b
     tunerd train spec.yaml --output out --set steps=500
     """
     server_command()
     if is_one_file(output):
-        raise click.UsageError(f"--output is a folder, which also holds the checkpoints. Try {output.with_suffix('')}")
+        raise click.UsageError(
+            f"--output must be a folder, as it also stores checkpoints. Try {output.with_suffix('')}"
+        )
     require_not_inputs(result_files_in(output, spec.method), spec)
-    require_sealed(report / name for name in REPORT_FILES if report and not force)
+    require_unedited(report / name for name in REPORT_FILES if report and not force)
     output.mkdir(parents=True, exist_ok=True)
     # One state folder may serve several outputs, which then share its cache.
     run_id = f"train-{digest(os.fsencode(output.resolve()))}" if state_dir else "train"
@@ -80,16 +82,16 @@ def train(
             Client(address, reconnect_seconds=0) as client,
         ):
             earlier = pause_earlier_runs(client, run_id)
-            if not force:  # Now, and not after hours of training.
+            if not force:  # Refuse now, and not after hours of training.
                 exported = {each.sha256 for each in client.run(run_id).artifacts("exports/")} if earlier else set()
                 require_replaceable(result_files_in(output, spec.method), exported)
             run, seen = start_or_resume(client, spec, run_id, earlier, keep_data=keep_data)
             with following(run, after=seen) as screen:
                 finished = _finish(run, report, run_folder, force)
-                paths = run.download(output, **_form(spec), on_bytes=screen.transfer, force=force)
+                paths = run.download(output, **_export_options(spec), on_bytes=screen.transfer, force=force)
     except KeyboardInterrupt:
         click.echo(f"Stopped. The same command resumes the run. Its log: {run_folder / 'log.txt'}", err=True)
-        sys.exit(STOPPED)
+        sys.exit(STOPPED_EXIT_CODE)
     except UnreachableError as error:
         raise FailedError(f"The daemon died; see {state_dir / 'daemon.log'}. The same command resumes.") from error
     if finished.HasField("last_validation"):
@@ -98,10 +100,10 @@ def train(
 
 
 @click.command()
-@click.option("--output", type=FOLDER, default="tunerd-demo", show_default=True, help="Where to leave everything.")
+@click.option("--output", type=FOLDER, default="tunerd-demo", show_default=True, help="The folder for all output.")
 @click.option("--pretrained", is_flag=True, help="Fine-tune a published model (143 MB) on photographs.")
 def demo(output: Path, pretrained: bool) -> None:
-    """See the whole product work, in a few minutes on a CPU. Without --pretrained, it downloads nothing.
+    """Try tunerd from start to end, in a few minutes on a CPU. Nothing is downloaded without --pretrained.
 
     \b
     tunerd demo --output tunerd-demo
@@ -118,8 +120,8 @@ def demo(output: Path, pretrained: bool) -> None:
     tour.run_tour(chosen, output, lambda arguments: root.main(arguments, standalone_mode=False))
 
 
-def _form(spec: RunSpec) -> dict[str, Any]:
-    """The run may have been started with another."""
+def _export_options(spec: RunSpec) -> dict[str, Any]:
+    """Sets the defaults explicitly, since the run may have been started with other export options."""
     return {"format": "auto", "ema": True} | {
         field.name: value for field, value in spec.export.ListFields() if field.name in ("format", "dtype", "ema")
     }
@@ -133,7 +135,7 @@ def _finish(run: RunHandle, report: Path | None, folder: Path, force: bool) -> R
     try:
         return run.wait()
     except GateError as error:
-        summary = f"The run missed a quality gate. Its result stays in {folder / 'exports'}"
+        summary = f"The run missed a quality gate. Its result is kept in {folder / 'exports'}"
         raise GateError(summary, error.problems) from None
 
 

@@ -17,11 +17,11 @@ from tunerd_proto.v1 import RUN_STATE_FAILED, Event, Progress, RunSpec
 
 LINE_INTERVAL_SECONDS = 10
 CATCH_UP_SECONDS = 2
-PATIENCE_SECONDS = 2
+SLOW_CHECK_SECONDS = 2
 
 
 class Lines:
-    """Prints when a phase begins, now and then, and when it ends if that was not at once."""
+    """Progress for a log: a line when a phase begins, at intervals, and when it ends unless it was very short."""
 
     def __init__(self, out: TextIO) -> None:
         self._out = out
@@ -53,7 +53,7 @@ class Lines:
 
 
 class Bars(Lines):
-    """A bar for each phase under way, below the lines."""
+    """Progress for a terminal: a bar for each running phase, below the printed lines."""
 
     def __init__(self, out: TextIO) -> None:
         from rich import console, progress  # Here, to keep the other commands' start quick.
@@ -148,7 +148,7 @@ def following(run: RunHandle, after: int | None = None) -> Iterator[Display]:
 
     def follow() -> None:
         nonlocal shown, over
-        with suppress(TunerdError, ValueError):  # The block meets the same fault; a closed channel raises ValueError.
+        with suppress(TunerdError, ValueError):  # The caller sees the same error; ValueError is a closed channel.
             for event in run.watch(after=shown):
                 with progressed:
                     if over:
@@ -181,9 +181,9 @@ def following(run: RunHandle, after: int | None = None) -> Iterator[Display]:
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """The handshake is one call. If it takes a while, say why."""
+    """The spec check is one call with no progress events, so say what it is doing if it takes a while."""
     note = "Listing the data, probing the device and doing a dry run."
-    timer = threading.Timer(PATIENCE_SECONDS, print, [note], {"file": sys.stderr, "flush": True})
+    timer = threading.Timer(SLOW_CHECK_SECONDS, print, [note], {"file": sys.stderr, "flush": True})
     timer.start()
     try:
         yield

@@ -1,4 +1,4 @@
-"""The commands that change nothing."""
+"""The commands that read from the daemon: status, events, logs and results."""
 
 import codecs
 import sys
@@ -27,9 +27,9 @@ from tunerd_proto.v1 import (
     RunSpec,
 )
 
-STANDSTILLS = {
-    RUN_STATE_QUEUED: "It waits for its model's download, or for a device; `tunerd list` shows who has that.",
-    RUN_STATE_PAUSED: "It waits for `tunerd resume {}`.",
+WAIT_REASONS = {
+    RUN_STATE_QUEUED: "The run is waiting for its model's download or a device; `tunerd list` shows which are busy.",
+    RUN_STATE_PAUSED: "The run is waiting for `tunerd resume {}`.",
 }
 
 
@@ -49,13 +49,13 @@ def capabilities(client: Client, as_json: bool) -> None:
 @options.with_spec
 @options.with_client
 @click.option(
-    "--assume-device", default="", metavar="NAME", help="Check it for this device, such as rtx4090, a100-40g or m1."
+    "--assume-device", default="", metavar="NAME", help="Check for this device, such as rtx4090, a100-40g or m1."
 )
 @options.upload_option
 def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_json: bool) -> None:
-    """Check a spec without starting it. Print its memory, and the spec with its defaults.
+    """Check a spec without starting it. Print its memory estimate, and the spec with its defaults.
 
-    With --assume-device and no daemon named or running, a private one is used.
+    With --assume-device and no daemon named or running, a private one is started.
 
     \b
     tunerd check spec.yaml --assume-device rtx4090
@@ -64,10 +64,8 @@ def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_js
         spec = uploaded(daemon, spec) if upload else spec
         with checking():
             checked = daemon.check(spec, assume_device=assume_device)
-    for note in (
-        *(f"Warning: {describe(warning, multiline=True)}" for warning in checked.warnings),
-        *checked.skipped_checks,
-    ):
+    warnings = (f"Warning: {describe(warning, multiline=True)}" for warning in checked.warnings)
+    for note in (*warnings, *checked.skipped_checks):
         click.echo(note, err=True)
     formats.show(checked, as_json, formats.check_report(checked))
 
@@ -122,7 +120,7 @@ def watch(run: RunHandle, after: int, timeout: float | None, as_json: bool) -> N
 @options.with_run
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
 def logs(run: RunHandle, follow: bool, as_json: bool) -> None:
-    """Print a run's log: its events, and all that its processes printed.
+    """Print a run's log: its events, and everything that its processes printed.
 
     \b
     tunerd logs fox --follow
@@ -145,7 +143,7 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit
     tunerd wait fox --step 100 --timeout 600
     """
     with cancelling(run) if cancel_on_exit else nullcontext(), following(run):
-        if why := STANDSTILLS.get((found := run.status()).state):
+        if why := WAIT_REASONS.get((found := run.status()).state):
             click.echo(f"{formats.run_line(found)} {why.format(run.id)}", err=True)
         found = run.wait(step=step, timeout=timeout)
     formats.show(found, as_json, formats.run_line(found))
@@ -158,14 +156,14 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit
 @click.option(
     "--format",
     type=click.Choice(["auto", "diffusers", "kohya"]),
-    help="An adapter's keys. auto is for diffusers and ComfyUI.",
+    help="The key format of an adapter file. auto covers both diffusers and ComfyUI.",
 )
-@click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), help="Of the trained weights.")
-@click.option("--ema/--no-ema", default=None, help="The moving average, or the weights themselves.")
+@click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), help="The dtype of the exported weights.")
+@click.option("--ema/--no-ema", default=None, help="Export the EMA weights, or the trained weights.")
 @click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
 @options.force_option
 def download(
-    run: RunHandle, target: str, step: int | None, images: bool, force: bool, as_json: bool, **form: Any
+    run: RunHandle, target: str, step: int | None, images: bool, force: bool, as_json: bool, **settings: Any
 ) -> None:
     """Save a run's result in FOLDER: a LoRA file, a ControlNet or a whole diffusers pipeline, and a model card.
 
@@ -175,24 +173,24 @@ def download(
     \b
     tunerd download fox out --dtype fp16
     """
-    form = {name: value for name, value in form.items() if value is not None}
-    if images and (step is not None or form):
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if images and (step is not None or settings):
         raise click.UsageError("--images fetches the images of every step, so it takes no --step and no format.")
     if URL.match(target):
         if images:
-            raise click.UsageError("--images saves to a folder on this machine.")
+            raise click.UsageError("--images needs a folder on this machine, not a URL.")
         with following(run):
-            export = run.export_to(target, step=step, force=force, **form)
+            export = run.export_to(target, step=step, force=force, **settings)
         formats.show(export, as_json, f"Saved step {export.step} in {target}")
         return
     folder = Path(target)
     if folder.is_file() and (images or not is_one_file(folder)):
-        raise click.UsageError(f"{folder} is a file, and not a folder.")
+        raise click.UsageError(f"{folder} is a file, and not a folder. Give a folder to save in.")
     with following(run) as screen:
         if images:
             paths = run.save_images(folder, force=force)
         else:
-            paths = run.download(folder, step=step, on_bytes=screen.transfer, force=force, **form)
+            paths = run.download(folder, step=step, on_bytes=screen.transfer, force=force, **settings)
     codes = set() if images else {problem.code for problem in run.status().problems}
     if "GATE_MISSED" in codes:
         click.echo(f"Warning: run {run.id} missed a quality gate.", err=True)
@@ -203,10 +201,10 @@ def download(
 
 @click.command()
 @options.with_run
-@click.option("--output", type=options.FOLDER, help="Where to write them. Default: ./ID-report.")
+@click.option("--output", type=options.FOLDER, help="The folder for both files. Default: ./ID-report.")
 @options.force_option
 def report(run: RunHandle, output: Path | None, force: bool, as_json: bool) -> None:
-    """Write report.html, a page that needs no other file, and summary.md, for a CI job's page.
+    """Write report.html, a self-contained page, and summary.md, for a CI job's summary.
 
     \b
     tunerd report fox --output report

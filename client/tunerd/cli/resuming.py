@@ -1,4 +1,4 @@
-"""How `tunerd train` takes up the run that its output already has."""
+"""Resumes the run that the --output of `tunerd train` already has, with any changes to its spec and data."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,13 +15,13 @@ from tunerd.spec.fields import PROMPT_LIBRARY
 from tunerd_proto.dataset_files import DATASET_PATHS
 from tunerd_proto.v1 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, DataChanges, Problem, Run, RunSpec
 
-# Any form of export can be made from a run at any time.
-EXPORT_FORM = ("export.format", "export.dtype", "export.ema", "export.force")
+# These keys are not changes to the run: it can be exported with other options at any time.
+EXPORT_OPTIONS = ("export.format", "export.dtype", "export.ema", "export.force")
 LAST_STEP = 2**31 - 1
 
 
 def pause_earlier_runs(client: Client, run_id: str) -> Run | None:
-    """The daemon has just resumed what was interrupted. Returns this output's run, if it has one."""
+    """Pauses the interrupted runs that the daemon resumed at startup. Returns this output's run, if it has one."""
     for run in client.list():
         if run.id.partition("-")[0] == "train" and not run.HasField("end_time") and run.state != RUN_STATE_PAUSED:
             client.run(run.id).pause()
@@ -31,10 +31,10 @@ def pause_earlier_runs(client: Client, run_id: str) -> Run | None:
 def start_or_resume(
     client: Client, spec: RunSpec, run_id: str, earlier: Run | None, *, keep_data: bool
 ) -> tuple[RunHandle, int]:
-    """The run, and the sequence number up to which its events are old."""
+    """Returns the run, and the sequence number of its last event from before this command."""
     run = client.run(run_id)
     if earlier and earlier.state == RUN_STATE_FAILED and not earlier.checkpoints and not _has_result(run):
-        run.delete()  # It has nothing to lose, and the spec may be what was wrong.
+        run.delete()  # The run saved nothing, and its spec may have caused the failure.
         earlier = None
     if not earlier:
         with checking():
@@ -45,22 +45,23 @@ def start_or_resume(
         settings, datasets = _changes_to(client, run, spec)
         _require_same_model(earlier, settings)
         if keep_data and datasets and _without_paths(datasets) != _without_paths(run.spec_at(LAST_STEP)):
-            raise _refusal("The spec has other datasets than the run's.", "Put them back, or leave out --keep-data.")
+            raise _refusal("The spec's datasets differ from the run's.", "Restore them, or leave out --keep-data.")
         data = DataChanges() if keep_data else run.compare_data(datasets or ())
     has_steps_left = _has_steps_left(earlier, settings, data)
     if settings:
         _update(run, earlier, settings)
-    news = ""
+    notes = ""
     if has_steps_left and (data.summary or data.moved or (datasets and not earlier.revisions)):
         first = run.swap(datasets or run.spec_at(LAST_STEP)).wait(applied=False).step
-        news = f" From step {first} on, the data is as it is now: {data.summary or 'the same files in other places'}."
+        notes = f" The current files are used from step {first} on: {data.summary or 'the same files, at new paths'}."
     if data.held_out_differs:
-        news += " Its validation.datasets have changed, but it keeps the held-out images that its losses are of."
+        notes += " validation.datasets has changed, but the run keeps its held-out images so losses stay comparable."
     if (status := run.status()).state == RUN_STATE_SUCCEEDED:
-        click.echo("This output's run has finished, so nothing is trained.", err=True)
+        click.echo("The run in this --output has finished, so nothing is trained.", err=True)
     else:
         why = ", from before it diverged" if _has_diverged(earlier) and status.step < earlier.step else ""
-        click.echo(f"Resuming at step {status.checkpoints[-1].step if status.checkpoints else 0}{why}.{news}", err=True)
+        saved = status.checkpoints[-1].step if status.checkpoints else 0
+        click.echo(f"Resuming at step {saved}{why}.{notes}", err=True)
         run.resume()
     return run, status.last_sequence
 
@@ -78,15 +79,15 @@ def _has_result(run: RunHandle) -> bool:
 
 
 def _changes_to(client: Client, run: RunHandle, given: RunSpec) -> tuple[dict[str, Any], RunSpec | None]:
-    """The settings that differ from the run's, and a spec of the datasets if those do."""
+    """Returns the settings that differ from the run's, and the new spec if its datasets differ too."""
     last = run.spec_at(LAST_STEP)
     if given == run.written_spec(LAST_STEP):
         return {}, None
-    asked = _with_choices(given, last)
-    asked.export.force = True  # What lies at export.path may be this very run's.
+    asked = _with_stored_defaults(given, last)
+    asked.export.force = True  # export.path may already contain this run's own export.
     wanted = client.check(asked).spec
     old, new, written = (dict(_settings(formats.to_dict(spec))) for spec in (last, wanted, given))
-    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in (*EXPORT_FORM, "datasets")]
+    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in (*EXPORT_OPTIONS, "datasets")]
     return {key: written.get(key) for key in changed}, wanted if wanted.datasets != last.datasets else None
 
 
@@ -94,34 +95,35 @@ def _require_same_model(run: Run, settings: Mapping[str, Any]) -> None:
     if "model.path" in settings:
         old = run.spec.model.path
         fix = f"Use another --output. Or if the model has only moved, link {old} to it, and give that as model.path."
-        raise _refusal(f"This output already has a run, {_differences(run, ['model.path'])}", fix)
+        raise _refusal(f"This --output already has a run, {_differences(run, ['model.path'])}", fix)
 
 
 def _without_paths(spec: RunSpec) -> list[dict[str, Any]]:
-    """The settings of its datasets, which stay the same when a project's folder is moved."""
+    """The datasets' settings other than paths, which stay the same when a project's folder is moved."""
     datasets = map(formats.to_dict, spec.datasets)
     return [{key: value for key, value in each.items() if key not in DATASET_PATHS} for each in datasets]
 
 
 def _has_steps_left(run: Run, settings: Mapping[str, Any], data: DataChanges) -> bool:
-    """Raises if it has none, and yet is asked for what only training could give."""
+    """Raises if the run has no steps left, but the spec or data changed in a way that needs more training."""
     if run.outcome.stopped_early:
-        way_on, goes_on = "--set early_stopping=null", any(key.startswith("early_stopping.") for key in settings)
+        override, continues = "--set early_stopping=null", any(key.startswith("early_stopping.") for key in settings)
     else:
-        way_on = f"--set epochs={2 * run.spec.epochs:g}" if run.spec.epochs else f"--set steps={2 * run.total_steps}"
-        goes_on = _has_diverged(run) or not 0 < run.total_steps <= run.step or bool({"steps", "epochs"} & set(settings))
-    if goes_on:
+        override = f"--set epochs={2 * run.spec.epochs:g}" if run.spec.epochs else f"--set steps={2 * run.total_steps}"
+        continues = _has_diverged(run) or not 0 < run.total_steps <= run.step or bool({"steps", "epochs"} & {*settings})
+    if continues:
         return True
-    ways = f"Train on with {way_on}, start a new run with another --output"
+    choices = f"Continue training with {override}, start a new run with another --output"
     if data.held_out_differs:
-        reason = "This output's run has finished, and the files of its validation.datasets have changed since."
-        fix = "Start a new run with another --output, or get the result as it was judged with --keep-data."
+        reason = "The run in this --output has finished, and the files of its validation.datasets have changed since."
+        fix = "Start a new run with another --output, or get the existing result with --keep-data."
         raise _refusal(reason, fix, "DATA_CHANGED")
     if data.summary:
-        reason = f"This output's run has finished, and its data has changed since: {data.summary}."
-        raise _refusal(reason, f"{ways}, or get the result as it is with --keep-data.", "DATA_CHANGED")
+        reason = f"The run in this --output has finished, and its data has changed since: {data.summary}."
+        raise _refusal(reason, f"{choices}, or get the existing result with --keep-data.", "DATA_CHANGED")
     if frozen := [key for key in settings if run.state == RUN_STATE_SUCCEEDED or not key.startswith("gates.")]:
-        raise _refusal(f"This output's run has finished, {_differences(run, frozen)}", f"{ways}, or put the spec back.")
+        reason = f"The run in this --output has finished, {_differences(run, frozen)}"
+        raise _refusal(reason, f"{choices}, or restore the spec.")
     return False
 
 
@@ -131,8 +133,8 @@ def _update(run: RunHandle, earlier: Run, settings: Mapping[str, Any]) -> None:
     except RefusedError as error:
         if not (frozen := [problem.field for problem in error.problems if problem.code == "CANNOT_CHANGE"]):
             raise
-        fix = "Put the spec back to keep that run, or use another --output to start a new one."
-        raise _refusal(f"This output already has a run, {_differences(earlier, frozen)}", fix) from None
+        fix = "Restore the spec to keep that run, or use another --output to start a new one."
+        raise _refusal(f"This --output already has a run, {_differences(earlier, frozen)}", fix) from None
 
 
 def _settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -151,8 +153,8 @@ def _refusal(reason: str, fix: str, code: str = "SPEC_CHANGED") -> RefusedError:
     return RefusedError(problems=[Problem(code=code, reason=reason, fix=fix)])
 
 
-def _with_choices(given: RunSpec, stored: RunSpec) -> RunSpec:
-    """The defaults that follow from a run's first datasets, and its model's commit, stay as they were."""
+def _with_stored_defaults(given: RunSpec, stored: RunSpec) -> RunSpec:
+    """Keeps the values that were resolved at the run's start: defaults derived from its data, and the model commit."""
     spec = RunSpec(microbatch_size=stored.microbatch_size)
     spec.validation.resolution = stored.validation.resolution
     spec.model.revision = stored.model.revision if given.model.path == stored.model.path else ""

@@ -43,10 +43,10 @@ def _origin(text: str) -> Origin:
 )
 @keep_data_option
 @click.option(
-    "--priority", type=click.IntRange(-(10**6), 10**6), default=0, metavar="N", help="Higher gets a device first."
+    "--priority", type=click.IntRange(-(10**6), 10**6), default=0, metavar="N", help="Higher values get a device first."
 )
-@click.option("--paused", is_flag=True, help="Create it paused, to schedule changes before its first step.")
-@click.option("--wait", is_flag=True, help="Show progress until it ends.")
+@click.option("--paused", is_flag=True, help="Create the run paused, to schedule changes before its first step.")
+@click.option("--wait", is_flag=True, help="Show progress until the run ends.")
 @timeout_option
 @cancel_option
 def start(
@@ -66,7 +66,7 @@ def start(
 ) -> None:
     """Check a spec, queue its run, and print the run's id.
 
-    With --wait and an --id that exists, it follows that run if the spec and the data are the same, as on a retry.
+    With --wait and an existing --id, the command follows that run if the spec and data match, so it is safe to retry.
 
     \b
     tunerd start spec.yaml --id fox --set steps=500
@@ -75,9 +75,9 @@ def start(
     if not spec_file and not origin:
         raise click.UsageError("Give a SPEC file, or --from RUN@STEP.")
     if (cancel_on_exit or timeout is not None) and not wait:
-        raise click.UsageError("--cancel-on-exit and --timeout go with --wait.")
+        raise click.UsageError("--cancel-on-exit and --timeout need --wait.")
     if keep_data and not origin:
-        raise click.UsageError("--keep-data goes with --from.")
+        raise click.UsageError("--keep-data needs --from.")
     if upload and not spec_file:
         raise click.UsageError("--upload needs a SPEC file, which names the folders on this machine.")
     parent = client.run(origin[0] if origin else "")
@@ -89,7 +89,7 @@ def start(
             run = client.start(
                 spec,
                 id=run_id,
-                # The daemon makes the run even if this command ends during the check. Paused, it takes no device.
+                # The daemon creates the run even if this command dies during the check. A paused run takes no device.
                 paused=paused or cancel_on_exit,
                 priority=priority,
                 origin=origin,
@@ -102,7 +102,9 @@ def start(
             run = _attach(client.run(run_id), spec, origin, error)
             if not keep_data:
                 _require_same_data(run)
-            click.echo(f"Run {run.id} exists with this spec, so it is followed and not started again.", err=True)
+            click.echo(
+                f"Run {run.id} already exists with this spec. Following it instead of starting it again.", err=True
+            )
             if (status := run.status()).state == RUN_STATE_FAILED:
                 seen = status.last_sequence
                 run.resume()
@@ -119,7 +121,7 @@ def start(
 
 
 def _attach(run: RunHandle, spec: RunSpec, origin: Origin | None, refusal: RefusedError) -> RunHandle:
-    """The run with that id, if this very command made it."""
+    """Returns the existing run if an identical command created it. Raises otherwise."""
     if [problem.code for problem in refusal.problems] != ["RUN_EXISTS"]:
         raise refusal
     theirs, ours = (formats.to_dict(each) for each in (run.written_spec(), spec))
@@ -130,7 +132,7 @@ def _attach(run: RunHandle, spec: RunSpec, origin: Origin | None, refusal: Refus
     if status.origin.run_id != parent or (isinstance(step, int) and status.origin.step != step):
         raise refusal
     if status.state == RUN_STATE_CANCELLED:
-        raise _exists(run, "it was cancelled", f"go on from it with --from {run.id}@last" if status.checkpoints else "")
+        raise _exists(run, "it was cancelled", f"continue it with --from {run.id}@last" if status.checkpoints else "")
     return run
 
 
@@ -147,7 +149,7 @@ def _exists(run: RunHandle, why: str, other_way: str = "") -> RefusedError:
 
 
 def _wait(run: RunHandle, timeout: float | None) -> None:
-    """The run has been started, so a daemon that takes no more waits must not pass for one that refused it."""
+    """Retries on TOO_MANY_STREAMS: the run has started, so that error must not look like a refusal of the run."""
     deadline = None if timeout is None else time.monotonic() + timeout
     while True:
         try:
@@ -158,7 +160,7 @@ def _wait(run: RunHandle, timeout: float | None) -> None:
                 raise
         time.sleep(BUSY_SECONDS)
         if deadline and (timeout := deadline - time.monotonic()) <= 0:
-            raise TimedOutError("Gave up waiting.")
+            raise TimedOutError(f"Gave up waiting for run {run.id}.")
 
 
 COMMANDS = (start,)

@@ -22,7 +22,7 @@ class Client:
     An address that begins with `tls://` uses TLS. Without `credentials`, those in the environment are used.
 
     A daemon that has never answered raises `UnreachableError` at once. One that has answered is given
-    `reconnect_seconds` to come back, and calls and streams then go on where they were.
+    `reconnect_seconds` to come back, and calls and streams then continue where they stopped.
     """
 
     def __init__(
@@ -45,15 +45,15 @@ class Client:
         return self._connection.call(self._stub.GetCapabilities, api.GetCapabilitiesRequest())
 
     def check(self, spec: SpecSource, *, assume_device: str = "") -> api.CheckSpecResponse:
-        """Returns the spec with its defaults and what it should take, or raises `RefusedError` with every problem.
+        """Returns the spec with its defaults and a memory estimate, or raises `RefusedError` with every problem.
 
-        `assume_device`, such as "rtx4090", checks it for a machine with that device.
+        `assume_device`, such as "rtx4090", checks the spec for a machine with that device.
         """
         request = api.CheckSpecRequest(spec=load_spec(spec), assume_device=assume_device)
         return self._connection.call(self._stub.CheckSpec, request)
 
     def upload(self, spec: SpecSource, *, on_bytes: OnBytes | None = None) -> RunSpec:
-        """Sends the daemon what it lacks of the spec's local datasets, and returns the spec with their new paths."""
+        """Uploads the spec's local dataset files that the daemon lacks. Returns the spec with the uploaded paths."""
         uploaded = load_spec(spec)
         upload_datasets(self._connection, (*uploaded.datasets, *uploaded.validation.datasets), on_bytes)
         return uploaded
@@ -69,7 +69,7 @@ class Client:
         return response.inspection
 
     def cache(self, *, prune: bool = False) -> CacheUsage:
-        """Measures the daemon's cache. With `prune`, first removes all that no run needs."""
+        """Measures the daemon's cache. With `prune`, first removes every entry that no run needs."""
         if prune:
             return self._connection.call(self._stub.PruneCache, api.PruneCacheRequest())
         return self._connection.call(self._stub.GetCacheUsage, api.GetCacheUsageRequest())
@@ -86,7 +86,7 @@ class Client:
         lease_seconds: float = 0,
         request_id: str = "",
     ) -> RunHandle:
-        """Checks the spec and queues the run. Calls with one `request_id` make one run, and all return it.
+        """Checks the spec and queues the run. Calls with the same `request_id` all return the same run.
 
         `origin` is a run's id and one of its checkpoints, at which the new run begins: a step, "best" or "last".
         The datasets are read as they are now, unless `keep_data`. For `lease_seconds`, see `RunHandle.renew_lease`.

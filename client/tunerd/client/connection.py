@@ -1,4 +1,4 @@
-"""The channel to one daemon: typed errors, deadlines, and calls that outlast a restart."""
+"""The channel to one daemon: typed errors, deadlines, and calls that survive a daemon restart."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 TLS_SCHEME = "tls://"
-MAX_WAIT = 1e8  # Three years. A deadline much further off overflows, and has passed at once.
+MAX_WAIT = 1e8  # Three years. A much later deadline overflows and expires at once.
 RETRY_SECONDS = 0.2
 CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -34,7 +34,7 @@ CHANNEL_OPTIONS = (
     ("grpc.max_metadata_size", 2**20),
     ("grpc.max_receive_message_length", 2**26),
 )
-# By exit code, and then by gRPC status, so that a code of a newer daemon or an error of a proxy has a class too.
+# ERRORS is keyed by gRPC status, not by error code, so that errors from a newer daemon or a proxy get a class too.
 ERROR_CLASSES = {error.exit_code: error for error in (RefusedError, UnreachableError)}
 ERRORS = {kind.status: ERROR_CLASSES.get(kind.exit_code, FailedError) for kind in KINDS} | {"NOT_FOUND": NotFoundError}
 
@@ -52,7 +52,7 @@ class Connection:
         self._channel = grpc.secure_channel(target, tls, options) if tls else grpc.insecure_channel(target, options)
         self.stub = TunerServiceStub(self._channel)
         self._has_answered = False
-        self._lost_at = 0.0  # While it answers.
+        self._lost_at = 0.0  # When the current outage began; 0 while the daemon answers.
 
     def close(self) -> None:
         self._has_answered = False
@@ -62,13 +62,13 @@ class Connection:
         self, rpc: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request, timeout: float | None = None
     ) -> Response:
         """Sends the same request again if the connection drops, which its `request_id` makes safe."""
-        return self._insist(lambda left: rpc(request, timeout=left, metadata=self._metadata), timeout)
+        return self._with_retries(lambda left: rpc(request, timeout=left, metadata=self._metadata), timeout)
 
     def send(
         self, rpc: "grpc.StreamUnaryMultiCallable[Request, Response]", requests: Callable[[], Iterator[Request]]
     ) -> Response:
-        """If the connection drops, `requests` is asked again, for the rest."""
-        return self._insist(lambda left: rpc(requests(), metadata=self._metadata), None)
+        """If the connection drops, `requests` is called again and must yield only the rest."""
+        return self._with_retries(lambda left: rpc(requests(), metadata=self._metadata), None)
 
     def pages(self, rpc: "grpc.UnaryUnaryMultiCallable[Any, Any]", request: Any) -> Iterator[Any]:
         while True:
@@ -83,7 +83,7 @@ class Connection:
         request: Callable[[], Request],
         timeout: float | None = None,
     ) -> Iterator[Response]:
-        """If the connection drops, `request` is asked again, for the rest."""
+        """If the connection drops, `request` is called again and must ask for only the rest."""
         remaining = _countdown(timeout)
         while True:
             started, responses = time.monotonic(), rpc(request(), timeout=remaining(), metadata=self._metadata)
@@ -97,7 +97,7 @@ class Connection:
             finally:
                 responses.cancel()
 
-    def _insist(self, attempt: Callable[[float | None], Response], timeout: float | None) -> Response:
+    def _with_retries(self, attempt: Callable[[float | None], Response], timeout: float | None) -> Response:
         remaining = _countdown(timeout)
         while True:
             started = time.monotonic()
@@ -110,7 +110,7 @@ class Connection:
                 return response
 
     def _recover(self, error: grpc.RpcError, started: float, timeout: float | None) -> None:
-        """Returns if the call is worth another try."""
+        """Returns if the call should be retried, and raises the matching `TunerdError` if not."""
         code, now = error.code(), time.monotonic()
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             raise TimedOutError(f"Gave up waiting after {timeout:g} s.") from None
@@ -121,7 +121,7 @@ class Connection:
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) and not was_reset:
             summary = "" if problems else error.details() or code.name
             raise ERRORS.get(code.name, FailedError)(summary, problems) from None
-        # A call that lasted was connected, so this is a new outage.
+        # A call that lasted over 10 s must have been connected, so this is a new outage.
         if is_new := not self._lost_at or now - started > 10:
             self._lost_at = now
         if not self._has_answered or now - self._lost_at >= self._reconnect_seconds:
@@ -137,13 +137,10 @@ class Connection:
             "(?i)ssl|tls|socket closed|reset by peer|broken pipe|peer name", details
         ):
             reason = f"The server at {self.address} hung up, or its certificate is not trusted ({details})."
-            fix = (
-                "If it was stopping, try again. If it serves TLS, set TUNERD_CA_FILE or put tls:// before its address."
-            )
+            fix = "If the daemon was stopping, try again. If it serves TLS, set TUNERD_CA_FILE or use tls://HOST:PORT."
             if self._tls:
-                fix = (
-                    "Check that it serves TLS for that name, and TUNERD_CA_FILE, TUNERD_CERT_FILE and TUNERD_KEY_FILE."
-                )
+                files = "TUNERD_CA_FILE, TUNERD_CERT_FILE and TUNERD_KEY_FILE"
+                fix = f"Check that the server serves TLS for that host name, and check {files}."
         return Problem(code="UNREACHABLE", reason=reason, fix=fix)
 
 

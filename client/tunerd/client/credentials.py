@@ -1,4 +1,4 @@
-"""How a client proves who it is, and knows its daemon."""
+"""The client's token and TLS files."""
 
 import os
 import re
@@ -24,12 +24,12 @@ class Credentials:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """TUNERD_TOKEN, TUNERD_CA_FILE, TUNERD_CERT_FILE and TUNERD_KEY_FILE."""
+        """Reads TUNERD_TOKEN, TUNERD_CA_FILE, TUNERD_CERT_FILE and TUNERD_KEY_FILE."""
         return cls(*(os.environ.get(f"TUNERD_{name}", "") for name in ("TOKEN", "CA_FILE", "CERT_FILE", "KEY_FILE")))
 
     def metadata(self) -> list[tuple[str, str]]:
-        if not re.fullmatch(r"[!-~]*", token := self.token.strip()):  # gRPC's own error would quote it.
-            raise RefusedError("The token holds a space, a line break or a character beyond ASCII. Check TUNERD_TOKEN.")
+        if not re.fullmatch(r"[!-~]*", token := self.token.strip()):  # gRPC's own error would leak it.
+            raise RefusedError("The token contains a space, a line break or a non-ASCII character. Check TUNERD_TOKEN.")
         return [("authorization", f"Bearer {token}")] if token else []
 
     def tls(self, *, required: bool) -> grpc.ChannelCredentials | None:

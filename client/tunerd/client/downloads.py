@@ -1,4 +1,4 @@
-"""Fetches artifacts. A file takes its name only once it is whole and matches its checksum."""
+"""Fetches artifacts. A file gets its final name only once it is complete and matches its checksum."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,15 +10,15 @@ from tunerd.errors import FailedError, RefusedError
 from tunerd_proto.dataset_files import sha256_of
 from tunerd_proto.v1 import Artifact, DownloadArtifactRequest, Export, Problem
 
-# Called with the bytes done and the bytes in all.
+# Called with the bytes transferred so far and the total.
 OnBytes = Callable[[int, int], None]
 
 CARD = "README.md"
 LORA_STEM = "pytorch_lora_weights"
 
 
-def places_in(folder: Path, artifacts: Sequence[Artifact], under: str) -> dict[Path, Artifact]:
-    """Each artifact goes to the place in `folder` that its name has below `under`."""
+def paths_in(folder: Path, artifacts: Sequence[Artifact], under: str) -> dict[Path, Artifact]:
+    """Maps each artifact to a path in `folder`: its name relative to `under`."""
     for artifact in artifacts:
         if ".." in (name := PurePosixPath(artifact.name)).parts or not name.is_relative_to(under):
             raise FailedError(f"The daemon sent a file name that leads out of its folder: {artifact.name!r}.")
@@ -29,13 +29,13 @@ def is_one_file(target: Path) -> bool:
     return target.suffix.lower() == ".safetensors" and not target.is_dir()
 
 
-def export_places(target: Path, export: Export, known_sums: Collection[str], *, force: bool) -> dict[Path, Artifact]:
-    """In the folder `target`, with the card last; or, for an adapter, as the one file that `target` names."""
-    places = places_in(target, export.artifacts, export.folder)
+def export_paths(target: Path, export: Export, known_sums: Collection[str], *, force: bool) -> dict[Path, Artifact]:
+    """Where to save each file: in the folder `target`, model card last, or as the one adapter file `target`."""
+    places = paths_in(target, export.artifacts, export.folder)
     card = places.pop(target / CARD)
     if is_one_file(target):
         if not all(path.name.startswith(LORA_STEM) for path in places):
-            reason, fix = f"This export is several files, and {target} would be one.", "Give a folder."
+            reason, fix = f"This export has several files, but {target} names one file.", "Give a folder."
             raise RefusedError(problems=[Problem(code="BAD_PATH", reason=reason, fix=fix)])
         return {target.with_name(path.name.replace(LORA_STEM, target.stem)): each for path, each in places.items()}
     # Force replaces an edited card, or another run's, but never a README that was not a card.
@@ -66,7 +66,7 @@ def _is_card(path: Path) -> bool:
 
 
 def checked_bytes(connection: Connection, run_id: str, artifact: Artifact) -> Iterator[bytes]:
-    """Raises after the last piece if they do not match the checksum."""
+    """Yields the artifact in chunks, and raises after the last one if the checksum does not match."""
     request, digest = DownloadArtifactRequest(run_id=run_id, name=artifact.name), hashlib.sha256()
     for chunk in connection.stream(connection.stub.DownloadArtifact, lambda: request):
         request.offset += len(chunk.data)
@@ -76,12 +76,12 @@ def checked_bytes(connection: Connection, run_id: str, artifact: Artifact) -> It
         raise FailedError(f"{artifact.name} does not match its checksum: the daemon's copy has been damaged.")
 
 
-def _save(pieces: Iterator[bytes], path: Path, count: Callable[[int], None]) -> None:
+def _save(chunks: Iterator[bytes], path: Path, count: Callable[[int], None]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            for data in pieces:
+            for data in chunks:
                 count(file.write(data))
         partial.replace(path)
     finally:

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tunerd.client.connection import Connection, Request
-from tunerd.client.downloads import OnBytes, checked_bytes, download_files, export_places, is_one_file, places_in
-from tunerd.client.saving import leftovers, require_not_inputs, require_replaceable
+from tunerd.client.downloads import OnBytes, checked_bytes, download_files, export_paths, is_one_file, paths_in
+from tunerd.client.saving import require_not_inputs, require_replaceable, stale_files
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.spec.loading import DatasetsSource, load_datasets, load_update
 from tunerd_proto.v1 import (
@@ -41,7 +41,7 @@ class OperationHandle:
         return self._connection.call(self._connection.stub.GetOperation, api.GetOperationRequest(operation_id=self.id))
 
     def wait(self, *, applied: bool = True, timeout: float | None = None) -> Operation:
-        """Without `applied`, a change to training need only be ready, with its step fixed. Raises `FailedError`."""
+        """With `applied=False`, returns once a swap or update is scheduled. Raises `FailedError` if it fails."""
         state = run_pb2.OPERATION_STATE_SUCCEEDED if applied else run_pb2.OPERATION_STATE_SCHEDULED
         request = api.WaitOperationRequest(operation_id=self.id, state=state)
         operation = self._connection.call(self._connection.stub.WaitOperation, request, timeout)
@@ -63,7 +63,7 @@ class RunHandle:
         return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id))
 
     def spec_at(self, step: int) -> RunSpec:
-        """The spec in force once `step` steps are done, with every default filled in."""
+        """The spec in effect once `step` steps are done, with every default filled in."""
         return self._connection.call(self._stub.GetRun, api.GetRunRequest(run_id=self.id, spec_at_step=step)).spec
 
     def written_spec(self, step: int | None = None) -> RunSpec:
@@ -72,7 +72,7 @@ class RunHandle:
         return self._connection.call(self._stub.GetRun, request).spec
 
     def checkpoint_step(self, which: int | str) -> int:
-        """The step of the `last` checkpoint, or of the `best`, which has the lowest held-out loss. A number stays."""
+        """The step of the `last` checkpoint, or of the `best`, by held-out loss. A number is returned as it is."""
         if isinstance(which, int):
             return which
         kept = list(self.status().checkpoints)
@@ -81,13 +81,13 @@ class RunHandle:
             kept = sorted(measured, key=lambda each: each.validation_loss, reverse=True)
         if which not in ("best", "last") or not kept:
             reason = f"Run {self.id} has no {which} checkpoint."
-            fix = "None has a held-out loss. Use `last`, or a step." if which == "best" else ""
+            fix = "No checkpoint has a held-out loss. Use `last`, or a step." if which == "best" else ""
             raise RefusedError(problems=[Problem(code="NO_CHECKPOINT", reason=reason, fix=fix)])
         return kept[-1].step
 
     def wait(self, *, step: int | None = None, timeout: float | None = None) -> Run:
         """Returns once the run has succeeded, or has done `step` steps. Raises `FailedError` if it ends otherwise."""
-        self.status()  # Once the daemon has answered, the long call may outlast a restart.
+        self.status()  # Once the daemon has answered, the long call is retried across a daemon restart.
         run = self._connection.call(self._stub.WaitRun, api.WaitRunRequest(run_id=self.id, step=step), timeout)
         if step is not None and run.step >= step:
             return run
@@ -117,16 +117,16 @@ class RunHandle:
 
     def pause(self, *, hold: bool = False, timeout: float | None = None) -> Run:
         """Returns once the run is saved and its device is free. With `hold` it keeps the device and the model."""
-        request = self._change(api.PauseRunRequest, hold=hold)
+        request = self._request(api.PauseRunRequest, hold=hold)
         self._handle(self._connection.call(self._stub.PauseRun, request)).wait(timeout=timeout)
         return self.status()
 
     def resume(self) -> Run:
-        return self._connection.call(self._stub.ResumeRun, self._change(api.ResumeRunRequest))
+        return self._connection.call(self._stub.ResumeRun, self._request(api.ResumeRunRequest))
 
     def cancel(self, *, save: bool = True) -> Run:
-        """Without `save`, it stops at once, and the steps since its last checkpoint are lost."""
-        request = self._change(api.CancelRunRequest, no_save=not save)
+        """Without `save`, the run stops at once, and the steps since its last checkpoint are lost."""
+        request = self._request(api.CancelRunRequest, no_save=not save)
         return self._connection.call(self._stub.CancelRun, request)
 
     def renew_lease(self, seconds: float) -> None:
@@ -134,15 +134,15 @@ class RunHandle:
         self._connection.call(self._stub.RenewLease, api.RenewLeaseRequest(run_id=self.id, seconds=seconds))
 
     def delete(self) -> None:
-        self._connection.call(self._stub.DeleteRun, self._change(api.DeleteRunRequest))
+        self._connection.call(self._stub.DeleteRun, self._request(api.DeleteRunRequest))
 
     def swap(self, datasets: DatasetsSource, *, at_step: int | None = None) -> OperationHandle:
-        """Returns once the swap is accepted. The run trains on while the new data is prepared."""
-        request = self._change(api.SwapDatasetsRequest, datasets=load_datasets(datasets), at_step=at_step)
+        """Returns once the swap is accepted. The run keeps training while the new data is prepared."""
+        request = self._request(api.SwapDatasetsRequest, datasets=load_datasets(datasets), at_step=at_step)
         return self._handle(self._connection.call(self._stub.SwapDatasets, request))
 
     def compare_data(self, datasets: DatasetsSource = ()) -> DataChanges:
-        """How `datasets`, or the run's own, differ now from what it last scanned."""
+        """Compares the current files of `datasets`, or of the run's own datasets, with the run's last scan."""
         request = api.CompareDatasetsRequest(run_id=self.id, datasets=load_datasets(datasets))
         return self._connection.call(self._stub.CompareDatasets, request)
 
@@ -154,19 +154,19 @@ class RunHandle:
         With `reopen`, a run that has succeeded can be given more steps, and is then paused.
         """
         spec, keys = load_update([changes] if isinstance(changes, str) else changes)
-        request = self._change(api.UpdateRunRequest, spec=spec, at_step=at_step, reopen=reopen)
+        request = self._request(api.UpdateRunRequest, spec=spec, at_step=at_step, reopen=reopen)
         request.update_mask.paths.extend(keys)
         return self._handle(self._connection.call(self._stub.UpdateRun, request))
 
     def validate(self, prompts: Iterable[str] = (), *, base: bool = False, timeout: float | None = None) -> Validation:
-        """Draws `prompts`, or the spec's, from the run's weights or the `base` model. `save_images` fetches them."""
+        """Generates images for `prompts`, or the spec's, with the run's or the `base` weights. See `save_images`."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        request = self._change(api.ValidateRunRequest, prompts=prompts, base=base)
+        request = self._request(api.ValidateRunRequest, prompts=prompts, base=base)
         return self._handle(self._connection.call(self._stub.ValidateRun, request)).wait(timeout=timeout).validation
 
     def checkpoint(self, *, timeout: float | None = None) -> Checkpoint:
         """Returns once the checkpoint is on disk."""
-        request = self._change(api.CheckpointRunRequest)
+        request = self._request(api.CheckpointRunRequest)
         return self._handle(self._connection.call(self._stub.CheckpointRun, request)).wait(timeout=timeout).checkpoint
 
     def download(
@@ -182,15 +182,15 @@ class RunHandle:
     ) -> list[Path]:
         """Exports the run's result, or the checkpoint of `step`, into `folder`. The model card is the last path.
 
-        `format`, `dtype` and `ema` are those of the spec's `export`, which also gives their defaults. Only with
-        `force` does it replace what is not this run's, or has been edited. If `folder` is named like a .safetensors
-        file, an adapter is saved as that file, with no card.
+        `format`, `dtype` and `ema` are those of the spec's `export`, which also gives their defaults. Files that
+        this run did not export, or that were edited, are replaced only with `force`. If `folder` ends in
+        .safetensors, an adapter is saved as that file, with no card.
         """
-        known = self._sums("exports/")  # First, since an export that is made again takes the place of the old one.
+        known = self._checksums("exports/")  # Read first, since exporting again replaces the old export.
         export = self._export_or_find(step, ExportSpec(format=format, dtype=dtype, ema=ema))
         known |= {artifact.sha256 for artifact in export.artifacts}
-        places = export_places(Path(folder), export, known, force=force)
-        stale = [] if is_one_file(Path(folder)) else list(leftovers(places))
+        places = export_paths(Path(folder), export, known, force=force)
+        stale = [] if is_one_file(Path(folder)) else list(stale_files(places))
         require_not_inputs((path for path in (*places, *stale) if path.exists()), self.status().spec)
         if not force:
             require_replaceable([*places, *stale], known)
@@ -209,24 +209,24 @@ class RunHandle:
         ema: bool | None = None,
         force: bool = False,
     ) -> Export:
-        """Has the daemon write what `download` would to `s3://BUCKET/PREFIX` or `hf://OWNER/REPO`."""
+        """Like `download`, but the daemon writes the files to `s3://BUCKET/PREFIX` or `hf://OWNER/REPO`."""
         return self._export(step, ExportSpec(path=path, format=format, dtype=dtype, ema=ema, force=force))
 
     def save_images(
         self, folder: str | os.PathLike[str], validation: Validation | None = None, *, force: bool = False
     ) -> list[Path]:
-        """Fetches the images of one validation into `folder`, or those of all, in a subfolder each.
+        """Fetches the images of one validation into `folder`, or of all validations, in a subfolder each.
 
-        Only with `force` does it replace an image that is not this run's.
+        An image that is not from this run is replaced only with `force`.
         """
         if validation is None:
             images, under = list(self.artifacts("validations/")), "validations"
         else:
             images = [image.artifact for image in validation.images]
             under = str(PurePosixPath(images[0].name).parent) if images else ""
-        places = places_in(Path(folder), images, under)
+        places = paths_in(Path(folder), images, under)
         if not force and any(path.exists() for path in places):
-            require_replaceable(places, self._sums("validations/"))
+            require_replaceable(places, self._checksums("validations/"))
         return download_files(self._connection, self.id, places)
 
     def artifacts(self, prefix: str = "") -> Iterator[Artifact]:
@@ -234,11 +234,11 @@ class RunHandle:
         for page in self._connection.pages(self._stub.ListArtifacts, request):
             yield from page.artifacts
 
-    def _change(self, request_class: Callable[..., Request], **fields: Any) -> Request:
-        """A request that acts once, however often the connection sends it."""
+    def _request(self, request_class: Callable[..., Request], **fields: Any) -> Request:
+        """A request with a new `request_id`, so that the daemon applies it once even if it is sent again."""
         return request_class(run_id=self.id, request_id=new_request_id(), **fields)
 
-    def _sums(self, prefix: str) -> set[str]:
+    def _checksums(self, prefix: str) -> set[str]:
         return {artifact.sha256 for artifact in self.artifacts(prefix)}
 
     def _export_or_find(self, step: int | None, options: ExportSpec) -> Export:
@@ -255,7 +255,7 @@ class RunHandle:
             return export
 
     def _export(self, step: int | None, options: ExportSpec) -> Export:
-        request = self._change(api.ExportRunRequest, step=step, export=options)
+        request = self._request(api.ExportRunRequest, step=step, export=options)
         return self._handle(self._connection.call(self._stub.ExportRun, request)).wait().export
 
     def _handle(self, operation: Operation) -> OperationHandle:

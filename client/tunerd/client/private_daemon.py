@@ -1,4 +1,4 @@
-"""Starts the daemon from the client, which never imports it."""
+"""Starts a daemon as a subprocess. The client never imports the server package."""
 
 import importlib.util
 import os
@@ -17,7 +17,7 @@ from tunerd_proto.v1 import Problem
 
 SERVER_MODULES = ("torch", "diffusers", "transformers", "peft", "prometheus_client", "grpc_health", "grpc_reflection")
 POLL_SECONDS = 0.05
-FOR_A_SHARED_DAEMON = tuple(
+SHARED_DAEMON_VARIABLES = tuple(
     f"TUNERD_{name}" for name in ("TOKEN", "READ_TOKEN", "TLS_", "ALLOW_PATH", "KEEP_RUNS", "LOG_")
 )
 
@@ -29,7 +29,7 @@ def missing_server_modules() -> list[str]:
 def server_command(module: str = "tunerd_server") -> list[str]:
     """Refuses if the `server` extra is not installed."""
     if missing := missing_server_modules():
-        reason = f"This is the client alone; training needs the [server] extra ({missing[0]} is missing)."
+        reason = f"Only the client is installed; training needs the [server] extra ({missing[0]} is missing)."
         fix = "Install tunerd[server] from where you installed tunerd. In a clone: pip install '.[server]'"
         raise RefusedError(problems=[Problem(code="EXTRA_MISSING", reason=reason, fix=fix)])
     return [sys.executable, "-P", "-m", module]
@@ -37,14 +37,14 @@ def server_command(module: str = "tunerd_server") -> list[str]:
 
 @contextmanager
 def private_daemon(state_dir: Path, metrics_listen: str = "off", *, with_nodes: bool = False) -> Iterator[str]:
-    """Yields the address of a daemon that only this user can reach. It stops with the block, or this process."""
+    """Yields the address of a daemon that only this user can reach. It stops when the block or process ends."""
     command = [*server_command(), f"--state-dir={state_dir}", f"--metrics-listen={metrics_listen}", "--stop-with-stdin"]
     state_dir.mkdir(parents=True, exist_ok=True)
     log_path = state_dir / "daemon.log"
     with tempfile.TemporaryDirectory(prefix="tunerd-") as private, log_path.open("a+") as log:
         socket_path, log_start = f"{private}/api", log.tell()
         command += ["--listen", f"unix:{socket_path}"]
-        left_out = FOR_A_SHARED_DAEMON if with_nodes else (*FOR_A_SHARED_DAEMON, "PET_")
+        left_out = SHARED_DAEMON_VARIABLES if with_nodes else (*SHARED_DAEMON_VARIABLES, "PET_")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         daemon = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
@@ -63,7 +63,7 @@ def private_daemon(state_dir: Path, metrics_listen: str = "off", *, with_nodes: 
 
 @contextmanager
 def named_or_private(client: Client) -> Iterator[Client]:
-    """`client`; or, if no daemon was named and none is running, a client of one that lasts for the block."""
+    """Yields `client`, or a client of a temporary private daemon if no daemon was named and none is running."""
     host, _, port = DEFAULT_SERVER.rpartition(":")
     if client.server != DEFAULT_SERVER or missing_server_modules() or _accepts((host, int(port))):
         yield client

@@ -1,4 +1,4 @@
-"""Which local files make up a dataset."""
+"""Selects the local files that make up a dataset."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -10,13 +10,13 @@ from tunerd_proto.dataset_files import IMAGE_SUFFIXES, folded, split_suffix, wal
 from tunerd_proto.v1 import DatasetSpec
 
 
-def sort_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
-    """Of a dataset that is a folder: the images and captions that are read, and the images that are passed over."""
+def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
+    """For a folder dataset, returns the images and captions that a run reads, and the images that it ignores."""
     folder = Path(dataset.path)
     files = {path.relative_to(folder).as_posix(): path for path in map(Path, walk_files(str(folder)))}
     outside = dataset_files.outside_train_split(list(files))
-    passed_over = {path for name, path in files.items() if name in outside or dataset_files.AUXILIARY.search(name)}
-    paths = [path for path in files.values() if path not in passed_over]
+    ignored = {path for name, path in files.items() if name in outside or dataset_files.AUXILIARY.search(name)}
+    paths = [path for path in files.values() if path not in ignored]
     images = list(filter(_is_image, paths))
     stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}
     reads_captions = not dataset.caption and dataset.captions not in ("filename", "none")
@@ -28,28 +28,28 @@ def sort_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
         is_table = reads_captions and dataset_files.is_metadata_table(path.name)
         return is_shard or is_table or (suffix in suffixes and folded(stem) in stems)
 
-    return [*images, *filter(is_read, paths)], sorted(filter(_is_image, passed_over))
+    return [*images, *filter(is_read, paths)], sorted(filter(_is_image, ignored))
 
 
 def images_in(folder: Path) -> list[Path]:
     return list(filter(_is_image, map(Path, walk_files(str(folder)))))
 
 
-def is_only_named(path: Path) -> bool:
-    """True of what the daemon names as skipped without reading it: a broken link, or an image in a raw format."""
+def is_listed_only(path: Path) -> bool:
+    """Whether the daemon lists the file as skipped without reading it: a broken link, or an image in a raw format."""
     return not path.is_file() or split_suffix(path.name)[1] in dataset_files.UNREAD_SUFFIXES
 
 
 def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
-    """The images that a table in `folder` names. For one that is not where it says, those of that name below it."""
-    lost = set()
+    """The images that a table in `folder` names. For a missing one, any image of that name under `folder`."""
+    missing = set()
     for name in (name.removeprefix("file://").replace("\\", "/") for name in names if not name.startswith("s3://")):
         if name.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(path := os.path.normpath(folder / name)):  # noqa: PTH113
             yield Path(path)
         else:
-            lost.add(folded(name.rpartition("/")[2]))
-    for file in images_in(folder) if lost else ():
-        if folded(file.name) in lost or folded(file.stem) in lost:
+            missing.add(folded(name.rpartition("/")[2]))
+    for file in images_in(folder) if missing else ():
+        if folded(file.name) in missing or folded(file.stem) in missing:
             yield file
 
 

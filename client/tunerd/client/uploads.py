@@ -1,4 +1,4 @@
-"""Sends local datasets to the daemon: only the files that they use, and that it lacks."""
+"""Uploads local datasets: only the files that they use and that the daemon does not have yet."""
 
 import hashlib
 import io
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunerd.client.connection import Connection
 from tunerd.client.downloads import OnBytes
-from tunerd.client.upload_selection import files_named, images_in, is_only_named, sort_files
+from tunerd.client.upload_selection import files_named, images_in, is_listed_only, select_files
 from tunerd.errors import RefusedError
 from tunerd_proto.dataset_files import DATASET_PATHS, ROLE_KEYS, URL, sha256_of
 from tunerd_proto.v1 import (
@@ -21,7 +21,7 @@ from tunerd_proto.v1 import (
     UploadListing,
 )
 
-PIECE_BYTES, SUMS_AT_ONCE = 2**20, 50_000
+CHUNK_BYTES, SUMS_PER_REQUEST = 2**20, 50_000
 
 
 def upload_datasets(connection: Connection, datasets: Iterable[DatasetSpec], on_bytes: OnBytes | None = None) -> None:
@@ -30,21 +30,21 @@ def upload_datasets(connection: Connection, datasets: Iterable[DatasetSpec], on_
     for dataset in datasets:
         if names := [name for name in DATASET_PATHS if (path := getattr(dataset, name)) and not URL.match(path)]:
             try:
-                paths, passed_over = _files_of(connection, dataset) if "path" in names else ([], [])
+                paths, ignored = _files_of(connection, dataset) if "path" in names else ([], [])
                 whole = [name for name in names if name in ROLE_KEYS.values() or "path" not in names]
                 paths += [path for name in whole for path in images_in(Path(getattr(dataset, name)))]
-                sent = _upload(connection, paths, passed_over, on_bytes)
+                sent = _upload(connection, paths, ignored, on_bytes)
             except OSError as error:
                 raise RefusedError(f"{error.filename} cannot be uploaded: {error.strerror}.") from None
             sums += sent
             for name in names:
                 setattr(dataset, name, f"upload://{sent[0]}{getattr(dataset, name)}")
-    _missing(connection, sums, 0)  # However long this took, the daemon now keeps them all for an hour.
+    _missing(connection, sums, 0)  # Asking about the files makes the daemon keep them for another hour.
 
 
 def _files_of(connection: Connection, dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     if not (path := Path(dataset.path)).is_file():
-        return sort_files(dataset)
+        return select_files(dataset)
     request = ListTableImagesRequest(dataset=dataset)  # Only the daemon can read every kind of table.
     request.dataset.path = f"upload://{_upload(connection, [path], [], None)[0]}{path}"
     responses = connection.stream(connection.stub.ListTableImages, lambda: request)
@@ -52,23 +52,23 @@ def _files_of(connection: Connection, dataset: DatasetSpec) -> tuple[list[Path],
     return [path, *files_named(names, Path(dataset.image_folder or path.parent))], []
 
 
-def _upload(connection: Connection, paths: list[Path], passed_over: list[Path], on_bytes: OnBytes | None) -> list[str]:
-    """The checksums of the listing, and then of its files. A file whose bytes are not needed goes as an empty one."""
-    sizes = {path: path.stat().st_size for path in paths if not is_only_named(path)}
-    _missing(connection, [], sum(sizes.values()))  # A refusal comes before the files are read.
-    sums = {path: _sha256(path if path in sizes else b"") for path in (*paths, *passed_over)}
-    # Whole paths, so that a table's absolute ones lead to the same files.
+def _upload(connection: Connection, paths: list[Path], ignored: list[Path], on_bytes: OnBytes | None) -> list[str]:
+    """Returns the checksums of the listing and then of its files. Files that are never read are sent empty."""
+    sizes = {path: path.stat().st_size for path in paths if not is_listed_only(path)}
+    _missing(connection, [], sum(sizes.values()))  # Lets the daemon refuse the size before any file is hashed.
+    sums = {path: _sha256(path if path in sizes else b"") for path in (*paths, *ignored)}
+    # Full paths, so that absolute paths in a table resolve to the same files.
     files = [UploadedFile(name=os.fsencode(path).lstrip(b"/"), sha256=sha256) for path, sha256 in sums.items()]
     listing = UploadListing(files=files).SerializeToString()
     sources: dict[str, Path | bytes] = {_sha256(listing): listing}
     sources |= {sha256: path if path in sizes else b"" for path, sha256 in sums.items()}
 
-    def pieces() -> Iterator[UploadFilesRequest]:
+    def chunks() -> Iterator[UploadFilesRequest]:
         wanted = {sha256: sources[sha256] for sha256 in _missing(connection, list(sources), 0)}
         total = sum(sizes[each] if isinstance(each, Path) else len(each) for each in wanted.values())
-        return _pieces(wanted, total, on_bytes)
+        return _chunks(wanted, total, on_bytes)
 
-    connection.send(connection.stub.UploadFiles, pieces)
+    connection.send(connection.stub.UploadFiles, chunks)
     return list(sources)
 
 
@@ -77,12 +77,12 @@ def _sha256(source: Path | bytes) -> str:
 
 
 def _missing(connection: Connection, sums: list[str], total_bytes: int) -> list[str]:
-    parts = [sums[start : start + SUMS_AT_ONCE] for start in range(0, len(sums) or 1, SUMS_AT_ONCE)]
+    parts = [sums[start : start + SUMS_PER_REQUEST] for start in range(0, len(sums) or 1, SUMS_PER_REQUEST)]
     requests = (FindMissingFilesRequest(sha256=part, total_bytes=total_bytes) for part in parts)
     return [sha256 for each in requests for sha256 in connection.call(connection.stub.FindMissingFiles, each).sha256]
 
 
-def _pieces(wanted: dict[str, Path | bytes], total: int, on_bytes: OnBytes | None) -> Iterator[UploadFilesRequest]:
+def _chunks(wanted: dict[str, Path | bytes], total: int, on_bytes: OnBytes | None) -> Iterator[UploadFilesRequest]:
     done = 0
     for sha256, source in wanted.items():
         first = sha256
@@ -98,5 +98,5 @@ def _pieces(wanted: dict[str, Path | bytes], total: int, on_bytes: OnBytes | Non
 
 def _blocks(source: Path | bytes) -> Iterator[bytes]:
     with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-        while data := file.read(PIECE_BYTES):
+        while data := file.read(CHUNK_BYTES):
             yield data

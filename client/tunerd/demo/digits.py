@@ -52,7 +52,7 @@ datasets:
 
 
 def _script(tunerd: Tunerd) -> None:
-    say("Training it from scratch on white digits, with a pause on the way")
+    say("Training the demo model from scratch on white digits, with a pause on the way")
     tunerd("start base.yaml --id base")
     tunerd("wait base --step 100")
     tunerd("pause base")
@@ -81,7 +81,7 @@ def _script(tunerd: Tunerd) -> None:
 
 TOUR = Tour(
     builder="tunerd_trainer.demo",
-    building="Building a pocket-size Stable Diffusion 3 and folders of digits (40 s or so)",
+    building="Building a tiny Stable Diffusion 3 demo model and folders of digits (40 s or so)",
     specs=SPECS,
     folders=("model", "white-digits", "orange-digits", "digits-model", "orange-lora"),
     script=_script,

@@ -15,7 +15,7 @@ steps: {STEPS}
 batch_size: 4
 optimizer: {{learning_rate: 3e-3, schedule: cosine, warmup_steps: 10}}
 objective:
-  timestep_bias: {{strategy: range, begin: 200, end: 750, multiplier: 4}}  # Where an image gets its shapes.
+  timestep_bias: {{strategy: range, begin: 200, end: 750, multiplier: 4}}  # These timesteps decide the shapes.
 datasets:
   - {{path: few-faces, flip: true}}
 validation:
@@ -35,7 +35,7 @@ def _script(tunerd: Tunerd) -> None:
     say(f"Training a LoRA for {MODEL} (143 MB) on 20 photographs, with 8 others held out")
     tunerd("start faces.yaml --id faces")
     tunerd(f"wait faces --step {SWAP_STEP}")
-    say("Pausing it for a look, and swapping to a folder of 92")
+    say("Pausing the run to generate images, and swapping to a folder of 92 photographs")
     tunerd("pause faces --hold")
     tunerd("validate faces --output images/paused")
     tunerd("swap faces more-faces.yaml")

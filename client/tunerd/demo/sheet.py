@@ -1,4 +1,4 @@
-"""The demo's contact sheet."""
+"""Lays out the demo's generated images as one contact sheet."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

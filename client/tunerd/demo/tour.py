@@ -1,4 +1,4 @@
-"""What both demos share: a folder, a real daemon, and commands that are printed as they are run."""
+"""Shared by both demos: a folder, a real daemon, and commands that are printed as they are run."""
 
 import contextlib
 import json
@@ -23,9 +23,9 @@ Tunerd = Callable[[str], None]  # Prints a command line and runs it.
 @dataclass(frozen=True)
 class Tour:
     builder: str  # The module that writes the data into the folder that it is given.
-    building: str  # What is said meanwhile.
+    building: str  # The message shown while `builder` runs.
     specs: Mapping[str, str]
-    folders: tuple[str, ...]  # Those that it makes, and that a second demo replaces.
+    folders: tuple[str, ...]  # The folders that the demo creates, and that a second demo replaces.
     script: Callable[[Tunerd], None]  # Runs in the demo's folder, and leaves `SHEET` there.
 
 
@@ -36,7 +36,7 @@ def run_tour(tour: Tour, output: Path, run_command: Callable[[list[str]], object
 
     started = time.monotonic()
     names = ("state", "images", SHEET.name, *tour.specs, *tour.folders)
-    with _own_room(output, names), private_daemon(output.absolute() / "state") as address:
+    with _demo_folder(output, names), private_daemon(output.absolute() / "state") as address:
         os.environ["TUNERD_SERVER"] = address
         say(f"{tour.building} in {output}")
         _build(tour, output)
@@ -51,12 +51,12 @@ def say(text: str) -> None:
 
 
 @contextlib.contextmanager
-def _own_room(output: Path, names: tuple[str, ...]) -> Iterator[None]:
-    """Clears what an earlier demo left under these names, unless that has been added to or changed."""
+def _demo_folder(output: Path, names: tuple[str, ...]) -> Iterator[None]:
+    """Removes an earlier demo's files under `names`. Refuses if any file there was added or edited since."""
     output.mkdir(parents=True, exist_ok=True)
     marker = output / MARKER
     if any(output.iterdir()) and not marker.exists():
-        raise RefusedError(f"{output} holds files that are not from a demo. Give --output a new or empty folder.")
+        raise RefusedError(f"{output} has files that are not from a demo. Give --output a new or empty folder.")
     left = json.loads(marker.read_text() or "{}") if marker.exists() else {}
     if changed := [name for name, stamp in _stamps(output, names).items() if left.get(name) != stamp]:
         raise RefusedError(f"{output / changed[0]} has been changed. Remove {output}, or give another --output.")

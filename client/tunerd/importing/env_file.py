@@ -19,14 +19,14 @@ ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "*": operator.mul,
     "/": operator.floordiv,
 }
-MAX_VALUE = 2**16
+MAX_VALUE_LENGTH = 2**16
 
 
 @dataclass
 class EnvFile:
     variables: dict[str, str] = field(default_factory=dict)
-    used: set[str] = field(default_factory=set)  # Those that other statements read.
-    unread: list[tuple[int, str]] = field(default_factory=list)  # Each statement's line, and why.
+    used: set[str] = field(default_factory=set)  # The variables that other statements read.
+    unread: list[tuple[int, str]] = field(default_factory=list)  # The line of each skipped statement, and why.
 
     def expand(self, word: str, owner: str = "") -> str:
         def value_of(name: str, fallback: str | None = None) -> str:
@@ -45,16 +45,16 @@ class EnvFile:
             return escaped or value_of(braced or bare, fallback)
 
         text = "".join(piece[1] or EXPANSION.sub(replace, piece[2] or piece[3] or "") for piece in PIECE.finditer(word))
-        if len(text) > MAX_VALUE:
+        if len(text) > MAX_VALUE_LENGTH:
             raise ValueError("its value is too long")
         return text
 
-    def holds(self, condition: str) -> bool:
+    def is_true(self, condition: str) -> bool:
         return any(all(map(self._test, each.split("&&"))) for each in condition.split("||"))
 
     def _test(self, text: str) -> bool:
         if not (test := TEST.fullmatch(text.strip())):
-            raise ValueError("only a shell could decide it, so the rest of this `if` is not read")
+            raise ValueError("only a shell could evaluate the condition, so the rest of this `if` is not read")
         negated, unary, operand, left, relation, right = test.groups()
         if unary:
             return (bool(self.expand(operand)) == (unary == "-n")) != bool(negated)
@@ -63,17 +63,17 @@ class EnvFile:
 
 def read_env(text: str) -> EnvFile:
     env, text = EnvFile(), text.replace("\r\n", "\n").replace("\\\n", "")
-    branches: list[str] = []  # For each open `if`: whether its branch is "taken", still "sought" or "past".
+    branches: list[str] = []  # For each open `if`: "taken" (in its branch), "pending" (none yet) or "done".
     for match in STATEMENT.finditer(f"{text}\nthen"):  # The last word keeps a final comment from being a statement.
         statement = re.sub(r"^then\b\s*", "", match[1].strip())
         keyword, _, condition = statement.partition(" ")
         try:
             if keyword == "if":
-                branches.append("sought" if set(branches) <= {"taken"} else "past")
+                branches.append("pending" if set(branches) <= {"taken"} else "done")
             if keyword in ("if", "elif", "else") and branches:
-                is_sought, branches[-1] = branches[-1] == "sought", "past"
-                if is_sought:
-                    branches[-1] = "taken" if keyword == "else" or env.holds(condition) else "sought"
+                is_pending, branches[-1] = branches[-1] == "pending", "done"
+                if is_pending:
+                    branches[-1] = "taken" if keyword == "else" or env.is_true(condition) else "pending"
                 statement = condition.strip() if keyword == "else" else ""
             if keyword == "fi" and branches:
                 branches.pop()
@@ -91,4 +91,4 @@ def _assign(env: EnvFile, statement: str) -> None:
         earlier = env.variables.get(name, "") if appends else ""
         env.variables[name] = earlier + env.expand(word, "" if name.endswith("_ARGS") else name)
     elif not re.fullmatch(r"export \w+|set [-+]\w+", statement):
-        raise ValueError("it is a command, and none is run")
+        raise ValueError("this is a command, and commands are never run")

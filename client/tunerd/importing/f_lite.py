@@ -6,8 +6,9 @@ from typing import Any
 
 from tunerd.errors import RefusedError
 from tunerd.importing.translation import (
+    LORA_SCALE_NOTE,
     NOT_NEEDED,
-    OWN_SCALE,
+    TRACKERS,
     TRANSLATED,
     UNSUPPORTED,
     Settings,
@@ -32,17 +33,17 @@ DEFAULTS = {
     "report_to": "tensorboard",
     "project_name": "dit-finetune",
 }
-NEEDLESS = {
-    "the model's config gives it": ("model_(width|depth|head_dim)", "rope_base"),
-    "the cache looks after itself": ("use_precomputed_data", "precomputed_data_dir"),
+NOT_NEEDED_REASONS = {
+    "read from the model's config": ("model_(width|depth|head_dim)", "rope_base"),
+    "tunerd manages its own cache": ("use_precomputed_data", "precomputed_data_dir"),
     "give `tunerd train` an --output": ("output_dir", "logging_dir"),
     "the held-out loss is measured at each validation": ("eval_(batch_size|every)",),
-    "it has no effect with these settings": (
+    "no effect with these settings": (
         *("lora_.*", "train_only_lora", "num_epochs", "project_name", "run_name"),
         *("base_image_dir", "(image|caption)_column"),
     ),
 }
-LACKING = {
+UNSUPPORTED_REASONS = {
     "give its weights, as .safetensors, in model.path or lora.init": ("resume_from_checkpoint",),
     "raise batch_size; every sample has noise of its own": ("batch_multiplicity",),
 }
@@ -70,10 +71,10 @@ def import_f_lite(words: Sequence[str]) -> Translation:
     if flags.text("train_data_path").endswith(".csv"):
         flags.note(TRANSLATED, "datasets", "base_image_dir", "image_column", "caption_column")
     if flags.number("batch_multiplicity") == 1:
-        flags.note(NOT_NEEDED, "it is the default", "batch_multiplicity")
+        flags.note(NOT_NEEDED, "this is the default", "batch_multiplicity")
     if flags.text("resume_from_checkpoint") == "latest":
         flags.note(NOT_NEEDED, "a run resumes by itself", "resume_from_checkpoint")
-    flags.close(NEEDLESS, LACKING)
+    flags.close(NOT_NEEDED_REASONS, UNSUPPORTED_REASONS)
     return translation
 
 
@@ -87,12 +88,12 @@ def _method(flags: Settings) -> None:
     if flags.flag("train_only_lora"):
         flags.note(TRANSLATED, "method", "train_only_lora")
     else:
-        why = "without --train_only_lora it also trains the base, which stays frozen here"
+        why = "without --train_only_lora F Lite also trains the base model, which stays frozen here"
         flags.note(UNSUPPORTED, why, "use_lora")
     if flags.text("lora_checkpoint").endswith(".safetensors"):
         flags.copy({"lora_checkpoint": "lora.init"})
         if flags.number("lora_alpha") != flags.number("lora_rank"):
-            flags.note(UNSUPPORTED, OWN_SCALE, "lora_checkpoint")
+            flags.note(UNSUPPORTED, LORA_SCALE_NOTE, "lora_checkpoint")
     else:
         flags.note(UNSUPPORTED, "a pickle is never loaded; save it as .safetensors, for lora.init", "lora_checkpoint")
 
@@ -102,7 +103,7 @@ def _optimizer(flags: Settings) -> None:
     size = flags.number("train_batch_size") * (flags.number("gradient_accumulation_steps") or 1)
     how = "their product, for one process"
     flags.put("batch_size", size, "train_batch_size", "gradient_accumulation_steps", how=how)
-    flags.put("caption_dropout", 0.01)  # This and the betas are fixed in its code.
+    flags.put("caption_dropout", 0.01)  # This and the betas are hard-coded in F Lite.
     flags.put("optimizer.betas", [0.9, 0.95])
     flags.put("optimizer.name", "adamw8bit-bnb" if flags.flag("use_8bit_adam") else "adamw", "use_8bit_adam")
     same = {name: f"optimizer.{name}" for name in ("learning_rate", "weight_decay", "max_grad_norm")}
@@ -110,21 +111,19 @@ def _optimizer(flags: Settings) -> None:
     schedules = {name: name for name in ("linear", "cosine", "constant")}
     flags.choose("lr_scheduler", "optimizer.schedule", schedules, "the rate is constant instead")
     flags.choose("mixed_precision", "precision", {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}, "choose bf16 or fp16")
-    if flags.flag("gradient_checkpointing"):
-        flags.put("gradient_checkpointing", "always", "gradient_checkpointing", how="where `auto` may be faster")
+    flags.gradient_checkpointing()
 
 
 def _outputs(flags: Settings) -> None:
     flags.copy({"checkpointing_steps": "checkpoint.every", "sample_every": "validation.every"}, numbers=True)
     flags.keep_checkpoints("checkpoints_total_limit")
-    flags.put("validation.resolution", 1024)  # This and the steps are fixed in its code.
+    flags.put("validation.resolution", 1024)  # This and the steps are hard-coded in F Lite.
     flags.put("validation.inference_steps", 50)
     if Path(flags.text("sample_prompts_file")).is_file():
         flags.copy({"sample_prompts_file": "validation.prompt_library"})
     else:
-        flags.note(UNSUPPORTED, "there is no such file, so no image is drawn", "sample_prompts_file")
-    trackers = {"wandb": ["wandb"], "tensorboard": ["tensorboard"], "all": ["tensorboard", "wandb"]}
-    flags.choose("report_to", "tracking.trackers", trackers, "choose tensorboard or wandb")
+        flags.note(UNSUPPORTED, "there is no such file, so no image is generated", "sample_prompts_file")
+    flags.choose("report_to", "tracking.trackers", TRACKERS, "choose tensorboard or wandb")
     if flags.text("report_to") in ("wandb", "all"):
         flags.copy({"project_name": "tracking.project", "run_name": "tracking.name"})
 

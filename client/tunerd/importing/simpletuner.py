@@ -1,4 +1,4 @@
-"""Translates SimpleTuner's flags. Where one is not given, its default is that of SimpleTuner 1.1.5."""
+"""Translates SimpleTuner's flags. A flag that is not given takes its default from SimpleTuner 1.1.5."""
 
 from pathlib import Path
 
@@ -6,7 +6,15 @@ from tunerd.errors import RefusedError
 from tunerd.importing import simpletuner_tables as tables
 from tunerd.importing.simpletuner_data import SHARED, translate_datasets
 from tunerd.importing.simpletuner_files import Config, parse_file, read_config
-from tunerd.importing.translation import NOT_NEEDED, OWN_SCALE, TRANSLATED, UNSUPPORTED, Settings, Translation
+from tunerd.importing.translation import (
+    LORA_SCALE_NOTE,
+    NOT_NEEDED,
+    TRACKERS,
+    TRANSLATED,
+    UNSUPPORTED,
+    Settings,
+    Translation,
+)
 from tunerd.spec.parsing import read_file, read_text
 
 
@@ -26,19 +34,18 @@ def import_simpletuner(path: Path) -> Translation:
     _moments(flags, is_old=parsed is None)
     _schedule(flags)
     if family in tables.FLOW_FAMILIES:
-        _flow_objective(flags, default_shift=1 if parsed is None else 3)  # The versions with an env file had none.
+        _flow_objective(flags, default_shift=1 if parsed is None else 3)  # Env-file versions had no shift.
     else:
         _diffusion_objective(flags)
     _validation(flags, config, family)
     _outputs(flags)
     backends = Path(config.locate(flags.text("data_backend_config") or "multidatabackend.json"))
     shared = {name: flags.get(name) for name in SHARED if flags.text(name)}
-    translate_datasets(
-        translation, config, read_file(backends if backends.exists() else config.folder / backends.name), shared
-    )
+    backends = backends if backends.exists() else config.folder / backends.name
+    translate_datasets(translation, config, read_file(backends), shared)
     flags.note(TRANSLATED, "datasets", "data_backend_config")
     flags.note(TRANSLATED, "datasets, where they have none of their own", *shared)
-    flags.close(tables.NEEDLESS, tables.LACKING)
+    flags.close(tables.NOT_NEEDED_REASONS, tables.UNSUPPORTED_REASONS)
     return translation
 
 
@@ -56,11 +63,11 @@ def _model(flags: Settings, config: Config) -> str:
         flags.note(UNSUPPORTED, "tunerd cannot train this family", "model_family", switch)
     if (vae := flags.text("pretrained_vae_model_name_or_path")) and vae != path:
         if family != "sdxl" and vae.endswith("sdxl-vae-fp16-fix"):
-            flags.note(NOT_NEEDED, "it is for SDXL", "pretrained_vae_model_name_or_path")
+            flags.note(NOT_NEEDED, "this VAE is for SDXL only", "pretrained_vae_model_name_or_path")
         else:
             flags.put("model.vae", config.locate(vae, may_be_on_hub=True), "pretrained_vae_model_name_or_path")
     elif vae:
-        flags.note(NOT_NEEDED, "it is the model's own", "pretrained_vae_model_name_or_path")
+        flags.note(NOT_NEEDED, "this is the model's own VAE", "pretrained_vae_model_name_or_path")
     flags.copy({"revision": "model.revision"})
     flags.copy({"tokenizer_max_length": "model.max_text_tokens"}, numbers=True)
     flags.copy({"flux_guidance_value": "model.embedded_guidance"} if family == "flux" else {}, numbers=True)
@@ -75,16 +82,18 @@ def _method(flags: Settings, config: Config, family: str) -> None:
     is_lora = "lora" in flags.text("model_type")
     if "stage2" in flags.text("model_type"):
         flags.note(UNSUPPORTED, "only DeepFloyd's first stage can be trained", "model_type")
-    if flags.flag("controlnet"):
-        flags.put("method", "controlnet", "controlnet", *["model_type"] * (not is_lora))
-        flags.note(UNSUPPORTED, "the whole ControlNet is trained", *["model_type"] * is_lora)
+    if flags.flag("controlnet") and is_lora:
+        flags.put("method", "controlnet", "controlnet")
+        flags.note(UNSUPPORTED, "the whole ControlNet is trained", "model_type")
+    elif flags.flag("controlnet"):
+        flags.put("method", "controlnet", "controlnet", "model_type")
     elif not is_lora:
         is_bitfit = flags.flag("use_bitfit") or flags.text("layer_freeze_strategy") == "bitfit"
         names = ("use_bitfit", "layer_freeze_strategy") if is_bitfit else ()
         flags.put("method", "bitfit" if is_bitfit else "full", "model_type", *names)
     else:
         is_dora = flags.flag("use_dora")
-        flags.put("method", "dora" if is_dora else "lora", "model_type", *["use_dora"] * is_dora)
+        flags.put("method", "dora" if is_dora else "lora", "model_type", *(["use_dora"] if is_dora else []))
         _adapter(flags, config, family)
 
 
@@ -92,7 +101,7 @@ def _adapter(flags: Settings, config: Config, family: str) -> None:
     flags.copy({"lora_rank": "lora.rank", "lora_alpha": "lora.alpha"}, numbers=True)
     if flags.text("lora_dropout"):
         flags.put("lora.dropout", flags.number("lora_dropout"), "lora_dropout")
-    elif family in ("sdxl", "legacy", "deepfloyd"):  # SimpleTuner gives only a UNet its default.
+    elif family in ("sdxl", "legacy", "deepfloyd"):  # SimpleTuner's default applies to UNets only.
         flags.put("lora.dropout", 0.1, "model_type", how="SimpleTuner's default")
     if flags.text("lora_type").lower() not in ("", "standard"):
         flags.note(UNSUPPORTED, "a plain LoRA is trained instead", "lora_type")
@@ -101,7 +110,7 @@ def _adapter(flags: Settings, config: Config, family: str) -> None:
     if first := flags.text("init_lora"):
         flags.put("lora.init", config.locate(first, may_be_on_hub=True), "init_lora")
         if flags.number("lora_alpha") not in (0, flags.number("lora_rank")):
-            flags.note(UNSUPPORTED, OWN_SCALE, "init_lora")
+            flags.note(UNSUPPORTED, LORA_SCALE_NOTE, "init_lora")
     if isinstance(targets := flags.get("peft_lora_target_modules"), list):
         flags.put("lora.targets", targets, "peft_lora_target_modules")
     elif family == "flux":
@@ -123,16 +132,14 @@ def _run(flags: Settings) -> None:
     if flags.number("seed") > 0:
         flags.put("seed", flags.number("seed"), "seed")
     flags.copy({"caption_dropout_probability": "caption_dropout"}, numbers=True)
-    if flags.flag("gradient_checkpointing"):
-        flags.put("gradient_checkpointing", "always", "gradient_checkpointing", how="where `auto` may be faster")
+    flags.gradient_checkpointing()
     if flags.flag("disable_tf32"):
         flags.put("tf32", False, "disable_tf32")
-    backends = {"no": "never", "inductor": "always"}
-    flags.choose("dynamo_backend", "compile", backends, "only inductor compiles")
+    flags.choose("dynamo_backend", "compile", {"no": "never", "inductor": "always"}, "only inductor compiles")
     if flags.flag("use_ema"):
         flags.put("ema.decay", flags.number("ema_decay"), "use_ema", "ema_decay")
         if flags.text("ema_device") == "cpu":
-            flags.note(UNSUPPORTED, "the average stays on the device", "ema_device")
+            flags.note(UNSUPPORTED, "the EMA weights stay on the device", "ema_device")
 
 
 def _batch_size(flags: Settings) -> float:
@@ -144,22 +151,20 @@ def _optimizer(flags: Settings, family: str) -> None:
     name = flags.text("optimizer").lower() or "adamw_bf16"
     ours, decay = tables.OPTIMIZERS.get(name, ("adamw", 0.01))
     how = "whose second beta is 0.99 by default" if ours == "adamw-bf16" else ""
-    flags.put("optimizer.name", ours, *["optimizer"] * (name in tables.OPTIMIZERS), how=how)
-    flags.note(UNSUPPORTED, "adamw is used instead", *["optimizer"] * (name not in tables.OPTIMIZERS))
-    is_pure = (
-        flags.text("mixed_precision") == "bf16"
-        and ours == "adamw-bf16"
-        and (name == "adamw_bf16" or flags.flag("pure_bf16"))
-    )
+    if name in tables.OPTIMIZERS:
+        flags.put("optimizer.name", ours, "optimizer", how=how)
+    else:
+        flags.put("optimizer.name", ours)
+        flags.note(UNSUPPORTED, "adamw is used instead", "optimizer")
+    is_bf16 = flags.text("mixed_precision") == "bf16" and ours == "adamw-bf16"
+    is_pure = is_bf16 and (name == "adamw_bf16" or flags.flag("pure_bf16"))
     precisions = {"bf16": "pure-bf16" if is_pure else "bf16", "fp16": "fp16", "no": "fp32", "false": "fp32"}
     flags.choose("mixed_precision", "precision", precisions, "choose bf16, fp16 or fp32")
-    flags.note(
-        TRANSLATED if is_pure else NOT_NEEDED, "precision" if is_pure else "the trained weights stay fp32", "pure_bf16"
-    )
+    kind, text = (TRANSLATED, "precision") if is_pure else (NOT_NEEDED, "the trained weights stay fp32")
+    flags.note(kind, text, "pure_bf16")
     scale = _batch_size(flags) if flags.flag("lr_scale") else 1
-    flags.put(
-        "optimizer.learning_rate", flags.number("learning_rate") * scale, "learning_rate", *["lr_scale"] * (scale > 1)
-    )
+    sources = ("learning_rate", "lr_scale") if scale > 1 else ("learning_rate",)
+    flags.put("optimizer.learning_rate", flags.number("learning_rate") * scale, *sources)
     if family in ("sd3", "pixart_sigma") and not flags.flag("i_know_what_i_am_doing"):
         flags.put("optimizer.max_grad_norm", 0.01, "max_grad_norm", how="which SimpleTuner forces to 0.01 here")
     else:
@@ -168,19 +173,20 @@ def _optimizer(flags: Settings, family: str) -> None:
         flags.note(UNSUPPORTED, "the gradient's norm is clipped, not each of its values", "grad_clip_method")
     options = dict(each.strip().partition("=")[::2] for each in flags.text("optimizer_config").split(",") if each)
     if decay != 0.01 or "weight_decay" in options:
-        names = ["optimizer_config" if "weight_decay" in options else "optimizer"]
-        flags.put("optimizer.weight_decay", options.pop("weight_decay", decay), *names)
-    flags.note(UNSUPPORTED, f"{', '.join(options)} cannot be set", *["optimizer_config"] * bool(options))
+        source = "optimizer_config" if "weight_decay" in options else "optimizer"
+        flags.put("optimizer.weight_decay", options.pop("weight_decay", decay), source)
+    if options:
+        flags.note(UNSUPPORTED, f"{', '.join(options)} cannot be set", "optimizer_config")
 
 
 def _moments(flags: Settings, *, is_old: bool) -> None:
-    """The versions with an env file read the adam_ flags."""
+    """Older SimpleTuner versions, which use an env file, read the adam_ flags."""
     betas = ("adam_beta1", "adam_beta2") if is_old else ("optimizer_beta1", "optimizer_beta2")
     if any(map(flags.text, betas)):
         flags.put("optimizer.betas", [flags.number(betas[0]) or 0.9, flags.number(betas[1]) or 0.999], *betas)
     if is_old:
         flags.copy({"adam_weight_decay": "optimizer.weight_decay"}, numbers=True)
-        flags.note(UNSUPPORTED, "it is always 1e-8", "adam_epsilon")
+        flags.note(UNSUPPORTED, "epsilon is always 1e-8", "adam_epsilon")
 
 
 def _schedule(flags: Settings) -> None:
@@ -189,18 +195,17 @@ def _schedule(flags: Settings) -> None:
         if flags.number("lr_end") < flags.number("learning_rate"):
             flags.put("optimizer.min_learning_rate", flags.number("lr_end"), "lr_end")
         else:
-            flags.note(
-                UNSUPPORTED, "it is not below the learning rate, so the rate falls to 0", "lr_end", with_defaults=True
-            )
-    if name in ("sine", "cosine", "cosine_with_restarts"):  # These take the warm-up's length for their period.
+            why = "lr_end is not below the learning rate, so the rate falls to 0"
+            flags.note(UNSUPPORTED, why, "lr_end", with_defaults=True)
+    if name in ("sine", "cosine", "cosine_with_restarts"):  # These use lr_warmup_steps as their period.
         restarts = name == "cosine_with_restarts"
         how = "the same wave, a quarter of a period later" if name == "cosine" else ""
         flags.put("optimizer.schedule", "cosine-with-restarts" if restarts else "sine", "lr_scheduler", how=how)
         if steps and warmup:
             cycles = max(1, round(steps / warmup / (1 if restarts else 2)))
-            flags.put("optimizer.cycles", cycles, "lr_warmup_steps", how="since it gives this schedule's period")
+            flags.put("optimizer.cycles", cycles, "lr_warmup_steps", how="since it sets this schedule's period")
         else:
-            why = "it gives this schedule's period; set optimizer.cycles to the periods in the whole run"
+            why = "SimpleTuner uses it as this schedule's period; set optimizer.cycles to the run's number of periods"
             flags.note(UNSUPPORTED, why, "lr_warmup_steps", with_defaults=True)
         return
     names = {"constant_with_warmup": "constant"} | {each: each for each in ("constant", "linear", "polynomial")}
@@ -244,7 +249,7 @@ def _loss(flags: Settings) -> None:
     if flags.text("loss_type") == "huber":
         flags.copy({"huber_c": "objective.huber_delta"}, numbers=True)
         if flags.text("huber_schedule") != "constant":
-            flags.note(UNSUPPORTED, "the same delta holds at every timestep", "huber_schedule", with_defaults=True)
+            flags.note(UNSUPPORTED, "the same delta is used at every timestep", "huber_schedule", with_defaults=True)
 
 
 def _validation(flags: Settings, config: Config, family: str) -> None:
@@ -260,7 +265,7 @@ def _validation(flags: Settings, config: Config, family: str) -> None:
     if family != "flux":
         flags.copy({"validation_negative_prompt": "validation.negative_prompt"})
     elif flags.number("validation_guidance_real") > 1:
-        flags.note(UNSUPPORTED, "Flux is drawn with its built-in guidance alone", "validation_guidance_real")
+        flags.note(UNSUPPORTED, "Flux generates with its embedded guidance only", "validation_guidance_real")
     if family == "sdxl":
         flags.copy({"inference_scheduler_timestep_spacing": "validation.timestep_spacing"})
 
@@ -273,9 +278,8 @@ def _outputs(flags: Settings) -> None:
     if flags.flag("push_to_hub") and "/" in flags.text("hub_model_id"):
         flags.put("export.path", f"hf://{flags.text('hub_model_id')}", "push_to_hub", "hub_model_id")
     elif flags.flag("push_to_hub"):
-        flags.note(UNSUPPORTED, "it names no owner; set export.path to hf://OWNER/REPO", "push_to_hub", "hub_model_id")
+        flags.note(UNSUPPORTED, "no owner is named; set export.path to hf://OWNER/REPO", "push_to_hub", "hub_model_id")
     if flags.text("report_to") != "none":
-        trackers = {"wandb": ["wandb"], "tensorboard": ["tensorboard"], "all": ["tensorboard", "wandb"]}
-        flags.choose("report_to", "tracking.trackers", trackers, "choose tensorboard or wandb")
+        flags.choose("report_to", "tracking.trackers", TRACKERS, "choose tensorboard or wandb")
     if flags.text("report_to") in ("wandb", "all"):
         flags.copy({"tracker_project_name": "tracking.project", "tracker_run_name": "tracking.name"})

@@ -35,7 +35,7 @@ VARIABLES = {
     "STABLE_DIFFUSION_LEGACY": "legacy",
 }
 LAUNCHER = ("TRAINING_NUM_PROCESSES", "TRAINING_NUM_MACHINES", "TRAINING_DYNAMO_BACKEND", "ACCELERATE_EXTRA_ARGS")
-# Flags that other versions spell otherwise.
+# Flags that other SimpleTuner versions spell differently.
 SPELLINGS = {
     "train_batch": "train_batch_size",
     "adam_bfloat16": "pure_bf16",
@@ -74,7 +74,7 @@ def read_config(path: Path, text: str, parsed: Any) -> Config:
         _add_env(config, path, text)
         return config
     if not isinstance(parsed, Mapping):
-        raise RefusedError(f"{path} is not a SimpleTuner config: it must hold a table of settings.")
+        raise RefusedError(f"{path} is not a SimpleTuner config: it must contain a table of settings.")
     for file in (folder / "config.env" for folder in (config.folder.parent, config.folder)):
         if file.is_file():
             _add_env(config, file, read_text(file), launcher_only=True)
@@ -84,7 +84,7 @@ def read_config(path: Path, text: str, parsed: Any) -> Config:
 
 
 def parse_file(path: Path, text: str) -> Any:
-    """None for an env file."""
+    """Parses JSON or TOML. Returns None for an env file."""
     if path.suffix.lower() == ".toml":
         try:
             return tomllib.loads(text)
@@ -114,5 +114,5 @@ def _add_env(config: Config, path: Path, text: str, *, launcher_only: bool = Fal
         for flag, given in flags.items():
             config.add(flag.replace("-", "_"), f"--{flag}", given)
         if others or not flags:
-            why = f"{len(others)} of its words are not flags" if others else "it is empty"
+            why = f"{len(others)} of its words are not flags" if others else "the variable is empty"
             config.notes.append(Note(UNSUPPORTED if others else NOT_NEEDED, name, why))

@@ -1,4 +1,4 @@
-"""What SimpleTuner's names and values stand for."""
+"""SimpleTuner's defaults, and the tunerd equivalents of its names and values."""
 
 FLOW_FAMILIES = ("sd3", "flux")
 FAMILIES = (*FLOW_FAMILIES, "sdxl", "legacy", "sd1x", "sd2x", "pixart_sigma", "deepfloyd")
@@ -31,7 +31,7 @@ DEFAULTS = {
     "inference_scheduler_timestep_spacing": "trailing",
 }
 
-# Ours, and SimpleTuner's weight decay for it.
+# For each SimpleTuner optimizer: tunerd's name for it, and SimpleTuner's default weight decay.
 OPTIMIZERS = {
     "adamw": ("adamw", 0.01),
     "torch-adamw": ("adamw", 0.01),
@@ -67,9 +67,9 @@ FLUX_TARGETS = {
     "nano": ["single_transformer_blocks.7.proj_out"],
 }
 
-# For the flags that are left once the others are translated: a reason, and patterns of the names that it is true of.
-NEEDLESS = {
-    "the cache looks after itself": (
+# For the flags that are left once the others are translated: a reason, and patterns of the flags it applies to.
+NOT_NEEDED_REASONS = {
+    "tunerd manages its own cache": (
         *(".*cache.*", "override_dataset_config", "skip_file_discovery", "metadata_update_interval"),
         *("vae_(batch_size|dtype|enable_tiling|enable_slicing)", "(read|write|image_processing)_batch_size"),
         *("keep_vae_loaded", "fully_unload_text_encoder", "offload_during_startup", "ignore_missing_files"),
@@ -90,8 +90,8 @@ NEEDLESS = {
     "training uses every timestep": ("training_scheduler_timestep_spacing", "disable_segmented_timestep_sampling"),
     "`tunerd inspect` and `tunerd logs` show this": ("print_.*", "debug_.*", ".*log_level", "i_know_what_i_am_doing"),
     "a run always has a seed, 42 by default": ("seed",),
-    "the empty prompt is drawn only if it is asked for": ("validation_disable_unconditional",),
-    "it has no effect with these settings": (
+    "the empty prompt is generated only if you list it": ("validation_disable_unconditional",),
+    "no effect with these settings": (
         *("lora_(rank|alpha|dropout|type|init_type)", "use_dora", "use_bitfit", "flux_(lora_target|guidance_value)"),
         *("ema_decay", "noise_offset.*", "timestep_bias_.*", "huber_.*", "grad_clip_method", "hub_model_id"),
         *("lr_(end|power|num_cycles|warmup_steps|scale)", "adam_(beta.|weight_decay|epsilon)", "tracker_.*"),
@@ -99,7 +99,7 @@ NEEDLESS = {
         *("validation_(negative_prompt|guidance_real|no_cfg_until_timestep)", "(freeze|text)_encoder_(limit|[bas].*)"),
     ),
 }
-LACKING = {
+UNSUPPORTED_REASONS = {
     "text encoders are never trained": ("train_text_encoder", "text_encoder_lr"),
     "only the result is pushed; `tunerd download --step` pushes a checkpoint": ("push_checkpoints_to_hub",),
     "give your own prompts as validation.prompt_library": ("validation_prompt_library",),

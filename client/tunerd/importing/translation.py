@@ -1,4 +1,4 @@
-"""The spec that an import builds, and its account of every setting that it was given."""
+"""The spec that an import builds, with a note on how each of the other trainer's settings was handled."""
 
 import math
 import re
@@ -13,7 +13,8 @@ from tunerd_proto.text import one_line, to_yaml
 from tunerd_proto.v1 import RunSpec
 
 UNSUPPORTED, TRANSLATED, NOT_NEEDED = "Unsupported", "Translated", "Not needed here"
-OWN_SCALE = "it starts at the scale that its own file gives, not at lora_alpha / lora_rank"
+LORA_SCALE_NOTE = "the adapter starts at the scale in its own file, not at lora_alpha / lora_rank"
+TRACKERS = {"wandb": ["wandb"], "tensorboard": ["tensorboard"], "all": ["tensorboard", "wandb"]}
 SECRET = re.compile(r"secret|token(?!iz)|password|access_key|api_key|webhook|endpoint", re.IGNORECASE)
 
 
@@ -43,7 +44,7 @@ class Translation:
 
 
 class Settings:
-    """One group of the other trainer's settings. `close` accounts for those that nothing has asked about."""
+    """One group of the other trainer's settings. `close` adds a note for each one that has none yet."""
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Settings:
         defaults: Mapping[str, Any],
         labels: Mapping[str, str],
     ) -> None:
-        """`target` gets the spec's keys. `labels` are the settings' names as their owner wrote them."""
+        """`target` gets the spec's keys. `labels` are the settings' names as the user wrote them."""
         self._translation, self._target = translation, target
         self._given, self._defaults, self._labels = given, defaults, labels
         self._noted: set[str] = set()
@@ -66,17 +67,17 @@ class Settings:
 
     def flag(self, name: str) -> bool:
         if (text := self.text(name).lower() or "false") not in BOOLEANS:
-            raise RefusedError(f"{self._shown(name)}: it must be true or false.")
+            raise RefusedError(f"{self._shown(name)}: the value must be true or false.")
         return BOOLEANS[text]
 
     def number(self, name: str) -> float:
-        """0 if it is not set."""
+        """Returns 0 if the setting is not set."""
         try:
             number = float("0" if self.text(name).lower() in ("", "none") else self.text(name))
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
-            raise RefusedError(f"{self._shown(name)}: it must be a number.")
+            raise RefusedError(f"{self._shown(name)}: the value must be a number.")
         return int(number) if number.is_integer() else number
 
     def put(self, key: str, value: Any, *names: str, how: str = "") -> None:
@@ -88,7 +89,7 @@ class Settings:
         self.note(TRANSLATED, f"{key}{f', {how}' if how else ''}", *names, with_defaults=True)
 
     def copy(self, keys: Mapping[str, str], *, numbers: bool = False) -> None:
-        """Each of these settings that has a value goes to its key as it is."""
+        """`keys` maps setting names to spec keys. Each setting that has a value is copied unchanged."""
         for name, key in keys.items():
             if self.text(name):
                 self.put(key, self.number(name) if numbers else self.text(name), name)
@@ -105,6 +106,10 @@ class Settings:
         else:
             self.note(UNSUPPORTED, "the newest 3 are kept, not all; raise checkpoint.keep", name, with_defaults=True)
 
+    def gradient_checkpointing(self) -> None:
+        if self.flag("gradient_checkpointing"):
+            self.put("gradient_checkpointing", "always", "gradient_checkpointing", how="where `auto` may be faster")
+
     def note(self, kind: str, text: str, *names: str, with_defaults: bool = False) -> None:
         for name in names:
             if name in self._given or (with_defaults and name in self._defaults):
@@ -112,24 +117,25 @@ class Settings:
                 self._translation.notes.append(Note(kind, self._shown(name), text))
 
     def close(self, not_needed: Mapping[str, Sequence[str]], unsupported: Mapping[str, Sequence[str]]) -> None:
-        """Each table gives, for a reason, the patterns of the names that it is true of."""
+        """Notes the remaining settings. Each table maps a reason to patterns of the setting names it applies to."""
         for name in (name for name in self._given if name not in self._noted):
-            needless, lacking = (
+            why_not_needed, why_unsupported = (
                 next((why for why, patterns in table.items() if re.fullmatch("|".join(patterns), name)), "")
                 for table in (not_needed, unsupported)
             )
-            if needless or self.text(name).lower() in ("", "none", "false", "0", "0.0", "no", "no_change", "[]"):
-                self.note(NOT_NEEDED, needless or "it is off", name)
+            if why_not_needed or self.text(name).lower() in ("", "none", "false", "0", "0.0", "no", "no_change", "[]"):
+                self.note(NOT_NEEDED, why_not_needed or "turned off", name)
             else:
-                self.note(UNSUPPORTED, lacking or "tunerd has no such setting", name)
+                self.note(UNSUPPORTED, why_unsupported or "tunerd has no such setting", name)
 
     def _shown(self, name: str) -> str:
         value = "***" if SECRET.search(name) else self.text(name)[:60]
-        return f"{self._labels.get(name, name)} = {value or '(empty)'}" + " (by default)" * (name not in self._given)
+        shown = f"{self._labels.get(name, name)} = {value or '(empty)'}"
+        return shown if name in self._given else f"{shown} (by default)"
 
 
 def parse_flags(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The `--name value`, `--name=value` and `--name` among them, and the words that are none of these."""
+    """Returns the flags (`--name value`, `--name=value` or `--name`), and the words that are not part of a flag."""
     flags, others, waiting = dict[str, str](), list[str](), ""
     for word in words:
         if word.startswith("--") and len(word) > 2:

@@ -10,7 +10,7 @@ MAX_POINTS, MAX_DOTS = 300, 40
 
 
 def chart(values: Mapping[int, float], last_step: int, marks: Sequence[int]) -> str:
-    """Empty if there is nothing to draw. The `marks` are steps, which are numbered from 1."""
+    """Returns "" if there are no points. Each step in `marks` gets a vertical line, numbered from 1."""
     if not (points := _thinned([point for point in sorted(values.items()) if math.isfinite(point[1])])):
         return ""
     low, high = min(value for _, value in points), max(value for _, value in points)
@@ -40,14 +40,14 @@ def chart(values: Mapping[int, float], last_step: int, marks: Sequence[int]) -> 
 
 
 def _thinned(points: Sequence[tuple[int, float]]) -> list[tuple[float, float]]:
-    """The means of neighbours."""
+    """Averages neighbouring points, to leave at most MAX_POINTS."""
     size = math.ceil(len(points) / MAX_POINTS) or 1
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]
 
 
 def _ticks(low: float, high: float) -> Iterator[float]:
-    """A few round numbers."""
+    """A few round numbers from `low` to `high`, for an axis."""
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 6)
     return (index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1))

@@ -1,4 +1,4 @@
-"""What a report says, in no format."""
+"""The content of a report, shared by the HTML and Markdown formats."""
 
 from collections import Counter
 from copy import deepcopy
@@ -13,7 +13,7 @@ Table = list[tuple[str, ...]]  # The first row is the header.
 
 @dataclass
 class History:
-    """By step. What a crash made the run redo is there once."""
+    """A run's results by step. A step that was repeated after a crash appears once."""
 
     run: Run
     steps: dict[int, StepReport] = field(default_factory=dict)
@@ -22,14 +22,14 @@ class History:
     warnings: Counter[str] = field(default_factory=Counter)
 
     @property
-    def verdict(self) -> str:
+    def result(self) -> str:
         missed = any(problem.code == "GATE_MISSED" for problem in self.run.problems)
         return "missed a quality gate" if missed else state_name(self.run.state).lower()
 
     @property
     def changes(self) -> list[RunChange]:
-        held = (change for change in self.run.changes if change.state == OPERATION_STATE_SUCCEEDED)
-        return sorted(held, key=lambda change: change.step)
+        applied = (change for change in self.run.changes if change.state == OPERATION_STATE_SUCCEEDED)
+        return sorted(applied, key=lambda change: change.step)
 
 
 def history_of(handle: RunHandle) -> History:
@@ -39,10 +39,10 @@ def history_of(handle: RunHandle) -> History:
             history.steps[event.step] = deepcopy(event.step_done)
         if event.validation.HasField("loss"):
             history.held_out_losses[event.validation.step] = event.validation.loss
-        drawn = Counter[str]()
+        seen = Counter[str]()
         for image in event.validation.images:
-            drawn[image.prompt] += 1
-            row = image.prompt + f" ({drawn[image.prompt]})" * (drawn[image.prompt] > 1)
+            seen[image.prompt] += 1
+            row = f"{image.prompt} ({seen[image.prompt]})" if seen[image.prompt] > 1 else image.prompt
             history.images.setdefault(row, {}).setdefault(event.validation.step, image.artifact)
         if event.HasField("warning"):
             history.warnings[event.warning.reason] += 1
@@ -55,33 +55,24 @@ def history_of(handle: RunHandle) -> History:
 
 
 def tables_of(history: History) -> dict[str, Table]:
-    """By title; only those with rows."""
+    """The report's tables by title, without the empty ones."""
     run = history.run
     gates = [
         (each.name, f"{each.limit:g}", f"{each.value:.4f}", "passed" if each.passed else "missed")
         for each in run.outcome.gates
     ]
     changes = [(str(number), f"{change.step:,}", change.summary) for number, change in enumerate(history.changes, 1)]
-    data = [
-        (
-            *(f"{number:,}" for number in (each.number, each.first_step)),
-            ", ".join(dataset.path for dataset in each.datasets),
-            *(
-                f"{number:,}"
-                for number in (each.images, each.buckets, each.skipped, each.held_out, each.truncated_captions)
-            ),
-        )
-        for each in run.revisions
-    ]
+    data: Table = [("revision", "from step", "datasets", "images", "buckets", "skipped", "held out", "captions cut")]
+    for each in run.revisions:
+        paths = ", ".join(dataset.path for dataset in each.datasets)
+        counts = (each.images, each.buckets, each.skipped, each.held_out, each.truncated_captions)
+        data.append((f"{each.number:,}", f"{each.first_step:,}", paths, *(f"{count:,}" for count in counts)))
     tables: dict[str, Table] = {
         "Overview": [("", ""), *_overview(history)],
         "Problems": [("code", "reason"), *((problem.code, problem.reason) for problem in run.problems)],
         "Gates": [("gate", "limit", "measured", "result"), *gates],
         "Swaps and updates": [("mark", "from step", "change"), *changes],
-        "Data": [
-            ("revision", "from step", "datasets", "images", "buckets", "skipped", "held out", "captions cut"),
-            *data,
-        ],
+        "Data": data,
         "Warnings": [("times", "warning"), *((str(count), text) for text, count in history.warnings.most_common(20))],
     }
     return {title: table for title, table in tables.items() if table[1:]}

@@ -49,8 +49,8 @@ def page_of(history: History, read: Read) -> str:
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{POLICY}">
-<title>{_text(run.id)}: {history.verdict}</title><style>{STYLE}</style></head>
-<body><h1>{_text(run.id)} <span>{history.verdict}</span></h1>
+<title>{_text(run.id)}: {history.result}</title><style>{STYLE}</style></head>
+<body><h1>{_text(run.id)} <span>{history.result}</span></h1>
 {body}
 </body></html>
 """
@@ -79,14 +79,14 @@ def _images(history: History, read: Read) -> str:
     spaced = {steps[index * (len(steps) - 1) // (MAX_COLUMNS - 2)] for index in range(MAX_COLUMNS - 1)}
     columns = steps if len(steps) <= MAX_COLUMNS else sorted(spaced | ({history.run.outcome.step} & set(steps)))
     header = "".join(f"<th>{f'step {step:,}' if step else 'base model'}</th>" for step in columns)
-    rows, room = [], MAX_IMAGE_BYTES
+    rows, bytes_left = [], MAX_IMAGE_BYTES
     for prompt, by_step in history.images.items():
         images = [by_step.get(step) for step in columns]
-        if any(images) and (room := room - sum(image.size_bytes for image in images if image)) >= 0:
+        if any(images) and (bytes_left := bytes_left - sum(image.size_bytes for image in images if image)) >= 0:
             cells = "".join(f"<td>{_image(image, prompt, read) if image else ''}</td>" for image in images)
             rows.append(f"<tr><td>{_text(prompt)}</td>{cells}</tr>")
     is_all = len(rows) == len(history.images) and columns == steps
-    more = "" if is_all else "<p>There are more: <code>tunerd download --images</code> fetches them all.</p>"
+    more = "" if is_all else "<p>There are more images: <code>tunerd download --images</code> fetches them all.</p>"
     return f'<table class="images"><tr><th>prompt</th>{header}</tr>{"".join(rows)}</table>{more}'
 
 

@@ -9,7 +9,7 @@ MAX_CELL = 500
 
 
 def summary_of(history: History) -> str:
-    lines = [f"## {_text(history.run.id)}: {history.verdict}"]
+    lines = [f"## {_text(history.run.id)}: {history.result}"]
     for title, (header, *rows) in tables_of(history).items():
         lines += ["", f"### {title}", ""] if any(header) else [""]
         lines += [_row(header), "|" + "---|" * len(header), *map(_row, rows)]
@@ -21,7 +21,7 @@ def _row(cells: tuple[str, ...]) -> str:
 
 
 def _text(text: str) -> str:
-    """Anything that could be markup, a link or a mention goes in a code span, which takes it as it is."""
+    """Anything that could be markup, a link or a mention goes in a code span, where it is shown literally."""
     text = one_line(text[:MAX_CELL])
     if re.fullmatch(r"([^\W_]|[ ,;%()=/'-]|\.(?![^\W\d])|(?<=[^\W_])_(?=[^\W_]))*", text):
         return text

@@ -1,4 +1,4 @@
-"""Fills a protobuf message from dicts, lists and scalars, and names everything that does not fit."""
+"""Fills a protobuf message from dicts, lists and scalars, and reports every key or value that does not fit."""
 
 import difflib
 import os
@@ -16,12 +16,13 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fal
 
 
 def fill(message: Any, values: Any, base: Path, path: str = "") -> Iterator[Problem]:
-    """`base` is where the paths of files that are read here start."""
+    """`base` is the folder that a relative prompt library path starts from."""
     fields = message.DESCRIPTOR.fields_by_name
     if isinstance(values, str | os.PathLike) and "path" in fields:
         values = {"path": values}
     if not isinstance(values, Mapping):
-        reason = f"It must be a mapping, with keys such as {', '.join(list(fields)[:3])}."
+        needs = f"`{path}` needs keys under it" if path else "A spec needs keys"
+        reason = f"{needs}, such as {', '.join(list(fields)[:3])}."
         yield Problem(code="WRONG_TYPE", field=path or "spec", reason=reason)
         return
     for key, value in values.items():
@@ -51,7 +52,7 @@ def _put_library(library: Any, value: Any, base: Path) -> Iterator[Problem]:
     if isinstance(value, Mapping) and all(isinstance(prompt, str) for prompt in value.values()):
         library.update({str(name): prompt for name, prompt in value.items()})
     else:
-        reason = "It must give a prompt for each name, or be the path of a file that does."
+        reason = "`prompt_library` must map names to prompts, or be the path of a file of prompts."
         yield Problem(code="WRONG_TYPE", field=PROMPT_LIBRARY, reason=reason)
 
 
@@ -70,8 +71,9 @@ def _put(message: Any, field: FieldDescriptor, value: Any, base: Path, path: str
             setattr(message, field.name, convert(str(value)))
     except (ValueError, KeyError, ArithmeticError):
         shown = {dict: "a mapping", list: "a list", type(None): "empty"}.get(type(value)) or repr(value)[:60]
-        fix = "Put text that holds a colon or brackets in quotes." if convert is str and value else ""
-        yield Problem(code="WRONG_TYPE", field=path, reason=f"It must be {expected}, but is {shown}.", fix=fix)
+        fix = "Put text that contains a colon or brackets in quotes." if convert is str and value else ""
+        reason = f"`{field.name}` must be {expected}, but is {shown}."
+        yield Problem(code="WRONG_TYPE", field=path, reason=reason, fix=fix)
 
 
 def _integer(text: str) -> int:

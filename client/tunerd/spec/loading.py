@@ -1,4 +1,4 @@
-"""From a file, a mapping or a message, with `--set` overrides, to a `RunSpec`."""
+"""Builds a `RunSpec` from a file, a mapping or a message, applies `--set` overrides, and makes its paths absolute."""
 
 import os
 import re
@@ -21,7 +21,7 @@ HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(/.+\.safetensors)?")
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
     """`source` is a YAML or JSON file, or the same as a mapping or a message. Each override is `key.path=value`.
 
-    Relative paths in a file start at the file; all others start at the working directory.
+    Relative paths in a file start at the file's folder; all others start at the working directory.
     """
     spec, base = RunSpec(), Path.cwd()
     if isinstance(source, RunSpec):
@@ -56,16 +56,16 @@ def _fill(message: Any, values: Any, base: Path, summary: str, path: str = "") -
 
 
 def load_update(changes: Mapping[str, Any] | Iterable[str]) -> tuple[RunSpec, list[str]]:
-    """The values of an update, and the keys that it sets. `changes` maps keys to values, or holds overrides."""
+    """The values of an update, and the keys that it sets. `changes` maps keys to values, or lists overrides."""
     spec, keys = RunSpec(), []
     pending = list(changes.items()) if isinstance(changes, Mapping) else list(map(_parse_override, changes))
     while pending:
         key, value = pending.pop(0)
-        if isinstance(value, Mapping) and key != PROMPT_LIBRARY:  # Only the keys that it holds change.
+        if isinstance(value, Mapping) and key != PROMPT_LIBRARY:  # Only the keys given under it change.
             pending[:0] = [(f"{key}.{name}", inner) for name, inner in value.items()]
         else:
             _set(spec, key, value, key, sparse=True)
-            keys.append(".".join(_steps(key)))
+            keys.append(".".join(_key_parts(key)))
     return spec, keys
 
 
@@ -73,42 +73,41 @@ def _parse_override(override: str) -> tuple[str, Any]:
     from tunerd.spec.parsing import parse
 
     key, equals, text = override.partition("=")
-    if not equals or not _steps(key):
+    if not equals or not _key_parts(key):
         raise RefusedError(f"--set {override} must be KEY=VALUE, such as --set optimizer.learning_rate=1e-4")
     is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null")
     return key, parse(text, f"--set {override}") if is_yaml else text
 
 
-def _steps(key: str) -> list[str]:
-    return [step for step in re.split(r"[.\[\]]", key.strip()) if step]
+def _key_parts(key: str) -> list[str]:
+    return [part for part in re.split(r"[.\[\]]", key.strip()) if part]
 
 
 def _set(spec: RunSpec, key: str, value: Any, origin: str, *, sparse: bool = False) -> None:
     """With `sparse`, a list grows by as many empty items as an index needs; without, by one at most."""
     owner: Any = spec
-    steps, path = _steps(key), ""
-    while len(steps) > 1 and (field := owner.DESCRIPTOR.fields_by_name.get(steps[0])) and field.message_type:
-        owner, path = getattr(owner, steps.pop(0)), f"{path}.{field.name}".lstrip(".")
+    parts, path = _key_parts(key), ""
+    while len(parts) > 1 and (field := owner.DESCRIPTOR.fields_by_name.get(parts[0])) and field.message_type:
+        owner, path = getattr(owner, parts.pop(0)), f"{path}.{field.name}".lstrip(".")
         if path == PROMPT_LIBRARY:
-            owner[".".join(steps)] = str(value or "")
+            owner[".".join(parts)] = str(value or "")
             return
         if field.is_repeated:
-            if len(steps) < 2 or not steps[0].isdecimal() or int(steps[0]) > (1000 if sparse else len(owner)):
-                raise RefusedError(
-                    f"{origin} must name an item and a key, such as {path}[0].path; there are {len(owner)}."
-                )
-            index = int(steps.pop(0))
+            if len(parts) < 2 or not parts[0].isdecimal() or int(parts[0]) > (1000 if sparse else len(owner)):
+                example = f"such as {path}[0].path"
+                raise RefusedError(f"{origin} must name an item and a key, {example}; there are {len(owner)}.")
+            index = int(parts.pop(0))
             while len(owner) <= index:
                 owner.add()
             owner, path = owner[index], f"{path}[{index}]"
-    name = ".".join(steps)
+    name = ".".join(parts)
     if name in owner.DESCRIPTOR.fields_by_name:
         owner.ClearField(name)
     _fill(owner, {name: value}, Path.cwd(), f"{origin} cannot be applied.", path)
 
 
 def _anchor_paths(spec: RunSpec, base: Path) -> None:
-    """The daemon has a working directory of its own."""
+    """Makes local paths absolute, since the daemon has another working directory."""
 
     def anchored(path: str) -> str:
         return os.path.normpath(base / os.path.expanduser(path)) if path else path  # noqa: PTH111

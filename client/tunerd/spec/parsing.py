@@ -15,7 +15,7 @@ from tunerd.spec import MAX_SPEC_BYTES
 from tunerd_proto.text import without_duplicate_keys
 
 KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
-DEEPEST = 32
+MAX_DEPTH = 32
 UNQUOTED_HASH = re.compile(r"[ \t]+#\w")
 
 
@@ -48,7 +48,7 @@ def read_file(path: Path) -> Any:
 
 
 def read_prompts(path: Path) -> Any:
-    """A text file has one on each line."""
+    """Reads JSON or YAML, or a text file with one prompt on each line."""
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
         return read_file(path)
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
@@ -68,13 +68,13 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.position) + 1
         if error.encoding == "unicode":  # The position then counts characters.
             line = data.decode(errors="replace").count("\n", 0, error.position) + 1
-            raise RefusedError(f"{path}, line {line}: it has a control character. Remove it.") from None
-        raise RefusedError(f"{path}, line {line}: it is not {error.encoding} text. Save the file as UTF-8.") from None
+            raise RefusedError(f"{path}, line {line}: the line has a control character. Remove it.") from None
+        raise RefusedError(f"{path}, line {line}: the file is not {error.encoding} text. Save it as UTF-8.") from None
 
 
 def parse(text: str, origin: str) -> Any:
     try:
-        try:  # JSON is YAML, but for its tabs and surrogate pairs.
+        try:  # JSON first: the YAML parser mishandles its tabs and surrogate pairs.
             return json.loads(text, object_pairs_hook=without_duplicate_keys, parse_int=str, parse_float=str)
         except json.JSONDecodeError:
             return yaml.load(text, _Loader)
@@ -89,14 +89,14 @@ def parse(text: str, origin: str) -> Any:
 
 
 def _require_bounded(root: yaml.Node) -> None:
-    """A few lines of aliases can stand for any amount of text, or hold themselves."""
+    """A few lines of YAML aliases can expand to any amount of text, or refer to themselves."""
     pending, size = [(root, 0)], 0
     while pending:
         node, depth = pending.pop()
         size += 1 + len(node.value)
-        if depth > DEEPEST:
+        if depth > MAX_DEPTH:
             raise RecursionError
         if size > 2 * MAX_SPEC_BYTES:
-            raise ValueError("with its aliases written out, it is larger than 1 MiB")
+            raise ValueError("with its aliases written out, the spec is larger than 1 MiB")
         if not isinstance(node, yaml.ScalarNode):
             pending += [(each, depth + 1) for item in node.value for each in (item if type(item) is tuple else [item])]
