@@ -21,10 +21,10 @@ class Distribution:
 
     def __init__(self, modules: Modules, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.parameters = modules.trained_parameters()  # What this process's optimizer updates.
+        self.parameters = modules.trained_parameters()  # The tensors that this process's optimizer updates.
 
     def gradient(self, accumulate: Accumulate, share: Sequence[Microbatch]) -> Tensor:
-        """From this process's share of a batch, leaves the whole batch's gradient on `parameters`. Returns its loss."""
+        """Runs this process's `share`, leaves the whole batch's gradient on `parameters`, and returns its loss."""
         return accumulate(share)
 
     def gradients(self) -> list[Tensor]:

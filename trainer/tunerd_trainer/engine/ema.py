@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class Ema:
-    """In fp32, since a narrower type would round its small steps away."""
+    """Stored in fp32, since a narrower dtype would round the small updates away."""
 
     def __init__(self, weights: dict[str, Tensor], decay: float) -> None:
         self._weights, self._decay = weights, decay
@@ -13,11 +13,11 @@ class Ema:
 
     @torch.no_grad()
     def update(self, steps_done: int) -> None:
-        """`steps_done` came before this one. The decay starts low, so that the first weights are soon forgotten."""
+        """`steps_done` excludes this step. The decay warms up, so that the initial weights are soon forgotten."""
         share = 1 - min(self._decay, (1 + steps_done) / (10 + steps_done)) if steps_done else 1
-        weights, averages = list(self._weights.values()), list(self.tensors.values())
+        weights, emas = list(self._weights.values()), list(self.tensors.values())
         if weights[0].dtype == torch.float32:
-            torch._foreach_lerp_(averages, weights, share)
+            torch._foreach_lerp_(emas, weights, share)
         else:
-            for average, weight in zip(averages, weights, strict=True):
-                average.lerp_(weight.float(), share)
+            for ema, weight in zip(emas, weights, strict=True):
+                ema.lerp_(weight.float(), share)

@@ -1,4 +1,4 @@
-"""Takes a step in less memory when it does not fit: smaller microbatches, then gradient checkpointing."""
+"""OOM recovery: redoes a step that ran out of memory, with smaller microbatches, then gradient checkpointing."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -28,7 +28,7 @@ class OomRecovery:
         return Journal(changes=others + self.changes)
 
     def retrying(self, share: Sequence[Microbatch], work: Callable[[Sequence[Microbatch]], Result]) -> Result:
-        """Does `work`, again and with less memory for as long as it does not fit."""
+        """Runs `work`, and retries with less memory each time it runs out."""
         state = self._state
         while True:
             recoveries = [change.relief for change in self.changes if change.step <= state.steps_done]
@@ -38,12 +38,12 @@ class OomRecovery:
                 return work([part for each in share for part in _split(each, recoveries)])
             except DoesNotFitError as error:
                 recovery = self._next_recovery(error)
-            release_memory(state.placement.device)  # Only now has the error let go of the failed pass.
+            release_memory(state.placement.device)  # After the `except`, whose traceback keeps the pass's tensors.
             self.changes.append(Change(step=state.steps_done, relief=recovery))
             if state.ranks.is_main or state.distribution.is_sharded:
                 self._reporter.event(Event(step=state.steps_done, memory_relief=recovery))
             if state.distribution.is_sharded:
-                reason = f"Process {state.ranks.rank} ran out of memory, and a sharded step cannot be redone in place."
+                reason = f"Process {state.ranks.rank} ran out of memory, and retrying a sharded step needs a restart."
                 raise refusal("OUT_OF_MEMORY", reason, "Lower microbatch_size.")
 
     def _next_recovery(self, error: DoesNotFitError) -> MemoryRelief:
@@ -52,7 +52,7 @@ class OomRecovery:
         if self._state.recomputed_blocks < ALL_BLOCKS:
             return MemoryRelief(bucket=str(error.bucket), microbatch_size=1, gradient_checkpointing=True)
         reason = f"One image of {error.bucket} does not fit on the device, even with gradient checkpointing."
-        fix = "If something else uses the device, free it and resume. Otherwise lower the resolution, or quantize."
+        fix = "If another process uses the device, stop it and resume. Otherwise lower the resolution, or quantize."
         raise refusal("OUT_OF_MEMORY", reason, fix) from error
 
 

@@ -37,7 +37,7 @@ def _optimi(name: str, weights: list[Tensor], **settings: Any) -> Any:
 
 
 def _runs_triton(device: torch.device) -> bool:
-    """optimi would try it on any card, and with no compiler for its launcher."""
+    """By default, optimi would try Triton on any GPU, even with no C compiler to build Triton's launcher."""
     has_tools = importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc"))
     return bool(device.type == "cuda" and has_tools and torch.cuda.get_device_capability(device) >= (8, 0))
 
@@ -47,14 +47,14 @@ def _torchao(name: str, weights: list[Tensor], **settings: Any) -> Any:
 
 
 def _adafactor(weights: list[Tensor], betas: object, **settings: Any) -> Any:
-    # A step is scaled by the larger of eps[1] and the weight's RMS. At the usual 1e-3, an adapter's zeros stay put.
+    # A step is scaled by the larger of eps[1] and the weight's RMS. At the usual 1e-3, zero weights barely move.
     return torch.optim.Adafactor(weights, **settings, eps=(None, 1.0))
 
 
 def _prodigy(weights: list[Tensor], **settings: Any) -> Any:
     from prodigyopt import Prodigy
 
-    with redirect_stdout(None):  # It prints a remark. The two options are its authors' advice for diffusion models.
+    with redirect_stdout(None):  # Prodigy prints a notice. Its authors advise both options for diffusion models.
         return Prodigy(weights, **settings, use_bias_correction=True, safeguard_warmup=True)
 
 

@@ -31,7 +31,7 @@ def accumulate(
     placement: Placement,
     scaler: torch.amp.GradScaler | None = None,
 ) -> Tensor:
-    """Adds up the gradient of the samples' weighted loss, and returns that loss."""
+    """Accumulates the gradient of the samples' weighted loss, and returns that loss."""
     total = torch.zeros((), device=placement.device)
     for microbatch in batch:
         try:
@@ -56,7 +56,7 @@ def weighted_loss(modules: Modules, denoise: Denoise, on_host: Microbatch, place
 
 
 def recompute_first(modules: Modules, blocks: int) -> None:
-    """The last blocks keep their activations, which the backward pass frees before it recomputes the others'."""
+    """Checkpoints the first `blocks` blocks. The backward pass frees the later ones' activations before recomputing."""
     order: dict[nn.Module, int] = {}
 
     def call(block: nn.Module, *inputs: Any) -> Any:
@@ -68,7 +68,7 @@ def recompute_first(modules: Modules, blocks: int) -> None:
 
 
 def call_blocks_through(modules: Modules, call: Callable[..., Any]) -> None:
-    """diffusers then runs each block that it can recompute as `call(block, *inputs)`."""
+    """Makes diffusers run each checkpointable block as `call(block, *inputs)`."""
     module: Any
     for module in modules.values():
         module.enable_gradient_checkpointing(call)

@@ -1,4 +1,4 @@
-"""The processes of one run. Rank 0 runs the loop, and broadcasts a command for all that the others must join in."""
+"""The processes of one run. Rank 0 runs the loop, and broadcasts a command whenever the others must take part."""
 
 import os
 from collections.abc import Sequence
@@ -17,15 +17,15 @@ NO_TIMEOUT = timedelta(days=3650)
 class Ranks:
     rank: int = 0
     world_size: int = 1
-    # A group of its own, with no timeout: between two commands may lie a validation, or a pause of a week.
+    # A group of its own, with no timeout: a validation or a week-long pause may come between two commands.
     commands: "distributed.ProcessGroup | None" = None
 
     @classmethod
     def join(cls, device: torch.device, timeout: timedelta | None = None) -> "Ranks":
-        """Meets the others, by the variables that torch's launcher sets."""
-        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or each algorithm would take its memory at its first use.
+        """Joins the process group, using the environment variables that torch's launcher sets."""
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Allocate every algorithm's buffers up front.
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-        if device.type == "cuda":  # NCCL takes its memory at its first use, which must not wait for a step's peak.
+        if device.type == "cuda":  # NCCL allocates at its first use. Trigger that now, not at a step's memory peak.
             torch.cuda.set_device(device)
             distributed.all_reduce(torch.zeros(1, device=device))
         commands = distributed.new_group(backend="gloo", timeout=NO_TIMEOUT)
@@ -44,7 +44,7 @@ class Ranks:
         return range(slots * self.rank // self.world_size, slots * (self.rank + 1) // self.world_size)
 
     def broadcast_command(self, command: RankCommand) -> None:
-        """Does nothing except on rank 0 of several."""
+        """Does nothing on ranks above 0, or in a single process."""
         if self.is_main and self.world_size > 1:
             data = torch.frombuffer(bytearray(command.SerializeToString()), dtype=torch.uint8)
             for message in (torch.tensor([len(data)]), data):
@@ -56,7 +56,7 @@ class Ranks:
         return RankCommand.FromString(data.numpy().tobytes())
 
     def all_max(self, numbers: Sequence[int]) -> list[int]:
-        """The greatest of all the ranks' lists. It is exchanged on the CPU, so it does not wait for the device."""
+        """The lexicographic maximum of the ranks' lists. Exchanged on the CPU, so as not to wait for the device."""
         lists = [torch.zeros(len(numbers), dtype=torch.int64) for _ in range(self.world_size)]
         distributed.all_gather(lists, torch.tensor(numbers))
         return max(each.tolist() for each in lists)
@@ -65,11 +65,11 @@ class Ranks:
 SINGLE_PROCESS = Ranks()
 
 
-class OutOfStepError(RuntimeError):
-    """The others have begun a collective that this process could not join."""
+class OutOfSyncError(RuntimeError):
+    """The other ranks have begun a collective that this process could not join."""
 
 
 def is_group_broken(error: BaseException) -> bool:
-    """If so, only a restart helps. Gloo has no exception of its own."""
-    is_gloos = type(error) is RuntimeError and "/gloo/" in str(error)
-    return is_gloos or isinstance(error, distributed.DistError | OutOfStepError)
+    """A broken process group needs a restart. Gloo has no exception class, so its errors are matched by text."""
+    is_from_gloo = type(error) is RuntimeError and "/gloo/" in str(error)
+    return is_from_gloo or isinstance(error, distributed.DistError | OutOfSyncError)

@@ -10,18 +10,17 @@ from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.distribution import Accumulate, Distribution
 from tunerd_trainer.engine.passes import DoesNotFitError
 
-# Small gradients travel together, in a buffer of about this size.
-CHUNK_BYTES = 2**26
+CHUNK_BYTES = 2**26  # Small gradients are all-reduced together, in a buffer of about this size.
 
 
 class Replicas(Distribution):
     def gradient(self, accumulate: Accumulate, share: Sequence[Microbatch]) -> Tensor:
         """If any process runs out of memory, all raise the same `DoesNotFitError`."""
         try:
-            loss, shortage = accumulate(share), [0, 0, 0]
+            loss, oom = accumulate(share), [0, 0, 0]
         except DoesNotFitError as error:
-            shortage = [error.samples, *error.bucket]
-        samples, *bucket = self.ranks.all_max(shortage)
+            oom = [error.samples, *error.bucket]
+        samples, *bucket = self.ranks.all_max(oom)
         if samples:
             raise DoesNotFitError(Size(*bucket), samples)
         distributed.all_reduce(loss)

@@ -38,11 +38,11 @@ def packer_of(spec: ModelSpec) -> Pack | None:
 def set_up(
     load: Load, spec: RunSpec, placement: Placement, model: BaseModel | None, pack: Pack | None = None
 ) -> Modules:
-    """`load` gives the frozen denoiser. `pack` stands in for the spec's quantization or offloading."""
+    """`load` gives the frozen denoiser. `pack` overrides the spec's quantization or offloading."""
     method, pack = method_of(spec), pack or packer_of(spec.model)
     denoiser = load(method.base_dtype(placement), HOST if pack else placement.device)
     modules = Modules({model.layout.family.denoiser if model else "transformer": denoiser})
-    method.attach(modules, placement, model)  # Before packing, so that PEFT meets only plain layers.
+    method.attach(modules, placement, model)  # Before packing, so that PEFT sees only plain layers.
     if pack:
         quantize_onto(modules, pack, placement.device)
     return modules.train()

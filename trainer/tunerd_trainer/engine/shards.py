@@ -1,4 +1,4 @@
-"""Each process holds a slice of every weight, with its gradient and optimizer state, under torch's FSDP2."""
+"""Each process stores a slice of every weight, with its gradient and optimizer state, under torch's FSDP2."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from tunerd_proto.internal import RankCommand
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.distribution import Accumulate, Distribution
-from tunerd_trainer.engine.ranks import OutOfStepError, Ranks
+from tunerd_trainer.engine.ranks import OutOfSyncError, Ranks
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.modules import Modules, blocks_of
 
@@ -33,7 +33,7 @@ def shard(denoiser: nn.Module, block_lists: Collection[str], placement: Placemen
 
 
 class Shards(Distribution):
-    """The optimizer is given plain tensors that share the shards' memory, so it need not know of DTensor."""
+    """The optimizer is given plain tensors that share the shards' memory, so it need not support DTensor."""
 
     is_sharded = True
 
@@ -44,7 +44,7 @@ class Shards(Distribution):
         self.parameters = {name: nn.Parameter(weight.detach().to_local()) for name, weight in self._sharded.items()}
 
     def gradient(self, accumulate: Accumulate, share: Sequence[Microbatch]) -> Tensor:
-        """The processes meet at every block, so a `DoesNotFitError` in one leaves all of them unable to go on."""
+        """The processes synchronize at every block, so none can continue after a `DoesNotFitError` in one."""
         (passes,) = self.ranks.all_max([len(share)])
         filler = replace(share[0].split(1)[0], weights=torch.zeros(1))
         loss = accumulate([*share, *[filler] * (passes - len(share))])
@@ -70,7 +70,7 @@ class Shards(Distribution):
             try:
                 tensor = tensor.full_tensor()
             except Exception as error:
-                raise OutOfStepError(f"{key} was not gathered: {error}") from error
+                raise OutOfSyncError(f"{key} was not gathered: {error}") from error
         return super().fetch(key, tensor)
 
     def own_part(self, saved: Tensor) -> Tensor:
@@ -81,23 +81,23 @@ class Shards(Distribution):
 
     @contextmanager
     def main_rank_only(self) -> Iterator[None]:
-        """Each block is asked for as it is reached, so a pass that fails midway leaves no process waiting."""
-        asked, gathered = list[str](), list[str]()
+        """Rank 0 requests each block as it reaches it, so a pass that fails midway leaves no process waiting."""
+        requested, gathered = list[str](), list[str]()
 
-        def ask_for(name: str, *call: object) -> None:
-            asked.append(name)
+        def request(name: str, *call: object) -> None:
+            requested.append(name)
             self.ranks.broadcast_command(RankCommand(share_module=name))
 
         with ExitStack() as hooks:
             for name, module in self._denoiser.named_modules():
                 if isinstance(module, FSDPModule) and isinstance(module, nn.Module):  # FSDP's hook runs between ours.
-                    hooks.enter_context(module.register_forward_pre_hook(partial(ask_for, name), prepend=True))
+                    hooks.enter_context(module.register_forward_pre_hook(partial(request, name), prepend=True))
                     hooks.enter_context(module.register_forward_pre_hook(lambda *call: gathered.append("")))
             try:
                 yield
             except Exception as error:
-                if len(asked) > len(gathered):
-                    raise OutOfStepError(f"{asked[-1] or 'The denoiser'} was not gathered: {error}") from error
+                if len(requested) > len(gathered):
+                    raise OutOfSyncError(f"{requested[-1] or 'The denoiser'} was not gathered: {error}") from error
                 raise
             finally:
                 if gathered:
@@ -106,6 +106,6 @@ class Shards(Distribution):
 
 @torch.no_grad()
 def share_module(module: Any) -> None:
-    """The other side of `Shards.main_rank_only`."""
+    """Joins the all-gather of a module that rank 0 requested in `Shards.main_rank_only`."""
     module.unshard()
     module.reshard()

@@ -33,8 +33,8 @@ class TrainState:
         self.steps_done = self.recomputed_blocks = 0
         self.recompute(recomputed_blocks(spec.gradient_checkpointing))
         self._weights = method_of(spec).weights(modules)
-        among_several = Shards if isinstance(modules.denoiser, FSDPModule) else Replicas
-        self.distribution = (among_several if ranks.world_size > 1 else Distribution)(modules, ranks)
+        multi_process = Shards if isinstance(modules.denoiser, FSDPModule) else Replicas
+        self.distribution = (multi_process if ranks.world_size > 1 else Distribution)(modules, ranks)
         self.parameters = self.distribution.parameters
         self.optimizer = build_optimizer(spec.optimizer, list(self.parameters.values()))
         self.scaler = placement.gradient_scaler()
@@ -49,7 +49,7 @@ class TrainState:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """What a checkpoint stores, even while the modules are using the EMA."""
+        """The trained weights for a checkpoint, even while the EMA is swapped into the modules."""
         return self._weights | self._replaced_by_ema
 
     def recompute(self, blocks: int) -> None:
@@ -60,7 +60,7 @@ class TrainState:
 
     @torch.no_grad()
     def use_ema(self, is_used: bool) -> None:
-        """Puts the EMA in the weights' place, or the weights back. They wait in memory that the gradients have left."""
+        """Swaps the EMA in, or the trained weights back. Their copy uses the memory that the gradients have freed."""
         if not self.ema:
             return
         if self.distribution.is_sharded:
@@ -75,7 +75,7 @@ class TrainState:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """For passes without gradients, on the EMA if there is one. They are not compiled, since their shapes vary."""
+        """Eval mode, with the EMA if there is one. Passes run uncompiled, since their shapes vary."""
         self.modules.eval()
         try:
             self.use_ema(True)

@@ -30,7 +30,7 @@ def optimizer_step(state: TrainState, share: Sequence[Microbatch], learning_rate
         total = compute_gradient(state, share)
         state.scaler.unscale_(state.optimizer)
         norm = state.distribution.gradient_norm()
-        loss, gradient_norm = torch.stack([total, norm.float()]).tolist()  # The step's one wait for the device.
+        loss, gradient_norm = torch.stack([total, norm.float()]).tolist()  # The step's only device sync.
         finite = math.isfinite(loss) and math.isfinite(gradient_norm)
         if 0 < max_norm < gradient_norm:
             torch.nn.utils.clip_grads_with_norm_(state.parameters.values(), max_norm, norm)

@@ -1,4 +1,4 @@
-"""From the journal to a finished step: the part of the loop that every process runs."""
+"""The part of the training loop that every process runs: reads the journal, loads a batch and takes a step."""
 
 import math
 import time
@@ -32,7 +32,7 @@ class StepRunner:
         self._batches.close()
 
     def warm_up(self) -> None:
-        """Compiles on the same shapes at every start, since a graph's first shapes decide its kernels and bits."""
+        """Compiles on the same shapes at every start, since a graph's first shapes decide its kernels and rounding."""
         state, spec, layout = self.state, self.state.spec, self._family.layout
         if spec.compile == "never":
             return
@@ -49,9 +49,9 @@ class StepRunner:
         state, step, started = self.state, self.state.steps_done, time.perf_counter()
         state.ranks.broadcast_command(RankCommand(step=journal))
         spec, data = spec_at(Recipe(spec=state.spec, journal=journal), step), data_at(journal, step)
-        length, asked = length_of(spec, journal), time.perf_counter()
+        length, requested = length_of(spec, journal), time.perf_counter()
         share = self._batches.get(step, data)
-        waited = time.perf_counter() - asked
+        waited = time.perf_counter() - requested
         if step + 1 < length:
             self._batches.prefetch(step + 1, data)
         rate = learning_rate(spec.optimizer, step, length)

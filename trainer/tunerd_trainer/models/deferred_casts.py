@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class CastingLinear(nn.Linear):
-    """Its parameter has the file's dtype. `weight` is a copy in `cast_dtype`, which lasts as long as it is used."""
+    """Stores its parameter in the file's dtype. `weight` returns a temporary copy in `cast_dtype`."""
 
     cast_dtype: torch.dtype
 
@@ -23,12 +23,12 @@ class CastingLinear(nn.Linear):
 
 
 def defer_casts(model: nn.Module, layers: list[str], dtype: torch.dtype) -> None:
-    """`model` then computes as if it had been loaded in `dtype`. All but the weights of `layers` are cast now."""
+    """Makes `model` compute as if loaded in `dtype`. The weights of `layers` are cast on use, and all others now."""
     # transformers keeps these in fp32, since they overflow in fp16.
-    wide = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
+    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
 
     def dtype_of(name: str) -> torch.dtype:
-        return torch.float32 if wide.intersection(name.split(".")) else dtype
+        return torch.float32 if in_fp32.intersection(name.split(".")) else dtype
 
     deferred = {f"{name}.weight" for name in layers}
     for name, tensor in model.state_dict(keep_vars=True).items():

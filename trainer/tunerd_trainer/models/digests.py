@@ -1,4 +1,4 @@
-"""The SHA-256 of model files. Hashing 30 GB takes a minute, so a hash is remembered while its file is untouched."""
+"""The SHA-256 of model files. Hashing 30 GB takes a minute, so a hash is cached until its file changes."""
 
 import os
 from collections.abc import Iterable
@@ -16,28 +16,28 @@ HASHING_THREADS = 4
 
 
 def digests_of(paths: Iterable[Path], cache: Path, reporter: Reporter) -> dict[Path, str]:
-    memos = _memos(paths, cache)
-    unknown = [path for path, memo in memos.items() if not memo.exists()]
+    hash_files = _hash_files(paths, cache)
+    unknown = [path for path, hash_file in hash_files.items() if not hash_file.exists()]
     hashes = map_ahead(sha256_of, unknown, HASHING_THREADS)
     for path, digest in zip(reporter.track("hash model files", unknown), hashes, strict=True):
-        write_file(memos[path], digest.encode())
-    return {path: memo.read_text() for path, memo in memos.items()}
+        write_file(hash_files[path], digest.encode())
+    return {path: hash_file.read_text() for path, hash_file in hash_files.items()}
 
 
 def bytes_to_hash(paths: Iterable[Path], cache: Path) -> int:
-    return sum(path.stat().st_size for path, memo in _memos(paths, cache).items() if not memo.exists())
+    return sum(path.stat().st_size for path, hash_file in _hash_files(paths, cache).items() if not hash_file.exists())
 
 
-def _memos(paths: Iterable[Path], cache: Path) -> dict[Path, Path]:
-    """In HF_HOME, so that every state folder and `--output` shares them; or else in `cache`."""
+def _hash_files(paths: Iterable[Path], cache: Path) -> dict[Path, Path]:
+    """Where each hash is cached: in HF_HOME, shared by every state folder and `--output`, or else in `cache`."""
     shared = _shared_folder()
 
-    def memo(path: Path) -> Path:
+    def hash_file(path: Path) -> Path:
         stat = path.stat()
-        own = cache / "digests" / key_of(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        return shared / own.name if shared and not own.exists() else own
+        local = cache / "digests" / key_of(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return shared / local.name if shared and not local.exists() else local
 
-    return {path: memo(path) for path in paths}
+    return {path: hash_file(path) for path in paths}
 
 
 def _shared_folder() -> Path | None:

@@ -20,8 +20,7 @@ from tunerd_trainer.models.objectives import Diffusion, FlowMatching, Objective
 
 # An encoded caption, under the names of the pipeline's own arguments. Each tensor has a batch dimension.
 Text = dict[str, Tensor]
-# The argument under which a diffusers pipeline takes the image of each role.
-ROLE_ARGUMENTS = {"control": "image"}
+ROLE_ARGUMENTS = {"control": "image"}  # The diffusers pipeline argument that takes each role's image.
 # diffusers' pipelines and models have no useful static types.
 Pipeline = Any
 Vae = Any
@@ -33,7 +32,7 @@ class DenoiserInput:
     timesteps: Tensor  # (batch,), on the scheduler's scale: usually 0 to 1000.
     text: Text
     framing: Tensor  # (batch, 6), in pixels: the source's height and width, the crop's top and left, height and width.
-    paired: dict[str, Tensor]  # The sample's other images, by role: (batch, 3, height, width), in bytes.
+    paired: dict[str, Tensor]  # The sample's other images, by role: (batch, 3, height, width), as uint8.
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "DenoiserInput":
         text, paired = ({name: change(tensor) for name, tensor in each.items()} for each in (self.text, self.paired))
@@ -46,7 +45,7 @@ class Family(ABC):
 
     @abstractmethod
     def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
-        """`pipeline` holds only the text parts. The empty caption gives what guidance pushes away from."""
+        """`pipeline` has only the text parts. The empty caption gives the unconditional embedding for guidance."""
 
     @abstractmethod
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -73,7 +72,7 @@ class Family(ABC):
         return Diffusion(self.layout.scheduler, spec)
 
     def pipeline(self, **parts: Any) -> Pipeline:
-        """The stock pipeline, holding only the given parts."""
+        """The stock pipeline, with only the given parts."""
         facts = self.layout.family
         pipeline_class = getattr(diffusers, facts.controlnet_pipeline if "controlnet" in parts else facts.pipeline)
         arguments = inspect.signature(pipeline_class).parameters
@@ -85,7 +84,7 @@ class Family(ABC):
         return pipeline
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
-        """Generates latents with a pipeline that holds no text parts."""
+        """Generates latents with a pipeline that has no text parts."""
         negatives = {f"negative_{name}": tensor for name, tensor in negative.items()}
         latents: Tensor = pipeline(**text, **negatives, **({"output_type": "latent"} | options)).images
         return latents
@@ -102,13 +101,11 @@ class Family(ABC):
         return pixels
 
     def derived_weights(self) -> dict[str, Tensor]:
-        """What the published denoiser's files hold beyond the weights of ours. A full export holds it again."""
+        """Tensors that the published denoiser's files have and our class lacks. A full export writes them too."""
         return {}
 
 
 class PixelFamily(Family):
-    """One with no VAE."""
-
     def encode_image(self, vae: Vae, pixels: Tensor) -> tuple[Tensor, Tensor]:
         return pixels, torch.zeros_like(pixels)
 

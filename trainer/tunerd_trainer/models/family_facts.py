@@ -1,4 +1,4 @@
-"""The facts that each family states about itself. They need no torch, so the daemon can check a spec with them."""
+"""Static facts about each model family. Reading them needs no torch, so the daemon can check a spec with them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ def vae_latents(configs: Configs, patch: int, native_side: int, max_side: int | 
 
 
 def downsampling(config: Config) -> int:
-    """Of a UNet or a VAE: every block but the last halves each side."""
+    """The total downsampling of a UNet or a VAE, in which every block but the last halves each side."""
     return int(2 ** (len(config["block_out_channels"]) - 1))
 
 
@@ -36,36 +36,36 @@ class Flow:
 
     shift: Callable[[int, int], float] | None = None  # From the latents' height and width. None: the scheduler's.
     predicts_clean_minus_noise: bool = False
-    uniform_share: float = 0  # Of the default times, the share that is uniform and not logit-normal.
+    uniform_share: float = 0  # The share of default timesteps that is sampled uniformly instead of logit-normally.
 
 
 @dataclass(frozen=True)
 class SingleFile:
     """How a family's checkpoints look under their original names."""
 
-    marker: str  # A key of the denoiser that no later family in the catalog has.
+    marker: str  # A key of the denoiser that no later family in `FAMILIES` has.
     text_prefixes: Mapping[str, str]  # By part.
-    base: Callable[[Shapes], str]  # The published pipeline with such a denoiser; empty if that cannot be told.
+    base: Callable[[Shapes], str]  # The published pipeline with such a denoiser; empty if the shapes do not tell.
 
 
 @dataclass(frozen=True)
 class WebUIs:
-    """How ComfyUI and its like take a family's adapters. All of them read kohya's keys."""
+    """How ComfyUI and similar programs load a family's adapters. All of them read kohya's keys."""
 
     # From the denoiser's config: `modelspec.architecture`, and kohya's `ss_base_model_version`.
     tags: Callable[[Config], tuple[str, str]]
-    reads_diffusers_keys: bool  # Of a LoRA. If ComfyUI does not, diffusers reads kohya's,
-    unconverted_layers: tuple[str, ...] = ()  # except for the layers that begin with these.
-    in_automatic1111: bool = False  # It and Forge load the family's LoRAs too.
+    reads_diffusers_keys: bool  # ComfyUI loads a LoRA with diffusers' keys. If not, the export uses kohya's.
+    unconverted_layers: tuple[str, ...] = ()  # Prefixes of the layers whose kohya keys diffusers cannot read.
+    in_automatic1111: bool = False  # AUTOMATIC1111 and Forge load the family's LoRAs too.
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Where the code that generates an image, on a model card, differs from that for most families."""
+    """How a family's example code on the model card differs from the default."""
 
     library: str = "diffusers"
-    pipeline: str = ""  # A class to use in place of the family's own,
-    scheduler: str = ""  # and the scheduler that it needs.
+    pipeline: str = ""  # A class to use in place of the family's own.
+    scheduler: str = ""  # The scheduler class that `pipeline` needs.
     needs_fp32: bool = False  # The pipeline hands its result to NumPy, which has no bfloat16.
     switched_off: tuple[str, ...] = ()  # Options of the pipeline's call that tunerd trains and validates without.
 
@@ -76,18 +76,16 @@ class FamilyFacts:
     implementation: str  # `module:class` of its `Family`, within the `families` package.
     pipeline: str  # The class that `model_index.json` names.
     denoiser: str
-    text_encoder_count: (
-        int  # The pipeline names them `text_encoder`, `text_encoder_2` and so on, each with a tokenizer.
-    )
+    text_encoder_count: int  # Named `text_encoder`, `text_encoder_2` and so on, each with a tokenizer.
     latents: Callable[[Configs], LatentSpec]
     # The attribute names of the denoiser's `ModuleList`s of repeated blocks. Only transformer blocks are compiled.
     transformer_blocks: tuple[str, ...] = ()
     resnet_blocks: tuple[str, ...] = ()
-    other_parts: tuple[str, ...] = ("vae", "scheduler")  # Without a VAE, it trains on pixels.
+    other_parts: tuple[str, ...] = ("vae", "scheduler")  # A family without a VAE trains on pixels.
     denoiser_class: str = ""  # `module:class`, to be used whatever `model_index.json` says.
     default_text_tokens: int | None = None  # None where no T5 is used.
-    text_encoding_version: int = 1  # Raise it when `encode_text` gives other tensors, so that the cache is not used.
-    long_tokenizer: str = ""  # The one that `max_text_tokens` cuts. The others have a length of their own.
+    text_encoding_version: int = 1  # Increase it when the output of `encode_text` changes, to invalidate the cache.
+    long_tokenizer: str = ""  # The tokenizer that `max_text_tokens` applies to. The others have a fixed length.
     flow: Flow | None = None  # None for a model that is trained by diffusion.
     lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
     takes_negative_prompt: bool = True
@@ -104,7 +102,7 @@ class FamilyFacts:
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """The roles that its samples can have beside the target."""
+        """The roles of the images that a sample can have besides the target."""
         return ("control",) if self.controlnet_pipeline else ()
 
     @property

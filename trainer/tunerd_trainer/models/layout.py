@@ -1,4 +1,4 @@
-"""What is known of a base model without its weights: its family, its configs and the names of its files."""
+"""Describes a base model without reading its weights: its family, its configs and the names of its files."""
 
 import re
 from dataclasses import astuple, dataclass
@@ -7,10 +7,10 @@ from tunerd_trainer.core.buckets import Canvas
 from tunerd_trainer.models.family_facts import Config, Configs, FamilyFacts, LatentSpec
 
 INDEX = "model_index.json"
-# The names under which files from elsewhere appear: in a part's folder, and at the top.
+# Aliases for files from outside the pipeline: a single file in a part's folder, and `lora.init` at the top level.
 SINGLE_FILE = "single_file.safetensors"
 INIT_LORA, INIT_LORA_CONFIG = INIT_LORA_FILES = ("first_lora.safetensors", "first_lora.json")
-TEXT_PREFIXES = ("text_encoder", "lora_te")  # Of the keys in a LoRA's file.
+TEXT_PREFIXES = ("text_encoder", "lora_te")  # The text encoders' keys in a LoRA file begin with these.
 VARIANT = re.compile(r"\.(fp16|bf16)(?=[.-])")
 
 

@@ -31,7 +31,7 @@ from tunerd_trainer.problems import ProblemError, refusal
 
 
 class BaseModel:
-    """A part that the family lacks, such as a pixel model's VAE, is given as an empty module."""
+    """A part that the family lacks, such as a pixel model's VAE, loads as an empty module."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = partial(path_in, recipe.model)
@@ -39,7 +39,7 @@ class BaseModel:
         self.family = family_class(self.layout.family)(recipe.spec.model, self.layout)
 
     def load(self, part: str, dtype: torch.dtype, device: torch.device) -> Any:
-        """Weights are cast as they are read, so the host never holds a whole model in a wider type."""
+        """Weights are cast as they are read, so the host never has a whole model in a wider dtype."""
         if part not in self.layout.configs:
             return torch.nn.Module()
         part_class, folder = self._class_of(part), self.path(self.layout.config_name(part)).parent
@@ -48,7 +48,7 @@ class BaseModel:
                 return part_class.from_pretrained(folder)
             if self.is_in_single_file(part):
                 module = self._from_single_file(part, dtype)
-                missing = _unread(module)
+                missing = _unloaded_weights(module)
             else:
                 module, report = part_class.from_pretrained(
                     folder,
@@ -61,13 +61,13 @@ class BaseModel:
                     **{} if hasattr(part_class, "from_config") else {"use_kernels": False},
                 )
                 missing = sorted(report["missing_keys"])
-        self._require_whole(part, missing)
+        self._require_complete(part, missing)
         return torch.nn.Module.to(module, device).requires_grad_(False).eval()
 
     def load_mapped(self, part: str, dtype: torch.dtype) -> Any:
-        """As `load` onto the host, but its blocks' linear layers stay mapped from the files, whatever their dtype.
+        """Like `load` onto the host, but the blocks' linear layers stay memory-mapped in their stored dtype.
 
-        The libraries' loaders cast every weight to one dtype. Only a CLIP is small enough to be left to them.
+        The libraries' loaders cast every weight to one dtype. Only a CLIP is small enough for that.
         """
         if part == self.layout.family.denoiser:
             module = self._denoiser_as_stored(part)
@@ -84,12 +84,12 @@ class BaseModel:
         return f"{part}/{SINGLE_FILE}" in self.layout.files
 
     def stored_keys(self, part: str) -> list[str]:
-        return [key for _, key in self._stored(part, "pread")]
+        return [key for _, key in self._stored_tensors(part, "pread")]
 
     def stored_dtype(self, part: str) -> torch.dtype:
-        """The narrowest that holds the part's weights exactly. Loaded so, they need not be copied."""
+        """The narrowest dtype that represents the part's weights exactly. Loading in that dtype avoids a copy."""
         with self._reading(part):
-            kinds = {file.get_slice(key).get_dtype() for file, key in self._stored(part, "pread")}
+            kinds = {file.get_slice(key).get_dtype() for file, key in self._stored_tensors(part, "pread")}
         kinds -= {"I64", "F8_E4M3", "F8_E5M2"}
         return torch.bfloat16 if kinds <= {"BF16"} else torch.float16 if kinds == {"F16"} else torch.float32
 
@@ -101,7 +101,7 @@ class BaseModel:
         return encoder
 
     def scheduler(self, objective: ObjectiveSpec, spacing: str = "") -> Any:
-        """One that samples the model as `objective` trains it. None if the family has none."""
+        """A scheduler that matches how `objective` trains the model. None if the family has no scheduler."""
         if not self.layout.scheduler:
             return None
         own_class = self._class_of("scheduler")
@@ -121,7 +121,7 @@ class BaseModel:
         except ValueError as error:
             raise self._damaged(part, str(error)) from error
 
-    def _stored(self, part: str, backend: str) -> Iterator[tuple[Any, str]]:
+    def _stored_tensors(self, part: str, backend: str) -> Iterator[tuple[Any, str]]:
         """Each of the part's tensors, as its open file and its key."""
         for name in (name for name in self.layout.files_of(part) if name.endswith(".safetensors")):
             with safe_open(self.path(name), "pt", backend=backend) as file:
@@ -129,7 +129,7 @@ class BaseModel:
                 yield from ((file, key) for key in keys)
 
     def _mapped_tensors(self, part: str) -> dict[str, torch.Tensor]:
-        return {key: file.get_tensor(key) for file, key in self._stored(part, "mmap")}
+        return {key: file.get_tensor(key) for file, key in self._stored_tensors(part, "mmap")}
 
     def _denoiser_as_stored(self, part: str) -> Any:
         with self._reading(part):
@@ -140,27 +140,27 @@ class BaseModel:
                 convert = SINGLE_FILE_LOADABLE_CLASSES[type(module).__name__]["checkpoint_mapping_fn"]
                 with NoCopyInCat(), no_warnings():
                     tensors = convert(config=dict(self.layout.denoiser), checkpoint=tensors)
-            module._fix_state_dict_keys_on_load(tensors)  # The attention layers of the oldest UNets.
-        return self._filled(part, module, tensors)
+            module._fix_state_dict_keys_on_load(tensors)  # Renames the attention layers of the oldest UNets.
+        return self._with_weights(part, module, tensors)
 
     def _t5_as_stored(self, part: str) -> Any:
         with self._reading(part):
             tensors = {key.removeprefix(T5): tensor for key, tensor in self._mapped_tensors(part).items()}
         module = self.skeleton(part)
-        module.set_input_embeddings(module.shared)  # So a file may have the tied embedding under either name.
-        return self._filled(part, module, tensors)
+        module.set_input_embeddings(module.shared)  # A file may store the tied embedding under either name.
+        return self._with_weights(part, module, tensors)
 
-    def _filled(self, part: str, module: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    def _with_weights(self, part: str, module: Any, tensors: dict[str, torch.Tensor]) -> Any:
         try:
             module.load_state_dict(tensors, strict=False, assign=True)
-        except RuntimeError as error:  # A tensor of another shape.
+        except RuntimeError as error:  # A tensor has the wrong shape.
             raise self._damaged(part, " ".join(str(error).split())[:300]) from error
-        self._require_whole(part, _unread(module))
+        self._require_complete(part, _unloaded_weights(module))
         return module.eval()
 
     def _from_single_file(self, part: str, dtype: torch.dtype) -> Any:
         tensors = self._mapped_tensors(part)
-        with no_warnings():  # Of keys that no model uses, which many such files have.
+        with no_warnings():  # Many single files have unused keys, which diffusers warns about.
             return load_single_file_sub_model(
                 *self.layout.index[part],
                 name=part,
@@ -189,11 +189,11 @@ class BaseModel:
         except KeyError as error:
             raise self._damaged(part, f"it lacks {error}") from error
         except RuntimeError as error:
-            if "out of meta tensor" not in str(error):  # How diffusers fails to place a weight that it never read.
+            if "out of meta tensor" not in str(error):  # diffusers' error for a weight that the files lack.
                 raise
             raise self._damaged(part, "some of its weights are missing") from error
 
-    def _require_whole(self, part: str, missing: list[str]) -> None:
+    def _require_complete(self, part: str, missing: list[str]) -> None:
         if missing:
             raise self._damaged(part, f"{len(missing)} of its weights are missing, such as {missing[0]}")
 
@@ -203,5 +203,5 @@ class BaseModel:
         return refusal("MODEL_DAMAGED", reason, "Download or copy the model again.", field="model.path")
 
 
-def _unread(module: torch.nn.Module) -> list[str]:
+def _unloaded_weights(module: torch.nn.Module) -> list[str]:
     return [name for name, weight in module.named_parameters() if weight.is_meta]

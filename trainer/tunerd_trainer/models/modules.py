@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 
 class Modules(nn.ModuleDict):
-    """The denoiser, and then whatever the method adds, such as a ControlNet. Each has its name in the pipeline."""
+    """The denoiser, and then whatever the method adds, such as a ControlNet. The keys are the pipeline's names."""
 
     @property
     def denoiser(self) -> Any:
         return next(iter(self.values()))
 
     def trained_parameters(self) -> dict[str, Tensor]:
-        """By their names in a checkpoint, where all but the denoiser's begin with their module's name."""
+        """Keyed by checkpoint name, which begins with the module's name except for the denoiser's parameters."""
         prefix = f"{next(iter(self))}."
         return {name.removeprefix(prefix): weight for name, weight in self.named_parameters() if weight.requires_grad}
 

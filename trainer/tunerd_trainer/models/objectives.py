@@ -21,7 +21,7 @@ class Example:
     noisy: Array
     timestep: float
     target: Array
-    weight: float = 1  # Of its loss.
+    weight: float = 1  # Multiplies this example's loss.
 
 
 class Objective(Protocol):
@@ -40,7 +40,7 @@ def shifted(time: float, shift: float) -> float:
 
 
 class FlowMatching:
-    """Rectified flow. By default its times are logit-normal, and shifted as the model's own sampler shifts them."""
+    """Rectified flow. By default, timesteps are logit-normal and shifted as in the model's own sampler."""
 
     def __init__(self, scheduler: Config, spec: ObjectiveSpec, flow: Flow, patch: int) -> None:
         self._scheduler, self._spec, self._flow, self._patch = scheduler, spec, flow, patch
@@ -81,13 +81,13 @@ class Diffusion:
         self._alphas_cumprod: list[float] = schedule.alphas_cumprod.tolist()
         self._prediction: str = schedule.config.prediction_type
         self._gamma = spec.min_snr_gamma
-        self._chances = np.cumsum(_likelihoods(len(self._alphas_cumprod), spec.timestep_bias))
+        self._cumulative = np.cumsum(_timestep_weights(len(self._alphas_cumprod), spec.timestep_bias))
 
     def add_noise(self, clean: Array, noise: Array, quantile: float) -> Example:
-        timestep = int(np.searchsorted(self._chances[:-1], quantile * self._chances[-1], side="right"))
-        share = self._alphas_cumprod[timestep]
-        alpha, sigma, snr = math.sqrt(share), math.sqrt(1 - share), share / (1 - share)
-        # With each target, the weight that its squared error gives to an error in the clean sample.
+        timestep = int(np.searchsorted(self._cumulative[:-1], quantile * self._cumulative[-1], side="right"))
+        signal = self._alphas_cumprod[timestep]
+        alpha, sigma, snr = math.sqrt(signal), math.sqrt(1 - signal), signal / (1 - signal)
+        # Each target, with the weight that its MSE implicitly puts on an error in the clean sample (for min-SNR).
         target, weight = {
             "epsilon": (noise, snr),
             "v_prediction": (alpha * noise - sigma * clean, snr + 1),
@@ -97,8 +97,8 @@ class Diffusion:
         return Example(alpha * clean + sigma * noise, timestep, target, weight)
 
 
-def _likelihoods(timesteps: int, bias: TimestepBiasSpec) -> NDArray[np.float64]:
-    count, likelihoods = int(bias.portion * timesteps), np.ones(timesteps)
+def _timestep_weights(timesteps: int, bias: TimestepBiasSpec) -> NDArray[np.float64]:
+    count, weights = int(bias.portion * timesteps), np.ones(timesteps)
     spans = {"earlier": (0, count), "later": (timesteps - count, timesteps), "range": (bias.begin, bias.end)}
-    likelihoods[slice(*spans.get(bias.strategy, (0, 0)))] = bias.multiplier
-    return likelihoods
+    weights[slice(*spans.get(bias.strategy, (0, 0)))] = bias.multiplier
+    return weights

@@ -1,6 +1,6 @@
 """Keeps frozen weights in pinned host memory, and copies each to the device when it is used.
 
-diffusers' group offloading would also move the adapter, and take weights away before the backward pass.
+diffusers' group offloading would also move the adapter, and offload weights before the backward pass.
 """
 
 import torch
@@ -17,7 +17,7 @@ class Offloader:
 
     def __init__(self) -> None:
         self.pinned_bytes = 0
-        self._unused: list[Tensor] = []  # The end of each slab.
+        self._unused: list[Tensor] = []  # The free end of each slab.
 
     def __call__(self, weight: Tensor) -> Packed:
         device = weight.device
@@ -25,7 +25,7 @@ class Offloader:
         return Packed({"offloaded": kept}, lambda offloaded: offloaded.to(device, non_blocking=True))
 
     def allocate(self, size: int, *, pinned: bool) -> Tensor:
-        """From the first slab that has room. The slabs double in size, so that a small model pins little."""
+        """Takes `size` bytes from the first slab with room. Slabs double in size, so that a small model pins little."""
         if not any(len(end) >= size for end in self._unused):
             slab = 1 << (max(size, min(self.pinned_bytes, PINNED_SLAB_BYTES)) - 1).bit_length()
             self._unused.append(torch.empty(slab, dtype=torch.uint8, pin_memory=pinned))

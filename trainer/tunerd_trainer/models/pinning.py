@@ -1,4 +1,4 @@
-"""Puts a base model's files on disk and records exactly which they are."""
+"""Pins a base model: downloads its files and records their SHA-256 digests."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -26,7 +26,7 @@ def pin_model(
     earlier: PinnedModel | None = None,
     allowed: AllowedPaths = ANYWHERE,
 ) -> PinnedModel:
-    """Downloads what is missing. A model pinned `earlier` must still have the same bytes."""
+    """Downloads the missing files. A model pinned `earlier` must still have the same bytes."""
     if earlier and all(path_in(earlier, name).is_file() for name in earlier.files):
         model, layout = deepcopy(earlier), layout_of(earlier)
     else:
@@ -42,7 +42,7 @@ def pin_model(
 
 
 def require_unchanged(recipe: Recipe, names: Collection[str], cache: Path, reporter: Reporter) -> None:
-    """These files of the pinned model must still have the bytes that the run began with."""
+    """Raises MODEL_CHANGED if any of these model files differs from when the run began."""
     model = recipe.model
     digests = digests_of(filter(Path.is_file, (path_in(model, name) for name in names)), cache, reporter)
     if changed := [name for name in names if digests.get(path_in(model, name)) != model.files[name]]:
@@ -50,7 +50,7 @@ def require_unchanged(recipe: Recipe, names: Collection[str], cache: Path, repor
 
 
 def is_quick_to_pin(recipe: Recipe, cache: Path, allowed: AllowedPaths) -> bool:
-    """True if there is nothing to download and little to hash. It does not ask the Hub."""
+    """True if there is nothing to download and little to hash. Does not contact the Hub."""
     try:
         if recipe.model.files:
             paths = [path_in(recipe.model, name) for name in recipe.model.files]
@@ -81,9 +81,9 @@ def _download(source: ModelSource, reporter: Reporter) -> None:
     remote = {(repository.path, name): repository for repository, name in places if not repository.folder}
     total, done, shown = sum(repository.sizes[name] for (_, name), repository in remote.items()), 0, 0
 
-    def on_bytes(of_this_file: int) -> None:
+    def on_bytes(file_bytes: int) -> None:
         nonlocal shown
-        shown = min(max(shown, done + of_this_file), total)  # Some transfers have two counters, one behind the other.
+        shown = min(max(shown, done + file_bytes), total)  # Some transfers have two counters, one behind the other.
         if total:
             reporter.progress("download", shown, total)
 

@@ -1,4 +1,4 @@
-"""Reads a diffusers pipeline's configs, and picks the files that training needs. It opens no weight file."""
+"""Reads a diffusers pipeline's configs, and picks the files that training needs, without opening a weight file."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from tunerd_trainer.problems import ProblemError, refusal
 
 WEIGHTS = re.compile(r"(diffusion_pytorch_model|model)(-\d+-of-(?P<shards>\d+))?\.safetensors")
 WEIGHTS_INDEX = re.compile(r"(diffusion_pytorch_model|model)\.safetensors\.index\.json")
-# With these, transformers reads files that are neither checked nor hashed.
+# With these config keys, transformers reads files that are neither checked nor hashed.
 REDIRECTING_KEYS = ("transformers_weights", "configuration_files", "fast_tokenizer_files", "gguf_file")
 Variants = tuple[str | None, ...]  # None stands for the files with no variant in their names.
 FULL_PRECISION_FIRST: Variants = (None, "bf16", "fp16")
@@ -45,7 +45,7 @@ def read_layout(
             raise _unusable(label, f"its {name} cannot be read ({error})") from error
 
     index = config(INDEX)
-    family = _detect(label, index)
+    family = _detect_family(label, index)
     files = [INDEX, *(name for name in INIT_LORA_FILES if name in names)]
     for part in family.parts:
         entry = index.get(part)
@@ -58,7 +58,7 @@ def read_layout(
         own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
         if "adapter_config.json" in own:  # transformers would load the base model that it names.
             raise _unusable(label, f"its {part} is an adapter; merge it into its base")
-        needed = _needed(label, part, own, FULL_PRECISION_FIRST if part == "vae" else variants)
+        needed = _needed_files(label, part, own, FULL_PRECISION_FIRST if part == "vae" else variants)
         files += [f"{part}/{name}" for name in needed]
     configs = {part: config(f"{part}/{config_file_of(part)}") for part in family.parts}
     for part, settings in configs.items():
@@ -78,7 +78,7 @@ def read_layout(
 
 
 def require_own_shards(label: str, path_of: Callable[[str], Path], layout: Layout) -> None:
-    """A loader opens whatever an index of shards names: a pickle, or a file anywhere else."""
+    """A loader opens any file that a shard index names, even a pickle or a file in another folder, so refuse those."""
     folders = {part: path_of(layout.config_name(part)).parent for part in layout.family.parts if part != "scheduler"}
     for part, path in ((part, path) for part, folder in folders.items() for path in folder.iterdir()):
         name = f"{part}/{path.name}"
@@ -89,19 +89,18 @@ def require_own_shards(label: str, path_of: Callable[[str], Path], layout: Layou
                 shards = {f"{part}/{shard}" for shard in json.loads(path.read_bytes())["weight_map"].values()}
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise _unusable(label, f"its {name} cannot be read ({error})") from error
-            if name not in layout.files or not all(
-                shard in layout.files and shard.endswith(".safetensors") for shard in shards
-            ):
+            are_own = all(shard in layout.files and shard.endswith(".safetensors") for shard in shards)
+            if name not in layout.files or not are_own:
                 raise _unusable(label, f"its {name} names files other than the .safetensors shards beside it")
 
 
 def is_weights(name: str) -> bool:
-    """True of an index of shards too."""
+    """True for a weight file or a shard index."""
     plain = without_variant(name.rpartition("/")[2])
     return bool(WEIGHTS.fullmatch(plain) or WEIGHTS_INDEX.fullmatch(plain))
 
 
-def _detect(label: str, index: Config) -> FamilyFacts:
+def _detect_family(label: str, index: Config) -> FamilyFacts:
     for family in FAMILIES.values():
         if family.pipeline == index.get("_class_name"):
             return family
@@ -110,7 +109,7 @@ def _detect(label: str, index: Config) -> FamilyFacts:
     raise refusal("FAMILY_UNSUPPORTED", reason, fix, field="model.path")
 
 
-def _needed(label: str, part: str, names: list[str], variants: Variants) -> list[str]:
+def _needed_files(label: str, part: str, names: list[str], variants: Variants) -> list[str]:
     """A part's configs and vocabulary, and one set of its weights."""
     settings = [name for name in names if name.endswith((".json", ".txt", ".model")) and ".index." not in name]
     if not settings:
@@ -133,4 +132,4 @@ def _needed(label: str, part: str, names: list[str], variants: Variants) -> list
 
 def _unusable(label: str, why: str) -> ProblemError:
     fix = "Use a Hub id or a folder in the layout that diffusers' save_pretrained writes."
-    return refusal("MODEL_INCOMPLETE", f"{label} is not a whole diffusers pipeline: {why}.", fix, field="model.path")
+    return refusal("MODEL_INCOMPLETE", f"{label} is not a usable diffusers pipeline: {why}.", fix, field="model.path")

@@ -1,4 +1,4 @@
-"""Keeps a frozen model's linear layers in few bits.
+"""Quantizes a frozen model's linear layers.
 
 Each library supplies only its format. The arithmetic is ours and the same for all: unpack a layer's weight, use it,
 and drop it, in the forward and again in the backward pass. So the gradients are exactly those of the unpacked model,
@@ -20,7 +20,7 @@ GROUP = 64
 
 
 class Packed(NamedTuple):
-    """A frozen weight as it is stored. `unpack(**buffers)` gives the weight back, and itself keeps no tensor."""
+    """A frozen weight as it is stored. `unpack(**buffers)` restores the weight, and captures no tensor itself."""
 
     buffers: dict[str, Tensor]
     unpack: Callable[..., Tensor]
@@ -38,8 +38,8 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, Tensor | None]:
         (gradient,) = gradients
-        of_bias = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-        return gradient @ ctx.unpack().to(gradient.dtype), None, of_bias
+        bias_gradient = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
+        return gradient @ ctx.unpack().to(gradient.dtype), None, bias_gradient
 
 
 class PackedLinear(nn.Module):
@@ -61,7 +61,7 @@ class PackedLinear(nn.Module):
 
 
 def quantizable_layers(model: nn.Module) -> list[str]:
-    """The frozen linear layers of its blocks. The embedders and the output layer are small, and sensitive."""
+    """The frozen linear layers in the blocks. The embedders and the output layer are too small and sensitive."""
     return [
         name
         for name, layer in model.named_modules()
@@ -80,13 +80,13 @@ def count_weights(*models: nn.Module) -> Weights:
 
 
 def quantize_onto(model: nn.Module, pack: Pack, device: torch.device) -> None:
-    """Moves a model from the host to `device`, which holds only one layer at a time at its full size."""
+    """Moves a model from the host to `device`, where only one layer at a time is unquantized."""
     if not (names := quantizable_layers(model)):
         raise ValueError(f"{type(model).__name__} has no frozen layer to quantize")
     linears: dict[str, Any] = {name: model.get_submodule(name) for name in names}
     for name in names:
         model.set_submodule(name, nn.Identity())
-    model.to(device)  # Before the packed layers are in, since offloaded ones must stay on the host.
+    model.to(device)  # Before the packed layers are added, since offloaded ones must stay on the host.
     for name in names:
         model.set_submodule(name, PackedLinear(linears.pop(name), pack, device))
 
@@ -99,19 +99,19 @@ def _quanto(type_name: str, weight: Tensor) -> Packed:
     else:
         group = next(size for size in (GROUP, 32, 16) if weight.shape[1] % size == 0)
         scale, shift = quanto.MaxOptimizer()(weight, qtype, axis=0, group_size=group)
-    # The "optimized" layouts are for kernels that must be built with nvcc, and have no quick way back.
+    # The "optimized" layouts are for kernels that must be built with nvcc, and are slow to dequantize.
     return _packed_subclass(quanto.quantize_weight(weight, qtype, 0, scale, shift, group, optimized=False))
 
 
 @cache
 def _import_quanto() -> Any:
-    """Left alone, quanto builds a C++ or CUDA extension inside its own folder, just to split bytes in two."""
+    """By default, quanto builds a C++ or CUDA extension inside its own folder, just to split bytes in two."""
     from optimum import quanto
 
     def split_bytes(packed: Tensor, bits: int) -> Tensor:
         return torch.cat([(packed // 2**shift) % 2**bits for shift in range(0, 8, bits)])
 
-    quanto.portable_kernels = kernels = torch.library.Library("quanto", "IMPL")  # They last as long as this object.
+    quanto.portable_kernels = kernels = torch.library.Library("quanto", "IMPL")  # Freeing it unregisters the kernels.
     with no_warnings():
         for backend in ("CPU", "CUDA", "MPS"):
             kernels.impl("unpack", split_bytes, backend, allow_override=True)

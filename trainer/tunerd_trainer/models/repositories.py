@@ -1,4 +1,4 @@
-"""A place that holds model files: a folder, or a repository on the Hugging Face Hub."""
+"""A source of model files: a folder, or a repository on the Hugging Face Hub."""
 
 import io
 import json
@@ -21,17 +21,15 @@ from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import AllowedPaths
 
 HUB_TIMEOUT_SECONDS = 20
-MAX_HEADER = 2**25
+MAX_HEADER_BYTES = 2**25
 LFS_POINTER, LFS_POINTER_BYTES = b"version https://git-lfs.", 1024
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-TOKEN_FIX = "set HF_TOKEN, where the daemon runs, to the token of an account that has access."
+TOKEN_FIX = "set HF_TOKEN in the daemon's environment to the token of an account that has access."
 
 
 @dataclass(frozen=True)
-class Header:
-    """Of a .safetensors file."""
-
+class FileHeader:
     shapes: Shapes
     metadata: dict[str, str]
 
@@ -39,12 +37,12 @@ class Header:
 @dataclass(frozen=True)
 class Repository:
     path: str
-    key: str  # The spec's key that names it.
-    sizes: dict[str, int] = field(repr=False)  # Every file in it; 0 where the Hub does not say.
-    file: str = ""  # Set if the spec names just this one.
+    key: str  # The spec key that names this repository.
+    sizes: dict[str, int] = field(repr=False)  # Bytes per file; 0 where the Hub gives no size.
+    file: str = ""  # Set if the spec names a single file.
     commit: str = ""
     folder: Path | None = None  # Set if all the files are on disk.
-    outage: ProblemError | None = None  # Set if these are only the files that the Hub's cache holds.
+    outage: ProblemError | None = None  # Set if the Hub was unreachable, so that only cached files are listed.
 
     def fetch(self, name: str, on_bytes: Callable[[int], None] = lambda done: None) -> Path:
         if self.folder:
@@ -60,34 +58,34 @@ class Repository:
             raise refusal("HUB_UNREACHABLE", reason, fix, field=self.key) from error
 
     def bytes_to_fetch(self, name: str) -> int:
-        is_here = self.folder or isinstance(try_to_load_from_cache(self.path, name, revision=self.commit), str)
-        return 0 if is_here else self.sizes[name]
+        is_on_disk = self.folder or isinstance(try_to_load_from_cache(self.path, name, revision=self.commit), str)
+        return 0 if is_on_disk else self.sizes[name]
 
-    def require_real(self, name: str) -> None:
+    def refuse_lfs_pointer(self, name: str) -> None:
         """A clone that was made without Git LFS has a few lines of text in place of each large file."""
         if self.folder and 0 < self.sizes.get(name, 0) < LFS_POINTER_BYTES:
             with suppress(OSError):
                 if (self.folder / name).read_bytes().startswith(LFS_POINTER):
-                    reason = f"{self.folder / name} is a Git LFS pointer, and not the file that it stands for."
+                    reason = f"{self.folder / name} is a Git LFS pointer, not the real file."
                     fix = "Install Git LFS and run `git lfs pull` in that clone, or give the model's Hub id."
                     raise refusal("MODEL_INCOMPLETE", reason, fix, field=self.key)
 
-    def header(self) -> Header:
-        """Of `file`, whose tensors are not read."""
-        self.require_real(self.file)
+    def header(self) -> FileHeader:
+        """Reads the header of `file`, but not its tensors."""
+        self.refuse_lfs_pointer(self.file)
         try:
             if self.folder:
                 return _header_of(self.folder / self.file)
             with _hub_errors(self.path, self.commit, self.key):
                 header = HfApi().parse_safetensors_file_metadata(self.path, self.file, revision=self.commit)
-            return Header({name: tensor.shape for name, tensor in header.tensors.items()}, dict(header.metadata))
+            return FileHeader({name: tensor.shape for name, tensor in header.tensors.items()}, dict(header.metadata))
         except (OSError, ValueError, KeyError, TypeError, AttributeError, errors.SafetensorsParsingError) as error:
             reason = f"{self.path}/{self.file} cannot be read as a .safetensors file: {str(error).rstrip('.')}."
-            raise refusal("MODEL_DAMAGED", reason, "Download or copy it again.", field=self.key) from error
+            raise refusal("MODEL_DAMAGED", reason, "Download or copy the file again.", field=self.key) from error
 
 
 def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str = "", offline: bool) -> Repository:
-    """A Hub repository is taken from the Hub's cache on disk if the Hub cannot, or with `offline` may not, be asked."""
+    """Finds a folder, a file or a Hub repository. Uses the local Hub cache if `offline` or the Hub is unreachable."""
     local = Path(path)
     if local.is_absolute() or path.startswith(".") or ".." in local.parts or local.exists():
         return _on_disk(path, key, allowed)
@@ -97,7 +95,7 @@ def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str
     try:
         with _hub_errors(repo, revision, key):
             if offline:
-                raise errors.OfflineModeIsEnabled("it was not asked")
+                raise errors.OfflineModeIsEnabled("this lookup is offline")
             info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=HUB_TIMEOUT_SECONDS)
             sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
             # Fetching by the revision's name makes the Hub's cache remember its commit.
@@ -105,7 +103,7 @@ def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str
                 hf_hub_download(repo, name, revision=revision, tqdm_class=_silent_bar(lambda done: None))
     except ProblemError as error:
         for name in markers if error.retryable else ():
-            with suppress(ValueError):  # It is no name that the cache could hold.
+            with suppress(ValueError):  # Not a valid repository id.
                 if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
                     snapshot = Path(cached).parents[name.count("/")]
                     sizes = _sizes_in(snapshot) | ({file: 0} if file else {})
@@ -137,20 +135,20 @@ def _on_disk(path: str, key: str, allowed: AllowedPaths) -> Repository:
             allowed.require(str(config), key)
             sizes[PEFT_CONFIG] = config.stat().st_size
         return Repository(str(local.parent), key, sizes, local.name, folder=local.parent)
-    state = "is a pickle, which is never loaded" if local.suffix in PICKLES else "is a file, but not a .safetensors one"
+    state = "is a pickle, which is never loaded" if local.suffix in PICKLES else "is not a .safetensors file"
     reason = f"{path} {state}." if local.exists() else f"{path} does not exist on the daemon's machine."
     raise refusal("MODEL_NOT_FOUND", reason, "Give a folder, a .safetensors file or a Hub id.", field=key)
 
 
-def _header_of(path: Path) -> Header:
+def _header_of(path: Path) -> FileHeader:
     with path.open("rb") as file:
-        if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER:
+        if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER_BYTES:
             raise ValueError("it has no header")
         header = json.loads(file.read(length))
     metadata = dict(header.pop("__metadata__", None) or {})
     if 8 + length + max((each["data_offsets"][1] for each in header.values()), default=0) > path.stat().st_size:
-        raise ValueError("it is cut short")
-    return Header({name: [int(side) for side in each["shape"]] for name, each in header.items()}, metadata)
+        raise ValueError("it is truncated")
+    return FileHeader({name: [int(side) for side in each["shape"]] for name, each in header.items()}, metadata)
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:
@@ -166,10 +164,10 @@ def _hub_errors(repo: str, revision: str, key: str) -> Iterator[None]:
         fix = f"Accept its licence on its Hub page, and {TOKEN_FIX}"
         raise refusal("MODEL_GATED", f"{repo} is gated.", fix, field=key) from error
     except errors.RevisionNotFoundError as error:
-        fix, field = "Name a branch, tag or commit that it has.", "model.revision" if key == "model.path" else key
+        fix, field = "Name a branch, tag or commit that exists.", "model.revision" if key == "model.path" else key
         raise refusal("MODEL_NOT_FOUND", f"{repo} has no revision {revision}.", fix, field=field) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        reason = f"{repo} is neither a folder nor a model that the Hub shows."
+        reason = f"{repo} is neither a folder nor an accessible model on the Hub."
         fix = f"Check the spelling. If the model is private, {TOKEN_FIX}"
         raise refusal("MODEL_NOT_FOUND", reason, fix, field=key) from error
     except (httpx2.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:

@@ -1,4 +1,4 @@
-"""Puts a spec's model together from where its parts lie: a pipeline, a single file, a VAE and a LoRA to start from."""
+"""Assembles a spec's model from its sources: a pipeline, a single file, a VAE and a LoRA to start from."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,7 +16,7 @@ from tunerd_trainer.models.single_file import contents_of, keys_of
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
-# By its name in a pipeline's folder, each file's repository and its name there.
+# Maps a file's name in the pipeline layout to its repository and its name there.
 Files = dict[str, tuple[Repository, str]]
 Find = Callable[[str, str], Repository]
 
@@ -37,12 +37,12 @@ class ModelSource:
         return repository.fetch(own_name, on_bytes)
 
     def bytes_to_fetch(self) -> int:
-        """Several parts may lie in one file."""
+        """Counts each file once, though several parts may be stored in it."""
         places = (self.files[name] for name in self.layout.files)
         return sum({(repository.path, name): repository.bytes_to_fetch(name) for repository, name in places}.values())
 
     def bytes_of(self, *parts: str) -> int:
-        """A single file counts whole, if it has any of them."""
+        """A single-file checkpoint counts in full if it contains any of `parts`."""
         places = (self.files[name] for name in self.layout.files_of(*parts))
         return sum({(repository.path, name): repository.sizes[name] for repository, name in places}.values())
 
@@ -60,7 +60,7 @@ class ModelSource:
 def find_model(
     spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, offline: bool = False, chosen: Collection[str] = ()
 ) -> ModelSource:
-    """Fetches configs and headers, but no weights. A run that has `chosen` its files gets the same variants again."""
+    """Fetches configs and headers, but no weights. `chosen` lists a run's pinned files, to get the same variants."""
     found: list[Repository] = []
 
     def find(path: str, key: str) -> Repository:
@@ -70,7 +70,7 @@ def find_model(
 
     try:
         return _assemble(spec, find, chosen)
-    except ProblemError as error:  # What the Hub's cache lacks, the Hub may well have.
+    except ProblemError as error:  # During an outage, a file that is not cached may still be on the Hub.
         outage = next((each.outage for each in found if each.outage), None)
         raise outage if outage and error.problems[0].code == "MODEL_INCOMPLETE" else error from None
 
@@ -83,7 +83,7 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
         contents = contents_of(model.path, header.shapes, header.metadata)
         if not (base := model.pipeline or contents.base):
             reason = f"{model.path} does not say which published model it was trained from."
-            raise refusal("REQUIRED", reason, "Give that model's Hub id or folder.", field="model.pipeline")
+            raise refusal("REQUIRED", reason, "Set model.pipeline to its Hub id or folder.", field="model.pipeline")
         pipeline, numbers, implied.model.pipeline = find(base, "model.pipeline"), contents.denoiser_numbers, base
         implied.objective.MergeFrom(contents.objective)
     files = _pipeline_files(pipeline)
@@ -98,10 +98,10 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
     variants = _variants(spec) if pipeline.commit else FULL_PRECISION_FIRST
     layout = read_layout(label, names, lambda name: files[name][0].fetch(files[name][1]), variants)
     for repository, name in (files[name] for name in layout.files):
-        repository.require_real(name)
+        repository.refuse_lfs_pointer(name)
     if main.file and layout.family != contents.family:
-        reason = f"{model.path} is of the {contents.family.name} family, and {base} of {layout.family.name}."
-        raise refusal("SHAPE_MISMATCH", reason, "Give a pipeline of the file's family.", field="model.pipeline")
+        reason = f"{model.path} is in the {contents.family.name} family, but {base} is in {layout.family.name}."
+        raise refusal("SHAPE_MISMATCH", reason, "Give a pipeline from the file's family.", field="model.pipeline")
     if model.vae:
         _require_same_latents(layout, pipeline, files)
     return ModelSource(files, layout, main.commit, implied, numbers)
@@ -118,7 +118,7 @@ def _pipeline_files(pipeline: Repository) -> Files:
 
 
 def _variants(spec: RunSpec) -> Variants:
-    """Weights that stay frozen in half precision are downloaded so. A whole pipeline is exported from exact ones."""
+    """Prefers half-precision files for frozen weights, and full precision if a whole pipeline will be exported."""
     if spec.precision == "fp32" or spec.method in PIPELINE_METHODS:
         return FULL_PRECISION_FIRST
     return ("fp16", None, "bf16") if spec.precision == "fp16" else ("bf16", "fp16", None)
@@ -126,14 +126,14 @@ def _variants(spec: RunSpec) -> Variants:
 
 def _lora_files(lora: Repository) -> Files:
     if not lora.file:
-        fix = "Name the .safetensors file in it."
+        fix = "Set lora.init to the LoRA's .safetensors file."
         raise refusal("MODEL_NOT_FOUND", f"{lora.path} is not a file.", fix, field="lora.init")
     lora.header()
     if Path(lora.file).name != PEFT_WEIGHTS:
         return {INIT_LORA: (lora, lora.file)}
     if (config := str(Path(lora.file).with_name(PEFT_CONFIG))) not in lora.sizes:
         reason = f"{lora.path} has no {config}, which gives the adapter's scale."
-        raise refusal("MODEL_INCOMPLETE", reason, "Put it beside the weights.", field="lora.init")
+        raise refusal("MODEL_INCOMPLETE", reason, f"Put {PEFT_CONFIG} beside the weights.", field="lora.init")
     return {INIT_LORA: (lora, lora.file), INIT_LORA_CONFIG: (lora, config)}
 
 
@@ -144,7 +144,7 @@ def _with_vae(files: Files, vae: Repository) -> Files:
     own = {f"vae/{name.removeprefix(prefix)}": (vae, name) for name in vae.sizes if name.startswith(prefix)}
     if "vae/config.json" not in own or not any(name.endswith(".safetensors") for name in own):
         reason = f"{vae.path} has no VAE with a config.json and .safetensors weights."
-        raise refusal("MODEL_INCOMPLETE", reason, "Give a VAE in diffusers' layout, or one file.", field="model.vae")
+        raise refusal("MODEL_INCOMPLETE", reason, "Give a diffusers VAE, or a single VAE file.", field="model.vae")
     return {name: place for name, place in files.items() if not name.startswith("vae/")} | own
 
 
@@ -154,11 +154,11 @@ def _require_same_latents(layout: Layout, pipeline: Repository, files: Files) ->
         raise mismatch("The model trains on pixels, and has no VAE.")
     if single := files.get(f"vae/{SINGLE_FILE}"):
         shapes = single[0].header().shapes
-        firsts = [key for key in keys_of(layout.family, "vae", shapes) if key.endswith("decoder.conv_in.weight")]
-        if [shapes[key][1:2] for key in firsts] != [[layout.latents.channels]]:
+        conv_ins = [key for key in keys_of(layout.family, "vae", shapes) if key.endswith("decoder.conv_in.weight")]
+        if [shapes[key][1:2] for key in conv_ins] != [[layout.latents.channels]]:
             raise mismatch(f"{single[1]} is not a VAE with {layout.latents.channels} latent channels.")
     elif "vae/config.json" in pipeline.sizes:
-        ours, own = layout.configs["vae"], json.loads(pipeline.fetch("vae/config.json").read_bytes())
+        given, original = layout.configs["vae"], json.loads(pipeline.fetch("vae/config.json").read_bytes())
         for key, default in (LATENT_SPACE | {"_class_name": None}).items():
-            if (ours.get(key) or default) != (own.get(key) or default):
-                raise mismatch(f"The VAE has {key} {ours.get(key, default)}, not {own.get(key, default)}.")
+            if (given.get(key) or default) != (original.get(key) or default):
+                raise mismatch(f"model.vae has {key} {given.get(key, default)}, not {original.get(key, default)}.")

@@ -1,4 +1,4 @@
-"""Tells whether a VAE in a single file belongs to the model. It has no config, and SD 1's has SDXL's shapes."""
+"""Checks that a single-file VAE fits the model. Such a file has no config, and SD 1's VAE has the shapes of SDXL's."""
 
 from copy import deepcopy
 
@@ -20,7 +20,7 @@ SIDE = 128
 
 def require_matching_vae(spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, may_download: bool) -> None:
     """Encodes one image with `model.vae` and with the model's own VAE, if it has one."""
-    if not spec.model.vae.endswith(".safetensors") or not (own := _without_replacement(spec, allowed)):
+    if not spec.model.vae.endswith(".safetensors") or not (own := _with_original_vae(spec, allowed)):
         return
     sources = (find_model(spec, allowed), own)
     files = [source.files[name] for source in sources for name in source.layout.files_of("vae")]
@@ -28,11 +28,11 @@ def require_matching_vae(spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, may
         return
     given, expected = (_latents(source, spec) for source in sources)
     if not (error := float((given - expected).norm() / expected.norm())) <= MAX_LATENT_ERROR:
-        reason = f"{spec.model.vae} is for another model: its latents are {error:.0%} away from the model's own VAE's."
+        reason = f"{spec.model.vae} is for another model: its latents differ from the original VAE's by {error:.0%}."
         raise refusal("SHAPE_MISMATCH", reason, "Give a VAE of this model's family, or none.", field="model.vae")
 
 
-def _without_replacement(spec: RunSpec, allowed: AllowedPaths) -> ModelSource | None:
+def _with_original_vae(spec: RunSpec, allowed: AllowedPaths) -> ModelSource | None:
     plain = deepcopy(spec)
     plain.model.vae = ""
     try:

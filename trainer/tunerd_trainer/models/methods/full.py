@@ -34,7 +34,7 @@ class Full(Method):
         _write_frozen_parts(model, self.spec, folder, reporter)
         if derived or weights.options.ema or weights.dtype != Placement.of(self.spec, "cpu").trained:
             weights.write_model(model.skeleton(denoiser), weights.read, folder / denoiser, derived)
-        else:  # Not a link, or damage to the export would damage the checkpoint too.
+        else:  # A copy, since with a link, damage to the export would damage the checkpoint too.
             _copy(weights.file, folder / denoiser / MODEL_FILE)
 
     def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:

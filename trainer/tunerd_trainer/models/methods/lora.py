@@ -32,11 +32,9 @@ from tunerd_trainer.problems import ProblemError, fixable, refusal
 
 
 class Lora(Method):
-    """A DoRA too."""
-
     @torch.no_grad()
     def attach(self, modules: Modules, placement: Placement, model: BaseModel | None) -> None:
-        """The denoiser then computes just what it would with the `lora.init` adapter, which may be smaller."""
+        """Starts out equivalent to the `lora.init` adapter, which may have a lower rank or fewer layers."""
         spec, denoiser, dtype = self.spec, modules.denoiser, placement.trained
         init = read_init_lora(model, denoiser) if model and spec.lora.init else {}
         _require_matches(denoiser, list(spec.lora.targets))
@@ -46,16 +44,16 @@ class Lora(Method):
         layers: dict[str, Any] = {name: each for name, each in denoiser.named_modules() if isinstance(each, LoraLayer)}
         for index, (name, layer) in enumerate(layers.items()):
             down, up = layer.lora_A.to(dtype)[ADAPTER].weight, layer.lora_B.to(dtype)[ADAPTER].weight
-            bound = 1 / math.sqrt(math.prod(down.shape[1:]))  # PEFT's distribution, but alike on every device.
+            bound = 1 / math.sqrt(math.prod(down.shape[1:]))  # PEFT's distribution, the same on any device.
             values = generator(spec.seed, Purpose.ADAPTER, 2 * index).uniform(-bound, bound, down.shape)
             down.copy_(torch.from_numpy(values).float())
             if given := init.get(name):
                 down[: len(given.down)].copy_(given.down)
                 up[:, : len(given.down)].copy_(given.up / layer.scaling[ADAPTER])
             if layer.lora_magnitude_vector:
-                lengths = layer.lora_magnitude_vector.to(dtype)[ADAPTER].weight
-                start = given.lengths if given and given.lengths is not None else row_norms(layer)
-                lengths.copy_(start.view_as(lengths))
+                magnitude = layer.lora_magnitude_vector.to(dtype)[ADAPTER].weight
+                start = given.magnitude if given and given.magnitude is not None else row_norms(layer)
+                magnitude.copy_(start.view_as(magnitude))
 
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
         trained = {name.replace(f".{ADAPTER}.", "."): weights.read(name) for name in tensor_names(weights.file)}
@@ -78,16 +76,16 @@ class Lora(Method):
 
 def _require_room_for(init: Mapping[str, Factors], spec: RunSpec) -> None:
     rank = max((len(factors.down) for factors in init.values()), default=0)
-    lacking = [name for name in init if not f".{name}".endswith(tuple(f".{each}" for each in spec.lora.targets))]
-    targets = ",".join(dict.fromkeys([*spec.lora.targets, *map(_ending, lacking)]))
-    is_dora = any(each.lengths is not None for each in init.values())
+    untargeted = [name for name in init if not f".{name}".endswith(tuple(f".{each}" for each in spec.lora.targets))]
+    targets = ",".join(dict.fromkeys([*spec.lora.targets, *map(_target_name, untargeted)]))
+    is_dora = any(each.magnitude is not None for each in init.values())
     needs = [
         (rank > spec.lora.rank, f"has rank {rank}", f"lora.rank={rank}"),
-        (bool(lacking), f"adapts {len(lacking)} layers that are not targets", f"lora.targets=[{targets}]"),
+        (bool(untargeted), f"adapts {len(untargeted)} layers outside lora.targets", f"lora.targets=[{targets}]"),
         (is_dora and spec.method != "dora", "is a DoRA", "method=dora"),
     ]
     if unmet := {need: override for is_unmet, need, override in needs if is_unmet}:
-        reason = f"The file does not fit in the spec's adapter: it {' and '.join(unmet)}."
+        reason = f"{spec.lora.init} does not fit the spec's LoRA settings: it {' and '.join(unmet)}."
         raise ProblemError([fixable("LORA_MISMATCH", "lora.init", reason, list(unmet.values()))])
 
 
@@ -98,13 +96,13 @@ def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
         target: {layer for name, layer in is_layer.items() if f".{name}".endswith(f".{target}")} for target in targets
     }
     if unmatched := [target for target in targets if kinds[target] != {True}]:
-        endings = ", ".join(sorted({_ending(name) for name, layer in is_layer.items() if layer}))
+        choices = ", ".join(sorted({_target_name(name) for name, layer in is_layer.items() if layer}))
         reason = f"{' and '.join(unmatched)} must name linear or convolution layers of this model, and nothing else."
-        raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {endings}.", field="lora.targets")
+        raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {choices}.", field="lora.targets")
 
 
-def _ending(name: str) -> str:
-    """Such as `to_q`, `to_out.0` or `net.0.proj`."""
+def _target_name(name: str) -> str:
+    """A layer's name as a target, such as `to_q`, `to_out.0` or `net.0.proj`."""
     parts = name.split(".")
     is_in_sequence = len(parts) > 3 and parts[-2].isdigit() and parts[-3] == "net"
     return ".".join(parts[-3 if is_in_sequence else -2 if parts[-1].isdigit() else -1 :])

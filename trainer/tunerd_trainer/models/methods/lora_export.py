@@ -1,4 +1,4 @@
-"""Writes a LoRA or a DoRA under the names that its loaders know."""
+"""Writes a LoRA or a DoRA with the key names that diffusers, PEFT or ComfyUI expect."""
 
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
@@ -27,7 +27,7 @@ def write_adapter(
 ) -> None:
     """`trained` has PEFT's names, such as `LAYER.lora_A.weight`. `spec` is the one that was in force at `step`."""
     family, metadata = layout.family, _metadata(spec, layout, step)
-    for file, keys in _files(format, spec.method, family, trained).items():
+    for file, keys in _key_formats(format, spec.method, family, trained).items():
         if keys == "kohya":
             tensors = _with_kohya_keys(trained, cast, family.denoiser, spec.lora.alpha)
         else:
@@ -39,8 +39,8 @@ def write_adapter(
             peft_config(spec, alpha=spec.lora.rank).save_pretrained(target)
 
 
-def _files(format: str, method: str, family: FamilyFacts, names: Collection[str]) -> dict[str, str]:
-    """Whose keys each file has."""
+def _key_formats(format: str, method: str, family: FamilyFacts, names: Collection[str]) -> dict[str, str]:
+    """Maps each file to write to its key format."""
     if not pipeline_loads_loras(family):
         return {LORA_FILE: "diffusers", PEFT_FILE: "peft"}
     if format != "auto" or not family.web_uis:
@@ -63,7 +63,7 @@ def _with_kohya_keys(trained: Mapping[str, Tensor], cast: Cast, denoiser: str, a
     for name, tensor in trained.items():
         layer, kind, _ = name.rsplit(".", 2)
         key = f"lora_{denoiser}_{layer.replace('.', '_')}"
-        # A DoRA's scales are (out, 1, ...), which is how ComfyUI knows that they are the rows' lengths.
+        # A DoRA's scales are (out, 1, ...), which is how ComfyUI knows that they are the rows' magnitudes.
         shape = (-1, *[1] * (trained[f"{layer}.lora_B.weight"].ndim - 1)) if "magnitude" in kind else tensor.shape
         tensors[f"{key}.{KOHYA_ENDINGS[kind]}"] = cast(name, tensor.reshape(shape))
         tensors[f"{key}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
@@ -71,7 +71,7 @@ def _with_kohya_keys(trained: Mapping[str, Tensor], cast: Cast, denoiser: str, a
 
 
 def _metadata(spec: RunSpec, layout: Layout, step: int) -> dict[str, str]:
-    """Stability AI's model spec and kohya's keys, by which programs tell what an adapter is for. It holds no path."""
+    """Stability AI's model spec and kohya's keys, which tell programs what an adapter is for. Contains no path."""
     base = spec.model.path if spec.model.revision else PurePosixPath(spec.model.path).name
     metadata = {
         "modelspec.sai_model_spec": "1.0.0",

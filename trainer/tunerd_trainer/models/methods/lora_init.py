@@ -1,4 +1,4 @@
-"""Reads a LoRA's file under any of the usual names: diffusers', PEFT's or kohya's."""
+"""Reads the `lora.init` file in any of the usual key formats: diffusers', PEFT's or kohya's."""
 
 import json
 import re
@@ -16,13 +16,13 @@ from tunerd_trainer.problems import ProblemError, refusal
 
 PREFIX = re.compile(r"^(base_model\.model\.)?((lora_)?(unet|transformer(?!_blocks)|dit_model)[._])?")
 HEADER_KEY = "lora_adapter_metadata"
-ROLES = {
+KEY_ENDINGS = {
     "down": r"(\.lora_A|[._]lora[._]down)(\.default)?\.weight",
     "up": r"(\.lora_B|[._]lora[._]up)(\.default)?\.weight",
-    "lengths": r"\.lora_magnitude_vector(\.default)?(\.weight)?",
+    "magnitude": r"\.lora_magnitude_vector(\.default)?(\.weight)?",
     "alpha": r"\.alpha",
 }
-# Those of the original code bases, which only diffusers' converters know.
+# Layer names from the original code bases, which only diffusers' converters know.
 ORIGINAL_NAMES = re.compile(r"(input|output|double|single)_blocks|middle_block")
 
 
@@ -31,17 +31,17 @@ class Factors(NamedTuple):
 
     down: Tensor
     up: Tensor
-    lengths: Tensor | None = None
+    magnitude: Tensor | None = None
 
 
 def read_init_lora(model: BaseModel, denoiser: Any) -> dict[str, Factors]:
-    """By the names of the denoiser's layers. What the file holds for the text encoders is passed over."""
+    """Returns the factors by denoiser layer name. The file's text encoder weights are ignored."""
     try:
         with safe_open(model.path(INIT_LORA), "pt") as file:
             names = [name for name in file.keys() if not name.startswith(TEXT_PREFIXES)]  # noqa: SIM118
             tensors, metadata = {name: file.get_tensor(name).float() for name in names}, file.metadata() or {}
-        if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
-            reason = f"{model.path(INIT_LORA)} has weights that are not finite, such as {broken[0]}."
+        if not_finite := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            reason = f"{model.path(INIT_LORA)} has weights that are not finite, such as {not_finite[0]}."
             raise refusal("NOT_FINITE", reason, "Give a file from before its training diverged.", field="lora.init")
         found = _by_layer(tensors)
         for factors in found.values():  # In place, so that the converter needs no alpha.
@@ -53,9 +53,9 @@ def read_init_lora(model: BaseModel, denoiser: Any) -> dict[str, Factors]:
                 loader = getattr(diffusers, model.layout.family.pipeline).lora_state_dict
                 converted = loader(scaled, unet_config=denoiser.config)
             found = _by_layer(converted[0] if isinstance(converted, tuple) else converted)
-        layers = {_flat(name): (name, each) for name, each in denoiser.named_modules() if hasattr(each, "weight")}
+        layers = {_flat_name(name): (name, each) for name, each in denoiser.named_modules() if hasattr(each, "weight")}
         if not found:
-            raise ValueError("it holds no layer of the denoiser")
+            raise ValueError("it has no weights for the denoiser")
         return dict(_matched(flat, Factors(**factors), layers) for flat, factors in found.items())
     except KeyError as error:
         raise _unusable(model, f"one of its layers has no {error} weights") from error
@@ -66,15 +66,15 @@ def read_init_lora(model: BaseModel, denoiser: Any) -> dict[str, Factors]:
 def _by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     found: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        matches = [(role, match) for role, ending in ROLES.items() if (match := re.search(f"{ending}$", name))]
+        matches = [(kind, match) for kind, ending in KEY_ENDINGS.items() if (match := re.search(f"{ending}$", name))]
         if not matches:
             raise ValueError(f"{name} is not part of a plain LoRA")
-        ((role, match),) = matches
-        found[_flat(PREFIX.sub("", name[: match.start()]))][role] = tensor
+        ((kind, match),) = matches
+        found[_flat_name(PREFIX.sub("", name[: match.start()]))][kind] = tensor
     return found
 
 
-def _flat(name: str) -> str:
+def _flat_name(name: str) -> str:
     return re.sub(r"(?<=to_out)_0$|_processor", "", name.replace(".", "_"))
 
 
@@ -94,11 +94,11 @@ def _matched(flat: str, factors: Factors, layers: dict[str, tuple[str, Any]]) ->
     name, layer = layers[flat]
     shape, rank = layer.weight.shape, len(factors.down)
     if (len(factors.up), factors.up[0].numel(), factors.down[0].numel()) != (shape[0], rank, shape[1:].numel()):
-        raise ValueError(f"its {name} has another size than this model's")
+        raise ValueError(f"its {name} differs in shape from this model's")
     up = factors.up.reshape(shape[0], rank, *[1] * (len(shape) - 2))  # A 1 x 1 convolution may be stored as linear.
-    return name, Factors(factors.down.reshape(rank, *shape[1:]), up, factors.lengths)
+    return name, Factors(factors.down.reshape(rank, *shape[1:]), up, factors.magnitude)
 
 
 def _unusable(model: BaseModel, why: str) -> ProblemError:
-    reason = f"{model.path(INIT_LORA).name} cannot be started from: {why.rstrip('.')}."
+    reason = f"{model.path(INIT_LORA).name} cannot be used as lora.init: {why.rstrip('.')}."
     return refusal("LORA_MISMATCH", reason, "Give a LoRA that was trained for this model.", field="lora.init")

@@ -1,4 +1,4 @@
-"""The arithmetic of LoRA and DoRA layers, with fewer copies than PEFT's, and over packed weights too."""
+"""LoRA and DoRA forward passes that make fewer copies than PEFT's, and also work on packed weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +14,10 @@ ADAPTER = "default"
 
 
 class LeanLinear(lora.Linear):  # type: ignore[misc]
-    """For a layer with one adapter.
+    """A faster forward pass for a layer with one adapter.
 
-    PEFT widens the input to the adapter's fp32, which autocast narrows again and keeps for the backward pass. It also
-    scales and adds in passes of their own.
+    PEFT upcasts the input to the adapter's fp32, which autocast downcasts again and keeps for the backward pass. PEFT
+    also scales and adds in separate kernels.
     """
 
     def forward(self, inputs: Any) -> Tensor:
@@ -33,7 +33,7 @@ class LeanLinear(lora.Linear):  # type: ignore[misc]
 
 
 class LeanDora(LeanLinear):
-    """Each row of the adapted weight is scaled to a learned length. As in the paper, its norm passes no gradient."""
+    """Each row of the adapted weight is scaled to a learned magnitude. As in the paper, the norm is detached."""
 
     def forward(self, inputs: Any) -> Tensor:
         if self.disable_adapters:
@@ -44,7 +44,7 @@ class LeanDora(LeanLinear):
         frozen = base(dropped) if self.training and isinstance(dropout, nn.Dropout) else outputs
         frozen = frozen if base.bias is None else frozen - base.bias.to(frozen.dtype)
         scale = self.lora_magnitude_vector[ADAPTER].weight / row_norms(self)
-        # Only the scale's distance from 1 is narrowed: near 1 itself, bf16 has steps of 0.4%.
+        # Only the scale's distance from 1 is downcast: near 1 itself, bf16 has steps of 0.4%.
         growth = (scale - 1).to(outputs.dtype)
         adapted = self.add_adapter_to(frozen.clone(), dropped)
         result: Tensor = self.add_adapter_to(outputs + growth * adapted, dropped)
@@ -69,7 +69,7 @@ def make_lean(denoiser: nn.Module) -> None:
 
 @contextmanager
 def adapter_switched_off(model: nn.Module) -> Iterator[None]:
-    """Within the block, `model` computes what its frozen base does."""
+    """Within the block, `model` behaves as its frozen base model."""
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, lora.LoraLayer)]
     try:
         for layer in layers:

@@ -27,7 +27,7 @@ class TrainedWeights:
 
     step: int
     file: Path
-    read: Callable[[str], Tensor]  # Gives a weight by its name, or its EMA if the options ask for that.
+    read: Callable[[str], Tensor]  # Returns a weight by name, or its EMA if the options ask for that.
     options: ExportSpec
     dtype: torch.dtype
 
@@ -36,17 +36,17 @@ class TrainedWeights:
         if not is_finite(tensor):
             raise refusal("NOT_FINITE", f"The weights of {name} are not finite.", "Export an earlier step.")
         if not is_finite(cast):
-            reason = f"{name} is too large for {self.options.dtype}."
-            raise refusal("NOT_FINITE", reason, "Export it as fp32.", field="export.dtype")
+            reason = f"The weights of {name} are too large for {self.options.dtype}."
+            raise refusal("NOT_FINITE", reason, "Export as fp32.", field="export.dtype")
         return cast.contiguous()
 
     def write_model(
-        self, skeleton: Any, read: Callable[[str], Tensor], folder: Path, more: Mapping[str, Tensor] = {}
+        self, skeleton: Any, read: Callable[[str], Tensor], folder: Path, extra: Mapping[str, Tensor] = {}
     ) -> None:
         """Writes each tensor of `skeleton` in turn, so that the whole model is never in host memory."""
-        shapes = torch.nn.Module.to(skeleton, self.dtype).state_dict() | dict(more)
+        shapes = torch.nn.Module.to(skeleton, self.dtype).state_dict() | dict(extra)
         write_tensors(
-            folder / MODEL_FILE, shapes, lambda name, tensor: tensor if name in more else self.cast(name, read(name))
+            folder / MODEL_FILE, shapes, lambda name, tensor: tensor if name in extra else self.cast(name, read(name))
         )
 
 
@@ -54,7 +54,7 @@ class TrainedWeights:
 class CardText:
     """A method's part of the model card. In the code, `folder` is the export and `pipeline` the loaded base model."""
 
-    title: str  # The base model's name follows it.
+    title: str  # Followed by the base model's name.
     advice: str = ""  # Which file to give to which program.
     pipeline: str = ""  # A class to use in place of the family's.
     parts: Mapping[str, str] = field(default_factory=dict)  # Code that loads each module that the pipeline is given.
@@ -72,7 +72,7 @@ class Method(ABC):
 
     @abstractmethod
     def attach(self, modules: Modules, placement: Placement, model: BaseModel | None) -> None:
-        """`modules` has a frozen denoiser. Adds or unfreezes the weights to train. The probe gives no `model`."""
+        """Adds or unfreezes the weights to train in `modules`, whose denoiser is frozen. The probe has no `model`."""
 
     def weights(self, modules: Modules) -> dict[str, Tensor]:
         """The live tensors that a checkpoint stores."""
@@ -83,4 +83,4 @@ class Method(ABC):
 
     @abstractmethod
     def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
-        """`files` are the names of those that `export` wrote."""
+        """`files` are the names of the files that `export` wrote."""

@@ -20,7 +20,7 @@ class DDPM(PixelFamily):
         return prediction
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
-        """As `DDIMPipeline` does, but at any size. The model's own sampler needs hundreds of steps."""
+        """Samples like `DDIMPipeline`, but at any size. The model's own sampler needs hundreds of steps."""
         unet, scheduler = pipeline.unet, DDIMScheduler.from_config(pipeline.scheduler.config)
         scheduler.set_timesteps(options["num_inference_steps"])
         shape = (1, self.layout.latents.channels, options["height"], options["width"])

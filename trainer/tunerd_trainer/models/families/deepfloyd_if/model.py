@@ -16,7 +16,7 @@ class DeepFloydIF(PixelFamily):
         return {"prompt_embeds": (self.spec.max_text_tokens, self.layout.configs["text_encoder"]["d_model"])}
 
     def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
-        return call_unet(modules, inputs)[:, : inputs.latents.shape[1]]  # The rest is a variance.
+        return call_unet(modules, inputs)[:, : inputs.latents.shape[1]]  # The other channels are the variance.
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
         return super().sample(pipeline, text, negative, **options, output_type="pt")

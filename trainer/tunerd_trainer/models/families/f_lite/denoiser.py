@@ -116,11 +116,11 @@ class DiT(ModelMixin, ConfigMixin):  # type: ignore[misc]
         use_rope: bool = True,
         rope_base: float = 10_000,
         gradient_checkpoint: bool = False,  # The run decides this.
-        dynamic_softmax_temperature: bool = False,  # It scales keys that are then normalised, so it does nothing.
+        dynamic_softmax_temperature: bool = False,  # No effect: it scales keys that are then normalised.
     ) -> None:
         super().__init__()
         if not use_rope:
-            raise ValueError("it has learned positions, and every published F Lite has rotary ones")
+            raise ValueError("use_rope is false, and tunerd supports only F Lite models with rotary embeddings")
         width = hidden_size
         self.patch_embed = nn.ModuleDict({"patch_proj": nn.Conv2d(in_channels, width, patch_size, patch_size)})
         self.register_tokens = nn.Parameter(torch.randn(1, REGISTERS, width))
@@ -148,7 +148,7 @@ class DiT(ModelMixin, ConfigMixin):  # type: ignore[misc]
             else:
                 tokens, values = block(tokens, *shared, first_values)
             if first_values is None and config.residual_v:
-                first_values = values.contiguous()  # Or it would keep the queries and keys alive.
+                first_values = values.contiguous()  # A view would keep the queries and keys alive.
         shift, scale = self.final_modulation(time)[:, None].chunk(2, dim=-1)
         output = self.final_proj(self.final_norm(tokens[:, REGISTERS:], shift, scale))
         grid = output.view(batch, rows, columns, config.patch_size, config.patch_size, -1)

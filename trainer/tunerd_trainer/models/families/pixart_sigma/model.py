@@ -29,5 +29,5 @@ class PixArtSigma(Family):
         return prediction[:, : inputs.latents.shape[1]]
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
-        # Binning would draw another size than the one asked for.
+        # Resolution binning would generate at a different size from the one requested.
         return super().sample(pipeline, text, negative, **options, negative_prompt=None, use_resolution_binning=False)
