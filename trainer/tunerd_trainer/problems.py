@@ -1,4 +1,4 @@
-"""Faults that the user can understand and mend, as opposed to bugs."""
+"""Errors that the user can understand and fix, as opposed to bugs."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -21,10 +21,10 @@ def refusal(code: str, reason: str, fix: str = "", *, field: str = "") -> Proble
     return ProblemError([Problem(code=code, field=field, reason=reason, fix=fix)])
 
 
-def fixable(code: str, field: str, reason: str, *remedies: Sequence[str]) -> Problem:
-    """A problem that any one of `remedies` mends. Each is a list of `KEY=VALUE` overrides."""
-    fix = ", or ".join(" ".join(f"--set {shlex.quote(each)}" for each in remedy) for remedy in remedies)
-    return Problem(code=code, field=field, reason=reason, fix=fix, overrides=remedies[0] if remedies else ())
+def fixable(code: str, field: str, reason: str, *fixes: Sequence[str]) -> Problem:
+    """A problem that any one of `fixes` solves. Each fix is a list of `KEY=VALUE` overrides."""
+    fix = ", or ".join(" ".join(f"--set {shlex.quote(each)}" for each in overrides) for overrides in fixes)
+    return Problem(code=code, field=field, reason=reason, fix=fix, overrides=fixes[0] if fixes else ())
 
 
 def problem_from(error: BaseException, code: str, what_failed: str) -> Problem:

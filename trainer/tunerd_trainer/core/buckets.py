@@ -1,4 +1,4 @@
-"""Image sizes: what a resolution means, the buckets that it gives, and how an image is cut to fit one."""
+"""Image sizes: parses resolutions, builds aspect buckets, and crops an image to fit a bucket."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from tunerd_proto.v1 import DatasetSpec, RunSpec
 MEGAPIXEL_SIDE = 1024
 MAX_MEGAPIXELS = 8  # No model trains on sides this short, so a smaller number is megapixels.
 MAX_SIDE = 8192
-# Each place of a random crop is a latent of its own, so there are few: evenly spaced, from one end to the other.
+# Each random crop position is cached as its own latent, so there are only a few, evenly spaced from end to end.
 CROP_PLACES, CENTRE = 5, 2
 
 
@@ -36,7 +36,7 @@ class Canvas:
 
 
 def buckets_in(spec: RunSpec, canvas: Canvas) -> list[Size]:
-    """All that its datasets could use, by area, the largest last."""
+    """Every bucket that the spec's datasets could use, sorted by area, largest last."""
     sizes = {size for each in (*spec.datasets, *spec.validation.datasets) for size in buckets_of(each, canvas)}
     return sorted(sizes, key=lambda size: (math.prod(size), size))
 
@@ -70,7 +70,7 @@ def buckets_for(resolution: str, canvas: Canvas) -> list[Size]:
 
 
 def sizes_for(resolutions: str, canvas: Canvas) -> list[Size]:
-    """The sizes of validation images, which are given between commas."""
+    """Parses the comma-separated sizes of validation images."""
     sides = (_parse(resolution, canvas) for resolution in resolutions.split(","))
     return list(dict.fromkeys(_exact(width, height or width, canvas) for width, height in sides))
 
@@ -88,7 +88,7 @@ def crop_of(source: Size, bucket: Size, place: int = CENTRE) -> tuple[Size, int,
 
 
 def crop_loss(source: Size, bucket: Size) -> float:
-    """The share of the image that its crop leaves out."""
+    """The fraction of the image that is lost to cropping."""
     ratio = bucket.width * source.height / (bucket.height * source.width)
     return 1 - min(ratio, 1 / ratio)
 

@@ -1,4 +1,4 @@
-"""What is known of each optimizer and quantization without torch, for the defaults, the rules and the estimates."""
+"""Facts about optimizers and quantizations, for defaults, rules and estimates. Does not import torch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 ALL_BLOCKS = 10_000
 ADAPTERS, TRACKERS = ("lora", "dora"), ("tensorboard", "wandb")
-# These train whole layers, at a lower rate than the others.
+# These methods train whole layers, so their default learning rate is lower.
 WHOLE_LAYER_METHODS = ("full", "controlnet")
 PIPELINE_METHODS = ("full", "bitfit")  # Their export is a whole pipeline.
 METHOD_ROLES = {"controlnet": ("control",)}  # The roles that each sample must have beside its target.
 PINNED_SLAB_BYTES = 2**30
 
-# From a weight's shape and the bytes in one of its numbers.
-StateBytes = Callable[[Sequence[int], int], float]
+StateBytes = Callable[[Sequence[int], int], float]  # Optimizer state size, from a weight's shape and bytes per element.
 
 
 def _copies(fp32: int, bf16: int = 0) -> StateBytes:
@@ -21,7 +20,7 @@ def _copies(fp32: int, bf16: int = 0) -> StateBytes:
 
 
 def _two_moments_of(bits: int, block: int) -> StateBytes:
-    """Small weights keep full moments. Each block has an fp32 scale."""
+    """Quantized moments, with an fp32 scale per block. Small weights keep unquantized moments."""
     return lambda shape, width: 2 * math.prod(shape) * (bits / 8 + 4 / block if math.prod(shape) >= 4096 else width)
 
 
@@ -37,7 +36,7 @@ class OptimizerFacts:
     betas: tuple[float, ...] = (0.9, 0.999)
     adapter_rate: float = 1e-4
     full_rate: float = 1e-5
-    works_on_shards: bool = False  # Each number's update and state depend on that number alone.
+    works_on_shards: bool = False  # Each element's update and state depend only on that element.
 
 
 OPTIMIZERS = {
@@ -61,14 +60,14 @@ def default_rate(optimizer: str, method: str) -> float:
 
 
 def rate_overrides(rate: float, min_rate: float) -> list[str]:
-    """Those that give a run this peak rate, which may not be below the rate that its schedule falls to."""
+    """The overrides that set this peak learning rate, and reset `min_learning_rate` if it would exceed the peak."""
     return [f"optimizer.learning_rate={rate:g}", *([] if min_rate <= rate else ["optimizer.min_learning_rate=0"])]
 
 
 @dataclass(frozen=True)
 class QuantizationFacts:
     library: str
-    bits: float  # For one weight, scales included.
+    bits: float  # Per parameter, including scales.
 
 
 QUANTIZATIONS = {
@@ -83,7 +82,7 @@ QUANTIZATIONS = {
 
 @dataclass(frozen=True)
 class Weights:
-    """How many numbers a model holds."""
+    """A model's parameter counts."""
 
     quantizable: int
     other: int

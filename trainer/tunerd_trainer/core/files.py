@@ -1,4 +1,4 @@
-"""Writes that are either whole or absent, and the checksums that prove it."""
+"""Atomic writes: a file or folder is either complete or absent."""
 
 import errno
 import hashlib
@@ -19,7 +19,7 @@ PARTIAL_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """By its text, since safetensors and others wrap the system's error in types of their own."""
+    """Matches the message, since safetensors and others wrap the OS error in their own exception types."""
     return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
@@ -34,7 +34,7 @@ def require_known_format(path: Path, version: int, newest: int) -> None:
 
 
 def key_of(*parts: object) -> str:
-    """A file name that stands for all of `parts`."""
+    """Hashes `parts` into a file name."""
     return hashlib.sha256("\0".join(map(str, parts)).encode(errors="surrogateescape")).hexdigest()
 
 
@@ -84,18 +84,18 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames first, so that a kill midway leaves no half of the folder under its own name."""
+    """Renames first, so that a kill midway never leaves a half-deleted folder under the original name."""
     if path.exists():
         shutil.rmtree(discard(path))
 
 
 def discard(path: Path) -> Path:
-    """Gives the folder a name that `remove_partials` clears."""
+    """Renames the folder so that `remove_partials` deletes it."""
     return path.rename(_partial_name(path))
 
 
 def remove_partials(folder: Path) -> None:
-    """Clears what killed writers left in `folder`. No writer may be at work in it."""
+    """Deletes the partial folders that killed writers left in `folder`. No writer may be active there."""
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
         if PARTIAL_NAME.fullmatch(partial.name):
             shutil.rmtree(partial, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Imports of libraries that do more than load: they print, start CUDA or reach for the network."""
+"""Imports libraries that have import side effects: printing, initializing CUDA or using the network."""
 
 import logging
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 
 @contextmanager
 def hidden(*modules: str) -> Iterator[None]:
-    """Within the block, those of `modules` that are not yet imported seem not to be installed."""
+    """Inside the block, any of `modules` that is not yet imported appears not to be installed."""
     absent: dict[str, Any] = {name: None for name in modules if name not in sys.modules}
     sys.modules.update(absent)
     try:
@@ -32,7 +32,7 @@ def no_warnings() -> Iterator[None]:
 
 
 def import_torchao() -> Any:
-    with no_warnings():  # Of kernels for other machines, which we never call.
+    with no_warnings():  # torchao warns about kernels for other hardware, which we never call.
         import torchao.optim
         import torchao.quantization
     warnings.filterwarnings("ignore", message="OptimState.* does not implement _stable_hash_for_caching")
@@ -40,6 +40,6 @@ def import_torchao() -> Any:
 
 
 def import_bitsandbytes() -> Any:
-    with no_warnings(), hidden("kernels"):  # On some CPUs it would fetch a kernel's code from the Hub.
+    with no_warnings(), hidden("kernels"):  # On some CPUs bitsandbytes would download a kernel from the Hub.
         import bitsandbytes
     return bitsandbytes

@@ -1,4 +1,4 @@
-"""Reads a run's journal: which data and settings hold at which step, and when the run ends."""
+"""Reads a run's journal: which data and settings apply at each step, and when the run ends."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -15,7 +15,7 @@ MAX_STEPS = 2**31 - 2  # Steps are 32-bit numbers in the API, and a fence names 
 
 
 def timeline(journal: Journal) -> list[Change]:
-    """The prepared changes, in the order that they take hold."""
+    """The prepared changes, in the order that they take effect."""
     return sorted((each for each in journal.changes if not each.reserved), key=lambda each: (each.step, each.number))
 
 
@@ -37,7 +37,7 @@ def spec_at(recipe: Recipe, step: int) -> RunSpec:
 
 
 def written_spec_at(recipe: Recipe, step: int) -> RunSpec:
-    """As `spec_at`, but with no default filled in, apart from those of swapped datasets."""
+    """Like `spec_at`, but without defaults filled in, except those of swapped datasets."""
     spec = deepcopy(recipe.written)
     for change in timeline(recipe.journal):
         if change.step <= step and change.operation_id:
@@ -47,12 +47,12 @@ def written_spec_at(recipe: Recipe, step: int) -> RunSpec:
 
 
 def latest_revision(journal: Journal) -> DatasetRevision:
-    """The last that is scheduled, whether or not the run has reached it."""
+    """The last scheduled revision, whether or not the run has reached it."""
     return data_at(journal, MAX_STEPS).revision
 
 
 def specs_of(recipe: Recipe) -> list[RunSpec]:
-    """The first, and each update's."""
+    """The initial spec, then the settings of each update."""
     return [recipe.spec, *(change.settings for change in recipe.journal.changes)]
 
 
@@ -72,7 +72,7 @@ def apply_change(spec: RunSpec, change: Change) -> None:
 
 
 def length_of(spec: RunSpec, journal: Journal) -> int:
-    """In steps; 0 for a length in epochs, until the first datasets are scanned."""
+    """The run's length in steps. A length in epochs gives 0 until the first datasets are scanned."""
     if spec.HasField("steps") or not journal.changes:
         return spec.steps
     return min(_steps_in_epochs(spec, journal.changes[0].revision.samples), MAX_STEPS)
@@ -80,17 +80,17 @@ def length_of(spec: RunSpec, journal: Journal) -> int:
 
 def length_problems(spec: RunSpec, samples_per_epoch: int) -> Iterator[Problem]:
     if (steps := _steps_in_epochs(spec, samples_per_epoch)) > MAX_STEPS:
-        reason = f"With {samples_per_epoch:,} samples in each, they make {steps:,} steps. The limit is {MAX_STEPS:,}."
+        reason = f"Epochs of {samples_per_epoch:,} samples add up to {steps:,} steps. The limit is {MAX_STEPS:,}."
         yield fixable("OUT_OF_RANGE", "epochs", reason, ["epochs=1"])
 
 
 def _steps_in_epochs(spec: RunSpec, samples_per_epoch: int) -> int:
-    """Exact, or 1.1 epochs of 50 samples would round up to 56 steps."""
+    """Uses fractions, since in floats 1.1 epochs of 50 samples would round up to 56 steps."""
     return ceil(Fraction(str(spec.epochs)) * samples_per_epoch / spec.batch_size)
 
 
 def total_steps(recipe: Recipe) -> int:
-    """The step at which the run will end, with the changes of length that it will reach."""
+    """The step at which the run will end, given the updates of `steps` that it will reach."""
     total = length_of(recipe.spec, recipe.journal)
     for change in timeline(recipe.journal):
         if "steps" in change.keys and (change.step <= total or not total):
@@ -101,7 +101,7 @@ def total_steps(recipe: Recipe) -> int:
 def spans(journal: Journal, start: int, stop: int) -> list[tuple[Change, range]]:
     """Each revision, with the steps between `start` and `stop` that it governs.
 
-    One that is still being prepared may yet fail, so it does not cut short the one before it.
+    A revision that is still being prepared may fail, so it does not shorten the previous revision's span.
     """
     swaps = [change for change in timeline(journal) if change.HasField("revision")]
     ends = [*(change.step for change in swaps[1:]), stop]
@@ -109,7 +109,7 @@ def spans(journal: Journal, start: int, stop: int) -> list[tuple[Change, range]]
 
 
 def record_first_scan(recipe: Recipe, scanned: Scanned) -> DatasetRevision:
-    """Starts the journal with the scanned data. A fork that found its parent's samples goes on with their order."""
+    """Starts the journal with the scanned data. A fork with the same samples as its parent continues their order."""
     first, *oom_changes = recipe.parent_journal.changes if scanned.is_as_parents else [Change(step=recipe.first_step)]
     scanned.revision.first_step = first.step
     if scanned.HasField("held_out"):
@@ -126,5 +126,5 @@ def prompts_in(validation: ValidationSpec) -> list[str]:
 
 
 def texts_in(validation: ValidationSpec) -> list[str]:
-    """All that must be encoded to draw them."""
+    """Every text that must be encoded to generate the validation images."""
     return [*prompts_in(validation), validation.negative_prompt]

@@ -1,4 +1,4 @@
-"""Every random draw in a run. Each comes from a generator of its own, so there is no state to save."""
+"""All of a run's random numbers. Each use gets its own keyed generator, so there is no RNG state to save."""
 
 from enum import IntEnum
 
@@ -22,6 +22,6 @@ class Purpose(IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, major: int = 0, minor: int = 0) -> np.random.Generator:
-    """`major` and `minor` are usually the step and slot. Philox counts in its first word, so streams never meet."""
+    """`major` and `minor` are usually the step and slot. Philox increments its first word, so streams never overlap."""
     key = np.array([seed, purpose], dtype=np.uint64)
     return np.random.Generator(np.random.Philox(key=key, counter=[0, 0, minor, major]))

@@ -1,4 +1,4 @@
-"""How the trainer tells its caller what happens."""
+"""Sends the trainer's events, progress and warnings to its caller."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ class Reporter:
         self._send(Report(event=event, tag=tag))
 
     def idle(self) -> None:
-        """Says that the silence is on purpose."""
+        """Sends a heartbeat, so that waiting is not mistaken for a hang."""
         if (now := time.monotonic()) >= self._next_idle:
             self._next_idle = now + IDLE_INTERVAL_SECONDS
             self._send(Report())

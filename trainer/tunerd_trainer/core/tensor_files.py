@@ -25,7 +25,7 @@ TYPE_NAMES = {
 
 
 def tensor_reader(path: Path) -> Callable[[str], Tensor]:
-    """Linux refuses to map a file that is larger than its memory."""
+    """Reads with pread, since Linux refuses to mmap a file that is larger than its memory."""
     read: Callable[[str], Tensor] = safe_open(path, "pt", backend="pread").get_tensor
     return read
 
@@ -35,7 +35,7 @@ def tensor_names(path: Path) -> list[str]:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """By its extremes, which a NaN spoils too. `isfinite` would allocate several masks of the tensor's size."""
+    """Checks the min and max, which propagate NaN. `isfinite` would allocate several masks of the tensor's size."""
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     return all(map(math.isfinite, torch.aminmax(tensor.detach())))
@@ -44,7 +44,7 @@ def is_finite(tensor: Tensor) -> bool:
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str, Tensor], Tensor], metadata: Mapping[str, str] = {}
 ) -> str:
-    """`fetch` gives each on the host, in its turn. Returns the file's SHA-256."""
+    """Writes one tensor at a time, as `fetch` copies it to the host. Returns the file's SHA-256."""
     keys = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # So that each is aligned.
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0

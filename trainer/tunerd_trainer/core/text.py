@@ -1,4 +1,4 @@
-"""Decodes the text files that people save, and limits the size of a caption."""
+"""Decodes text files in any common encoding, and defines the caption limits."""
 
 from typing import Any
 
@@ -10,18 +10,18 @@ UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "u
 
 
 def decode_text(data: bytes, code_page: str) -> tuple[str, str]:
-    """The text, and its encoding. `code_page`, if given, is that of all that is not Unicode. Raises ValueError."""
-    # Among the code pages of old Macs and of DOS, chardet takes a Windows apostrophe for a letter.
+    """Returns the text and its encoding. `code_page`, if given, is used for non-Unicode data. Raises ValueError."""
+    # With old Mac and DOS code pages allowed, chardet mistakes a Windows apostrophe for a letter.
     choices: dict[str, Any] = {"encoding_era": chardet.EncodingEra.MODERN_WEB}
     if code_page:
         choices = {"include_encodings": (*UNICODE, code_page), "no_match_encoding": code_page}
     if not (encoding := chardet.detect(data, max_bytes=len(data) + 1, compat_names=False, **choices)["encoding"]):
-        raise ValueError("it is not text")
+        raise ValueError("the file is not text")
     try:
         return data.decode(encoding), encoding
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"its line {line} is not {encoding} text (save it as UTF-8, or set `encoding`)") from None
+        raise ValueError(f"line {line} is not {encoding} text (save the file as UTF-8, or set `encoding`)") from None
 
 
 def is_unicode(encoding: str) -> bool:

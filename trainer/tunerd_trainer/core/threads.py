@@ -1,4 +1,4 @@
-"""Work on many items in threads, in bounded memory."""
+"""Maps a function over many items in threads, in bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """Like `map`. The threads stay just ahead of the caller, where `Executor.map` would take every item at once."""
+    """Like `map`. The threads stay just ahead of the caller, whereas `Executor.map` submits every item at once."""
     pool, ahead = ThreadPoolExecutor(threads), deque[Future[Result]]()
     try:
         for item in items:

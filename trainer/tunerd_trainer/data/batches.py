@@ -28,7 +28,7 @@ class BatchLoader:
         slots: range,
         placement: Placement,
     ) -> None:
-        """`slots` are the places in each batch that this process trains on."""
+        """`slots` are the positions in each batch that this rank trains on."""
         self._spec, self._objective, self._encoder, self._plan_of = spec, objective, encoder, plan_of
         self._slots, self._placement = slots, placement
         self._plan: tuple[int, Plan] | None = None
@@ -39,7 +39,7 @@ class BatchLoader:
         self._thread.shutdown(cancel_futures=True)
 
     def prefetch(self, step: int, change: Change) -> None:
-        """A guess at the next `get`. A wrong one costs only the work."""
+        """Starts building the batch that the next `get` will probably ask for. A wrong guess only wastes the work."""
         self._ahead = {(step, change.revision.number): self._thread.submit(self._build, step, change)}
 
     def get(self, step: int, change: Change) -> list[Microbatch]:
@@ -52,7 +52,7 @@ class BatchLoader:
         if not self._plan or self._plan[0] != change.revision.number:
             self._plan = (change.revision.number, self._plan_of(change.revision))
         views, slots = self._plan[1].batch(step - change.step), []
-        for slot in self._slots or [0]:  # A process with no sample takes a pass of weight 0, to keep in step.
+        for slot in self._slots or [0]:  # A rank with no sample runs a pass of weight 0, to join the collectives.
             view, random = views[slot], partial(generator, spec.seed, major=step, minor=slot)
             mean, std, paired = encoded_images(self._encoder, view)
             clean = mean + std * random(Purpose.LATENT).standard_normal(mean.shape, np.float32)

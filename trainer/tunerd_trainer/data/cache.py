@@ -1,4 +1,4 @@
-"""Latents and text embeddings on disk, named by everything that decides their bits."""
+"""Latents and text embeddings on disk, keyed by everything that determines their values."""
 
 import zlib
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import refusal
 
 CHECKSUM_BYTES = 4
-ON_HOST = "host"  # In place of a device's kind, for a text that the CPU encoded in fp32 for a run on another device.
+ON_HOST = "host"  # Replaces the device kind in the key of a text that the CPU encoded in fp32 for a GPU run.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Cache:
         return cls(folder, spec.device, image_key, text_key)
 
     def image(self, crop: Crop) -> Path:
-        """A target is stored as latents, and an image of another role as pixels, which no encoder touches."""
+        """A target is stored as latents. An image of another role is stored as pixels, so its key names no encoder."""
         role = crop.asset.role
         encoding = (self.image_encoder, self.device_kind) if role == TARGET else (role, PREPROCESSING_VERSION)
         shaping = (crop.bucket, crop_of(crop.source, crop.bucket, crop.place), crop.flipped, crop.background)
@@ -55,7 +55,7 @@ class Cache:
         return self._entry(TEXTS, self.text_encoder, device_kind or self.device_kind, caption)
 
     def prompt(self, prompt: str) -> Path:
-        """A validation prompt does not touch the weights, so one that was encoded on the host will do."""
+        """Validation prompts do not affect the weights, so an entry that the CPU encoded is good enough."""
         own = self.text(prompt)
         return own if own.exists() else self.text(prompt, ON_HOST)
 
@@ -66,7 +66,7 @@ class Cache:
 
 def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:
     data = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
-    write_file(path, _checksum(data) + data, durable=False)  # A torn entry fails its checksum and is rebuilt.
+    write_file(path, _checksum(data) + data, durable=False)  # A partial entry fails its checksum and is rebuilt.
     mark_used(path)
 
 
@@ -77,7 +77,7 @@ def read_entry(path: Path) -> dict[str, Tensor]:
 
 
 def read_verified(path: Path) -> bytes:
-    """Empty if the entry is missing or damaged. A damaged one is removed, so that it is encoded again."""
+    """Returns b"" if the entry is missing or damaged. Deletes a damaged entry, so that it is encoded again."""
     try:
         with path.open("rb") as file:
             checksum, data = file.read(CHECKSUM_BYTES), file.read()

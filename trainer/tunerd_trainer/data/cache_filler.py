@@ -1,4 +1,4 @@
-"""Fills the cache. Each entry is encoded alone, so that its bits never depend on its neighbours."""
+"""Fills the cache. Each entry is encoded alone, so that its values never depend on what it was batched with."""
 
 import math
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ from tunerd_trainer.storage.paths import Storage
 
 # Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
 VAE_BYTES_PER_PIXEL = 8 * 128 * 4
-# For the process's own CUDA context, the text encoders' activations, and growth in the training process.
+# Headroom for this process's CUDA context, the text encoders' activations, and growth in the training process.
 SPARE_BYTES = 3 * 2**30
 
 
@@ -41,7 +41,7 @@ class CacheFiller:
     ) -> list[Path]:
         """Encodes what the cache lacks, and returns the views' entries. The text encoders and the VAE load in turn.
 
-        `verify` also replaces damaged entries. `reserved_bytes` of the device must be left to a run that is training.
+        `verify` also replaces damaged entries. `reserved_bytes` of device memory stay free for a training run.
         """
         cache, entries = self.cache, dict[Path, None]()
 
@@ -52,7 +52,7 @@ class CacheFiller:
         captions, images = dict[str, None](), dict[Path, Crop]()
         with cache_lock(cache.folder):
             for view in views:
-                captions |= dict.fromkeys(("", view.caption))  # Caption dropout trains on the empty one.
+                captions |= dict.fromkeys(("", view.caption))  # Caption dropout uses the empty caption.
                 images |= {path: crop for crop in view.crops() if is_missing(path := cache.image(crop))}
             texts = {path: caption for caption in captions if is_missing(path := cache.text(caption))}
             for prompt in prompts:
@@ -85,7 +85,7 @@ class CacheFiller:
         pipeline = model.family.pipeline(**parts)
         takes_text = model.layout.family.takes_text  # If not, the entries are empty, and there is no work to report.
         for path in self.reporter.track("encode captions", list(texts)) if takes_text else texts:
-            with no_warnings():  # They are about truncated captions, which the scan has counted.
+            with no_warnings():  # The warnings are about truncated captions, which the scan has already counted.
                 encoded = model.family.encode_text(pipeline, texts[path])
             if self._encodes_for_a_gpu:
                 encoded = {name: tensor.to(placement.compute) for name, tensor in encoded.items()}
@@ -105,7 +105,7 @@ class CacheFiller:
                 write_entry(path, {"pixels": torch.from_numpy(np.array(image)).permute(2, 0, 1)})
 
     def _require_room(self, has_texts: bool, crops: Iterable[Crop], reserved_bytes: int) -> None:
-        """Running out of memory beside a run could end that run, so the need is estimated first."""
+        """Estimates the memory first, since an OOM here could kill the run that is training on the same device."""
         model = self.model
         encoders = count_weights(*map(model.skeleton, model.layout.family.text_encoders if has_texts else ()))
         text_bytes = encoders.bytes(self.placement.compute.itemsize, model.family.spec.text_quantization)
@@ -117,6 +117,6 @@ class CacheFiller:
 
 def _store(path: Path, tensors: dict[str, torch.Tensor], source: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        fix = "Use --set precision=bf16 or fp32. If it already is, the model's encoder is damaged."
+        fix = "Use --set precision=bf16 or fp32. If the run already uses one of those, the model's encoder is damaged."
         raise refusal("ENCODING_NOT_FINITE", f"{source} encodes to values that are not finite.", fix)
     write_entry(path, tensors)

@@ -1,4 +1,4 @@
-"""How work that uses the cache keeps pruning away from it: a file's modification time is when it was last wanted."""
+"""Protects cache files that are in use from pruning. A file's modification time records when it was last used."""
 
 import fcntl
 import json
@@ -13,25 +13,25 @@ from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.files import key_of, write_file
 
 LATENTS, TEXTS, SCANS = "latents", "texts", "scans"
-# An upload comes before the run that names it, and a file that is being written has no owner yet.
+# New files are never pruned: an upload precedes the run that uses it, and a file being written has no owner yet.
 GRACE_NANOSECONDS = 3600 * 10**9
 SAMPLED_ENTRIES = 200
 
 
 def mark_used(path: Path) -> bool:
-    """False if there is no such file. By this machine's clock, since a file server's may differ."""
+    """Returns False if the file is missing. Uses this machine's clock, since a file server's may differ."""
     try:
         os.utime(path, ns=(now := time.time_ns(), now))
     except FileNotFoundError:
         return False
-    except PermissionError:  # Another user's, in a cache that they share.
+    except PermissionError:  # The file belongs to another user of a shared cache.
         return path.exists()
     return True
 
 
 @contextmanager
 def cache_lock(cache: Path, *, to_remove: bool = False) -> Iterator[None]:
-    """Held while files are marked or removed, so that none goes between being found and being marked."""
+    """Held while files are marked or removed, so that no file is pruned between being found and being marked."""
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("a+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if to_remove else fcntl.LOCK_SH)
@@ -39,7 +39,7 @@ def cache_lock(cache: Path, *, to_remove: bool = False) -> Iterator[None]:
 
 
 def note_cached(spec: RunSpec, cache: Path, entries: Collection[Path]) -> None:
-    """Leaves a sample of a run's entries, from which the handshake can tell how much of the same data is cached."""
+    """Records a sample of a run's entries, from which a check estimates how much of the same data is cached."""
     sampled = islice(entries, 0, None, len(entries) // SAMPLED_ENTRIES + 1)
     sample = sorted(entry.relative_to(cache).as_posix() for entry in sampled)
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""How a run's datasets differ now from the way that they were scanned."""
+"""Compares two scans of a run's datasets."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,19 +12,19 @@ Scan = tuple[DatasetRevision, Sequence[Sample]]
 
 
 def trains_alike(old: Scan, new: Scan) -> bool:
-    """True if they give the same samples in the same order, wherever their files lie."""
+    """True if both scans give the same samples in the same order, wherever their files are stored."""
     return _mixing(old[0]) == _mixing(new[0]) and list(map(_content, old[1])) == list(map(_content, new[1]))
 
 
 def data_changes(old: Scan, new: Scan) -> DataChanges:
     before, after = ({_place(sample): _content(sample) for sample in samples} for _, samples in (old, new))
     gone = Counter(content for place, content in before.items() if place not in after)
-    come = Counter(content for place, content in after.items() if place not in before)
+    arrived = Counter(content for place, content in after.items() if place not in before)
     changes = DataChanges(
-        added=(come - gone).total(),
+        added=(arrived - gone).total(),
         changed=sum(before.get(place, content) != content for place, content in after.items()),
-        removed=(gone - come).total(),
-        moved=(come & gone).total(),
+        removed=(gone - arrived).total(),
+        moved=(arrived & gone).total(),
     )
     kinds = {"new": changes.added, "changed": changes.changed, "removed": changes.removed}
     paths = printable(", ".join(dict.fromkeys(without_upload(each.path) for each in new[0].datasets)))[:500]
@@ -37,7 +37,7 @@ def data_changes(old: Scan, new: Scan) -> DataChanges:
 
 
 def held_out_differs(held_out: Sequence[Sample], given: Sequence[Sample], *, has_split: bool) -> bool:
-    """`given` are the images of `validation.datasets` as they are now. With a split, more than those are held out."""
+    """`given` are the current images of `validation.datasets`. With a split, `held_out` also contains others."""
     before, now = set(map(_content, held_out)), set(map(_content, given))
     return not now <= before if has_split else now != before
 

@@ -1,4 +1,4 @@
-"""One picture of a dataset's crops, each above its caption."""
+"""Renders a contact sheet: a grid of a dataset's crops, each above its caption."""
 
 import io
 import math
@@ -39,5 +39,5 @@ def draw_contact_sheet(storage: Storage, samples: Sequence[Sample]) -> bytes:
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     try:
         return ImageFont.truetype("DejaVuSans.ttf", 11)
-    except OSError:  # Pillow's own has little beyond ASCII.
+    except OSError:  # Pillow's built-in font has little beyond ASCII.
         return ImageFont.load_default(12)

@@ -1,4 +1,4 @@
-"""Where batches and validation get the tensors of images and captions."""
+"""The source of encoded images and captions, for training batches and validation."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,7 +19,7 @@ class Encoder(Protocol):
     def caption(self, caption: str) -> Text: ...
 
     def prompt(self, prompt: str) -> Text:
-        """As `caption`, but its bits need not be reproducible, since no weight is trained on it."""
+        """Like `caption`, but need not be bit-reproducible, since validation prompts are not trained on."""
 
 
 @dataclass(frozen=True)

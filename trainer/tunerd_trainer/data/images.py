@@ -12,19 +12,15 @@ from tunerd_trainer.core.buckets import crop_of
 from tunerd_trainer.data.samples import Crop
 from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
 
-# Part of every latent's cache key: raise it when the same bytes would give other pixels.
+# Part of every latent's cache key: increase it when the same bytes would decode to different pixels.
 PREPROCESSING_VERSION = 1
 MAX_PIXELS = 2**28
-# Not all that Pillow reads: for some formats it starts other programs.
+# A subset of Pillow's formats: for some others, Pillow starts external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", *(["HEIF"] if reads_heic() else []))
-# What each EXIF orientation asks for.
-TURNS = dict(
-    enumerate(
-        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
-    )
-)
+TRANSPOSES = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+EXIF_TRANSPOSES = dict(enumerate(TRANSPOSES, 2))  # By EXIF orientation; 1 means upright.
 
-# Pillow has these two settings only for the whole process. Its own limit is below a phone's 200 megapixels.
+# These two Pillow settings are process-wide. Pillow's default limit is below a phone's 200 megapixels.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 if reads_heic():
     import pillow_heif
@@ -33,7 +29,7 @@ if reads_heic():
 
 
 def decode(name: str, data: bytes, background: str = "white") -> Image.Image:
-    """Upright, opaque and in sRGB. Raises ValueError for anything that is not a whole image."""
+    """Returns the image upright, opaque and in sRGB. Raises ValueError if `data` is not a complete image."""
     require_decoder(name, data)
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
@@ -41,17 +37,17 @@ def decode(name: str, data: bytes, background: str = "white") -> Image.Image:
             raise Image.DecompressionBombError
         return _flattened(_upright(image), background)
     except UnidentifiedImageError as error:
-        raise ValueError("it is not an image in a known format" if data else "it is empty") from error
+        raise ValueError("the file is not an image in a known format" if data else "the file is empty") from error
     except Image.DecompressionBombError as error:
-        raise ValueError(f"it has more than {MAX_PIXELS:,} pixels") from error
+        raise ValueError(f"the image has more than {MAX_PIXELS:,} pixels") from error
     except MemoryError:  # The machine's fault, not the file's.
         raise
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        raise ValueError(f"it cannot be decoded: {' '.join(str(error).split()).rstrip('.')}") from error
+        raise ValueError(f"the image cannot be decoded: {' '.join(str(error).split()).rstrip('.')}") from error
 
 
 def framed(image: Image.Image, crop: Crop) -> Image.Image:
-    """Scales, mirrors and crops an image as the model is shown it. `image` may be a scaled copy of `crop.source`."""
+    """Scales, flips and crops an image for the model. `image` may be a resized copy of the `crop.source` size."""
     bucket = crop.bucket
     scaled, left, top = crop_of(crop.source, bucket, crop.place)
     x, y = image.width / scaled.width, image.height / scaled.height
@@ -66,16 +62,16 @@ def pixels_of(image: Image.Image) -> NDArray[np.float32]:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes the other tags anew, and fails on one that a camera got wrong."""
-    image.load()  # This turns a TIFF, and drops its tag.
+    """Avoids Pillow's `exif_transpose`, which rewrites the other EXIF tags too and fails on a malformed one."""
+    image.load()  # Loading a TIFF already rotates it and drops its orientation tag.
     with suppress(SyntaxError, KeyError, TypeError, struct.error):
-        return image.transpose(Image.Transpose[TURNS[image.getexif()[ExifTags.Base.Orientation]]])
+        return image.transpose(Image.Transpose[EXIF_TRANSPOSES[image.getexif()[ExifTags.Base.Orientation]]])
     return image
 
 
 def _flattened(image: Image.Image, background: str) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these greys to 8 bits, not scale them.
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these greyscale modes to 8 bits, not scale them.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         white = 65535 if image.mode != "F" else 1 if values.max() < 2 else 255
         image = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
@@ -88,7 +84,7 @@ def _flattened(image: Image.Image, background: str) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """A profile that is damaged, or is for other channels, is passed over, as viewers do."""
+    """Ignores an ICC profile that is damaged or is for other channels, as image viewers do."""
     with suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
         if source and "srgb" not in (source.profile.profile_description or "").lower():

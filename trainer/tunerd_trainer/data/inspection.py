@@ -1,4 +1,4 @@
-"""What a run would make of a spec's datasets, for a person to look at."""
+"""`tunerd inspect`: summarizes how a run would use a spec's datasets."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
 
-MAX_NAMES = 100_000  # So that the findings fit in one message.
+MAX_NAMES = 100_000  # Keeps the result within one gRPC message.
 
 
 def inspect(

@@ -1,4 +1,4 @@
-"""A revision's samples on disk: an Arrow file that is mapped, not read, so that its length costs a run little."""
+"""A revision's samples on disk, as a memory-mapped Arrow file, so that a large dataset costs a run little memory."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ from tunerd_trainer.problems import refusal
 FORMAT_VERSION, ROWS_IN_A_BATCH = 2, 2**14
 SCHEMA = pa.schema(
     {
-        "path": pa.binary(),  # A file's name need not be text.
+        "path": pa.binary(),  # A file name need not be valid UTF-8.
         "row": pa.int64(),
         "column": pa.string(),
         "sha256": pa.string(),
@@ -48,11 +48,11 @@ class Manifest:
     def __init__(self, path: Path, sha256: str = "") -> None:
         try:
             if sha256 and sha256_of(path) != sha256:
-                raise ValueError("it does not match its checksum")
+                raise ValueError("checksum mismatch")
             self._table = pa.ipc.open_file(pa.memory_map(os.fsencode(path))).read_all()
         except (OSError, ValueError, pa.ArrowException) as error:
             reason = f"The run's list of images, {path}, is damaged or missing."
-            fix = "Put it back, or make a new one with `tunerd start --from`, on a daemon with this state folder."
+            fix = "Restore the file, or start a new run with `tunerd start --from` on a daemon with this state folder."
             raise refusal("MANIFEST_DAMAGED", reason, fix) from error
         require_known_format(path, version := int(self._table.schema.metadata[b"tunerd_format"]), FORMAT_VERSION)
         self._read_row = _sample_of_format_1 if version == 1 else _sample
@@ -67,7 +67,7 @@ class Manifest:
             yield from map(self._read_row, *(column.to_pylist() for column in rows.columns))
 
     def numbers(self, name: str) -> NDArray[np.int64]:
-        """One for each sample. For `captions`, how many it has."""
+        """Returns a column as one integer per sample. For `captions`, the integer is the number of captions."""
         column = compute.list_value_length(self._table[name]) if name == "captions" else self._table[name]
         return np.asarray(column.to_numpy(), dtype=np.int64)
 

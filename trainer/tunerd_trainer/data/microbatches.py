@@ -24,8 +24,8 @@ class Microbatch:
     bucket: Size
     inputs: DenoiserInput
     targets: Tensor
-    weights: Tensor  # Of each sample's loss in the step's.
-    huber_delta: float = 0  # 0 stands for the squared error.
+    weights: Tensor  # Each sample's weight in the step's loss.
+    huber_delta: float = 0  # 0 means squared error.
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
         return replace(self, inputs=self.inputs.map(change), targets=change(self.targets), weights=change(self.weights))
@@ -46,7 +46,7 @@ class Slot:
     text: Text
     example: Example
     paired: dict[str, Tensor]
-    weight: float = 1  # It multiplies the example's own.
+    weight: float = 1  # Multiplies `example.weight`.
 
     @property
     def shape_signature(self) -> tuple[object, ...]:
@@ -61,7 +61,7 @@ def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement, hube
 
 
 def example_microbatch(family: Family, spec: RunSpec, bucket: Size, samples: int) -> Microbatch:
-    """Zeros, in the shapes and dtypes of a real one."""
+    """Returns zeros with the shapes and dtypes of a real microbatch."""
     roles, dtype = METHOD_ROLES.get(spec.method, ()), PRECISIONS[spec.precision][0]
     inputs = family.example_inputs(bucket, samples, roles, dtype)
     return Microbatch(bucket, inputs, torch.zeros_like(inputs.latents), torch.ones(samples))
@@ -81,7 +81,7 @@ def _stack(slots: Sequence[Slot], huber_delta: float) -> Microbatch:
 
 
 def _pinned(microbatch: Microbatch, placement: Placement) -> Microbatch:
-    """Only from pinned memory does a copy to the device leave the host free."""
+    """A copy to the device is asynchronous only from pinned memory."""
     if placement.device.type != "cuda":
         return microbatch
     with torch.cuda.device(placement.device):  # The current device is per thread.

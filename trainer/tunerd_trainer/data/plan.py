@@ -14,17 +14,16 @@ from tunerd_trainer.data.samples import View, covering_views
 
 Indices = NDArray[np.int64]
 
-# A slot's content is one number. Its digits, in these bases, are the sample, the caption, the crop and the flip.
+# A slot is packed into one integer, whose digits in these bases are the sample, caption, crop and flip.
 DIGITS = (2**40, MAX_VARIANTS, CROP_PLACES, 2)
-# More epochs than this show nearly every view, so they are not worked through.
-MAX_EXACT_EPOCHS = 16
+MAX_EXACT_EPOCHS = 16  # More epochs use nearly every view, so all views are assumed instead of simulating the order.
 
 
 class Plan:
     """Epochs are laid end to end and cut into batches, so an epoch's last batch is filled from the next."""
 
     def __init__(self, manifest: Manifest, counts: Sequence[int], batch_size: int, seed: int, revision: int) -> None:
-        """`counts` are each dataset's samples in an epoch."""
+        """`counts` is the number of samples that each dataset contributes to an epoch."""
         self._manifest, self._batch_size, self._seed, self._revision = manifest, batch_size, seed, revision
         datasets = manifest.numbers("dataset")
         passes = np.repeat(np.arange(len(datasets)), manifest.numbers("repeats"))
@@ -36,11 +35,11 @@ class Plan:
         self._epoch = lru_cache(maxsize=2)(self._contents)
 
     def batch(self, step: int) -> list[View]:
-        """`step` counts from the revision's first."""
+        """`step` is relative to the revision's first step."""
         return list(self._views(np.concatenate(list(self._slots(range(step, step + 1))))))
 
     def reached(self, steps: range) -> Iterator[View]:
-        """Views with every caption and every latent that these steps need, in the manifest's order."""
+        """Yields views that cover every caption and latent that these steps need, in manifest order."""
         if len(steps) * self._batch_size > MAX_EXACT_EPOCHS * self._length:
             indices = np.unique(np.concatenate([images for images, count in self._shares if count]))
             return (view for sample in self._manifest.take(indices.tolist()) for view in covering_views(sample))
@@ -64,7 +63,7 @@ class Plan:
     def _contents(self, epoch: int) -> Indices:
         order, random = self._order(epoch), generator(self._seed, Purpose.VIEW, epoch, self._revision)
         captions, random_crop, flip = self._choices
-        # Drawn for every slot, so that turning one kind of choice on leaves the others as they were.
+        # Sampled for every slot, so that enabling one augmentation does not change the others' random numbers.
         crops = np.where(random_crop[order], random.integers(CROP_PLACES, size=len(order)), CENTRE)
         flips = flip[order] * random.integers(2, size=len(order))
         return np.asarray(np.ravel_multi_index((order, random.integers(captions[order]), crops, flips), DIGITS))
@@ -72,14 +71,14 @@ class Plan:
     def _order(self, epoch: int) -> Indices:
         size, count = self._batch_size, self._length
         random = generator(self._seed, Purpose.ORDER, epoch, self._revision)
-        # Whole passes, and for the rest of a weighted dataset's share, a fresh choice of its images.
+        # Whole passes over each dataset, then a new random subset for the rest of a weighted dataset's share.
         members = [np.resize(random.permutation(images), share) for images, share in self._shares]
         shuffled = random.permutation(np.concatenate(members))
         buckets = self._buckets[shuffled]
         groups = [shuffled[buckets == bucket] for bucket in random.permutation(self._buckets.max() + 1)]
         leftovers = np.concatenate([group[: len(group) % size] for group in groups])
         pure = random.permutation(np.concatenate([group[len(group) % size :] for group in groups]).reshape(-1, size))
-        # The head completes the batch that the last epoch began, and the tail begins one. Leftovers go there first.
+        # The head completes the previous epoch's last batch, and the tail starts a batch. Leftovers go there first.
         head = min(-epoch * count % size, count)
         tail = (count - head) % size
         loose = np.concatenate([leftovers, pure.ravel()])

@@ -13,25 +13,24 @@ from tunerd_trainer.data.sources.listing import readers
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.paths import Storage
 
-# Each may hold an image of the greatest size, which is a few gigabytes.
-READING_THREADS = 4
+READING_THREADS = 4  # Few, since each may decode an image of the maximum size, which takes a few gigabytes.
 
 
 def read_crops(storage: Storage, crops: Sequence[Crop]) -> Iterator[Image.Image]:
     """`crops` must be sorted, so that each image, and each table of images, is read once."""
     groups = [list(group) for _, group in groupby(crops, lambda crop: (crop.asset, crop.background))]
     reads = readers(storage, [group[0].asset.location for group in groups])
-    return chain.from_iterable(map_ahead(lambda pair: _cut(*pair), zip(groups, reads, strict=True), READING_THREADS))
+    return chain.from_iterable(map_ahead(lambda pair: _crop(*pair), zip(groups, reads, strict=True), READING_THREADS))
 
 
-def _cut(crops: Sequence[Crop], read: Callable[[], bytes]) -> list[Image.Image]:
+def _crop(crops: Sequence[Crop], read: Callable[[], bytes]) -> list[Image.Image]:
     asset = crops[0].asset
     try:
         data = read()
     except OSError:
         data = b""
     if hashlib.sha256(data).hexdigest() != asset.sha256:
-        reason = f"{asset.location} must be encoded, but has changed or gone since it was scanned."
-        raise refusal("SOURCE_CHANGED", reason, "Put the file back, or swap the run to its data as it is now.")
+        reason = f"{asset.location} must be encoded, but has changed or been removed since the dataset was scanned."
+        raise refusal("SOURCE_CHANGED", reason, "Restore the file, or swap the run to the dataset as it is now.")
     image = decode(str(asset.location), data, crops[0].background)
     return [framed(image, crop) for crop in crops]

@@ -1,4 +1,4 @@
-"""A sample is its images by role, with its captions. A view is one way in which training shows it."""
+"""A sample is a target image, its paired images and its captions. A view picks one caption, crop and flip."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -19,10 +19,10 @@ class Asset(NamedTuple):
 class Sample(NamedTuple):
     assets: tuple[Asset, ...]  # The target comes first.
     captions: tuple[str, ...]
-    source: Size  # Of the target's file.
+    source: Size  # The size of the target image in its file.
     bucket: Size
     dataset: int = 0
-    repeats: int = 1  # Its own, from a kohya-style folder. The dataset's can change without a scan.
+    repeats: int = 1  # From a kohya-style folder. Excludes the dataset's `repeats`, which can change without a scan.
     random_crop: bool = False
     flip: bool = False
     background: str = "white"
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """One asset, with all that decides the pixels that the model gets from it."""
+    """One asset, with everything that determines the pixels that the model gets from it."""
 
     asset: Asset
     background: str  # Shows through transparency.
@@ -46,11 +46,11 @@ class Crop(NamedTuple):
 class View(NamedTuple):
     sample: Sample
     caption: str
-    place: int = CENTRE  # Of the crop, along the side that is too long.
-    flipped: bool = False  # Before it is cropped.
+    place: int = CENTRE  # The crop's position along the side that is too long.
+    flipped: bool = False  # The flip is applied before the crop.
 
     def crops(self) -> list[Crop]:
-        """One for each asset. A control image takes its target's crop and flip, on black, as an edge map is."""
+        """One per asset. A control image gets its target's crop and flip, and a black background like an edge map."""
         sample, geometry = self.sample, (self.sample.source, self.sample.bucket, self.place, self.flipped)
         return [Crop(each, sample.background if each.role == TARGET else "black", *geometry) for each in sample.assets]
 
@@ -60,7 +60,7 @@ def plain_view(sample: Sample) -> View:
 
 
 def covering_views(sample: Sample) -> Iterator[View]:
-    """Between them they have each of its captions, and each of its crops and flips."""
+    """Yields views that together cover every caption, crop and flip of the sample."""
     crops = range(CROP_PLACES) if sample.random_crop else [CENTRE]
     for crop, flipped in product(crops, {False, sample.flip}):
         yield View(sample, sample.captions[0], crop, flipped)

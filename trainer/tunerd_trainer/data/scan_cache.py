@@ -1,4 +1,4 @@
-"""Remembers what a scan found in each file, so that the next one reads only those that have changed."""
+"""Caches what a scan found in each file, so that the next scan reads only the files that have changed."""
 
 import json
 import time
@@ -16,9 +16,9 @@ SAVE_INTERVAL_SECONDS = 60
 def remembered(
     cache: Path, subject: Sequence[object], keys: Sequence[str], find: Callable[[list[int]], Iterable[Any]]
 ) -> list[Any]:
-    """A JSON value for each key. `find` gives those that are not known, for their positions in `keys`.
+    """Returns a JSON value for each key. `find` computes the uncached values, given their positions in `keys`.
 
-    Neither an empty key nor an exception in place of a value is remembered.
+    A value is not cached if its key is empty or if it is an exception.
     """
     name = key_of(*subject)
     path, known = cache / SCANS / name[:2] / name, {}
@@ -30,14 +30,14 @@ def remembered(
     def save() -> None:
         pairs = zip(keys, values, strict=True)
         kept = {key: value for key, value in pairs if key and value is not None and not isinstance(value, Exception)}
-        with suppress(OSError):  # It only saves time.
+        with suppress(OSError):  # This cache only saves time, so a failed write is harmless.
             write_file(path, json.dumps(kept).encode(), durable=False)
 
     saved_at = time.monotonic()
     try:
         for index, value in zip(unknown, find(unknown) if unknown else (), strict=True):
             values[index] = value
-            if time.monotonic() - saved_at > SAVE_INTERVAL_SECONDS:  # A pause kills the scan.
+            if time.monotonic() - saved_at > SAVE_INTERVAL_SECONDS:  # Pausing the run kills the scan.
                 save()
                 saved_at = time.monotonic()
     finally:

@@ -1,4 +1,4 @@
-"""Opens each image and caption of one dataset. Every image is then a sample, or is named with a reason."""
+"""Opens each image and caption of one dataset. Every image becomes a sample, or is skipped with a reason."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +25,9 @@ from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
 
 MAX_IMAGE_FILE = 2**30
-MAX_MISALIGNMENT = 0.02  # Of a side. A paired image may be a smaller copy, whose sides were rounded.
+MAX_MISALIGNMENT = 0.02  # As a fraction of a side. A paired image may be a smaller copy with rounded sides.
 
-# What a file holds; or, as text, why it cannot be used; or why it could not be read this time.
+# The values read from a file, or why the file is unusable (str), or why it could not be read this time (OSError).
 Found = list[Any] | str | OSError
 
 
@@ -51,8 +51,8 @@ class Scanner:
         """`dataset` is item `index` of the spec's list `key`."""
         storage, field = Storage(self.cache, self.allowed), f"{key}[{index}]"
         listing = list_dataset(storage, dataset, field)
-        skips = listing.skips + [Skip(str(each.location), "it is over 1 GiB") for each in listing.entries if _big(each)]
-        entries = [entry for entry in listing.entries if not _big(entry)]
+        skips = [Skip(str(each.location), "the file is over 1 GiB") for each in listing.entries if _too_large(each)]
+        entries = [entry for entry in listing.entries if not _too_large(entry)]
         texts = self._caption_files(storage, dataset, entries)
         bucket_for = cache(partial(nearest_bucket, buckets=buckets_of(dataset, self.canvas)))
         least, clean = least_size(dataset, self.canvas), cache(partial(cleaned, trigger=dataset.trigger))
@@ -75,7 +75,8 @@ class Scanner:
             else:
                 assets = (Asset(entry.location, sha256), *paired)
                 samples.append(Sample(assets, captions, source, bucket_for(source), index, entry.repeats, *shaping))
-        return ScannedDataset(dataset, field, samples, sorted(skips), [*listing.notes, *_code_page_notes(texts)])
+        notes = [*listing.notes, *_code_page_notes(texts)]
+        return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 
     def _images(self, storage: Storage, path: str, entries: Sequence[Entry]) -> list[Found]:
         def find(positions: list[int]) -> Iterator[Found]:
@@ -88,7 +89,7 @@ class Scanner:
     def _caption_files(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[File, Found]:
         def read(file: File) -> list[Any]:
             if file.size > MAX_CAPTION_FILE:
-                raise ValueError("it is over 1 MiB")
+                raise ValueError("the file is over 1 MiB")
             return list(decode_text(storage.read(file.path), dataset.encoding))
 
         def find(positions: list[int]) -> Iterator[Found]:
@@ -113,7 +114,7 @@ class Scanner:
         return (outcome for _, outcome in zip(self.reporter.track(phase, positions), outcomes, strict=True))
 
 
-def _big(entry: Entry) -> bool:
+def _too_large(entry: Entry) -> bool:
     files = (entry.file, *(file for _, file in entry.paired))
     return not entry.column and max(file.size for file in files) > MAX_IMAGE_FILE
 
@@ -127,25 +128,25 @@ def _image(source: tuple[Location, Callable[[], bytes]]) -> list[Any]:
 def _paired_asset(role: str, file: File, found: Found, source: Size) -> Asset:
     sha256, width, height = _usable(found, file, noun := f"{ROLE_KEYS[role]} image")
     if crop_loss(source, Size(width, height)) > MAX_MISALIGNMENT:
-        raise ValueError(f"it is {source}, and its {noun}, at {width}x{height}, has another aspect ratio")
+        raise ValueError(f"the image is {source}, and its {noun}, at {width}x{height}, has another aspect ratio")
     return Asset(Location(file.path), sha256, role)
 
 
 def _usable(found: Found, other: File | None = None, what: str = "caption") -> list[Any]:
     if isinstance(found, list):
         return found
-    reason = f"it cannot be read: {found.strerror}" if isinstance(found, OSError) else found
-    raise ValueError(f"its {what} is in {printable(other.name)}, and {reason}" if other else reason)
+    reason = f"the file cannot be read: {found.strerror}" if isinstance(found, OSError) else found
+    raise ValueError(f"the {what} in {printable(other.name)} is unusable: {reason}" if other else reason)
 
 
 def _require_size(source: Size, side: int, pixels: float) -> None:
     if min(source) < side or source.width * source.height < pixels:
         least = f"a shorter side of {side}" if side else f"{pixels:,.0f} pixels"
-        raise ValueError(f"it is {source}, and `min_size` asks for {least}")
+        raise ValueError(f"the image is {source}, and `min_size` asks for {least}")
 
 
 def _code_page_notes(texts: dict[File, Found]) -> Iterator[str]:
-    """A short text's code page is a guess, so each is shown with an example."""
+    """The code page of a short text is only a guess, so each detected code page is reported with an example."""
     by_code_page: dict[str, list[str]] = {}
     for file, found in texts.items():
         if isinstance(found, list) and not is_unicode(found[1]):

@@ -17,16 +17,16 @@ from tunerd_trainer.storage.interface import without_upload
 
 @dataclass(frozen=True)
 class Selection:
-    scanned: list[ScannedDataset]  # The datasets, then those of validation.
+    scanned: list[ScannedDataset]  # `datasets`, then `validation.datasets`.
     trained: list[Sample]
     held_out: list[Sample]
-    revision: DatasetRevision  # The counts of what is trained on.
+    revision: DatasetRevision  # Counts only the images that are trained on.
     problems: list[Problem]
 
 
 @dataclass(frozen=True)
 class Ancestry:
-    """For a run that begins at another's checkpoint."""
+    """The parent's images, for a run that starts from another run's checkpoint."""
 
     trained: Iterable[Sample] = ()  # These cannot be held out.
     held_out: Sequence[Sample] = ()  # A split takes these first, if they are still there.
@@ -38,22 +38,22 @@ def select(
     held_out: RunSpec | list[Sample],
     ancestry: Ancestry = Ancestry(),
 ) -> Selection:
-    """`held_out` is the spec by which those images are chosen, or has them."""
+    """`held_out` is either the held-out samples, or the spec that says how to choose them."""
     own = [scanner.scan(dataset, "datasets", index) for index, dataset in enumerate(datasets)]
     usable, others = [sample for each in own for sample in each.samples], []
     problems: list[Problem] = []
     if isinstance(held_out, RunSpec):
         spec, validation = held_out, held_out.validation
-        seen = _all_marks(ancestry.trained if validation.split or validation.datasets else ())
+        seen = _all_identities(ancestry.trained if validation.split or validation.datasets else ())
         others = [scanner.scan(each, "validation.datasets", index) for index, each in enumerate(validation.datasets)]
         given = [sample for each in others for sample in each.samples]
         problems += _seen_problems(others, seen)
         subjects = [sample for sample in usable if not datasets[sample.dataset].prior_preservation]
         taken = {sample.target.sha256 for sample in given}
         free = [sample for sample in subjects if sample.target.sha256 not in taken]
-        held_before = _apart_from(given, ancestry.held_out)
+        held_before = _excluding(given, ancestry.held_out)
         held_out = given + _split(free, seen, held_before, spec, problems)
-    trained = _apart_from(held_out, usable)
+    trained = _excluding(held_out, usable)
     sizes = Counter[int]()
     for sample in trained:
         sizes[sample.dataset] += sample.repeats
@@ -71,63 +71,63 @@ def select(
         unusable += skip_problems(each.dataset, each.field, len(each.samples), each.skips)
         unusable += placeholder_problems(captions, each.dataset, each.field)
     too_long = list(epoch_problems(revision))
-    problems = unusable or [*problems, *_emptied(own, revision.pass_samples), *too_long]
+    problems = unusable or [*problems, *_all_held_out_problems(own, revision.pass_samples), *too_long]
     revision.samples = 0 if too_long else sum(epoch_counts(revision))
     return Selection(own + others, trained, held_out, revision, problems)
 
 
-def _marks(sample: Sample) -> tuple[str, ...]:
-    """An image is known by its bytes; and by its file, which may have been saved again since."""
+def _identities(sample: Sample) -> tuple[str, ...]:
+    """An image is identified by its bytes, and also by its path, since the file may have been saved again."""
     location, sha256, _ = sample.target
     return (sha256,) if location.row else (sha256, without_upload(location.path))
 
 
-def _all_marks(samples: Iterable[Sample]) -> set[str]:
-    return {mark for sample in samples for mark in _marks(sample)}
+def _all_identities(samples: Iterable[Sample]) -> set[str]:
+    return {identity for sample in samples for identity in _identities(sample)}
 
 
-def _apart_from(excluded: Iterable[Sample], samples: Iterable[Sample]) -> list[Sample]:
-    marks = _all_marks(excluded)
-    return [sample for sample in samples if not marks or marks.isdisjoint(_marks(sample))]
+def _excluding(excluded: Iterable[Sample], samples: Iterable[Sample]) -> list[Sample]:
+    known = _all_identities(excluded)
+    return [sample for sample in samples if not known or known.isdisjoint(_identities(sample))]
 
 
 def _split(
     free: Sequence[Sample], seen: set[str], held_before: Sequence[Sample], spec: RunSpec, problems: list[Problem]
 ) -> list[Sample]:
-    """Not by the run's seed, so that runs on the same data compare. Each dataset keeps at least one image."""
+    """Ignores the run's seed, so that runs on the same data are comparable. Each dataset keeps at least one image."""
     if not spec.validation.split:
         return []
     distinct = {sample.target.sha256: sample for sample in reversed(free)}
-    is_seen = {sample.target.sha256 for sample in free if not seen.isdisjoint(_marks(sample))}
-    # Where it can, a dataset keeps an image that could not be held out anyway.
+    is_seen = {sample.target.sha256 for sample in free if not seen.isdisjoint(_identities(sample))}
+    # If possible, the image that a dataset keeps is one that could not be held out anyway.
     last = {sample.dataset: sample for sample in sorted(free, key=lambda sample: sample.target.sha256 in is_seen)}
     kept = is_seen | {sample.target.sha256 for sample in last.values()}
     candidates = [sample for sample in reversed(distinct.values()) if sample.target.sha256 not in kept]
-    count, earlier = split_count(spec.validation.split, len(distinct)), _all_marks(held_before)
-    if again := [sample for sample in candidates if not earlier.isdisjoint(_marks(sample))]:
-        count = max(len(again), min(count, len(held_before)))  # New images only make up for those that have gone.
-    elif held_before and is_seen:  # The parent swapped to this data, and went on measuring on what it had held out.
+    count, earlier = split_count(spec.validation.split, len(distinct)), _all_identities(held_before)
+    if again := [sample for sample in candidates if not earlier.isdisjoint(_identities(sample))]:
+        count = max(len(again), min(count, len(held_before)))  # New images only replace removed ones.
+    elif held_before and is_seen:  # The parent swapped to this data but kept its earlier held-out images.
         return list(held_before)
     elif found := list(split_problems(spec, len(distinct), len(candidates), len(is_seen))):
         problems += found
         return []
     order = generator(0, Purpose.SPLIT).permutation(len(candidates))
-    chosen = sorted(order, key=lambda index: earlier.isdisjoint(_marks(candidates[index])))[:count]
+    chosen = sorted(order, key=lambda index: earlier.isdisjoint(_identities(candidates[index])))[:count]
     return [candidates[index] for index in sorted(chosen)]
 
 
 def _seen_problems(held_out: Sequence[ScannedDataset], seen: set[str]) -> Iterator[Problem]:
     for each in held_out:
-        if known := [sample for sample in each.samples if not seen.isdisjoint(_marks(sample))]:
-            images = f"{len(known):,} of its images, such as {known[0].target.location}"
-            reason = f"The checkpoint was trained on {images}, so their loss would flatter it."
-            fix = "Take them out of it, or start from the base model."
+        if known := [sample for sample in each.samples if not seen.isdisjoint(_identities(sample))]:
+            images = f"{len(known):,} of these validation images, such as {known[0].target.location}"
+            reason = f"The checkpoint was trained on {images}, so their loss would be too low."
+            fix = "Remove those images from the validation dataset, or start from the base model."
             yield Problem(code="ALREADY_TRAINED_ON", field=f"{each.field}.path", reason=reason, fix=fix)
 
 
-def _emptied(scanned: Sequence[ScannedDataset], sizes: Sequence[int]) -> Iterator[Problem]:
+def _all_held_out_problems(scanned: Sequence[ScannedDataset], sizes: Sequence[int]) -> Iterator[Problem]:
     for each, size in zip(scanned, sizes, strict=True):
         if not size:
-            reason = f"Every image in {each.dataset.path} is held out for validation, so none may be trained on."
+            reason = f"Every image in {each.dataset.path} is held out for validation, so none is left to train on."
             fix = "Give other images for validation, or hold out some of these with validation.split."
             yield Problem(code="DATASET_EMPTY", field=f"{each.field}.path", reason=reason, fix=fix)

@@ -1,4 +1,4 @@
-"""Counts the captions that a text encoder does not read to the end. It loads tokenizers alone."""
+"""Finds the captions that a text encoder truncates. Only the tokenizers are loaded."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,12 +14,12 @@ from tunerd_trainer.data.scan_cache import remembered
 from tunerd_trainer.models.loading import BaseModel
 
 CAPTIONS_AT_ONCE = 1000
-# A token covers at least a byte, but for those that mark the start, the end and the first word.
+# Every token covers at least one byte, except the start, end and first-word markers.
 EXTRA_TOKENS = 3
 
 
 def truncated(model: BaseModel, samples: Sequence[Sample], cache: Path, reporter: Reporter) -> dict[int, set[str]]:
-    """For each length in tokens at which some captions are cut, those captions."""
+    """Maps each token limit to the captions that exceed it."""
 
     def lengths(part: str, captions: Sequence[str], positions: list[int]) -> Iterator[int]:
         tokenizer = model.load(part, torch.float32, torch.device("cpu"))

@@ -1,1 +1,1 @@
-"""The tiny model and the datasets of `tunerd demo`, made on the spot."""
+"""The demo model and the datasets of `tunerd demo`, built locally."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from tunerd_trainer.core.imports import hidden
 
 if __name__ == "__main__":
-    with hidden("torchao", "bitsandbytes"):  # diffusers would import them, and the second may reach for the Hub.
+    with hidden("torchao", "bitsandbytes"):  # diffusers would import both, and bitsandbytes may contact the Hub.
         from tunerd_trainer.demo.digits import INKS, write_digits
         from tunerd_trainer.demo.model import build_pipeline
 

@@ -1,4 +1,4 @@
-"""Digits in Pillow's own font, each with its own slant, size, place and weight, so that no dataset is needed."""
+"""Digits in Pillow's built-in font, with random slant, size, position and weight, so that no download is needed."""
 
 from functools import cache
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A million-parameter Stable Diffusion 3, with a VAE fitted to the digits and a denoiser that knows nothing yet."""
+"""A million-parameter Stable Diffusion 3, with a VAE fitted to the digits and an untrained denoiser."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ CHARACTERS = string.ascii_lowercase + string.digits
 def clip(model_class: Any, words: Sequence[str], width: int, tokens: int) -> tuple[Any, Any]:
     pieces = [*CHARACTERS, *(f"{character}</w>" for character in CHARACTERS)]
     merges: list[tuple[str, str]] = []
-    for word in words:  # Merge from the end, where the end-of-word mark keeps one word's merges out of another's way.
+    for word in words:  # Merge from the end, where the end-of-word mark keeps different words' merges apart.
         merges += [(word[start], f"{word[start + 1 :]}</w>") for start in reversed(range(len(word) - 1))]
     merges = list(dict.fromkeys(merges))
     pieces += [*map("".join, merges), "<|startoftext|>", "<|endoftext|>"]

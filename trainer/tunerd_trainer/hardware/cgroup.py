@@ -9,7 +9,7 @@ MOUNT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cpu_limit(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float:
-    """In cores; infinite if there is none."""
+    """In cores; infinite if there is no limit."""
     limits = [math.inf]
     for folder in _folders("cpu", mount, membership):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -20,7 +20,7 @@ def cpu_limit(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float:
 
 
 def memory_limit(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float:
-    """In bytes; infinite if there is none."""
+    """In bytes; infinite if there is no limit."""
     limits = [math.inf]
     for folder in _folders("memory", mount, membership):
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -30,7 +30,7 @@ def memory_limit(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float:
 
 
 def _folders(controller: str, mount: Path, membership: Path) -> Iterator[Path]:
-    """The process's group and those above it, in either version. A container may see only the top one."""
+    """Yields the process's cgroup and its ancestors, in cgroup v1 or v2. A container may see only the root."""
     with suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, group = line.split(":", 2)

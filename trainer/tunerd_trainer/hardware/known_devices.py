@@ -1,4 +1,4 @@
-"""Machines that a spec can be checked for without having them."""
+"""The devices of `--assume-device`, which checks a spec against hardware that the daemon does not have."""
 
 import re
 
@@ -12,7 +12,7 @@ LIBRARIES = sorted(
     | {facts.library for table in (OPTIMIZERS, QUANTIZATIONS) for facts in table.values()}
 )
 
-# The share of a card's nominal memory that torch is given, and of a Mac's that Metal recommends using.
+# The fraction of a GPU's nominal memory that torch can use, and of a Mac's memory that Metal recommends using.
 CARD_SHARE, MAC_SHARE = 0.98, 0.75
 
 # The compute capability, and the nominal memory in GiB.
@@ -32,7 +32,7 @@ NVIDIA_CARDS = {
 AMD_CARDS = {"mi300x": 192}
 MACS = {"m1": 64, "m2": 64, "m3": 64, "m4": 64}
 ASSUMABLE = (*NVIDIA_CARDS, *AMD_CARDS, *MACS)
-ASSUMED = "assumed"  # In place of a version or a path.
+ASSUMED = "assumed"  # Replaces a library's version or the compiler's path.
 
 
 def cuda_device(index: int, name: str, memory: float, compute_capability: int) -> Device:
@@ -47,7 +47,7 @@ def apple_device(name: str, memory: float) -> Device:
 
 
 def assumed_machine(description: str, real: Machine, count: int = 1) -> Machine:
-    """`count` of the named card, or the one Mac; the daemon's own CPU; every optional library; a compiler."""
+    """A machine with `count` of the named GPU (or one Mac), the daemon's CPU, every optional library and a compiler."""
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d{0,3})gb?)?", description.lower())
     if not match or match[1] not in ASSUMABLE:
         fix = f"Use one of {', '.join(ASSUMABLE)}. A suffix sets the memory, as in a100-40g."

@@ -32,7 +32,7 @@ def describe_machine() -> Machine:
     for library in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             machine.libraries[library] = metadata.version(library)
-    if "triton" not in machine.libraries and importlib.util.find_spec("triton"):  # ROCm's goes by another name.
+    if "triton" not in machine.libraries and importlib.util.find_spec("triton"):  # ROCm's package has another name.
         machine.libraries["triton"] = "unknown"
     return machine
 
@@ -44,24 +44,24 @@ def claim_device(device: torch.device, spec: RunSpec) -> None:
         torch.use_deterministic_algorithms(True)
     if device.type == "cuda":
         _expand_segments()
-        torch.cuda.set_device(device)  # Or stray allocations would put a context on another run's card.
+        torch.cuda.set_device(device)  # Otherwise stray allocations would create a context on another run's GPU.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = spec.tf32
 
 
 def seed_libraries(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` also takes a stack trace for each kind of device that is not in use."""
+    """Avoids `torch.manual_seed`, which also captures a stack trace for each device type that is not in use."""
     torch.default_generator.manual_seed(seed)
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).manual_seed(seed)
 
 
 def host_has_room(size: int) -> bool:
-    """With as much again to spare, since a container's other processes count against its limit too."""
+    """Requires twice `size`, since a container's other processes count against its limit too."""
     return 2 * size <= free_memory(torch.device("cpu"), psutil.Process().memory_info().rss)
 
 
 def free_memory(device: torch.device, reserved_bytes: int) -> int:
-    """What is free now, and would still be if another process came to hold `reserved_bytes`."""
+    """The bytes that are free now, and would still be free if another process grew to `reserved_bytes`."""
     host = (psutil.virtual_memory().available, _host_memory())
     free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else host
     return max(0, min(int(free), int(total) - reserved_bytes))
@@ -76,7 +76,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception of its own. With no room for a workspace, cuDNN finds no engine."""
+    """Only CUDA's allocator has its own exception type. cuDNN reports OOM for a workspace as finding no engine."""
     signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "unable to find an engine")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
@@ -88,16 +88,13 @@ def release_memory(device: torch.device) -> None:
 
 
 def _expand_segments() -> None:
-    """Each bucket has tensors of its own sizes, which fragment a card whose segments cannot grow.
-
-    A user's own settings of the allocator are left as they are.
-    """
+    """Buckets of many shapes fragment GPU memory without expandable segments. The user's allocator settings win."""
     if not torch.version.hip and not any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def _cuda_devices() -> list[Device]:
-    """Until CUDA has started, torch counts the cards through NVML, which any driver answers."""
+    """Initializes CUDA first: until then torch counts GPUs through NVML, which works even with too old a driver."""
     try:
         if torch.cuda.device_count():
             torch.cuda.init()

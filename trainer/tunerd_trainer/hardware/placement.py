@@ -7,10 +7,10 @@ import torch
 
 from tunerd_proto.v1 import RunSpec
 
-# Random numbers are drawn here, batches and snapshots are built here, and weights wait here to be quantized.
+# Random numbers are sampled here, batches and snapshots are built here, and weights wait here to be quantized.
 HOST = torch.device("cpu")
 
-# The dtypes of the arithmetic and of the trained weights.
+# The compute dtype, and the dtype of the trained weights.
 PRECISIONS = {
     "fp32": (torch.float32, torch.float32),
     "bf16": (torch.bfloat16, torch.float32),
@@ -22,7 +22,7 @@ PRECISIONS = {
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
-    compute: torch.dtype  # Also that of frozen weights, the text encoders and their cached output.
+    compute: torch.dtype  # Also the dtype of frozen weights, the text encoders and their cached output.
     trained: torch.dtype
     image_encoder: torch.dtype = torch.float32  # Latents are made once and trained on many times.
 
@@ -40,7 +40,7 @@ class Placement:
         return self.compute != self.trained
 
     def autocast(self) -> AbstractContextManager[object]:
-        """Its cache would hold a narrow copy of every trained weight, even under gradient checkpointing."""
+        """Autocast's cache is off: it keeps a 16-bit copy of every trained weight, even with gradient checkpointing."""
         return torch.autocast(self.device.type, self.compute, cache_enabled=False) if self.is_mixed else nullcontext()
 
     def gradient_scaler(self) -> torch.amp.GradScaler:

@@ -7,7 +7,7 @@ MIN_CPU_SLOTS = 4  # So that several processes can be tried on any machine.
 
 
 def slots(machine: Machine, kind: str) -> int:
-    """The most processes that a run may have on each node."""
+    """The most processes that a run may have on per_node node."""
     if kind == "cpu":
         return machine.processes_per_node or (1 if machine.nodes > 1 else max(MIN_CPU_SLOTS, machine.threads))
     cards = sum(device.kind == kind for device in machine.devices)
@@ -15,15 +15,15 @@ def slots(machine: Machine, kind: str) -> int:
 
 
 def default_processes(machine: Machine, kind: str) -> int:
-    """A job that was given several machines or GPUs through `PET_NNODES` is meant to use them."""
-    each = max(1, machine.processes_per_node) if kind == "cpu" else slots(machine, kind)
-    return max(1, machine.nodes * each)
+    """A job that was given several machines or GPUs through `PET_NNODES` uses all of them by default."""
+    per_node = max(1, machine.processes_per_node) if kind == "cpu" else slots(machine, kind)
+    return max(1, machine.nodes * per_node)
 
 
 def possible_processes(machine: Machine, kind: str) -> list[int]:
-    """Some of node 0, or several whole nodes."""
-    each = slots(machine, kind)
-    return [*range(1, each + 1), *(nodes * each for nodes in range(2, machine.nodes + 1))]
+    """The valid process counts: part or all of node 0, or several whole nodes."""
+    per_node = slots(machine, kind)
+    return [*range(1, per_node + 1), *(nodes * per_node for nodes in range(2, machine.nodes + 1))]
 
 
 def local_processes(spec: RunSpec, machine: Machine) -> int:

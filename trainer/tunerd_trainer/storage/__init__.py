@@ -1,1 +1,1 @@
-"""Where datasets lie: the daemon's disks, S3, or uploads."""
+"""Reads and writes the daemon's disks, S3, uploads and the Hugging Face Hub."""

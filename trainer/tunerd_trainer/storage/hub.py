@@ -1,4 +1,4 @@
-"""Pushes to the Hugging Face Hub. The token is this process's own, as for the Hub's tools."""
+"""Pushes to the Hugging Face Hub. The token comes from this process's environment, as for the Hub's own tools."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ def files_in(destination: str) -> list[str]:
 
 
 def try_pushing(destination: str) -> None:
-    """Raises if the token may not write to the repository or, if there is none, create it. It creates nothing."""
+    """Raises if the token may not write to the repository, or may not create a missing one. Creates nothing."""
     with _hub(destination, CHECK_SECONDS) as (hub, repo):
         try:
             hub.auth_check(repo, write=True)
@@ -55,11 +55,11 @@ def _may_create(account: Mapping[str, Any], owner: str) -> bool:
 def _hub(destination: str, seconds: float) -> Iterator[tuple[HfApi, str]]:
     repo = destination.removeprefix(HUB_SCHEME).rstrip("/")
     try:
-        get_session().timeout = seconds  # The client has none.
+        get_session().timeout = seconds  # The client has no timeout by default.
         yield HfApi(), repo
     except ProblemError:
         raise
-    except Exception as error:  # Its transports have no common class.
+    except Exception as error:  # The client's transports share no exception class.
         why = (str(error) or repr(error)).strip().splitlines()[0].rstrip(".")
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else 500
         if status in DENIED:
@@ -67,7 +67,7 @@ def _hub(destination: str, seconds: float) -> Iterator[tuple[HfApi, str]]:
         if status in (408, 429) or status >= 500:
             reason = f"{repo} cannot be written, since the Hub cannot be reached: {why}."
             raise refusal("HUB_UNREACHABLE", reason, "Check the daemon's network.") from error
-        raise refusal("PUSH_FAILED", f"{repo} cannot be written: {why}.", "Mend that, and try again.") from error
+        raise refusal("PUSH_FAILED", f"{repo} cannot be written: {why}.", "Fix that, and try again.") from error
 
 
 def _denied(repo: str, why: str) -> ProblemError:

@@ -1,10 +1,10 @@
-"""What every kind of storage offers. A fault of one file is an `OSError`; one of the storage is a `ProblemError`."""
+"""The storage interface. A failure of one file raises `OSError`; a failure of the storage raises `ProblemError`."""
 
 import re
 from abc import ABC, abstractmethod
 from typing import BinaryIO, NamedTuple
 
-HUB_SCHEME = "hf://"  # For exports alone.
+HUB_SCHEME = "hf://"  # Only for exports.
 
 
 class File(NamedTuple):
@@ -20,7 +20,7 @@ class File(NamedTuple):
 class Backend(ABC):
     @abstractmethod
     def file(self, path: str) -> File | None:
-        """None for a folder, or for nothing."""
+        """Returns None if `path` is a folder or does not exist."""
 
     @abstractmethod
     def files(self, folder: str, *, recursive: bool) -> list[File]:
@@ -39,6 +39,6 @@ def without_upload(path: str) -> str:
 
 
 def printable(name: str) -> str:
-    """A name may hold any bytes, and a message may not. An uploaded file goes by the name that its owner knows."""
+    """Escapes unprintable characters for a message, and drops the upload:// prefix, which the user never typed."""
     name = without_upload(name)
     return name if name.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)

@@ -15,7 +15,7 @@ from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.interface import Backend, File
 
-# A file system's clock may tick this slowly, so a file this new can change again and keep its times.
+# File timestamps may be this coarse, so a file this new can change again without its timestamps changing.
 SETTLING_NANOSECONDS = 2 * 10**9
 
 
@@ -32,12 +32,12 @@ class Local(Backend):
         return [_file(entry.path) for entry in os.scandir(folder) if not os.path.isdir(entry)]  # noqa: PTH112
 
     def open(self, path: str) -> BinaryIO:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Or a named pipe would never open.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Otherwise opening a named pipe would block.
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise OSError(errno.EINVAL, "Not a regular file", path)
         file = os.fdopen(descriptor, "rb")
-        try:  # By what was opened, since a link may have been put in its way after it was checked.
+        try:  # Check the open file, since a symlink may have replaced part of the path after the first check.
             self._allowed.require(path, opened_as=f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else "")
         except ProblemError:
             file.close()
@@ -45,21 +45,21 @@ class Local(Backend):
         return file
 
 
-def few_names(folder: str, most: int) -> list[str] | None:
-    """The names in and below a folder, or None if there are more than `most`, which is all that it looks at."""
+def few_names(folder: str, limit: int) -> list[str] | None:
+    """Returns the names in and below a folder. Stops early and returns None if there are more than `limit`."""
     folders, names = [folder], list[str]()
-    while folders and len(names) <= most:
+    while folders and len(names) <= limit:
         with suppress(OSError), os.scandir(folders.pop()) as listing:
-            for entry in islice(listing, most + 1):
+            for entry in islice(listing, limit + 1):
                 names.append(entry.name)
                 folders += [entry.path] if entry.is_dir() else []
-    return names if len(names) <= most else None
+    return names if len(names) <= limit else None
 
 
 def _file(path: str) -> File:
     try:
-        facts = os.stat(path)  # noqa: PTH116
-    except OSError:  # A broken link, which is named when it is read.
+        info = os.stat(path)  # noqa: PTH116
+    except OSError:  # A broken link, which is reported when it is read.
         return File(path, 0, "")
-    stamp = f"{path} {facts.st_ino} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
-    return File(path, facts.st_size, stamp if time.time_ns() - facts.st_ctime_ns > SETTLING_NANOSECONDS else "")
+    stamp = f"{path} {info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+    return File(path, info.st_size, stamp if time.time_ns() - info.st_ctime_ns > SETTLING_NANOSECONDS else "")

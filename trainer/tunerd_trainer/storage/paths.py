@@ -18,12 +18,12 @@ from tunerd_trainer.storage.interface import Backend, File, printable
 from tunerd_trainer.storage.local import Local
 
 MAX_REMOTE_LISTINGS = 100
-# These say nothing about the file that was asked for.
+# These errors mean that the storage failed, not the requested file.
 OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Storage:
-    """Remembers the folders that it has listed, so make one for each piece of work."""
+    """Caches folder listings, so create a new one for each job."""
 
     def __init__(self, cache_folder: Path, allowed: AllowedPaths = ANYWHERE) -> None:
         self._allowed = allowed
@@ -36,7 +36,7 @@ class Storage:
             return self._backend(path).file(path)
 
     def walk(self, folder: str) -> list[File]:
-        """In the order of their paths, so that the same files give the same run wherever they lie."""
+        """Sorted by relative path, so that the same files give the same run wherever they are stored."""
         with outages(folder):
             files = self._backend(folder).files(folder, recursive=True)
         start = len(folder.rstrip("/")) + 1
@@ -44,9 +44,9 @@ class Storage:
         return [file for _, file in sorted(each for each in parts if not any(map(is_junk, each[0])))]
 
     def find(self, path: str, root: str) -> File | None:
-        """As Windows or macOS would find it: its name in any letter case, and its accents in either form.
+        """Finds a file as Windows or macOS would: ignoring the name's letter case and Unicode normalization.
 
-        `root` is the folder in or below which most of such paths are.
+        `root` is the folder that contains most such paths. In S3 it may be listed once, recursively, to save requests.
         """
         for spelling in dict.fromkeys((path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))):
             folder, _, name = spelling.rpartition("/")
@@ -68,12 +68,12 @@ class Storage:
         if root.startswith(s3.SCHEME) and folder.startswith(f"{root}/") and len(self._names) > MAX_REMOTE_LISTINGS:
             if root not in self._walked:  # A request for each of many folders would take hours.
                 self._walked.add(root)
-                self._learn(root, recursive=True)
+                self._index_folder(root, recursive=True)
         elif folder not in self._names:
-            self._learn(folder, recursive=False)
+            self._index_folder(folder, recursive=False)
         return self._names.setdefault(folder, {})
 
-    def _learn(self, folder: str, *, recursive: bool) -> None:
+    def _index_folder(self, folder: str, *, recursive: bool) -> None:
         with suppress(OSError, ValueError), outages(folder):
             for file in sorted(self._backend(folder).files(folder or "/", recursive=recursive)):
                 names = self._names.setdefault(file.path.rpartition("/")[0], {})
@@ -98,13 +98,13 @@ def joined(folder: str, name: str) -> str:
 
 
 def url_fault(path: str, schemes: tuple[str, ...] = (s3.SCHEME, uploads.SCHEME)) -> str:
-    """Never quotes the URL, which may hold a secret."""
+    """Returns why a URL is not accepted, or "". Never quotes the URL, which may contain a secret."""
     if not (match := URL.match(path)):
         return ""
     if not path.startswith(schemes):
-        return f"it is a URL, and not one that begins with {' or '.join(schemes)}"
+        return f"the URL does not begin with {' or '.join(schemes)}"
     if not re.fullmatch(r"[\w.-]+", match[0].partition("://")[2]) or "?versionId=" in path:
-        return "it must be BUCKET/KEY alone, since the endpoint and the credentials are the daemon's"
+        return "the URL must have only BUCKET/KEY, since the endpoint and the credentials are the daemon's"
     return ""
 
 

@@ -11,9 +11,9 @@ from tunerd_trainer.storage.interface import Backend, File
 
 SCHEME = "s3://"
 BLOCK_BYTES = 8 * 2**20
-MARK = "tunerd-sha256"
-# s3fs tries each request five times over. These are the tries within each, which also cover a server's own errors.
-TRIES = {"total_max_attempts": 3, "mode": "standard"}
+SHA256_KEY = "tunerd-sha256"  # In an object's metadata.
+# botocore's attempts within each of s3fs's five. Unlike those of s3fs, they also cover server errors.
+RETRIES = {"total_max_attempts": 3, "mode": "standard"}
 SETTINGS = "the daemon's AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 
 
@@ -24,69 +24,69 @@ class S3(Backend):
         except ImportError as error:
             reason = "An s3:// path needs the [s3] extra."
             raise refusal("EXTRA_MISSING", reason, "Install tunerd[server,s3] for the daemon.") from error
-        settings = {"retries": TRIES}
+        settings = {"retries": RETRIES}
         self._remote = S3FileSystem(skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings)
 
     def file(self, path: str) -> File | None:
-        with suppress(FileNotFoundError), _faults(path):
+        with suppress(FileNotFoundError), _s3_errors(path):
             try:
-                facts = self._remote.info(path)
-            except PermissionError:  # A policy for `fox/*` says nothing of the key `fox`.
+                info = self._remote.info(path)
+            except PermissionError:  # A policy that allows `fox/*` does not allow the key `fox`.
                 bucket, key, _ = self._remote.split_path(path)
                 if self._remote.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{key}/", MaxKeys=1).get("Contents"):
                     return None
                 raise
-            return _file(facts) if facts["type"] == "file" else None
+            return _file(info) if info["type"] == "file" else None
         return None
 
     def files(self, folder: str, *, recursive: bool) -> list[File]:
-        with _faults(folder):
+        with _s3_errors(folder):
             found = self._remote.find(folder, detail=True).values() if recursive else self._remote.ls(folder, True)
         if not found:
             raise FileNotFoundError(errno.ENOENT, "No such key", folder)
-        return [_file(facts) for facts in found if facts["type"] == "file" and not facts["name"].endswith("/")]
+        return [_file(info) for info in found if info["type"] == "file" and not info["name"].endswith("/")]
 
     def open(self, path: str) -> BinaryIO:
-        with _faults(path):
+        with _s3_errors(path):
             file: Any = self._remote.open(path, block_size=BLOCK_BYTES)
-        file.read = _faults(path)(file.read)
+        file.read = _s3_errors(path)(file.read)
         return file  # type: ignore[no-any-return]
 
     def read(self, path: str) -> bytes:
-        with _faults(path):
-            return bytes(self._remote.cat_file(path, max_concurrency=1))  # With more, it first asks for the size.
+        with _s3_errors(path):
+            return bytes(self._remote.cat_file(path, max_concurrency=1))  # Higher concurrency costs a size request.
 
     def marked_sha256(self, path: str) -> str | None:
-        """As `write` marked it, and empty if another wrote it. None if it is not there, or may not be looked at."""
+        """The checksum that `write` stored: "" if another tool wrote the object, None if it is missing or forbidden."""
         bucket, key, _ = self._remote.split_path(path)
-        with _faults(path), suppress(FileNotFoundError, PermissionError):
-            return str(self._remote.call_s3("head_object", Bucket=bucket, Key=key)["Metadata"].get(MARK, ""))
+        with _s3_errors(path), suppress(FileNotFoundError, PermissionError):
+            return str(self._remote.call_s3("head_object", Bucket=bucket, Key=key)["Metadata"].get(SHA256_KEY, ""))
         return None
 
     def write(self, source: Path, path: str, sha256: str, on_part: Callable[[], None]) -> None:
         from fsspec import Callback
 
-        with _faults(path, writing=True):
+        with _s3_errors(path, writing=True):
             callback = Callback(hooks={"part": lambda *sizes: on_part()})
-            self._remote.put_file(str(source), path, callback=callback, Metadata={MARK: sha256})
+            self._remote.put_file(str(source), path, callback=callback, Metadata={SHA256_KEY: sha256})
 
     def try_writing(self, folder: str) -> None:
-        """An upload that is begun and dropped proves the right to write, and leaves no object."""
+        """Starts and aborts a multipart upload, which proves write permission and leaves no object."""
         bucket, key, _ = self._remote.split_path(f"{folder.rstrip('/')}/.tunerd")
-        with _faults(folder, writing=True):
+        with _s3_errors(folder, writing=True):
             upload = self._remote.call_s3("create_multipart_upload", Bucket=bucket, Key=key)
             with suppress(PermissionError):
                 self._remote.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
 
 
-def _file(facts: Mapping[str, Any]) -> File:
-    path, tag = SCHEME + facts["name"], facts.get("ETag")
-    return File(path, facts["size"], f"{path} {facts['size']} {tag}" if tag else "")
+def _file(info: Mapping[str, Any]) -> File:
+    path, tag = SCHEME + info["name"], info.get("ETag")
+    return File(path, info["size"], f"{path} {info['size']} {tag}" if tag else "")
 
 
 @contextmanager
-def _faults(path: str, *, writing: bool = False) -> Iterator[None]:
-    """An outage must never pass for an unusable image."""
+def _s3_errors(path: str, *, writing: bool = False) -> Iterator[None]:
+    """Turns S3 errors into problems, so that an outage is never mistaken for an unusable image."""
     from botocore import exceptions
 
     try:
@@ -98,7 +98,7 @@ def _faults(path: str, *, writing: bool = False) -> Iterator[None]:
     except (PermissionError, exceptions.NoCredentialsError, exceptions.ParamValidationError) as error:
         reason = f"{path} cannot be {'written' if writing else 'read'}: {_first_line(error)}."
         raise refusal("STORAGE_REFUSED", reason, f"Check the path, and {SETTINGS}.") from error
-    except Exception as error:  # botocore and aiohttp have no common class.
+    except Exception as error:  # botocore and aiohttp share no exception class.
         reason = f"{path} cannot be reached: {_first_line(error)}."
         raise refusal("STORAGE_UNREACHABLE", reason, f"Check {SETTINGS}.") from error
 

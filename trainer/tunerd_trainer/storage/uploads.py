@@ -1,4 +1,4 @@
-"""Uploaded datasets. A file is stored under its checksum, so the name that a client gives it never reaches a disk."""
+"""Uploaded datasets. A file is stored under its checksum, so a name from a client is never used as a path on disk."""
 
 import errno
 import hashlib
@@ -87,19 +87,19 @@ class Uploads(Backend):
         digests = {os.fsdecode(file.name): file.sha256 for file in files}
         for name in digests:
             if {"", ".", ".."} & set(name.split("/")):
-                reason = f"{root} holds the name '{printable(name[:200])}', which does not stay within it."
-                raise refusal("BAD_UPLOAD", reason, "Give relative names, without dots for folders.")
+                reason = f"{root} contains the name '{printable(name[:200])}', which does not stay within the upload."
+                raise refusal("BAD_UPLOAD", reason, "Give relative names, with no empty, '.' or '..' parts.")
         return {f"{root}/{name}": digest for name, digest in digests.items()}
 
 
 class Receiver:
-    """Writes the files of one stream. A file is there only once it is whole and matches its checksum."""
+    """Writes the files of one upload stream. A file appears only once it is complete and matches its checksum."""
 
     def __init__(self, uploads: Uploads) -> None:
         self._uploads, self._open = uploads, ExitStack()
         self._file: BinaryIO | None = None
         self._wanted, self._digest = "", hashlib.sha256()
-        self._busy = threading.Lock()  # A call that is cancelled ends while its last piece is still being written.
+        self._busy = threading.Lock()  # A cancelled call can end while its last chunk is still being written.
         self._ended = False
 
     def __enter__(self) -> Self:
@@ -111,14 +111,14 @@ class Receiver:
             self._finish()
 
     def add(self, sha256: str, data: bytes) -> None:
-        """A `sha256` begins the next file."""
+        """A non-empty `sha256` starts the next file."""
         with self._busy:
             if sha256 and not self._ended:
                 self._finish()
                 self._file = self._open.enter_context(writing(self._uploads.stored(sha256), durable=False))
                 self._wanted, self._digest = sha256, hashlib.sha256()
             if not self._file:
-                raise refusal("BAD_UPLOAD", "The first piece has no sha256.")
+                raise refusal("BAD_UPLOAD", "The first piece of the upload has no sha256.")
             self._file.write(data)
             self._digest.update(data)
 
@@ -126,7 +126,7 @@ class Receiver:
         file, self._file = self._file, None
         with self._open:
             if file and self._digest.hexdigest() != self._wanted:
-                reason = f"The bytes sent for {self._wanted} have another checksum."
+                reason = f"The bytes sent for {self._wanted} do not match that checksum."
                 raise refusal("BAD_UPLOAD", reason, "If a file changed while it was sent, upload again.")
 
 

@@ -1,1 +1,1 @@
-"""Finds a dataset's images and captions, in folders and tables. It decodes no image."""
+"""Finds a dataset's images and captions in folders and tables, without decoding any image."""

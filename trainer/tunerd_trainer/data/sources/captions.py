@@ -11,12 +11,12 @@ from tunerd_trainer.problems import fixable
 from tunerd_trainer.storage.interface import printable
 
 INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff\ud800-\udfff]")
-PLACEHOLDER = "[trigger]"  # As ai-toolkit's captions have it.
+PLACEHOLDER = "[trigger]"  # The same as in ai-toolkit's captions.
 
 
 def placeholder_problems(captions: Iterable[str], dataset: DatasetSpec, field: str) -> Iterator[Problem]:
     if not dataset.trigger and any(PLACEHOLDER in caption for caption in captions):
-        reason = f"Captions in {printable(dataset.path)} hold {PLACEHOLDER}, and no word is given to take its place."
+        reason = f"Captions in {printable(dataset.path)} contain {PLACEHOLDER}, but the dataset sets no `trigger`."
         yield fixable("TRIGGER_MISSING", f"{field}.trigger", reason, [f"{field}.trigger=ohwx"])
 
 
@@ -25,11 +25,11 @@ def cleaned(captions: Iterable[str], trigger: str) -> tuple[str, ...]:
     lines = [" ".join(INVISIBLE.sub(" ", unicodedata.normalize("NFC", caption)).split()) for caption in captions]
     variants = tuple(dict.fromkeys(_triggered(line, trigger) for line in lines if line)) or (trigger,)
     if not variants[0]:
-        raise ValueError("its caption is empty")
+        raise ValueError("the caption is empty")
     if len(variants) > MAX_VARIANTS:
-        raise ValueError(f"it has more than {MAX_VARIANTS:,} captions")
+        raise ValueError(f"the image has more than {MAX_VARIANTS:,} captions")
     if max(map(len, variants)) > MAX_CAPTION:
-        raise ValueError(f"its caption is longer than {MAX_CAPTION:,} characters")
+        raise ValueError(f"the caption is longer than {MAX_CAPTION:,} characters")
     return variants
 
 

@@ -9,7 +9,7 @@ from tunerd_proto.dataset_files import folded, split_suffix
 from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.paths import Storage
 
-OPENED_OF_AN_ENDING = 20
+SAMPLED_PER_SUFFIX = 20
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Contents:
     other_splits: list[File] = field(default_factory=list)
     auxiliary: list[File] = field(default_factory=list)
     others: list[File] = field(default_factory=list)
-    captions: dict[str, list[File]] = field(default_factory=dict)  # By their paths without the ending; the best first.
+    captions: dict[str, list[File]] = field(default_factory=dict)  # By path without suffix, preferred file first.
 
     def captions_of(self, image: File) -> list[File]:
         for stem in (image.path, split_suffix(image.path)[0]) if self.captions else ():
@@ -35,8 +35,8 @@ def contents_of(storage: Storage, root: str, caption_suffixes: Sequence[str]) ->
     outside = names.outside_train_split([file.path[start:] for file in files])
     found.other_splits = [file for file in files if file.path[start:] in outside]
     found.auxiliary = [file for file in files if names.AUXILIARY.search(file.path[start:])]
-    passed_over = {*found.other_splits, *found.auxiliary}
-    files = [file for file in files if file not in passed_over]
+    ignored = {*found.other_splits, *found.auxiliary}
+    files = [file for file in files if file not in ignored]
     by_suffix: dict[str, list[File]] = {}
     for file in files:
         by_suffix.setdefault(split_suffix(file.path)[1], []).append(file)
@@ -64,8 +64,8 @@ def _add_captions(by_stem: dict[str, list[File]], files: Sequence[File]) -> None
 
 
 def _images_among(storage: Storage, files: Sequence[File]) -> Iterator[File]:
-    """Of files with one unknown ending. If a sample of them agrees, the rest are not opened, which is slow in S3."""
-    sample = files[:: len(files) // OPENED_OF_AN_ENDING + 1]
+    """`files` share an unknown suffix. Opening files is slow in S3, so a sample decides for all if it is unanimous."""
+    sample = files[:: len(files) // SAMPLED_PER_SUFFIX + 1]
     votes = {_is_image(storage, file) for file in sample}
     return (file for file in files if True in votes and (False not in votes or _is_image(storage, file)))
 

@@ -1,4 +1,4 @@
-"""What listing a dataset finds."""
+"""The results of listing a dataset: entries, skipped images and notes."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ class Location(NamedTuple):
     """An image file, or a cell of a table."""
 
     path: str
-    row: int = 0  # As people count them in that table, from 1.
+    row: int = 0  # Counted from 1, as the user sees the table. 0 for an image file.
     column: str = ""
 
     def __str__(self) -> str:
@@ -17,12 +17,12 @@ class Location(NamedTuple):
 
 
 class Entry(NamedTuple):
-    file: File  # The image, or the table that holds it.
-    captions: tuple[str, ...] | File  # Its variants, or the file that holds the one.
+    file: File  # The image, or the table that contains it.
+    captions: tuple[str, ...] | File  # The caption variants, or the caption file.
     repeats: int = 1
     row: int = 0
     column: str = ""
-    paired: tuple[tuple[str, File], ...] = ()  # Its other images, each with its role.
+    paired: tuple[tuple[str, File], ...] = ()  # The paired images, each with its role.
 
     @property
     def location(self) -> Location:
@@ -31,13 +31,11 @@ class Entry(NamedTuple):
 
 class Skip(NamedTuple):
     name: str
-    reason: str  # Completes "It is skipped: ...".
+    reason: str  # Completes "NAME is skipped: ...".
 
 
 class Note(NamedTuple):
-    """Something that was assumed or passed over."""
-
-    text: str
+    text: str  # Tells the user about something that was assumed or ignored.
 
 
 Finding = Entry | Skip | Note

@@ -1,4 +1,4 @@
-"""The images in a folder, each with its caption from a metadata table, a file beside it or a name."""
+"""Lists the images in a folder, with captions from a metadata table, a sidecar file, or a file or folder name."""
 
 import re
 from collections import defaultdict
@@ -14,49 +14,49 @@ from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import File, printable
 from tunerd_trainer.storage.paths import Storage
 
-# Not a year, as in 2023_holiday, and not a padded number, as in 01_intro.
+# Excludes a year, as in 2023_holiday, and a zero-padded number, as in 01_intro.
 KOHYA_FOLDER = re.compile(r"/([1-9]\d{0,2})_([^/]+)(?=/)")
 
-# Each is followed by the names that it is true of.
+# The texts of notes. Each is followed by the names of the files or folders that it applies to.
 REPEATING = "Folders that repeat their images by their number (see `folder_repeats`)"
 NOT_REPEATING = "Numbered folders that repeat nothing, since they are not directly within the dataset's folder"
 NAMED_BY_FOLDER = "Images with no caption but their folder's name"
 SEVERAL_FILES = "Images with a .txt and a .caption file, of which the .txt is read"
 SEVERAL_TABLES = "Images that several metadata tables list, of which the first is read"
 TABLE_AND_FILE = "Images whose caption file is not read, since a metadata table lists them (see `captions`)"
-OTHER_SPLITS = "Passed over, as not in the train split"
-AUXILIARY = "Passed over, as another trainer's masks or control images; each picture is trained on whole"
-OTHERS = "Passed over, as neither images nor captions"
-Remarks = defaultdict[str, list[str]]
+OTHER_SPLITS = "Ignored, since they are not in the train split"
+AUXILIARY = "Ignored, since they are another trainer's masks or control images (masks are not applied)"
+OTHERS = "Ignored, since they are neither images nor captions"
+NamesByNote = defaultdict[str, list[str]]
 
 
 def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
     root = dataset.path.rstrip("/")
     suffixes = caption_suffixes(dataset.captions)
-    contents, remarks = contents_of(storage, root, suffixes), Remarks(list)
-    remarks[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
-    remarks[AUXILIARY] += (file.name for file in contents.auxiliary)
-    remarks[OTHERS] += (file.name for file in contents.others)
+    contents, notes = contents_of(storage, root, suffixes), NamesByNote(list)
+    notes[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
+    notes[AUXILIARY] += (file.name for file in contents.auxiliary)
+    notes[OTHERS] += (file.name for file in contents.others)
     if not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
         yield from _list_shards(storage, contents.tables, dataset, field)
-        remarks["Passed over, unless the tables name them"] += (file.name for file in contents.images)
+        notes["Ignored, unless the tables name them"] += (file.name for file in contents.images)
     else:
         listed: dict[str, Entry] = {}
-        yield from _read_metadata(storage, contents, dataset, field, listed, remarks)
-        where = "no row in the metadata" if listed else f"no {' or '.join(suffixes)} file beside it"
-        entries = [_entry(image, contents, dataset, listed, remarks) for image in contents.images]
+        yield from _read_metadata(storage, contents, dataset, field, listed, notes)
+        missing = "no row in the metadata" if listed else f"no {' or '.join(suffixes)} file beside it"
+        entries = [_entry(image, contents, dataset, listed, notes) for image in contents.images]
         if not any(entries) and not listed:
             raise _no_captions(contents.images, contents.tables, suffixes[0], root, field)
         for image, entry in zip(contents.images, entries, strict=True):
-            yield entry or Skip(printable(image.path), f"it has {where}")
-        passed_over = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
-        yield from (entry for path, entry in listed.items() if path not in passed_over)  # Outside the folder.
-    yield from _unread(contents, remarks)
-    yield from (Note(f"{text}: {_some(list(dict.fromkeys(names)))}.") for text, names in remarks.items() if names)
+            yield entry or Skip(printable(image.path), f"the image has {missing}")
+        ignored = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
+        yield from (entry for path, entry in listed.items() if path not in ignored)  # Outside the folder.
+    yield from _unread(contents, notes)
+    yield from (Note(f"{text}: {_first_few(list(dict.fromkeys(names)))}.") for text, names in notes.items() if names)
 
 
 def _read_metadata(
-    storage: Storage, contents: Contents, dataset: DatasetSpec, field: str, listed: dict[str, Entry], remarks: Remarks
+    storage: Storage, contents: Contents, dataset: DatasetSpec, field: str, listed: dict[str, Entry], notes: NamesByNote
 ) -> Iterator[Finding]:
     """Adds the entries of image files to `listed`, and yields the rest."""
     for table in contents.tables:
@@ -68,48 +68,48 @@ def _read_metadata(
                 if not contents.captions or error.problems[0].code != "TABLE_COLUMNS":
                     raise
         if not findings or (contents.captions and not any(isinstance(each, Entry) for each in findings)):
-            remarks[OTHERS].append(table.name)  # It is about something else.
+            notes[OTHERS].append(table.name)  # The table is about something else.
             continue
         for finding in findings:
             if not isinstance(finding, Entry) or finding.row:
                 yield finding
             elif listed.setdefault(finding.file.path, finding).captions != finding.captions:
-                remarks[SEVERAL_TABLES].append(finding.file.name)
+                notes[SEVERAL_TABLES].append(finding.file.name)
 
 
 def _entry(
-    image: File, contents: Contents, dataset: DatasetSpec, listed: dict[str, Entry], remarks: Remarks
+    image: File, contents: Contents, dataset: DatasetSpec, listed: dict[str, Entry], notes: NamesByNote
 ) -> Entry | None:
-    """None if the image has no caption. Takes its row out of `listed`."""
+    """Returns None if the image has no caption. Removes the image's row from `listed`."""
     start, numbered = len(dataset.path.rstrip("/")), None
     if dataset.folder_repeats and (match := KOHYA_FOLDER.search(image.path, dataset.path.rfind("/", 0, start))):
         numbered = KOHYA_FOLDER.match(image.path, start)
-        remarks[REPEATING if numbered else NOT_REPEATING].append((numbered or match)[0][1:])
+        notes[REPEATING if numbered else NOT_REPEATING].append((numbered or match)[0][1:])
     repeats, files = int(numbered[1]) if numbered else 1, contents.captions_of(image)
     if dataset.caption or dataset.captions == "filename":
         return Entry(image, (dataset.caption or caption_in_name(image.name),), repeats)
     if dataset.captions == "none":
         return Entry(image, (), repeats)
     if image.path in listed:
-        remarks[TABLE_AND_FILE] += [image.name] * bool(files)
+        notes[TABLE_AND_FILE] += [image.name] if files else []
         return Entry(image, listed.pop(image.path).captions, repeats)
     if files:
-        remarks[SEVERAL_FILES] += [image.name] * (len(files) > 1)
+        notes[SEVERAL_FILES] += [image.name] if len(files) > 1 else []
         return Entry(image, files[0], repeats)
     if numbered:
-        remarks[NAMED_BY_FOLDER].append(image.name)
+        notes[NAMED_BY_FOLDER].append(image.name)
         return Entry(image, (numbered[2],), repeats)
     return None
 
 
-def _unread(contents: Contents, remarks: Remarks) -> Iterator[Skip]:
-    """A camera may keep each picture in two formats."""
+def _unread(contents: Contents, notes: NamesByNote) -> Iterator[Skip]:
+    """Skips files in unsupported formats, unless the camera also saved the same picture in a supported one."""
     stems = {split_suffix(image.path)[0] for image in contents.images} if contents.unread_images else ()
     for file in contents.unread_images:
         if split_suffix(file.path)[0] in stems:
-            remarks["Passed over, for the image of the same name"].append(file.name)
+            notes["Ignored in favour of the image of the same name"].append(file.name)
         else:
-            yield Skip(printable(file.path), "its format is not read; convert it to PNG or JPEG")
+            yield Skip(printable(file.path), "the image format is not supported; convert it to PNG or JPEG")
 
 
 def _list_shards(storage: Storage, tables: Sequence[File], dataset: DatasetSpec, field: str) -> Iterator[Finding]:
@@ -117,10 +117,10 @@ def _list_shards(storage: Storage, tables: Sequence[File], dataset: DatasetSpec,
     shards = [table for table in tables if split_suffix(table.name)[1] == ".parquet"]
     if not shards:
         fix = f"Give a folder with files that end in {', '.join(IMAGE_SUFFIXES)}, or a table."
-        raise refusal("DATASET_EMPTY", f"{dataset.path} holds no image.", fix, field=f"{field}.path")
+        raise refusal("DATASET_EMPTY", f"{dataset.path} contains no image.", fix, field=f"{field}.path")
     for shard in shards:
         yield from list_table(storage, shard, dataset, field)
-    yield Note(f"Tables read: {_some([shard.name for shard in shards])}.")
+    yield Note(f"Tables read: {_first_few([shard.name for shard in shards])}.")
 
 
 def _no_captions(images: Sequence[File], tables: Sequence[File], suffix: str, root: str, field: str) -> ProblemError:
@@ -133,5 +133,5 @@ def _no_captions(images: Sequence[File], tables: Sequence[File], suffix: str, ro
     return refusal("CAPTIONS_MISSING", reason, printable(fix), field=f"{field}.path")
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     return printable(", ".join(names[:5])) + (f" and {len(names) - 5:,} more" if names[5:] else "")

@@ -1,4 +1,4 @@
-"""Reads a table's rows. Its content decides its format, never its name."""
+"""Reads a table's rows. The format is detected from the file's content, never from its name."""
 
 import csv
 import json
@@ -19,34 +19,33 @@ PARQUET_SIGNATURE = b"PAR1"
 MAX_TEXT_TABLE = 2**30
 PARQUET_ROWS_AT_ONCE, PARQUET_BUFFER_BYTES = 64, 2**23
 SEPARATORS = (",", "\t", ";", "|")
-HEADER_LINES = 20  # The header is among the first so many.
+HEADER_LINES = 20  # How many lines are searched for the header.
 JSON_START = re.compile(r'\s*((//|#|```).*\s+)?(\{|\[\s*[{\]\["])')
 LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-KEYED_ROWS = 100  # The rows whose keys make a JSON table's columns.
+KEYED_ROWS = 100  # A JSON table's columns are the keys of this many first rows.
 
-# A row's number, and its cells or what is wrong with it.
-Row = tuple[int, Mapping[str, Any] | str]
+Row = tuple[int, Mapping[str, Any] | str]  # The row's number, and its cells or an error message.
 IsImageColumn = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[str]
-    rows: Callable[[Sequence[str]], Iterable[Row]]  # With at least the columns that are asked for.
+    rows: Callable[[Sequence[str]], Iterable[Row]]  # Each row has at least the requested columns.
     unit: str = "line"
     encoding: str = "utf-8"
 
 
 def read_table(storage: Storage, file: File, code_page: str, is_image_column: IsImageColumn) -> Table:
-    """This and the table's `rows` raise ValueError, with the line where there is one."""
+    """This function and the table's `rows` raise ValueError, with the line number if there is one."""
     with storage.open(file.path) as stream:
         signature = stream.read(len(PARQUET_SIGNATURE))
     if signature == PARQUET_SIGNATURE:
         return _parquet(storage, file.path)
     if signature.startswith((b"PK\x03", b"\x1f\x8b", b"\xd0\xcf")):
-        raise ValueError("it is an archive or a spreadsheet; unpack it, or save it as CSV")
+        raise ValueError("the file is an archive or a spreadsheet; unpack it, or save it as CSV")
     if file.size > MAX_TEXT_TABLE:
-        raise ValueError("it is larger than 1 GiB, and only a Parquet table may be")
+        raise ValueError("the file is larger than 1 GiB; convert it to Parquet, which has no such limit")
     text, encoding = decode_text(storage.read(file.path), code_page)
     parse = _json if JSON_START.match(text) else _delimited
     table = parse(text, is_image_column)
@@ -54,12 +53,12 @@ def read_table(storage: Storage, file: File, code_page: str, is_image_column: Is
 
 
 def _lines(text: str) -> Iterator[str]:
-    """One at a time. `StringIO` would copy the text, at four bytes a character."""
+    """Yields lines lazily. `StringIO` would copy the text, at four bytes per character."""
     return (match[0] for match in LINE.finditer(text))
 
 
 def _parquet(storage: Storage, path: str) -> Table:
-    from pyarrow import ArrowException, parquet  # Here, to keep the daemon small.
+    from pyarrow import ArrowException, parquet  # Imported here, to keep the daemon's memory small.
 
     def rows(columns: Sequence[str]) -> Iterator[Row]:
         number = 0
@@ -70,13 +69,13 @@ def _parquet(storage: Storage, path: str) -> Table:
                     yield from enumerate(batch.to_pylist() if columns else [{}] * batch.num_rows, number + 1)
                     number += batch.num_rows
         except (ArrowException, OSError) as error:
-            raise ValueError(f"it is damaged after row {number}: {error}") from error
+            raise ValueError(f"the file is damaged after row {number}: {error}") from error
 
     try:
         with outages(path), storage.open(path) as stream:
             return Table(parquet.read_schema(stream).names, rows, "row")
     except (ArrowException, OSError) as error:
-        raise ValueError(f"it is a damaged Parquet file: {error}") from error
+        raise ValueError(f"the Parquet file is damaged: {error}") from error
 
 
 def _json(text: str, is_image_column: IsImageColumn) -> Table:
@@ -86,13 +85,13 @@ def _json(text: str, is_image_column: IsImageColumn) -> Table:
                 try:
                     yield _json_row(number, _load(line))
                 except ValueError as error:
-                    yield number, f"it is not JSON ({getattr(error, 'msg', error)})"
+                    yield number, f"the line is not JSON ({getattr(error, 'msg', error)})"
 
     try:
         records = _records(_load(text), is_image_column)
     except json.JSONDecodeError as error:
         if text.lstrip().startswith("[") or not any(map(_is_object, islice(_lines(text), 2))):
-            raise ValueError(f"its line {error.lineno} is not JSON ({error.msg})") from None
+            raise ValueError(f"line {error.lineno} is not JSON ({error.msg})") from None
         return Table(_keys(lines(())), lines)
     rows = [_json_row(number, record) for number, record in enumerate(records, 1)]
     return Table(_keys(rows), lambda columns: rows, "item")
@@ -102,7 +101,7 @@ def _load(text: str) -> Any:
     try:
         return json.loads(text, strict=False, object_pairs_hook=without_duplicate_keys)
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError("the JSON is nested too deeply") from None
 
 
 def _is_object(line: str) -> bool:
@@ -121,11 +120,11 @@ def _records(document: Any, is_image_column: IsImageColumn) -> list[Any]:
     if isinstance(images, list) and not lists:  # {column: [cell]}
         columns = {key: cells for key, cells in document.items() if isinstance(cells, list)}
         if len(set(map(len, columns.values()))) > 1:
-            raise ValueError("its columns differ in length")
+            raise ValueError("the columns differ in length")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if lists:  # {"data": [row]}
         if len(lists) > 1:
-            raise ValueError("it holds several lists of rows; keep one, with an image and a caption in each row")
+            raise ValueError("the file has several lists of rows; keep one, with an image and a caption in each row")
         return lists[0]
     if images is not None:  # JSON Lines, of one line.
         return [document]
@@ -133,7 +132,7 @@ def _records(document: Any, is_image_column: IsImageColumn) -> list[Any]:
 
 
 def _json_row(number: int, record: Any) -> Row:
-    return number, record if isinstance(record, dict) else "it is not an object"
+    return number, record if isinstance(record, dict) else "the row is not a JSON object"
 
 
 def _keys(rows: Iterable[Row]) -> list[str]:
@@ -141,9 +140,9 @@ def _keys(rows: Iterable[Row]) -> list[str]:
 
 
 def _delimited(text: str, is_image_column: IsImageColumn) -> Table:
-    csv.field_size_limit(MAX_TEXT_TABLE)  # A cell may hold an image.
+    csv.field_size_limit(MAX_TEXT_TABLE)  # A cell may contain an image.
     start, separator, columns = _header(text, is_image_column)
-    # Two stray quotes are sound CSV, and make one cell of all the rows between them.
+    # Two stray quotes are valid CSV, and merge all the rows between them into one cell.
     endings, mark = "|".join(map(re.escape, IMAGE_SUFFIXES)), re.escape(separator)
     swallowed_row = re.compile(rf"[\r\n].*({endings}){mark}", re.IGNORECASE)
 
@@ -157,17 +156,17 @@ def _delimited(text: str, is_image_column: IsImageColumn) -> Table:
                 yield start + number, cells
                 number = reader.line_num + 1
         except csv.Error:
-            raise ValueError(f"a quote in its line {start + number} is not closed where its cell ends") from None
+            raise ValueError(f"a quote in line {start + number} is not closed where its cell ends") from None
 
     def rows(wanted: Sequence[str]) -> Iterator[Row]:
         for number, cells in records(quoting):
             if any(cell.strip() for cell in cells[len(columns) :]):
-                yield number, f"it has more cells than the header; put a cell that holds {separator!r} in quotes"
+                yield number, f"the row has more cells than the header; quote each cell that contains {separator!r}"
             elif any(map(str.strip, cells)) and [cell.strip() for cell in cells[: len(columns)]] != columns:
                 yield number, dict(zip(columns, cells, strict=False))
 
     quoting: Any = csv.QUOTE_MINIMAL
-    if separator == "\t":  # Many programs write tabs with no quoting at all.
+    if separator == "\t":  # Many programs write TSV with no quoting at all.
         try:
             all(records(quoting))
         except ValueError:
@@ -185,7 +184,7 @@ def _header(text: str, is_image_column: IsImageColumn) -> tuple[int, str, list[s
                 cells.pop()
             guesses.append((number, separator, cells))
     rows = [guess for guess in guesses if any(split_suffix(cell)[1] in IMAGE_SUFFIXES for cell in guess[2])]
-    # A title may have a column's name in it, so the line nearest to the rows goes first, and one of several columns.
+    # A title may contain a column's name, so prefer lines with several cells, then the line nearest to the rows.
     above = [guess for guess in reversed(guesses) if guess[0] < rows[0][0]] if rows else guesses
     for number, separator, cells in sorted(above, key=lambda guess: len(guess[2]) < 2):
         if any(map(is_image_column, cells)):

@@ -13,7 +13,7 @@ def reads_heic() -> bool:
 
 
 def require_decoder(name: str, data: bytes | None = None) -> None:
-    """Goes by the content, or without it by the name. To skip such images would drop most of a phone's photos."""
+    """Detects HEIC by `data`, or else by `name`. Refuses, since skipping would drop most of a phone's photos."""
     is_heic = name.lower().endswith(HEIC_SUFFIXES) if data is None else HEIC_SIGNATURE.match(data)
     if is_heic and not reads_heic():
         fix = "Install tunerd[server,heic] and restart the daemon, or convert the images to JPEG."

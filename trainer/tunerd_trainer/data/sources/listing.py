@@ -25,7 +25,7 @@ class Listing:
 
 
 def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
-    """`dataset` has its defaults, and `field` is its place in the spec. Raises `ProblemError`."""
+    """`dataset` must have its defaults filled in, and `field` is its key in the spec. Raises `ProblemError`."""
     try:
         findings = _findings(storage, dataset, field)
         for role in role_folders(dataset):
@@ -60,10 +60,10 @@ def name_images(storage: Storage, dataset: DatasetSpec) -> list[str]:
 def skip_problems(dataset: DatasetSpec, field: str, usable: int, skips: Sequence[Skip]) -> Iterator[Problem]:
     total = usable + len(skips)
     if not total:
-        yield Problem(code="DATASET_EMPTY", field=f"{field}.path", reason=f"{dataset.path} holds no image.")
+        yield Problem(code="DATASET_EMPTY", field=f"{field}.path", reason=f"{dataset.path} contains no image.")
     elif skips and (not usable or len(skips) / total > dataset.max_skipped):
         reason = f"{len(skips):,} of the {total:,} images in {dataset.path} cannot be used. The first is "
-        fix = "`tunerd inspect` names each. Mend them"
+        fix = "`tunerd inspect` lists them all. Fix them"
         yield Problem(
             code="DATASET_UNUSABLE",
             field=f"{field}.path",
@@ -74,7 +74,7 @@ def skip_problems(dataset: DatasetSpec, field: str, usable: int, skips: Sequence
 
 
 def readers(storage: Storage, locations: Sequence[Location]) -> Iterator[Callable[[], bytes]]:
-    """For each location, a function that any thread may call. A table is read once for each run of rising rows."""
+    """Returns a thread-safe read function per location. A table is read once per sequence of ascending rows."""
     for (path, column), group in groupby(locations, lambda location: (location.path, location.column)):
         rows = [location.row for location in group]
         if column:
@@ -87,5 +87,5 @@ def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Fi
     if not (file := storage.file(dataset.path)):
         return list_folder(storage, dataset, field)
     if split_suffix(file.name)[1] in IMAGE_SUFFIXES:
-        raise refusal("DATASET_NOT_FOUND", f"{dataset.path} is one image.", "Give its folder.")
+        raise refusal("DATASET_NOT_FOUND", f"{dataset.path} is one image.", "Give the folder that contains it.")
     return list_table(storage, file, dataset, field)

@@ -1,4 +1,4 @@
-"""Pairs each target image with its image of another role, by name."""
+"""Pairs each target image, by name, with its image of another role, such as a control image."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from tunerd_trainer.storage.paths import Storage
 def paired(
     storage: Storage, findings: Iterable[Finding], dataset: DatasetSpec, field: str, role: str
 ) -> Iterator[Finding]:
-    """Each image in the role's folder goes to one target: the one with its name, in subfolders of the same names."""
+    """Each image in the role's folder is paired with at most one target: the one with the same name and subfolders."""
     key = ROLE_KEYS[role]
     folder, by_name = getattr(dataset, key).rstrip("/"), defaultdict[str, list[File]](list)
     try:
@@ -36,7 +36,7 @@ def paired(
             yield each
         elif len(files := partners[each]) != 1:
             count = f"{len(files)} {key} images" if files else f"no {key} image"
-            yield Skip(str(each.location), f"it has {count} of its name in {printable(folder)}")
+            yield Skip(str(each.location), f"the image has {count} of the same name in {printable(folder)}")
         elif _owns(each, files[0], claims[files[0]], dataset, folder):
             yield each._replace(paired=(*each.paired, (role, files[0])))
         else:
@@ -45,15 +45,15 @@ def paired(
 
 
 def _is_target(entry: Entry, dataset: DatasetSpec, folder: str, field: str) -> bool:
-    """False for an image in the role's `folder`, which may lie within the dataset's."""
+    """False for an image in the role's `folder`, which may be inside the dataset's folder."""
     if entry.column:
-        reason, fix = f"{dataset.path} holds the images themselves, so they have no names.", "Save them as files."
+        reason, fix = f"{dataset.path} embeds its images, so they have no names to pair by.", "Save them as files."
         raise refusal("TABLE_COLUMNS", reason, fix, field=field)
     return not without_upload(entry.file.path).startswith(without_upload(f"{folder}/")) or folder == dataset.path
 
 
 def _partners(entry: Entry, by_name: dict[str, list[File]], folder: str) -> list[File]:
-    """The images whose paths in `folder` are the longest that end the image's own."""
+    """Returns the images whose path within `folder` is the longest suffix of the target's path."""
     own = _stem(entry.file.path)
     alike = [file for file in by_name.get(_stem(entry.file.name), ()) if own.endswith(_stem(file.path[len(folder) :]))]
     deepest = max((file.path.count("/") for file in alike), default=0)
@@ -61,7 +61,7 @@ def _partners(entry: Entry, by_name: dict[str, list[File]], folder: str) -> list
 
 
 def _owns(entry: Entry, partner: File, claimants: list[Entry], dataset: DatasetSpec, folder: str) -> bool:
-    """Of images in several folders, it is for the one whose whole path in the dataset it has."""
+    """If targets in several folders match `partner`, it belongs to the one with exactly the same relative path."""
     is_alone = len({_stem(each.file.path) for each in claimants}) == 1
     own = entry.file.path.removeprefix(dataset.path.rstrip("/"))
     return is_alone or _stem(own) == _stem(partner.path.removeprefix(folder))

@@ -1,4 +1,4 @@
-"""The images and captions that a table's rows stand for."""
+"""Lists the images and captions in a table's rows."""
 
 import ast
 import base64
@@ -35,7 +35,7 @@ USUAL_COLUMNS = {
 
 def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
     """Rows that name one image file give one entry, with their captions as variants."""
-    with _faults(file.path, f"{field}.path"):
+    with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
         image = _column(table, file, "image_column", dataset, field)
         has_captions = not dataset.caption and dataset.captions not in ("filename", "none")
@@ -44,7 +44,7 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
         # Embedded images are read only when they are wanted.
         wanted = [column for column in ("" if embeds and dataset.captions != "filename" else image, caption) if column]
         variants: dict[File, tuple[str, ...]] = {}
-        spelt: dict[File, str] = {}
+        spellings: dict[File, str] = {}
         for number, row in table.rows(wanted):
             try:
                 if isinstance(row, str):
@@ -57,10 +57,8 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
                     yield Entry(file, captions, row=number, column=image)
                 else:
                     found = _find(storage, dataset.image_folder or file.path.rpartition("/")[0], name)
-                    if WINDOWS_PATH.match(name) and folded(spelt.setdefault(found, name)) != folded(name):
-                        raise ValueError(
-                            f"its image, {printable(name)}, is not told apart from {printable(spelt[found])}"
-                        )
+                    if WINDOWS_PATH.match(name) and folded(spellings.setdefault(found, name)) != folded(name):
+                        raise ValueError(printable(f"the paths {name} and {spellings[found]} match the same file"))
                     variants[found] = variants.get(found, ()) + captions
             except ValueError as error:
                 yield Skip(printable(f"{file.path}, {table.unit} {number}"), str(error))
@@ -70,8 +68,8 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
 
 
 def image_names(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> list[str]:
-    """The files that a table names, as it spells them."""
-    with _faults(file.path, f"{field}.path"):
+    """Returns the image file names in a table, exactly as written there."""
+    with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
         image = _column(table, file, "image_column", dataset, field)
         rows = () if _embeds(table, image) else table.rows([image])
@@ -80,9 +78,9 @@ def image_names(storage: Storage, file: File, dataset: DatasetSpec, field: str) 
 
 
 def embedded_images(storage: Storage, path: str, column: str, rows: Sequence[int]) -> Iterator[bytes]:
-    """One for each of `rows`, which never fall; empty where the table, or the image in it, has gone."""
-    with _faults(path, ""):
-        # Base64 is ASCII, and this code page takes any byte in the other columns.
+    """Yields the bytes of each of `rows`, which must be sorted. Yields b"" if the table or the image is gone."""
+    with _table_errors(path, ""):
+        # Base64 is ASCII, and latin-1 accepts any byte in the other columns.
         file = storage.file(path)
         cells = iter(_open(storage, file, "latin-1", column).rows([column]) if file else ())
         number, row = 0, cast(Mapping[str, Any] | str, "")
@@ -93,34 +91,34 @@ def embedded_images(storage: Storage, path: str, column: str, rows: Sequence[int
 
 
 def _open(storage: Storage, file: File, code_page: str, image_column: str) -> Table:
-    names = set(map(_plain, [image_column] if image_column else USUAL_COLUMNS["image_column"]))
-    return read_table(storage, file, code_page, lambda column: _plain(column) in names)
+    names = set(map(_normalized, [image_column] if image_column else USUAL_COLUMNS["image_column"]))
+    return read_table(storage, file, code_page, lambda column: _normalized(column) in names)
 
 
 def _column(table: Table, file: File, key: str, dataset: DatasetSpec, field: str) -> str:
     given, what = getattr(dataset, key), key.partition("_")[0]
-    names = set(map(_plain, [given] if given else USUAL_COLUMNS[key]))
-    found = [column for column in table.columns if _plain(column) in names]
+    names = set(map(_normalized, [given] if given else USUAL_COLUMNS[key]))
+    found = [column for column in table.columns if _normalized(column) in names]
     if given and table.columns.count(given) == 1:
         return str(given)
     # The rows of a JSON table may spell one key in several ways.
-    if len(set(map(_plain, found))) == 1 and len(found) == len(set(found)):
+    if len(set(map(_normalized, found))) == 1 and len(found) == len(set(found)):
         return found[0]
     columns = ", ".join(repr(column[:40]) for column in (found or table.columns)[:12]) or "none"
-    state = f"several columns that may hold the {what}s" if found else f"no {given or what} column among its columns"
+    state = f"several columns that may contain the {what}s" if found else f"no {given or what} column among its columns"
     other = f", or give one caption for all with --set {field}.caption='a photo of ...'" if what == "caption" else ""
     reason, fix = f"{printable(file.path)} has {state}: {columns}.", f"Name one with --set {field}.{key}=NAME{other}."
     raise refusal("TABLE_COLUMNS", reason, fix, field=f"{field}.{key}")
 
 
-def _plain(column: str) -> str:
+def _normalized(column: str) -> str:
     return re.sub(r"[\s_-]", "", column).casefold()
 
 
 def _cell(row: Mapping[str, Any], column: str) -> Any:
     if column in row or not column:
         return row.get(column) if column else None
-    return next((value for key, value in row.items() if _plain(key) == _plain(column)), None)
+    return next((value for key, value in row.items() if _normalized(key) == _normalized(column)), None)
 
 
 def _embeds(table: Table, column: str) -> bool:
@@ -129,13 +127,13 @@ def _embeds(table: Table, column: str) -> bool:
 
 
 def _unwrapped(cell: Any, key: str) -> Any:
-    """From a list of one image, or a Hugging Face image's {"bytes": ..., "path": ...}."""
+    """Unwraps a list of one image, or a Hugging Face image's {"bytes": ..., "path": ...}."""
     cell = cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
     return cell.get(key) if isinstance(cell, dict) else cell
 
 
 def _bytes_in(cell: Any) -> bytes:
-    """From bytes, base64 or a data URL."""
+    """Accepts bytes, base64 or a data URL."""
     cell = _unwrapped(cell, "bytes")
     if isinstance(cell, str):
         with suppress(ValueError):
@@ -163,32 +161,32 @@ def _variants(cell: Any) -> tuple[str, ...]:
     if isinstance(cell, str) and len(cell) < MAX_CAPTION_FILE and re.match(r"""\s*\[\s*["']""", cell):
         with suppress(ValueError, RecursionError):  # A list in a CSV's cell.
             return _variants(json.loads(cell))
-        if re.fullmatch(r"\s*\[[\s,]*\]\s*", QUOTED.sub("", cell)):  # As Python prints one, or NumPy, with no commas.
+        if re.fullmatch(r"\s*\[[\s,]*\]\s*", QUOTED.sub("", cell)):  # A printed Python list, or NumPy's without commas.
             with suppress(ValueError, SyntaxError):
                 return tuple(map(ast.literal_eval, QUOTED.findall(cell)))
     cells = [each for each in (cell if isinstance(cell, list) else [cell]) if each is not None and each == each]
     if not all(isinstance(each, str | int | float) for each in cells):
-        raise ValueError("its caption is neither text nor a list of texts")
+        raise ValueError("the caption is neither text nor a list of texts")
     return tuple(map(str, cells))
 
 
 def _find(storage: Storage, folder: str, name: str) -> File:
     if not name:
-        raise ValueError("it names no image")
+        raise ValueError("the row names no image")
     if name.startswith("file://"):
         name = unquote(name.removeprefix("file://"))
     if fault := url_fault(name, (s3.SCHEME,)):
-        raise ValueError(f"its image cannot be fetched: {fault}")
+        raise ValueError(f"the image cannot be fetched: {fault}")
     for path in [name] if URL.match(name) else (joined(folder, each) for each in _spellings(name)):
         if found := storage.find(path, folder):
             return found
-    raise ValueError(f"its image, {printable(name[:200])}, does not exist")
+    raise ValueError(f"the image {printable(name[:200])} does not exist")
 
 
 def _spellings(name: str) -> Iterable[str]:
     yield name
     yield (name := name.replace("\\", "/"))
-    if WINDOWS_PATH.match(name):  # Some tail of it may lie beside the table.
+    if WINDOWS_PATH.match(name):  # A trailing part of the path may exist beside the table.
         yield from (name[match.end() :] for match in re.finditer("/", name))
     folder, _, file = name.rpartition("/")
     elsewhere = [f"{each}/{file}" for each in ((folder or "images").lower(), (folder or "images").title())]
@@ -198,10 +196,10 @@ def _spellings(name: str) -> Iterable[str]:
 
 
 @contextmanager
-def _faults(path: str, field: str) -> Iterator[None]:
+def _table_errors(path: str, field: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         reason = f"{printable(path)} cannot be read as a table: {error}."
-        fix = "Mend it, or give a folder of images or a CSV, TSV, JSON, JSONL or Parquet table."
+        fix = "Fix the file, or give a folder of images or a CSV, TSV, JSON, JSONL or Parquet table."
         raise refusal("TABLE_UNREADABLE", reason, fix, field=field) from error
