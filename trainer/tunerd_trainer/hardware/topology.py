@@ -7,7 +7,7 @@ MIN_CPU_SLOTS = 4  # So that several processes can be tried on any machine.
 
 
 def slots(machine: Machine, kind: str) -> int:
-    """The most processes that a run may have on per_node node."""
+    """The most processes that a run may have on each node."""
     if kind == "cpu":
         return machine.processes_per_node or (1 if machine.nodes > 1 else max(MIN_CPU_SLOTS, machine.threads))
     cards = sum(device.kind == kind for device in machine.devices)
