@@ -1,1 +1,1 @@
-"""The daemon. Only `tunerd_server.worker` loads torch, in processes of its own."""
+"""The daemon. Only `tunerd_server.worker` loads torch, and it runs in separate processes."""

@@ -18,18 +18,21 @@ from tunerd_server.telemetry.redaction import Redactor
 from tunerd_trainer.problems import ProblemError
 
 
-class Place(click.ParamType[str]):
+class Location(click.ParamType[str]):
     """A folder, or a prefix on S3 or the Hub."""
 
     name, envvar_list_splitter = "place", ","
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not (place := value.strip()) or ("://" in place and not place.startswith(("s3://", "hf://"))):
+        if not (path := value.strip()) or ("://" in path and not path.startswith(("s3://", "hf://"))):
             self.fail(f"{value!r} is neither a folder nor an s3:// or hf:// prefix.")
-        return os.path.expanduser(place)  # noqa: PTH111
+        return os.path.expanduser(path)  # noqa: PTH111
 
 
 FILE = click.Path(path_type=Path, dir_okay=False)
+TIME: dict[str, Any] = {"type": seconds, "metavar": "TIME"}
+SIZE: dict[str, Any] = {"type": byte_count, "metavar": "SIZE"}
+COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
 
 
 @click.command(
@@ -39,52 +42,40 @@ FILE = click.Path(path_type=Path, dir_okay=False)
     "--state-dir",
     type=click.Path(path_type=Path),
     default="~/.local/state/tunerd",
-    help="Holds the runs and the cache.",
+    help="Folder for runs and the cache.",
 )
 @click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:50051", help="The API's address, or unix:PATH.")
 @click.option(
-    "--metrics-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="For /metrics and the probes, or off."
+    "--metrics-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="Address for /metrics and probes, or off."
 )
-@click.option("--token-file", type=FILE, help="Holds the tokens that may do anything, one a line.")
-@click.option("--read-token-file", type=FILE, help="Holds the tokens that may only read.")
+@click.option("--token-file", type=FILE, help="File of full-access tokens, one per line.")
+@click.option("--read-token-file", type=FILE, help="File of read-only tokens, one per line.")
 @click.option("--tls-cert", type=FILE, help="Serve TLS with this PEM certificate chain.")
 @click.option("--tls-key", type=FILE, help="The certificate's private key.")
-@click.option("--tls-client-ca", type=FILE, help="Let in only clients with a certificate from this authority.")
-@click.option("--no-auth", is_flag=True, help="Let in every caller. Default: only this user, or the tokens.")
+@click.option("--tls-client-ca", type=FILE, help="Accept only clients with a certificate signed by this CA.")
+@click.option("--no-auth", is_flag=True, help="Accept every caller. Default: only this user, or a valid token.")
 @click.option(
     "--allow-path",
-    type=Place(),
+    type=Location(),
     multiple=True,
-    help="A folder, or an s3:// or hf:// prefix, that specs may name; repeat it for more.",
+    help="A folder, or an s3:// or hf:// prefix, that specs may use. Can be repeated.",
 )
-@click.option(
-    "--stop-deadline", type=seconds, metavar="TIME", default="25s", help="Once told to stop, exit within this."
-)
-@click.option(
-    "--stall-timeout", type=seconds, metavar="TIME", default="30m", help="A job silent for this long is hung."
-)
+@click.option("--stop-deadline", **TIME, default="25s", help="Time allowed to save runs and exit after SIGTERM.")
+@click.option("--stall-timeout", **TIME, default="30m", help="Kill a job that reports nothing for this long.")
 @click.option("--keep-runs", type=click.IntRange(0), metavar="N", help="Delete ended runs beyond the newest N.")
-@click.option("--keep-runs-for", type=seconds, metavar="TIME", help="Delete runs this long after they end, such as 7d.")
-@click.option(
-    "--cache-size", type=byte_count, metavar="SIZE", help="Beyond this, prune what no run needs, such as 200GB."
-)
-@click.option(
-    "--max-upload", type=byte_count, metavar="SIZE", default="100GB", help="The largest dataset to take by upload."
-)
-@click.option(
-    "--max-queue", type=click.IntRange(1), metavar="N", default=1000, help="The most runs that have not ended."
-)
-@click.option(
-    "--max-streams", type=click.IntRange(1), metavar="N", default=1000, help="The most open streams and waits."
-)
-@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="The form of the daemon's log.")
+@click.option("--keep-runs-for", **TIME, help="Delete runs this long after they end, such as 7d.")
+@click.option("--cache-size", **SIZE, help="Cache limit, such as 200GB. Only what no run needs is pruned.")
+@click.option("--max-upload", **SIZE, default="100GB", help="Maximum size of an uploaded dataset.")
+@click.option("--max-queue", **COUNT, default=1000, help="Maximum number of runs that have not ended.")
+@click.option("--max-streams", **COUNT, default=1000, help="Maximum number of open streams and waits.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="Format of the daemon's log.")
 @click.option("--stop-with-stdin", is_flag=True, hidden=True, help="Stop when standard input closes.")
 def main(log_format: str, **flags: Any) -> None:
     """Run the daemon.
 
-    On SIGTERM or Ctrl-C it saves the runs that are training; the next start resumes them. Each flag is also a variable:
-    --state-dir is TUNERD_STATE_DIR, and TUNERD_ALLOW_PATH takes commas. With PET_NODE_RANK above 0, it serves nothing
-    and trains for node 0.
+    On SIGTERM or Ctrl-C the daemon saves the runs that are training; the next start resumes them. Each flag has an
+    environment variable: --state-dir is TUNERD_STATE_DIR, and TUNERD_ALLOW_PATH is a comma-separated list. With
+    PET_NODE_RANK above 0, this command serves no API and runs training processes for node 0.
 
     \b
     tunerd serve --state-dir /data/tunerd --cache-size 200GB

@@ -1,4 +1,4 @@
-"""Starts the daemon, and stops it in good order."""
+"""Starts the daemon, and shuts it down gracefully."""
 
 import asyncio
 import logging
@@ -37,9 +37,9 @@ from tunerd_trainer.storage.allowed import AllowedPaths
 log = logging.getLogger(__name__)
 
 SERVICE_NAME = "tunerd.v1.TunerService"
-EXIT_SECONDS = 1  # Of the deadline, for ending the workers and closing the database.
+EXIT_SECONDS = 1  # The part of --stop-deadline reserved for ending the workers and closing the database.
 SERVER_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Or a second daemon would share the port, and get half the calls.
+    ("grpc.so_reuseport", 0),  # Otherwise a second daemon would share the port, and get half the calls.
     ("grpc.max_receive_message_length", 4 * 2**20),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # Clients ping during a long wait.
 )
@@ -51,12 +51,12 @@ async def serve(settings: Settings) -> int:
     state_dir = settings.state_dir.expanduser().absolute()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(state_dir / "cache" / "compiled"))
     if not cluster.node_rank:
-        await _be_the_daemon(settings, state_dir, cluster, stop)
+        await _run_daemon(settings, state_dir, cluster, stop)
         return 0
     return await run_member_node(cluster, stop, settings.stop_deadline - EXIT_SECONDS)
 
 
-async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, stop: asyncio.Event) -> None:
+async def _run_daemon(settings: Settings, state_dir: Path, cluster: Cluster, stop: asyncio.Event) -> None:
     async with AsyncExitStack() as stack:
         metrics = Metrics()
         store = stack.enter_context(own_state(state_dir))
@@ -79,7 +79,7 @@ async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, 
         await server.start()
         started.set()
         log.info("Listening on %s; metrics: %s; state: %s", address, metrics_url, state_dir)
-        watching = asyncio.create_task(_announce_machine(daemon, stop))
+        announcing = asyncio.create_task(_announce_machine(daemon, stop))
         housekeeping = asyncio.create_task(run_housekeeping(daemon, settings.keep_runs, settings.keep_runs_for))
         pruning = asyncio.create_task(cache.keep_within_limit())
         await stop.wait()
@@ -88,15 +88,15 @@ async def _be_the_daemon(settings: Settings, state_dir: Path, cluster: Cluster, 
         log.info("Stopping: saving the runs that are training.")
         await health_service.enter_graceful_shutdown()
         await server.stop(grace=None)
-        if watching.done():
-            watching.result()
+        if announcing.done():
+            announcing.result()
         await daemon.stop(max(0, settings.stop_deadline - EXIT_SECONDS))
         if settings.stop_with_stdin and cluster.nodes > 1:
             await _dismiss_nodes(daemon)
 
 
 async def _dismiss_nodes(daemon: Daemon) -> None:
-    """At the end of `tunerd train`. If its run was only interrupted, they wait for the next node 0."""
+    """Tells the other nodes to exit when `tunerd train` ends. After an interruption they wait for the next node 0."""
     if not any(daemon.supervisor(run_id).run.state in ACTIVE for run_id in daemon.store.runs_with_work()):
         last = [daemon.supervisor(run_id).run.state for run_id, _ in daemon.store.ended_runs()[:1]]
         await daemon.resources.node_registry.dismiss(exit_code=int(last != [RUN_STATE_SUCCEEDED]))
@@ -109,7 +109,8 @@ async def _announce_machine(daemon: Daemon, stop: asyncio.Event) -> None:
         stop.set()
         if (cause := error.problems[0]).code == "CUDA_BROKEN":
             raise
-        raise refusal("WORKER_BROKEN", f"The training libraries do not load. {cause.reason}", "See above.") from error
+        reason = f"The training libraries do not load. {cause.reason}"
+        raise refusal("WORKER_BROKEN", reason, "See the error in the log above.") from error
     daemon.resources.metrics.registry.register(GpuCollector(machine.devices))
     log.info("Ready to train on: %s", "; ".join(f"{device.id} ({device.name})" for device in machine.devices))
 

@@ -1,4 +1,4 @@
-"""The daemon's flags, as values."""
+"""The parsed flags of `tunerd serve`."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""The gRPC service and the HTTP port, and who may call them."""
+"""The gRPC service and the HTTP port, and their access control."""

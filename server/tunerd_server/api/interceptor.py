@@ -1,4 +1,4 @@
-"""What every RPC has in common: its caller, limits and metrics, and a `ProblemError` as a status with details."""
+"""Wraps every RPC: checks the caller and the limits, records metrics, and turns a `ProblemError` into a status."""
 
 import asyncio
 import logging
@@ -29,8 +29,8 @@ from tunerd_trainer.problems import ProblemError, problem_from, refusal
 
 log = logging.getLogger(__name__)
 
-# A status travels in a header, which clients limit. Ours raises its limit.
-MAX_PROBLEMS, MAX_TEXT, USUAL_LIMIT = 40, 1000, 5000
+# A status is sent in a header, whose size clients limit. tunerd's client raises the limit, so it can take more bytes.
+MAX_PROBLEMS, MAX_TEXT, MAX_STATUS_BYTES = 40, 1000, 5000
 
 SERVICE = DESCRIPTOR.services_by_name["TunerService"]
 
@@ -44,7 +44,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         self._own_address = ""
 
     def admit_only_own_user(self, address: str) -> None:
-        """`address` is the one on loopback at which the daemon listens."""
+        """`address` is the loopback address on which the daemon listens."""
         self._own_address = address
 
     async def intercept_service(
@@ -54,7 +54,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         service, _, method = details.method.rpartition("/")
         if handler is None or service == f"/{health.SERVICE_NAME}":
             return handler
-        rpc = SERVICE.methods_by_name[method] if service == f"/{SERVICE.full_name}" else None  # Or it is reflection.
+        rpc = SERVICE.methods_by_name[method] if service == f"/{SERVICE.full_name}" else None  # None for reflection.
         only_reads = not rpc or rpc.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
         authorization = str(dict(details.invocation_metadata or ()).get("authorization", ""))
         if denial := self._tokens.denial(authorization, only_reads=only_reads):
@@ -73,18 +73,18 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 async for response in handler.unary_stream(request, context):
                     yield response
 
-        async def intake(requests: AsyncIterator[Message], context: Any) -> Any:
-            async def known() -> AsyncIterator[Message]:
+        async def client_stream(requests: AsyncIterator[Message], context: Any) -> Any:
+            async def checked() -> AsyncIterator[Message]:
                 async for request in requests:
                     _require_known_fields(request, context)
                     yield request
 
             async with call(Empty(), context):
-                return await handler.stream_unary(known(), context)
+                return await handler.stream_unary(checked(), context)
 
         codecs = (handler.request_deserializer, handler.response_serializer)
         if handler.request_streaming:
-            return grpc.stream_unary_rpc_method_handler(intake, *codecs)
+            return grpc.stream_unary_rpc_method_handler(client_stream, *codecs)
         if handler.response_streaming:
             return grpc.unary_stream_rpc_method_handler(stream, *codecs)
         return grpc.unary_unary_rpc_method_handler(unary, *codecs)
@@ -98,17 +98,19 @@ class Interceptor(grpc.aio.ServerInterceptor):
         started, code = time.perf_counter(), grpc.StatusCode.OK
         try:
             if self._own_address and not is_own_user(context.peer(), self._own_address):
-                fix = "Call it as that user, or start it with --token-file or --no-auth."
-                raise refusal("PERMISSION_DENIED", "The daemon lets in only the user who started it.", fix)
+                fix = "Connect as that user, or start the daemon with --token-file or --no-auth."
+                raise refusal("PERMISSION_DENIED", "The daemon accepts only the user who started it.", fix)
             _require_known_fields(request, context)
-            with self._counting(request) if is_long else nullcontext():  # Short calls, such as a cancel, get through.
+            with (
+                self._count_stream(request) if is_long else nullcontext()
+            ):  # Short calls, such as a cancel, get through.
                 yield
         except (asyncio.CancelledError, GeneratorExit):
             code = grpc.StatusCode.CANCELLED
             raise
         except Exception as error:
             if not isinstance(error, ProblemError) and is_disk_full(error):
-                error = refusal("DISK_FULL", "The daemon's disk is full.", "Make room, or delete a run.")
+                error = refusal("DISK_FULL", "The daemon's disk is full.", "Free some disk space, or delete a run.")
             if not isinstance(error, ProblemError):
                 log.exception("%s failed", method)
                 error = ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
@@ -121,14 +123,14 @@ class Interceptor(grpc.aio.ServerInterceptor):
             self._metrics.observe_rpc(method, code.name, time.perf_counter() - started)
 
     @contextmanager
-    def _counting(self, request: Message) -> Iterator[None]:
-        """An operation has been accepted, and will act, so the limit never keeps its first waiter from the result."""
+    def _count_stream(self, request: Message) -> Iterator[None]:
+        """Enforces --max-streams. An operation's first waiter is exempt, since the operation will run regardless."""
         with ExitStack() as stack:
             if isinstance(request, WaitOperationRequest) and request.operation_id not in self._awaited:
                 self._awaited.add(request.operation_id)
                 stack.callback(self._awaited.remove, request.operation_id)
             elif self._streams >= self._max_streams:
-                reason = f"The daemon has {self._max_streams:,} streams and waits open, and takes no more."
+                reason = f"The daemon has {self._max_streams:,} streams and waits open, which is its limit."
                 raise refusal("TOO_MANY_STREAMS", reason, "Try again later, or raise the daemon's --max-streams.")
             self._streams += 1
             try:
@@ -138,9 +140,9 @@ class Interceptor(grpc.aio.ServerInterceptor):
 
 
 def _require_known_fields(request: Message, context: Any) -> None:
-    """protobuf would drop a newer client's setting without a word."""
+    """protobuf would silently drop a newer client's setting."""
     if unknown := list(_unknown_fields(request, type(request).__name__)):
-        client = dict(context.invocation_metadata()).get("tunerd-version", "does not say")
+        client = dict(context.invocation_metadata()).get("tunerd-version", "sent no version")
         versions = f"The daemon is version {VERSION}, and the client {client}"
         reason = f"{versions}. The daemon does not know {' or '.join(unknown[:5])}."
         raise refusal("UNKNOWN_FIELD", reason, "Upgrade the daemon, or leave out the newer settings.")
@@ -167,6 +169,6 @@ def _status(code: grpc.StatusCode, error: ProblemError, is_our_client: bool) -> 
     status = status_pb2.Status(code=code.value[0], message=str(error)[:MAX_TEXT])
     for detail in (standard, *problems):
         status.details.add().Pack(detail)
-    if not is_our_client and status.ByteSize() > USUAL_LIMIT and len(problems) > 1:
+    if not is_our_client and status.ByteSize() > MAX_STATUS_BYTES and len(problems) > 1:
         return _status(code, ProblemError(problems[:-1]), is_our_client)
     return status

@@ -1,4 +1,4 @@
-"""Opens the API's port, and refuses to open it to a network with the door unlocked."""
+"""Opens the API's port, and refuses to expose it to a network without access control."""
 
 import ipaddress
 import logging
@@ -22,7 +22,7 @@ def bind(server: grpc.aio.Server, settings: Settings) -> str:
     host = "" if address.startswith("unix:") else split_address(address, "--listen")[0]
     credentials = _tls(settings)
     if host and not _is_loopback(host):
-        _require_locks(settings)
+        _require_access_control(settings)
     umask = os.umask(0o077) if settings.admits_only_its_user else None  # For a unix socket's file.
     try:
         port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
@@ -42,7 +42,8 @@ def split_address(address: str, flag: str) -> tuple[str, int]:
 
 
 def cannot_listen(address: str, flag: str) -> ProblemError:
-    return refusal("BAD_ADDRESS", f"{address} is in use, or is not this machine's.", "Choose another.", field=flag)
+    fix = "Choose another address."
+    return refusal("BAD_ADDRESS", f"{address} is in use, or is not an address of this machine.", fix, field=flag)
 
 
 def _is_loopback(host: str) -> bool:
@@ -51,18 +52,18 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _require_locks(settings: Settings) -> None:
-    reach, problems = f"{settings.listen} can be reached from other machines", []
+def _require_access_control(settings: Settings) -> None:
+    exposure, problems = f"{settings.listen} can be reached from other machines", []
     if settings.admits_only_its_user:
-        fix = "Give --token-file or --tls-client-ca; or --no-auth, if something else keeps callers out."
-        problems.append(Problem(code="UNLOCKED", reason=f"{reach}, and no caller is authenticated.", fix=fix))
+        fix = "Give --token-file or --tls-client-ca; or --no-auth, if something else restricts access."
+        problems.append(Problem(code="UNLOCKED", reason=f"{exposure}, and no caller is authenticated.", fix=fix))
     if not settings.allow_path:
         fix = "Give --allow-path for the models and data; or --allow-path / --allow-path s3:// for everything."
-        problems.append(Problem(code="UNLOCKED", reason=f"{reach}, and a spec could name any file.", fix=fix))
+        problems.append(Problem(code="UNLOCKED", reason=f"{exposure}, and a spec could name any file.", fix=fix))
     if problems:
         raise ProblemError(problems)
     if not settings.tls_cert:
-        log.warning("%s, and without --tls-cert its tokens and data travel in the clear.", reach)
+        log.warning("%s, and without --tls-cert its tokens and data are sent unencrypted.", exposure)
 
 
 def _tls(settings: Settings) -> grpc.ServerCredentials | None:
@@ -79,7 +80,7 @@ def _tls(settings: Settings) -> grpc.ServerCredentials | None:
         raise refusal("BAD_TLS", f"{names} cannot be used: {error.strerror}.", fix) from error
 
     def renewed() -> grpc.ServerCertificateConfiguration:
-        """For each new connection. Files that are half replaced leave the old certificate in use."""
+        """Called for each new connection. While the files are only partly replaced, the old certificate is used."""
         nonlocal current
         with suppress(OSError):
             current = _read_certificates(cert, key, client_ca)
@@ -89,7 +90,7 @@ def _tls(settings: Settings) -> grpc.ServerCredentials | None:
 
 
 def _read_certificates(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCertificateConfiguration:
-    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # gRPC would not say what is wrong with them.
+    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # gRPC would not say what is wrong with the files.
     trial.load_cert_chain(cert, key, password="")
     if client_ca:
         trial.load_verify_locations(client_ca)

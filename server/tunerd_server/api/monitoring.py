@@ -1,4 +1,4 @@
-"""The HTTP port: /metrics, and the probes, which need neither a token nor TLS and know nothing of training."""
+"""The HTTP port: /metrics, and the probes, which need neither a token nor TLS and do not depend on any run."""
 
 import asyncio
 import socket
@@ -24,7 +24,7 @@ class _Handler(WSGIRequestHandler):
 
 class _Server(ThreadingWSGIServer):
     def handle_error(self, *arguments: Any) -> None:
-        """A caller that hung up, or fell silent."""
+        """Ignores callers that disconnect or time out."""
 
 
 class _Server6(_Server):
@@ -40,7 +40,7 @@ def serve_monitoring(address: str, registry: CollectorRegistry, is_ready: Callab
     loop, metrics = asyncio.get_running_loop(), make_wsgi_app(registry)
 
     def is_alive() -> bool:
-        """This thread would answer even if the daemon's own were stuck."""
+        """Pings the event loop, since the HTTP thread would answer even if the loop were stuck."""
         loop.call_soon_threadsafe((answered := threading.Event()).set)
         return answered.wait(PATIENCE_SECONDS)
 

@@ -24,7 +24,7 @@ class Endpoint(NamedTuple):
 
 def is_own_user(peer: str, listening: str) -> bool:
     """`peer` is gRPC's name for the caller, such as `ipv4:127.0.0.1:40000`. `listening` is the daemon's HOST:PORT."""
-    if peer.startswith("unix:"):  # The socket's file lets nobody else in.
+    if peer.startswith("unix:"):  # The socket file's permissions keep other users out.
         return True
     client = _endpoint(unquote(peer).partition(":")[2])
     server = _endpoint(listening.replace("localhost", "127.0.0.1" if client.host.version == 4 else "::1"))
@@ -51,7 +51,7 @@ def _owner_of(client: Endpoint, server: Endpoint) -> int | None:
     ):
         kernel.send(struct.pack("=IHH8x", 16 + len(request), SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST) + request)
         kind, state, owner = REPLY.unpack_from(kernel.recv(4096))
-        if kind == SOCK_DIAG_BY_FAMILY and state == TCP_ESTABLISHED:  # A socket that was closed is said to be root's.
+        if kind == SOCK_DIAG_BY_FAMILY and state == TCP_ESTABLISHED:  # A closed socket is reported as root's.
             return int(owner)
     return None
 

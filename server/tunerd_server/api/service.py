@@ -30,9 +30,9 @@ from tunerd_trainer.problems import refusal
 from tunerd_trainer.spec.rules import conflicts, support_matrix
 
 CHUNK_BYTES = 2**20
-MAX_PAGE_BYTES = 3 * 2**20  # gRPC's clients take 4 MiB unless they are told otherwise.
-EVENTS_AT_ONCE, NAMES_AT_ONCE = 200, 1000
-WATCH_MESSAGES_A_SECOND, MIN_WATCH_SECONDS = 100, 0.1
+MAX_PAGE_BYTES = 3 * 2**20  # gRPC's clients accept at most 4 MiB by default.
+EVENTS_PER_PAGE, NAMES_PER_PAGE = 200, 1000
+WATCH_MESSAGES_PER_SECOND, MIN_WATCH_SECONDS = 100, 0.1
 LOG_POLL_SECONDS = 0.25
 Accept = Callable[[Supervisor, OperationRecord], Awaitable[None]]
 
@@ -73,7 +73,7 @@ class Service(TunerServiceServicer):
     async def ListRuns(self, request: api.ListRunsRequest, context: object) -> api.ListRunsResponse:
         token, size = request.page_token, _page_size(request.page_size)
         if token and not (token.isascii() and token.isdigit() and len(token) < 18):
-            raise refusal("BAD_PAGE_TOKEN", "It did not come from this RPC.", field="page_token")
+            raise refusal("BAD_PAGE_TOKEN", "The page token did not come from ListRuns.", field="page_token")
         page, size_bytes = api.ListRunsResponse(), 0
         for number, record in self._store.runs(int(token or 2**62), size + 1):
             size_bytes += record.run.ByteSize()
@@ -91,7 +91,7 @@ class Service(TunerServiceServicer):
         return ledger.run
 
     async def WatchRun(self, request: api.WatchRunRequest, context: object) -> AsyncIterator[api.WatchRunResponse]:
-        """Each watcher reads from the database at its own pace, so a stalled one holds nothing up."""
+        """Each watcher reads from the database at its own pace, so a stalled watcher blocks nothing else."""
         ledger, sent = self._ledger(request.run_id), max(0, request.after_sequence)
 
         def has_news() -> bool:
@@ -101,14 +101,14 @@ class Service(TunerServiceServicer):
         try:
             while True:
                 await ledger.until(has_news)
-                if not (events := self._store.events(request.run_id, sent, EVENTS_AT_ONCE)):
+                if not (events := self._store.events(request.run_id, sent, EVENTS_PER_PAGE)):
                     return
                 fitting = bisect_right(list(accumulate(event.ByteSize() for event in events)), MAX_PAGE_BYTES) or 1
                 yield api.WatchRunResponse(events=events[:fitting])
                 sent = events[fitting - 1].sequence
                 # The more watchers, the fewer and larger their messages: the daemon's work hardly grows.
-                rest = max(self._watchers / WATCH_MESSAGES_A_SECOND, MIN_WATCH_SECONDS)
-                await asyncio.sleep(rest if len(events) < EVENTS_AT_ONCE else 0)
+                delay = max(self._watchers / WATCH_MESSAGES_PER_SECOND, MIN_WATCH_SECONDS)
+                await asyncio.sleep(delay if len(events) < EVENTS_PER_PAGE else 0)
         finally:
             self._watchers -= 1
 
@@ -212,8 +212,8 @@ class Service(TunerServiceServicer):
         self, request: api.ListTableImagesRequest, context: object
     ) -> AsyncIterator[api.ListTableImagesResponse]:
         names = await self._daemon.handshake.name_images(request.dataset)
-        for start in range(0, len(names), NAMES_AT_ONCE):
-            yield api.ListTableImagesResponse(names=names[start : start + NAMES_AT_ONCE])
+        for start in range(0, len(names), NAMES_PER_PAGE):
+            yield api.ListTableImagesResponse(names=names[start : start + NAMES_PER_PAGE])
 
     async def GetCacheUsage(self, request: api.GetCacheUsageRequest, context: object) -> CacheUsage:
         return await self._cache.prune(None)
@@ -235,13 +235,13 @@ class Service(TunerServiceServicer):
 
 def _page_size(asked: int) -> int:
     if asked < 0:
-        raise refusal("OUT_OF_RANGE", "It cannot be negative.", field="page_size")
+        raise refusal("OUT_OF_RANGE", "The page size cannot be negative.", field="page_size")
     return min(asked or 100, 1000)
 
 
 async def _chunks(path: Path, offset: int) -> AsyncIterator[api.Chunk]:
     if offset < 0:
-        raise refusal("OUT_OF_RANGE", "It cannot be negative.", field="offset")
+        raise refusal("OUT_OF_RANGE", "The offset cannot be negative.", field="offset")
     try:
         file = await asyncio.to_thread(path.open, "rb")
     except FileNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Bearer token authentication."""
 
 import hashlib
 import hmac
@@ -25,7 +25,7 @@ class Tokens:
             return None
         scheme, _, token = authorization.partition(" ")
         digest = _digest(token.strip()) if scheme.lower() == "bearer" else b""
-        may_write, may_read = self._full.holds(digest), self._read_only.holds(digest)
+        may_write, may_read = self._full.contains(digest), self._read_only.contains(digest)
         if may_write or (may_read and only_reads):
             return None
         if may_read:
@@ -35,7 +35,7 @@ class Tokens:
 
 
 class _TokenFile:
-    """One token a line; `#` begins a comment. It is read for every call, so that a new token needs no restart."""
+    """One token per line; `#` begins a comment. The file is read on every call, so a new token needs no restart."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -43,8 +43,8 @@ class _TokenFile:
         if self._fault:
             raise refusal("BAD_TOKEN_FILE", self._fault, "Make a token with: openssl rand -hex 32")
 
-    def holds(self, digest: bytes) -> bool:
-        """Digests are of one length and are all compared, so the time taken says nothing of any token."""
+    def contains(self, digest: bytes) -> bool:
+        """All digests have the same length and all are compared, so the timing reveals nothing about any token."""
         tokens, fault = self._read()
         if fault not in ("", self._fault):
             log.warning("%s Callers may be locked out.", fault)
@@ -52,7 +52,7 @@ class _TokenFile:
         return sum(hmac.compare_digest(digest, _digest(token)) for token in tokens) > 0
 
     def _read(self) -> tuple[list[str], str]:
-        """The tokens, and what is wrong with the file, if anything. That never quotes it."""
+        """Returns the tokens and an error message, which is empty for a valid file and never quotes its contents."""
         if not self._path:
             return [], ""
         try:
@@ -61,10 +61,10 @@ class _TokenFile:
             why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             return [], f"{self._path} cannot be read: {why}."
         tokens = [line for line in lines if re.fullmatch("[!-~]+", line)]
-        rule = f"{self._path} must hold one token a line, in ASCII and without spaces"
+        rule = f"{self._path} must contain one token per line, in ASCII and without spaces"
         if bad := [number for number, line in enumerate(lines, 1) if line and line not in tokens]:
-            return tokens, f"{rule}, and its line {bad[0]} does not."
-        return tokens, "" if tokens else f"{rule}, and holds none."
+            return tokens, f"{rule}, but line {bad[0]} does not."
+        return tokens, "" if tokens else f"{rule}, but it has no tokens."
 
 
 def _digest(token: str) -> bytes:

@@ -15,8 +15,8 @@ Rank = tuple[int, ...]
 class Claim:
     kind: str
     rank: Rank  # The lowest is served first.
-    processes: int = 1  # It gets a GPU for each of those that run on this machine.
-    is_ready: bool = True  # Until it is, devices are set aside for it, which a claim ahead of it can still take.
+    processes: int = 1  # The claim gets one GPU for each process that runs on this machine.
+    is_ready: bool = True  # If False, devices are only set aside for the claim, and one ahead of it can take them.
     devices: list[str] = field(default_factory=list)
     users: int = 0
     granted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -37,7 +37,7 @@ class DevicePool:
 
     @contextmanager
     def use(self, claim: Claim) -> Iterator[Claim]:
-        """Queues the claim, or joins it. It keeps its place, or its devices, until its last user leaves."""
+        """Queues the claim, or shares it if it is queued. It keeps its place or devices until its last user leaves."""
         claim.users += 1
         if claim.users == 1:
             self._claims.append(claim)

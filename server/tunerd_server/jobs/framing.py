@@ -14,7 +14,7 @@ def frame(message: Message) -> bytes:
 
 
 def read_frame(channel: socket.socket) -> bytes | None:
-    """None once the other side has gone. It reads nothing ahead, since the next message may be for another process."""
+    """Returns None once the peer has closed. Never reads ahead, since the next message may be for another process."""
     try:
         header = _exactly(channel, HEADER_BYTES)
         return _exactly(channel, int.from_bytes(header))
@@ -31,9 +31,9 @@ def _exactly(channel: socket.socket, length: int) -> bytes:
     return data
 
 
-async def receive_frame(stream: asyncio.StreamReader, longest: int = 2**32) -> bytes | None:
+async def receive_frame(stream: asyncio.StreamReader, max_bytes: int = 2**32) -> bytes | None:
     try:
         length = int.from_bytes(await stream.readexactly(HEADER_BYTES))
-        return await stream.readexactly(length) if length <= longest else None
+        return await stream.readexactly(length) if length <= max_bytes else None
     except (asyncio.IncompleteReadError, OSError):
         return None

@@ -23,17 +23,17 @@ Value = TypeVar("Value")
 EVENT_LINE = re.compile(r"\d{4}-\d\d-\d\dT[\d:]{8}Z ")
 MAX_STACK = 8000
 STACK_SECONDS = 0.5
-START_SECONDS = 300  # Before its first word, a job may be waiting for the zygote's imports.
+START_SECONDS = 300  # Before its first report, a job may be waiting for the zygote's imports.
 
 
 class Output:
-    """What a job has printed to its run's log."""
+    """The text that a job has printed to its run's log."""
 
     def __init__(self, log: Path | None) -> None:
         self._log, self._start = log, log.stat().st_size if log and log.exists() else 0
 
     def tail(self) -> str:
-        """Without the events, which the daemon writes to the same file."""
+        """Leaves out the event lines, which the daemon writes to the same file."""
         if not self._log:
             return ""
         with self._log.open("rb") as log:
@@ -65,7 +65,7 @@ class Process:
             self._writer.write(frame(message))
 
     async def ask(self, command: Command) -> Report | None:
-        """None if the process ends before it answers."""
+        """Returns None if the process ends before it answers."""
         if self._ended:
             return None
         command.tag = next(self._tags)
@@ -84,7 +84,7 @@ class Process:
                         if report.result.problems:
                             raise ProblemError(report.result.problems)
                         return report.result
-                    if not report.HasField("fenced_step"):  # Another thread answers those.
+                    if not report.HasField("fenced_step"):  # A separate thread answers fences, even in a hung job.
                         silence.reschedule(loop.time() + self._stall_seconds)
                     self._relay(report, on_event)
                     await asyncio.sleep(0)  # Buffered reports would otherwise keep RPCs waiting.
@@ -98,7 +98,7 @@ class Process:
                 self._lifeline.send(b"?")
             await asyncio.sleep(STACK_SECONDS)
             reason = f"The worker was silent for {self._stall_seconds:g} s."
-            fix = "If it is only slow, raise the daemon's --stall-timeout."
+            fix = "If the worker is only slow, raise the daemon's --stall-timeout."
             problem = Problem(code="WORKER_HUNG", reason=reason, fix=fix)
         problem.stack, self.failed = self._output.tail(), True
         raise ProblemError([problem])
@@ -134,7 +134,7 @@ class Process:
 
 
 class Launcher:
-    """Starts jobs through the zygote, and the zygote again if it has died."""
+    """Starts jobs through the zygote, and restarts the zygote if it has died."""
 
     def __init__(self, stall_seconds: float) -> None:
         self.stall_seconds = stall_seconds
@@ -142,7 +142,7 @@ class Launcher:
 
     @asynccontextmanager
     async def launch(self, log: Path | None) -> AsyncIterator[Process]:
-        """What the job prints is appended to `log`, or goes to the daemon's standard error."""
+        """The job's output is appended to `log`, or goes to the daemon's standard error."""
         (channel, their_channel), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
         lifeline.setblocking(False)
         printed = Output(log)
@@ -175,13 +175,13 @@ class Launcher:
     def _start_zygote(self) -> None:
         self._requests, theirs = socket.socketpair()
         with theirs:
-            # Its own session: a Ctrl-C is for the daemon, which saves the runs first.
+            # A separate session, so that Ctrl-C reaches only the daemon, which saves the runs first.
             command = [sys.executable, "-P", "-m", "tunerd_server.worker.zygote"]
             self._zygote = subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, start_new_session=True)
 
 
 async def first_of(*works: Coroutine[Any, Any, Value]) -> Value:
-    """The result, or the exception, of the first to end. The others have been cancelled when this returns."""
+    """Returns the result, or raises the exception, of the first coroutine to end, after cancelling the others."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -194,11 +194,11 @@ async def first_of(*works: Coroutine[Any, Any, Value]) -> Value:
 
 def death(exit_code: int | None, who: str = "The worker") -> Problem:
     if exit_code is None:
-        how = "was lost with its parent"
+        how = "was lost when its parent process died"
     elif exit_code < 0:
         how = f"was ended by {signal.Signals(-exit_code).name}"
     else:
         how = f"exited with code {exit_code}"
     was_killed = exit_code == -signal.SIGKILL
-    fix = "If nobody killed it, the machine may be out of memory." if was_killed else "See the run's log."
+    fix = "If nobody killed the process, the machine may be out of memory." if was_killed else "See the run's log."
     return Problem(code="WORKER_DIED", reason=f"{who} {how}.", fix=fix)

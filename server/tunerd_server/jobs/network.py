@@ -1,4 +1,4 @@
-"""Keeps the processes of a run on the network that they need: on loopback, if they share a machine."""
+"""Chooses the addresses that a run's processes use: only loopback, if they share a machine."""
 
 import asyncio
 import socket
@@ -8,7 +8,7 @@ from ipaddress import ip_address
 import psutil
 
 LOOPBACK = "127.0.0.1"
-# A machine that has vanished says nothing, so it is asked: after 10 s of silence, 4 times, 5 s apart.
+# A machine that has vanished closes no connection, so send keepalives: after 10 s of silence, 4 probes, 5 s apart.
 KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
 
@@ -29,7 +29,7 @@ def own_address(writer: asyncio.StreamWriter) -> str:
 
 
 def interface_of(address: str) -> str:
-    """Empty if it cannot be told."""
+    """Returns the name of the network interface that has `address`, or an empty string."""
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if address in (each.address for each in entries)), "")
 

@@ -1,4 +1,4 @@
-"""The life of every node but node 0. It has no API, and keeps nothing."""
+"""The main loop of nodes above 0. They serve no API and store nothing."""
 
 import asyncio
 import logging
@@ -14,16 +14,16 @@ from tunerd_trainer.problems import ProblemError
 
 log = logging.getLogger(__name__)
 
-STOPPED = 143
+STOPPED_EXIT_CODE = 143
 RETRY_SECONDS = 0.25
-UNWATCHED_SECONDS = 10**9  # Only the first process speaks as it works, and node 0 watches that one.
+NO_STALL_TIMEOUT = 10**9  # Only rank 0 reports progress, and node 0 watches it for stalls.
 
 
 async def run_member_node(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> int:
     """Returns the exit code."""
     node_0 = f"{cluster.address}:{cluster.port}"
     log.info("Node %d of %d: looking for node 0 at %s.", cluster.node_rank, cluster.nodes, node_0)
-    with closing(Launcher(UNWATCHED_SECONDS)) as launcher:
+    with closing(Launcher(NO_STALL_TIMEOUT)) as launcher:
         while offer := await first_of(_next_job(cluster), _stopped(stop)):
             job, reader, writer = offer
             with closing(writer):
@@ -35,7 +35,7 @@ async def run_member_node(cluster: Cluster, stop: asyncio.Event, stop_deadline: 
                 await first_of(_train(launcher, job, writer), _hung_up(reader), _leave(stop, stop_deadline, writer))
             if stop.is_set():
                 break
-    return STOPPED
+    return STOPPED_EXIT_CODE
 
 
 async def _next_job(cluster: Cluster) -> tuple[Job, asyncio.StreamReader, asyncio.StreamWriter] | None:
@@ -71,7 +71,7 @@ async def _stopped(stop: asyncio.Event) -> None:
 
 
 async def _leave(stop: asyncio.Event, deadline: float, writer: asyncio.StreamWriter) -> None:
-    """Node 0 saves the run when it hears of this, and may need this node in order to."""
+    """Tells node 0 that this node is stopping, then waits: node 0 may need this node in order to save the run."""
     await stop.wait()
     writer.write(frame(Report()))
     await asyncio.sleep(deadline)

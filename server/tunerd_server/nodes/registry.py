@@ -1,4 +1,4 @@
-"""Node 0's side. An idle node keeps a connection open; it carries one job, and closing it ends that job."""
+"""Node 0's connections to the other nodes. Each connection carries one job, and closing it ends that job."""
 
 import asyncio
 import logging
@@ -19,8 +19,8 @@ from tunerd_trainer.problems import ProblemError, refusal
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 3  # A node that is up connects, and speaks, well within this.
-MAX_HELLO = 1000
+CONNECT_SECONDS = 3  # A node that is up connects and sends its Hello well within this time.
+MAX_HELLO_BYTES = 1000
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Node:
     writer: asyncio.StreamWriter
 
     @property
-    def is_there(self) -> bool:
+    def is_connected(self) -> bool:
         return not (self.reader.at_eof() or self.writer.is_closing())
 
     async def train(self, job: Job, on_event: Callable[[Event], None], on_leaving: Callable[[], None]) -> NoReturn:
@@ -41,18 +41,18 @@ class Node:
                 for problem in report.result.problems:
                     problem.reason = f"On node {self.rank}: {problem.reason}"
                 raise ProblemError(report.result.problems)
-            if report.event.WhichOneof("kind") in ("warning", "memory_relief"):  # All that it has cause to say.
+            if report.event.WhichOneof("kind") in ("warning", "memory_relief"):  # A node sends no other events.
                 on_event(report.event)
             elif not report.HasField("event"):
                 on_leaving()
-        raise refusal("WORKER_DIED", f"Node {self.rank} was lost.", "See its log.")
+        raise refusal("WORKER_DIED", f"Node {self.rank} was lost.", "See that node's log.")
 
 
 class NodeRegistry:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._idle: dict[int, Node] = {}
-        self._faults: dict[int, str] = {}
+        self._version_errors: dict[int, str] = {}
         self._joined = asyncio.Condition()
         self._turn = asyncio.Lock()
 
@@ -64,7 +64,7 @@ class NodeRegistry:
         try:
             server = await asyncio.start_server(self._greet, listening_host(cluster.address), cluster.port)
         except OSError as error:
-            reason = f"The other nodes cannot be listened for on port {cluster.port}: {error.strerror}."
+            reason = f"Node 0 cannot listen for the other nodes on port {cluster.port}: {error.strerror}."
             raise refusal("BAD_CLUSTER", reason, "Set another PET_MASTER_PORT on every node.") from error
         try:
             yield
@@ -75,21 +75,21 @@ class NodeRegistry:
 
     @asynccontextmanager
     async def take(self, count: int, on_event: Callable[[Event], None]) -> AsyncIterator[list[Node]]:
-        """Nodes 1 to `count`, once they are all there. One run at a time has any."""
+        """Yields nodes 1 to `count` once all are connected. Only one run at a time can use other nodes."""
         if not count:
             yield []
             return
         async with self._turn:
-            said = None
+            reported = None
             while absent := await self._absent(count):
-                fix = " ".join(self._faults[rank] for rank in absent if rank in self._faults)
+                fix = " ".join(self._version_errors[rank] for rank in absent if rank in self._version_errors)
                 reason = f"These nodes are not connected: {', '.join(map(str, absent))}."
-                problem = Problem(code="NODES_ABSENT", reason=reason, fix=fix or "Start them, and the run goes on.")
-                if problem != said:
-                    on_event(Event(waiting_for=(said := problem)))
+                problem = Problem(code="NODES_ABSENT", reason=reason, fix=fix or "Start them; the run then continues.")
+                if problem != reported:
+                    on_event(Event(waiting_for=(reported := problem)))
             nodes = [self._idle.pop(rank) for rank in range(1, count + 1)]
             try:
-                if said:
+                if reported:
                     on_event(Event(waiting_for=Problem()))
                 yield nodes
             finally:
@@ -103,28 +103,28 @@ class NodeRegistry:
 
     async def _absent(self, count: int) -> list[int]:
         def absent() -> list[int]:
-            return [rank for rank in range(1, count + 1) if not (rank in self._idle and self._idle[rank].is_there)]
+            return [rank for rank in range(1, count + 1) if not (rank in self._idle and self._idle[rank].is_connected)]
 
         with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS), self._joined:
+            async with asyncio.timeout(CONNECT_SECONDS), self._joined:
                 await self._joined.wait_for(lambda: not absent())
         return absent()
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         hello = Hello()
         with suppress(TimeoutError, DecodeError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                hello = Hello.FromString(await receive_frame(reader, MAX_HELLO) or b"")
+            async with asyncio.timeout(CONNECT_SECONDS):
+                hello = Hello.FromString(await receive_frame(reader, MAX_HELLO_BYTES) or b"")
         rank = hello.node_rank
-        is_taken = rank in self._idle and self._idle[rank].is_there
+        is_taken = rank in self._idle and self._idle[rank].is_connected
         if is_taken or not 0 < rank < self._cluster.nodes:
             writer.close()
         elif hello.version != VERSION:
-            self._faults[rank] = f"Node {rank} has tunerd {hello.version}; give it {VERSION}."
+            self._version_errors[rank] = f"Node {rank} has tunerd {hello.version}; install {VERSION} there."
             writer.close()
         else:
             keep_alive(writer)
-            self._faults.pop(rank, None)
+            self._version_errors.pop(rank, None)
             self._idle[rank] = Node(rank, reader, writer)
             log.info("Node %d is ready.", rank)
             async with self._joined:

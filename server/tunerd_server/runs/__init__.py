@@ -1,1 +1,1 @@
-"""The life of runs inside the daemon: the handshake, the queue, operations and attempts at training."""
+"""The lifecycle of runs in the daemon: the handshake, the queue, operations and training attempts."""

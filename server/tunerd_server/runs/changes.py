@@ -1,4 +1,4 @@
-"""Swaps and updates: each is accepted, prepared while the run trains on, and then put in the journal with its step."""
+"""Swaps and updates: each is accepted, prepared while training continues, and then scheduled in the journal."""
 
 import asyncio
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ from tunerd_trainer.spec.updates import MIXING_KEY, PROMPT_KEYS, check_update, r
 class Changes:
     def __init__(self, ledger: Ledger, jobs: Jobs, training: Training, resources: Resources) -> None:
         self._ledger, self._jobs, self._training, self._handshake = ledger, jobs, training, resources.handshake
-        # Each is first come, first served. An update that leaves the data alone does not wait for a swap.
-        self._update_turn, self._data_turn = asyncio.Lock(), asyncio.Lock()
+        # Both locks are first come, first served. An update that leaves the data alone does not wait for a swap.
+        self._update_lock, self._data_lock = asyncio.Lock(), asyncio.Lock()
 
     async def accept_swap(self, record: OperationRecord) -> None:
         request = record.swap
@@ -47,7 +47,7 @@ class Changes:
         change = await self._settings(request, self._earliest(operation))
         has_rewound = self._rewind_for(change, record)
         if reopens and ledger.run.state == run_pb2.RUN_STATE_SUCCEEDED:
-            self._require_in_reach(change)
+            self._require_reachable(change)
             ledger.enter(run_pb2.RUN_STATE_PAUSED)
         is_at_end = ledger.run.state not in ACTIVE and ledger.run.step >= ledger.run.total_steps > 0
         if (has_rewound or is_at_end) and not operation.HasField("step"):
@@ -55,13 +55,14 @@ class Changes:
         await self._accept(record, summarise_update(request), change)
 
     async def prepare(self, record: OperationRecord) -> None:
-        """If this fails, so does the operation, and the run is as it would have been without it."""
+        """A failure here fails the operation, and leaves the run as if the operation had never been sent."""
         ledger, operation = self._ledger, record.operation
         try:
             await (self._prepare_swap(record) if record.HasField("swap") else self._prepare_update(record))
         except Exception as error:
-            problem = problem_from(error, f"{operation.kind.upper()}_FAILED", f"The {operation.kind} failed")
-            problem.fix = "The run goes on without it."
+            code = "SWAP_FAILED" if record.HasField("swap") else "UPDATE_FAILED"
+            problem = problem_from(error, code, f"The {operation.kind} failed")
+            problem.fix = f"The run continues without this {operation.kind}."
             async with self._training.editing_journal():
                 with ledger.change():
                     self._unreserve(operation)
@@ -69,15 +70,15 @@ class Changes:
                     ledger.settle(record, getattr(error, "problems", [problem]))
 
     async def _accept(self, record: OperationRecord, summary: str, change: Change) -> None:
-        """Stores the operation. One for a given step also reserves it: the run will wait there."""
+        """Stores the operation. If it names a step, also reserves that step, so that the run waits there."""
         ledger, operation = self._ledger, record.operation
         async with self._training.editing_journal() as first_free:
             require_state(ledger.run, operation.kind)
             change.step = operation.step if operation.HasField("step") else first_free
             if change.step < first_free:
-                fix = f"Choose {first_free} or later, or leave it out."
+                fix = f"Choose step {first_free} or later, or give no step."
                 raise refusal("STEP_PASSED", f"The run is already past step {change.step}.", fix, field="at_step")
-            self._require_in_reach(change)
+            self._require_reachable(change)
             with ledger.change():
                 when = f" at step {operation.step}" if operation.HasField("step") else ""
                 ledger.emit(Event(notice=f"Accepted: {summary}{when}."))
@@ -88,21 +89,21 @@ class Changes:
                 ledger.put(record)
 
     def _rewind_for(self, change: Change, record: OperationRecord) -> bool:
-        """A new rate for a run that has diverged must hold from before the fault, or the fault would be replayed."""
+        """A new learning rate must apply from before the run diverged, or the divergence would be replayed."""
         ledger, operation = self._ledger, record.operation
         changes_rate = any(key.startswith("optimizer.") for key in change.keys)
         if ledger.run.state in ACTIVE or not changes_rate or not (divergence := noted_divergence(ledger.folder)):
             return False
-        sound = latest_step_before(divergence, ledger.record.recipe, ledger.folder)
-        if operation.HasField("step") and not sound <= operation.step < divergence.step:
+        good_step = latest_step_before(divergence, ledger.record.recipe, ledger.folder)
+        if operation.HasField("step") and not good_step <= operation.step < divergence.step:
             return False
-        change.step, record.diverged_step = max(sound, operation.step), divergence.step
-        self._require_in_reach(change)
-        ledger.rewind(sound)
+        change.step, record.diverged_step = max(good_step, operation.step), divergence.step
+        self._require_reachable(change)
+        ledger.rewind(good_step)
         return True
 
     async def _prepare_swap(self, record: OperationRecord) -> None:
-        async with self._data_turn:
+        async with self._data_lock:
             await self._jobs.pin_model()
             await self._jobs.scan_first_datasets()
             await self._dry_run(record.swap.datasets, Change())
@@ -114,24 +115,24 @@ class Changes:
     async def _prepare_update(self, record: OperationRecord) -> None:
         request, ledger = record.update, self._ledger
         mixes = any(map(MIXING_KEY.fullmatch, request.update_mask.paths))
-        async with self._update_turn, AsyncExitStack() as turns:
+        async with self._update_lock, AsyncExitStack() as locks:
             change = await self._settings(request, self._earliest(record.operation))
-            length = total_steps(self._supposing(change))
+            length = total_steps(self._recipe_with(change))
             lengthens = "steps" in change.keys and not 0 < length <= ledger.run.total_steps
             if PROMPT_KEYS & set(change.keys):
                 await self._jobs.encode_prompts(texts_in(change.settings.validation))
             if {*PROMPT_KEYS, "validation.resolution"} & set(change.keys):
                 await self._dry_run([], change)
             if mixes or lengthens:
-                await turns.enter_async_context(self._data_turn)
+                await locks.enter_async_context(self._data_lock)
                 await self._jobs.pin_model()
                 await self._jobs.scan_first_datasets()
             while True:
                 change.step = self._earliest(record.operation)
                 basis = data_at(ledger.journal, change.step).revision if mixes else None
                 if basis:
-                    change.revision.CopyFrom(self._remixed(basis, request))
-                # A run that has no worker encodes what it lacks when it gets one.
+                    change.revision.CopyFrom(self._reweighted(basis, request))
+                # A run with no worker encodes the missing samples when it next starts one.
                 if (mixes or lengthens) and (ledger.run.state in ACTIVE or self._training.is_held):
                     await self._encode_samples(change)
                 if await self._schedule(record, change, basis):
@@ -144,8 +145,8 @@ class Changes:
         change.step = step
         return change
 
-    def _remixed(self, basis: DatasetRevision, request: UpdateRunRequest) -> DatasetRevision:
-        """The same images, in other shares."""
+    def _reweighted(self, basis: DatasetRevision, request: UpdateRunRequest) -> DatasetRevision:
+        """Returns a revision with the same images and the request's mixing weights."""
         revision = deepcopy(basis)
         del revision.datasets[:]
         revision.datasets.extend(reweighted(basis.datasets, request.spec, request.update_mask.paths))
@@ -155,8 +156,8 @@ class Changes:
         return revision
 
     async def _dry_run(self, datasets: Sequence[DatasetSpec], change: Change) -> None:
-        """Larger images than the run was accepted for may not fit."""
-        recipe, run = self._supposing(change), self._ledger.run
+        """Checks memory again, since images larger than those the run was accepted with may not fit."""
+        recipe, run = self._recipe_with(change), self._ledger.run
         recipe.spec.CopyFrom(spec_at(recipe, change.step))
         recipe.spec.datasets.extend(datasets)
         if recipe.spec.gradient_checkpointing.isdigit():  # The run recomputes more blocks if it must.
@@ -166,21 +167,21 @@ class Changes:
         run.estimate.validation_peak_bytes = max(run.estimate.validation_peak_bytes, estimate.validation_peak_bytes)
 
     async def _encode_samples(self, change: Change) -> None:
-        """As if it held from its earliest step, with no swap after it: it can reach no more samples than that."""
-        recipe = self._supposing(change)
+        """Encodes every sample that `change` could need: as if it applied at its earliest step, with no later swap."""
+        recipe = self._recipe_with(change)
         for later in recipe.journal.changes:
             if change.HasField("revision") and later.step > change.step:
                 later.ClearField("revision")
         await self._training.run_beside(Job(recipe=recipe, encode=Encode(from_step=change.step)))
 
     async def _schedule(self, record: OperationRecord, change: Change, basis: DatasetRevision | None = None) -> bool:
-        """False if the run has meanwhile moved on from the revision that the change is based on."""
+        """Returns False if the run has meanwhile left `basis`, the revision that the change was computed from."""
         ledger, operation = self._ledger, record.operation
         async with self._training.editing_journal() as first_free:
             change.step = operation.step if operation.HasField("step") else first_free
             if basis and data_at(ledger.journal, change.step).revision != basis:
                 return False
-            self._require_in_reach(change, is_reserved=operation.HasField("step"))
+            self._require_reachable(change, is_reserved=operation.HasField("step"))
             change.operation_id, change.number, change.diverged_step = operation.id, record.number, record.diverged_step
             operation.state, operation.step = run_pb2.OPERATION_STATE_SCHEDULED, change.step
             with ledger.change():
@@ -189,7 +190,7 @@ class Changes:
                 if change.HasField("revision"):
                     change.revision.first_step = change.step
                     operation.revision.CopyFrom(change.revision)
-                    self._fail_later_remixes(change)
+                    self._fail_later_reweights(change)
                 ledger.journal.changes.append(change)
                 ledger.put(record)
                 if change.HasField("revision"):
@@ -197,7 +198,7 @@ class Changes:
         return True
 
     def _supersede_redone(self, change: Change) -> None:
-        """After a rewind, the settings that were applied in the steps to redo must not come back over `change`."""
+        """After a rewind, settings that were applied during the steps to redo must not override `change`."""
         pending = {record.operation.id for record in self._ledger.pending()}
         for later in self._ledger.journal.changes:
             if later.step > change.step and later.operation_id not in pending:
@@ -206,18 +207,18 @@ class Changes:
                 if change.HasField("revision"):
                     later.ClearField("revision")
 
-    def _fail_later_remixes(self, change: Change) -> None:
-        """A pending change of weights holds a copy of the data that `change` replaces, and would bring it back."""
+    def _fail_later_reweights(self, change: Change) -> None:
+        """A pending change of mixing weights has a copy of the data that `change` replaces, and would restore it."""
         ledger = self._ledger
         swaps = (each for each in timeline(ledger.journal) if each.HasField("revision"))
         later = (each for each in swaps if (each.step, each.number) > (change.step, change.number))
-        remixes = takewhile(lambda each: each.revision.scan != each.revision.number, later)
-        stale = {each.operation_id: each for each in remixes}
+        reweights = takewhile(lambda each: each.revision.scan != each.revision.number, later)
+        stale = {each.operation_id: each for each in reweights}
         for record in ledger.pending():
-            if remix := stale.get(record.operation.id):
-                reason = f"The weights for step {remix.step} were for data that changes first, at step {change.step}."
+            if reweight := stale.get(record.operation.id):
+                reason = f"The weights for step {reweight.step} are for datasets that change at step {change.step}."
                 problem = Problem(code="SUPERSEDED", reason=reason, fix="Send that update again.")
-                ledger.run.revisions.remove(remix.revision)
+                ledger.run.revisions.remove(reweight.revision)
                 self._unreserve(record.operation)
                 ledger.emit(Event(warning=problem))
                 ledger.settle(record, [problem])
@@ -225,7 +226,7 @@ class Changes:
     def _earliest(self, operation: Operation) -> int:
         return operation.step if operation.HasField("step") else self._training.first_free_step
 
-    def _supposing(self, change: Change) -> Recipe:
+    def _recipe_with(self, change: Change) -> Recipe:
         recipe = self._ledger.recipe()
         recipe.journal.changes.append(change)
         recipe.journal.changes[-1].number = self._ledger.run.last_sequence + 1
@@ -236,19 +237,20 @@ class Changes:
         for change in [change for change in changes if change.operation_id == operation.id]:
             changes.remove(change)
 
-    def _require_in_reach(self, change: Change, *, is_reserved: bool = False) -> None:
+    def _require_reachable(self, change: Change, *, is_reserved: bool = False) -> None:
         run = self._ledger.run
-        # A run that stands still at its end can be lengthened, or judged again.
-        suits_the_end = "steps" in change.keys or (change.keys and all(key.startswith("gates.") for key in change.keys))
-        last = run.total_steps if suits_the_end and (is_reserved or run.state not in ACTIVE) else run.total_steps - 1
+        # A run that is stopped at its last step can still be lengthened, or have its gates evaluated again.
+        only_gates = change.keys and all(key.startswith("gates.") for key in change.keys)
+        allowed_at_end = "steps" in change.keys or only_gates
+        last = run.total_steps if allowed_at_end and (is_reserved or run.state not in ACTIVE) else run.total_steps - 1
         if run.total_steps and change.step > last:
             reason = f"The run ends at step {run.total_steps}, so a change at step {change.step} would do nothing."
-            raise refusal("STEP_PASSED", reason, f"Give it more steps first: tunerd update {run.id} --set steps=N")
+            raise refusal("STEP_PASSED", reason, f"Add steps first: tunerd update {run.id} --set steps=N")
         first = self._ledger.journal.changes[:1] if "steps" in change.keys else []
         if problems := [each for data in first for each in length_problems(change.settings, data.revision.samples)]:
             raise ProblemError(problems)
         length = length_of(change.settings, self._ledger.journal) if "steps" in change.keys else 0
         if 0 < length < change.step:
-            reason = f"The change holds once {change.step} steps are done, and it asks for only {length}."
+            reason = f"The change takes effect at step {change.step}, but sets the run's length to only {length} steps."
             fix = f"Give at least that many: --set steps={change.step}"
             raise refusal("STEP_PASSED", reason, fix, field="steps")

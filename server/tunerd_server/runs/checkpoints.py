@@ -10,7 +10,7 @@ from tunerd_trainer.run.divergence import latest_step_before, noted_divergence
 
 
 def kept_checkpoint(run: Run, step: int | None) -> Checkpoint:
-    """With no step, the newest."""
+    """Returns the checkpoint at `step`, or the newest if `step` is None."""
     if kept := [checkpoint for checkpoint in run.checkpoints if step in (None, checkpoint.step)]:
         return kept[-1]
     if not run.checkpoints:
@@ -21,7 +21,7 @@ def kept_checkpoint(run: Run, step: int | None) -> Checkpoint:
 
 
 def last_step_before_divergence(ledger: Ledger) -> int | None:
-    """None unless the run stands where it diverged. 0 if it has no checkpoint from before that."""
+    """Returns None unless the run is stopped at a divergence, and 0 if it has no checkpoint from before it."""
     if not (divergence := noted_divergence(ledger.folder)):
         return None
     with suppress(ProblemError):
@@ -30,15 +30,15 @@ def last_step_before_divergence(ledger: Ledger) -> int | None:
 
 
 def require_before_divergence(ledger: Ledger, step: int) -> None:
-    if (sound := last_step_before_divergence(ledger)) is not None and step > sound:
-        reason = f"Run {ledger.run.id} diverged, and its weights were already going wrong at step {step}."
-        fix = "Give it a lower rate with `tunerd update`, and resume it."
-        raise refusal("NO_CHECKPOINT", reason, f"Use step {sound}." if sound else fix)
+    if (good_step := last_step_before_divergence(ledger)) is not None and step > good_step:
+        reason = f"Run {ledger.run.id} diverged, and its weights were already affected at step {step}."
+        fix = "Lower the learning rate with `tunerd update`, and resume the run."
+        raise refusal("NO_CHECKPOINT", reason, f"Use step {good_step}." if good_step else fix)
 
 
 @contextmanager
 def reading_checkpoint(ledger: Ledger, step: int | None) -> Iterator[int]:
-    """Yields its step. The worker removes old checkpoints as it trains, so this goes by the disk."""
+    """Locks a checkpoint and yields its step. Lists the disk, since the worker removes old checkpoints as it trains."""
     folder, run = ledger.folder, ledger.run
     for _ in range(2):  # The newest may be replaced between the listing and the lock, but then its successor is there.
         found = kept_checkpoint(Run(id=run.id, state=run.state, checkpoints=folder.checkpoints()), step).step
@@ -46,4 +46,4 @@ def reading_checkpoint(ledger: Ledger, step: int | None) -> Iterator[int]:
             if is_there:
                 yield found
                 return
-    raise refusal("NO_CHECKPOINT", f"The checkpoint of step {found} was removed just now.")
+    raise refusal("NO_CHECKPOINT", f"Run {run.id}'s checkpoint of step {found} has just been removed.")

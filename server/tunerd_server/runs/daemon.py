@@ -27,15 +27,15 @@ from tunerd_trainer.handshake.memory_plan import peak_of
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
 
-# Both kinds of id name folders.
+# Run ids and request ids are both used as folder names.
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 Action = Callable[[OperationRecord], Awaitable[None]]
 
 
 class Daemon:
-    def __init__(self, resources: Resources, longest_queue: float = math.inf) -> None:
-        self._longest_queue = longest_queue
+    def __init__(self, resources: Resources, max_queue: float = math.inf) -> None:
+        self._max_queue = max_queue
         self.resources, self.store, self.handshake = resources, resources.store, resources.handshake
         self._supervisors: dict[str, Supervisor] = {}
         self._in_flight: dict[str, asyncio.Future[None]] = {}
@@ -68,11 +68,11 @@ class Daemon:
     async def once(
         self, kind: str, run_id: str, request_id: str, action: Action, record: OperationRecord | None = None
     ) -> Operation:
-        """Does `action`, which stores the operation or raises, unless this request has been seen before."""
+        """Runs `action`, which stores the operation or raises, unless this request has been seen before."""
         operation_id = _checked_id(request_id, "request_id") or secrets.token_hex(8)
         if operation_id not in self._in_flight and not self.store.operation(operation_id):
             if kind not in ("cancel", "delete") and not self.store.flush():
-                raise refusal("DISK_FULL", "The daemon's disk is full.", "Make room, or delete a run.")
+                raise refusal("DISK_FULL", "The daemon's disk is full.", "Free some disk space, or delete a run.")
             record = record or OperationRecord()
             accepted = Operation(id=operation_id, run_id=run_id, kind=kind, state=run_pb2.OPERATION_STATE_ACCEPTED)
             record.operation.CopyFrom(accepted)
@@ -82,7 +82,7 @@ class Daemon:
         if operation_id in self._in_flight:
             await asyncio.shield(self._in_flight[operation_id])  # A caller that hangs up must not leave it half done.
         if kind != "cancel" and not self.store.flush():
-            raise refusal("DISK_FULL", "The daemon's disk is full. The request will be stored once there is room.")
+            raise refusal("DISK_FULL", "The daemon's disk is full. The request will be stored when space is freed.")
         operation = self.operation(operation_id)
         if operation.kind != kind or run_id not in ("", operation.run_id):
             reason = f"{operation_id!r} was already used to {operation.kind} run {operation.run_id}."
@@ -93,7 +93,7 @@ class Daemon:
         run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
         self._require_room_for(run_id)
         require_lease_length(request.lease_seconds, "lease_seconds")
-        checked, stored = await (self._fork if request.HasField("origin") else self._begin)(request, run_id)
+        checked, stored = await (self._fork if request.HasField("origin") else self._new_run)(request, run_id)
         supervisor = Supervisor(stored, self.resources)
         ledger = supervisor.ledger
         with ledger.change():
@@ -129,7 +129,7 @@ class Daemon:
         finally:
             self._changing.remove(run_id)
 
-    async def _begin(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
+    async def _new_run(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
         checked = await self.handshake.check(request.spec)
         with self._new_folder(run_id):
             return checked, _record_of(request, checked, run_id)
@@ -146,7 +146,7 @@ class Daemon:
             inherit(stored, parent, step, keep_data=request.keep_data)
             with self._new_folder(run_id) as folder:
                 await asyncio.to_thread(copy_files, stored.recipe, parent, origin.folder, folder)
-                if not holds_out_alike(stored.recipe, parent):  # The checkpoint may have been trained on them.
+                if not holds_out_alike(stored.recipe, parent):  # The parent may have trained on the held-out images.
                     await self.handshake.try_scan(stored.recipe, folder)
         return checked, stored
 
@@ -166,11 +166,11 @@ class Daemon:
             fix = f"Choose another id, or remove that run with: tunerd delete {run_id}"
             raise refusal("RUN_EXISTS", f"There is already a run named {run_id!r}.", fix)
         if not _is_unused(folder := self.resources.runs_dir / run_id):
-            reason = f"{folder} is in the way, and is not a run that this daemon knows or can rebuild."
+            reason = f"{folder} already exists, and is not a run that this daemon knows or can rebuild."
             raise refusal("FOLDER_TAKEN", reason, "Move it away, or choose another id or --state-dir.")
-        if (count := self.store.count_unended()) + len(self._changing) >= self._longest_queue:
-            reason = f"The daemon has {count:,} runs that have not ended, and takes no more."
-            raise refusal("QUEUE_FULL", reason, "Wait, cancel one, or raise the daemon's --max-queue.")
+        if (count := self.store.count_unended()) + len(self._changing) >= self._max_queue:
+            reason = f"The daemon has {count:,} runs that have not ended, which is its limit."
+            raise refusal("QUEUE_FULL", reason, "Wait, cancel a run, or raise the daemon's --max-queue.")
 
 
 def _record_of(request: CreateRunRequest, checked: CheckSpecResponse, run_id: str) -> RunRecord:
@@ -180,7 +180,7 @@ def _record_of(request: CreateRunRequest, checked: CheckSpecResponse, run_id: st
 
 
 def _is_unused(folder: Path) -> bool:
-    """True also of what a creation leaves that is cut short."""
+    """True if `folder` does not exist, or has only the empty log that an interrupted creation leaves."""
     if not folder.is_dir():
         return not os.path.lexists(folder)
     return all(file == RunFolder(folder).log and not file.stat().st_size for file in folder.iterdir())

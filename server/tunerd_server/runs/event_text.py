@@ -1,4 +1,4 @@
-"""Each event as one line for people. The daemon writes it, so that every client and the log say the same."""
+"""Formats each event as one line of text. The daemon writes it, so that every client and the log say the same."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from tunerd_proto.v1 import Checkpoint, DatasetRevision, Event, Outcome, Progres
 
 
 def event_text(event: Event, run: Run) -> str:
-    """`run` is as the event left it."""
+    """`run` is the state after the event."""
     match event.WhichOneof("kind"):
         case "state":
             return _state(run)
@@ -28,12 +28,12 @@ def event_text(event: Event, run: Run) -> str:
             summaries = (change.summary for change in run.changes if change.operation_id == event.update_applied)
             return f"From step {event.step}: {next(summaries, 'an update')}."
         case "memory_relief":
-            relief = event.memory_relief
-            smaller = f"microbatches of {relief.microbatch_size}"
-            remedy = "gradient checkpointing" if relief.gradient_checkpointing else smaller
-            return f"Out of memory at {relief.bucket}; redoing the step with {remedy}."
+            recovery = event.memory_relief
+            smaller = f"microbatches of {recovery.microbatch_size}"
+            fix = "gradient checkpointing" if recovery.gradient_checkpointing else smaller
+            return f"Out of memory at {recovery.bucket}; redoing the step with {fix}."
         case "waiting_for":
-            return f"Waiting: {describe(event.waiting_for)}" if event.waiting_for.code else "Going on."
+            return f"Waiting: {describe(event.waiting_for)}" if event.waiting_for.code else "No longer waiting."
         case "checkpoint":
             return _checkpoint(event.checkpoint, run)
         case "validation":
@@ -97,9 +97,9 @@ def _progress(progress: Progress) -> str:
 
 
 def _revision(revision: DatasetRevision) -> str:
-    rest = {"skipped": revision.skipped, "held out": revision.held_out}
-    rest["captions cut short"] = revision.truncated_captions
-    remarks = "".join(f"; {what}: {number:,}" for what, number in rest.items() if number)
+    counts = {"skipped": revision.skipped, "held out": revision.held_out}
+    counts["captions cut short"] = revision.truncated_captions
+    remarks = "".join(f"; {what}: {number:,}" for what, number in counts.items() if number)
     contents = f"{_count(revision.images, 'image')} in {_count(revision.buckets, 'bucket')}{remarks}"
     return f"Dataset revision {revision.number} ({contents}) takes effect at step {revision.first_step}."
 

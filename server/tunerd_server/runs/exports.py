@@ -1,4 +1,4 @@
-"""Makes a run's exports, or finds them made, and has them published."""
+"""Writes a run's exports, or reuses valid ones, and publishes them."""
 
 import asyncio
 from contextlib import suppress
@@ -21,7 +21,7 @@ class Exports:
         self._exporting, self._publishing = asyncio.Lock(), asyncio.Lock()
 
     async def export(self, step: int | None, asked: ExportSpec) -> Export:
-        """With no step, of the newest checkpoint."""
+        """Exports the checkpoint at `step`, or the newest if `step` is None."""
         options = export_options(self._ledger.run.spec, asked)
         with reading_checkpoint(self._ledger, step) as found:
             async with self._exporting:
@@ -37,19 +37,19 @@ class Exports:
         ledger = self._ledger
         folder = export_folder(ledger.folder, step, ledger.run.spec, options).relative_to(ledger.folder.root).as_posix()
         stored = Export(step=step, folder=folder, artifacts=self._store.artifacts(ledger.run.id, f"{folder}/"))
-        is_sound = await asyncio.to_thread(self._is_sound, stored)
-        if is_sound and folder not in ledger.record.outdated_exports:
+        is_valid = await asyncio.to_thread(self._is_valid, stored)
+        if is_valid and folder not in ledger.record.outdated_exports:
             return stored
         try:
             if ledger.run.spec.method in PIPELINE_METHODS:
-                await self._jobs.pin_model()  # It fetches again what the Hub's cache has lost.
+                await self._jobs.pin_model()  # Downloads again any file that the Hub's cache has lost.
             job = Job(export=ExportRunRequest(step=step, export=options), device="cpu")
             export = (await self._jobs.run(job)).export
         except ProblemError as error:
-            if not is_sound:
+            if not is_valid:
                 raise
             cause = error.problems[0]
-            reason = f"The export is as it was first written, since it cannot be made again: {cause.reason}"
+            reason = f"The earlier export of step {step} is reused, since it cannot be written again: {cause.reason}"
             ledger.emit(Event(warning=Problem(code=cause.code, reason=reason, fix=cause.fix)))
             return stored
         with ledger.change():
@@ -58,7 +58,7 @@ class Exports:
             ledger.emit(Event(export=export))
         return export
 
-    def _is_sound(self, export: Export) -> bool:
+    def _is_valid(self, export: Export) -> bool:
         folder = self._ledger.folder
         with suppress(OSError):
             on_disk = (folder.artifact(folder.root / each.name) for each in export.artifacts)

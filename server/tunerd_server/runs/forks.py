@@ -1,4 +1,4 @@
-"""A new run that begins at another's checkpoint."""
+"""Creates a run that starts from a checkpoint of another run, its parent."""
 
 import shutil
 from contextlib import suppress
@@ -14,17 +14,15 @@ from tunerd_trainer.spec.updates import inheritance_problems
 
 
 def with_parents_commit(written: RunSpec, parent: Recipe) -> RunSpec:
-    """A branch on the Hub may have moved on from the weights that the checkpoint is for."""
+    """Pins the parent's commit, since a Hub branch may have moved on from the weights that the checkpoint needs."""
     spec = deepcopy(written)
-    if (spec.model.path, spec.model.revision) in (
-        (parent.spec.model.path, each) for each in ("", parent.written.model.revision)
-    ):
+    if spec.model.path == parent.spec.model.path and spec.model.revision in ("", parent.written.model.revision):
         spec.model.revision = parent.spec.model.revision
     return spec
 
 
 def inherit(record: RunRecord, parent: Recipe, step: int, *, keep_data: bool) -> None:
-    """Unless it is to `keep_data`, the new run scans its datasets as any run does."""
+    """Copies the parent's history into `record`. Without `keep_data`, the new run scans its datasets as usual."""
     recipe = record.recipe
     if problems := list(inheritance_problems(parent.spec, recipe.spec)):
         raise ProblemError(problems)
@@ -37,23 +35,23 @@ def inherit(record: RunRecord, parent: Recipe, step: int, *, keep_data: bool) ->
     recipe.inherited_manifests.extend(dict.fromkeys(filter(None, [*parent.inherited_manifests, *own])))
     if keep_data and parent.HasField("held_out"):
         recipe.held_out.CopyFrom(parent.held_out)
-    elif recipe.spec.validation.split and holds_out_alike(recipe, parent):  # So that the two runs' losses compare.
+    elif recipe.spec.validation.split and holds_out_alike(recipe, parent):  # Keeps the two runs' losses comparable.
         recipe.parent_held_out = parent.held_out.manifest_sha256 or parent.parent_held_out
     data = data_at(history, step)
-    reliefs = [each for each in timeline(history) if each.HasField("relief") and each.step < step]
+    recoveries = [each for each in timeline(history) if each.HasField("relief") and each.step < step]
     journal = Journal(changes=[Change(step=data.step, revision=data.revision)])
-    journal.changes.extend(reliefs if recipe.spec.device == parent.spec.device else ())
+    journal.changes.extend(recoveries if recipe.spec.device == parent.spec.device else ())
     if not keep_data:
         recipe.parent_journal.CopyFrom(journal)
     elif parent.HasField("parent_journal"):
-        fix = "Leave out --keep-data, or start from the run that it began from."
-        raise refusal("WRONG_STATE", "That run has yet to scan its data.", fix)
+        fix = "Leave out --keep-data, or start from the parent's own parent run."
+        raise refusal("WRONG_STATE", "The parent run has not scanned its data yet, so it has none to keep.", fix)
     elif data.revision.datasets == recipe.spec.datasets and holds_out_alike(recipe, parent):
         recipe.journal.CopyFrom(journal)
         record.run.revisions.append(data.revision)
     else:
         reason = "The spec has other datasets or held-out images than the run whose data is to be kept."
-        raise refusal("CANNOT_CHANGE", reason, "Put them back, or leave out --keep-data.", field="datasets")
+        raise refusal("CANNOT_CHANGE", reason, "Restore them, or leave out --keep-data.", field="datasets")
 
 
 def holds_out_alike(recipe: Recipe, parent: Recipe) -> bool:
@@ -64,7 +62,7 @@ def holds_out_alike(recipe: Recipe, parent: Recipe) -> bool:
 
 
 def copy_files(recipe: Recipe, parent: Recipe, source: RunFolder, target: RunFolder) -> None:
-    """The new run then needs nothing of the old one, which may be deleted."""
+    """Copies the checkpoint and the manifests, so that the parent run can be deleted."""
     with write_folder(target.checkpoint(recipe.first_step)) as partial:
         for file in source.checkpoint(recipe.first_step).iterdir():
             if file.name != LOSS:
@@ -78,19 +76,19 @@ def copy_files(recipe: Recipe, parent: Recipe, source: RunFolder, target: RunFol
     copies |= {target.manifest(revision.scan): source.manifest(revision.scan) for revision in kept}
     target.inherited_manifest("").parent.mkdir(parents=True)
     for copy, original in copies.items():
-        with suppress(FileNotFoundError):  # The job that needs it names it.
+        with suppress(FileNotFoundError):  # The job that needs the file reports it as missing.
             shutil.copyfile(original, copy)
 
 
 def _inherit_length(recipe: Recipe, history: Journal) -> None:
     spec, step = recipe.spec, recipe.first_step
-    if spec.HasField("epochs"):  # They count the parent's first datasets, which this run may never see.
+    if spec.HasField("epochs"):  # Epochs are counted over the parent's first datasets, which this run may never see.
         if problems := list(length_problems(spec, history.changes[0].revision.samples)):
             raise ProblemError(problems)
         spec.steps = length_of(spec, history)
         spec.ClearField("epochs")
     if total_steps(recipe) <= step:
-        reason = f"The checkpoint is of step {step}, and the length, which counts those steps, is {spec.steps}."
+        reason = f"The checkpoint is at step {step}, so the total length must be above that, but it is {spec.steps}."
         raise refusal("LENGTH", reason, f"--set steps={2 * step or 1000} --set epochs=null", field="steps")
 
 

@@ -1,4 +1,4 @@
-"""Runs the handshake's stages for the daemon: the rules in a thread, all else as jobs."""
+"""Runs the handshake's stages for the daemon: the rules in a thread, and the other stages as jobs."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -58,74 +58,75 @@ class Handshake:
             checked = checked.with_listing(await self._list_datasets(checked.recipe.spec))
         if spec.model.vae and not assume_device:
             async with self._dry_running:
-                await self._launcher.run(self._on_data(Job(recipe=checked.recipe, check_vae=True)))
+                await self._launcher.run(self._with_data_access(Job(recipe=checked.recipe, check_vae=True)))
         skipped = []
         if assume_device:
             skipped.append(f"The probe and the disk check were skipped: {assume_device} is only assumed.")
         elif not await self._probe_if_free(checked):
-            skipped.append("The probe was skipped: the device is busy. A run is probed when its turn comes.")
-        plan = await self.dry_run(checked.recipe, machine)
+            skipped.append("The probe was skipped: the device is busy. A run is probed when it gets the device.")
+        dry_run = await self.dry_run(checked.recipe, machine)
         cache = None if assume_device else self._cache
-        accepted = await asyncio.to_thread(check_result, checked, plan, cache, is_fork=is_fork)
+        accepted = await asyncio.to_thread(check_result, checked, dry_run, cache, is_fork=is_fork)
         accepted.skipped_checks.extend(skipped)
         return accepted
 
     async def check_swap(self, datasets: Sequence[DatasetSpec], recipe: Recipe) -> list[Problem]:
-        """Fills in their defaults, and gives the warnings about them."""
+        """Checks `datasets`, fills in their defaults, and returns the warnings about them."""
         listing, warnings = await asyncio.to_thread(check_swap, datasets, recipe, self._allowed)
         if listing.partial and (problems := (await self._list_datasets(RunSpec(datasets=datasets))).problems):
             raise ProblemError(problems)
         return warnings
 
     async def try_scan(self, recipe: Recipe, folder: RunFolder) -> None:
-        """Raises what the run's first scan would. That scan then finds every file remembered."""
+        """Raises the errors that the run's first scan would raise. That scan then finds every file in the cache."""
         first = DatasetRevision(number=1, datasets=recipe.spec.datasets)
         async with self._inspecting:
-            await self._launcher.run(self._on_data(Job(recipe=recipe, run_folder=str(folder.root), scan=first)))
+            job = Job(recipe=recipe, run_folder=str(folder.root), scan=first)
+            await self._launcher.run(self._with_data_access(job))
 
     async def name_images(self, dataset: DatasetSpec) -> Sequence[str]:
         fill_datasets([dataset], "", None)
         if problems := list(dataset_problems([dataset], None)):
             raise ProblemError(problems)
         async with self._listing:
-            return (await self._launcher.run(self._on_data(Job(name_images=dataset)))).names.names
+            return (await self._launcher.run(self._with_data_access(Job(name_images=dataset)))).names.names
 
     async def inspect(self, request: InspectDatasetsRequest, on_event: Callable[[Event], None]) -> Inspection:
         recipe = await asyncio.to_thread(check_for_inspection, request.spec, await self.machine(), self._allowed)
         async with self._inspecting:
-            job = self._on_data(Job(recipe=recipe, inspect=request))
+            job = self._with_data_access(Job(recipe=recipe, inspect=request))
             return (await self._launcher.run(job, on_event=on_event)).inspection
 
     async def dry_run(self, recipe: Recipe, machine: Machine) -> DryRun:
-        memo = await asyncio.to_thread(dry_run_cache_file, self._cache, recipe, machine)
-        if not (plan := read_dry_run(memo)):
+        cache_file = await asyncio.to_thread(dry_run_cache_file, self._cache, recipe, machine)
+        if not (dry_run := read_dry_run(cache_file)):
             async with self._dry_running:
-                plan = (await self._launcher.run(Job(recipe=recipe, dry_run=machine))).dry_run
-            write_file(memo, plan.SerializeToString(), durable=False)
-        return plan
+                dry_run = (await self._launcher.run(Job(recipe=recipe, dry_run=machine))).dry_run
+            write_file(cache_file, dry_run.SerializeToString(), durable=False)
+        return dry_run
 
     async def needs_probe(self, spec: RunSpec, device_id: str) -> bool:
         return not (await self._probe_cache_file(spec, device_id)).exists()
 
     async def probe(self, spec: RunSpec, device_id: str, log: Path | None = None) -> None:
-        """The caller holds the device."""
+        """The caller must have claimed the device."""
         await self._launcher.run(Job(recipe=Recipe(spec=spec), device=device_id, probe=True), log)
         write_file(await self._probe_cache_file(spec, device_id), b"", durable=False)
 
-    def _on_data(self, job: Job) -> Job:
+    def _with_data_access(self, job: Job) -> Job:
         job.MergeFrom(Job(cache_folder=str(self._cache), allowed_paths=self._allowed.roots))
         return job
 
     async def _list_datasets(self, spec: RunSpec) -> DatasetListing:
         async with self._listing:
-            job = self._on_data(Job(recipe=Recipe(spec=spec), list_datasets=True))
+            job = self._with_data_access(Job(recipe=Recipe(spec=spec), list_datasets=True))
             return (await self._launcher.run(job)).listing
 
     async def _probe_if_free(self, checked: Checked) -> bool:
         spec = checked.recipe.spec
         if not await self.needs_probe(spec, checked.device.id):
             return True
-        async with self._probing:  # Or one check would find the device busy with another's probe.
+        async with self._probing:  # Otherwise one check would find the device busy with another's probe.
             with self._devices.use(Claim(spec.device, rank=())) as claim:
                 if claim.device and await self.needs_probe(spec, claim.device):
                     await self.probe(spec, claim.device)

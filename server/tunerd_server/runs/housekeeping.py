@@ -1,4 +1,4 @@
-"""What the daemon does unasked: stores what a full disk held up, and removes old runs if it is told to."""
+"""Background upkeep: retries the writes that a full disk delayed, and applies --keep-runs and --keep-runs-for."""
 
 import asyncio
 import logging
@@ -12,16 +12,16 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1
 
 
-async def run_housekeeping(daemon: Daemon, max_runs: int | None, longest_seconds: float | None) -> None:
-    """Of the runs that have ended, keeps at most `max_runs`, for at most `longest_seconds`. None is no limit."""
+async def run_housekeeping(daemon: Daemon, max_runs: int | None, max_seconds: float | None) -> None:
+    """Keeps at most `max_runs` ended runs, each for at most `max_seconds`. None means no limit."""
     while True:
         await asyncio.sleep(INTERVAL_SECONDS)
         daemon.store.flush()
-        if max_runs is None and longest_seconds is None:
+        if max_runs is None and max_seconds is None:
             continue
-        for place, (run_id, ended) in enumerate(daemon.store.ended_runs()):
-            too_many = max_runs is not None and place >= max_runs
-            if too_many or (longest_seconds is not None and time.time() - ended / 1e9 > longest_seconds):
+        for index, (run_id, ended) in enumerate(daemon.store.ended_runs()):
+            too_many = max_runs is not None and index >= max_runs
+            if too_many or (max_seconds is not None and time.time() - ended / 1e9 > max_seconds):
                 try:
                     if daemon.supervisor(run_id).run.HasField("end_time"):  # It may have been resumed since the query.
                         await daemon.once("delete", run_id, "", daemon.delete)

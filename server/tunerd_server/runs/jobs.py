@@ -12,7 +12,7 @@ from tunerd_trainer.core.journal import latest_revision, record_first_scan
 from tunerd_trainer.models.pinning import is_quick_to_pin
 from tunerd_trainer.problems import ProblemError
 
-MAX_TRIES, TRIES_IN_AN_OUTAGE = 4, 25  # About ten minutes.
+MAX_TRIES, MAX_OUTAGE_TRIES = 4, 25  # 25 tries take about ten minutes.
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 30
 
 
@@ -38,10 +38,10 @@ class Retries:
         self._failures += 1
         if not error.retryable:
             raise error
-        if self._failures >= (TRIES_IN_AN_OUTAGE if cause.code.endswith("_UNREACHABLE") else MAX_TRIES):
+        if self._failures >= (MAX_OUTAGE_TRIES if cause.code.endswith("_UNREACHABLE") else MAX_TRIES):
             cause.reason += f" It was tried {self._failures} times."
             error = ProblemError([cause])
-            error.retryable = False  # Or the attempt that this job is part of would be tried as often again.
+            error.retryable = False  # Otherwise the enclosing training attempt would repeat all these tries.
             raise error
         ledger.emit(Event(warning=Problem(code=cause.code, reason=cause.reason, fix="Trying again.")))
         await asyncio.sleep(min(FIRST_RETRY_SECONDS * 3 ** (self._failures - 1), MAX_RETRY_SECONDS))
@@ -74,7 +74,7 @@ class Jobs:
                     await retries.back_off_or_raise(error)
 
     async def pin_model(self) -> None:
-        """Fetches the base model the first time; later, sees that it has not changed."""
+        """Fetches the base model the first time; later, checks that it has not changed."""
         async with self._pinning:
             result = await self.run(Job(pin=True))
             with self._ledger.change():
@@ -85,7 +85,7 @@ class Jobs:
         return await asyncio.to_thread(is_quick_to_pin, self._ledger.recipe(), resources.cache_dir, resources.allowed)
 
     async def pin_model_or_wait(self) -> bool:
-        """False if it waited for another run to pin the same model. Both then go back to the queue together."""
+        """Returns False if it only waited for another run to pin the same model. Both then requeue together."""
         pinning, path = self._resources.pinning, self._ledger.run.spec.model.path
         if path in pinning:
             await pinning[path].wait()
@@ -111,14 +111,14 @@ class Jobs:
         return (await self.run(Job(scan=revision))).scanned
 
     async def compare(self, datasets: Sequence[DatasetSpec] = ()) -> DataChanges:
-        """By default, of the latest revision's own datasets. It is tried once, and leaves no event."""
+        """Compares `datasets` (by default the run's own) with the latest revision. Tries once, and emits no event."""
         if not self._ledger.run.revisions:
             return DataChanges()
         revision = DatasetRevision(datasets=datasets or latest_revision(self._ledger.journal).datasets)
         return (await self._launcher.run(self.complete(Job(compare=revision)), self._ledger.folder.log)).data_changes
 
     def next_revision(self) -> int:
-        """A failed swap gives its number back, so that it leaves no mark on the sample order."""
+        """A failed swap's number is reused, so that the failure does not change the sample order."""
         return max((revision.number for revision in self._ledger.run.revisions), default=0) + 1
 
     async def encode_prompts(self, prompts: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""A run's lease: a timer that its client must keep winding, or the run is cancelled."""
+"""A run's lease: a timer that its client must keep renewing, or the run is cancelled."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,18 +12,18 @@ MAX_LEASE_SECONDS = 24 * 3600
 
 def require_lease_length(seconds: float, field: str) -> None:
     if not 0 <= seconds <= MAX_LEASE_SECONDS:
-        raise refusal("OUT_OF_RANGE", f"It must be from 0 to {MAX_LEASE_SECONDS:,}.", field=field)
+        raise refusal("OUT_OF_RANGE", f"A lease must be from 0 to {MAX_LEASE_SECONDS:,} seconds.", field=field)
 
 
 class Lease:
-    """Only its length is stored. After a restart the client has that long again, since it could not renew meanwhile."""
+    """Only the length is stored. A restart resets the timer, since the client could not renew in the meantime."""
 
     def __init__(self, ledger: Ledger, on_expiry: Callable[[], None]) -> None:
         self._ledger, self._on_expiry = ledger, on_expiry
         self._timer: asyncio.TimerHandle | None = None
 
     def renew(self, seconds: float) -> None:
-        """0 ends it."""
+        """With 0 seconds, removes the lease."""
         self.stop()
         if self._ledger.run.state in ENDED:
             return

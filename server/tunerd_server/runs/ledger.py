@@ -35,11 +35,10 @@ class Ledger:
         self._deleted = False
 
     def recipe(self) -> Recipe:
-        """A copy."""
         return deepcopy(self.record.recipe)
 
     async def stored(self) -> None:
-        """Waits out a full disk."""
+        """Waits until every write is committed, which a full disk can delay."""
         while not self._store.flush():  # noqa: ASYNC110
             await asyncio.sleep(1)
 
@@ -51,7 +50,7 @@ class Ledger:
 
     @contextmanager
     def change(self, *, durable: bool = True) -> Iterator[None]:
-        """Stores, as one, the record as the block leaves it and all else that the block stores."""
+        """Stores the block's writes and the updated record in one transaction."""
         if self._deleted:
             raise run_not_found(self.run.id)
         with self._store.transaction(durable=durable):
@@ -64,7 +63,7 @@ class Ledger:
     def emit(self, event: Event) -> None:
         frequent = event.WhichOneof("kind") in ("step_done", "progress")
         with self.change(durable=not frequent):
-            self._fold(event)
+            self._apply(event)
             self.run.last_sequence += 1
             event.sequence, event.attempt, event.step = self.run.last_sequence, self.run.attempt, self.run.step
             event.time.GetCurrentTime()
@@ -78,15 +77,15 @@ class Ledger:
         if (kind := event.WhichOneof("kind")) in ("state", "warning", "waiting_for", "outcome"):
             level = logging.WARNING if kind in ("warning", "waiting_for") else logging.INFO
             log.log(level, "%s: %s", self.run.id, event.message, extra={"run": self.run.id, "step": event.step})
-        with suppress(OSError), self.folder.log.open("a") as file:  # The events are the record; the log is a courtesy.
+        with suppress(OSError), self.folder.log.open("a") as file:  # Best effort: the database has the events.
             file.write(f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {event.message}\n")
 
     def enter(self, state: RunState.ValueType, problems: Iterable[Problem] = ()) -> None:
-        """With no worker alive, the truth about checkpoints and progress is what is on disk."""
+        """Changes the run's state. Checkpoints and the saved step are read from disk, since no worker may be alive."""
         self._list_checkpoints()
         saved = self.run.checkpoints[-1].step if self.run.checkpoints else 0
         if state not in ENDED and saved < self.run.step:
-            notice = f"Back from step {self.run.step} to {saved}, the last saved. Those steps are redone."
+            notice = f"Back from step {self.run.step} to {saved}, the last checkpoint. The steps since are redone."
             self.emit(Event(notice=notice))
         del self.run.problems[:]
         self.run.problems.extend(problems)
@@ -97,12 +96,12 @@ class Ledger:
         self.run.total_steps = total_steps(self.record.recipe)
 
     def rewind(self, saved: int) -> None:
-        """Goes back to a checkpoint from before the run diverged, and frees the steps from there to be changed."""
+        """Goes back to a checkpoint from before the run diverged, so that changes can apply from that step."""
         record = self.record
         go_back(self.folder, saved)
         with self.change():
             self._list_checkpoints()
-            record.outdated_exports[:] = self.folder.export_folders()  # Some may be of the steps to redo.
+            record.outdated_exports[:] = self.folder.export_folders()  # Some may come from the steps to redo.
             self.run.step = record.furthest_step = saved
             self.run.ClearField("outcome")
             self.run.ClearField("mean_loss")
@@ -141,7 +140,7 @@ class Ledger:
         self._metrics.forget(self.run.id)
         self._cache_use_changed.set()
 
-    def _fold(self, event: Event) -> None:
+    def _apply(self, event: Event) -> None:
         run = self.run
         match event.WhichOneof("kind"):
             case "state":
@@ -186,13 +185,13 @@ class Ledger:
                 if not run.HasField("base_loss") and (base_loss := self.folder.losses().get(0)) is not None:
                     run.base_loss = base_loss
             case "validation":
-                if event.validation.step or not run.last_validation.step:  # Not the base model's, drawn later.
+                if event.validation.step or not run.last_validation.step:  # Skip a later base-model validation.
                     run.last_validation.CopyFrom(event.validation)
                 self._store.put_artifacts(run.id, (image.artifact for image in event.validation.images))
             case "export":
                 self._store.put_artifacts(run.id, event.export.artifacts)
             case "warning":
-                run.ClearField("progress")  # What failed will not finish.
+                run.ClearField("progress")  # The phase that failed will not finish.
         self.record.furthest_step = max(self.record.furthest_step, run.step)
 
     def _list_checkpoints(self) -> None:

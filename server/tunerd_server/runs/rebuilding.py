@@ -1,4 +1,4 @@
-"""Makes a run again from its folder, when the database has lost it."""
+"""Rebuilds a run from its folder, when the database has lost it."""
 
 import logging
 import time
@@ -16,13 +16,13 @@ log = logging.getLogger(__name__)
 
 
 def rebuild_run(run_id: str, resources: Resources) -> None:
-    """As a paused run, at its newest checkpoint. A folder that has none of its own is left as it is."""
+    """Restores the run as paused at its newest checkpoint. A folder with no checkpoint of its own is left alone."""
     folder = RunFolder(resources.runs_dir / run_id)
     if not (recipe := saved_recipe(folder)) or not _is_own(recipe, folder):
-        log.warning("%s is not a run that can be rebuilt. It is left alone, and its name is not free.", folder.root)
+        log.warning("%s is not a run that can be rebuilt. It is left alone, and no run can use its name.", folder.root)
         return
     migrate_recipe(recipe, folder)
-    changes, step = timeline(recipe.journal), folder.saved_step()  # Those that were not yet prepared are lost.
+    changes, step = timeline(recipe.journal), folder.saved_step()  # Changes not yet prepared are lost.
     for change in [change for change in recipe.journal.changes if change.reserved]:
         recipe.journal.changes.remove(change)
     for number, change in enumerate(changes, -len(changes)):  # New changes are numbered from 1 again, and must win.
@@ -47,6 +47,6 @@ def rebuild_run(run_id: str, resources: Resources) -> None:
 
 
 def _is_own(recipe: Recipe, folder: RunFolder) -> bool:
-    """False if it is that of the run from whose checkpoint this one began."""
+    """False if `recipe` belongs to the parent run, whose checkpoint this run started from."""
     inherited = {path.stem for path in folder.inherited_manifest("").parent.glob("*.arrow")}
     return inherited <= {*recipe.inherited_manifests, recipe.parent_held_out}

@@ -1,4 +1,4 @@
-"""What all the runs of one daemon share."""
+"""The resources that all the runs of one daemon share."""
 
 import asyncio
 from pathlib import Path
@@ -28,6 +28,6 @@ class Resources:
         self.devices, self.node_registry, self.allowed = DevicePool(), NodeRegistry(cluster), allowed
         self.handshake = Handshake(launcher, self.devices, self.cache_dir, allowed, cluster)
         self.cache_use_changed = asyncio.Event()
-        self.prompt_encoding = asyncio.Lock()  # Each maps the text encoders, 10 GB or so, into the host's memory.
+        self.prompt_encoding = asyncio.Lock()  # Each such job maps the text encoders, about 10 GB, into host memory.
         self.pinning: dict[str, asyncio.Event] = {}  # The models that queued runs are downloading or hashing.
-        self.fetching = asyncio.Semaphore(4)  # Or a long queue would start a download for each of its runs at once.
+        self.fetching = asyncio.Semaphore(4)  # Otherwise a long queue would start all its downloads at once.

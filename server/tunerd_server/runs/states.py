@@ -18,11 +18,8 @@ ALLOWED = {
 
 
 def require_state(run: Run, request: str) -> None:
-    if run.state in (run_pb2.RUN_STATE_SUCCEEDED, run_pb2.RUN_STATE_CANCELLED) and request in (
-        "resume",
-        "swap",
-        "update",
-    ):
+    is_final = run.state in (run_pb2.RUN_STATE_SUCCEEDED, run_pb2.RUN_STATE_CANCELLED)
+    if is_final and request in ("resume", "swap", "update"):
         has_finished = run.state == run_pb2.RUN_STATE_SUCCEEDED
         length = f"epochs={2 * run.spec.epochs:g}" if run.spec.epochs else f"steps={2 * run.total_steps}"
         longer = f" --set {length}" if run.step >= run.total_steps else ""
@@ -31,5 +28,5 @@ def require_state(run: Run, request: str) -> None:
     if run.state not in ALLOWED[request]:
         *others, last = map(state_name, ALLOWED[request])
         states = f"{', '.join(others)} or {last}"
-        reason = f"Run {run.id} is {state_name(run.state)}, and {request} needs one that is {states}."
+        reason = f"Run {run.id} is {state_name(run.state)}, and {request} needs a run that is {states}."
         raise refusal("WRONG_STATE", reason, f"Cancel it first: tunerd cancel {run.id}" if request == "delete" else "")

@@ -39,15 +39,15 @@ class Supervisor:
         self._training = Training(self.ledger, self._jobs, self._exports, resources, self._on_finished)
         self._changes = Changes(self.ledger, self._jobs, self._training, resources)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._background: set[asyncio.Task[None]] = set()  # Work that no operation stands for.
+        self._background: set[asyncio.Task[None]] = set()  # Tasks that belong to no operation.
         self._stopped, self._allowed, self._handshake = False, resources.allowed, resources.handshake
 
     def start(self) -> None:
-        """Takes up whatever the stored state says is under way."""
+        """Restarts the training and the operations that the stored state says are in progress."""
         with self.ledger.change():
-            if self.run.device:  # A daemon that stops in good order gives it back.
+            if self.run.device:  # A clean shutdown clears this field.
                 reason = f"The daemon ended without warning, after step {self.run.step}, and has been started again."
-                fix = "If nobody killed it, see whether its machine or container ran out of memory."
+                fix = "If nobody killed the daemon, check whether its machine or container ran out of memory."
                 self.ledger.emit(Event(warning=Problem(code="DAEMON_DIED", reason=reason, fix=fix)))
             self.run.device = ""
         self.ledger.folder.remove_partials()
@@ -116,13 +116,12 @@ class Supervisor:
     async def checkpoint(self, record: OperationRecord) -> None:
         if self.run.state == run_pb2.RUN_STATE_RUNNING:
             self._accept(record)
-        else:  # All that the run has is on disk already.
+        else:  # A run that is not training has nothing more to save.
             record.operation.checkpoint.CopyFrom(kept_checkpoint(self.run, None))
             self.ledger.settle(record)
 
     async def export(self, record: OperationRecord) -> None:
-        request = record.export
-        spec = self.run.spec
+        request, spec = record.export, self.run.spec
         if problems := list(option_problems(export_options(spec, request.export), spec, FAMILIES[self.run.family])):
             raise ProblemError(problems)
         if request.export.path:
@@ -142,7 +141,7 @@ class Supervisor:
             if record:
                 self.ledger.settle(record)
             return
-        require_state(self.run, "cancel")  # It may have ended first.
+        require_state(self.run, "cancel")  # The run may have ended meanwhile.
         self._training.kill()
         with self.ledger.change():
             tasks = self._abandon("The run was cancelled.")
@@ -159,7 +158,7 @@ class Supervisor:
     async def _cancel_for_lease(self) -> None:
         reason = f"The run's client has not renewed its lease for {self.ledger.record.lease_seconds:g} s."
         self.ledger.emit(Event(warning=Problem(code="LEASE_EXPIRED", reason=reason, fix="The run is cancelled.")))
-        with suppress(ProblemError):  # It has ended meanwhile.
+        with suppress(ProblemError):  # The run has ended meanwhile.
             await self._cancel(save=True)
 
     async def _warn_of_changed_data(self) -> None:
@@ -169,7 +168,7 @@ class Supervisor:
             difference = error.problems[0].reason.rstrip(".")
         if difference and self.run.state not in ENDED:
             reason = f"The run keeps its data as it was scanned, but the files differ now: {difference}."
-            fix = "To take them up, use `tunerd swap`, or `tunerd train` without --keep-data."
+            fix = "To train on the current files, use `tunerd swap`, or `tunerd train` without --keep-data."
             self.ledger.emit(Event(warning=Problem(code="DATA_CHANGED", reason=reason, fix=fix)))
 
     def _in_background(self, work: Coroutine[None, None, None]) -> None:
@@ -178,8 +177,8 @@ class Supervisor:
 
     def _require_room(self) -> None:
         if len(self._tasks) >= MAX_OPERATIONS:
-            reason = f"Run {self.run.id} has {len(self._tasks)} requests under way."
-            raise refusal("QUEUE_FULL", reason, "Wait for some of them.")
+            reason = f"Run {self.run.id} has {len(self._tasks)} requests under way, which is the limit."
+            raise refusal("QUEUE_FULL", reason, "Wait for some of them to finish.")
 
     def _accept(self, record: OperationRecord) -> None:
         self._require_room()
@@ -187,7 +186,7 @@ class Supervisor:
         self._spawn(record)
 
     def _spawn(self, record: OperationRecord) -> None:
-        if self._stopped:  # It is stored, and the next start takes it up.
+        if self._stopped:  # The operation is stored, and the next start carries it out.
             return
         self._tasks[record.operation.id] = task = asyncio.create_task(self._carry_out(record))
         task.add_done_callback(lambda _: self._tasks.pop(record.operation.id))
@@ -197,7 +196,7 @@ class Supervisor:
         try:
             match operation.kind:
                 case "swap" | "update":
-                    return await self._changes.prepare(record)  # It succeeds when training reaches it.
+                    return await self._changes.prepare(record)  # Succeeds when training reaches its step.
                 case "pause":
                     await self._training.pause(record.pause.hold)
                 case "validate":
@@ -231,7 +230,7 @@ class Supervisor:
 
     def _on_finished(self) -> None:
         self.ledger.settle_applied(self.run.step)
-        self._abandon("The run reached its last step first.", kinds=("swap", "update"))
+        self._abandon("The run reached its last step before the change took effect.", kinds=("swap", "update"))
 
     def _abandon(self, reason: str, kinds: Collection[str] | None = None) -> list[asyncio.Task[None]]:
         records = [record for record in self.ledger.pending() if kinds is None or record.operation.kind in kinds]

@@ -1,4 +1,4 @@
-"""Feeds a run's events to its trackers. They have a process of their own, so nothing that they do can reach the run."""
+"""Feeds a run's events to its trackers. They run in a separate process, so they cannot affect training."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,16 +12,16 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_trainer.problems import ProblemError
 
-EVENTS_AT_ONCE, REST_SECONDS = 200, 0.5
+EVENTS_PER_PAGE, POLL_SECONDS = 200, 0.5
 # How long the trackers may take to catch up: when training ends, and when it is paused or cancelled.
 CLOSING_SECONDS, STOPPING_SECONDS = 60, 10
 
 
 @asynccontextmanager
 async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources, out_of_time: asyncio.Event) -> AsyncIterator[None]:
-    """However the block ends, it waits a while for the trackers, unless it is `out_of_time`.
+    """However the block ends, gives the trackers time to catch up, until `out_of_time` is set.
 
-    Killed, they would lose what they have buffered, and a resume would send them a half-logged batch again.
+    If killed, they would lose what they have buffered, and a resume would send them a half-logged batch again.
     """
     if not ledger.run.spec.tracking.trackers:
         yield
@@ -32,15 +32,15 @@ async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources, out_of_time
         record = ledger.record
         while True:
             is_last = ending.is_set()
-            if events := resources.store.events(ledger.run.id, record.tracked_sequence, EVENTS_AT_ONCE):
+            if events := resources.store.events(ledger.run.id, record.tracked_sequence, EVENTS_PER_PAGE):
                 if await process.ask(Command(events=WatchRunResponse(events=events))):
                     with ledger.change(durable=False):
                         record.tracked_sequence = events[-1].sequence
             elif is_last:
                 process.send(Command(events=WatchRunResponse()))
                 await asyncio.Event().wait()
-            if len(events) < EVENTS_AT_ONCE:
-                await first_of(asyncio.sleep(REST_SECONDS), ending.wait())
+            if len(events) < EVENTS_PER_PAGE:
+                await first_of(asyncio.sleep(POLL_SECONDS), ending.wait())
 
     async def track() -> None:
         try:
@@ -62,7 +62,7 @@ async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources, out_of_time
             await finishes_within(CLOSING_SECONDS)
             raise
         if not await finishes_within(CLOSING_SECONDS):
-            _warn(ledger, f"They were still at work {CLOSING_SECONDS} s after training ended.")
+            _warn(ledger, f"They were still logging {CLOSING_SECONDS} s after training ended.")
     except asyncio.CancelledError:
         await finishes_within(STOPPING_SECONDS)
         raise

@@ -27,9 +27,9 @@ from tunerd_trainer.run.validation.gates import missed_gates
 
 log = logging.getLogger(__name__)
 
-# Within a run's place in the queue, its side jobs come first: its training may be about to wait for one.
+# In the device queue, a run's side jobs come before its training, which may be about to wait for one of them.
 SIDE_JOB, TRAINING = 0, 1
-# A run that lends its device to its own job has not given it up.
+# A run that lends its device to one of its own side jobs gets the device back before any other run.
 FIRST_IN_LINE: Rank = ()
 PING_SECONDS, FROZEN_SECONDS = 1, 10
 
@@ -53,11 +53,11 @@ class Training:
 
     @property
     def first_free_step(self) -> int:
-        """No change can hold from an earlier step. The worker may since have gone further."""
+        """The earliest step at which a change can take effect. The worker may since have gone further."""
         return max(self._fenced_step, self._ledger.record.furthest_step)
 
     async def resume(self, record: OperationRecord) -> None:
-        async with self._stopping:  # A pause of a held run may be halfway.
+        async with self._stopping:  # A pause of a held run may be in progress.
             require_state(self._ledger.run, "resume")
             with self._ledger.change():
                 self._ledger.record.ticket = time.time_ns()
@@ -69,13 +69,13 @@ class Training:
             self._worker.send(Command(release=True))
             self._ledger.enter(run_pb2.RUN_STATE_RUNNING)
             return
-        self.kill()  # A held worker that has just died may still be being cleared away.
+        self.kill()  # A held worker that has just died may not be cleaned up yet.
         self._ledger.run.device = ""
         self._ledger.enter(run_pb2.RUN_STATE_QUEUED)
-        self._task = asyncio.create_task(self._drive(self._task, rank))
+        self._task = asyncio.create_task(self._run_to_end(self._task, rank))
 
     def kill(self) -> None:
-        """From here on the training changes no state. `wait` returns when its process has gone."""
+        """Cancels the training task, which then changes no more state. `wait` returns once its process has exited."""
         if self._task and not self._task.cancelling():
             self._task.cancel()
 
@@ -94,7 +94,7 @@ class Training:
         await self._stop()
 
     async def save_before_kill(self) -> None:
-        """Saves the last whole step, and leaves the worker of no use. It gives up on a frozen worker or a full disk."""
+        """Saves the last whole step, and leaves the worker unusable. Gives up on a frozen worker or a full disk."""
         run, worker = self._ledger.run, self._worker
         if not worker or run.state != run_pb2.RUN_STATE_RUNNING:
             return
@@ -102,13 +102,13 @@ class Training:
         await first_of(_until_frozen(worker), worker.ask(Command(abandon=True)), disk_is_full)
 
     async def pause(self, hold: bool) -> None:
-        """If the checkpoint cannot be written, this raises and the run trains on."""
+        """If the checkpoint cannot be written, this raises and the run keeps training."""
         ledger = self._ledger
         async with self._stopping:
             saved = await self._save_and_hold()
             if not (hold and (saved or self.is_held) and self._worker):
                 await self._stop()
-            require_state(ledger.run, "pause")  # It may have ended first.
+            require_state(ledger.run, "pause")  # The run may have ended meanwhile.
             with ledger.change():
                 if ledger.run.state != run_pb2.RUN_STATE_PAUSED:
                     ledger.enter(run_pb2.RUN_STATE_PAUSED)
@@ -126,12 +126,12 @@ class Training:
                 return None
             if answer := _checked(await worker.ask(command)):
                 return answer
-            if worker.failed:  # Perhaps of this very command, so it is not given to the next worker.
+            if worker.failed:  # This command may be the cause, so the next worker does not get it.
                 raise refusal("WORKER_DIED", "The worker failed before it answered.", "The run's log says why.")
 
     @asynccontextmanager
     async def editing_journal(self) -> AsyncIterator[int]:
-        """Yields the first step from which a change can still hold. The block must not await."""
+        """Yields the first step at which a change can still take effect. The block must not await."""
         async with self._editing:
             try:
                 worker = None
@@ -142,7 +142,7 @@ class Training:
                 yield self.first_free_step
             finally:
                 if self._worker:
-                    await self._ledger.stored()  # Nothing takes effect that a crash could make us forget.
+                    await self._ledger.stored()  # No change may take effect before it would survive a crash.
                 if self._worker:
                     self._worker.send(Command(journal=self._ledger.journal))
 
@@ -172,7 +172,7 @@ class Training:
             async with self._stopping:
                 if not claim.device and self._claim and self._claim.device:
                     self._ledger.emit(Event(notice=f"Lending {self._claim.device} to another job of this run."))
-                    claim.rank, claim.processes = FIRST_IN_LINE, run.spec.processes  # Or another run gets the rest.
+                    claim.rank, claim.processes = FIRST_IN_LINE, run.spec.processes  # Keep all the run's devices.
                     await self._save_and_hold()
                     await self._stop()
                     if run.state in ACTIVE:
@@ -192,17 +192,17 @@ class Training:
         run = self._ledger.run
         return Claim(run.spec.device, (-run.priority, self._ledger.record.ticket, role) if rank is None else rank)
 
-    async def _drive(self, earlier: asyncio.Task[None] | None, rank: Rank | None) -> None:
+    async def _run_to_end(self, earlier: asyncio.Task[None] | None, rank: Rank | None) -> None:
         ledger = self._ledger
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
         try:
-            await self._take_turn(rank)
+            await self._queue_and_train(rank)
             missed = list(missed_gates(ledger.run.outcome))
             await self._exports.export(ledger.run.outcome.step, ExportSpec() if missed else ledger.run.spec.export)
         except ProblemError as error:
             if ledger.run.state == run_pb2.RUN_STATE_PAUSED:
-                cause, fix = error.problems[0], "The device is not held now."
+                cause, fix = error.problems[0], "The paused run no longer holds its device."
                 ledger.emit(Event(warning=Problem(code=cause.code, reason=cause.reason, fix=fix)))
             else:
                 ledger.enter(run_pb2.RUN_STATE_FAILED, error.problems)
@@ -214,25 +214,25 @@ class Training:
                 self._on_finished()
                 ledger.enter(run_pb2.RUN_STATE_FAILED if missed else run_pb2.RUN_STATE_SUCCEEDED, missed)
 
-    async def _take_turn(self, rank: Rank | None) -> None:
+    async def _queue_and_train(self, rank: Rank | None) -> None:
         ledger = self._ledger
-        async with AsyncExitStack() as after_the_device:
+        async with AsyncExitStack() as after_release:
             try:
                 async with self._queued(rank) as claim:
                     self._claim = claim
                     await claim.granted.wait()
                     trackers = tracking(ledger, self._jobs, self._resources, self._out_of_time)
-                    await after_the_device.enter_async_context(trackers)
-                    await self._train_to_the_end(claim.devices)
+                    await after_release.enter_async_context(trackers)
+                    await self._train_with_retries(claim.devices)
             finally:
                 with ledger.change():
                     self._claim, ledger.run.device = None, ""
 
     @asynccontextmanager
     async def _queued(self, rank: Rank | None) -> AsyncIterator[Claim]:
-        """A run whose model must be downloaded or hashed lets others have the devices meanwhile. It keeps its rank."""
+        """A run whose model must be downloaded or hashed lets other runs use the devices, but keeps its rank."""
         pool, run, has_pinned = self._resources.devices, self._ledger.run, False
-        # From the Hub's cache alone, another variant of the weights would pass for the one that is wanted.
+        # Download first: in the Hub's cache alone, another variant of the weights could be mistaken for the wanted one.
         if run.estimate.download_bytes and not self._ledger.record.recipe.model.files:
             has_pinned = await self._jobs.pin_model_or_wait()
         while True:
@@ -245,7 +245,7 @@ class Training:
                     return
             has_pinned = await self._jobs.pin_model_or_wait()
 
-    async def _train_to_the_end(self, devices: list[str]) -> None:
+    async def _train_with_retries(self, devices: list[str]) -> None:
         ledger, retries, cause = self._ledger, Retries(self._ledger), ""
         while True:
             furthest, changes = ledger.record.furthest_step, len(ledger.journal.changes)
@@ -265,8 +265,8 @@ class Training:
     async def _attempt(self, devices: list[str], last_failure: str) -> None:
         ledger, run, device = self._ledger, self._ledger.run, devices[0]
         machine = await (handshake := self._resources.handshake).machine()
-        if problems := process_problems(run.spec, machine):  # The daemon has been started again, with less.
-            problems[0].fix = "Give the daemon its devices back and resume, or go on with `tunerd start --from`."
+        if problems := process_problems(run.spec, machine):  # The daemon was restarted with fewer devices.
+            problems[0].fix = "Restart the daemon with enough devices and resume, or use `tunerd start --from`."
             raise ProblemError(problems)
         run.attempt, run.device = run.attempt + 1, ",".join(devices)
         run.device_name = next(each.name for each in machine.devices if each.id == device)
@@ -280,11 +280,11 @@ class Training:
         await self._jobs.scan_first_datasets()
         prompts = prompts_of(ledger.record.recipe)
         wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
-        has_begun = ledger.record.furthest_step > ledger.record.recipe.first_step  # Or it has no claim to the device.
+        has_begun = ledger.record.furthest_step > ledger.record.recipe.first_step  # Only such a run keeps the device.
         await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"] if has_begun else [])
         async with start_workers(self._resources, ledger, devices) as workers:
             await ledger.stored()
-            # A validation that a stop cut short is done again, but not one that may have ended the last worker.
+            # Redo a validation that a stop interrupted, but not one that may have killed the last worker.
             train = Train(validate_if_due=not last_failure and run.last_validation.step < run.step)
             self._worker = workers.main
             try:
@@ -294,7 +294,7 @@ class Training:
 
 
 async def _until_frozen(worker: Process) -> None:
-    """A worker answers a fence from a thread of its own, however long its step or its checkpoint takes."""
+    """A worker answers a fence from a separate thread, however long its step or its checkpoint takes."""
     with suppress(TimeoutError):
         while True:
             await asyncio.wait_for(worker.ask(Command(fence=True)), FROZEN_SECONDS)

@@ -1,4 +1,4 @@
-"""The processes of one attempt at training, on this machine and on the other nodes."""
+"""The processes of one training attempt, on this machine and on the other nodes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -28,7 +28,7 @@ class WorkerGroup:
 
         async def train_on(node: Node) -> None:
             try:
-                await node.train(_on(node, job), on_event, partial(self.main.send, Command(checkpoint=True)))
+                await node.train(_job_for(node, job), on_event, partial(self.main.send, Command(checkpoint=True)))
             except Exception as error:
                 self.main.fail(error)
 
@@ -58,7 +58,7 @@ async def start_workers(resources: Resources, ledger: Ledger, devices: Sequence[
             yield WorkerGroup(main, nodes, launch)
 
 
-def _on(node: Node, job: Job) -> Job:
+def _job_for(node: Node, job: Job) -> Job:
     theirs = deepcopy(job)
     theirs.launch.node_rank = node.rank
     if job.recipe.spec.device == "cuda":  # No other run uses that node.

@@ -1,4 +1,4 @@
-"""The daemon's SQLite database. Rows hold protobuf messages, beside the columns that queries need."""
+"""The daemon's SQLite database. Rows store protobuf messages, beside the columns that queries need."""
 
 import logging
 import sqlite3
@@ -32,7 +32,7 @@ COMMIT;
 
 
 def is_damaged(path: Path) -> bool:
-    """Other faults, such as a full disk or a newer format, are left for `Store` to name."""
+    """Detects corruption only. `Store` reports other faults, such as a full disk or a newer format."""
     try:
         with closing(sqlite3.connect(path)) as db:
             if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
@@ -61,7 +61,7 @@ class Store:
             self._db.executescript(SCHEMA)
 
     def migrate(self, upgrade: Callable[[RunRecord], None]) -> None:
-        """If an earlier release wrote the database, passes each run through `upgrade`, all or none."""
+        """If an earlier release wrote the database, passes every run through `upgrade` and stores them atomically."""
         if self._is_outdated:
             records = [record for _, record in self.runs()]
             for record in records:
@@ -77,9 +77,9 @@ class Store:
 
     @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[None]:
-        """Joins the one under way, if any; never await inside it. Without `durable`, a power cut may lose it.
+        """Joins the open transaction, if any; never await inside it. Without `durable`, a power cut may lose it.
 
-        On a full disk the transaction stays open, where reads see it, and takes in later ones until `flush` works.
+        On a full disk the transaction stays open, visible to reads, and absorbs later ones until `flush` succeeds.
         """
         if self._depth == 0 and not self._db.in_transaction:
             self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
@@ -87,13 +87,13 @@ class Store:
         self._depth += 1
         try:
             yield
-        finally:  # The daemon's memory cannot be rolled back, so neither is this.
+        finally:  # The daemon's memory cannot be rolled back, so the transaction is not either.
             self._depth -= 1
             if self._depth == 0 and time.monotonic() >= self._retry_at:
                 self.flush()
 
     def flush(self) -> bool:
-        """Whether all that was written is committed."""
+        """Commits the pending writes. Returns False if they cannot be committed yet."""
         try:
             if self._db.in_transaction:
                 self._db.execute("COMMIT")
@@ -124,26 +124,24 @@ class Store:
         return RunRecord.FromString(row[0]) if row else None
 
     def is_taken(self, run_id: str) -> bool:
-        """Whatever the letter case, since on some file systems two such runs would share a folder."""
+        """Ignores letter case, since on some file systems two ids that differ only in case would share a folder."""
         return bool(self._db.execute("SELECT 1 FROM runs WHERE id = ? COLLATE NOCASE", (run_id,)).fetchone())
 
     def runs(self, before: int = 2**62, limit: int = -1) -> Iterator[tuple[int, RunRecord]]:
-        """Newest first, each with the number to pass as `before` for those after it."""
+        """Newest first, each with the number to pass as `before` to get the next page."""
         query = "SELECT number, record FROM runs WHERE number < ? ORDER BY number DESC LIMIT ?"
         with closing(self._db.execute(query, (before, limit))) as rows:
             yield from ((number, RunRecord.FromString(blob)) for number, blob in rows)
 
     def runs_with_work(self) -> list[str]:
-        query = (
-            "SELECT id FROM runs WHERE NOT ended OR id IN (SELECT run FROM operations WHERE NOT done) ORDER BY number"
-        )
-        return [run_id for (run_id,) in self._db.execute(query)]
+        sql = "SELECT id FROM runs WHERE NOT ended OR id IN (SELECT run FROM operations WHERE NOT done) ORDER BY number"
+        return [run_id for (run_id,) in self._db.execute(sql)]
 
     def count_unended(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM runs WHERE ended = 0").fetchone()[0])
 
     def ended_runs(self) -> list[tuple[str, int]]:
-        """Those with no operation under way, the last to end first, each with the time of its end in nanoseconds."""
+        """Returns the id and end time (ns) of each ended run with no pending operation, the latest to end first."""
         query = (
             "SELECT id, ended FROM runs WHERE ended > 0 "
             "AND id NOT IN (SELECT run FROM operations WHERE NOT done) ORDER BY ended DESC"

@@ -20,7 +20,7 @@ from tunerd_trainer.run.migration import migrate_recipe, migrate_revision
 log = logging.getLogger(__name__)
 
 DATABASE = "tunerd.db"
-SKIPS_THAT_FAILED_A_RUN = 5  # In format 1.
+FORMAT_1_MAX_SKIPS = 5  # In format 1, a run failed after this many skipped steps in a row.
 
 
 @contextmanager
@@ -34,10 +34,10 @@ def own_state(state_dir: Path) -> Iterator[Store]:
             store = stack.enter_context(closing(Store(state_dir / DATABASE)))
             store.migrate(partial(_upgrade, state_dir / "runs"))
         except BlockingIOError as error:
-            fix = "Stop it, or use another --state-dir."
+            fix = "Stop that daemon, or use another --state-dir."
             raise refusal("STATE_IN_USE", f"Another daemon is using {state_dir}.", fix) from error
         except (OSError, sqlite3.Error) as error:
-            reason, fix = f"{state_dir} cannot be used: {error}.", "Mend that, or use another --state-dir."
+            reason, fix = f"{state_dir} cannot be used: {error}.", "Fix that, or use another --state-dir."
             raise refusal("STATE_UNUSABLE", reason, fix) from error
         yield store
 
@@ -51,7 +51,7 @@ def _set_aside_database(state_dir: Path) -> None:
 
 
 def _upgrade(runs_dir: Path, record: RunRecord) -> None:
-    """From format 1."""
+    """Upgrades a run's record from database format 1."""
     run, folder = record.run, RunFolder(runs_dir / record.run.id)
     migrate_recipe(record.recipe, folder)
     for revision in run.revisions:
@@ -60,5 +60,5 @@ def _upgrade(runs_dir: Path, record: RunRecord) -> None:
     if (base_loss := folder.losses().get(0)) is not None:
         run.base_loss = base_loss
     if any(problem.code == "NOT_FINITE" and not problem.field for problem in run.problems):
-        note_divergence(folder, Divergence(run.step, last_applied_step=run.step - SKIPS_THAT_FAILED_A_RUN))
+        note_divergence(folder, Divergence(run.step, last_applied_step=run.step - FORMAT_1_MAX_SKIPS))
     record.outdated_exports.extend(folder.export_folders())

@@ -1,1 +1,1 @@
-"""What the daemon shows its operator: metrics, and logs without secrets."""
+"""Metrics, and logs with secrets redacted."""

@@ -1,4 +1,4 @@
-"""The use of each NVIDIA card, asked of NVML at every scrape. That starts no CUDA context."""
+"""Usage metrics for each NVIDIA GPU, read from NVML at every scrape. NVML creates no CUDA context."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,7 +16,7 @@ class GpuCollector(Collector):
         for device in (device for device in devices if device.uuid):
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
-                # By UUID, since NVML numbers the cards otherwise than CUDA does.
+                # By UUID, since NVML numbers the cards differently from CUDA.
                 self._cards[device.id] = pynvml.nvmlDeviceGetHandleByUUID(device.uuid)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

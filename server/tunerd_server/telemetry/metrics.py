@@ -1,4 +1,4 @@
-"""Prometheus metrics, kept up from the events of runs."""
+"""Prometheus metrics, updated from the events of runs."""
 
 import asyncio
 import shutil
@@ -44,11 +44,11 @@ class Metrics:
         self._validation_step = gauge("validation_step", "The step of the latest validation.")
         self._validation_seconds = gauge("validation_duration_seconds", "The time that the latest validation took.")
         self._validation_loss = gauge("validation_loss", "The latest held-out loss.")
-        self._waiting = gauge("waiting", "1 while the run stands still for a full disk, or a missing file or node.")
+        self._waiting = gauge("waiting", "1 while the run waits for disk space, or for a missing file or node.")
         self._revision = gauge("dataset_revision", "The number of the dataset revision in training.")
         self._idle = gauge("idle_seconds", "The time since the run's latest event.")
         self._restarts = counter("restarts", "Restarts after a job or the daemon died, hung or crashed.")
-        self._checkpoint_wait = counter("checkpoint_wait_seconds", "Time that training stood still for checkpoints.")
+        self._checkpoint_wait = counter("checkpoint_wait_seconds", "Time that training spent waiting for checkpoints.")
         self._validation_time = counter("validation_seconds", "Time spent on validations.")
         self._samples = counter("samples", "Samples trained on, those redone after a crash included.")
         self._skipped = counter("skipped_steps", "Steps not applied because the loss or gradient was not finite.")
@@ -67,13 +67,13 @@ class Metrics:
         self._expiries: dict[str, asyncio.TimerHandle] = {}
 
     def watch_disk(self, folder: Path) -> None:
-        free = Gauge("tunerd_disk_free_bytes", "The room on the state folder's disk.", registry=self.registry)
+        free = Gauge("tunerd_disk_free_bytes", "Free space on the state folder's disk.", registry=self.registry)
         size = Gauge("tunerd_disk_size_bytes", "The size of the state folder's disk.", registry=self.registry)
         free.set_function(lambda: shutil.disk_usage(folder).free)
         size.set_function(lambda: shutil.disk_usage(folder).total)
 
     def observe(self, run: Run, event: Event) -> None:
-        """`run` is as the event left it."""
+        """`run` is the state after the event."""
         self._note_activity(run)
         if event.HasField("step_done"):
             self._observe_step(run)

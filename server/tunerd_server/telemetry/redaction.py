@@ -1,4 +1,4 @@
-"""Keeps the daemon's secrets out of what it says. Libraries quote headers and URLs in their errors."""
+"""Keeps the daemon's secrets out of its logs and errors. Libraries quote headers and URLs in their errors."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,13 +7,13 @@ from tunerd_proto.v1 import Problem
 
 SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|SECRET_ACCESS_KEY|API_KEY)$")
 URL_SECRET = re.compile(r"(?<=://)[^/\s@]+:[^/\s]+(?=@)|(?<=Signature=)[^&\s]+|(?<=Bearer )[^\s'\"]{8,}")
-SHORTEST_SECRET = 8  # A shorter one would be found within ordinary words.
+MIN_SECRET_LENGTH = 8  # A shorter one would be found within ordinary words.
 
 
 class Redactor:
     def __init__(self, environment: Mapping[str, str]) -> None:
         values = (value.strip() for name, value in environment.items() if SECRET_NAME.search(name))
-        self._secrets = [value for value in values if len(value) >= SHORTEST_SECRET]
+        self._secrets = [value for value in values if len(value) >= MIN_SECRET_LENGTH]
 
     def text(self, text: str) -> str:
         for secret in self._secrets:

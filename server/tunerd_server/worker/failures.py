@@ -12,7 +12,7 @@ from tunerd_trainer.problems import ProblemError, problem_from
 
 log = logging.getLogger(__name__)
 
-FIRST_WORD_SECONDS = 2
+LAUNCHER_WAIT_SECONDS = 2
 
 
 def failure_of(error: Exception, job: Job) -> Result:
@@ -25,11 +25,11 @@ def failure_of(error: Exception, job: Job) -> Result:
     if isinstance(error, ProblemError):
         return Result(problems=error.problems)
     if is_group_broken(error):
-        time.sleep(FIRST_WORD_SECONDS)  # If another process has died, its launcher can say more.
+        time.sleep(LAUNCHER_WAIT_SECONDS)  # If another process has died, let its launcher report the cause first.
     log.error("The job failed", exc_info=error)
     if is_group_broken(error):
-        problem = problem_from(error, "WORKER_DIED", "The run's processes lost touch")
-        problem.fix = "See the run's log. On GPUs, NCCL_DEBUG=INFO adds to it."
+        problem = problem_from(error, "WORKER_DIED", "The run's processes lost their connection to each other")
+        problem.fix = "See the run's log. On GPUs, set NCCL_DEBUG=INFO for more detail."
         return Result(problems=[problem])
     if is_out_of_memory(error):
         problem = problem_from(error, "OUT_OF_MEMORY", f"{job.device or 'The host'} ran out of memory")

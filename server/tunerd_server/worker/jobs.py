@@ -1,4 +1,4 @@
-"""A job's process: reads its `Job` from the socket on standard input, does it with the trainer, and reports back."""
+"""A job's process: reads its `Job` from the socket on standard input, runs it with the trainer, and reports back."""
 
 import faulthandler
 import gc
@@ -48,12 +48,12 @@ from tunerd_trainer.storage.paths import Storage
 
 
 def preload() -> None:
-    """Does the imports that libraries put off, so that no job pays for them."""
+    """Does the imports that libraries defer, so that no job pays for them."""
     for family in FAMILIES.values():
         getattr(diffusers, family.pipeline, None)
         family_class(family)
     importlib.import_module("torch._dynamo")
-    # PEFT looks for its optional backends at the first adapter, and remembers.
+    # PEFT looks for its optional backends at the first adapter, and caches the result.
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), torch.nn.Sequential(torch.nn.Linear(1, 1)))
     transformers.logging.disable_progress_bar()
     diffusers.utils.logging.disable_progress_bar()
@@ -64,16 +64,16 @@ def main() -> NoReturn:
     job = Job.FromString(read_frame(channel) or os._exit(1))
     if not job.HasField("launch"):
         _work(job, channel, threading.Lock())
-    _introduce("launch")
+    _set_up_process("launch")
     try:
         run_processes(job.launch, _work, job, channel, shared_lock())
     except Exception as error:
-        _sender(channel, threading.Lock())(Report(result=failure_of(error, job)))  # The others have gone.
+        _sender(channel, threading.Lock())(Report(result=failure_of(error, job)))  # No rank is left to send.
     os._exit(1)
 
 
 def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[object]) -> NoReturn:
-    _introduce(job.WhichOneof("task") or "")
+    _set_up_process(job.WhichOneof("task") or "")
     if not job.describe and not job.device.startswith("cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Optimizers, the compiler and accelerate would start CUDA on card 0.
     send, control = _sender(channel, sending), ControlChannel(job.recipe.journal)
@@ -85,16 +85,16 @@ def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[obje
             threading.Thread(target=_listen, args=(channel, control, send), daemon=True).start()
         else:
             follow(ranks, job.device, Reporter(send))
-        result = Result() if job.HasField("track") else _do(job, control, Reporter(send), ranks)
+        result = Result() if job.HasField("track") else _run_task(job, control, Reporter(send), ranks)
     except Exception as error:
         result = failure_of(error, job)
     send(Report(result=result))
-    if job.HasField("launch"):  # The daemon ends them all. If one left first, the others would report that instead.
+    if job.HasField("launch"):  # The daemon ends all ranks. If one exited, the rest would report that as an error.
         threading.Event().wait()
-    os._exit(0)  # An orderly exit would spend a second taking torch apart.
+    os._exit(0)  # An orderly exit would spend a second tearing down torch.
 
 
-def _introduce(name: str) -> None:
+def _set_up_process(name: str) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # How the daemon gets the stack of a job that hangs.
     start_logging("plain", Redactor(os.environ))
@@ -113,15 +113,15 @@ def _sender(channel: socket.socket, sending: AbstractContextManager[object]) -> 
     return send
 
 
-def _do(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks) -> Result:
+def _run_task(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks) -> Result:
     recipe, cache, allowed = job.recipe, Path(job.cache_folder), AllowedPaths(job.allowed_paths)
     task = job.WhichOneof("task")
     if task in ("scan", "compare", "list_datasets", "inspect", "prune"):
-        gc.set_threshold(50_000)  # They keep millions of small objects, which every collection would go over.
+        gc.set_threshold(50_000)  # These tasks keep millions of small objects, which every collection would visit.
     if job.device:
         claim_device(torch.device(job.device), recipe.spec)
     if job.device == "cpu" and task in ("encode", "generate", "export"):
-        # These may run beside training. Always half, since the thread count is part of what decides an entry's bits.
+        # These may run beside training. Always use half, since the thread count affects a cache entry's bits.
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     match task:
         case "describe":

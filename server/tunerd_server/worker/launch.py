@@ -28,28 +28,27 @@ def shared_lock() -> Lock:
 
 
 def run_processes(launch: Launch, process: Callable[..., None], *arguments: object) -> None:
-    """Raises when one of them dies. The daemon starts them again, since it alone knows the journal."""
+    """Raises when one of the processes dies. The daemon restarts them, since it alone knows the journal."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
-    if interface := interface_of(launch.own_address):  # Gloo would go by the host's name.
+    if interface := interface_of(launch.own_address):  # Otherwise Gloo would choose one by the host name.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if interface and launch.nodes == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    host = f"[{launch.address}]" if ":" in launch.address else launch.address
     config = LaunchConfig(
         min_nodes=launch.nodes,
         max_nodes=launch.nodes,
         nproc_per_node=len(launch.devices),
         run_id="tunerd",
         rdzv_backend="static",
-        rdzv_endpoint=f"[{launch.address}]:{launch.port}"
-        if ":" in launch.address
-        else f"{launch.address}:{launch.port}",
+        rdzv_endpoint=f"{host}:{launch.port}",
         rdzv_configs={"rank": launch.node_rank},
         max_restarts=0,
         start_method=_start_method(),
         logs_specs=DefaultLogsSpecs(os.devnull),
     )
-    # The launcher shares this store. Its own would listen on every interface.
+    # The launcher reuses this store. One that it created itself would listen on every interface.
     store = None if launch.node_rank else _store(launch)
     try:
         elastic_launch(config, process)(*arguments)
@@ -61,7 +60,7 @@ def run_processes(launch: Launch, process: Callable[..., None], *arguments: obje
 
 
 def join(launch: Launch) -> tuple[Ranks, str]:
-    """For each process, first of all. Also gives its device."""
+    """Joins the process group; every rank calls this first. Returns the ranks and this rank's device."""
     die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The launcher's handler raises an exception.
     torch.set_num_threads(max(1, torch.get_num_threads() // len(launch.devices)))

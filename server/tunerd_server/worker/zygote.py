@@ -1,8 +1,8 @@
 """Imports the training libraries once, touches no device, and forks a fresh process for each job.
 
 A request on standard input carries three descriptors: the job's channel, its log and its lifeline. When the daemon
-closes the lifeline, the job is killed; when it sends a byte, the job prints its stack. When the job and all that it
-started have gone, its exit code is written to the lifeline.
+closes the lifeline, the job is killed; when it sends a byte, the job prints its stack. When the job and all its child
+processes have exited, its exit code is written to the lifeline.
 """
 
 import gc
@@ -25,7 +25,7 @@ def main() -> None:
     run_job = _import_libraries()
     if JOB_FLAG in sys.argv:
         run_job()
-    adopt_orphans()  # A killed job's processes hold their devices until they too have gone.
+    adopt_orphans()  # A killed job's processes keep their devices until they too have exited.
     requests = socket.socket(fileno=0)
     exits, wake = socket.socketpair()
     wake.setblocking(False)
@@ -69,7 +69,7 @@ def _import_libraries() -> Callable[[], NoReturn]:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if (cores := cpu_limit()) < (os.cpu_count() or 1):  # torch would take every core.
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cores))))
-    gc.disable()  # The imports leave little garbage, and each search for it would slow them.
+    gc.disable()  # The imports leave little garbage, and each collection would slow them.
     # These two start CUDA when they are imported, and diffusers and PEFT import them if they can. Jobs that need them
     # import them later, and call them directly.
     with hidden("torchao", "bitsandbytes"), no_warnings():
@@ -109,7 +109,7 @@ def _reap(lifelines: dict[int, int], exit_codes: dict[int, int], selector: selec
             while (exited := os.waitpid(-pid, os.WNOHANG))[0]:
                 if exited[0] == pid:
                     exit_codes[pid] = os.waitstatus_to_exitcode(exited[1])
-                    _signal(pid, signal.SIGKILL)  # What the job itself started.
+                    _signal(pid, signal.SIGKILL)  # Ends the job's child processes.
         except ChildProcessError:
             lifeline = lifelines.pop(pid)
             with suppress(OSError):
