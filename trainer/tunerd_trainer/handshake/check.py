@@ -1,4 +1,4 @@
-"""The handshake's first stage. It reads configs and lists folders, but opens no weight or image."""
+"""The handshake's first stage. Reads configs and lists folders, but opens no weight or image."""
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -22,8 +22,8 @@ from tunerd_trainer.spec.values import value_problems
 from tunerd_trainer.spec.warnings import dataset_warnings, setting_warnings
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
-# These may be true of this machine alone.
-OUT_OF_REACH = (
+# Problems that may not occur on the machine that will run the spec.
+MACHINE_SPECIFIC_CODES = (
     "DATASET_NOT_FOUND",
     "STORAGE_REFUSED",
     "STORAGE_UNREACHABLE",
@@ -39,18 +39,18 @@ INSPECTED_KEYS = ("batch_size", "model.max_text_tokens", "validation.split")
 class Checked:
     """A spec that breaks no rule. If its listing is partial, `with_listing` completes the check."""
 
-    recipe: Recipe  # The spec with its defaults, and a model of which only the configs need be on disk.
+    recipe: Recipe  # The spec with its defaults, and the model. Only its configs have to be on disk.
     layout: Layout
     machine: Machine
     device: Device
     listing: DatasetListing
     warnings: list[Problem]
     download_bytes: int
-    copied_bytes: int  # Of the model's files, those that an exported pipeline holds a copy of.
+    copied_bytes: int  # The size of the base model's files that an exported pipeline copies.
     data_may_be_elsewhere: bool
 
     def with_listing(self, listing: DatasetListing) -> "Checked":
-        if problems := _refusing(listing, self.data_may_be_elsewhere):
+        if problems := _blocking_problems(listing, self.data_may_be_elsewhere):
             raise ProblemError(problems)
         return replace(self, listing=listing)
 
@@ -58,30 +58,31 @@ class Checked:
 def check_rules(
     given: RunSpec, machine: Machine, allowed: AllowedPaths = ANYWHERE, *, data_may_be_elsewhere: bool = False
 ) -> Checked:
-    """Raises with every problem. Once a refusal is sure, the Hub is not asked."""
+    """Raises with every problem found. Does not contact the Hub if the settings alone are invalid."""
     without_model = with_defaults(given, machine, None)
-    doomed = bool(_setting_problems(without_model, machine, None))
+    is_invalid = bool(_setting_problems(without_model, machine, None))
     problems: list[Problem] = []
     source = layout = None
     try:
-        source = _find_model(without_model, allowed, offline=doomed)
+        source = _find_model(without_model, allowed, offline=is_invalid)
         given, layout = _with_implied(given, source), source.layout
     except ProblemError as error:
-        problems += [] if doomed and error.retryable else error.problems
+        problems += [] if is_invalid and error.retryable else error.problems
     spec = with_defaults(given, machine, layout)
     listing, device = quick_listing(spec, allowed), device_for(spec, machine)
     if not layout:  # Whether captions are needed depends on the model.
         listing = DatasetListing(problems=[each for each in listing.problems if each.code != "CAPTIONS_MISSING"])
     problems += [*_setting_problems(spec, machine, layout), *_data_problems(spec, layout)]
     problems += option_problems(export_options(spec, spec.export), spec, layout.family if layout else None)
-    problems += _refusing(listing, data_may_be_elsewhere)
+    problems += _blocking_problems(listing, data_may_be_elsewhere)
     if problems or not (source and layout and device):
         raise ProblemError(problems)
     warnings = list(setting_warnings(spec, layout, machine))
     if not source.commit and given.model.revision not in ("", "main"):
-        warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason="It has no effect on a folder."))
+        reason = "model.revision has no effect, since the model is not from the Hub."
+        warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason=reason))
     if spec.lora.init and any(name.startswith(TEXT_PREFIXES) for name in source.files[INIT_LORA][0].header().shapes):
-        reason = "Its weights for the text encoders are not used, since those are never trained."
+        reason = "The text encoder weights in lora.init are ignored, since tunerd does not train text encoders."
         warnings.append(Problem(code="NO_EFFECT", field="lora.init", reason=reason))
     recipe = _unpinned(spec, source)
     copied = [part for part in layout.family.parts if part != layout.family.denoiser or spec.method != "full"]
@@ -90,7 +91,7 @@ def check_rules(
 
 
 def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths) -> Recipe:
-    """Checks only what decides the data, and fetches the model's tokenizers."""
+    """Checks only the settings that affect the data, and fetches the model's tokenizers."""
     source = _find_model(given, allowed)
     spec = with_defaults(given, machine, layout := source.layout)
     problems = [problem for problem in value_problems(spec, layout) if problem.field in INSPECTED_KEYS]
@@ -104,7 +105,7 @@ def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths
 def check_swap(
     datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths
 ) -> tuple[DatasetListing, list[Problem]]:
-    """Fills in the defaults of datasets that are to replace a run's. Gives warnings, or raises with every problem."""
+    """Fills in the defaults of the datasets of a swap. Returns their listing and warnings, or raises."""
     fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout := layout_for(recipe))
     listing = quick_listing(RunSpec(datasets=datasets), allowed)
     problems = [*dataset_problems(datasets, layout.canvas), *role_problems(datasets, recipe.spec.method)]
@@ -122,7 +123,7 @@ def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) ->
     if device := device_for(spec, machine):
         return [*problems, *rule_problems(spec, device, machine), *process_problems(spec, machine)]
     kinds = ", ".join(dict.fromkeys(device.kind for device in machine.devices))
-    reason = f"There is no {spec.device} device, only {kinds}."
+    reason = f"The machine has no {spec.device} device, only {kinds}."
     return [*problems, fixable("DEVICE_ABSENT", "device", reason, ["device=auto"])]
 
 
@@ -130,8 +131,9 @@ def process_problems(spec: RunSpec, machine: Machine) -> list[Problem]:
     possible = possible_processes(machine, spec.device)
     if spec.processes in possible or not 1 <= spec.processes <= MAX_PROCESSES:
         return []
-    where = f"each of {machine.nodes} nodes, which a run takes whole" if machine.nodes > 1 else "this machine"
-    reason = f"There is room for {slots(machine, spec.device)} on {spec.device} on {where}."
+    room = slots(machine, spec.device)
+    where = f"each of {machine.nodes} nodes (a run uses whole nodes)" if machine.nodes > 1 else "this machine"
+    reason = f"The spec asks for {spec.processes} processes, but only {room} can run on {spec.device} on {where}."
     fewer = max(count for count in possible if count < spec.processes) if possible else 1
     return [fixable("TOO_FEW_DEVICES", "processes", reason, [f"processes={fewer}"])]
 
@@ -142,13 +144,13 @@ def _data_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
         yield from role_problems(datasets, spec.method, key)
 
 
-def _refusing(listing: DatasetListing, data_may_be_elsewhere: bool) -> list[Problem]:
-    return [each for each in listing.problems if not (data_may_be_elsewhere and each.code in OUT_OF_REACH)]
+def _blocking_problems(listing: DatasetListing, data_may_be_elsewhere: bool) -> list[Problem]:
+    return [each for each in listing.problems if not (data_may_be_elsewhere and each.code in MACHINE_SPECIFIC_CODES)]
 
 
 def _find_model(spec: RunSpec, allowed: AllowedPaths, *, offline: bool = False) -> ModelSource:
     if not spec.model.path:
-        raise refusal("REQUIRED", "There is no base model.", "Give a Hub id or a folder.", field="model.path")
+        raise refusal("REQUIRED", "The spec names no base model.", "Give a Hub id or a folder.", field="model.path")
     return find_model(spec, allowed, offline=offline)
 
 
@@ -159,7 +161,7 @@ def _with_implied(given: RunSpec, source: ModelSource) -> RunSpec:
 
 
 def _unpinned(spec: RunSpec, source: ModelSource) -> Recipe:
-    """Of the weights, only a LoRA to start from is fetched."""
+    """A recipe without checksums. Fetches the configs, but no weights except those of `lora.init`."""
     layout, spec.model.revision = source.layout, source.commit
     fetched = [*map(layout.config_name, layout.family.parts), *layout.files_of(*INIT_LORA_FILES)]
     return Recipe(spec=spec, model=source.pinned(fetched, dict.fromkeys(layout.files, "")))

@@ -1,4 +1,4 @@
-"""Lists a spec's datasets and tries the place of its export. It decodes no image."""
+"""Lists a spec's datasets and checks that its export path is writable. Decodes no image."""
 
 import os
 from collections import Counter
@@ -49,7 +49,7 @@ def list_datasets(
 
 
 def quick_listing(spec: RunSpec, allowed: AllowedPaths) -> DatasetListing:
-    """Only of what takes milliseconds and little memory: small folders on this machine, with no table."""
+    """Lists only the datasets that take milliseconds and little memory: small local folders with no table."""
     datasets = _datasets_of(spec)
     quick = {field: each for field, each in datasets.items() if _is_quick(each.path) and not role_folders(each)}
     found = _list(quick, Storage(Path(os.devnull), allowed))  # It reads no upload, so needs no cache.
@@ -91,7 +91,7 @@ def _list(datasets: dict[str, DatasetSpec], storage: Storage) -> DatasetListing:
 def _sample_captions(entries: Sequence[Entry], storage: Storage) -> tuple[set[str], int]:
     """Some of the captions, and about how many distinct ones there are in all.
 
-    Of caption files it reads a sample. The others are as likely to be new as one in the sample is to be alone.
+    Reads a sample of the caption files. The share that occurs only once there estimates the share of new ones.
     """
     known = {caption for entry in entries if not isinstance(entry.captions, File) for caption in entry.captions}
     files = list(dict.fromkeys(entry.captions for entry in entries if isinstance(entry.captions, File)))
@@ -99,5 +99,5 @@ def _sample_captions(entries: Sequence[Entry], storage: Storage) -> tuple[set[st
     for file in sample:
         with suppress(OSError, ProblemError):
             seen[storage.read(file.path).strip().decode("latin-1") if file.size <= MAX_CAPTION_FILE else ""] += 1
-    alone = sum(count == 1 for count in seen.values())
-    return {*known, *seen}, len(known) + len(seen) + (len(files) - len(sample)) * alone // max(1, len(sample))
+    singletons = sum(count == 1 for count in seen.values())
+    return {*known, *seen}, len(known) + len(seen) + (len(files) - len(sample)) * singletons // max(1, len(sample))

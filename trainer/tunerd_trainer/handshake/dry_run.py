@@ -1,4 +1,4 @@
-"""The handshake's third stage: the run's own step and decoder, on tensors that have shapes but no data."""
+"""The handshake's third stage: runs the training step and the VAE decoder on fake tensors to estimate memory."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -27,7 +27,7 @@ from tunerd_trainer.models.modules import Modules, block_lists, blocks_of
 from tunerd_trainer.models.quantization import Packed, count_weights
 from tunerd_trainer.problems import refusal
 
-# The most samples that a counted pass has. Some denoisers loop over their samples in Python.
+# Limits the batch size of a measured pass, because some denoisers loop over their samples in Python.
 MAX_COUNTED_SAMPLES = 8
 
 
@@ -35,7 +35,7 @@ class Pass(NamedTuple):
     """The bytes that one forward and backward pass allocates."""
 
     peak: int
-    before_block: list[int]  # What is live as each block's forward begins.
+    before_block: list[int]  # The live bytes as each block's forward begins.
 
 
 def dry_run(recipe: Recipe, machine: Machine) -> DryRun:
@@ -54,7 +54,7 @@ class _MemoryCounter:
     def __init__(self, recipe: Recipe) -> None:
         self._spec, self._model = spec, model = recipe.spec, BaseModel(recipe)
         self._placement, self._facts = Placement.of(spec, "cpu"), model.layout.family
-        # From the second microbatch on, the gradients are all there. In the first, they grow as activations are freed.
+        # From the second microbatch on, all gradients are allocated. In the first, they grow as activations are freed.
         self._accumulates = spec.batch_size > 1 or spec.processes > 1
         self._buckets, self._pass = buckets_in(spec, model.layout.canvas), cache(self._count_pass)
         self._text_encoders = count_weights(*map(model.skeleton, self._facts.text_encoders))
@@ -78,7 +78,7 @@ class _MemoryCounter:
             trained_shapes=[weight.shape for weight in self._modules.trained_parameters().values()],
             activations=self._activations,
             blocks=lambda: len(self._pass(False, 1).before_block),
-            gathered=_most_gathered(self._modules, self._facts.blocks),
+            gathered=_max_gathered(self._modules, self._facts.blocks),
             validation=validation,
         )
 
@@ -86,7 +86,7 @@ class _MemoryCounter:
         return example_microbatch(self._model.family, self._spec, size or self._buckets[-1], samples)
 
     def _activations(self, blocks: int, samples: int, is_sharded: bool) -> int:
-        """Passes are counted at two sizes: 1, and the first that is tried. Other sizes lie on the line through them."""
+        """Measures two microbatch sizes, 1 and the first that is tried, and extrapolates linearly to the others."""
         share = math.ceil(self._spec.batch_size / self._spec.processes)
         first = min(self._spec.microbatch_size or share, share, MAX_COUNTED_SAMPLES)
         peak = self._peak(blocks, 1 if samples == 1 else first, is_sharded)
@@ -96,13 +96,13 @@ class _MemoryCounter:
         return max(0, peak - (0 if self._accumulates else gradients))
 
     def _peak(self, blocks: int, samples: int, is_sharded: bool) -> int:
-        """With the first `blocks` recomputed. One pass that recomputes no block, and one all, give every case."""
+        """The peak with the first `blocks` blocks recomputed, derived from passes that recompute none and all."""
         if blocks >= ALL_BLOCKS or blocks >= len((plain := self._pass(False, samples)).before_block):
             return self._pass(True, samples).peak
         peak = plain.peak
         if is_sharded and self._placement.is_mixed:  # FSDP frees the cast weights that autocast would keep.
             one, two = (self._pass(False, size).before_block for size in (1, 2))
-            peak -= 2 * (one[-1] - one[blocks]) - (two[-1] - two[blocks])  # What does not grow with the samples.
+            peak -= 2 * (one[-1] - one[blocks]) - (two[-1] - two[blocks])  # The part that ignores batch size.
         if not blocks:
             return peak
         recomputed = self._pass(True, samples)
@@ -140,8 +140,8 @@ class _MemoryCounter:
             if prediction.shape != microbatch.targets.shape:
                 raise ValueError(f"latents of {list(microbatch.targets.shape)} give {list(prediction.shape)}")
         except (RuntimeError, ValueError, TypeError) as error:
-            reason = f"The denoiser does not take an image of {size}: {str(error).rstrip('.')}."
-            fix = "Use another resolution. If none works, the model's parts do not belong together."
+            reason = f"The denoiser cannot process an image of {size}: {str(error).rstrip('.')}."
+            fix = "Use another resolution. If none works, the model's components do not match each other."
             raise refusal("SHAPE_MISMATCH", reason, fix, field=field) from error
         return prediction
 
@@ -159,23 +159,23 @@ class _MemoryCounter:
 
 
 def _require_same_size(denoiser: nn.Module, recipe: Recipe) -> None:
-    """A single file may hold a few numbers more, as markers."""
-    in_file, numbers = recipe.model.denoiser_numbers, sum(each.numel() for each in denoiser.state_dict().values())
-    if in_file and not 0 <= in_file - numbers < 1000:
-        reason = f"Its denoiser has {numbers:,} weights, and that in {recipe.spec.model.path} has {in_file:,}."
-        fix = "Give the model that the file was trained from. Inpainting models and refiners cannot be trained."
+    """Checks a single file's denoiser against the config. The file may have a few extra values, as markers."""
+    in_file, expected = recipe.model.denoiser_numbers, sum(each.numel() for each in denoiser.state_dict().values())
+    if in_file and not 0 <= in_file - expected < 1000:
+        reason = f"model.pipeline's denoiser has {expected:,} weights, but {recipe.spec.model.path}'s has {in_file:,}."
+        fix = "Set model.pipeline to the file's base model. Inpainting models and refiners cannot be trained."
         raise refusal("SHAPE_MISMATCH", reason, fix, field="model.pipeline")
 
 
-def _most_gathered(modules: Modules, block_lists: Collection[str]) -> int:
-    """The weights that sharding has whole at one time: those outside the blocks, a block and the next."""
+def _max_gathered(modules: Modules, block_lists: Collection[str]) -> int:
+    """The most weights that FSDP gathers at once: those outside the blocks, plus two consecutive blocks."""
     sizes = [sum(weight.numel() for weight in block.parameters()) for block in blocks_of(modules, block_lists)]
     return sum(weight.numel() for weight in modules.parameters()) - sum(sizes) + 2 * max(sizes)
 
 
 @contextmanager
 def _first_and_last_blocks(modules: Modules, names: Collection[str]) -> Iterator[None]:
-    """Without a backward pass, the blocks between them add nothing to the shapes or the peak, only time."""
+    """Drops the middle blocks to save time. Without a backward pass, they change neither shapes nor the peak."""
     whole = {blocks: list(blocks) for blocks in block_lists(modules, names)}
     for blocks in whole:
         del blocks[1:-1]
@@ -190,7 +190,7 @@ def _cast(model: nn.Module, dtype: torch.dtype, device: object = None) -> nn.Mod
 
 
 def _make_fake(model: nn.Module) -> None:
-    """Onto the CPU, whose attention and autocast behave as a GPU's do. The meta device's do not."""
+    """Uses fake CPU tensors, because attention and autocast behave as on a GPU there, but not on the meta device."""
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             setattr(module, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))

@@ -1,4 +1,4 @@
-"""From what a dry run counted to a choice that fits the device, or to the settings that would."""
+"""Uses a dry run's counts to choose settings that fit the device, or to suggest overrides that would."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ from tunerd_trainer.spec.rules import can_compile, can_shard
 
 # The rest is left for the CUDA context, library workspaces and the allocator's gaps.
 COMFORTABLE_SHARE = 0.85
-ADAPTER_SHARE = 0.01  # Of the base's weights, at most, for a LoRA of the default rank.
+ADAPTER_SHARE = 0.01  # An upper bound on the size of a default-rank LoRA, as a share of the base's weights.
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,10 @@ class Counts:
     base: Weights
     text_encoders: Weights
     trained_shapes: Sequence[Sequence[int]]
-    # A step's peak beyond weights, gradients and optimizer, from the blocks recomputed, the microbatch size, and
-    # whether it is sharded.
+    # (blocks recomputed, microbatch size, is sharded) -> a step's peak beyond weights, gradients and optimizer.
     activations: Callable[[int, int, bool], int]
-    blocks: Callable[[], int]  # How many can be recomputed. Asking may cost a pass.
-    gathered: int  # The most weights that a sharded run holds whole.
+    blocks: Callable[[], int]  # The number of blocks that can be recomputed. A call may run a pass.
+    gathered: int  # The most weights that a sharded run gathers at once.
     validation: int  # A validation image's peak beyond the weights and the optimizer.
 
 
@@ -45,7 +44,7 @@ def peak_of(estimate: Estimate) -> int:
 
 
 def host_memory_for(spec: RunSpec, machine: Machine) -> float:
-    """What each of the run's processes may pin. Of an assumed machine, only the device is known."""
+    """The RAM that each process may pin. Unlimited on an assumed machine, where only the device is known."""
     if is_assumed(machine):
         return math.inf
     return COMFORTABLE_SHARE * machine.devices[-1].memory_bytes / local_processes(spec, machine)
@@ -54,7 +53,7 @@ def host_memory_for(spec: RunSpec, machine: Machine) -> float:
 def fit(spec: RunSpec, machine: Machine, counts: Counts) -> DryRun:
     """Prefers no recomputation, then no sharding, then the largest microbatch. Refuses only what cannot fit."""
     device = device_for(spec, machine)
-    assert device  # The rules have seen to it.
+    assert device  # `check_rules` refuses a missing device.
     if device.kind == "cpu":
         device = Device(kind="cpu", name=device.name or device.id, memory_bytes=device.memory_bytes // spec.processes)
     share = math.ceil(spec.batch_size / spec.processes)
@@ -73,8 +72,8 @@ def fit(spec: RunSpec, machine: Machine, counts: Counts) -> DryRun:
     if peak_of(estimate) > device.memory_bytes:
         raise _too_large(spec, device, machine, counts, estimate)
     if (pinned := pinned_bytes(estimate.offloaded_bytes)) > (host := host_memory_for(spec, machine)):
-        reason = f"Offloading pins {format_memory(pinned)} of RAM, and a process can have {format_memory(host)}."
-        raise _with_remedies("model.offload", reason, spec, device, machine, counts)
+        reason = f"Offloading pins {format_memory(pinned)} of RAM, but each process has only {format_memory(host)}."
+        raise _error_with_fixes("model.offload", reason, spec, device, machine, counts)
     return DryRun(microbatch_size=size, gradient_checkpointing=recomputed, sharding=sharding, estimate=estimate)
 
 
@@ -96,9 +95,10 @@ def _fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool) -> Estimate:
     compute, trained = _compute_width(spec), 2 if spec.precision == "pure-bf16" else 4
     learned = sum(map(math.prod, shapes)) * trained
     state = int(sum(OPTIMIZERS[spec.optimizer.name].state_bytes(shape, trained) for shape in shapes))
-    state += 4 * sum(map(math.prod, shapes)) * bool(spec.ema.decay)
-    set_aside = learned * bool(spec.ema.decay)  # While the average is shown.
-    offloaded, gathered = counts.base.quantizable * compute * spec.model.offload, counts.gathered * is_sharded
+    state += 4 * sum(map(math.prod, shapes)) if spec.ema.decay else 0
+    set_aside = learned if spec.ema.decay else 0  # The trained weights, while validation uses the EMA.
+    offloaded = counts.base.quantizable * compute if spec.model.offload else 0
+    gathered = counts.gathered if is_sharded else 0
     frozen = 0 if spec.method == "full" else counts.base.bytes(compute, spec.model.quantization) - offloaded
     weights = frozen + learned // parts + gathered * compute
     validation = weights + (state + set_aside) // parts + counts.validation
@@ -123,21 +123,21 @@ def _too_large(spec: RunSpec, device: Device, machine: Machine, counts: Counts, 
         "validation.resolution": ("Validation needs {}", estimate.validation_peak_bytes),
     }
     field, (need, size) = next(each for each in needs.items() if each[1][1] > device.memory_bytes)
-    reason = f"{need.format(format_memory(size))}, and {device.name or device.id} has {memory}."
-    return _with_remedies(field, reason, spec, device, machine, counts)
+    reason = f"{need.format(format_memory(size))}, but {device.name or device.id} has {memory}."
+    return _error_with_fixes(field, reason, spec, device, machine, counts)
 
 
-def _with_remedies(
+def _error_with_fixes(
     field: str, reason: str, spec: RunSpec, device: Device, machine: Machine, counts: Counts
 ) -> ProblemError:
-    remedies = [_remedy(spec, device, machine, counts, offloads) for offloads in (False, device.kind == "cuda")]
-    problem = fixable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, remedies))))
+    fixes = [_overrides_to_fit(spec, device, machine, counts, offloads) for offloads in (False, device.kind == "cuda")]
+    problem = fixable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, fixes))))
     problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
     return ProblemError([problem])
 
 
-def _remedy(given: RunSpec, device: Device, machine: Machine, counts: Counts, offloads: bool) -> list[str]:
-    """Gives things up, the cheapest first, until the run fits with room to spare. Empty if it never does."""
+def _overrides_to_fit(given: RunSpec, device: Device, machine: Machine, counts: Counts, offloads: bool) -> list[str]:
+    """Adds overrides, the least costly first, until the run fits with room to spare. Empty if it never fits."""
     spec, overrides = deepcopy(given), dict[str, str]()
     room = COMFORTABLE_SHARE * device.memory_bytes
     activations = counts.activations(ALL_BLOCKS, 1, False)  # None of the changes below raises it.
@@ -160,19 +160,18 @@ def _remedy(given: RunSpec, device: Device, machine: Machine, counts: Counts, of
     if not fits() and spec.precision == "fp32":
         change("precision", "bf16" if device.native_bf16 or device.kind == "cpu" else "fp16")
     if not fits() and spec.method == "full":
-        for key, value in _leaner_full_fine_tune(
-            spec, device, counts, room - max(activations, counts.validation)
-        ).items():
+        room_for_state = room - max(activations, counts.validation)
+        for key, value in _leaner_full_fine_tune(spec, device, counts, room_for_state).items():
             change(key, value)
-    if "optimizer.name" in overrides and given.optimizer.name == "prodigy":  # Its rate is a factor, near 1.
+    if "optimizer.name" in overrides and given.optimizer.name == "prodigy":  # Prodigy's rate is a factor near 1.
         overrides["optimizer.learning_rate"] = "null"
     if not fits() and spec.method == "full":
         change("method", "lora")
         counts = replace(counts, trained_shapes=[(int(ADAPTER_SHARE * (counts.base.quantizable + counts.base.other)),)])
-    host_holds_it = pinned_bytes(counts.base.quantizable * _compute_width(spec)) <= host_memory_for(spec, machine)
-    if spec.model.offload and not host_holds_it:
+    fits_in_ram = pinned_bytes(counts.base.quantizable * _compute_width(spec)) <= host_memory_for(spec, machine)
+    if spec.model.offload and not fits_in_ram:
         change("model.offload", False)
-    elif not fits() and offloads and host_holds_it and spec.model.quantization == "none":
+    elif not fits() and offloads and fits_in_ram and spec.model.quantization == "none":
         change("model.offload", True)
     # Unpacking nf4 moves a fifth of the bytes that quanto's 4 bits do.
     for quantization in ("int8-quanto", "nf4-bnb" if "bitsandbytes" in machine.libraries else "int4-quanto"):
@@ -190,10 +189,10 @@ def _remedy(given: RunSpec, device: Device, machine: Machine, counts: Counts, of
 
 
 def _leaner_full_fine_tune(spec: RunSpec, device: Device, counts: Counts, room: float) -> dict[str, str]:
-    """The changes with which its weights, gradients and optimizer fit in `room`: sharding, then bf16 weights."""
+    """The changes that fit a full fine-tune's weights, gradients and optimizer in `room`: sharding, then bf16."""
     sharding_optimizer = "adamw-bf16" if spec.precision == "pure-bf16" else "adamw"
     choices = [(spec.precision, name) for name in (spec.optimizer.name, sharding_optimizer)]
-    for precision, name in choices + [("pure-bf16", "adamw-bf16")] * device.native_bf16:
+    for precision, name in [*choices, ("pure-bf16", "adamw-bf16")] if device.native_bf16 else choices:
         attempt = RunSpec(method="full", precision=precision, processes=spec.processes, ema=spec.ema)
         attempt.optimizer.name = name
         if step_peak(_fixed_sizes(attempt, counts, can_shard(attempt))) <= room:

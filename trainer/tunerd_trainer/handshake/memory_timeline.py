@@ -1,4 +1,4 @@
-"""Counts the memory that tensors without data would take."""
+"""Counts the memory that fake tensors would use if they were real."""
 
 import weakref
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class MemoryTimeline(TorchDispatchMode):
-    """Follows the bytes that are allocated, beyond the storages of `existing`."""
+    """Tracks the live and peak bytes allocated, not counting the storages of `existing`."""
 
     def __init__(self, existing: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -34,7 +34,7 @@ class MemoryTimeline(TorchDispatchMode):
 
 
 class CudaAutocast(TorchFunctionMode):
-    """CUDA's autocast runs these in fp32, and the CPU's, under which the dry run counts, does not."""
+    """Imitates CUDA's autocast, which runs these functions in fp32. The CPU's, which the dry run uses, does not."""
 
     IN_FP32 = frozenset(
         {"layer_norm", "group_norm", "rms_norm", "interpolate", "softmax", "pow", "__pow__", "rsqrt", "exp"}

@@ -1,6 +1,6 @@
 """The handshake's second stage: real steps of a miniature model, on the real device, with the spec's choices.
 
-Libraries fail in silence as well as aloud, so it checks the gradients, the updates and the saved state.
+Libraries can fail silently, so the probe also checks the gradients, the updates and the saved state.
 """
 
 import copy
@@ -30,16 +30,16 @@ from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.run.checkpoints.snapshot import Snapshot, restore_optimizer, restore_weights, snapshot_of
 
 WIDTH = 64  # Every trained weight is 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
-ROUNDING = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # fp32's allows for TensorFloat-32.
+GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # fp32 allows for TF32.
 PLAIN_ADAMW = OptimizerSpec(name="adamw", betas=(0.9, 0.999))
-WORST_QUANTIZATION_ERROR = 0.15
+MAX_QUANTIZATION_ERROR = 0.15
 
 
 class Block(nn.Module):
     def __init__(self, bias: bool) -> None:
         super().__init__()
         self.to_q, self.to_v, self.to_out = (nn.Linear(WIDTH, WIDTH, bias) for _ in range(3))
-        self.to_k = nn.Linear(WIDTH, WIDTH, bias=False)  # Attention is blind to a bias of its keys.
+        self.to_k = nn.Linear(WIDTH, WIDTH, bias=False)  # A key bias has no effect, so would get no gradient.
 
     def forward(self, tokens: Tensor) -> Tensor:
         normal = nn.functional.layer_norm(tokens, (WIDTH,))
@@ -64,7 +64,7 @@ def probe(given: RunSpec, placement: Placement) -> None:
     spec = RunSpec(
         model=ModelSpec(quantization=given.model.quantization, offload=given.model.offload),
         compile=given.compile,
-        # To the device, a ControlNet is weights that train beside frozen ones, as an adapter is.
+        # For the device, a ControlNet is like a LoRA: trained weights beside frozen ones.
         method="lora" if given.method == "controlnet" else given.method,
         lora=LoraSpec(rank=WIDTH, alpha=WIDTH, targets=["to_q", "to_v"]),
         optimizer=OptimizerSpec(
@@ -75,23 +75,23 @@ def probe(given: RunSpec, placement: Placement) -> None:
         torch.manual_seed(0)
         base = Miniature(bias=given.method == "bitfit").requires_grad_(False)
         for name in {given.model.quantization, given.model.text_quantization} & PACKERS.keys():
-            _check_format(name, base.transformer_blocks[0].to_q.weight.to(placement.device, placement.compute))
+            _check_quantization(name, base.transformer_blocks[0].to_q.weight.to(placement.device, placement.compute))
         _check_training(base, spec, placement)
         if placement.trained == torch.bfloat16:
             _check_small_updates(spec.optimizer, placement)
     except Exception as error:
         choices = f"{given.precision}, quantization {given.model.quantization} and {given.optimizer.name}"
-        choices += ", compiled" * (given.compile == "always")
+        choices += ", compiled" if given.compile == "always" else ""
         what_failed = f"A miniature model cannot train on {placement.device} with {choices}"
         problem = problem_from(error, "PROBE_FAILED", what_failed)
-        problem.fix = "Change one of these, or mend the daemon's libraries and drivers."
+        problem.fix = "Change one of these settings, or fix the daemon's libraries and drivers."
         raise ProblemError([problem]) from error
 
 
-def _check_format(name: str, weight: Tensor) -> None:
+def _check_quantization(name: str, weight: Tensor) -> None:
     buffers, unpack = PACKERS[name](weight)
-    error = _difference([unpack(**buffers)], [weight])
-    _require(error < WORST_QUANTIZATION_ERROR, f"{name} gives weights back {error:.0%} wrong")
+    error = _relative_error([unpack(**buffers)], [weight])
+    _require(error < MAX_QUANTIZATION_ERROR, f"{name} quantizes weights with an error of {error:.0%}")
 
 
 def _state(base: nn.Module, spec: RunSpec, placement: Placement) -> TrainState:
@@ -110,15 +110,15 @@ def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> Non
     for _ in range(3):
         _require(not optimizer_step(state, batch, spec.optimizer.learning_rate).skipped, "its gradient is not finite")
     saved = snapshot_of(state).copied()
-    _require(_difference(before.values(), saved.weights.values()) > 0, "its weights do not move")
+    _require(_relative_error(before.values(), saved.weights.values()) > 0, "its weights do not move")
 
     accumulate(state.modules, _denoise, batch, placement, state.scaler)
     gradients = [gradient / state.scaler.get_scale() for gradient in _gradients(state)]
-    error = _difference(gradients, _twins_gradients(base, spec, state, batch))
-    _require(error < ROUNDING[placement.compute], f"its gradients are {error:.0%} from an fp32 twin's")
+    error = _relative_error(gradients, _reference_gradients(base, spec, state, batch))
+    _require(error < GRADIENT_TOLERANCE[placement.compute], f"its gradients differ by {error:.0%} from those in fp32")
 
     resumed = _state(base, spec, placement)
-    saved = _through_bytes(saved)
+    saved = _round_trip(saved)
     restore_weights(resumed.weights, saved.weights.__getitem__)
     restore_optimizer(resumed, saved.values, saved.optimizer_tensors.__getitem__)
     for each in (state, resumed):
@@ -126,19 +126,19 @@ def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> Non
             weight.grad = gradient.clone()
         torch.manual_seed(0)
         each.optimizer.step()
-    error = _difference(resumed.parameters.values(), state.parameters.values())
+    error = _relative_error(resumed.parameters.values(), state.parameters.values())
     _require(error == 0, "its state does not survive a checkpoint")
 
 
-def _twins_gradients(base: nn.Module, spec: RunSpec, state: TrainState, batch: list[Microbatch]) -> list[Tensor]:
-    """Of plain fp32 layers on the CPU that hold the state's weights, unpacked."""
+def _reference_gradients(base: nn.Module, spec: RunSpec, state: TrainState, batch: list[Microbatch]) -> list[Tensor]:
+    """The gradients of plain fp32 layers on the CPU, loaded with the state's dequantized weights."""
     exact = Placement(HOST, torch.float32, torch.float32)
-    twin = _state(base, RunSpec(method=spec.method, lora=spec.lora, optimizer=PLAIN_ADAMW), exact)
+    reference = _state(base, RunSpec(method=spec.method, lora=spec.lora, optimizer=PLAIN_ADAMW), exact)
     layers = state.modules.named_modules()
     packed = {f"{name}.weight": layer.unpack() for name, layer in layers if isinstance(layer, PackedLinear)}
-    restore_weights(twin.modules.state_dict(), (state.modules.state_dict() | packed).__getitem__)
-    accumulate(twin.modules, _denoise, batch, exact)
-    return _gradients(twin)
+    restore_weights(reference.modules.state_dict(), (state.modules.state_dict() | packed).__getitem__)
+    accumulate(reference.modules, _denoise, batch, exact)
+    return _gradients(reference)
 
 
 def _gradients(state: TrainState) -> list[Tensor]:
@@ -148,7 +148,7 @@ def _gradients(state: TrainState) -> list[Tensor]:
 
 
 def _check_small_updates(spec: OptimizerSpec, placement: Placement) -> None:
-    """Each update is too small for bf16 to hold near 1, but together they must count."""
+    """Each update is too small to change a bf16 weight near 1, but the optimizer must accumulate them."""
     weight = nn.Parameter(torch.ones(WIDTH, WIDTH, dtype=placement.trained, device=placement.device))
     optimizer, steps = build_optimizer(spec, [weight]), 40
     for _ in range(steps):
@@ -163,14 +163,13 @@ def _denoise(modules: Modules, inputs: DenoiserInput) -> Tensor:
     return prediction
 
 
-def _through_bytes(snapshot: Snapshot) -> Snapshot:
+def _round_trip(snapshot: Snapshot) -> Snapshot:
     files = (safetensors.torch.save(each) for each in (snapshot.weights, snapshot.optimizer_tensors))
     weights, tensors = map(safetensors.torch.load, files)
     return Snapshot(weights, tensors, json.loads(json.dumps(snapshot.values)))
 
 
-def _difference(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
-    """Relative, in the L2 norm."""
+def _relative_error(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
     first, second = (torch.cat([each.detach().cpu().float().flatten() for each in side]) for side in (ours, theirs))
     return float((first - second).norm() / second.norm())
 

@@ -1,4 +1,4 @@
-"""Puts the handshake's stages together."""
+"""Combines the results of the handshake's stages into the check result."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +14,13 @@ from tunerd_trainer.handshake.disk import estimate_disk, require_disk
 from tunerd_trainer.handshake.memory_plan import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.problems import ProblemError
 
-# For each process. Published gains are a quarter of a step or more, against a few minutes to compile.
-SAMPLES_THAT_REPAY_COMPILING = 2000
+# Per process. Compiling takes a few minutes, and published gains are a quarter of the step time or more.
+MIN_SAMPLES_TO_COMPILE = 2000
 
 
 def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork: bool = False) -> CheckSpecResponse:
-    """The accepted spec, with the plan's choices. Without a `cache`, it is for another machine."""
-    # A run from another's checkpoint may take its length and its held-out images from that run's data.
+    """The accepted spec, with the dry run's choices. `cache` is None if the check is for another machine."""
+    # A fork may take its length and its held-out images from its parent's data.
     if problems := [] if is_fork else list(_count_problems(checked.recipe.spec, checked.listing)):
         raise ProblemError(problems)
     accepted = CheckSpecResponse(
@@ -35,21 +35,21 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
     spec.microbatch_size, spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
     spec.sharding = plan.sharding
     samples = spec.steps * spec.batch_size or spec.epochs * checked.listing.images
-    if spec.compile == "auto" and samples < SAMPLES_THAT_REPAY_COMPILING * spec.processes:
+    if spec.compile == "auto" and samples < MIN_SAMPLES_TO_COMPILE * spec.processes:
         spec.compile = "never"
     estimate_disk(spec, estimate, checked.listing, checked.copied_bytes)
     estimate.download_bytes = checked.download_bytes
     peak, memory = peak_of(estimate), estimate.device_memory_bytes
     if peak > COMFORTABLE_SHARE * memory:
-        reason = f"The run should peak at {format_memory(peak)} of the device's {format_memory(memory)}."
-        accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="It may run out."))
+        reason = f"The run's estimated peak memory is {format_memory(peak)} of the device's {format_memory(memory)}."
+        accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="The run may run out of memory."))
     if cache:
         require_disk(spec, estimate, cache)
     return accepted
 
 
 def _count_problems(spec: RunSpec, listing: DatasetListing) -> Iterator[Problem]:
-    """What the number of files already rules out. The scan counts again, without those that it cannot use."""
+    """Problems that the file counts already show. The scan checks again, without the files that it skips."""
     if listing.problems or len(listing.pass_samples) != len(spec.datasets):
         return
     revision = DatasetRevision(datasets=spec.datasets, pass_samples=listing.pass_samples)

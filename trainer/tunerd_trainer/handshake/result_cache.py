@@ -1,4 +1,4 @@
-"""Remembers the probes and dry runs that passed, under all that could change their outcome."""
+"""Caches the probes and dry runs that passed, keyed by everything that could change their outcome."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ from tunerd_trainer.models.layout import INIT_LORA_FILES
 from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.spec.defaults import device_for
 
-# Raise it when the same spec would be probed or dry-run differently.
+# Increment this when a change to the probe or the dry run could give the same spec another result.
 VERSION = 7
 
 
@@ -29,17 +29,17 @@ def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens)
     plan = (spec.gradient_checkpointing, spec.processes, spec.sharding)
     shapes = (buckets_in(spec, layout.canvas), spec.validation.resolution, bool(prompts_in(spec.validation)))
-    first = [path_in(recipe.model, name) for name in layout.files_of(*INIT_LORA_FILES)]
-    versions = [(path, path.stat().st_ctime_ns) for path in first if path.exists()]
+    init_files = [path_in(recipe.model, name) for name in layout.files_of(*INIT_LORA_FILES)]
+    versions = [(path, path.stat().st_ctime_ns) for path in init_files if path.exists()]
     trained = (spec.lora.rank, list(spec.lora.targets), bool(spec.lora.dropout), versions, bool(spec.ema.decay))
     model = (layout.index, layout.configs, recipe.model.denoiser_numbers, trained)
     device, host = device_for(spec, machine) or Device(), host_memory_for(spec, machine) if spec.model.offload else 0
     return cache / "dry-runs" / _key(spec, device, machine, sizes, plan, shapes, model, host)
 
 
-def read_dry_run(memo: Path) -> DryRun | None:
+def read_dry_run(file: Path) -> DryRun | None:
     with suppress(OSError, DecodeError):
-        plan = DryRun.FromString(memo.read_bytes())
+        plan = DryRun.FromString(file.read_bytes())
         return plan if plan.HasField("estimate") else None
     return None
 

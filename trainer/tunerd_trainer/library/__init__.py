@@ -45,9 +45,9 @@ def train(
 ) -> Path | None:
     """Trains `spec` in `folder`, and returns the folder of the export. The same call again resumes the run.
 
-    That call may give another length, rate or gate, and takes up the datasets as they are then, unless `keep_data`.
+    On resume, the length, learning rate and gates may differ, and the datasets are rescanned unless `keep_data`.
     Raises `ProblemError` with every cause if the spec cannot work, or a gate is missed. `on_event` may be called from
-    other threads. Under torchrun, every process calls this; all but the first return None.
+    other threads. Under torchrun, every process calls this; ranks above 0 return None.
     """
     with closing(_ranks(spec)) as ranks:
         if not ranks.is_main:
@@ -75,7 +75,7 @@ def prepare(
     on_event: Listener | None = None,
     keep_data: bool = False,
 ) -> Job:
-    """Checks the spec, fetches the model, scans the data and fills the cache: all that comes before the loop."""
+    """Checks the spec, fetches the model, scans the data and fills the cache: everything before the training loop."""
     folder = Path(folder).absolute()
     cache = Path(cache).absolute() if cache else folder / "cache"
     reporter = _reporter(on_event)
@@ -91,7 +91,7 @@ def prepare(
 
 
 def check(spec: RunSpec, cache: Path, *, has_exported: bool = False) -> CheckSpecResponse:
-    """The handshake's rules, probe and dry run, in this process."""
+    """Runs the handshake (rules, probe and dry run) in this process."""
     machine = describe_machine()
     if "LOCAL_WORLD_SIZE" in os.environ:
         machine.processes_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -106,9 +106,9 @@ def check(spec: RunSpec, cache: Path, *, has_exported: bool = False) -> CheckSpe
     if not (passed := probe_cache_file(cache, spec, checked.device, machine)).exists():
         probe(spec, placement)
         write_file(passed, b"")
-    if not (plan := read_dry_run(memo := dry_run_cache_file(cache, checked.recipe, machine))):
+    if not (plan := read_dry_run(cached := dry_run_cache_file(cache, checked.recipe, machine))):
         plan = dry_run(checked.recipe, machine)
-        write_file(memo, plan.SerializeToString())
+        write_file(cached, plan.SerializeToString())
     return check_result(checked, plan, cache)
 
 
@@ -123,7 +123,7 @@ def _reporter(*listeners: Listener | None) -> Reporter:
 def _ranks(spec: RunSpec) -> Ranks:
     started = int(os.environ.get("WORLD_SIZE", 1))
     if spec.HasField("processes") and spec.processes != started:
-        reason = f"It is {spec.processes}, and the number that was started is {started}."
+        reason = f"The spec sets processes to {spec.processes}, but the program was started with {started}."
         fix = f"Use the daemon, or start the program with: torchrun --nproc-per-node {spec.processes}"
         raise refusal("WRONG_LAUNCH", reason, fix, field="processes")
     return Ranks.join(torch.device(_own_device(spec))) if started > 1 else SINGLE_PROCESS

@@ -1,4 +1,4 @@
-"""The recipe that `library.train` keeps in a run's folder: made the first time, and brought up to date after that."""
+"""The recipe that `library.train` keeps in a run's folder: created on the first call, updated on later ones."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ GATES = ("gates.max_validation_loss", "gates.min_improvement")
 
 
 def pin_and_scan(job: Job, reporter: Reporter, *, keep_data: bool) -> None:
-    """Completes `job.recipe`, which has only the specs. If the folder has a run, that run's recipe takes its place."""
+    """Completes `job.recipe`, which has only the specs. If the folder has a run, its stored recipe replaces it."""
     recipe, folder = job.recipe, RunFolder(Path(job.run_folder))
     if stored := _stored(folder):
         _apply_changed_settings(stored, recipe.written, recipe.spec, folder)
@@ -44,7 +44,7 @@ def _stored(folder: RunFolder) -> Recipe | None:
     except (FileNotFoundError, ValueError, ParseError):
         recipe = saved_recipe(folder)
         if not recipe and (taken := [path for name in (FILE, "*/step-[0-9]*") for path in folder.root.glob(name)]):
-            reason = f"{taken[0]} is in the way, and is not part of a run that can be read."
+            reason = f"{taken[0]} already exists, and does not belong to a run that tunerd can read."
             raise refusal("OUTPUT_TAKEN", reason, "Use another folder.") from None
     if recipe:
         migrate_recipe(recipe, folder)
@@ -52,17 +52,17 @@ def _stored(folder: RunFolder) -> Recipe | None:
 
 
 def _apply_changed_settings(recipe: Recipe, written: RunSpec, spec: RunSpec, folder: RunFolder) -> None:
-    """The length, the rate and the gates. Any other change to the spec is refused."""
+    """Applies a changed length, learning rate or gate to a stored run. Refuses any other change to the spec."""
     old, new = _settings(spec_at(recipe, MAX_STEPS)), _settings(spec)
-    unwritten = ["compile"] if written.compile in ("", "auto") else []  # Its default follows the length.
-    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in unwritten]
+    ignored = ["compile"] if written.compile in ("", "auto") else []  # Its default depends on the length.
+    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     divergence = noted_divergence(folder) if set(changed) & set(RATES) else None
     step = latest_step_before(divergence, recipe, folder) if divergence else folder.saved_step()
     length = length_of(spec, recipe.journal)
-    free = (*GATES, *(LENGTH if length >= step else ()), *(RATES if length > step else ()))
-    if frozen := [key for key in changed if key not in free]:
-        reason = f"{folder.root} holds a run that differs in: {', '.join(frozen)}."
-        raise refusal("SPEC_CHANGED", reason, "Put that back, or use another folder.")
+    changeable = (*GATES, *(LENGTH if length >= step else ()), *(RATES if length > step else ()))
+    if frozen := [key for key in changed if key not in changeable]:
+        reason = f"{folder.root} contains a run whose spec differs in: {', '.join(frozen)}."
+        raise refusal("SPEC_CHANGED", reason, "Restore those settings, or use another folder.")
     if divergence:
         go_back(folder, step)
         for later in (each for each in recipe.journal.changes if each.step > step):
@@ -76,7 +76,7 @@ def _apply_changed_settings(recipe: Recipe, written: RunSpec, spec: RunSpec, fol
 
 
 def _settings(spec: RunSpec) -> dict[str, object]:
-    """By keys such as `steps` and `optimizer.name`."""
+    """Flattens the spec to keys such as `steps` and `optimizer.name`."""
     settings: dict[str, object] = {}
     for name, value in MessageToDict(spec, preserving_proto_field_name=True).items():
         settings |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
@@ -91,7 +91,7 @@ def _apply_changed_data(job: Job, folder: RunFolder, reporter: Reporter) -> None
     if has_finished and (changes.summary or changes.held_out_differs):
         difference = changes.summary or "the files of validation.datasets"
         reason = f"The run in {folder.root} has finished, and its data has changed since: {difference}."
-        fix = "Give it more steps, use another folder, or pass keep_data=True for the result as it is."
+        fix = "Raise steps, use another folder, or pass keep_data=True to get the existing result."
         raise refusal("DATA_CHANGED", reason, fix)
     if changes.held_out_differs:
         reporter.event(Event(notice="validation.datasets have changed, but the run keeps its held-out images."))
@@ -100,4 +100,4 @@ def _apply_changed_data(job: Job, folder: RunFolder, reporter: Reporter) -> None
     revision = stages.scan(job, now, reporter).revision
     revision.first_step = saved
     recipe.journal.changes.add(step=saved, number=len(recipe.journal.changes), revision=revision)
-    reporter.event(Event(notice=f"Resuming at step {saved}, with the data as it is now: {changes.summary}."))
+    reporter.event(Event(notice=f"Resuming at step {saved} with the changed data: {changes.summary}."))

@@ -1,1 +1,1 @@
-"""A run's stages and its training loop, with all that they keep in the run's folder."""
+"""A run's stages and its training loop, and the files that they keep in the run's folder."""

@@ -1,4 +1,4 @@
-"""The meeting point of the training loop and whoever steers it from another thread."""
+"""Passes commands and journal changes from other threads to the training loop."""
 
 import threading
 from collections import deque
@@ -21,9 +21,9 @@ class ControlChannel:
         self._held = False
 
     def fence(self) -> int:
-        """Returns the first step that has not begun, which now cannot begin until `follow` is called.
+        """Returns the first step that has not begun, and blocks that step until `follow` is called.
 
-        The step under way goes on, so a change can be stored with its step and cost the run no time.
+        The current step continues, so the caller can store a change for the next one without stalling the run.
         """
         with self._changed:
             self._fenced = True
@@ -35,7 +35,7 @@ class ControlChannel:
             self._changed.notify_all()
 
     def request(self, command: Command) -> None:
-        """The loop carries it out between two steps. Only `abandon` is carried out at once, in a thread of its own."""
+        """Queues a command for the loop to run between two steps. Only `abandon` runs at once, in its own thread."""
         if command.abandon and self.on_abandon:
             threading.Thread(target=self.on_abandon, args=(command.tag,), daemon=True).start()
             return
@@ -48,7 +48,7 @@ class ControlChannel:
             self._held = held
 
     def next(self, step: int, on_idle: Callable[[], None]) -> Command | Journal:
-        """Blocks until there is a command, or until `step` may begin; then gives the journal that governs it."""
+        """Waits for a command and returns it, or waits until `step` may begin and returns the journal for it."""
         with self._changed:
             while not self._changed.wait_for(lambda: self._commands or self._may_begin(step), IDLE_REPORT_SECONDS):
                 on_idle()

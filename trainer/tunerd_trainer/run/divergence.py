@@ -1,4 +1,4 @@
-"""A run whose loss or weights are no longer finite: its failure, and the way back to before it. It needs no torch."""
+"""Reports a run whose loss or weights are no longer finite, and rolls it back. Does not import torch."""
 
 import json
 from contextlib import suppress
@@ -12,14 +12,14 @@ from tunerd_trainer.core.journal import spec_at, timeline
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.run.folder import RunFolder
 
-# Times the optimizer's default rate. Weights that were trained faster are ruined, though they may still be finite.
-RUINOUS_FACTOR = 100
+# Weights trained at more than this multiple of the default learning rate count as ruined, even if they are finite.
+MAX_RATE_FACTOR = 100
 
 
 @dataclass(frozen=True)
 class Divergence:
-    step: int  # At which the run failed.
-    last_applied_step: int  # The weights after it are the ones that failed.
+    step: int  # The step at which the run failed.
+    last_applied_step: int  # The last step that changed the weights.
 
 
 def not_finite(reason: str, spec: RunSpec) -> ProblemError:
@@ -27,8 +27,8 @@ def not_finite(reason: str, spec: RunSpec) -> ProblemError:
     lower = min(optimizer.learning_rate / 10, default_rate(optimizer.name, spec.method))
     problem = fixable("NOT_FINITE", "", reason, rate_overrides(lower, optimizer.min_learning_rate))
     problem.fix = (
-        f"Lower the rate with {problem.fix} and train again; on a daemon, give that to `tunerd update` and resume. "
-        "The run then goes back to a checkpoint from before the fault."
+        f"Lower the learning rate with {problem.fix} and train again, or pass that to `tunerd update` and resume. "
+        "The run then rolls back to a checkpoint from before it diverged."
     )
     if spec.precision == "fp16":
         problem.fix += " If fp16 overflows, start a run in bf16 or fp32."
@@ -40,28 +40,28 @@ def note_divergence(folder: RunFolder, divergence: Divergence) -> None:
 
 
 def noted_divergence(folder: RunFolder) -> Divergence | None:
-    """Until the run trains again, or goes back."""
+    """The recorded divergence, which is kept until the run trains again or is rolled back."""
     with suppress(OSError, ValueError, TypeError):
         return Divergence(**json.loads(folder.divergence.read_bytes()))
     return None
 
 
 def latest_step_before(divergence: Divergence, recipe: Recipe, folder: RunFolder) -> int:
-    """The step of the newest checkpoint that had no part in the divergence, or 0."""
+    """The step of the newest checkpoint that the divergence did not affect, or 0."""
     changes = [each for each in timeline(recipe.journal) if recipe.first_step <= each.step < divergence.step]
     limits = [divergence.last_applied_step - 1]
-    # It went back once already, and got no further than before.
+    # If the run was already rolled back and got no further than before, go back further.
     limits += [each.step - 1 for each in changes if each.diverged_step >= divergence.step]
     for step in reversed([recipe.first_step, *(each.step for each in changes)]):
         optimizer = spec_at(recipe, step).optimizer
-        if optimizer.learning_rate <= RUINOUS_FACTOR * default_rate(optimizer.name, recipe.spec.method):
+        if optimizer.learning_rate <= MAX_RATE_FACTOR * default_rate(optimizer.name, recipe.spec.method):
             break
         limits.append(step)
-    sound = [each.step for each in folder.checkpoints() if each.step <= min(limits)]
-    if recipe.first_step and not sound:
+    usable = [each.step for each in folder.checkpoints() if each.step <= min(limits)]
+    if recipe.first_step and not usable:
         reason = "The run has no checkpoint left from before it diverged."
-        raise refusal("NO_CHECKPOINT", reason, "Start again with the lower rate, from an earlier step of its parent.")
-    return max(sound, default=0)
+        raise refusal("NO_CHECKPOINT", reason, "Fork its parent again at an earlier step, with a lower learning rate.")
+    return max(usable, default=0)
 
 
 def go_back(folder: RunFolder, step: int) -> None:

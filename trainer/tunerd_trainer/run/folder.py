@@ -43,7 +43,7 @@ class RunFolder:
         return self.root / "exports" / _step_name(step, label)
 
     def export_folders(self) -> list[str]:
-        """As their artifacts' names begin."""
+        """The exports' paths relative to the run's folder, which are the prefixes of their artifacts' names."""
         return sorted(path.relative_to(self.root).as_posix() for path in self.root.glob("exports/step-*"))
 
     def checkpoints(self) -> list[Checkpoint]:
@@ -62,18 +62,18 @@ class RunFolder:
 
     @contextmanager
     def reading_checkpoint(self, step: int) -> Iterator[bool]:
-        """Yields whether it is there. If so, `retire_checkpoint` leaves it alone for the block, in any process."""
+        """Yields whether the checkpoint exists. During the block, no process's `retire_checkpoint` removes it."""
         with self._locked(step, fcntl.LOCK_SH) as is_there:
             yield is_there
 
     def retire_checkpoint(self, step: int) -> None:
-        """Removes it, unless it is being read."""
+        """Removes the checkpoint, unless it is being read."""
         with self._locked(step, fcntl.LOCK_EX) as is_free:
             if is_free:
                 remove_folder(self.checkpoint(step))
 
     def set_aside_checkpoint(self, step: int, why: str) -> None:
-        """The run no longer sees it, but a person still can."""
+        """Renames the checkpoint so that the run ignores it, but the user can still inspect it."""
         remove_folder(aside := self.checkpoint(step).with_suffix(f".{why}"))
         self.checkpoint(step).rename(aside)
 
@@ -81,7 +81,7 @@ class RunFolder:
         write_file(self.checkpoint(step) / LOSS, repr(loss).encode())
 
     def losses(self) -> dict[int, float]:
-        """The held-out losses that judge the run, by step: not those of validations on request. 0 is the base model."""
+        """Held-out losses by step, for gates and early stopping. 0 is the base model. Omits validations on request."""
         with suppress(FileNotFoundError, ValueError):
             return {int(step): loss for step, loss in json.loads((self.root / LOSSES).read_bytes()).items()}
         return {}
@@ -98,7 +98,7 @@ class RunFolder:
         return max((checkpoint.step for checkpoint in self.checkpoints()), default=0)
 
     def remove_partials(self) -> None:
-        """Only while no job of this run is at work."""
+        """Removes half-written files. Call it only while none of this run's jobs is running."""
         for kind in ("checkpoints", "validations", "exports"):
             remove_partials(self.root / kind)
 
@@ -109,13 +109,13 @@ class RunFolder:
     @contextmanager
     def _locked(self, step: int, kind: int) -> Iterator[bool]:
         with ExitStack() as stack:
-            is_ours = True
+            may_use = True
             try:  # NFS locks only a file that is open for writing.
                 file = stack.enter_context((self.checkpoint(step) / RECORD).open("r+b"))
                 fcntl.flock(file, kind | fcntl.LOCK_NB)
-            except OSError as error:  # Or it has gone, is damaged, or lies where there are no locks.
-                is_ours = not isinstance(error, BlockingIOError)
-            yield is_ours and self.checkpoint(step).exists()
+            except OSError as error:  # Not a conflict if the file is missing or the file system has no locks.
+                may_use = not isinstance(error, BlockingIOError)
+            yield may_use and self.checkpoint(step).exists()
 
 
 def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
@@ -128,7 +128,7 @@ def _step_name(step: int, label: str = "") -> str:
 
 
 def export_folder(run: RunFolder, step: int, spec: RunSpec, options: ExportSpec) -> Path:
-    """The spec's own form has no label."""
-    forms = (options, export_options(spec, spec.export))
-    label, own = ("-".join(filter(None, (each.format, each.dtype, "ema" if each.ema else ""))) for each in forms)
-    return run.export(step, "" if label == own else label)
+    """The folder's name has the format, dtype and EMA choice only if they differ from the spec's."""
+    variants = (options, export_options(spec, spec.export))
+    label, default = ("-".join(filter(None, (each.format, each.dtype, "ema" if each.ema else ""))) for each in variants)
+    return run.export(step, "" if label == default else label)

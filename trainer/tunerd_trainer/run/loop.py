@@ -29,7 +29,7 @@ def run_loop(
         checkpoints.wait_for_room()
         turn = control.next(state.steps_done, reporter.idle)
         if isinstance(turn, Command):
-            _carry_out(turn, control, checkpoints, evaluator)
+            _execute(turn, control, checkpoints, evaluator)
             continue
 
         spec = spec_at(Recipe(spec=state.spec, journal=turn), state.steps_done)
@@ -46,7 +46,7 @@ def run_loop(
         # A skipped last step counts too, since no later step can show that the weights still work.
         if skips == MAX_SKIPS_IN_A_ROW or (skips and step >= length):
             note_divergence(folder, Divergence(step, last_applied_step=step - skips))
-            when = f"{skips} steps in a row, to step" if skips > 1 else "the last step,"
+            when = f"{skips} steps in a row, up to step" if skips > 1 else "the last step,"
             raise not_finite(f"The loss or gradient was not finite in {when} {step}.", spec)
         if is_due(spec.checkpoint.every, step) and not skips:
             checkpoints.save()
@@ -54,7 +54,7 @@ def run_loop(
             evaluator.validate_periodically(spec)
 
 
-def _carry_out(command: Command, control: ControlChannel, checkpoints: CheckpointWriter, evaluator: Evaluator) -> None:
+def _execute(command: Command, control: ControlChannel, checkpoints: CheckpointWriter, evaluator: Evaluator) -> None:
     if command.HasField("generate"):
         evaluator.try_validation(command.generate, command.tag)
     elif command.release:

@@ -1,4 +1,4 @@
-"""Brings a recipe that an earlier release stored up to date. It needs no torch."""
+"""Upgrades a recipe that an earlier release stored. Does not import torch."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ def migrate_recipe(recipe: Recipe, folder: RunFolder) -> None:
     if recipe.HasField("held_out"):
         migrate_revision(recipe.held_out, folder)
     recipe.written.CopyFrom(recipe.spec)
-    optimizer = recipe.written.optimizer  # What equals the optimizer's default is taken to have been left out.
+    optimizer = recipe.written.optimizer  # Assume that the user left out any value that equals its default.
     if optimizer.learning_rate == default_rate(optimizer.name, recipe.spec.method):
         optimizer.ClearField("learning_rate")
     if tuple(optimizer.betas) == OPTIMIZERS[optimizer.name].betas:

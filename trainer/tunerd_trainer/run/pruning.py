@@ -1,4 +1,4 @@
-"""Measures the cache, and removes from it what no run needs."""
+"""Measures the cache, and removes the entries that no run needs."""
 
 import os
 import re
@@ -21,13 +21,13 @@ from tunerd_trainer.run.revisions import remaining_views
 from tunerd_trainer.storage import uploads
 
 KINDS, OTHER = (LATENTS, TEXTS, uploads.KIND, SCANS), "other"
-# An entry, or one that is being written. Any other file is somebody else's, and is never removed.
+# Matches a cache entry, complete or being written. Any other file is not ours, and is never removed.
 ENTRY = re.compile(
     rf"(?P<kind>{'|'.join(KINDS)})/(?P<start>[0-9a-f]{{2}})/\.?(?P=start)[0-9a-f]{{62}}(\.\w{{8}}\.partial)?"
 )
 
 
-class Stored(NamedTuple):
+class CachedFile(NamedTuple):
     used: int
     size: int
     kind: str
@@ -35,18 +35,18 @@ class Stored(NamedTuple):
 
 
 def prune(request: Prune, cache: Path, reporter: Reporter) -> CacheUsage:
-    """If the cache is within the target as it is, what the runs need is not worked out."""
-    files = sorted(_stored(cache, reporter))
+    """Removes the least recently used files first. Skips finding the needed ones if the target is already met."""
+    files = sorted(_cached_files(cache, reporter))
     excess = sum(file.size for file in files) - request.target_bytes if request.HasField("target_bytes") else 0
     users = request.users if excess > 0 or not request.HasField("target_bytes") else ()
     usage, needed = CacheUsage(), set[str]()
     for user in users:
         try:
-            needed.update(path.name for path in _needs(user, cache, reporter))
+            needed.update(path.name for path in _needed_paths(user, cache, reporter))
         except ProblemError as error:
             run_id = Path(user.run_folder).name
-            reason = f"No latent or text is pruned, since run {run_id} cannot be read: {error.problems[0].reason}"
-            fix = f"Put its files back, or: tunerd delete {run_id}"
+            reason = f"No latents or embeddings are pruned. Run {run_id} cannot be read: {error.problems[0].reason}"
+            fix = f"Restore the run's files, or delete the run with: tunerd delete {run_id}"
             usage.warnings.add(code="CACHE_IN_DOUBT", reason=reason, fix=fix)
     kept_kinds = (OTHER, LATENTS, TEXTS) if usage.warnings else (OTHER,)
     grace = request.uploading_since - GRACE_NANOSECONDS
@@ -65,23 +65,23 @@ def prune(request: Prune, cache: Path, reporter: Reporter) -> CacheUsage:
     return usage
 
 
-def _stored(cache: Path, reporter: Reporter) -> Iterator[Stored]:
+def _cached_files(cache: Path, reporter: Reporter) -> Iterator[CachedFile]:
     for folder, _, names in os.walk(cache):
         reporter.idle()
         within = Path(folder).relative_to(cache).as_posix()
         for name in names:
             with suppress(FileNotFoundError):
-                facts, entry = os.lstat(path := f"{folder}/{name}"), ENTRY.fullmatch(f"{within}/{name}")
-                yield Stored(facts.st_mtime_ns, facts.st_size, entry["kind"] if entry else OTHER, path)
+                stat, entry = os.lstat(path := f"{folder}/{name}"), ENTRY.fullmatch(f"{within}/{name}")
+                yield CachedFile(stat.st_mtime_ns, stat.st_size, entry["kind"] if entry else OTHER, path)
 
 
-def _needs(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
+def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
     recipe = user.recipe
     scanned = (dataset for change in recipe.journal.changes for dataset in change.revision.datasets)
     datasets = (*recipe.spec.datasets, *recipe.spec.validation.datasets, *scanned, *user.coming)
     for path in {getattr(dataset, key) for dataset in datasets for key in DATASET_PATHS}:
         if path.startswith(uploads.SCHEME):
-            with suppress(ProblemError):  # It has gone already.
+            with suppress(ProblemError):  # The upload was already removed.
                 yield from uploads.Uploads(cache).stored_for(path)
     if not recipe.model.files:
         return
@@ -93,7 +93,7 @@ def _needs(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
     reporter.idle()
 
 
-def _remove_unless_used(file: Stored, cache: Path) -> bool:
+def _remove_unless_used(file: CachedFile, cache: Path) -> bool:
     with cache_lock(cache, to_remove=True), suppress(FileNotFoundError):
         if (path := Path(file.path)).lstat().st_mtime_ns != file.used:
             return False

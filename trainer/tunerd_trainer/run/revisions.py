@@ -25,7 +25,7 @@ def held_out_views(recipe: Recipe, folder: RunFolder) -> list[View]:
 
 
 def remaining_views(recipe: Recipe, folder: RunFolder, from_step: int) -> Iterator[View]:
-    """What the run will need from the cache once `from_step` steps are done."""
+    """The views that the run will read from the cache after `from_step`, including the held-out ones."""
     for change, steps in spans(recipe.journal, from_step, total_steps(recipe)):
         if steps:
             plan = plan_of(recipe.spec, folder, change.revision)

@@ -39,8 +39,8 @@ def write_revision(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, 
     scanned.revision.device = revision.device
     if is_first and recipe.parent_journal.changes:
         _compare_with_parent(scanned, selection.trained, recipe.parent_journal.changes[0].revision, folder, reporter)
-    cut = truncated(BaseModel(recipe), selection.trained, scanner.cache, reporter)
-    scanned.revision.truncated_captions = len(set().union(*cut.values()))
+    long_captions = truncated(BaseModel(recipe), selection.trained, scanner.cache, reporter)
+    scanned.revision.truncated_captions = len(set().union(*long_captions.values()))
     scanned.revision.manifest_sha256 = write_manifest(folder.manifest(scanned.revision.scan), selection.trained)
     if selection.held_out and not recipe.HasField("held_out"):
         held_out = DatasetRevision(datasets=recipe.spec.validation.datasets, images=len(selection.held_out))
@@ -50,7 +50,7 @@ def write_revision(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, 
 
 
 def compare_revision(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, folder: RunFolder) -> DataChanges:
-    """How `revision.datasets` differ now from the run's latest revision. It writes nothing in the run's folder."""
+    """Compares `revision.datasets`, as they are now, with the latest revision. Writes nothing in the run's folder."""
     selection = _select(scanner, revision, recipe, folder)
     if selection.problems:
         raise ProblemError(selection.problems)
@@ -67,23 +67,23 @@ def _select(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, folder:
     if recipe.HasField("held_out"):
         return select(scanner, revision.datasets, list(manifest_of(folder, recipe.held_out)))
     inherited = (Manifest(folder.inherited_manifest(sha256), sha256) for sha256 in recipe.inherited_manifests)
-    held_before: list[Sample] = []
+    parent_held_out: list[Sample] = []
     if recipe.parent_held_out:
-        with suppress(ProblemError):  # Any images that were never trained on will do instead.
-            held_before += Manifest(folder.inherited_manifest(recipe.parent_held_out), recipe.parent_held_out)
-    return select(scanner, revision.datasets, recipe.spec, Ancestry(chain.from_iterable(inherited), held_before))
+        with suppress(ProblemError):  # If it is unreadable, other images that were never trained on are held out.
+            parent_held_out += Manifest(folder.inherited_manifest(recipe.parent_held_out), recipe.parent_held_out)
+    return select(scanner, revision.datasets, recipe.spec, Ancestry(chain.from_iterable(inherited), parent_held_out))
 
 
 def _compare_with_parent(
     scanned: Scanned, samples: Sequence[Sample], parent: DatasetRevision, folder: RunFolder, reporter: Reporter
 ) -> None:
-    """With the same samples, the run takes the parent's revision number, which decides their order."""
-    with suppress(ProblemError):  # If the parent's manifest is damaged, this is the way to go on without it.
+    """A fork with its parent's samples takes the parent's revision number, because that seeds their order."""
+    with suppress(ProblemError):  # A fork is the way to continue a run whose manifest is damaged.
         old = (parent, list(Manifest(folder.inherited_manifest(parent.manifest_sha256), parent.manifest_sha256)))
         if trains_alike(old, (scanned.revision, samples)):
             scanned.is_as_parents, scanned.revision.number, scanned.revision.scan = True, parent.number, parent.scan
         elif summary := data_changes(old, (scanned.revision, samples)).summary:
-            reporter.event(Event(notice=f"What it trains on is not what the other run trained on: {summary}."))
+            reporter.event(Event(notice=f"This run's training data differs from its parent run's: {summary}."))
 
 
 def _report(scanned: Sequence[ScannedDataset], reporter: Reporter) -> None:
@@ -94,5 +94,6 @@ def _report(scanned: Sequence[ScannedDataset], reporter: Reporter) -> None:
     for reason in reasons[:MAX_WARNINGS]:
         reporter.warn(Problem(code="IMAGE_SKIPPED", reason=reason))
     if rest := reasons[MAX_WARNINGS:]:
-        reporter.warn(Problem(code="IMAGE_SKIPPED", reason=f"{len(rest)} more are skipped.", fix="The log names each."))
+        reason = f"{len(rest)} more images are skipped."
+        reporter.warn(Problem(code="IMAGE_SKIPPED", reason=reason, fix="The run's log lists them."))
         log.warning("\n".join(rest))

@@ -1,6 +1,6 @@
 """A run's stages, in order. The library calls them in one process, and the daemon calls each in a job of its own.
 
-`job` gives the run's recipe, its folders and its device. The stages take it apart for the layers below.
+`job` has the run's recipe, folders and device. Each stage passes the layers below only the parts that they need.
 """
 
 from contextlib import closing
@@ -53,15 +53,15 @@ def scan(job: Job, revision: DatasetRevision, reporter: Reporter) -> Scanned:
 
 
 def compare(job: Job, revision: DatasetRevision, reporter: Reporter) -> DataChanges:
-    """Says how the datasets of `revision` differ now from the run's latest manifest."""
+    """Reports how the datasets of `revision` now differ from the run's latest manifest."""
     return compare_revision(_scanner(job, reporter), revision, job.recipe, _folder(job))
 
 
-def encode(job: Job, wanted: Encode, reporter: Reporter) -> None:
+def encode(job: Job, request: Encode, reporter: Reporter) -> None:
     """Fills the cache with the prompts, and with the samples that the run will reach."""
-    views = remaining_views(job.recipe, _folder(job), wanted.from_step) if wanted.HasField("from_step") else ()
+    views = remaining_views(job.recipe, _folder(job), request.from_step) if request.HasField("from_step") else ()
     filler = _cache_filler(job, reporter)
-    if entries := filler.fill(views, [*wanted.prompts, ""], verify=wanted.verify, reserved_bytes=job.reserved_bytes):
+    if entries := filler.fill(views, [*request.prompts, ""], verify=request.verify, reserved_bytes=job.reserved_bytes):
         note_cached(spec_at(job.recipe, MAX_STEPS), filler.cache.folder, entries)
 
 
@@ -77,8 +77,8 @@ def train(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks = 
 def validate(job: Job, request: Generate, reporter: Reporter) -> Validation:
     """Validates the newest checkpoint, or the base model if that is asked for or there is no checkpoint."""
     spec, folder, validator = job.recipe.spec, _folder(job), validator_of(job, reporter)
-    _cache_filler(job, reporter).fill(held_out_views(job.recipe, folder))  # An ended run's may have been pruned.
-    if spec.sharding == "always":  # All of it must fit one device now, so it gets the dtype that its passes used.
+    _cache_filler(job, reporter).fill(held_out_views(job.recipe, folder))  # They may be pruned once a run ends.
+    if spec.sharding == "always":  # The whole model must now fit on one device, so load it in the compute dtype.
         validator = replace(validator, placement=replace(validator.placement, trained=validator.placement.compute))
     saved, modules = folder.saved_step(), load_modules(validator.model, spec, validator.placement).eval()
     if step := 0 if request.base else saved:
@@ -88,7 +88,7 @@ def validate(job: Job, request: Generate, reporter: Reporter) -> Validation:
 
 
 def export(job: Job, step: int, options: ExportSpec, reporter: Reporter) -> Export:
-    """Turns the checkpoint of `step` into files that other programs load. `options` have their defaults."""
+    """Turns the checkpoint of `step` into files that other programs load. `options` has its defaults filled in."""
     reporter.progress("export", 0, 1)
     folder = _folder(job)
     written = write_export(job.recipe, folder, step, options, Path(job.cache_folder), reporter)

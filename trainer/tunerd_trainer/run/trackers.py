@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Trackers:
-    """One that fails is reported and dropped. `key` is the same each time that a run's trackers start again."""
+    """A tracker that fails is reported and dropped. `key` identifies the run to a tracker across restarts."""
 
     def __init__(self, spec: RunSpec, folder: Path, key: str, reporter: Reporter) -> None:
         self._folder, self._reporter = folder, reporter
@@ -59,7 +59,7 @@ class Trackers:
                 log.exception("The %s tracker failed", name)
                 del self._trackers[name]
                 problem = problem_from(error, "TRACKER_FAILED", f"Logging to {name} failed")
-                problem.fix = "The run goes on without it."
+                problem.fix = "The run continues without this tracker."
                 self._reporter.warn(problem)
 
 

@@ -1,4 +1,4 @@
-"""What comes before and after the loop on rank 0, and the command loop of the other ranks."""
+"""Setup and teardown around the training loop on rank 0, and the command loop for the other ranks."""
 
 import math
 from contextlib import closing
@@ -35,7 +35,7 @@ from tunerd_trainer.run.validation.validator import Validator
 
 
 def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Ranks) -> StepRunner:
-    """With the base model's weights. Every rank makes one."""
+    """Builds this rank's step runner, with the base model's weights. No checkpoint is restored yet."""
     spec, placement = job.recipe.spec, Placement.of(job.recipe.spec, job.device)
     state = TrainState.load(model, spec, placement, ranks)
     encoder = CachedEncoder(Cache.of(Path(job.cache_folder), job.recipe))
@@ -70,14 +70,15 @@ def train_to_the_end(
         if not state.distribution.is_sharded:  # Shards can be gathered only between steps.
             control.on_abandon = checkpoints.save_last
         reporter.event(Event(step=saved, state=RUN_STATE_RUNNING))
-        evaluator.validate_if_missed(was_cut_short=validate_if_due)
+        evaluator.validate_if_missed(was_interrupted=validate_if_due)
 
         spec, stopped_early = run_loop(steps, control, checkpoints, evaluator, folder, reporter)
 
         step = state.steps_done
         if not checkpoints.save().result():
             if not checkpoints.divergence:
-                raise refusal("CHECKPOINT_FAILED", "The last checkpoint was not written.", "Fix the cause, and resume.")
+                reason = f"The final checkpoint, of step {step}, could not be written."
+                raise refusal("CHECKPOINT_FAILED", reason, "Fix the cause that the last warning gives, and resume.")
             note_divergence(folder, Divergence(step, last_applied_step=step))
             raise checkpoints.divergence
         outcome = evaluator.outcome(spec, stopped_early=stopped_early)

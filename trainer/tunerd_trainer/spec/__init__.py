@@ -1,1 +1,1 @@
-"""From the spec that the user wrote to the one that runs, without torch: defaults, checks, schedules and updates."""
+"""Turns the user's spec into the one that runs: defaults, checks, schedules and updates. Does not import torch."""

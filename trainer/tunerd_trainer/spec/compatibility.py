@@ -1,4 +1,4 @@
-"""The objectives and methods that do not fit a family, or each other."""
+"""Finds objectives and methods that do not fit the model's family, or each other."""
 
 import re
 from collections.abc import Iterator
@@ -28,12 +28,12 @@ def compatibility_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Pro
     for key in (f"objective.{name}" for name in (DIFFUSION_KEYS if family.flow else FLOW_KEYS)):
         if is_given(spec, key) and (key != "objective.zero_terminal_snr" or objective.zero_terminal_snr):
             wanted, actual = ("diffusion", "flow matching") if family.flow else ("flow-matching", "diffusion")
-            reason = f"It is for {wanted} models, and {family.name} is trained by {actual}."
+            reason = f"{key} is for {wanted} models, but {family.name} is trained by {actual}."
             yield fixable("WRONG_OBJECTIVE", key, reason, [f"{key}=null"])
     if objective.zero_terminal_snr and objective.prediction == "epsilon" and not family.flow:
-        reason = "From pure noise, a predicted noise says nothing of the image."
-        remedies = (["objective.prediction=v"], ["objective.zero_terminal_snr=false"])
-        yield fixable("WRONG_OBJECTIVE", "objective.zero_terminal_snr", reason, *remedies)
+        reason = "zero_terminal_snr needs prediction `v` or `sample`: at zero SNR, epsilon gives no training signal."
+        fixes = (["objective.prediction=v"], ["objective.zero_terminal_snr=false"])
+        yield fixable("WRONG_OBJECTIVE", "objective.zero_terminal_snr", reason, *fixes)
     if is_given(spec, "objective.timestep_bias") and not family.flow:
         yield from _bias_problems(objective.timestep_bias, layout.scheduler.get("num_train_timesteps", 1000))
     if spec.compile == "always" and not family.transformer_blocks:
@@ -41,19 +41,19 @@ def compatibility_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Pro
         yield fixable("CANNOT_COMPILE", "compile", reason, ["compile=auto"])
     if not (roles := set(METHOD_ROLES.get(spec.method, ()))).issubset(family.roles):
         names = " and ".join(each.name for each in FAMILIES.values() if roles.issubset(each.roles))
-        reason = f"The method {spec.method} works with {names}, and this model is {family.name}."
+        reason = f"The method {spec.method} works with {names}, but this model is {family.name}."
         yield Problem(code="FAMILY_UNSUPPORTED", field="method", reason=reason, fix="Use another model or method.")
 
 
 def _bias_problems(bias: TimestepBiasSpec, timesteps: int) -> Iterator[Problem]:
     key = "objective.timestep_bias"
     if not bias.strategy:
-        yield fixable("REQUIRED", f"{key}.strategy", "It is not given.", [f"{key}.strategy=later"])
+        yield fixable("REQUIRED", f"{key}.strategy", "timestep_bias needs a strategy.", [f"{key}.strategy=later"])
     elif bias.strategy == "range" and not 0 <= bias.begin < bias.end <= timesteps:
-        reason = f"From {bias.begin} to {bias.end} is no range within the model's {timesteps:,} timesteps."
+        reason = f"{bias.begin} to {bias.end} is not a valid range within the model's {timesteps:,} timesteps."
         yield fixable("OUT_OF_RANGE", f"{key}.end", reason, [f"{key}.begin=0", f"{key}.end={timesteps // 2}"])
 
 
 def rescales_guidance(spec: RunSpec, family: FamilyFacts) -> bool:
-    """diffusers' ControlNet pipelines cannot."""
+    """diffusers' ControlNet pipelines have no `guidance_rescale`."""
     return family.rescales_guidance and spec.method != "controlnet"

@@ -1,4 +1,4 @@
-"""What each key of a dataset may hold."""
+"""Checks the value of each key of a dataset."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from tunerd_trainer.storage.paths import url_fault
 MAX_DATASETS, MAX_PATH = 1000, 4096
 PRIOR = Range(0, 100, 1, open_low=True)
 REPEATS, WEIGHT, MAX_SKIPPED = Range(1, 10_000, 1), Range(0.01, 100, 1), Range(0, 1, 0.5)
-# A pattern, the same in words, and the default.
+# For each key: a regex, its description for the error message, and the default.
 FORMS = {
     "captions": (r"auto|filename|none|\.[^./]{1,32}", "auto, filename, none, or a file ending such as .tags", "auto"),
     "background": (r"white|black|gr[ae]y|#[0-9A-Fa-f]{6}", "white, black, gray or #RRGGBB", "white"),
@@ -27,18 +27,18 @@ FORMS = {
 def dataset_problems(
     datasets: Sequence[DatasetSpec], canvas: Canvas | None, key: str = "datasets"
 ) -> Iterator[Problem]:
-    """The datasets have their defaults."""
+    """`datasets` must have their defaults filled in."""
     if not datasets and key == "datasets":
         fix = "Add `datasets: [{path: FOLDER}]`."
-        yield Problem(code="REQUIRED", field=key, reason="There is no dataset.", fix=fix)
+        yield Problem(code="REQUIRED", field=key, reason="The spec has no dataset.", fix=fix)
     elif len(datasets) > MAX_DATASETS:
-        reason, fix = f"There are {len(datasets):,} datasets.", f"Give at most {MAX_DATASETS:,}."
+        reason, fix = f"The spec has {len(datasets):,} datasets.", f"Give at most {MAX_DATASETS:,}."
         yield Problem(code="OUT_OF_RANGE", field=key, reason=reason, fix=fix)
         return
     elif datasets and all(dataset.HasField("weight") and not dataset.weight for dataset in datasets):
         yield fixable("OUT_OF_RANGE", key, "Every dataset has the weight 0.", [f"{key}[0].weight=1"])
     elif datasets and key == "datasets" and all(dataset.prior_preservation for dataset in datasets):
-        reason = "Every dataset is one of class images, so there is no subject to learn."
+        reason = "Every dataset sets prior_preservation, so there are only class images and no subject to learn."
         yield fixable("OUT_OF_RANGE", key, reason, [f"{key}[0].prior_preservation=null"])
     for index, dataset in enumerate(datasets):
         for name in (name for name in DATASET_PATHS if name == "path" or getattr(dataset, name)):
@@ -52,7 +52,7 @@ def role_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "data
     for (index, dataset), (role, name) in product(enumerate(datasets[:MAX_DATASETS]), ROLE_KEYS.items()):
         field, users = f"{key}[{index}].{name}", [each for each, roles in METHOD_ROLES.items() if role in roles]
         if getattr(dataset, name) and method not in users:
-            reason = f"Only the method {' or '.join(users)} takes {name} images, and the method is {method}."
+            reason = f"Only the method {' or '.join(users)} takes {name} images, but the method is {method}."
             yield fixable("WRONG_METHOD", field, reason, [f"{field}=null"], [f"method={users[0]}"])
         elif not getattr(dataset, name) and method in users:
             reason = f"The method {method} needs a {name} image for each image."
@@ -63,14 +63,14 @@ def _path_problems(path: str, field: str) -> Iterator[Problem]:
     fix = "Give a folder of images or a table, on the daemon's machine or as s3://BUCKET/KEY."
     if not path:
         yield Problem(code="REQUIRED", field=field, reason="The dataset has no path.", fix=fix)
-    elif fault := "no file has such a name" if "\0" in path or len(path) > MAX_PATH else url_fault(path):
-        yield Problem(code="BAD_PATH", field=field, reason=f"It cannot be used: {fault}.", fix=fix)
+    elif fault := "it is too long or contains NUL" if "\0" in path or len(path) > MAX_PATH else url_fault(path):
+        yield Problem(code="BAD_PATH", field=field, reason=f"The dataset path is invalid: {fault}.", fix=fix)
 
 
 def _caption_problems(dataset: DatasetSpec, field: str) -> Iterator[Problem]:
     for name in ("caption", "trigger"):
         if len(getattr(dataset, name)) > MAX_CAPTION:
-            reason = f"It is longer than {MAX_CAPTION:,} characters."
+            reason = f"The {name} is longer than {MAX_CAPTION:,} characters."
             yield Problem(code="OUT_OF_RANGE", field=f"{field}.{name}", reason=reason, fix="Shorten it.")
     if dataset.encoding and not is_code_page(dataset.encoding):
         reason = f"{dataset.encoding[:80]!r} is not a code page such as cp1252, cp1251, cp932 or gb18030."

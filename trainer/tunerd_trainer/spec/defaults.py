@@ -1,4 +1,4 @@
-"""The one place where a spec's defaults are filled in. The plan then chooses what depends on memory."""
+"""The one place where a spec's defaults are filled in. The dry run then chooses those that depend on memory."""
 
 import os
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ SYNONYMS = dict.fromkeys(("true", "yes", "on"), "always") | dict.fromkeys(("fals
 
 
 def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> RunSpec:
-    """Never fails: what is wrong is left for the checks to name. Without a `layout`, what depends on it stays unset."""
+    """Never fails: the checks report invalid values. Without a `layout`, the defaults that need it stay unset."""
     spec = RunSpec(
         model=ModelSpec(quantization="none", text_quantization="none", offload=False),
         method="lora",
@@ -80,7 +80,7 @@ def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str, layout: Layo
 
 
 def device_for(spec: RunSpec, machine: Machine) -> Device | None:
-    """Of several cards, the weakest: the run may get any of them."""
+    """The weakest device of the spec's kind, since the run may get any of them."""
     devices = [device for device in machine.devices if device.kind == spec.device]
     return min(devices, key=lambda device: (device.native_bf16, device.memory_bytes), default=None)
 
@@ -145,7 +145,7 @@ def _fill_from_device(spec: RunSpec, machine: Machine) -> None:
         setattr(spec, name, SYNONYMS.get(getattr(spec, name).lower(), getattr(spec, name)))
     if spec.sharding == "auto" and not can_shard(spec):
         spec.sharding = "never"
-    # A run that may fall back in one attempt and not in the next could not promise the same bits.
+    # `auto` may fall back to eager mode in one attempt and not the next, which would break determinism.
     is_wanted = device.kind == "cuda" and not spec.deterministic
     if spec.compile == "auto" and not (is_wanted and can_compile(spec) and has_compiler(device, machine)):
         spec.compile = "never"
@@ -158,7 +158,7 @@ def _fill_from_model(spec: RunSpec, layout: Layout) -> None:
         spec.model.embedded_guidance = 1
     if spec.compile == "auto" and not layout.family.transformer_blocks:
         spec.compile = "never"
-    if not layout.family.takes_text and not prompts_in(spec.validation):  # It generates images all the same.
+    if not layout.family.takes_text and not prompts_in(spec.validation):  # Unconditional models generate too.
         spec.validation.prompts.append("")
         if not spec.validation.HasField("images_per_prompt"):
             spec.validation.images_per_prompt = UNPROMPTED_IMAGES

@@ -1,4 +1,4 @@
-"""The forms that an export can take, and the checks of its options."""
+"""The defaults and checks of an export's options."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ FORMATS, DTYPES = ("auto", "diffusers", "kohya"), ("fp32", "fp16", "bf16")
 
 
 def export_options(spec: RunSpec, asked: ExportSpec) -> ExportSpec:
-    """What is not asked for is as in the spec, but for the path."""
+    """Options that `asked` leaves out come from the spec, except for the path."""
     options = ExportSpec(format="auto", ema=True, private=True)
     options.MergeFrom(spec.export)
     options.path = ""
@@ -29,21 +29,19 @@ def option_problems(options: ExportSpec, spec: RunSpec, family: FamilyFacts | No
     method, inputs = spec.method, (spec.model.path, spec.model.pipeline, spec.model.vae, spec.lora.init)
     yield from _path_problems(options.path)
     if options.path.rstrip("/") in (HUB_SCHEME + "/".join(path.split("/")[:2]) for path in inputs if path):
-        reason, fix = "The run reads its model from that repository.", "Push to another."
+        reason, fix = "The run reads its model from that repository.", "Export to another repository."
         yield Problem(code="BAD_PATH", field="export.path", reason=reason, fix=fix)
-    yield from choice_problems("export.format", options.format, FORMATS, "; both diffusers and ComfyUI load the first")
+    yield from choice_problems("export.format", options.format, FORMATS, "; diffusers and ComfyUI both load auto")
     yield from choice_problems("export.dtype", options.dtype or DTYPES[0], DTYPES)
     if options.format == "kohya" and (method not in ADAPTERS or (family and not family.web_uis)):
         subject = f"a {family.name} adapter" if family and method in ADAPTERS else f"the result of {method}"
-        reason = f"No program reads {subject} under kohya's keys."
+        reason = f"No program reads {subject} in the kohya format."
         yield fixable("FORMAT_UNSUPPORTED", "export.format", reason, ["export.format=auto"])
 
 
 def export_taken(url: str) -> Problem:
-    fix = (
-        "Give another path, or replace it: with export.force in a new run's spec, or `tunerd download ID URL --force`."
-    )
-    reason = f"{url} is not this run's, or has been changed."
+    fix = "Use another path. To overwrite it, set export.force in a new run, or use `tunerd download ID URL --force`."
+    reason = f"{url} already exists, and was not written by this run or has been changed since."
     return Problem(code="OUTPUT_TAKEN", field="export.path", reason=reason, fix=fix, overrides=["export.force=true"])
 
 
@@ -53,4 +51,4 @@ def _path_problems(path: str) -> Iterator[Problem]:
         fault = "it does not name one repository"
     if path and fault:
         fix = "Give s3://BUCKET/PREFIX or hf://OWNER/REPO. For a folder, use `tunerd download`."
-        yield Problem(code="BAD_PATH", field="export.path", reason=f"It cannot be used: {fault}.", fix=fix)
+        yield Problem(code="BAD_PATH", field="export.path", reason=f"The export path is invalid: {fault}.", fix=fix)

@@ -13,8 +13,11 @@ OPTIMIZER, PRECISION = "optimizer.name", "precision"
 QUANTIZATION, TEXT = "model.quantization", "model.text_quantization"
 OFFLOAD, SHARDED, COMPILED = {"model.offload": ["true"]}, {"sharding": ["always"]}, {"compile": ["always"]}
 QUANTIZED, NO_OFFLOAD = {QUANTIZATION: list(QUANTIZATIONS)}, ("model.offload=false",)
+AUTO_COMPILE = ("compile=auto",)
 SWITCHES = dict.fromkeys(("tf32", "model.offload"), ("true", "false"))
+FROZEN_BASE_METHODS = [name for name in CHOICES["method"] if name != "full"]
 TORCHAO_OPTIMIZERS = ("adamw8bit-torchao", "adamw4bit-torchao")
+FP8 = ("fp8-quanto", "fp8-torchao")
 
 Settings = Mapping[str, str]
 
@@ -22,9 +25,9 @@ Settings = Mapping[str, str]
 @dataclass(frozen=True)
 class Rule:
     code: str
-    when: Mapping[str, Collection[str]]  # Every one of these keys has one of these values. The first is blamed.
+    when: Mapping[str, Collection[str]]  # Fires if each key has one of its values. The problem names the first key.
     why: str
-    remedies: tuple[str, ...]  # The best first. Only those that break no other rule are offered.
+    fixes: tuple[str, ...]  # The best first. Only those that break no other rule are offered.
     on: Callable[[Device, Machine], bool] = lambda device, machine: True
 
     def fires(self, settings: Settings, device: Device, machine: Machine) -> bool:
@@ -36,11 +39,11 @@ def _instead(key: str, *values: str) -> tuple[str, ...]:
 
 
 def _library_rule(key: str, value: str, library: str, *others: str) -> Rule:
-    why, remedies = f"it needs the {library} package, which is not installed", _instead(key, *others)
-    return Rule("LIBRARY_MISSING", {key: [value]}, why, remedies, lambda _, machine: library not in machine.libraries)
+    why, fixes = f"it needs the {library} package, which is not installed", _instead(key, *others)
+    return Rule("LIBRARY_MISSING", {key: [value]}, why, fixes, lambda _, machine: library not in machine.libraries)
 
 
-def _on_a_mac(device: Device, machine: Machine) -> bool:
+def _on_mps(device: Device, machine: Machine) -> bool:
     return device.kind == "mps"
 
 
@@ -48,42 +51,33 @@ def _not_on_cuda(device: Device, machine: Machine) -> bool:
     return device.kind != "cuda"
 
 
-def _lacks_a_compiler(device: Device, machine: Machine) -> bool:
+def _lacks_compiler(device: Device, machine: Machine) -> bool:
     return not machine.compiler or (device.kind == "cuda" and "triton" not in machine.libraries)
 
 
 SHARDING_RULES = tuple(
     Rule("CANNOT_SHARD", SHARDED | other, why, ("sharding=auto",))
     for other, why in (
-        ({"processes": ["1"]}, "there is no other process to hold a shard"),
-        (
-            {"method": [name for name in CHOICES["method"] if name != "full"]},
-            "a frozen base is quantized or offloaded instead",
-        ),
+        ({"processes": ["1"]}, "sharding needs at least two processes"),
+        ({"method": FROZEN_BASE_METHODS}, "a frozen base model is not sharded; quantize or offload it instead"),
         ({PRECISION: ["fp16"]}, "each process would have a loss scale of its own"),
         (
             {OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.works_on_shards]},
-            "only adamw, adamw-bf16 and lion update each number by itself",
+            "only adamw, adamw-bf16 and lion update weights elementwise, as shards need",
         ),
     )
 )
 PACKED_RULES = tuple(
-    Rule("CANNOT_COMPILE", COMPILED | other, "quantized and offloaded layers are not compiled", ("compile=auto",))
+    Rule("CANNOT_COMPILE", COMPILED | other, "quantized and offloaded layers are not compiled", AUTO_COMPILE)
     for other in (QUANTIZED, OFFLOAD)
 )
 COMPILER_RULES = (
-    Rule(
-        "COMPILER_MISSING",
-        COMPILED,
-        "it needs a C++ compiler, and Triton for a GPU",
-        ("compile=auto",),
-        _lacks_a_compiler,
-    ),
+    Rule("COMPILER_MISSING", COMPILED, "it needs a C++ compiler, and Triton for a GPU", AUTO_COMPILE, _lacks_compiler),
     Rule(
         "CANNOT_COMPILE",
         COMPILED,
         "the compiler needs a CPU, an AMD card, or an NVIDIA card of compute capability 8.0 or more",
-        ("compile=auto",),
+        AUTO_COMPILE,
         lambda device, _: device.kind == "mps" or 0 < device.compute_capability < 80,
     ),
 )
@@ -119,13 +113,7 @@ RULES = (
         on=lambda device, _: device.compute_capability < 80,
     ),
     *(
-        Rule(
-            "NO_FP8",
-            {key: ["fp8-quanto", "fp8-torchao"]},
-            "Metal has no 8-bit float type",
-            _instead(key, "int8-quanto", "none"),
-            _on_a_mac,
-        )
+        Rule("NO_FP8", {key: FP8}, "Metal has no 8-bit float type", _instead(key, "int8-quanto", "none"), _on_mps)
         for key in (QUANTIZATION, TEXT)
     ),
     Rule(
@@ -133,21 +121,21 @@ RULES = (
         {OPTIMIZER: [*TORCHAO_OPTIMIZERS, "adamw8bit-bnb"]},
         "its kernels do not run on Metal",
         _instead(OPTIMIZER, "lion", "adamw"),
-        on=_on_a_mac,
+        on=_on_mps,
     ),
     Rule(
         "COMPILER_MISSING",
         {OPTIMIZER: TORCHAO_OPTIMIZERS},
         "it compiles its update, which needs a C++ compiler, and Triton for a GPU",
         _instead(OPTIMIZER, "adamw8bit-bnb", "lion", "adamw"),
-        on=_lacks_a_compiler,
+        on=_lacks_compiler,
     ),
     *SHARDING_RULES,
     *PACKED_RULES,
     *COMPILER_RULES,
     Rule("CANNOT_OFFLOAD", OFFLOAD | {"method": ["full"]}, "only frozen weights are offloaded", NO_OFFLOAD),
     Rule("CANNOT_OFFLOAD", OFFLOAD | QUANTIZED, "a layer is either quantized or offloaded", NO_OFFLOAD),
-    Rule("CANNOT_OFFLOAD", OFFLOAD, "the device has no memory apart from the host's", NO_OFFLOAD, _not_on_cuda),
+    Rule("CANNOT_OFFLOAD", OFFLOAD, "the device shares its memory with the host", NO_OFFLOAD, _not_on_cuda),
     *(
         _library_rule(OPTIMIZER, name, facts.library, "adamw8bit-torchao", "adamw", "lion")
         for name, facts in OPTIMIZERS.items()
@@ -161,24 +149,24 @@ RULES = (
 
 
 def rule_problems(spec: RunSpec, device: Device, machine: Machine) -> Iterator[Problem]:
-    """Taking each problem's first remedy, all together, gives a spec that breaks no rule."""
+    """Applying the first fix of every problem together gives a spec that breaks no rule."""
     given = _settings(spec)
-    mended: Settings = given
+    fixed: Settings = given
 
     def firing(settings: Settings) -> set[int]:
         return {index for index, rule in enumerate(RULES) if rule.fires(settings, device, machine)}
 
-    def mends(index: int, remedy: str, settings: Settings) -> bool:
-        return firing(_with(settings, remedy)) <= firing(settings) - {index}
+    def resolves(index: int, fix: str, settings: Settings) -> bool:
+        return firing(_with(settings, fix)) <= firing(settings) - {index}
 
     for index in sorted(firing(given)):
         rule = RULES[index]
-        remedies = [remedy for remedy in rule.remedies if mends(index, remedy, given) and mends(index, remedy, mended)]
-        mended = _with(mended, remedies[0]) if remedies else mended
+        fixes = [fix for fix in rule.fixes if resolves(index, fix, given) and resolves(index, fix, fixed)]
+        fixed = _with(fixed, fixes[0]) if fixes else fixed
         field, *others = rule.when
         where = "".join(f"with {key} {given[key]}" for key in others) or f"on {device.name or device.id}"
         reason = f"{given[field]} cannot work {where}: {rule.why}."
-        yield fixable(rule.code, field, reason, *([each] for each in remedies[:2]))
+        yield fixable(rule.code, field, reason, *([each] for each in fixes[:2]))
 
 
 def can_shard(spec: RunSpec) -> bool:

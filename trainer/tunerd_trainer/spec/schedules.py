@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tunerd_proto.v1 import OptimizerSpec
 
-# The share of the way from the least rate to the peak, from the share of the steps after the warm-up that are done.
+# Each maps progress after the warm-up (0 to 1) to a rate between min_learning_rate (0) and learning_rate (1).
 SCHEDULES: dict[str, Callable[[float, OptimizerSpec], float]] = {
     "constant": lambda done, spec: 1.0,
     "linear": lambda done, spec: 1 - done,
@@ -18,11 +18,11 @@ CYCLIC_SCHEDULES = ("cosine-with-restarts", "sine")
 
 
 def learning_rate(spec: OptimizerSpec, step: int, total_steps: int) -> float:
-    """The rate of the step that follows `step` done ones. Warm-up starts above 0, so that no batch is wasted."""
+    """The rate for the next step, once `step` steps are done. Warm-up starts above 0, so that no batch is wasted."""
     is_warming = step < spec.warmup_steps
     done = 0 if is_warming else (step - spec.warmup_steps) / (total_steps - spec.warmup_steps)
-    least = spec.min_learning_rate
-    rate = least + (spec.learning_rate - least) * SCHEDULES[spec.schedule](done, spec)
+    minimum = spec.min_learning_rate
+    rate = minimum + (spec.learning_rate - minimum) * SCHEDULES[spec.schedule](done, spec)
     return rate * (step + 1) / spec.warmup_steps if is_warming else rate
 
 

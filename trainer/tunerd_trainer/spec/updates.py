@@ -1,4 +1,4 @@
-"""Checks what may change in a run that has begun: by an update, or in a new run from one of its checkpoints."""
+"""Checks the settings that an update changes in a run, or that a fork changes from its parent."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ CHANGEABLE = (
     "early_stopping.min_improvement",
 )
 MIXING_KEY = re.compile(r"datasets\.(\d{1,6})\.(weight|repeats)")
-# A checkpoint's weights mean nothing without these.
+# A fork must keep these, because the checkpoint's weights depend on them.
 INHERITED = (
     *(f"model.{name}" for name in ("path", "revision", "pipeline", "vae")),
     "method",
@@ -39,12 +39,12 @@ INHERITED = (
 
 
 def check_update(current: RunSpec, values: RunSpec, keys: Sequence[str], machine: Machine, layout: Layout) -> Change:
-    """The change of settings, with defaults for the keys that were cleared. Raises with every problem."""
+    """Returns the journal change, with defaults for the keys that were cleared. Raises with every problem."""
     if not keys:
         raise refusal("REQUIRED", "The update changes nothing.", "Give --set KEY=VALUE.", field="update_mask")
     if frozen := [key for key in keys if key not in CHANGEABLE and not MIXING_KEY.fullmatch(key)]:
-        raise ProblemError(map(_frozen, frozen))
-    # One length replaces the other.
+        raise ProblemError(map(_cannot_change, frozen))
+    # Setting steps clears epochs, and the reverse.
     own = {key for key in keys if key in CHANGEABLE} | set(LENGTH if set(keys) & set(LENGTH) else ())
     updated = deepcopy(current)
     apply_change(updated, Change(settings=values, keys=own))
@@ -64,7 +64,7 @@ def reweighted(datasets: Sequence[DatasetSpec], values: RunSpec, keys: Sequence[
     for match in matches:
         index, name = int(match[1]), match[2]
         if index >= len(copies):
-            raise refusal("OUT_OF_RANGE", f"The run has {len(copies)} datasets, counted from 0.", field=match[0])
+            raise refusal("OUT_OF_RANGE", f"The run's last dataset is datasets[{len(copies) - 1}].", field=match[0])
         given = values.datasets[index] if index < len(values.datasets) else DatasetSpec()
         if name == "repeats":
             copies[index].repeats = given.repeats if given.HasField("repeats") else 1
@@ -81,14 +81,14 @@ def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
     for key in INHERITED:
         theirs, ours = attrgetter(key)(parent), attrgetter(key)(child)
         if theirs != ours and (parent.method == child.method in ADAPTERS or not key.startswith("lora.")):
-            reason = f"It is {ours}, but the checkpoint's weights are for {theirs}."
+            reason = f"{key} is {ours}, but the checkpoint was trained with {theirs}."
             yield Problem(code="CANNOT_CHANGE", field=key, reason=reason, fix="Keep it, or start from the base model.")
     if child.export.path and not child.export.force and child.export.path.rstrip("/") == parent.export.path.rstrip("/"):
-        reason = "The new run would replace the other's export."
+        reason = "The new run would overwrite its parent run's export."
         yield fixable("EXPORT_TAKEN", "export.path", reason, [f"export.path={child.export.path.rstrip('/')}/fork"])
 
 
-def _frozen(key: str) -> Problem:
+def _cannot_change(key: str) -> Problem:
     elsewhere = "For other data, use `tunerd swap`." if key.startswith("datasets") else "Or use `tunerd start --from`."
-    fix = f"These can: {', '.join(CHANGEABLE)}, datasets[N].weight and datasets[N].repeats. {elsewhere}"
-    return Problem(code="CANNOT_CHANGE", field=key, reason="It cannot change in a run that exists.", fix=fix)
+    fix = f"An update can change: {', '.join(CHANGEABLE)}, datasets[N].weight and datasets[N].repeats. {elsewhere}"
+    return Problem(code="CANNOT_CHANGE", field=key, reason=f"{key} cannot change in an existing run.", fix=fix)

@@ -1,4 +1,4 @@
-"""What each key of a spec may hold, taken alone."""
+"""Checks the value of each key of a spec."""
 
 import difflib
 import math
@@ -23,7 +23,7 @@ from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.schedules import SCHEDULES
 
 MAX_PROMPTS, MAX_RESOLUTIONS = 256, 8
-MAX_RATE = 1e38  # What fp32 holds.
+MAX_RATE = 1e38  # Near the largest fp32 value.
 
 # The first value of each works everywhere.
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -54,7 +54,7 @@ class Range:
     example: float
     open_low: bool = False
 
-    def holds(self, value: float) -> bool:
+    def contains(self, value: float) -> bool:
         return math.isfinite(value) and self.low <= value <= self.high and not (self.open_low and value == self.low)
 
     def __str__(self) -> str:
@@ -108,7 +108,7 @@ RANGES = {
 
 
 def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
-    """`spec` has its defaults. The model's files and the datasets are checked elsewhere."""
+    """`spec` must have its defaults filled in. The model's files and the datasets are checked elsewhere."""
     for field, choices in CHOICES.items():
         value = attrgetter(field)(spec)
         if field != "gradient_checkpointing":
@@ -121,30 +121,30 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
         yield from choice_problems("tracking.trackers", tracker, TRACKERS)
     for field, allowed in RANGES.items():
         if is_given(spec, field):
-            yield from range_problems(field, attrgetter(field)(spec), allowed, _remedy(field, spec))
+            yield from range_problems(field, attrgetter(field)(spec), allowed, _range_fix(field, spec))
     if spec.HasField("steps") and spec.HasField("epochs"):
         yield fixable("LENGTH", "steps", "The spec gives both steps and epochs.", ["epochs=null"], ["steps=null"])
     if not spec.HasField("steps") and not spec.HasField("epochs"):
-        yield fixable("LENGTH", "steps", "The spec gives no length.", ["steps=1000"], ["epochs=1"])
+        yield fixable("LENGTH", "steps", "The spec gives neither steps nor epochs.", ["steps=1000"], ["epochs=1"])
     if len(spec.optimizer.betas) not in (0, 2) or not all(0 <= beta < 1 for beta in spec.optimizer.betas):
-        reason = "It must be two numbers, each at least 0 and below 1."
+        reason = "betas must be two numbers, each at least 0 and below 1."
         yield fixable("OUT_OF_RANGE", "optimizer.betas", reason, ["optimizer.betas=[0.9,0.999]"])
     if spec.optimizer.min_learning_rate > spec.optimizer.learning_rate > 0:
-        reason = f"It is above the peak rate, {spec.optimizer.learning_rate:g}."
+        reason = f"min_learning_rate is above learning_rate, which is {spec.optimizer.learning_rate:g}."
         yield fixable("OUT_OF_RANGE", "optimizer.min_learning_rate", reason, ["optimizer.min_learning_rate=0"])
     if spec.validation.split > 1 and spec.validation.split % 1 > 0:
-        reason = "It must be a share below 1, or a whole number of images."
+        reason = "split must be a fraction below 1, or a whole number of images."
         yield fixable("OUT_OF_RANGE", "validation.split", reason, ["validation.split=0.05"])
-    yield from _judging_problems(spec)
+    yield from _evaluation_problems(spec)
     yield from prompt_problems(prompts_in(spec.validation), "validation.prompts")
     yield from prompt_problems([spec.validation.negative_prompt], "validation.negative_prompt")
     if spec.validation.resolution.count(",") >= MAX_RESOLUTIONS:
-        reason, fix = "There are too many.", f"Give at most {MAX_RESOLUTIONS}."
+        reason, fix = "There are too many validation resolutions.", f"Give at most {MAX_RESOLUTIONS}."
         yield Problem(code="OUT_OF_RANGE", field="validation.resolution", reason=reason, fix=fix)
     elif layout and spec.validation.resolution:
         yield from size_problems("validation.resolution", partial(sizes_for, spec.validation.resolution), layout.canvas)
     if layout and layout.scheduler.get("_class_name", "").startswith("EDM"):
-        reason = f"{spec.model.path} was trained with the EDM objective, which tunerd does not have."
+        reason = f"{spec.model.path} was trained with the EDM objective, which tunerd does not support."
         yield Problem(code="FAMILY_UNSUPPORTED", field="model.path", reason=reason, fix="Use another base model.")
 
 
@@ -164,13 +164,13 @@ def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
         yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix="Shorten it.")
 
 
-def _judging_problems(spec: RunSpec) -> Iterator[Problem]:
+def _evaluation_problems(spec: RunSpec) -> Iterator[Problem]:
     for field in ("gates", "early_stopping"):
         if getattr(spec, field).ListFields() and not spec.validation.datasets and not spec.validation.split:
-            reason = "It needs a held-out loss, and no image is held out."
+            reason = f"`{field}` needs a held-out loss, but no image is held out."
             yield fixable("NOTHING_HELD_OUT", field, reason, ["validation.split=0.05"], [f"{field}=null"])
     if spec.early_stopping.ListFields() and not spec.early_stopping.HasField("patience"):
-        yield fixable("REQUIRED", "early_stopping.patience", "It is not given.", ["early_stopping.patience=3"])
+        yield fixable("REQUIRED", "early_stopping.patience", "patience is required.", ["early_stopping.patience=3"])
     if spec.early_stopping.ListFields() and not spec.validation.every:
         reason = "Early stopping needs periodic validations."
         yield fixable("OUT_OF_RANGE", "validation.every", reason, ["validation.every=250"])
@@ -183,17 +183,17 @@ def choice_problems(field: str, value: str, choices: Sequence[str], or_else: str
         yield fixable("UNKNOWN_VALUE", field, reason, [f"{field}={nearest}"])
 
 
-def _remedy(field: str, spec: RunSpec) -> list[str]:
-    """For a key whose usual value may break a rule about another key."""
+def _range_fix(field: str, spec: RunSpec) -> list[str]:
+    """The overrides for a key whose example value could break a rule about another key. Empty for other keys."""
     if field == "optimizer.learning_rate":
         return rate_overrides(default_rate(spec.optimizer.name, spec.method), spec.optimizer.min_learning_rate)
     return []
 
 
-def range_problems(field: str, value: float, allowed: Range, remedy: Sequence[str] = ()) -> Iterator[Problem]:
-    if not allowed.holds(value):
-        reason = f"It is {value:g}, and must be {allowed}."
-        yield fixable("OUT_OF_RANGE", field, reason, remedy or [f"{field}={allowed.example}"])
+def range_problems(field: str, value: float, allowed: Range, fix: Sequence[str] = ()) -> Iterator[Problem]:
+    if not allowed.contains(value):
+        reason = f"{field.rpartition('.')[2]} must be {allowed}, but is {value:g}."
+        yield fixable("OUT_OF_RANGE", field, reason, fix or [f"{field}={allowed.example}"])
 
 
 def size_problems(field: str, parse: Callable[[Canvas], object], canvas: Canvas) -> Iterator[Problem]:

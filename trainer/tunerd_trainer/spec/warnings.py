@@ -1,4 +1,4 @@
-"""Settings that can run but deserve a warning. No setting is ignored in silence."""
+"""Settings that can run but deserve a warning. No setting is silently ignored."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -19,15 +19,15 @@ from tunerd_trainer.storage.interface import HUB_SCHEME
 def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterator[Problem]:
     for field, (is_used, why) in _uses(spec, layout).items():
         if is_given(spec, field) and not is_used and attrgetter(field)(spec) != 0:
-            yield Problem(code="NO_EFFECT", field=field, reason=f"It has no effect, since {why}.")
+            yield Problem(code="NO_EFFECT", field=field, reason=f"{field} has no effect, since {why}.")
     yield from dataset_warnings(spec.datasets, layout)
     yield from unused_text_warnings(layout.family, _text_settings(spec))
     yield from _other_sizes(layout, "validation.resolution", sizes_for(spec.validation.resolution, layout.canvas))
     if spec.batch_size < spec.processes:
-        reason = f"It counts the samples of all {spec.processes} processes together, so some of them will have none."
+        reason = f"batch_size is the total over all {spec.processes} processes, so some of them will get no samples."
         yield fixable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
     if spec.optimizer.name == "prodigy" and spec.optimizer.learning_rate < 0.1:
-        reason = "Prodigy finds its own rate and multiplies it by this, so it will hardly learn."
+        reason = "Prodigy multiplies its own rate by learning_rate, so with this value it will hardly learn."
         yield fixable("RATE_TOO_LOW", "optimizer.learning_rate", reason, ["optimizer.learning_rate=1"])
     for tracker in (name for name in spec.tracking.trackers if name not in machine.libraries):
         reason, fix = f"Nothing will be logged to {tracker}, which is not installed.", f"Install tunerd[{tracker}]."
@@ -44,13 +44,13 @@ def dataset_warnings(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterato
 
 def unused_text_warnings(family: FamilyFacts, given: Mapping[str, object]) -> Iterator[Problem]:
     for field in (field for field, value in given.items() if value and not family.takes_text):
-        yield Problem(code="NO_EFFECT", field=field, reason="The model takes no text, so no words reach it.")
+        yield Problem(code="NO_EFFECT", field=field, reason=f"{field} has no effect: the model takes no text.")
 
 
 def _other_sizes(layout: Layout, field: str, sizes: Sequence[Size]) -> Iterator[Problem]:
     own = Size(layout.canvas.native_side, layout.canvas.native_side)
     if layout.family.has_one_size and set(sizes) != {own}:
-        reason = f"The model's diffusers pipeline generates only images of {own}, also after this fine-tune."
+        reason = f"The model's diffusers pipeline generates only images of {own}, even after this fine-tune."
         yield fixable("SIZE_NOT_GENERATED", field, reason, [f"{field}={own}"])
 
 
@@ -65,17 +65,17 @@ def _text_settings(spec: RunSpec) -> dict[str, object]:
 
 
 def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
-    """For each key, whether it is used, and why not."""
+    """For each key: whether it is used, and the reason to give if it is not."""
     family, optimizer, objective = layout.family, spec.optimizer, spec.objective
     schedule, strategy = f"the schedule is {optimizer.schedule}", objective.timestep_bias.strategy
-    is_logit_normal = (objective.time_sampling != "uniform", "times are uniform")
+    is_logit_normal = (objective.time_sampling != "uniform", "time_sampling is uniform")
     is_range, is_wandb = (strategy == "range", f"the strategy is {strategy}"), "wandb" in spec.tracking.trackers
     return {
         "lora": (spec.method in ADAPTERS, f"the method is {spec.method}"),
-        "model.max_text_tokens": (family.default_text_tokens, "there is no T5"),
-        "model.embedded_guidance": (layout.denoiser.get("guidance_embeds"), "the model takes none"),
+        "model.max_text_tokens": (family.default_text_tokens, "the model has no T5 text encoder"),
+        "model.embedded_guidance": (layout.denoiser.get("guidance_embeds"), "the model has no guidance embedding"),
         "model.pipeline": (spec.model.path.endswith(".safetensors"), "model.path is not a single file"),
-        "optimizer.betas": (OPTIMIZERS[optimizer.name].betas, f"{optimizer.name} has none"),
+        "optimizer.betas": (OPTIMIZERS[optimizer.name].betas, f"{optimizer.name} has no betas"),
         "optimizer.cycles": (optimizer.schedule in CYCLIC_SCHEDULES, schedule),
         "optimizer.power": (optimizer.schedule == "polynomial", schedule),
         "optimizer.min_learning_rate": (optimizer.schedule != "constant", schedule),
@@ -87,9 +87,9 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
         "objective.timestep_bias.begin": is_range,
         "objective.timestep_bias.end": is_range,
         "validation.negative_prompt": (family.takes_negative_prompt, "the model's guidance is built in"),
-        "validation.guidance_rescale": (rescales_guidance(spec, family), "this model's pipeline has none"),
-        "validation.timestep_spacing": (not family.flow, "a flow-matching sampler has none"),
-        "export.ema": (spec.ema.decay, "the run keeps no average"),
+        "validation.guidance_rescale": (rescales_guidance(spec, family), "this model's pipeline lacks it"),
+        "validation.timestep_spacing": (not family.flow, "flow-matching schedulers do not use it"),
+        "export.ema": (spec.ema.decay, "the run has no EMA"),
         "export.private": (spec.export.path.startswith(HUB_SCHEME), "nothing is pushed to the Hub"),
         "tracking.project": (is_wandb, "wandb is not among the trackers"),
         "tracking.name": (is_wandb, "wandb is not among the trackers"),

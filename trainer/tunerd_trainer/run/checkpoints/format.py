@@ -1,4 +1,4 @@
-"""Checkpoints on disk: two safetensors files and a JSON file that holds the rest, with their checksums."""
+"""Checkpoints on disk: two safetensors files and a JSON file with their checksums and the remaining state."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
 
 
 def write_checkpoint(path: Path, step: int, recipe: Recipe, snapshot: Snapshot) -> None:
-    """Weights that are not finite are never saved, so they cannot push a sound checkpoint out."""
+    """Refuses weights that are not finite, so that they never displace a valid checkpoint."""
 
     def finite(key: str, tensor: Tensor) -> Tensor:
         if not is_finite(fetched := snapshot.fetch(key, tensor)):
@@ -38,7 +38,7 @@ def write_checkpoint(path: Path, step: int, recipe: Recipe, snapshot: Snapshot) 
 
 
 def latest_valid_step(folder: RunFolder, first_step: int, reporter: Reporter) -> int:
-    """0 if there is no checkpoint. Damaged ones are set aside."""
+    """The step of the newest valid checkpoint, or 0 if there is none. Damaged checkpoints are set aside."""
     remove_partials(folder.checkpoint(0).parent)
     for checkpoint in reversed(folder.checkpoints()):
         path = folder.checkpoint(checkpoint.step)
@@ -50,29 +50,29 @@ def latest_valid_step(folder: RunFolder, first_step: int, reporter: Reporter) ->
             (problem,) = error.problems
             if problem.code != "CHECKPOINT_DAMAGED":
                 raise
-            problem.fix = "The run goes back to the checkpoint before it, or to its start."
+            problem.fix = "The run resumes from the previous checkpoint, or from its start if there is none."
             reporter.warn(problem)
             folder.set_aside_checkpoint(checkpoint.step, "damaged")
     if first_step:
-        reason = "The run began from another's checkpoint, and has no sound one left."
-        raise refusal("CHECKPOINT_DAMAGED", reason, "Start it again.")
+        reason = "The run was forked from another run's checkpoint, and has no valid checkpoint left."
+        raise refusal("CHECKPOINT_DAMAGED", reason, "Fork the parent run again with `tunerd start --from`.")
     return 0
 
 
 def restore(state: TrainState, folder: RunFolder, step: int, reporter: Reporter) -> None:
-    """From a sound checkpoint, whatever number of processes wrote it. At step 0 there may be none."""
+    """Loads a verified checkpoint, written by any number of processes. At step 0 there may be no checkpoint."""
     if not (path := folder.checkpoint(step)).exists() and not step:
         return
-    record, ours = verified_record(path), state.spec
-    theirs = record["recipe"]["spec"]
+    record, spec = verified_record(path), state.spec
+    saved = record["recipe"]["spec"]
     restore_weights(state.weights, tensor_reader(path / WEIGHTS), state.distribution.own_part)
-    saved_with = (theirs["optimizer"]["name"], theirs["precision"], theirs["device"])
-    if saved_with == (ours.optimizer.name, ours.precision, ours.device):
+    saved_with = (saved["optimizer"]["name"], saved["precision"], saved["device"])
+    if saved_with == (spec.optimizer.name, spec.precision, spec.device):
         restore_optimizer(state, record["state"], tensor_reader(path / OPTIMIZER))
-    elif state.ranks.is_main:  # It is another run's, from which this one began.
-        notice = "The optimizer starts afresh, since it, the precision or the device has changed."
+    elif state.ranks.is_main:  # The checkpoint is from the parent of a fork.
+        notice = "The optimizer state starts afresh, because the optimizer, the precision or the device has changed."
         reporter.event(Event(notice=notice))
-    if state.ema:  # Another run may have had none. Then it begins at the weights.
+    if state.ema:  # If a fork's parent had no EMA, the EMA starts from the weights.
         read = result_reader(path, record)
         for name, tensor in state.ema.tensors.items():
             tensor.copy_(state.distribution.own_part(read(name)))
@@ -80,13 +80,14 @@ def restore(state: TrainState, folder: RunFolder, step: int, reporter: Reporter)
 
 
 def result_reader(path: Path, record: dict[str, Any], *, ema: bool = True) -> Read:
-    """Reads a checkpoint's weights by name; with `ema`, their averages where it has them."""
+    """Reads a checkpoint's weights by name; with `ema`, their EMA values where it has them."""
     weights = tensor_reader(path / WEIGHTS)
     if not ema or not record["recipe"]["spec"].get("ema"):
         return weights
-    others, averaged = tensor_reader(path / OPTIMIZER), set(tensor_names(path / OPTIMIZER))
-    return lambda name: others(ema_key(name)) if ema_key(name) in averaged else weights(name)
+    optimizer, keys = tensor_reader(path / OPTIMIZER), set(tensor_names(path / OPTIMIZER))
+    return lambda name: optimizer(ema_key(name)) if ema_key(name) in keys else weights(name)
 
 
 def verified_result(path: Path, *, ema: bool) -> Read:
-    return result_reader(path, verified_record(path, WEIGHTS, *[OPTIMIZER] * ema), ema=ema)
+    files = (WEIGHTS, OPTIMIZER) if ema else (WEIGHTS,)
+    return result_reader(path, verified_record(path, *files), ema=ema)

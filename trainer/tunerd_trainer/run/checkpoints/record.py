@@ -1,4 +1,4 @@
-"""A checkpoint's JSON file, which holds all but its tensors, and their checksums. It needs no torch."""
+"""A checkpoint's JSON file, which stores the tensor files' checksums and all other state. Does not import torch."""
 
 import json
 from contextlib import suppress
@@ -43,7 +43,7 @@ def verified_record(path: Path, *files: str) -> dict[str, Any]:
 
 
 def saved_recipe(folder: RunFolder) -> Recipe | None:
-    """As the run's newest readable checkpoint has it, for when the run's own record is lost."""
+    """The recipe in the newest readable checkpoint, for when the run's own record is lost."""
     for checkpoint in reversed(folder.checkpoints()):
         with suppress(ProblemError, ParseError, OSError):
             return ParseDict(verified_record(folder.checkpoint(checkpoint.step))["recipe"], Recipe())

@@ -1,4 +1,4 @@
-"""A state's state as plain tensors and tagged JSON, keyed by parameter name. No pickle."""
+"""A `TrainState` as plain tensors and tagged JSON, keyed by parameter name. No pickle."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from tunerd_trainer.hardware.placement import HOST
 
 Read = Callable[[str], Tensor]
 
-# The spec, the step and the machine decide these, so a checkpoint must not.
+# The spec, the step and the machine decide these, so they are not saved in a checkpoint.
 SETTINGS = ("params", "lr", "betas", "beta1", "beta2", "weight_decay", "triton")
 
 
@@ -24,7 +24,7 @@ class Snapshot:
     weights: dict[str, Tensor]
     optimizer_tensors: dict[str, Tensor]
     values: dict[str, Any]  # JSON, in which {"tensor": key} stands for one of `optimizer_tensors`.
-    fetch: Callable[[str, Tensor], Tensor] = lambda key, tensor: tensor  # Gives one of them whole, and on the host.
+    fetch: Callable[[str, Tensor], Tensor] = lambda key, tensor: tensor  # Gives a tensor unsharded, on the host.
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -35,7 +35,7 @@ class Snapshot:
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
 
     def copied(self) -> "Snapshot":
-        """To the host, so that training can go on while the copy is written."""
+        """A copy in host memory, so that training can continue while it is written."""
         weights, others = (
             {key: self.fetch(key, tensor) for key, tensor in part.items()}
             for part in (self.weights, self.optimizer_tensors)
@@ -44,12 +44,11 @@ class Snapshot:
 
 
 def ema_key(name: str) -> str:
-    """Among the optimizer's tensors."""
     return f"{name}/ema"
 
 
 def snapshot_of(state: TrainState) -> Snapshot:
-    """It holds the state's own tensors, which the next step changes."""
+    """The snapshot shares the state's tensors, so the next step changes it. `copied` gives a stable one."""
     tensors: dict[str, Tensor] = {}
     optimizer, parameters = state.optimizer, {}
     for name, parameter in state.parameters.items():
@@ -57,8 +56,8 @@ def snapshot_of(state: TrainState) -> Snapshot:
             own: dict[str, Tensor] = {}
             parameters[name] = _encode(optimizer.state[parameter], name, own)
             tensors |= {key: state.distribution.as_saved(name, tensor) for key, tensor in own.items()}
-    averages = state.ema.tensors if state.ema else {}
-    tensors |= {ema_key(name): state.distribution.as_saved(name, tensor) for name, tensor in averages.items()}
+    ema = state.ema.tensors if state.ema else {}
+    tensors |= {ema_key(name): state.distribution.as_saved(name, tensor) for name, tensor in ema.items()}
     (group,) = optimizer.param_groups  # Prodigy and optimi keep running state here too.
     values = {
         "parameters": parameters,

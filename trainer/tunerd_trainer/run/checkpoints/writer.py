@@ -33,13 +33,13 @@ DISK_POLL_SECONDS = 0.5
 
 
 class CheckpointWriter:
-    """One at a time. A full disk is waited out; any other failure is reported, not raised.
+    """Writes one checkpoint at a time. If the disk is full it waits; any other failure is reported, not raised.
 
-    A state that host memory cannot hold is written straight from the device, while training waits.
+    A state that does not fit in host memory is written straight from the device, while training waits.
     """
 
     def __init__(self, folder: RunFolder, state: TrainState, recipe: Callable[[], Recipe], reporter: Reporter) -> None:
-        """`recipe` gives the run's recipe, with its journal as it stands then."""
+        """`recipe` returns the run's recipe with its current journal."""
         self._folder, self._state, self._recipe, self._reporter = folder, state, recipe, reporter
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._writing: Future[bool] | None = None
@@ -60,7 +60,7 @@ class CheckpointWriter:
             return self._start(tag, loss)
 
     def save_last(self, tag: int) -> None:
-        """For any thread, even in mid-step. The state never changes again."""
+        """Safe to call from any thread, even during a step. Keeps the state's lock, so training cannot continue."""
         self._state.lock.acquire()
         self._start(tag, None)
 
@@ -76,12 +76,12 @@ class CheckpointWriter:
                 self._writing.result()
 
     def take_waited_seconds(self) -> float:
-        """The time for which callers were held up since this was last asked."""
+        """The time that callers have spent waiting for checkpoints since the last call."""
         waited, self._waited = self._waited, 0.0
         return waited
 
     def wait_for_room(self) -> None:
-        """Steps that cannot be saved are not worth taking."""
+        """Blocks while the disk is full, since further steps could not be saved."""
         self._has_room.wait()
 
     def _start(self, tag: int, loss: float | None) -> Future[bool]:

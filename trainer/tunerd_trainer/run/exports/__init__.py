@@ -1,1 +1,1 @@
-"""Turns a checkpoint into the files that the user takes away, and publishes them. None of it needs a device."""
+"""Exports a checkpoint as files that other programs load, and publishes them. Needs no GPU."""

@@ -22,19 +22,19 @@ CARD = "README.md"
 def model_card(
     recipe: Recipe, step: int, options: ExportSpec, files: Collection[str], *, is_public: bool = False
 ) -> str:
-    """A public card names no folder or bucket. `files` are the export's."""
+    """A public card names no folder or bucket. `files` are the names of the export's files."""
     spec, model = spec_at(recipe, step - 1), BaseModel(recipe)
     family = model.layout.family
     method_text = method_of(spec).card_text(family, options, files)
     code = usage_code(model, spec, method_text)
-    for own, public in _hide_places(spec).items() if is_public else ():
-        code = code.replace(repr(own), repr(public))
+    for local, public in _hide_paths(spec).items() if is_public else ():
+        code = code.replace(repr(local), repr(public))
     path, is_on_hub = spec.model.path, bool(spec.model.revision)
     task = "text-to-image" if family.takes_text else "unconditional-image-generation"
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task}
     front |= {"base_model": "/".join(path.split("/")[:2])} if is_on_hub else {}
     front["tags"] = ["tunerd", family.name, spec.method]
-    weights = f"the moving average of the weights at step {step}" if options.ema else f"the weights of step {step}"
+    weights = f"the EMA weights of step {step}" if options.ema else f"the weights of step {step}"
     weight_files = sorted(name for name in recipe.model.files if name.endswith(".safetensors"))
     hashes = (f"| {_inline(name)} | `{recipe.model.files[name]}` |" for name in weight_files)
     sections = (
@@ -47,24 +47,24 @@ def model_card(
         f"## Base model\n\n{_inline(path)}" + (f" at commit `{spec.model.revision}`" if is_on_hub else ""),
         "\n".join(["| file | SHA-256 |", "|---|---|", *hashes]),
         "## Data\n\n" + "\n".join(_data(recipe, step, is_public)),
-        f"## Spec\n\nAs it stood in step {step}.\n\n{_fenced('yaml', to_yaml(spec))}",
+        f"## Spec\n\nThe settings at step {step}.\n\n{_fenced('yaml', to_yaml(spec))}",
     )
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _hide_places(spec: RunSpec) -> dict[str, str]:
-    """Rewrites `spec`, and returns each local model's stand-in. It keeps the name, which says what model it is."""
-    stand_ins = {}
+def _hide_paths(spec: RunSpec) -> dict[str, str]:
+    """Removes private paths from `spec`. Returns a placeholder for each local model, which keeps its base name."""
+    placeholders = {}
     for owner, key in ((spec.model, "path"), (spec.model, "pipeline"), (spec.model, "vae"), (spec.lora, "init")):
         is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+(/.+\.safetensors)?", path := getattr(owner, key))
         if path and not is_on_hub:
-            stand_ins[path] = f"/path/to/{PurePosixPath(path).name}"
-            setattr(owner, key, stand_ins[path])
+            placeholders[path] = f"/path/to/{PurePosixPath(path).name}"
+            setattr(owner, key, placeholders[path])
     _hide_datasets(spec.datasets, "dataset")
     _hide_datasets(spec.validation.datasets, "held-out")
     spec.export.ClearField("path")
     spec.ClearField("tracking")
-    return stand_ins
+    return placeholders
 
 
 def _hide_datasets(datasets: Iterable[DatasetSpec], name: str) -> None:
@@ -87,7 +87,7 @@ def _data(recipe: Recipe, step: int, is_public: bool) -> list[str]:
 
 
 def _inline(text: str) -> str:
-    """A code span that nothing in the text can end, also within a table."""
+    """A Markdown code span that no character of `text` can break, even inside a table."""
     text = printable(text).replace("|", "\\|")
     return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
 
@@ -96,5 +96,5 @@ def _fenced(language: str, text: str) -> str:
     return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
 
 
-def _ticks(text: str, least: int) -> str:
-    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
+def _ticks(text: str, minimum: int) -> str:
+    return "`" * max(minimum, 1 + max(map(len, re.findall("`+", text)), default=0))

@@ -18,7 +18,7 @@ from tunerd_trainer.storage.s3 import S3
 
 
 def publish_export(recipe: Recipe, root: Path, export: Export, options: ExportSpec, reporter: Reporter) -> None:
-    """From the run's folder `root` to `options.path`."""
+    """Copies an export from the run's folder, `root`, to `options.path`."""
     destination = options.path.rstrip("/")
     files = {each.name.removeprefix(f"{export.folder}/"): root / each.name for each in export.artifacts}
     if destination.startswith(HUB_SCHEME):
@@ -29,10 +29,10 @@ def publish_export(recipe: Recipe, root: Path, export: Export, options: ExportSp
     sums = {each.name.removeprefix(f"{export.folder}/"): each.sha256 for each in export.artifacts}
     for name in () if options.force else files:
         found = remote.marked_sha256(f"{destination}/{name}")
-        ours = (sha256_of(path) for path in root.glob(f"exports/step-*/{name}"))  # Of the run's other exports.
+        ours = (sha256_of(path) for path in root.glob(f"exports/step-*/{name}"))  # The run's other exports.
         if found not in (None, sums[name]) and found not in ours:
             raise ProblemError([export_taken(f"{destination}/{name}")])
-    # A pipeline's index goes last, so that a reader finds it whole.
+    # A pipeline's index goes last, so that a reader who finds it also finds every part.
     for name in reporter.track("publish", sorted(files, key=lambda name: ("/" not in name, name))):
         remote.write(files[name], f"{destination}/{name}", sums[name], reporter.idle)
 
@@ -52,8 +52,8 @@ def _push(recipe: Recipe, step: int, options: ExportSpec, files: dict[str, Path]
 
 def _require_no_leftovers(destination: str, names: Collection[str], is_there: Callable[[str], bool]) -> None:
     """An index of old shards, or an old file for ComfyUI, would be loaded in place of the new weights."""
-    rivals = [f"{name}.index.json" for name in names if name.endswith("model.safetensors")]
-    rivals += [COMFYUI_FILE] if LORA_FILE in names and COMFYUI_FILE not in names else []
-    if found := next(filter(is_there, rivals), None):
-        reason = f"{destination} holds {found}, by which old weights would be loaded in place of the new ones."
-        raise refusal("OUTPUT_TAKEN", reason, "Remove it there, or export to another place.", field="export.path")
+    stale = [f"{name}.index.json" for name in names if name.endswith("model.safetensors")]
+    stale += [COMFYUI_FILE] if LORA_FILE in names and COMFYUI_FILE not in names else []
+    if found := next(filter(is_there, stale), None):
+        reason = f"{destination} contains {found}, which would make programs load old weights instead of the new ones."
+        raise refusal("OUTPUT_TAKEN", reason, "Delete that file, or export to another path.", field="export.path")

@@ -22,14 +22,14 @@ IMPORTED = ("diffusers", "f_lite", "huggingface_hub", "peft", "torch", "transfor
 
 
 def usage_code(model: BaseModel, spec: RunSpec, method: CardText) -> str:
-    """With the settings of the run's first validation image."""
+    """The program uses the settings of the run's first validation image."""
     family = model.layout.family
     name = method.pipeline or family.usage.pipeline or family.pipeline
     dtype = PRECISIONS["fp32" if family.usage.needs_fp32 else spec.precision][0]
     offloading = "sequential" if spec.model.offload or spec.model.quantization != "none" else "model"
     lines = [
         'folder = "."  # Or its Hub id.',
-        f"dtype = {dtype}  # With none, each part would keep the dtype of its own files.",
+        f"dtype = {dtype}  # Without this, each component keeps the dtype of its files.",
         *_loading(model, spec, f"{family.usage.library}.{name}", method.parts),
         *method.loading,
         *_scheduler(model.layout, spec),
@@ -56,7 +56,7 @@ def _loading(model: BaseModel, spec: RunSpec, pipeline: str, method_parts: Mappi
 
 
 def _base_loader(layout: Layout, spec: RunSpec) -> str:
-    """A call that is still open for more arguments."""
+    """The call that loads the base model, without its closing parenthesis so that arguments can be added."""
     model = spec.model
     revision = f", revision={model.revision!r}" if model.revision else ""
     if model.path.endswith(".safetensors"):
@@ -79,14 +79,14 @@ def _separate_parts(model: BaseModel, spec: RunSpec) -> Iterator[tuple[str, str]
         elif spec.model.path.endswith(".safetensors") and not model.is_in_single_file(part):
             call = f"from_pretrained({base!r}, subfolder={part!r}{_variant(layout, part)}"
         elif model.is_in_single_file(part) and not stock_diffusers_reads(model.stored_keys(part)):
-            call, remark = f"from_pretrained({base!r}, subfolder={part!r}", "  # diffusers cannot read the file's own."
+            call, remark = f"from_pretrained({base!r}, subfolder={part!r}", "  # diffusers can't read the file's copy."
         else:
             continue
         yield part, f"{'.'.join(layout.index[part])}.{call}, dtype=dtype){remark}"
 
 
 def _file(path: str, revision: str = "") -> str:
-    """Code for its path. `from_single_file` would look for the same revision in the configs' repository."""
+    """Code that gives the file's local path. `from_single_file` would apply the revision to the configs' repo too."""
     if Path(path).is_absolute() or Path(path).exists():
         return repr(path)
     owner, name, file = path.split("/", 2)
@@ -99,7 +99,7 @@ def _variant(layout: Layout, *parts: str) -> str:
 
 
 def _scheduler(layout: Layout, spec: RunSpec) -> Iterator[str]:
-    """An exported pipeline has the right one already."""
+    """Code that replaces the scheduler, if the objective needs it. An exported pipeline already has the right one."""
     own = {"prediction_type": "epsilon"} | dict(layout.scheduler)
     schedule = sampling_schedule(own, spec.objective)
     changes = [f"{key}={value!r}" for key, value in schedule.items() if own.get(key) != value and key[0] != "_"]
@@ -110,7 +110,7 @@ def _scheduler(layout: Layout, spec: RunSpec) -> Iterator[str]:
 
 
 def _call(layout: Layout, spec: RunSpec, pipeline: str, more: Mapping[str, str]) -> dict[str, str]:
-    """The arguments as code. A stock pipeline is given only those that it takes."""
+    """The pipeline call's arguments, as code. A stock pipeline gets only those that it accepts."""
     validation, size = spec.validation, sizes_for(spec.validation.resolution, layout.canvas)[0]
     values = {
         "prompt": next(iter(prompts_in(validation)), spec.datasets[0].caption or spec.datasets[0].trigger or "a photo"),

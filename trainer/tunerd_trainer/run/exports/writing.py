@@ -27,7 +27,7 @@ TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bflo
 def write_export(
     recipe: Recipe, folder: RunFolder, step: int, options: ExportSpec, cache: Path, reporter: Reporter
 ) -> Path:
-    """Returns the export's folder. `options` have their defaults."""
+    """Returns the export's folder. `options` has its defaults filled in."""
     spec, model, checkpoint = spec_at(recipe, step - 1), BaseModel(recipe), folder.checkpoint(step)
     dtype = TORCH_DTYPES.get(options.dtype, Placement.of(spec, "cpu").trained)
     weights = TrainedWeights(step, checkpoint / WEIGHTS, verified_result(checkpoint, ema=options.ema), options, dtype)
@@ -47,7 +47,7 @@ def write_export(
 
 
 def _drop_paths(config: Path) -> None:
-    """diffusers and transformers note in a config the folder that its model was loaded from."""
+    """diffusers and transformers record the local path of the loaded model in its config. Removes that."""
     if "_name_or_path" in (settings := json.loads(config.read_bytes())):
         del settings["_name_or_path"]
         config.write_text(json.dumps(settings, indent=2))

@@ -28,13 +28,13 @@ class Evaluator:
     def __init__(
         self, validator: Validator, state: TrainState, checkpoints: CheckpointWriter, recipe: Callable[[], Recipe]
     ) -> None:
-        """`recipe` gives the run's recipe, with its journal as it stands then."""
+        """`recipe` returns the run's recipe with its current journal."""
         self._validator, self._state, self._checkpoints, self._recipe = validator, state, checkpoints, recipe
         self._folder, self._reporter, self._losses = validator.folder, validator.reporter, validator.folder.losses()
         self._first_step = self._validated_step = validator.recipe.first_step
 
     def measure_loss(self) -> None:
-        """Records the held-out loss of the weights as they are, unless it is known."""
+        """Records the held-out loss of the current weights, unless it is already recorded."""
         if self._state.steps_done not in self._losses:
             with self._state.evaluating():
                 loss = self._validator.held_out_loss(self._state.modules)
@@ -42,7 +42,7 @@ class Evaluator:
                 self._record(loss)
 
     def validate_first(self) -> None:
-        """The one validation whose failure ends a run. It comes before the first step, so nothing is lost."""
+        """Validates before the first step. Only this validation's failure ends the run, since no work is lost yet."""
         step = self._state.steps_done
         prompts = prompts_in(spec_at(self._recipe(), step).validation)
         if not prompts and not self._validator.recipe.HasField("held_out"):
@@ -53,8 +53,8 @@ class Evaluator:
             if is_disk_full(error) or is_group_broken(error) or (isinstance(error, ProblemError) and error.retryable):
                 raise
             log.exception("Validation failed before the first step")
-            problem = problem_from(error, "VALIDATION_FAILED", "Validation does not work")
-            problem.field, problem.fix = "validation", "Change its settings, or leave out its prompts."
+            problem = problem_from(error, "VALIDATION_FAILED", "Validation failed before the first step")
+            problem.field, problem.fix = "validation", "Change the validation settings, or remove the prompts."
             raise ProblemError([problem]) from error
         release_memory(self._state.placement.device)
         if validation.HasField("loss"):
@@ -62,28 +62,28 @@ class Evaluator:
             if step:  # A fork's first checkpoint may stay its best.
                 self._folder.mark_loss(step, validation.loss)
 
-    def validate_if_missed(self, was_cut_short: bool) -> None:
-        """After a restart, does the periodic validation of the checkpoint's step, if that is needed."""
+    def validate_if_missed(self, was_interrupted: bool) -> None:
+        """After a restart, runs the periodic validation of the checkpoint's step if it is still needed."""
         step = self._state.steps_done
         spec = spec_at(self._recipe(), step - 1)  # A step's own spec decides its validation.
         # Without this step's loss, the run might stop at another step than it would have without the restart.
-        is_needed = was_cut_short or (spec.early_stopping.patience and step not in self._losses)
+        is_needed = was_interrupted or (spec.early_stopping.patience and step not in self._losses)
         if is_needed and is_due(spec.validation.every, step) and step != self._validated_step:
             self.validate_periodically(spec)
 
     def validate_periodically(self, spec: RunSpec) -> None:
-        """Also records the loss, and saves a checkpoint if that is the best so far."""
+        """Validates, records the held-out loss, and saves a checkpoint if that loss is the best so far."""
         self._validated_step = self._state.steps_done
         if (prompts := prompts_in(spec.validation)) or self._validator.recipe.HasField("held_out"):
             validation = self.try_validation(Generate(prompts=prompts))
             if validation and validation.HasField("loss"):
                 self._checkpoints.save_if_best(validation.loss)
-                if spec.early_stopping.patience:  # A restart skips a step with a recorded loss, so save that first.
+                if spec.early_stopping.patience:  # Save first: a restart does not revalidate a recorded step.
                     self._checkpoints.wait()
                 self._record(validation.loss)
 
     def try_validation(self, request: Generate, tag: int = 0) -> Validation | None:
-        """Reports the result or the failure. The run goes on either way."""
+        """Reports the result or the failure. The run continues either way."""
         step, validation = self._state.steps_done, None
         try:
             validation = self._validate(request, tag)
@@ -114,14 +114,14 @@ class Evaluator:
         return outcome
 
     def loss_after_last_step(self) -> float:
-        """The loss on one of the last step's images, since no step has used the weights that it left."""
+        """The loss on one of the last step's images, to check the final weights, which no step has used."""
         from_step = max(self._state.steps_done - 1, self._first_step)
         try:
             with self._state.evaluating():
                 views = islice(remaining_views(self._recipe(), self._folder, from_step), 1)
                 return self._validator.loss_on(self._state.modules, views) or 0
         except Exception as error:
-            # An image that the cache has lost, or too little memory, must not cost a run its result.
+            # A missing cache entry or an OOM in this check must not fail a finished run.
             if not isinstance(error, ProblemError) and not is_out_of_memory(error):
                 raise
             return 0

@@ -1,4 +1,4 @@
-"""Judges a run by its held-out losses: whether to stop early, and whether the result is good enough."""
+"""Evaluates a run by its held-out losses: whether to stop early, and whether the result is good enough."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from tunerd_proto.v1 import EarlyStoppingSpec, GateResult, GatesSpec, Outcome, P
 
 
 def has_plateaued(losses: Mapping[int, float], steps: range, rule: EarlyStoppingSpec) -> bool:
-    """By the losses at `steps`. Those of later steps may be known already, from before a crash."""
+    """Looks only at the losses of `steps`, since those of later steps may remain from before a crash."""
     best, misses = math.inf, 0
     for loss in (losses[step] for step in sorted(losses) if step in steps) if rule.patience else ():
         best, misses = (loss, 0) if loss < best * (1 - rule.min_improvement) else (best, misses + 1)
@@ -15,7 +15,7 @@ def has_plateaued(losses: Mapping[int, float], steps: range, rule: EarlyStopping
 
 
 def gate_results(outcome: Outcome, gates: GatesSpec) -> Iterator[GateResult]:
-    """A loss that is not a number passes none."""
+    """A NaN loss fails every gate."""
     if gates.HasField("max_validation_loss"):
         limit = gates.max_validation_loss
         yield GateResult(name="max_validation_loss", limit=limit, value=outcome.loss, passed=outcome.loss <= limit)
@@ -29,8 +29,8 @@ def missed_gates(outcome: Outcome) -> Iterator[Problem]:
         found = f"The held-out loss at step {outcome.step} is {outcome.loss:.4f}"
         if gate.name == "min_improvement":
             change = f"an improvement of {gate.value:.2%} on the base model's {outcome.base_loss:.4f}"
-            reason = f"{found}, {change}. The gate asks for {gate.limit:.2%}."
+            reason = f"{found}, {change}. The gate requires {gate.limit:.2%}."
         else:
-            reason = f"{found}. The gate allows {gate.limit:g}."
-        fix = f"Give it more steps or another gates.{gate.name}: train again, or use `tunerd update` and resume."
+            reason = f"{found}. The gate allows at most {gate.limit:g}."
+        fix = f"Raise steps or relax gates.{gate.name}. Then train again, or use `tunerd update` and resume."
         yield Problem(code="GATE_MISSED", field=f"gates.{gate.name}", reason=reason, fix=fix)

@@ -1,4 +1,4 @@
-"""One validation: images from the family's pipeline, and the held-out loss. The modules are only ever read."""
+"""One validation: images from the family's pipeline, and the held-out loss. Never changes the modules."""
 
 import re
 import time
@@ -64,7 +64,7 @@ class Validator:
 
     @torch.no_grad()
     def loss_on(self, modules: Modules, views: Iterable[View]) -> float | None:
-        """The noise and timesteps are fixed, so the loss compares from step to step. None if there are no views."""
+        """Uses fixed noise and timesteps, so that losses are comparable across steps. None if there are no views."""
         family, encoder, spec, placement = self.model.family, self.encoder, self.recipe.spec, self.placement
         # Without the spec's loss weights and timestep biases, so that runs can be compared.
         plain = ObjectiveSpec(prediction=spec.objective.prediction, zero_terminal_snr=spec.objective.zero_terminal_snr)
@@ -84,7 +84,7 @@ class Validator:
     def _write_images(
         self, modules: Modules, folder: Path, prompts: Sequence[str], settings: ValidationSpec
     ) -> list[ValidationImage]:
-        """An image's seed depends only on its place among the others, so it has the same noise at every step."""
+        """An image's seed depends only on its position in the list, so it has the same noise at every step."""
         model, spec = self.model, self.recipe.spec
         vae = model.load("vae", self.placement.image_decoder, self.placement.device)
         scheduler = model.scheduler(spec.objective, settings.timestep_spacing)
@@ -96,7 +96,7 @@ class Validator:
         with write_folder(folder) as draft:
             for index, size, copy in self.reporter.track("validate", wanted):
                 prompt, seed = prompts[index], first_seed + index * copies + copy
-                latents = self._sample(pipeline, prompt, size, seed, settings, **self._paired_images(index, size))
+                latents = self._generate(pipeline, prompt, size, seed, settings, **self._paired_images(index, size))
                 pixels = model.family.decode_image(vae, latents).float().cpu()
                 if not pixels.isfinite().all():
                     raise refusal("IMAGE_NOT_FINITE", f"The image for {prompt!r} has values that are not finite.")
@@ -106,7 +106,7 @@ class Validator:
                 images[folder / name] = partial(ValidationImage, prompt=prompt, seed=seed)
         return [image(artifact=self.folder.artifact(path)) for path, image in images.items()]
 
-    def _sample(
+    def _generate(
         self, pipeline: Pipeline, prompt: str, size: Size, seed: int, settings: ValidationSpec, **options: Any
     ) -> Tensor:
         text, negative = (
@@ -123,12 +123,12 @@ class Validator:
             return self.model.family.sample(pipeline, text, negative, generator=noise, **options)
 
     def _paired_images(self, index: int, size: Size) -> dict[str, Image.Image]:
-        """Prompt n gets those of the nth held-out sample or, with none held out, of the run's nth first sample."""
+        """Prompt n gets the paired images of held-out sample n or, if none is held out, of training sample n."""
         recipe = self.recipe
         if recipe.spec.method not in METHOD_ROLES:
             return {}
         if not (revisions := [change.revision for change in recipe.journal.changes if change.HasField("revision")]):
-            raise refusal("NO_DATA", "Validation needs images that are not scanned yet.", "Resume the run first.")
+            raise refusal("NO_DATA", "Validation needs the run's images, which are not scanned yet.", "Resume the run.")
         manifest = manifest_of(self.folder, recipe.held_out if recipe.HasField("held_out") else revisions[0])
         samples = list(islice(manifest, index + 1))
         _, *crops = plain_view(samples[index % len(samples)]._replace(bucket=size)).crops()
