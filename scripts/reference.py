@@ -7,6 +7,7 @@ from pathlib import Path
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet, MethodOptions
 
 from scripts.surface import metrics
+from tunerd_proto.error_codes import KINDS
 
 ROOT = Path(__file__).parents[1]
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
@@ -59,9 +60,18 @@ def metric_names():
     yield from ("## Metrics", table(("metric", "type", "labels", "meaning"), rows))
 
 
+def error_codes():
+    def row(kind, codes):
+        status, names = "none" if kind.status == "OK" else f"`{kind.status}`", (f"`{code}`" for code in codes.split())
+        return status, str(kind.exit_code), "yes" if kind.retryable else "no", ", ".join(names)
+
+    rows = [row(*each) for each in KINDS.items()]
+    yield from ("## Codes", table(("gRPC status", "exit code", "can a retry help?", "codes"), rows))
+
+
 def main(only_check):
     stale = []
-    for name, write in {"spec": spec_keys, "api": rpcs, "metrics": metric_names}.items():
+    for name, write in {"spec": spec_keys, "api": rpcs, "metrics": metric_names, "errors": error_codes}.items():
         page = ROOT / "docs" / f"{name}.md"
         text = page.read_text().partition(MARK)[0] + MARK + "".join(f"\n{part}\n" for part in write())
         if not only_check:

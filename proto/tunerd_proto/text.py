@@ -24,7 +24,8 @@ def one_line(text: str) -> str:
 
 def describe(problem: Problem, *, multiline: bool = False) -> str:
     """The field, the reason and the fix. With `multiline`, the fix and the stack trace get lines of their own."""
-    cause = one_line(f"{problem.field}: {problem.reason}" if problem.field else problem.reason)
+    names_field = not problem.field or problem.reason.lstrip("`").startswith((f"{problem.field} ", f"{problem.field}`"))
+    cause = one_line(problem.reason if names_field else f"{problem.field}: {problem.reason}")
     if not multiline:
         return f"{cause} {one_line(problem.fix)}".strip()
     fix = f"  Fix: {one_line(problem.fix)}" if problem.fix else ""

@@ -1,10 +1,13 @@
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
+import grpc
 import pytest
 
 from tunerd import Client, TimedOutError
+from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, Operation
 
 HEADERS, RST_STREAM, SETTINGS, PREFACE = 1, 3, 4, 24
 
@@ -35,3 +38,27 @@ def test_a_wait_that_a_proxy_resets_is_sent_again():
                 client.operation("any").wait(timeout=2)
 
     assert len(resets) > 1
+
+
+def test_a_wait_without_a_timeout_outlasts_a_proxys_deadline():
+    calls = []
+
+    def wait_operation(request, context):
+        calls.append(request)
+        if len(calls) == 1:
+            context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "upstream request timeout")
+        return Operation(id="any", state=OPERATION_STATE_SUCCEEDED).SerializeToString()
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    methods = {"WaitOperation": grpc.unary_unary_rpc_method_handler(wait_operation)}
+    server.add_registered_method_handlers("tunerd.v1.TunerService", methods)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        with Client(f"127.0.0.1:{port}") as client:
+            client._connection._has_answered = True
+            assert client.operation("any").wait().id == "any"
+    finally:
+        server.stop(None)
+
+    assert len(calls) == 2

@@ -62,7 +62,7 @@ def test_a_size_cap_prunes_a_runs_entries_once_it_has_ended_and_not_before(make_
     try:
         run = prepared(daemon, make_spec(f"datasets[0].path={data}", "steps=100000"))
         shutil.rmtree(data)
-        eventually(lambda: "all that it holds is in use" in daemon.log() and not files_of(daemon, "scans"))
+        eventually(lambda: "everything in it is in use" in daemon.log() and not files_of(daemon, "scans"))
         assert (len(files_of(daemon, "latents")), daemon.client.cache().limit_bytes) == (7, 1000)
 
         end_soon(run)

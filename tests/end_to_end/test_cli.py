@@ -40,7 +40,7 @@ def test_every_command_at_the_prompt(daemon, spec_file, other_images, tmp_path):
     assert sorted(path.name for path in (tmp_path / "images").iterdir()) == ["00-a-fox.png", "01-an-owl.png"]
     assert run("checkpoint", "walk").startswith("Saved step")
     assert json.loads(run("pause", "walk", "--json"))["state"] == "RUN_STATE_PAUSED"
-    assert "It waits for `tunerd resume walk`" in daemon.cli("wait", "walk", "--timeout", "0.1").stderr
+    assert "waiting for `tunerd resume walk`" in daemon.cli("wait", "walk", "--timeout", "0.1").stderr
     assert "will train on dataset revision 3" in run("swap", "walk", spec_file)
     assert run("download", "walk", "out") == f"Saved out/{LORA} and its model card\n"
     assert f"{other_images} (7 images)" in run("status", "walk")

@@ -77,7 +77,7 @@ def test_a_swap_to_bad_data_fails_with_its_cause_and_the_run_goes_on(running, tm
     (write_images(tmp_path, [(32, 32)]) / "000.png").write_text("not an image")
 
     assert code_of(lambda: running.swap([{"path": tmp_path / "absent"}])) == "DATASET_NOT_FOUND"
-    with pytest.raises(FailedError, match=r"000\.png: it is not an image"):
+    with pytest.raises(FailedError, match=r"000\.png: the file is not an image"):
         running.swap([{"path": tmp_path}]).wait()
 
     later = running.wait(step=running.status().step + 5)

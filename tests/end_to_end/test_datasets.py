@@ -120,7 +120,7 @@ def test_inspect_needs_no_weights_and_says_what_a_run_then_does(daemon, models, 
     assert {each.tokens: each.captions for each in found.truncations}[TEXT_TOKENS] == cut > 0
     assert (shown.returncode, strict.returncode) == (0, 2)
     for result in (shown, strict):
-        assert f"{data}/004.png: it is not an image in a known format" in result.stdout
+        assert f"{data}/004.png: the file is not an image in a known format" in result.stdout
     first_crop = np.asarray(Image.open(tmp_path / "sheet.png").crop((12, 12, 204, 204)).resize((32, 32)), dtype=float)
     assert np.abs(first_crop - np.asarray(Image.open(data / "000.png"))).mean() < 3
     run = daemon.client.start(make_spec(dataset, "steps=null", "epochs=1")).wait()

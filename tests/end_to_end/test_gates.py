@@ -95,7 +95,7 @@ def test_train_exits_with_3_and_leaves_a_report_but_no_weights(spec_file, tmp_pa
 
     result = cli("train", spec_file, "--output=out", "--report=out", *settings, cwd=tmp_path, env=env)
 
-    assert (result.returncode, "The gate asks for 90.00%" in result.stderr) == (3, True)
+    assert (result.returncode, "The gate requires 90.00%" in result.stderr) == (3, True)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".tunerd", "report.html", "summary.md"]
 
 

@@ -76,7 +76,7 @@ def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, 
         return launch(node_env(1, "2"), "serve", "--state-dir", tmp_path / "state")
 
     with closing(Daemon(tmp_path, env=node_env(0, "2"))) as daemon:
-        with pytest.raises(RefusedError, match="room for 2 on cpu on each of 2 nodes"):
+        with pytest.raises(RefusedError, match="only 2 can run on cpu on each of 2 nodes"):
             daemon.client.check(make_spec("processes=3"))
         first = daemon.client.start(spec)
         assert first_event(first, "waiting_for").waiting_for.code == "NODES_ABSENT"
@@ -117,7 +117,7 @@ def test_a_node_of_another_version_is_turned_away_and_named(make_spec, node_env,
 
         run = daemon.client.start(make_spec())
 
-        assert first_event(run, "waiting_for").waiting_for.fix.startswith("Node 1 has tunerd 0.0.1; give it ")
+        assert first_event(run, "waiting_for").waiting_for.fix.startswith("Node 1 has tunerd 0.0.1; install ")
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_a_download_replaces_only_its_own_runs_unchanged_files(daemon, make_spec
     ours.download(tmp_path, step=2)
     lora, card = ours.download(tmp_path)
     card.write_text(card.read_text() + "My notes")
-    assert "The card is README.tunerd.md" in daemon.cli("download", ours.id, tmp_path).stdout
+    assert "The model card is README.tunerd.md" in daemon.cli("download", ours.id, tmp_path).stdout
     (tmp_path / "README.tunerd.md").write_text("mine too")
     assert ours.download(tmp_path)[-1].name == "README.tunerd-2.md"
     before = files_in(tmp_path)

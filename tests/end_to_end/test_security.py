@@ -113,7 +113,7 @@ def test_a_token_is_replaced_with_no_restart(locked, folder):
 
         with pytest.raises(UnreachableError, match="does not know this token"):
             list(client.list())
-    assert (locked.log().count("its line 2 does not"), "older" in locked.log()) == (1, False)
+    assert (locked.log().count("but line 2 does not"), "older" in locked.log()) == (1, False)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
@@ -194,10 +194,10 @@ def test_nor_does_a_swap_a_download_or_a_link_that_is_made_after_the_check(locke
     link(own / "000.png", other / "000.png")
 
     for request in (lambda: run.swap([{"path": other}]), lambda: ended.export_to("s3://theirs/out")):
-        with pytest.raises(RefusedError, match="outside the places"):
+        with pytest.raises(RefusedError, match="outside the daemon's allowed paths"):
             request()
     run.resume()
-    with pytest.raises(FailedError, match="outside the places"):
+    with pytest.raises(FailedError, match="outside the daemon's allowed paths"):
         run.wait()
 
 
@@ -286,7 +286,7 @@ def test_beyond_loopback_the_daemon_does_not_start_unlocked(flags, missing, tmp_
     ("flags", "message"),
     [
         (["--token-file=absent"], "cannot be read"),
-        (["--token-file=empty"], "one token a line"),
+        (["--token-file=empty"], "one token per line"),
         (["--tls-cert=tls.crt"], "needs both"),
         (["--tls-cert=tls.crt", "--tls-key=client.key"], "belongs to the certificate"),
     ],

@@ -125,7 +125,7 @@ def test_a_change_that_the_run_never_reaches_fails(daemon, make_spec):
     run.resume()
 
     assert run.wait().step == 3
-    with pytest.raises(FailedError, match="reached its last step first"):
+    with pytest.raises(FailedError, match="reached its last step before"):
         late.wait()
 
 
@@ -166,6 +166,21 @@ def test_the_base_models_images_are_those_of_step_0(method, daemon, make_spec):
     assert base.step == 0
     assert base.images[0].artifact.sha256 == first.sha256 != last.sha256
     assert run.status().last_validation.step == 4
+
+
+@pytest.mark.parametrize("method", ["lora", "dora"])
+def test_a_loaded_run_shows_its_base_by_switching_its_adapter_off_and_trains_on_unchanged(method, daemon, make_spec):
+    settings = (f"method={method}", "validation.prompts=a fox", "optimizer.learning_rate=0.05")
+    run = daemon.client.start(make_spec(*settings, ENDLESS))
+    run.wait(step=2)
+    length = f"steps={run.pause(hold=True).step + 3}"
+
+    base, trained = (run.validate(base=each).images[0].artifact.sha256 for each in (True, False))
+    run.update([length]).wait(applied=False)
+    run.resume()
+
+    assert daemon.weights(run) == daemon.weights(daemon.client.start(make_spec(*settings, length)))
+    assert run.validate(base=True).images[0].artifact.sha256 == base != trained  # This one loads the base afresh.
 
 
 def test_a_run_from_a_checkpoint_goes_on_as_its_parent_did_and_outlives_it(daemon, make_spec, other_images):
@@ -218,7 +233,7 @@ def test_pending_weights_never_bring_back_the_data_of_before_a_swap(daemon, make
     run.resume()
 
     assert run.wait().spec.datasets[0].path == str(other_images)
-    with pytest.raises(FailedError, match="were for data that changes first"):
+    with pytest.raises(FailedError, match="are for datasets that change"):
         remix.wait()
 
 

@@ -68,7 +68,7 @@ def test_an_uploaded_name_cannot_leave_its_folder(name, daemon, images, make_spe
     listing = UploadListing(files=[UploadedFile(name=name.encode(), sha256=sha256(data))]).SerializeToString()
     send(daemon, (sha256(data), data), (sha256(listing), listing))
 
-    with pytest.raises(RefusedError, match="does not stay within it"):
+    with pytest.raises(RefusedError, match="does not stay within the upload"):
         daemon.client.start(make_spec(f"datasets[0].path=upload://{sha256(listing)}", "datasets[0].caption=x"))
     with pytest.raises(grpc.RpcError, match="is not a SHA-256"):
         send(daemon, (name, data))
@@ -110,7 +110,7 @@ def test_a_broken_link_is_named_as_it_is_without_an_upload(daemon, make_spec, tm
 def test_bytes_that_do_not_match_their_checksum_are_not_kept_but_whole_files_before_them_are(daemon):
     whole, claimed = os.urandom(9), sha256(os.urandom(9))
 
-    with pytest.raises(grpc.RpcError, match="have another checksum"):
+    with pytest.raises(grpc.RpcError, match="do not match that checksum"):
         send(daemon, (sha256(whole), whole[:4]), ("", whole[4:]), (claimed, b"other"))
 
     names = [path.name for path in (daemon.state / "cache" / "uploads").glob("*/*")]

@@ -10,9 +10,13 @@ from tests.support.data import write_images
 from tests.support.problems import problem_of
 from tests.support.steps import prepare_run
 from tests.support.stock import stock_pipeline, stock_posterior
-from tunerd_trainer.data.cache import read_entry
+from tunerd_proto.internal.job_pb2 import Encode
+from tunerd_trainer.core.buckets import crop_of
+from tunerd_trainer.core.files import key_of
+from tunerd_trainer.data.cache import read_entry, write_entry
 from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.library import check, train
+from tunerd_trainer.run import stages
 
 
 def paired(folder, sizes):
@@ -97,3 +101,34 @@ def test_what_a_controlnet_needs_is_asked_for(make_spec, tmp_path):
     assert problem_of(check, make_spec(method, family="sd"), tmp_path).field == "datasets[0].conditioning"
     assert problem_of(check, make_spec(*data, family="sd"), tmp_path).code == "WRONG_METHOD"
     assert problem_of(check, make_spec(method, *data), tmp_path).code == "FAMILY_UNSUPPORTED"
+
+
+def test_each_role_has_its_own_cache_entry_and_the_targets_serves_other_methods(make_spec, tmp_path):
+    settings = paired(tmp_path, [(32, 32)])
+    with_control = prepare_run(make_spec(*settings, family="sd"), tmp_path / "controlnet")
+    plain = prepare_run(make_spec(f"datasets[0].path={tmp_path / 'images'}", family="sd"), tmp_path / "lora")
+
+    def entries(prepared):
+        paths = map(prepared.cache.image, prepared.first_plan().batch(0)[0].crops())
+        return [(path.name, set(read_entry(path))) for path in paths]
+
+    target, control = entries(with_control)
+    assert entries(plain) == [target]
+    assert (target[1], control[1]) == ({"mean", "std"}, {"pixels"})
+
+
+def test_a_format_1_cache_entry_is_split_by_role_without_reading_the_files(make_spec, tmp_path):
+    prepared = prepare_run(make_spec(*paired(tmp_path, [(32, 32)]), family="sd"), tmp_path / "run")
+    cache, (before,), (target, control) = prepared.cache, prepared.batch(), prepared.first_plan().batch(0)[0].crops()
+    geometry = (target.bucket, crop_of(target.source, target.bucket, target.place), False, "white")
+    key = key_of(cache.image_encoder, "cpu", target.asset.sha256, *geometry, control.asset.sha256)
+    combined = read_entry(cache.image(target)) | {"conditioning": read_entry(cache.image(control))["pixels"]}
+    for folder in (cache.folder / "latents", tmp_path / "images", tmp_path / "hints"):
+        shutil.rmtree(folder)
+    write_entry(cache.folder / "latents" / key[:2] / key, combined)
+
+    stages.encode(prepared.job, Encode(from_step=0), prepared.reporter)
+
+    (after,) = prepared.batch()
+    assert torch.equal(after.inputs.latents, before.inputs.latents)
+    assert torch.equal(after.inputs.paired["control"], before.inputs.paired["control"])

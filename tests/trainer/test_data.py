@@ -42,9 +42,9 @@ def test_every_image_is_in_the_manifest_or_named(make_spec, tmp_path):
 
     assert [sample.captions[0] for sample in Manifest(prepared.folder.manifest(1))] == ["caf\xe9 fox", "a blue owl"]
     first, second, third = (event.warning.reason for event in events if event.HasField("warning"))
-    assert first == f"{data / '000.png'} is skipped: it is not an image in a known format."
-    assert second.startswith(f"{data / '001.png'} is skipped: it cannot be decoded")
-    assert third == f"{data / '002.png'} is skipped: it has no .txt or .caption file beside it."
+    assert first == f"{data / '000.png'} is skipped: the file is not an image in a known format."
+    assert second.startswith(f"{data / '001.png'} is skipped: the image cannot be decoded")
+    assert third == f"{data / '002.png'} is skipped: the image has no .txt or .caption file beside it."
     assert {path: path.read_bytes() for path in data.glob("*.*")} == before
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 
 import numpy as np
@@ -15,7 +16,9 @@ from tests.support.steps import prepare_run
 from tests.support.stock import denoiser_of, stock_latents, stock_options, stock_pipeline, stock_posterior, unpacked
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.engine.step import optimizer_step
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.families.f_lite.denoiser import DiT
+from tunerd_trainer.models.modules import blocks_of
 from tunerd_trainer.models.objectives import Example
 
 WIDTH, HEIGHT, PROMPT = 48, 32, "a red fox"
@@ -164,3 +167,15 @@ def test_a_published_pixart_names_the_forerunner_of_its_class(models, make_spec,
     prepared = prepare_run(make_spec(f"model.path={folder}", family="pixart-sigma"), tmp_path / "run")
 
     assert type(prepared.load_state().modules.denoiser).__name__ == "PixArtTransformer2DModel"
+
+
+def test_the_facts_name_the_blocks_that_diffusers_repeats(family, models):
+    denoiser = denoiser_of(stock_pipeline(models[family]))
+    classes = {module: type(module).__name__ for name, module in denoiser.named_modules() if "samplers" not in name}
+
+    blocks = blocks_of(denoiser, FAMILIES[family].blocks)
+
+    assert blocks
+    assert set(blocks) == {
+        each for each in classes if re.fullmatch(r"(\w+Transformer)?Block|ResnetBlock2D", classes[each])
+    }

@@ -103,10 +103,10 @@ def test_failed_validations_and_checkpoints_neither_end_nor_change_a_run(make_sp
 
 
 def test_validation_that_cannot_work_fails_before_the_first_step(make_spec, tmp_path, monkeypatch):
-    monkeypatch.setattr(Validator, "_sample", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(Validator, "_generate", lambda *arguments: 1 / 0)
     events = []
 
-    with pytest.raises(ProblemError, match="Validation does not work: ZeroDivisionError"):
+    with pytest.raises(ProblemError, match="Validation failed before the first step: ZeroDivisionError"):
         train(make_spec("validation.prompts=a fox"), tmp_path, on_event=events.append)
 
     assert not any(event.HasField("step_done") for event in events)

@@ -2,6 +2,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -200,3 +201,19 @@ def test_any_number_of_processes_take_each_slot_of_a_batch_once_and_evenly(batch
 
     assert [slot for share in shares for slot in share] == list(range(batch_size))
     assert max(map(len, shares)) - len(shares[0]) in (0, 1)
+
+
+def test_a_format_1_manifest_gives_its_conditioning_images_the_control_role(tmp_path):
+    plain = {"path": b"a.png", "row": 0, "column": "", "sha256": "aa", "captions": ["a fox"], "width": 64, "height": 48}
+    plain |= {"bucket_width": 32, "bucket_height": 24, "dataset": 1, "repeats": 3, "random_crop": True, "flip": False}
+    plain |= {"background": "white", "conditioning": b"", "conditioning_sha256": ""}
+    rows = [plain, plain | {"conditioning": b"edges/a.png", "conditioning_sha256": "bb"}]
+    table = pa.Table.from_pylist(rows, metadata={"tunerd_format": "1"})
+    with pa.ipc.new_file(tmp_path / "1.arrow", table.schema) as writer:
+        writer.write_table(table)
+
+    alone, paired = Manifest(tmp_path / "1.arrow")
+
+    target, control = Asset(Location("a.png"), "aa"), Asset(Location("edges/a.png"), "bb", "control")
+    assert alone == Sample((target,), ("a fox",), Size(64, 48), Size(32, 24), 1, 3, random_crop=True)
+    assert paired == alone._replace(assets=(target, control))

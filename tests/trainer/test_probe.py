@@ -35,13 +35,13 @@ def test_gradients_that_are_wrong_while_the_loss_is_right(monkeypatch):
         quantization._PackedProduct, "backward", lambda ctx, gradient: (gradient @ ctx.unpack().T, None, None)
     )
 
-    assert "from an fp32 twin's" in failure("model.quantization=int8-torchao")
+    assert "from those in fp32" in failure("model.quantization=int8-torchao")
 
 
 def test_a_format_that_gives_back_other_weights(monkeypatch):
     monkeypatch.setitem(quantization.PACKERS, "nf4-bnb", lambda weight: Packed({}, weight.flip(0).clone))
 
-    assert "nf4-bnb gives weights back" in failure("model.text_quantization=nf4-bnb")
+    assert "nf4-bnb quantizes weights with an error" in failure("model.text_quantization=nf4-bnb")
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit-bnb"])

@@ -32,8 +32,8 @@ def test_the_least_recently_used_go_first_and_no_more_than_need_to(target, spare
 
 
 def test_an_entry_that_is_wanted_while_pruning_is_under_way_stays(entries, tmp_path, monkeypatch):
-    listed = list(pruning._stored(tmp_path, Reporter()))
-    monkeypatch.setattr(pruning, "_stored", lambda *arguments: listed)
+    listed = list(pruning._cached_files(tmp_path, Reporter()))
+    monkeypatch.setattr(pruning, "_cached_files", lambda *arguments: listed)
     request = Prune(target_bytes=0, spare_after=time.time_ns())
     mark_used(entries[2])
 

@@ -112,7 +112,7 @@ def changed(change):
 @pytest.mark.parametrize(
     ("damage", "code", "words"),
     [
-        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "MODEL_DAMAGED", "cut short"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "MODEL_DAMAGED", "is truncated"),
         (lambda file: file.write_text("<html>Please log in</html>"), "MODEL_DAMAGED", "has no header"),
         (changed(lambda _: {"lora_unet_x.alpha": torch.ones(1)}), "FAMILY_UNSUPPORTED", "lora.init"),
         (changed(lambda own: own | {"a.scale_weight": torch.ones(1)}), "FAMILY_UNSUPPORTED", "quantized"),

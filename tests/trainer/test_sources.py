@@ -213,32 +213,32 @@ def test_each_unusable_image_of_a_folder_is_named_with_its_reason(scan, tmp_path
 
     assert contents(scanned) == CLEAN
     assert {name.rpartition("/")[2]: reason for name, reason in scanned.skips} == {
-        "bare.png": "it has no .txt or .caption file beside it",
-        "binary.png": "its caption is in binary.txt, and it is not text",
-        "blank.png": "its caption is empty",
-        "huge.png": "its caption is in huge.txt, and it is over 1 MiB",
-        "layers.psd": "its format is not read; convert it to PNG or JPEG",
-        "link.png": "it cannot be read: No such file or directory",
-        "long.png": "its caption is longer than 20,000 characters",
-        "pipe.png": "it cannot be read: Not a regular file",
-        "small.png": "it is 40x15, and `min_size` asks for a shorter side of 16",
-        "vast.png": "it is over 1 GiB",
+        "bare.png": "the image has no .txt or .caption file beside it",
+        "binary.png": "the caption in binary.txt is unusable: the file is not text",
+        "blank.png": "the caption is empty",
+        "huge.png": "the caption in huge.txt is unusable: the file is over 1 MiB",
+        "layers.psd": "the image format is not supported; convert it to PNG or JPEG",
+        "link.png": "the file cannot be read: No such file or directory",
+        "long.png": "the caption is longer than 20,000 characters",
+        "pipe.png": "the file cannot be read: Not a regular file",
+        "small.png": "the image is 40x15, and `min_size` asks for a shorter side of 16",
+        "vast.png": "the file is over 1 GiB",
     }
 
 
 @pytest.mark.parametrize(
     ("table", "place", "reason"),
     [
-        (delimited() + "d.png,gone", "line 5", "d.png, does not exist"),
+        (delimited() + "d.png,gone", "line 5", "d.png does not exist"),
         (delimited() + "a.png,a fox, red", "line 5", "more cells than the header"),
-        (delimited() + "http://127.0.0.1:9/d.png,far", "line 5", "it is a URL"),
+        (delimited() + "http://127.0.0.1:9/d.png,far", "line 5", "the URL does not begin"),
         ("// ours\n" + lines(RECORDS), "line 1", "not JSON"),
         (lines([*RECORDS, {"image": {"url": "x"}}]), "line 4", "names no image"),
-        (delimited(rows=[("C:/1/a.png", CAPTIONS[0]), *ROWS[1:], ("C:/2/a.png", "x")]), "line 5", "not told apart"),
+        (delimited(rows=[("C:/1/a.png", CAPTIONS[0]), *ROWS[1:], ("C:/2/a.png", "x")]), "line 5", "the same file"),
         (lines(RECORDS) + '{"image": "a.png",', "line 4", "not JSON"),
         (lines(RECORDS) + '{"image": "a.png", "caption": "x", "caption": "y"}', "line 4", "'caption' is given twice"),
         (lines([*RECORDS, {"image": "a.png", "caption": {"en": "x"}}]), "line 4", "neither text nor a list"),
-        (in_parquet(image=[A, B, C, None], text=[*CAPTIONS, "x"]), "row 4", "it is empty"),
+        (in_parquet(image=[A, B, C, None], text=[*CAPTIONS, "x"]), "row 4", "the file is empty"),
     ],
     ids=lambda value: value if len(value) < 30 else "",
 )
@@ -254,14 +254,14 @@ def test_a_bad_row_is_named_by_its_line_and_costs_no_other(table, place, reason,
     [
         (
             "image,text,prompt\na.png,x,y",
-            "several columns that may hold the captions: 'text', 'prompt'.*caption_column",
+            "several columns that may contain the captions: 'text', 'prompt'.*caption_column",
         ),
         ("photo,text\na.png,x", "no image column among its columns: 'photo', 'text'.*image_column"),
-        ('image,text\na.png,x\nb.png,"y\nc.png,z', "a quote in its line 3 is not closed"),
-        ('[\n{"image": "a.png"}\n{"image": "b.png"}]', "its line 3 is not JSON"),
-        ('image,text\na.png,"x\nb.png,y\nc.png,z"', "a quote in its line 2 is not closed"),
+        ('image,text\na.png,x\nb.png,"y\nc.png,z', "a quote in line 3 is not closed"),
+        ('[\n{"image": "a.png"}\n{"image": "b.png"}]', "line 3 is not JSON"),
+        ('image,text\na.png,"x\nb.png,y\nc.png,z"', "a quote in line 2 is not closed"),
         ("[" * 100_000, "nested too deeply"),
-        (in_parquet(image=[A], text=["x"])[:-20], "damaged Parquet"),
+        (in_parquet(image=[A], text=["x"])[:-20], "Parquet file is damaged"),
         (b"PK\x03\x04", "save it as CSV"),
     ],
     ids=lambda value: "",
@@ -354,7 +354,7 @@ def test_a_stray_byte_in_a_table_is_noted_and_with_an_encoding_named_by_its_line
     files = IMAGES | {"table": delimited().encode() + b"a.png,caf\xe9 noir"}
 
     assert [note for note in scan(files, "table").notes if "is not Unicode" in note]
-    with pytest.raises(ProblemError, match="its line 5 is not utf-8"):
+    with pytest.raises(ProblemError, match="line 5 is not utf-8"):
         scan(files, "table", encoding="utf-8")
 
 
@@ -379,7 +379,7 @@ def test_what_other_tools_leave_among_the_pictures_is_not_trained_on(files, sett
     found = scan(files, **settings)
 
     assert (contents(found), found.skips) == ([(A, ("a sks fox",))], [])
-    assert [note for note in found.notes if note.startswith("Passed over")]
+    assert [note for note in found.notes if note.startswith("Ignored")]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import replace
 
@@ -6,8 +7,9 @@ import torch
 
 from tests.support.data import write_images
 from tests.support.steps import prepare_run
+from tunerd_trainer.data.encoder import CachedEncoder
 from tunerd_trainer.engine.passes import accumulate
-from tunerd_trainer.engine.step import optimizer_step
+from tunerd_trainer.engine.step import compute_gradient, optimizer_step
 from tunerd_trainer.models.modules import blocks_of
 
 
@@ -136,3 +138,28 @@ def test_file_names_do_not_change_the_batch(make_spec, tmp_path):
     batches = [prepare_run(make_spec(f"datasets[0].path={data}"), f"{data}-run").batch() for data in (first, second)]
 
     assert torch.equal(*(flat(each.inputs.latents for each in batch) for batch in batches))
+
+
+def test_captions_of_different_lengths_get_their_own_microbatches_and_the_same_gradient(make_spec, tmp_path):
+    prepared = prepare_run(make_spec("batch_size=6", "microbatch_size=6", "datasets[0].resolution=32x32"), tmp_path)
+    calls = itertools.count()
+
+    class UnpaddedEncoder(CachedEncoder):
+        """Gives 2 or 3 tokens, and the tensors in either order, as a safetensors file may."""
+
+        def caption(self, caption):
+            call, text = next(calls), super().caption(caption)
+            text["prompt_embeds"] = text["prompt_embeds"][:, : 2 + call % 2]
+            return dict(sorted(text.items(), reverse=call >= 2))
+
+    batch = prepared.batch(encoder=UnpaddedEncoder(prepared.cache))
+    state, gradients = prepared.load_state(), []
+    for each in (batch, [one for microbatch in batch for one in microbatch.split(1)]):
+        compute_gradient(state, each)
+        gradients.append(gradient(state))
+
+    assert next(calls) > 2
+    assert [microbatch.inputs.text["prompt_embeds"].shape[1] for microbatch in batch] == [2, 3]
+    assert sum(len(microbatch.targets) for microbatch in batch) == 6
+    assert gradients[0].any()
+    torch.testing.assert_close(*gradients)

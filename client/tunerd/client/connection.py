@@ -112,12 +112,13 @@ class Connection:
     def _recover(self, error: grpc.RpcError, started: float, timeout: float | None) -> None:
         """Returns if the call should be retried, and raises the matching `TunerdError` if not."""
         code, now = error.code(), time.monotonic()
-        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        if (is_late := code == grpc.StatusCode.DEADLINE_EXCEEDED) and timeout is not None:
             raise TimedOutError(f"Gave up waiting after {timeout:g} s.") from None
         if code == grpc.StatusCode.UNIMPLEMENTED:
             raise UnreachableError(f"{self.address} is not tunerd, or is older than this client.") from None
         problems = _problems(error)
-        was_reset = not problems and re.search("RST_STREAM|Stream removed", error.details() or "")  # By a proxy.
+        # A proxy resets a long call, or ends it at a deadline of its own.
+        was_reset = not problems and (is_late or re.search("RST_STREAM|Stream removed", error.details() or ""))
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) and not was_reset:
             summary = "" if problems else error.details() or code.name
             raise ERRORS.get(code.name, FailedError)(summary, problems) from None

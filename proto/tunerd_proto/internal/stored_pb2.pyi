@@ -74,18 +74,18 @@ class PinnedModel(_message.Message):
     PLACES_FIELD_NUMBER: _builtins.int
     DENOISER_NUMBERS_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
-    """The folder that holds `model_index.json`."""
+    """The folder that contains `model_index.json`."""
     family: _builtins.str
     """The family's name."""
     denoiser_numbers: _builtins.int
-    """If the denoiser is in a single file, how many numbers it has there."""
+    """If the denoiser is in a single file, its parameter count in that file."""
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The SHA-256 of each file in use, by its path within the folder."""
 
     @_builtins.property
     def places(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Where those of them lie that are not in the folder: in a single file, a replacement VAE or a LoRA to start from."""
+        """The paths of the files stored outside the folder: a single-file model, a replacement VAE or an initial LoRA."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ Global___PinnedModel: _TypeAlias = PinnedModel  # noqa: Y015
 
 @_typing.final
 class Journal(_message.Message):
-    """The changes to a run's training, each with the step from which it holds."""
+    """The changes to a run's training, each with the step at which it takes effect."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -147,13 +147,13 @@ class Change(_message.Message):
     operation_id: _builtins.str
     """The operation that asked for it, if one did."""
     step: _builtins.int
-    """It holds once this many steps are done."""
+    """The change takes effect once this many steps are done."""
     number: _builtins.int
     """Of two changes at one step, the one with the higher number was asked for later, and wins."""
     reserved: _builtins.bool
     """True while it is being prepared: the run waits at `step`."""
     diverged_step: _builtins.int
-    """If the run went back to `step` for this change of rate: the step at which it had diverged."""
+    """If the run went back to `step` for this change of learning rate: the step at which it had diverged."""
     @_builtins.property
     def revision(self) -> _run_pb2.DatasetRevision:
         """The data from then on."""
@@ -168,11 +168,11 @@ class Change(_message.Message):
 
     @_builtins.property
     def relief(self) -> _run_pb2.MemoryRelief:
-        """How the run got round a lack of memory."""
+        """An OOM recovery: the settings that the run switched to after it ran out of memory."""
 
     @_builtins.property
     def cleared_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those of `keys` that were cleared, so that their values in `settings` are defaults."""
+        """The `keys` that were cleared, so that their values in `settings` are defaults."""
 
     def __init__(
         self,
@@ -198,7 +198,7 @@ Global___Change: _TypeAlias = Change  # noqa: Y015
 
 @_typing.final
 class Recipe(_message.Message):
-    """All that decides a run's weights."""
+    """Everything that determines a run's weights."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -212,9 +212,9 @@ class Recipe(_message.Message):
     PARENT_JOURNAL_FIELD_NUMBER: _builtins.int
     PARENT_HELD_OUT_FIELD_NUMBER: _builtins.int
     first_step: _builtins.int
-    """The step of the other run's checkpoint from which this one began, or 0."""
+    """The step of the parent run's checkpoint from which this run started, or 0."""
     parent_held_out: _builtins.str
-    """The checksum of the manifest of that run's held-out images, if its `validation.split` is this one's."""
+    """The checksum of the manifest of the parent's held-out images, if both runs have the same `validation.split`."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec that the run was created with, every default filled in."""
@@ -225,7 +225,7 @@ class Recipe(_message.Message):
 
     @_builtins.property
     def journal(self) -> Global___Journal:
-        """The changes over time; without data until the first is scanned."""
+        """The changes over time; there is no data in it until the first scan."""
 
     @_builtins.property
     def held_out(self) -> _run_pb2.DatasetRevision:
@@ -237,12 +237,12 @@ class Recipe(_message.Message):
 
     @_builtins.property
     def inherited_manifests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What the runs that it began from had trained on, by the checksums of their manifests."""
+        """The checksums of the manifests that this run's ancestors trained on."""
 
     @_builtins.property
     def parent_journal(self) -> Global___Journal:
-        """The data of the run that it began from, and how that run got round a lack of memory. If the first scan finds the
-        same samples, these become the start of `journal`, and the order of samples goes on.
+        """The parent run's data and OOM recoveries. If the first scan finds the same samples, these become the start of
+        `journal`, and the sample order continues.
         """
 
     def __init__(
@@ -280,7 +280,7 @@ class RunRecord(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     OUTDATED_EXPORTS_FIELD_NUMBER: _builtins.int
     furthest_step: _builtins.int
-    """The most steps ever done. Nothing may change before this step, even while the run redoes them after a crash."""
+    """The highest step ever reached. Nothing may change before this step, even while the run redoes them after a crash."""
     ticket: _builtins.int
     """The run's place in the queue: when it was last started or resumed, in nanoseconds."""
     tracked_sequence: _builtins.int
@@ -293,7 +293,7 @@ class RunRecord(_message.Message):
 
     @_builtins.property
     def recipe(self) -> Global___Recipe:
-        """What decides its weights."""
+        """Everything that determines its weights."""
 
     @_builtins.property
     def outdated_exports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

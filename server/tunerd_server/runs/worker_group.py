@@ -26,9 +26,15 @@ class WorkerGroup:
     async def train(self, job: Job, on_event: Callable[[Event], None]) -> None:
         """Sends the job before it first awaits, so that no command can come ahead of it."""
 
+        owner = asyncio.current_task()
+
+        def relay(event: Event) -> None:
+            if not (owner and owner.cancelling()):  # A cancellation takes a moment to reach the nodes' tasks.
+                on_event(event)
+
         async def train_on(node: Node) -> None:
             try:
-                await node.train(_job_for(node, job), on_event, partial(self.main.send, Command(checkpoint=True)))
+                await node.train(_job_for(node, job), relay, partial(self.main.send, Command(checkpoint=True)))
             except Exception as error:
                 self.main.fail(error)
 

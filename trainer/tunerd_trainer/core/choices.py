@@ -32,7 +32,7 @@ def _factored(shape: Sequence[int], width: int) -> float:
 class OptimizerFacts:
     library: str
     state_bytes: StateBytes
-    moves_bf16_weights: bool = False  # By Kahan summation or stochastic rounding.
+    updates_bf16_weights: bool = False  # By Kahan summation or stochastic rounding.
     betas: tuple[float, ...] = (0.9, 0.999)
     adapter_rate: float = 1e-4
     full_rate: float = 1e-5

@@ -12,7 +12,7 @@ from tunerd_trainer.core.buckets import crop_of
 from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.data.cache_use import LATENTS, TEXTS, mark_used
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
-from tunerd_trainer.data.samples import TARGET, Crop
+from tunerd_trainer.data.samples import TARGET, Crop, View
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import refusal
@@ -48,8 +48,21 @@ class Cache:
         """A target is stored as latents. An image of another role is stored as pixels, so its key names no encoder."""
         role = crop.asset.role
         encoding = (self.image_encoder, self.device_kind) if role == TARGET else (role, PREPROCESSING_VERSION)
-        shaping = (crop.bucket, crop_of(crop.source, crop.bucket, crop.place), crop.flipped, crop.background)
-        return self._entry(LATENTS, *encoding, crop.asset.sha256, *shaping)
+        return self._entry(LATENTS, *encoding, *_identity(crop))
+
+    def format_1_entry(self, view: View) -> Path:
+        """Format 1 stored a target's latents and its control image's pixels in one entry."""
+        target, *others = view.crops()
+        hashes = (crop.asset.sha256 for crop in others)
+        return self._entry(LATENTS, self.image_encoder, self.device_kind, *_identity(target), *hashes)
+
+    def migrate(self, view: View) -> None:
+        """Splits such an entry by role, since a paused run's source files may be gone."""
+        if len(view.sample.assets) > 1 and (data := read_verified(combined := self.format_1_entry(view))):
+            (target, control), tensors = view.crops(), safetensors.torch.load(data)
+            write_entry(self.image(control), {"pixels": tensors.pop("conditioning")})
+            write_entry(self.image(target), tensors)
+            combined.unlink(missing_ok=True)
 
     def text(self, caption: str, device_kind: str = "") -> Path:
         return self._entry(TEXTS, self.text_encoder, device_kind or self.device_kind, caption)
@@ -87,6 +100,10 @@ def read_verified(path: Path) -> bytes:
         return data
     path.unlink(missing_ok=True)
     return b""
+
+
+def _identity(crop: Crop) -> tuple[object, ...]:
+    return crop.asset.sha256, crop.bucket, crop_of(crop.source, crop.bucket, crop.place), crop.flipped, crop.background
 
 
 def _checksum(data: bytes) -> bytes:

@@ -52,6 +52,7 @@ class CacheFiller:
         captions, images = dict[str, None](), dict[Path, Crop]()
         with cache_lock(cache.folder):
             for view in views:
+                cache.migrate(view)
                 captions |= dict.fromkeys(("", view.caption))  # Caption dropout uses the empty caption.
                 images |= {path: crop for crop in view.crops() if is_missing(path := cache.image(crop))}
             texts = {path: caption for caption in captions if is_missing(path := cache.text(caption))}

@@ -90,6 +90,8 @@ def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[
         yield from (entries.text(prompt), entries.prompt(prompt))
     for view in remaining_views(recipe, RunFolder(Path(user.run_folder)), user.from_step):
         yield from (*map(entries.image, view.crops()), entries.text(view.caption))
+        if len(view.sample.assets) > 1:
+            yield entries.format_1_entry(view)
     reporter.idle()
 
 

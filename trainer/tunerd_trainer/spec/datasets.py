@@ -12,7 +12,7 @@ from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.core.text import MAX_CAPTION, is_code_page
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.values import Range, choice_problems, range_problems, size_problems
-from tunerd_trainer.storage.paths import url_fault
+from tunerd_trainer.storage.paths import url_error
 
 MAX_DATASETS, MAX_PATH = 1000, 4096
 PRIOR = Range(0, 100, 1, open_low=True)
@@ -63,7 +63,7 @@ def _path_problems(path: str, field: str) -> Iterator[Problem]:
     fix = "Give a folder of images or a table, on the daemon's machine or as s3://BUCKET/KEY."
     if not path:
         yield Problem(code="REQUIRED", field=field, reason="The dataset has no path.", fix=fix)
-    elif fault := "it is too long or contains NUL" if "\0" in path or len(path) > MAX_PATH else url_fault(path):
+    elif fault := "it is too long or contains NUL" if "\0" in path or len(path) > MAX_PATH else url_error(path):
         yield Problem(code="BAD_PATH", field=field, reason=f"The dataset path is invalid: {fault}.", fix=fix)
 
 

@@ -10,7 +10,7 @@ from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.values import choice_problems
 from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import HUB_SCHEME
-from tunerd_trainer.storage.paths import url_fault
+from tunerd_trainer.storage.paths import url_error
 
 FORMATS, DTYPES = ("auto", "diffusers", "kohya"), ("fp32", "fp16", "bf16")
 
@@ -46,7 +46,7 @@ def export_taken(url: str) -> Problem:
 
 
 def _path_problems(path: str) -> Iterator[Problem]:
-    fault = url_fault(path, (s3.SCHEME, HUB_SCHEME)) if "://" in path else "it is not a URL"
+    fault = url_error(path, (s3.SCHEME, HUB_SCHEME)) if "://" in path else "it is not a URL"
     if path.startswith(HUB_SCHEME) and not re.fullmatch(r"hf://\w[\w.-]*/\w[\w.-]*/?", path, re.ASCII):
         fault = "it does not name one repository"
     if path and fault:

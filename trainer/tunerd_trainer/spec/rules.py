@@ -92,7 +92,7 @@ RULES = (
     Rule(
         "BF16_WEIGHTS_FREEZE",
         {
-            OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.moves_bf16_weights],
+            OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.updates_bf16_weights],
             PRECISION: ["pure-bf16"],
         },
         "its small updates are rounded away on bf16 weights, which then stop learning",

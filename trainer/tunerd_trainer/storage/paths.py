@@ -97,7 +97,7 @@ def joined(folder: str, name: str) -> str:
     return root + posixpath.normpath(posixpath.join(folder[len(root) :] or "/", name))
 
 
-def url_fault(path: str, schemes: tuple[str, ...] = (s3.SCHEME, uploads.SCHEME)) -> str:
+def url_error(path: str, schemes: tuple[str, ...] = (s3.SCHEME, uploads.SCHEME)) -> str:
     """Returns why a URL is not accepted, or "". Never quotes the URL, which may contain a secret."""
     if not (match := URL.match(path)):
         return ""

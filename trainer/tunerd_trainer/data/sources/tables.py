@@ -20,7 +20,7 @@ from tunerd_trainer.data.sources.formats import KEYED_ROWS, Table, read_table
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import File, printable
-from tunerd_trainer.storage.paths import Storage, joined, url_fault
+from tunerd_trainer.storage.paths import Storage, joined, url_error
 
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
@@ -175,7 +175,7 @@ def _find(storage: Storage, folder: str, name: str) -> File:
         raise ValueError("the row names no image")
     if name.startswith("file://"):
         name = unquote(name.removeprefix("file://"))
-    if fault := url_fault(name, (s3.SCHEME,)):
+    if fault := url_error(name, (s3.SCHEME,)):
         raise ValueError(f"the image cannot be fetched: {fault}")
     for path in [name] if URL.match(name) else (joined(folder, each) for each in _spellings(name)):
         if found := storage.find(path, folder):
