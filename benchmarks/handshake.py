@@ -1,4 +1,4 @@
-"""Times the handshake through a real daemon: a refusal by rule, and rehearsals of full-size models.
+"""Times the handshake through a real daemon: a refusal by rule, and dry runs of full-size models.
 
 python -m benchmarks.handshake
 """

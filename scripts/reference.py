@@ -39,7 +39,8 @@ def spec_keys():
             if field.type_name in indices and field.type_name not in seen:
                 seen.add(field.type_name)
                 sections.append((f"`{prefix}{field.name}`", field.type_name, f"{prefix}{field.name}."))
-            rows.append((f"`{field.name}`", kind + " list" * is_list, comments[MESSAGE, indices[name], FIELD, number]))
+            meaning = comments[MESSAGE, indices[name], FIELD, number]
+            rows.append((f"`{field.name}`", f"{kind} list" if is_list else kind, meaning))
         yield from (f"## {title}", table(("key", "type", "meaning"), rows))
 
 

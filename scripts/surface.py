@@ -30,7 +30,8 @@ def metrics():
     (exported := Metrics()).watch_disk(Path())
     for metric in (each for each in exported.registry._collector_to_names if hasattr(each, "_labelnames")):
         (family,) = metric.describe()
-        yield family.name + "_total" * (family.type == "counter"), family.type, metric._labelnames, family.documentation
+        name = f"{family.name}_total" if family.type == "counter" else family.name
+        yield name, family.type, metric._labelnames, family.documentation
     for family in GpuCollector([]).collect():
         yield family.name, family.type, family._labelnames, family.documentation
 

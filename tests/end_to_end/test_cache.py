@@ -72,7 +72,7 @@ def test_a_size_cap_prunes_a_runs_entries_once_it_has_ended_and_not_before(make_
         daemon.close()
 
 
-def test_a_fork_that_keeps_images_which_have_changed_and_been_pruned_fails_and_a_swap_mends_it(
+def test_a_fork_that_keeps_images_which_have_changed_and_been_pruned_fails_and_a_swap_solves_it(
     daemon, make_spec, tmp_path
 ):
     data = write_images(tmp_path / "data", seed=400)

@@ -101,7 +101,7 @@ def test_runs_queue_for_the_device_and_a_pause_frees_it(daemon, running, make_sp
     assert second.wait().end_time.ToNanoseconds() < third.wait().end_time.ToNanoseconds()
 
 
-def test_a_finished_run_draws_what_it_drew_live_and_exports_any_kept_step(daemon, make_spec, tmp_path):
+def test_a_finished_run_generates_what_it_did_live_and_exports_any_kept_step(daemon, make_spec, tmp_path):
     run = daemon.client.start(make_spec("steps=6", "checkpoint={every: 2, keep: 2}", "validation.prompts=a red fox"))
     live = run.wait().last_validation
 
@@ -148,7 +148,7 @@ def test_illegal_transitions_are_refused_and_delete_leaves_nothing(daemon, runni
     assert daemon.client.start(make_spec(), id=running.id).wait().last_sequence < 40
 
 
-def test_a_failed_run_frees_the_device_and_can_be_resumed_once_mended(daemon, make_spec, tmp_path):
+def test_a_failed_run_frees_the_device_and_can_be_resumed_once_fixed(daemon, make_spec, tmp_path):
     (write_images(tmp_path, [(32, 32)]) / "000.png").write_text("not an image")
     run = daemon.client.start(make_spec(f"datasets[0].path={tmp_path}"))
     after = daemon.client.start(make_spec())

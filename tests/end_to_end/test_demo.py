@@ -20,7 +20,7 @@ def read_digits(images, examples):
 
 
 @pytest.mark.full
-def test_the_demo_draws_the_digits_asked_for_and_its_swap_changes_their_colour(tmp_path):
+def test_the_demo_generates_the_digits_asked_for_and_its_swap_changes_their_colour(tmp_path):
     result = cli("demo", "--output", tmp_path)
 
     assert result.returncode == 0, result.stderr

@@ -43,7 +43,7 @@ def failure_of(run):
 
 
 @pytest.mark.slow
-def test_a_worker_that_always_crashes_fails_with_its_stack_and_resumes_once_mended(faulty_daemon, inject, start):
+def test_a_worker_that_always_crashes_fails_with_its_stack_and_resumes_once_fixed(faulty_daemon, inject, start):
     expected = faulty_daemon.weights(start())
     inject(segfault_after=0)
     run = start()
@@ -124,8 +124,12 @@ def test_out_of_memory_shrinks_that_buckets_microbatch_then_recomputes_and_a_rep
     faulty_daemon.jobs("train")[0].kill()
 
     assert faulty_daemon.weights(killed) == expected != faulty_daemon.weights(start(*settings))
-    reliefs = [event.memory_relief for event in events_of(whole, "memory_relief")]
-    assert sorted((each.bucket, each.microbatch_size) for each in reliefs) == [("32x32", 2), ("40x24", 1), ("40x24", 2)]
+    recoveries = [event.memory_relief for event in events_of(whole, "memory_relief")]
+    assert sorted((each.bucket, each.microbatch_size) for each in recoveries) == [
+        ("32x32", 2),
+        ("40x24", 1),
+        ("40x24", 2),
+    ]
     assert len(events_of(whole, "step_done")) == 150
 
 
@@ -143,7 +147,7 @@ def test_out_of_memory_with_one_sample_turns_on_checkpointing_and_then_fails_wit
     assert "lower the resolution" in problem.fix
 
 
-def test_steps_that_are_not_finite_are_counted_and_several_fail_the_run_with_its_checkpoint_sound(
+def test_steps_that_are_not_finite_are_counted_and_several_fail_the_run_with_its_checkpoint_valid(
     inject, start, tmp_path
 ):
     inject(nan_calls=[2, 5, 6, 7, 8, 9])

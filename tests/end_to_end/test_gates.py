@@ -78,7 +78,7 @@ def test_early_stopping_ends_at_the_same_step_after_kills_and_its_result_is_the_
         ["gates.min_improvement=5", "validation.split=1"],
     ],
 )
-def test_a_gate_that_cannot_be_judged_is_refused_and_its_fix_passes(overrides, daemon, make_spec):
+def test_a_gate_that_cannot_be_evaluated_is_refused_and_its_fix_passes(overrides, daemon, make_spec):
     with pytest.raises(RefusedError) as raised:
         daemon.client.check(make_spec(*overrides))
 

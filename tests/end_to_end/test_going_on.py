@@ -76,7 +76,7 @@ def test_a_fork_gets_the_defaults_of_its_own_settings_and_keeps_what_was_written
     assert f"tunerd start --from {parent.id}@last --set steps=8" in problem_of(parent.update, {"steps": 9}).fix
 
 
-def test_a_fork_is_never_judged_on_what_its_ancestors_trained_on(daemon, on_data, data, other_images):
+def test_a_fork_is_never_evaluated_on_what_its_ancestors_trained_on(daemon, on_data, data, other_images):
     grandparent = finished(daemon, on_data())
     parent = finished(daemon, on_data("steps=5", f"datasets[0].path={other_images}"), origin=(grandparent.id, "last"))
     grandparent.delete()
@@ -262,12 +262,12 @@ def test_a_missed_gate_can_be_relaxed(by_train, daemon, make_spec):
 )
 def test_a_damaged_export_is_made_again(method, name, daemon, make_spec, tmp_path):
     run = finished(daemon, make_spec(f"method={method}"))
-    sound = (stored := daemon.state / "runs" / run.id / "exports" / "step-000004" / name).read_bytes()
-    stored.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
+    intact = (stored := daemon.state / "runs" / run.id / "exports" / "step-000004" / name).read_bytes()
+    stored.write_bytes(intact[:-1] + bytes([intact[-1] ^ 1]))
 
     run.download(tmp_path)
 
-    assert (tmp_path / name).read_bytes() == sound
+    assert (tmp_path / name).read_bytes() == intact
 
 
 def test_a_download_while_training_keeps_its_checkpoint_from_being_removed(daemon, make_spec, tmp_path):

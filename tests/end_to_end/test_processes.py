@@ -291,7 +291,7 @@ def test_a_small_shared_memory_is_not_taken_for_a_full_disk():
     assert (result.problems[0].code, kind_of(result.problems).retryable) == ("SHARED_MEMORY_FULL", False)
 
 
-def test_a_sharded_average_is_validated_and_saved_as_one_process_would(daemon, other_images, make_spec):
+def test_a_sharded_ema_is_validated_and_saved_as_one_process_would(daemon, other_images, make_spec):
     settings = ("method=full", "ema.decay=0.9", f"validation.datasets=[{other_images}]", "validation.every=2")
 
     alone, sharded = (daemon.client.start(make_spec(*settings, *way)) for way in ((), WAYS["sharded"]))

@@ -1,4 +1,4 @@
-"""TensorBoard's own reader, and Weights & Biases' client in its offline mode, judge what is logged."""
+"""TensorBoard's own reader, and Weights & Biases' client in its offline mode, check what is logged."""
 
 import json
 from contextlib import closing

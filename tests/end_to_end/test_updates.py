@@ -264,7 +264,7 @@ def test_a_resume_during_the_pause_of_a_held_run_is_kept(daemon, make_spec):
     assert run_pb2.RUN_STATE_PAUSED not in states
 
 
-def test_a_new_negative_prompt_and_prompt_library_are_encoded_and_drawn(daemon, make_spec):
+def test_a_new_negative_prompt_and_prompt_library_are_encoded_and_used(daemon, make_spec):
     run = daemon.client.start(make_spec("validation.prompts=a fox", "validation.every=2"), paused=True)
     changes = {"negative_prompt": "an owl that is new", "prompt_library": {"bird": "a new owl"}, "images_per_prompt": 2}
 

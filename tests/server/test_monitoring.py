@@ -18,7 +18,7 @@ def test_each_card_is_found_by_its_uuid_and_one_that_is_lost_costs_no_other(monk
         return SimpleNamespace(used=3, total=8)
 
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-a": "lost", "GPU-b": "sound"}.get)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-a": "lost", "GPU-b": "healthy"}.get)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda card: SimpleNamespace(gpu=75))
     collector = GpuCollector([Device(id="cuda:0", uuid="GPU-a"), Device(id="cuda:1", uuid="GPU-b"), Device(id="cpu")])

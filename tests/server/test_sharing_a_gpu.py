@@ -41,7 +41,7 @@ class PretendGpus(Launcher):
                     0, Result(machine=Machine(devices=devices, libraries={"torch": ""}))
                 )
             if message.HasField("encode"):
-                self.encodings.append(message.device + " shared" * bool(message.reserved_bytes))
+                self.encodings.append(message.device + (" shared" if message.reserved_bytes else ""))
             if message.reserved_bytes and not self._has_room:
                 raise refusal("NO_ROOM", "The card is full.")
             if not message.HasField("dry_run"):  # That touches no device.

@@ -35,7 +35,7 @@ def stock_with(base, controlnet):
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
-def test_stock_diffusers_draws_with_the_result_what_validation_drew(family, models, make_spec, tmp_path):
+def test_stock_diffusers_generates_validations_image_with_the_result(family, models, make_spec, tmp_path):
     settings = (*paired(tmp_path, [(32, 32)]), "validation.prompts=a red fox", "optimizer.learning_rate=1e-2")
     spec, run = make_spec(*settings, "checkpoint.every=2", family=family), tmp_path / "run"
     unbroken = (train(spec, run) / "diffusion_pytorch_model.safetensors").read_bytes()
@@ -49,8 +49,8 @@ def test_stock_diffusers_draws_with_the_result_what_validation_drew(family, mode
         pipeline("a red fox", image=each, num_inference_steps=2, generator=torch.Generator().manual_seed(42)).images[0]
         for each in (hint, ImageOps.invert(hint))
     )
-    drawn = np.asarray(Image.open(run / "validations" / "step-000004" / "00-a-red-fox.png"), dtype=int)
-    assert np.abs(drawn - steered).max() <= 1 < np.abs(drawn - blind).max()
+    generated = np.asarray(Image.open(run / "validations" / "step-000004" / "00-a-red-fox.png"), dtype=int)
+    assert np.abs(generated - steered).max() <= 1 < np.abs(generated - blind).max()
     assert (exported / "diffusion_pytorch_model.safetensors").read_bytes() == unbroken
 
 

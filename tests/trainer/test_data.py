@@ -231,7 +231,7 @@ def test_a_trigger_placeholder_needs_a_trigger(encoding, make_spec, tmp_path):
     assert prepare_run(make_spec(f"datasets[0].path={data}", *problem.overrides), tmp_path / "run")
 
 
-def test_a_split_of_a_single_image_is_mended_with_its_gates(make_spec, tmp_path):
+def test_a_split_of_a_single_image_is_fixed_with_its_gates(make_spec, tmp_path):
     settings = (f"datasets[0].path={write_images(tmp_path / 'data', [(32, 32)])}", "validation.split=1")
 
     with pytest.raises(ProblemError) as raised:

@@ -138,12 +138,12 @@ def test_a_full_flux_on_eight_cards_is_offered_an_optimizer_that_shards(models, 
     settings += ("processes=8", "batch_size=8", "optimizer.name=adamw8bit-bnb")
 
     problem = problem_of(lambda: dry_run_on(cards, make_spec(*settings)))
-    mended = dry_run_on(cards, make_spec(*settings, *problem.overrides))
+    fixed = dry_run_on(cards, make_spec(*settings, *problem.overrides))
 
-    print(problem.fix, mended)
+    print(problem.fix, fixed)
     assert "optimizer.name=adamw" in problem.overrides
-    assert mended.sharding == "always"
-    assert mended.estimate.optimizer_bytes == pytest.approx(11.9e9 * 8 / 8, rel=0.02)
+    assert fixed.sharding == "always"
+    assert fixed.estimate.optimizer_bytes == pytest.approx(11.9e9 * 8 / 8, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -212,19 +212,19 @@ def real_machine(card, host_gib, *, without=""):
         (("t4", 12), "model.offload=true", "--set model.offload=false --set model.quantization=nf4-bnb"),
     ],
 )
-def test_a_remedy_fits_the_card_and_the_host(machine, settings, fix, make_spec):
+def test_a_fix_fits_the_card_and_the_host(machine, settings, fix, make_spec):
     def planned(*overrides):
         spec = make_spec("device=cuda", "precision=auto", *settings.split(), *overrides, family="flux")
         return fit(check_rules(spec, real_machine(*machine)).recipe.spec, real_machine(*machine), flux_counts())
 
     assert problem_of(planned).fix == fix
-    for remedy in fix.split(", or "):
-        estimate = planned(*remedy.replace("--set ", "").split()).estimate
+    for suggestion in fix.split(", or "):
+        estimate = planned(*suggestion.replace("--set ", "").split()).estimate
         assert step_peak(estimate) < estimate.device_memory_bytes
         assert estimate.offloaded_bytes < 0.8 * machine[1] * GIB
 
 
-def test_the_4_bit_remedy_is_quantos_where_bitsandbytes_is_missing(make_spec):
+def test_the_4_bit_fix_is_quantos_where_bitsandbytes_is_missing(make_spec):
     machine = real_machine("t4", 12, without="bitsandbytes")
     spec = check_rules(make_spec("device=cuda", "precision=auto", family="flux"), machine).recipe.spec
 
@@ -282,7 +282,7 @@ def test_the_disk_check_counts_the_export_and_credits_only_this_datas_cache(make
 
 @pytest.mark.full
 @pytest.mark.parametrize(("family", "billions"), [("flux", 11.9), ("sd3", 8.1), ("sdxl", 2.57)])
-def test_a_full_fine_tune_of_a_real_model_on_a_small_card_is_refused_with_a_remedy_that_passes(
+def test_a_full_fine_tune_of_a_real_model_on_a_small_card_is_refused_with_a_fix_that_passes(
     family, billions, models, make_spec, tmp_path
 ):
     model = full_size_configs(family, models[family], tmp_path / "model")
@@ -297,9 +297,9 @@ def test_a_full_fine_tune_of_a_real_model_on_a_small_card_is_refused_with_a_reme
     ]
 
     problem = problem_of(lambda: dry_run_on(card, make_spec(*settings, family=family)))
-    mended = dry_run_on(card, make_spec(*settings, *problem.overrides, family=family))
+    fixed = dry_run_on(card, make_spec(*settings, *problem.overrides, family=family))
 
-    print(family, problem.reason, problem.fix, mended)
+    print(family, problem.reason, problem.fix, fixed)
     weights = float(problem.reason.partition("(weights ")[2].split()[0])
     assert weights * GIB == pytest.approx(billions * 1e9 * 4, rel=0.02)
-    assert step_peak(mended.estimate) < 0.9 * 24 * GIB
+    assert step_peak(fixed.estimate) < 0.9 * 24 * GIB

@@ -102,7 +102,7 @@ def test_latents_are_on_the_scale_that_the_stock_pipeline_decodes(family, models
     torch.testing.assert_close(cached["std"], std[0])
 
 
-def test_validation_draws_what_the_stock_pipeline_draws(family, models, make_spec, tmp_path):
+def test_validation_generates_what_the_stock_pipeline_does(family, models, make_spec, tmp_path):
     settings = (
         f"validation.resolution={WIDTH}x{HEIGHT}",
         "validation.guidance=4",

@@ -39,12 +39,12 @@ def test_a_run_that_does_not_end_finite_fails_and_its_fix_trains(settings, make_
     assert (problem.code, (tmp_path / "run" / "exports").exists()) == ("NOT_FINITE", False)
     saved = [each for file in tmp_path.glob("run/*/*/weights.safetensors") for each in load_file(file).values()]
     assert all(weight.isfinite().all() for weight in saved)
-    mended, twin = (train(make_spec(*settings, *problem.overrides), tmp_path / name) for name in ("run", "twin"))
-    assert (mended / LORA).read_bytes() == (twin / LORA).read_bytes()
+    fixed, twin = (train(make_spec(*settings, *problem.overrides), tmp_path / name) for name in ("run", "twin"))
+    assert (fixed / LORA).read_bytes() == (twin / LORA).read_bytes()
 
 
 @pytest.mark.parametrize(
-    ("changes", "sound"),
+    ("changes", "last_valid"),
     [
         ([], 6),
         ([(3, 1.0, 0)], 2),  # All the steps at a ruinous rate are redone,
@@ -53,7 +53,7 @@ def test_a_run_that_does_not_end_finite_fails_and_its_fix_trains(settings, make_
         ([(6, 1e-4, 11)], 6),
     ],
 )
-def test_how_far_a_diverged_run_goes_back(changes, sound, make_spec, tmp_path):
+def test_how_far_a_diverged_run_goes_back(changes, last_valid, make_spec, tmp_path):
     recipe, folder = Recipe(spec=make_spec()), RunFolder(tmp_path)
     for step, rate, diverged_step in changes:
         change = recipe.journal.changes.add(step=step, keys=["optimizer.learning_rate"], diverged_step=diverged_step)
@@ -61,10 +61,10 @@ def test_how_far_a_diverged_run_goes_back(changes, sound, make_spec, tmp_path):
     for step in (2, 4, 6, 8):
         folder.checkpoint(step).mkdir(parents=True)
 
-    assert latest_step_before(Divergence(step=13, last_applied_step=8), recipe, folder) == sound
+    assert latest_step_before(Divergence(step=13, last_applied_step=8), recipe, folder) == last_valid
 
 
-def test_the_library_judges_again_by_a_relaxed_gate(make_spec, tmp_path):
+def test_the_library_evaluates_again_by_a_relaxed_gate(make_spec, tmp_path):
     strict, relaxed = (make_spec("validation.split=2", f"gates.min_improvement={limit}") for limit in (0.9, -1))
 
     assert problem_of(train, strict, tmp_path).code == "GATE_MISSED"

@@ -95,7 +95,7 @@ def test_what_can_work_is_accepted(device, overrides):
     ),
     st.sets(st.sampled_from(["bitsandbytes", "torchao", "optimum-quanto", "prodigyopt", "triton", "compiler"])),
 )
-def test_every_remedy_mends_its_problem_and_together_they_pass(device, settings, lacking):
+def test_every_fix_solves_its_problem_and_together_they_pass(device, settings, lacking):
     machine = assumed_machine(device, HERE)
     for name in lacking:
         machine.ClearField(name) if name == "compiler" else machine.libraries.pop(name)
@@ -104,8 +104,8 @@ def test_every_remedy_mends_its_problem_and_together_they_pass(device, settings,
     problems = problems_on(machine, *overrides)
 
     for problem in problems:
-        for remedy in problem.fix.split(", or "):
-            assert len(problems_on(machine, *overrides, remedy.removeprefix("--set "))) < len(problems)
+        for suggestion in problem.fix.split(", or "):
+            assert len(problems_on(machine, *overrides, suggestion.removeprefix("--set "))) < len(problems)
     assert not problems_on(machine, *overrides, *itertools.chain(*(problem.overrides for problem in problems)))
 
 
