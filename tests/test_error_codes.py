@@ -37,6 +37,7 @@ def test_a_retry_is_advised_only_if_it_can_fix_every_problem():
 
     assert kind_of([unreachable]) == ("ABORTED", 1, True)
     assert kind_of([unreachable, wrong]) == ("INVALID_ARGUMENT", 2, False)
+    assert kind_of([Problem(code="NO_EFFECT"), unreachable]).status == "ABORTED"  # A warning decides nothing.
 
 
 def test_a_problem_names_its_field_once():

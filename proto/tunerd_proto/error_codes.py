@@ -54,4 +54,4 @@ ERROR_CODES = {code: kind for kind, codes in KINDS.items() for code in codes.spl
 def kind_of(problems: Iterable[Problem]) -> ErrorKind:
     """The kind of the first problem that a retry cannot fix, or else of the first problem."""
     kinds = (ERROR_CODES.get(problem.code, INVALID) for problem in problems)
-    return min(kinds, key=lambda kind: kind.retryable, default=INVALID)
+    return min((kind for kind in kinds if kind.status != "OK"), key=lambda kind: kind.retryable, default=INVALID)

@@ -60,6 +60,15 @@ def test_the_estimate_is_within_15_percent_of_the_measured_peak(family, settings
     assert estimated == pytest.approx(measured, rel=0.15)
 
 
+def test_a_large_microbatch_is_not_underestimated_where_the_weights_set_the_peak_of_a_small_one(make_spec, tmp_path):
+    settings = ("method=full", "gradient_checkpointing=always", "datasets[0].resolution=16x16", "batch_size=96")
+    spec = make_spec(*settings, family="sd")
+
+    estimated = step_peak(check(spec, tmp_path / "cache").estimate)
+
+    assert estimated == pytest.approx(measured_peak(prepare_run(spec, tmp_path)), rel=0.15)
+
+
 def test_the_checkpoint_and_cache_sizes_are_those_on_disk(make_spec, tmp_path):
     spec = make_spec("method=full", "datasets[0].resolution=128x128", "model.max_text_tokens=64")
     estimate = check(spec, tmp_path / "cache").estimate

@@ -27,9 +27,6 @@ from tunerd_trainer.models.modules import Modules, block_lists, blocks_of
 from tunerd_trainer.models.quantization import Packed, count_weights
 from tunerd_trainer.problems import refusal
 
-# Limits the batch size of a measured pass, because some denoisers loop over their samples in Python.
-MAX_COUNTED_SAMPLES = 8
-
 
 class Pass(NamedTuple):
     """The bytes that one forward and backward pass allocates."""
@@ -86,12 +83,12 @@ class _MemoryCounter:
         return example_microbatch(self._model.family, self._spec, size or self._buckets[-1], samples)
 
     def _activations(self, blocks: int, samples: int, is_sharded: bool) -> int:
-        """Measures two microbatch sizes, 1 and the first that is tried, and extrapolates linearly to the others."""
+        """Counts passes of 1 sample and of the largest microbatch. The peak is convex, so the line between is safe."""
         share = math.ceil(self._spec.batch_size / self._spec.processes)
-        first = min(self._spec.microbatch_size or share, share, MAX_COUNTED_SAMPLES)
-        peak = self._peak(blocks, 1 if samples == 1 else first, is_sharded)
-        if samples not in (1, first):
-            peak += (peak - self._peak(blocks, 1, is_sharded)) * (samples - first) // (first - 1)
+        largest = min(self._spec.microbatch_size or share, share)
+        peak = self._peak(blocks, 1 if samples == 1 else largest, is_sharded)
+        if 1 < samples < largest:
+            peak -= (peak - self._peak(blocks, 1, is_sharded)) * (largest - samples) // (largest - 1)
         gradients = sum(weight.nbytes for weight in self._modules.trained_parameters().values())
         return max(0, peak - (0 if self._accumulates else gradients))
 

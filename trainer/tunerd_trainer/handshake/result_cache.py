@@ -16,7 +16,7 @@ from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.spec.defaults import device_for
 
 # Increment this when a change to the probe or the dry run could give the same spec another result.
-VERSION = 7
+VERSION = 8
 
 
 def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:

@@ -43,6 +43,8 @@ class _PackedProduct(torch.autograd.Function):
 
 
 class PackedLinear(nn.Module):
+    """Build it on its final device: a later `to` would move offloaded buffers off the host."""
+
     def __init__(self, linear: nn.Linear, pack: Pack, device: torch.device) -> None:
         super().__init__()
         weight, bias = linear.weight.detach(), linear.bias
