@@ -104,6 +104,7 @@ def test_overrides_set_replace_append_and_clear(path, tmp_path, monkeypatch):
         ("caption_dropout: 0,1", "`caption_dropout` must be a number, but is '0,1'"),
         ("optimizer: adamw", "`optimizer` needs keys under it"),
         ("validation: {prompts: [style: ink]}", "in quotes"),
+        ("caption: style: ink", "Quote a text"),
         ("- steps", "spec: A spec needs keys"),
         ("seed: 1\nsteps: 1\nsteps: 2", "line 3: steps is given twice"),
         ('{"steps": 1, "steps": 2}', "'steps' is given twice"),
@@ -125,7 +126,8 @@ def test_a_bad_spec_names_its_file_and_cause(text, message, path):
     [
         ("steps", "KEY=VALUE"),
         ("lora.rnk=1", "Did you mean rank?"),
-        ("datasets[5].path=x", "there are 2"),
+        ("datasets[5].path=x", "Items so far: 2"),
+        ("resolution=32", "Did you mean datasets[0].resolution?"),
         ("lora.targets=[", "expected"),
     ],
 )

@@ -145,6 +145,9 @@ def test_a_terminal_gets_a_live_bar_with_loss_and_eta(daemon, spec_file):
             5,
             "Gave up waiting after 0.12 s",
         ),
+        (["check", "spec.json", "--set", "precision=float16"], 2, "--set precision=fp16"),
+        (["swap", "any", "spec.json", "--set", "steps=5"], 2, "use `tunerd update`"),
+        (["swap", "any", "."], 2, "is a folder, not a spec file"),
         (["frobnicate"], 2, "No such command"),
     ],
 )

@@ -105,6 +105,8 @@ def swap(
     tunerd swap fox more-photos.yaml --at-step 500
     """
     run = client.run(run_id)
+    if others := [each for each in click.get_current_context().params["overrides"] if not each.startswith("datasets")]:
+        raise click.UsageError(f"swap changes only the datasets. For --set {others[0]}, use `tunerd update`.")
     if upload:
         run.status()  # Fail on a wrong id before uploading.
         spec = uploaded(client, RunSpec(datasets=spec.datasets))

@@ -54,7 +54,8 @@ def steps_of(run: Run) -> str:
 
 
 def run_line(run: Run) -> str:
-    return f"{run.id} is {state_name(run.state)} at step {steps_of(run)}."
+    held = f", holding {run.device}" if run.state == run_pb2.RUN_STATE_PAUSED and run.device else ""
+    return f"{run.id} is {state_name(run.state)} at step {steps_of(run)}{held}."
 
 
 def run_table(runs: Iterable[Run]) -> str:
@@ -92,13 +93,13 @@ def run_details(run: Run) -> str:
         skipped = f", {revision.skipped} skipped" if revision.skipped else ""
         current = ", current" if revision.number == run.dataset_revision else ""
         contents = f"{paths} ({revision.images:,} images{skipped})"
-        rows.append((f"data {revision.number}", f"{contents} from step {revision.first_step}{current}"))
+        rows.append((f"revision {revision.number}", f"{contents} from step {revision.first_step}{current}"))
     for change in run.changes:
         has_step = change.HasField("step") and change.state != run_pb2.OPERATION_STATE_FAILED
         when = f" from step {change.step}" if has_step else ""
         rows.append(("change", f"{change.summary}: {CHANGE_STATES[change.state]}{when}"))
     if run.attempt > 1:
-        rows.append(("started", f"{run.attempt} times; `tunerd logs {run.id}` says why"))
+        rows.append(("started", f"{run.attempt} times, counting resumes and restarts"))
     if run.HasField("last_warning"):
         event = run.last_warning
         warning = ": ".join(filter(None, (event.warning.field, event.warning.reason)))
@@ -108,7 +109,7 @@ def run_details(run: Run) -> str:
     if run.skipped_steps:
         rows.append(("skipped", f"{run.skipped_steps} steps with a non-finite loss or gradient"))
     if run.checkpoints:
-        rows.append(("checkpoints", ", ".join(map(_checkpoint, run.checkpoints))))
+        rows.append(("saved steps", ", ".join(map(_checkpoint, run.checkpoints))))
     if run.HasField("last_validation"):
         loss = f", held-out loss {run.last_validation.loss:.4f}" if run.last_validation.HasField("loss") else ""
         rows.append(("validated", f"at step {run.last_validation.step}{loss}"))
@@ -159,9 +160,9 @@ def check_report(checked: CheckSpecResponse) -> str:
     estimate = checked.estimate
     parts = {name: getattr(estimate, f"{name}_bytes") for name in ("weights", "gradients", "optimizer", "activations")}
     sizes = {f"  {name}": size for name, size in parts.items()}
-    sizes = {"a step": sum(parts.values()), **sizes, "validation": estimate.validation_peak_bytes}
+    sizes = {"memory for a step": sum(parts.values()), **sizes, "validation": estimate.validation_peak_bytes}
     sizes |= {"text encoders": estimate.text_encoders_bytes, "the device has": estimate.device_memory_bytes}
-    sizes |= {"offloaded to the host": estimate.offloaded_bytes, "disk": estimate.disk_bytes}
+    sizes |= {"offloaded to the host": estimate.offloaded_bytes, "disk needed": estimate.disk_bytes}
     memory = table((name, format_memory(size).rjust(13)) for name, size in sizes.items() if size)
     findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
     return "".join(f"# {line}\n" for line in findings) + to_yaml(checked.spec)
@@ -169,7 +170,8 @@ def check_report(checked: CheckSpecResponse) -> str:
 
 def saved_line(paths: Sequence[Path], folder: Path) -> str:
     if paths and paths[-1].name.startswith("README.tunerd"):
-        return f"{_saved(paths, folder)}. The model card is {paths[-1].name}, since README.md is not this run's."
+        why = "README.md was edited, or is not this run's"
+        return f"{_saved(paths, folder)}. The model card is {paths[-1].name}, since {why}."
     return _saved(paths, folder)
 
 

@@ -192,6 +192,8 @@ def download(
         else:
             paths = run.download(folder, step=step, on_bytes=screen.transfer, force=force, **settings)
     codes = set() if images else {problem.code for problem in run.status().problems}
+    if settings.get("ema") and not run.status().spec.ema.decay:
+        click.echo(f"Warning: run {run.id} has no EMA, so these are its trained weights.", err=True)
     if "GATE_MISSED" in codes:
         click.echo(f"Warning: run {run.id} missed a quality gate.", err=True)
     if "NOT_FINITE" in codes:
@@ -202,7 +204,7 @@ def download(
 @click.command()
 @options.with_run
 @click.option("--output", type=options.FOLDER, help="The folder for both files. Default: ./ID-report.")
-@options.force_option
+@click.option("--force", is_flag=True, help="Overwrite files that were edited, or that tunerd did not write.")
 def report(run: RunHandle, output: Path | None, force: bool, as_json: bool) -> None:
     """Write report.html, a self-contained page, and summary.md, for a CI job's summary.
 

@@ -71,7 +71,7 @@ def tables_of(history: History) -> dict[str, Table]:
         "Overview": [("", ""), *_overview(history)],
         "Problems": [("code", "reason"), *((problem.code, problem.reason) for problem in run.problems)],
         "Gates": [("gate", "limit", "measured", "result"), *gates],
-        "Swaps and updates": [("mark", "from step", "change"), *changes],
+        "Swaps and updates": [("#", "from step", "change"), *changes],
         "Data": data,
         "Warnings": [("times", "warning"), *((str(count), text) for text, count in history.warnings.most_common(20))],
     }

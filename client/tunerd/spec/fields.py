@@ -93,7 +93,7 @@ CONVERTERS: dict[int, tuple[str, Any]] = {
 def _unknown(descriptor: Any, key: str, path: str) -> Problem:
     # A key at the wrong depth is as common as a misspelt one.
     known = {
-        inner.name: f"{field.name}.{inner.name}"
+        inner.name: f"{field.name}[0].{inner.name}" if field.is_repeated else f"{field.name}.{inner.name}"
         for field in reversed(descriptor.fields)
         if field.message_type and not field.message_type.GetOptions().map_entry
         for inner in field.message_type.fields

@@ -95,7 +95,7 @@ def _set(spec: RunSpec, key: str, value: Any, origin: str, *, sparse: bool = Fal
         if field.is_repeated:
             if len(parts) < 2 or not parts[0].isdecimal() or int(parts[0]) > (1000 if sparse else len(owner)):
                 example = f"such as {path}[0].path"
-                raise RefusedError(f"{origin} must name an item and a key, {example}; there are {len(owner)}.")
+                raise RefusedError(f"{origin} must name a list item and a key, {example}. Items so far: {len(owner)}.")
             index = int(parts.pop(0))
             while len(owner) <= index:
                 owner.add()

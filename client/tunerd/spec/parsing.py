@@ -58,6 +58,8 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SPEC_BYTES + 1)
+    except IsADirectoryError:
+        raise RefusedError(f"{path} is a folder, not a spec file. A folder of images goes in `datasets`.") from None
     except OSError as error:
         raise RefusedError(f"{path} cannot be read: {error.strerror}.") from None
     if len(data) > MAX_SPEC_BYTES:
@@ -81,6 +83,8 @@ def parse(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "mapping values" in str(error.problem):
+            hint = " Quote a text that contains ': ', and check the indentation."
         raise RefusedError(f"{origin}{line}: {error.problem}.{hint}") from None
     except RecursionError:
         raise RefusedError(f"{origin} is nested too deeply.") from None

@@ -251,6 +251,6 @@ class Changes:
             raise ProblemError(problems)
         length = length_of(change.settings, self._ledger.journal) if "steps" in change.keys else 0
         if 0 < length < change.step:
-            reason = f"The change takes effect at step {change.step}, but sets the run's length to only {length} steps."
-            fix = f"Give at least that many: --set steps={change.step}"
+            reason = f"The run will have done {change.step} steps by then, so its length cannot be {length}."
+            fix = f"Give at least {change.step} steps: --set steps={change.step}"
             raise refusal("STEP_PASSED", reason, fix, field="steps")

@@ -15,7 +15,7 @@ def kept_checkpoint(run: Run, step: int | None) -> Checkpoint:
         return kept[-1]
     if not run.checkpoints:
         fix = f"Take one with: tunerd checkpoint {run.id}" if run.state == RUN_STATE_RUNNING else ""
-        raise refusal("NO_CHECKPOINT", f"Run {run.id} has no checkpoint, since it has saved no step.", fix)
+        raise refusal("NO_CHECKPOINT", f"Run {run.id} has not saved a checkpoint yet.", fix)
     steps = ", ".join(str(checkpoint.step) for checkpoint in run.checkpoints)
     raise refusal("NO_CHECKPOINT", f"Run {run.id} has no checkpoint of step {step}.", f"Use one of: {steps}.")
 

@@ -39,7 +39,8 @@ def event_text(event: Event, run: Run) -> str:
         case "validation":
             validation = event.validation
             loss = f", held-out loss {validation.loss:.4f}" if validation.HasField("loss") else ""
-            return f"Validated step {validation.step}: {_count(len(validation.images), 'image')}{loss}."
+            weights = "the starting weights" if validation.step == 0 < run.step else f"step {validation.step}"
+            return f"Validated {weights}: {_count(len(validation.images), 'image')}{loss}."
         case "export":
             where = f" to {event.export.path}" if event.export.path else ""
             return f"Exported step {event.export.step}{where}."
@@ -98,7 +99,7 @@ def _progress(progress: Progress) -> str:
 
 def _revision(revision: DatasetRevision) -> str:
     counts = {"skipped": revision.skipped, "held out": revision.held_out}
-    counts["captions cut short"] = revision.truncated_captions
+    counts["captions truncated"] = revision.truncated_captions
     remarks = "".join(f"; {what}: {number:,}" for what, number in counts.items() if number)
     contents = f"{_count(revision.images, 'image')} in {_count(revision.buckets, 'bucket')}{remarks}"
     return f"Dataset revision {revision.number} ({contents}) takes effect at step {revision.first_step}."

@@ -131,5 +131,5 @@ def _needed_files(label: str, part: str, names: list[str], variants: Variants) -
 
 
 def _unusable(label: str, why: str) -> ProblemError:
-    fix = "Use a Hub id or a folder in the layout that diffusers' save_pretrained writes."
+    fix = "Give a Hub id, or a whole pipeline's folder: the one with model_index.json and a subfolder for each part."
     return refusal("MODEL_INCOMPLETE", f"{label} is not a usable diffusers pipeline: {why}.", fix, field="model.path")

@@ -89,6 +89,6 @@ def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
 
 
 def _cannot_change(key: str) -> Problem:
-    elsewhere = "For other data, use `tunerd swap`." if key.startswith("datasets") else "Or use `tunerd start --from`."
-    fix = f"An update can change: {', '.join(CHANGEABLE)}, datasets[N].weight and datasets[N].repeats. {elsewhere}"
+    command = "For other data, use `tunerd swap`." if key.startswith("datasets") else "Use `tunerd start --from`."
+    fix = f"{command} An update can change only: {', '.join(CHANGEABLE)}, datasets[N].weight and datasets[N].repeats."
     return Problem(code="CANNOT_CHANGE", field=key, reason=f"{key} cannot change in an existing run.", fix=fix)

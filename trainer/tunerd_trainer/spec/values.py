@@ -178,7 +178,8 @@ def _evaluation_problems(spec: RunSpec) -> Iterator[Problem]:
 
 def choice_problems(field: str, value: str, choices: Sequence[str], or_else: str = "") -> Iterator[Problem]:
     if value not in choices:
-        (nearest,) = difflib.get_close_matches(value.lower(), choices, n=1) or choices[:1]
+        short = value.lower().removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+        (nearest,) = difflib.get_close_matches(short, choices, n=1) or choices[:1]
         reason = f"{value!r} is not one of: {', '.join(choices)}{or_else}."
         yield fixable("UNKNOWN_VALUE", field, reason, [f"{field}={nearest}"])
 

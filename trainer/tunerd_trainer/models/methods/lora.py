@@ -97,7 +97,8 @@ def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
     }
     if unmatched := [target for target in targets if kinds[target] != {True}]:
         choices = ", ".join(sorted({_target_name(name) for name, layer in is_layer.items() if layer}))
-        reason = f"{' and '.join(unmatched)} must name linear or convolution layers of this model, and nothing else."
+        found = "a module that is not a linear or convolution layer" if any(map(kinds.get, unmatched)) else "no layer"
+        reason = f"In this model, {' or '.join(unmatched)} matches {found}."
         raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {choices}.", field="lora.targets")
 
 
