@@ -4,6 +4,7 @@ import shutil
 from collections import namedtuple
 
 import pytest
+import torch
 
 from tests.support.data import write_images
 from tests.support.full_sizes import full_size_configs
@@ -15,6 +16,7 @@ from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.dry_run import dry_run
 from tunerd_trainer.handshake.memory_plan import COMFORTABLE_SHARE, Counts, fit, step_peak
+from tunerd_trainer.handshake.memory_timeline import MemoryTimeline
 from tunerd_trainer.handshake.result import check_result
 from tunerd_trainer.hardware.known_devices import assumed_machine
 from tunerd_trainer.hardware.machine import describe_machine
@@ -67,6 +69,23 @@ def test_a_large_microbatch_is_not_underestimated_where_the_weights_set_the_peak
     estimated = step_peak(check(spec, tmp_path / "cache").estimate)
 
     assert estimated == pytest.approx(measured_peak(prepare_run(spec, tmp_path)), rel=0.15)
+
+
+def test_one_pass_gives_the_peak_of_a_smaller_batch_even_for_a_model_that_loops_over_its_samples():
+    layer = torch.nn.Linear(64, 256)
+
+    def timeline_of(samples):
+        layer.zero_grad()
+        timeline = MemoryTimeline(list(layer.parameters()))
+        inputs = timeline.add(torch.zeros(samples, 8, 64))
+        with timeline:
+            layer(torch.stack([each.tanh() for each in inputs])).sin().sum().backward()
+        return timeline
+
+    largest = timeline_of(12)
+
+    for samples in (1, 3, 6):  # At 1, the weight's gradient sets the peak.
+        assert largest.peak(samples / 12) == pytest.approx(timeline_of(samples).peak(), rel=0.02)
 
 
 def test_the_checkpoint_and_cache_sizes_are_those_on_disk(make_spec, tmp_path):
@@ -243,7 +262,8 @@ def test_the_4_bit_fix_is_quantos_where_bitsandbytes_is_missing(make_spec):
 def test_every_lora_target_must_name_layers(make_spec, tmp_path):
     problem = problem_of(lambda: check(make_spec("lora.targets=[to_q, to_kk, attn]"), tmp_path))
 
-    assert (problem.field, problem.reason[:14]) == ("lora.targets", "to_kk and attn")
+    assert problem.field == "lora.targets"
+    assert "to_kk or attn matches" in problem.reason
     assert "to_k, to_out.0, to_q" in problem.fix
 
 

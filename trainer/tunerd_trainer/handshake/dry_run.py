@@ -1,7 +1,7 @@
 """The handshake's third stage: runs the training step and the VAE decoder on fake tensors to estimate memory."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
 from tunerd_trainer.engine.passes import accumulate, call_blocks_through
 from tunerd_trainer.engine.setup import packer_of, set_up
 from tunerd_trainer.handshake.memory_plan import Counts, fit
-from tunerd_trainer.handshake.memory_timeline import CudaAutocast, MemoryTimeline
+from tunerd_trainer.handshake.memory_timeline import CudaAutocast, LiveBytes, MemoryTimeline
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import DenoiserInput
 from tunerd_trainer.models.loading import BaseModel
@@ -29,10 +29,10 @@ from tunerd_trainer.problems import refusal
 
 
 class Pass(NamedTuple):
-    """The bytes that one forward and backward pass allocates."""
+    """The memory of one forward and backward pass over the largest microbatch."""
 
-    peak: int
-    before_block: list[int]  # The live bytes as each block's forward begins.
+    peak: Callable[[float], int]  # For a microbatch that is this share of the largest.
+    before_block: list[LiveBytes]  # What is live as each block's forward begins.
 
 
 def dry_run(recipe: Recipe, machine: Machine) -> DryRun:
@@ -53,6 +53,8 @@ class _MemoryCounter:
         self._placement, self._facts = Placement.of(spec, "cpu"), model.layout.family
         # From the second microbatch on, all gradients are allocated. In the first, they grow as activations are freed.
         self._accumulates = spec.batch_size > 1 or spec.processes > 1
+        share = math.ceil(spec.batch_size / spec.processes)
+        self._largest = min(spec.microbatch_size or share, share)
         self._buckets, self._pass = buckets_in(spec, model.layout.canvas), cache(self._count_pass)
         self._text_encoders = count_weights(*map(model.skeleton, self._facts.text_encoders))
         base = model.skeleton(self._facts.denoiser)
@@ -74,7 +76,7 @@ class _MemoryCounter:
             text_encoders=self._text_encoders,
             trained_shapes=[weight.shape for weight in self._modules.trained_parameters().values()],
             activations=self._activations,
-            blocks=lambda: len(self._pass(False, 1).before_block),
+            blocks=lambda: len(self._pass(False).before_block),
             gathered=_max_gathered(self._modules, self._facts.blocks),
             validation=validation,
         )
@@ -83,29 +85,23 @@ class _MemoryCounter:
         return example_microbatch(self._model.family, self._spec, size or self._buckets[-1], samples)
 
     def _activations(self, blocks: int, samples: int, is_sharded: bool) -> int:
-        """Counts passes of 1 sample and of the largest microbatch. The peak is convex, so the line between is safe."""
-        share = math.ceil(self._spec.batch_size / self._spec.processes)
-        largest = min(self._spec.microbatch_size or share, share)
-        peak = self._peak(blocks, 1 if samples == 1 else largest, is_sharded)
-        if 1 < samples < largest:
-            peak -= (peak - self._peak(blocks, 1, is_sharded)) * (largest - samples) // (largest - 1)
         gradients = sum(weight.nbytes for weight in self._modules.trained_parameters().values())
-        return max(0, peak - (0 if self._accumulates else gradients))
+        return max(0, self._peak(blocks, samples / self._largest, is_sharded) - (0 if self._accumulates else gradients))
 
-    def _peak(self, blocks: int, samples: int, is_sharded: bool) -> int:
+    def _peak(self, blocks: int, share: float, is_sharded: bool) -> int:
         """The peak with the first `blocks` blocks recomputed, derived from passes that recompute none and all."""
-        if blocks >= ALL_BLOCKS or blocks >= len((plain := self._pass(False, samples)).before_block):
-            return self._pass(True, samples).peak
-        peak = plain.peak
+        if blocks >= ALL_BLOCKS or blocks >= len((plain := self._pass(False)).before_block):
+            return self._pass(True).peak(share)
+        peak = plain.peak(share)
         if is_sharded and self._placement.is_mixed:  # FSDP frees the cast weights that autocast would keep.
-            one, two = (self._pass(False, size).before_block for size in (1, 2))
-            peak -= 2 * (one[-1] - one[blocks]) - (two[-1] - two[blocks])  # The part that ignores batch size.
+            peak -= plain.before_block[-1].fixed - plain.before_block[blocks].fixed
         if not blocks:
             return peak
-        recomputed = self._pass(True, samples)
-        return max(recomputed.peak, peak - plain.before_block[blocks] + recomputed.before_block[blocks])
+        recomputed = self._pass(True)
+        saved = plain.before_block[blocks].scaled(share) - recomputed.before_block[blocks].scaled(share)
+        return max(recomputed.peak(share), peak - saved)
 
-    def _count_pass(self, recomputes: bool, samples: int) -> Pass:
+    def _count_pass(self, recomputes: bool) -> Pass:
         modules, trained, before_block = self._modules, self._modules.trained_parameters().values(), []
         for weight in trained:
             weight.grad = torch.empty_like(weight) if self._accumulates else None
@@ -117,9 +113,10 @@ class _MemoryCounter:
             return self._checkpoint(block, *inputs) if recomputes else block(*inputs)
 
         call_blocks_through(modules, call)
+        microbatch = self.example(self._largest).map(timeline.add)
         with timeline:
-            accumulate(modules, self._denoise, [self.example(samples)], self._placement)
-        return Pass(timeline.peak, before_block)
+            accumulate(modules, self._denoise, [microbatch], self._placement)
+        return Pass(cache(timeline.peak), before_block)
 
     def _validation_peak(self) -> int:
         size = max(sizes_for(self._spec.validation.resolution, self._model.layout.canvas), key=math.prod)
@@ -127,7 +124,7 @@ class _MemoryCounter:
         with timeline, torch.no_grad():
             latents = self._predict(size, "validation.resolution", samples=2)  # With and without the prompt.
             self._model.family.decode_image(self._vae, latents[:1])
-        return timeline.peak + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
+        return timeline.peak() + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
 
     def _predict(self, size: Size, field: str, samples: int = 1) -> Tensor:
         microbatch = self.example(samples, size).to(self._placement)

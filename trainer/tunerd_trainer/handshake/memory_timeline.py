@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,27 +10,58 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+class LiveBytes(NamedTuple):
+    fixed: int
+    growing: int  # The bytes that are in proportion to the number of samples.
+
+    def scaled(self, share: float) -> int:
+        return self.fixed + round(self.growing * share)
+
+
 class MemoryTimeline(TorchDispatchMode):
-    """Tracks the live and peak bytes allocated, not counting the storages of `existing`."""
+    """Records the live bytes after each allocation, not counting the storages of `existing`.
+
+    A tensor grows with the batch if it is computed from an input and is not a weight's gradient. So one pass also gives
+    the peak of every smaller batch, even where a denoiser loops over its samples.
+    """
 
     def __init__(self, existing: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._known = {id(tensor.untyped_storage()) for tensor in existing}
-        self.live = self.peak = 0
+        self._grows = {id(tensor.untyped_storage()): False for tensor in existing}
+        self._gradient_shapes = {tuple(sorted(tensor.shape)) for tensor in existing if tensor.requires_grad}
+        self.live = LiveBytes(0, 0)
+        self._history: list[LiveBytes] = []
+
+    def add(self, tensor: Tensor, grows: bool = True) -> Tensor:
+        if (key := id(storage := tensor.untyped_storage())) not in self._grows:
+            self._grows[key] = grows
+            self._count(storage.nbytes(), grows)
+            self._history.append(self.live)
+            weakref.finalize(storage, self._free, key, storage.nbytes())
+        return tensor
+
+    def peak(self, share: float = 1) -> int:
+        return max(usage.scaled(share) for usage in self._history)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        for output in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(output, Tensor) and id(storage := output.untyped_storage()) not in self._known:
-                self._known.add(id(storage))
-                self.live += storage.nbytes()
-                self.peak = max(self.peak, self.live)
-                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        from_input = any(self._grows.get(id(tensor.untyped_storage())) for tensor in _tensors_in(args))
+        for output in _tensors_in([result]):
+            is_gradient = not torch.is_grad_enabled() and tuple(sorted(output.shape)) in self._gradient_shapes
+            self.add(output, from_input and not is_gradient)
         return result
 
     def _free(self, key: int, size: int) -> None:
-        self._known.remove(key)
-        self.live -= size
+        self._count(-size, self._grows.pop(key))
+
+    def _count(self, size: int, grows: bool) -> None:
+        fixed, growing = self.live
+        self.live = LiveBytes(fixed, growing + size) if grows else LiveBytes(fixed + size, growing)
+
+
+def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    flat = (each for value in values for each in (value if isinstance(value, tuple | list) else (value,)))
+    return [each for each in flat if isinstance(each, Tensor)]
 
 
 class CudaAutocast(TorchFunctionMode):

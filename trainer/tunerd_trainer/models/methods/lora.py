@@ -97,7 +97,7 @@ def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
     }
     if unmatched := [target for target in targets if kinds[target] != {True}]:
         choices = ", ".join(sorted({_target_name(name) for name, layer in is_layer.items() if layer}))
-        found = "a module that is not a linear or convolution layer" if any(map(kinds.get, unmatched)) else "no layer"
+        found = "something other than linear or convolution layers" if any(map(kinds.get, unmatched)) else "no layer"
         reason = f"In this model, {' or '.join(unmatched)} matches {found}."
         raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {choices}.", field="lora.targets")
 
