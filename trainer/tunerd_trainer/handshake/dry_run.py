@@ -18,7 +18,7 @@ from tunerd_trainer.core.choices import ALL_BLOCKS
 from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
 from tunerd_trainer.engine.passes import accumulate, call_blocks_through
 from tunerd_trainer.engine.setup import packer_of, set_up
-from tunerd_trainer.handshake.memory_plan import Counts, fit
+from tunerd_trainer.handshake.memory_plan import Counts, fit, samples_per_process
 from tunerd_trainer.handshake.memory_timeline import CudaAutocast, LiveBytes, MemoryTimeline
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import DenoiserInput
@@ -53,7 +53,7 @@ class _MemoryCounter:
         self._placement, self._facts = Placement.of(spec, "cpu"), model.layout.family
         # From the second microbatch on, all gradients are allocated. In the first, they grow as activations are freed.
         self._accumulates = spec.batch_size > 1 or spec.processes > 1
-        share = math.ceil(spec.batch_size / spec.processes)
+        share = samples_per_process(spec)
         self._largest = min(spec.microbatch_size or share, share)
         self._buckets, self._pass = buckets_in(spec, model.layout.canvas), cache(self._count_pass)
         self._text_encoders = count_weights(*map(model.skeleton, self._facts.text_encoders))

@@ -35,6 +35,10 @@ class Counts:
     validation: int  # A validation image's peak beyond the weights and the optimizer.
 
 
+def samples_per_process(spec: RunSpec) -> int:
+    return math.ceil(spec.batch_size / spec.processes)
+
+
 def step_peak(estimate: Estimate) -> int:
     return estimate.weights_bytes + estimate.gradients_bytes + estimate.optimizer_bytes + estimate.activations_bytes
 
@@ -56,7 +60,7 @@ def fit(spec: RunSpec, machine: Machine, counts: Counts) -> DryRun:
     assert device  # `check_rules` refuses a missing device.
     if device.kind == "cpu":
         device = Device(kind="cpu", name=device.name or device.id, memory_bytes=device.memory_bytes // spec.processes)
-    share = math.ceil(spec.batch_size / spec.processes)
+    share = samples_per_process(spec)
     even_sizes = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
     sizes = [spec.microbatch_size] if spec.HasField("microbatch_size") else even_sizes
     shardings = ("never", "always") if spec.sharding == "auto" else (spec.sharding,)
