@@ -82,12 +82,12 @@ def spec_of(cell, model, images, device):
     if not FAMILIES[family].takes_text:
         del values["model"]["text_quantization"], values["validation"]["prompts"]
     if models.text_tokens(family):
-        values["model"]["max_text_tokens"] = models.TEXT_TOKENS
+        values["model"]["max_text_tokens"] = models.text_tokens(family)
     if method == "controlnet":  # Any images will do.
         values["datasets"][0]["conditioning"] = str(images)
     if method in ADAPTERS:  # 64 x 64 weights are large enough for the 8-bit optimizers to quantize their state.
         values["lora"] = {"rank": 64}
-    return ParseDict(values, RunSpec())
+    return models.with_own_references(ParseDict(values, RunSpec()), family)
 
 
 def run_cell(spec, folder, cache):

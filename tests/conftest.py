@@ -2,6 +2,8 @@ import json
 import os
 from contextlib import closing
 
+from tests.support.stock import shrink_qwen_references
+
 os.environ["HF_HUB_OFFLINE"] = "1"  # Before the Hub client is imported. Tests that need the real Hub say so.
 
 import pytest
@@ -36,9 +38,18 @@ def shared_folder(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session")
 def models(shared_folder):
-    folders = {family: shared_folder / "models" / family for family in tiny.FAMILIES}
-    with FileLock(shared_folder / "models.lock"):
-        return {family: folder if folder.exists() else tiny.build(family, folder) for family, folder in folders.items()}
+    class BuiltOnDemand(dict):
+        def __missing__(self, family):
+            with FileLock(shared_folder / "models.lock"):
+                folder = shared_folder / "models" / family
+                return folder if folder.exists() else tiny.build(family, folder)
+
+    return BuiltOnDemand()
+
+
+@pytest.fixture(autouse=True)
+def small_qwen_references(monkeypatch):
+    shrink_qwen_references(monkeypatch)
 
 
 @pytest.fixture(params=tiny.FAMILIES)
@@ -73,7 +84,7 @@ def make_spec(models, images):
             "datasets": [{"path": images, "resolution": 32}],
             "validation": {"inference_steps": 2},
         }
-        return load_spec(spec, overrides)
+        return tiny.with_own_references(load_spec(spec, overrides), family)
 
     return make
 

@@ -7,10 +7,11 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tunerd_proto.v1 import DatasetSpec
+from tunerd_proto.v1 import DatasetSpec, LoraSpec, ModelSpec, RunSpec
 
-# The roles that an image can have beside a sample's target image, and the dataset key that names each role's folder.
-ROLE_KEYS = {"control": "conditioning"}
+# The roles that an image can have beside a sample's target image, and the dataset key that names each role's folders.
+CONTROL, REFERENCE = "control", "reference"
+ROLE_KEYS = {CONTROL: "conditioning", REFERENCE: "references"}
 DATASET_PATHS = ("path", "image_folder", *ROLE_KEYS.values())
 URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
@@ -62,9 +63,34 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def role_folders(dataset: DatasetSpec) -> dict[str, str]:
-    """For each role that the dataset has beside its target images, the folder of those images."""
-    return {role: folder for role, key in ROLE_KEYS.items() if (folder := getattr(dataset, key))}
+def model_paths(spec: RunSpec) -> list[tuple[ModelSpec | LoraSpec, str]]:
+    """The keys that name a model's files or a Hub repository, each with the message that has it."""
+    return [*((spec.model, key) for key in ("path", "pipeline", "vae", "assistant_lora")), (spec.lora, "init")]
+
+
+def paths_of(dataset: DatasetSpec) -> dict[str, str]:
+    """Each path that the dataset gives, by its key, such as `path` or `references[0]`."""
+    single = {key: getattr(dataset, key) for key in DATASET_PATHS if key != "references"}
+    several = {f"references[{index}]": path for index, path in enumerate(dataset.references)}
+    return {key: path for key, path in single.items() if path} | several
+
+
+def change_paths(dataset: DatasetSpec, change: Callable[[str], str]) -> None:
+    for key, path in paths_of(dataset).items():
+        if key in DATASET_PATHS:
+            setattr(dataset, key, change(path))
+    dataset.references[:] = map(change, list(dataset.references))
+
+
+def role_folders(dataset: DatasetSpec) -> list[tuple[str, str]]:
+    """The role and the path of each folder of images that are paired with the dataset's target images."""
+    controls = [(CONTROL, dataset.conditioning)] if dataset.conditioning else []
+    return [*controls, *((REFERENCE, folder) for folder in dataset.references)]
+
+
+def reference_count(dataset: DatasetSpec) -> int:
+    """The most reference images that one of the dataset's samples can have."""
+    return len(dataset.references) + len(dataset.reference_columns)
 
 
 def walk_files(

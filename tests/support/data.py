@@ -21,3 +21,14 @@ def write_images(folder, sizes=MIXED_SIZES, seed=0):
         picture(size, (seed, index)).save(folder / f"{index:03d}.png")
         (folder / f"{index:03d}.txt").write_text(CAPTIONS[index % len(CAPTIONS)])
     return folder
+
+
+def write_edits(folder, sizes=((32, 32),) * 4, reference_sizes=((64, 64),), seed=0):
+    """Targets in `after`, and a folder of references for each size. Returns the dataset's spec."""
+    dataset = {"path": str(write_images(folder / "after", sizes, seed)), "resolution": 32, "references": []}
+    for number, size in enumerate(reference_sizes, 1):
+        (references := folder / f"before-{number}").mkdir()
+        for index in range(len(sizes)):
+            picture(size, (seed, index, number)).save(references / f"{index:03d}.png")
+        dataset["references"].append(str(references))
+    return dataset

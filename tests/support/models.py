@@ -8,11 +8,37 @@ import safetensors.torch
 import torch
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
+from tests.support import llm_models
 from tests.support.f_lite import FLitePipeline
 from tunerd_trainer.demo import text
 from tunerd_trainer.models.families.f_lite.denoiser import DiT
 
-FAMILIES = ("sd3", "flux", "sdxl", "sd", "pixart-sigma", "f-lite", "deepfloyd-if", "ddpm")
+LLM_FAMILIES = (
+    "krea2",
+    "z-image",
+    "flux2-klein",
+    "flux2",
+    "qwen-image",
+    "qwen-image-edit",
+    "qwen-image-edit-plus",
+    "qwen-image-2.1",
+)
+FAMILIES = (
+    "sd3",
+    "flux",
+    "flux-kontext",
+    "chroma",
+    "sdxl",
+    "sd",
+    "pixart-sigma",
+    "f-lite",
+    "deepfloyd-if",
+    "ddpm",
+    *LLM_FAMILIES,
+)
+EDITORS = ("flux-kontext", "flux2-klein", "flux2", "qwen-image-edit", "qwen-image-edit-plus", "qwen-image-2.1")
+# In the tests that every family takes, each image is its own reference for these.
+ALWAYS_EDITING = ("flux-kontext", "qwen-image-edit", "qwen-image-edit-plus")
 WORDS = ("a", "red", "blue", "fox", "owl", "picture")
 TEXT_TOKENS = 6
 NO_FILTER = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
@@ -25,6 +51,7 @@ STORAGE = {
     "pixart-sigma": {"text_encoder": FP16_SHARDS, "transformer": (torch.float32, True)},
     "f-lite": {"text_encoder": BF16_SHARDS, "dit_model": BF16_SHARDS},
     "deepfloyd-if": {"text_encoder": FP16_SHARDS},
+    **{family: {"text_encoder": BF16_SHARDS, "transformer": BF16_SHARDS} for family in ("chroma", *LLM_FAMILIES)},
 }
 
 
@@ -103,6 +130,30 @@ def flux():
         vae=vae(0.11),
         **encoders(clip(CLIPTextModel), text.t5(WORDS, 32)),
     )
+
+
+def flux_kontext():
+    return diffusers.FluxKontextPipeline(**flux().components)
+
+
+def chroma():
+    transformer = diffusers.ChromaTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=2,
+        attention_head_dim=16,
+        num_attention_heads=4,
+        joint_attention_dim=32,
+        axes_dims_rope=(4, 6, 6),
+        approximator_hidden_dim=32,
+        approximator_layers=1,
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return diffusers.ChromaPipeline(scheduler, vae(0.11), *text.t5(WORDS, 32), transformer)
+
+
+def z_image():
+    return llm_models.z_image(vae(0.11))
 
 
 def sdxl():
@@ -215,9 +266,11 @@ def ddpm():
     return diffusers.DDPMPipeline(unet=unet, scheduler=diffusers.DDPMScheduler(variance_type="fixed_large"))
 
 
+@torch.random.fork_rng()  # A test may have seeded the generator before it first asks for a model.
 def build(family, folder):
     torch.manual_seed(0)
-    pipeline = globals()[family.replace("-", "_")]()
+    name = re.sub(r"\W", "_", family)
+    pipeline = (globals().get(name) or getattr(llm_models, name))()
     pipeline.save_pretrained(folder)
     for name, part in pipeline.components.items():
         dtype, is_sharded = STORAGE.get(family, {}).get(name, (torch.float32, False))
@@ -225,6 +278,8 @@ def build(family, folder):
             shutil.rmtree(folder / name)
             size = sum(each.nbytes for each in torch.nn.Module.to(part, dtype).state_dict().values())
             part.save_pretrained(folder / name, max_shard_size=size * 2 // 3 if is_sharded else "5GB")
+    if family in llm_models.PROCESSORS:
+        llm_models.store_as_published(family, folder)
     if family == "ddpm":
         _store_as_the_first_pipelines_were(folder)
     return folder
@@ -245,4 +300,15 @@ def _store_as_the_first_pipelines_were(folder):
 
 def text_tokens(family):
     """IF's stock pipeline takes no other length than its own."""
+    if family in LLM_FAMILIES:
+        return llm_models.TEXT_TOKENS
     return None if family in ("sd", "sdxl", "deepfloyd-if", "ddpm") else TEXT_TOKENS
+
+
+def with_own_references(spec, family):
+    """Makes each image its own reference, in the datasets that have none, if the family is there only to edit."""
+    for dataset in (*spec.datasets, *spec.validation.datasets) if family in ALWAYS_EDITING else ():
+        if not dataset.references and not dataset.reference_columns:
+            dataset.references.append(dataset.path)
+            dataset.reference_resolution = dataset.reference_resolution or 32
+    return spec

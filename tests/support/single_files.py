@@ -106,8 +106,44 @@ FLUX = {
     "^proj_out": "final_layer.linear",
     r"^norm_out\.linear": "final_layer.adaLN_modulation.1",
 }
+FLUX2 = {
+    r"^time_guidance_embed": "time_text_embed",
+    r"(_modulation\w*)\.linear": r"\1.lin",
+    r"^single_transformer_blocks\.(\d)\.attn\.to_qkv_mlp_proj": r"single_blocks.\1.linear1",
+    r"^single_transformer_blocks\.(\d)\.attn\.to_out": r"single_blocks.\1.linear2",
+    "linear_in": "net.0",
+    "linear_out": "net.2",
+} | FLUX
+Z_IMAGE = {r"all_(\w+)\.2-1": r"\1", r"to_([qkv])\b": r"qkv|\1|", r"to_out\.0": "out", r"norm_([qk])\b": r"\1_norm"}
+KREA2 = {
+    "^img_in": "first",
+    r"^time_embed\.linear_(\d)": lambda match: f"tmlp.{2 * int(match[1]) - 2}",
+    "^time_mod_proj": "tproj.1",
+    r"^txt_in\.norm\.weight": "txtmlp.0.scale",
+    r"^txt_in\.linear_(\d)": lambda match: f"txtmlp.{2 * int(match[1]) - 1}",
+    "^text_fusion": "txtfusion",
+    "^transformer_blocks": "blocks",
+    r"^final_layer\.scale_shift_table": "last.modulation.lin",
+    r"^final_layer\.norm\.weight": "last.norm.scale",
+    "^final_layer": "last",
+    "scale_shift_table": "mod.lin",
+    r"to_out\.0": "wo",
+    "to_gate": "gate",
+    r"to_([qkv])": r"w\1",
+    r"norm_([qk])\.weight": r"qknorm.\1norm.scale",
+    r"norm1\.weight": "prenorm.scale",
+    r"norm2\.weight": "postnorm.scale",
+    r"\.ff\.": ".mlp.",
+}
+QWEN_IMAGE_21 = {"gate_layer": "gate_up|q|", r"img_mlp\.proj": "img_mlp.gate_up|k|"}
+RULES = {"sd3": MMDIT, "flux": FLUX, "sdxl": UNET, "sd": UNET | {r"^output_blocks\.1\.2": "output_blocks.1.1"}}
+RULES |= {"flux2": FLUX2, "flux2-klein": FLUX2, "z-image": Z_IMAGE, "krea2": KREA2, "qwen-image-2.1": QWEN_IMAGE_21}
+RULES |= {"qwen-image": {}, "qwen-image-edit-plus": {}}
 # diffusers keeps the scale of these before their shift.
-SWAPPED = {"sd3": r"norm_out\.|transformer_blocks\.1\.norm1_context\.", "flux": r"norm_out\."}
+SWAPPED = {
+    "sd3": r"norm_out\.|transformer_blocks\.1\.norm1_context\.",
+    **dict.fromkeys(("flux", "flux2", "flux2-klein"), r"norm_out\."),
+}
 
 
 def renamed(tensors, rules, prefix=""):
@@ -125,8 +161,21 @@ def original_denoiser(family, denoiser, prefix="model.diffusion_model."):
         name: torch.cat(each.chunk(2)[::-1]) if re.match(SWAPPED.get(family, "$"), name) else each
         for name, each in denoiser.state_dict().items()
     }
-    rules = {"sd3": MMDIT, "flux": FLUX, "sdxl": UNET, "sd": UNET | {r"^output_blocks\.1\.2": "output_blocks.1.1"}}
-    return renamed(tensors, rules[family], prefix)
+    return renamed(tensors, RULES[family], prefix)
+
+
+def in_scaled_fp8(tensors, ending="weight_scale"):
+    """Quantizes each linear layer as ComfyUI does, under its older or its newer keys. Also returns what that leaves."""
+    stored, restored = dict(tensors), dict(tensors)
+    for name, weight in tensors.items():
+        if weight.ndim == 2 and name.endswith(".weight") and re.search(r"\.\d+\.|final_layer", name):
+            scale, layer = weight.abs().max() / 448, name.removesuffix("weight")
+            stored |= {name: (weight / scale).to(torch.float8_e4m3fn), layer + ending: scale}
+            stored[layer + ("comfy_quant" if ending == "weight_scale" else "scale_input")] = torch.ones(
+                27, dtype=torch.uint8
+            )
+            restored[name] = stored[name].float() * scale
+    return stored, restored
 
 
 def original_vae(vae, prefix=""):

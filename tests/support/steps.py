@@ -19,7 +19,7 @@ from tunerd_trainer.run import stages
 from tunerd_trainer.run.checkpoints.format import restore
 from tunerd_trainer.run.control import ControlChannel
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.revisions import held_out_views, plan_of
+from tunerd_trainer.run.revisions import held_out_views, manifest_of, plan_of
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class PreparedRun:
     def first_plan(self):
         return plan_of(self.spec, self.folder, self.recipe.journal.changes[0].revision)
 
+    def samples(self):
+        return list(manifest_of(self.folder, self.recipe.journal.changes[0].revision))
+
     def held_out(self):
         return held_out_views(self.recipe, self.folder)
 
@@ -49,9 +52,9 @@ class PreparedRun:
 
     def batch(self, step=0, encoder=None):
         spec, encoder = self.spec, encoder or CachedEncoder(self.cache)
-        objective, plans = self.model.family.objective(spec.objective), partial(plan_of, spec, self.folder)
+        plans = partial(plan_of, spec, self.folder)
         on_host = Placement.of(spec, "cpu")
-        with closing(BatchLoader(spec, objective, encoder, plans, range(spec.batch_size), on_host)) as batches:
+        with closing(BatchLoader(spec, self.model.family, encoder, plans, range(spec.batch_size), on_host)) as batches:
             return batches.get(step, self.recipe.journal.changes[0])
 
     def train(self):

@@ -1,5 +1,7 @@
 """The rules by which ComfyUI and AUTOMATIC1111 take a LoRA's file, restated for a denoiser with diffusers' names."""
 
+import re
+
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -7,10 +9,30 @@ from safetensors.torch import load_file
 FACTOR_ENDINGS = ((".lora_up.weight", ".lora_down.weight"), (".lora_B.weight", ".lora_A.weight"))
 
 
+# For these, ComfyUI knows only the layers in a table of its own: the blocks' linear layers, and the embedders.
+FLUX_LAYERS = (
+    r"transformer_blocks\.\d+\.(attn\.(to_[qkv]|add_[qkv]_proj|to_out\.0|to_add_out)|norm1(_context)?\.linear"
+    r"|ff(_context)?\.(net\.0\.proj|net\.2|linear_in|linear_out))"
+    r"|single_transformer_blocks\.\d+\.(attn\.(to_[qkv]|to_qkv_mlp_proj|to_out)|proj_mlp|proj_out|norm\.linear)"
+    r"|proj_out|x_embedder|context_embedder|norm_out\.linear|time_text_embed\..+"
+)
+KNOWN_LAYERS = {
+    "flux": FLUX_LAYERS,
+    "chroma": FLUX_LAYERS,
+    "z-image": r"(layers|noise_refiner|context_refiner)\.\d+\.(attention\.to_.+|feed_forward\.w\d|adaLN_modulation\.0)",
+    "krea2": r".*blocks\.\d+\.(attn\.to_.+|ff\.(gate|up|down))|img_in|time_mod_proj|(time_embed|txt_in)\.linear_\d"
+    r"|text_fusion\.projector|final_layer\.linear",
+}
+
+
 def comfyui_names(family, layer):
-    flat = layer.replace(".", "_")
-    if family in ("sd3", "flux"):
+    flat, kind = layer.replace(".", "_"), "flux" if family.startswith("flux") else family
+    if not re.fullmatch(KNOWN_LAYERS.get(kind, ".*"), layer):
+        return []
+    if kind in ("sd3", "flux", "chroma"):
         return [f"transformer.{layer}", f"lora_transformer_{flat}"]
+    if kind in ("z-image", "krea2") or kind.startswith("qwen"):
+        return [f"transformer.{layer}", layer, f"lycoris_{flat}"]
     # Under `unet.`, it knows attention layers only by the names of diffusers' old attention processors.
     old = layer.replace(".to_", ".processor.to_").replace(".to_out.0", ".to_out")
     return [f"lora_unet_{flat}", old, f"unet.{old}"]

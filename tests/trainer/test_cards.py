@@ -13,8 +13,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tests.support import f_lite
-from tests.support.single_files import original_denoiser, original_vae, write_single_file
-from tests.support.stock import denoiser_of, stock_pipeline
+from tests.support.data import picture
+from tests.support.single_files import in_scaled_fp8, original_denoiser, original_vae, write_single_file
+from tests.support.stock import HAS_TORCHVISION, denoiser_of, stock_pipeline
 from tunerd_trainer.library import train
 
 SETTINGS = ("validation.prompts=a red fox", "optimizer.learning_rate=1e-2")
@@ -26,6 +27,10 @@ def f_lites_package(monkeypatch):
 
 
 def run_card(exported):
+    index = re.search(r"diffusers\.(\w+)\.from_", (exported / "README.md").read_text())
+    if not HAS_TORCHVISION and index and re.match("Flux2Pipeline|QwenImage(Edit|21)", index[1]):
+        pytest.skip("The published processor needs torchvision, so `make test-versions` runs this.")
+    picture((32, 32), (0, 0)).save(exported / "reference-1.png")
     with chdir(exported):
         exec(re.search(r"```python(.*?)```", (exported / "README.md").read_text(), re.DOTALL)[1], names := {})
     return names["pipeline"]
@@ -34,7 +39,7 @@ def run_card(exported):
 def assert_card_gives_the_validation_image(exported, levels=1):
     pipeline = run_card(exported)
     before, after = (
-        np.asarray(Image.open(min(folder.iterdir())), dtype=int)
+        np.asarray(Image.open(min(folder.glob("*[!0-9].png"), default=min(folder.iterdir()))), dtype=int)
         for folder in sorted((exported.parents[1] / "validations").iterdir())
     )
     generated = np.asarray(Image.open(exported / "image.png"))
@@ -45,8 +50,11 @@ def assert_card_gives_the_validation_image(exported, levels=1):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.full_unless(family=["sd3", "sdxl", "f-lite", "ddpm"])
-def test_each_familys_card_gives_the_validation_image(family, method, make_spec, tmp_path):
-    assert_card_gives_the_validation_image(train(make_spec(*SETTINGS, f"method={method}", family=family), tmp_path))
+def test_each_familys_card_gives_the_validation_image(family, method, make_spec, tmp_path, monkeypatch):
+    monkeypatch.setattr("diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS", [(32, 32)])
+    spec = make_spec(*SETTINGS, f"method={method}", "validation.resolution=32x32", family=family)
+
+    assert_card_gives_the_validation_image(train(spec, tmp_path))
 
 
 @pytest.mark.parametrize(("precision", "method"), [("bf16", "lora"), ("fp16", "dora"), ("bf16", "bitfit")])
@@ -102,6 +110,18 @@ def with_a_denoiser_alone(pipeline, folder, base):
     return [f"model.path={folder / 'mix.safetensors'}", f"model.pipeline={base}"]
 
 
+def with_scaled_fp8_as_comfyui_saves_it(pipeline, folder, base):
+    stored, _ = in_scaled_fp8(original_denoiser(base.name, denoiser_of(pipeline)))
+    save_file({key.replace("_norm.scale", "_norm.weight"): each for key, each in stored.items()}, folder / "mix.sft")
+    return [f"model.path={folder / 'mix.sft'}", f"model.pipeline={base}"]
+
+
+def without_t5(pipeline, folder, base):
+    pipeline.register_modules(text_encoder_3=None, tokenizer_3=None)
+    pipeline.save_pretrained(folder / "model")
+    return [f"model.path={folder / 'model'}"]
+
+
 def with_a_vae_file(pipeline, folder, base):
     save_file(original_vae(pipeline.vae), folder / "vae.safetensors")
     return [f"model.vae={folder / 'vae.safetensors'}"]
@@ -125,13 +145,15 @@ def with_another_pipelines_vae(pipeline, folder, base):
         ("sdxl", with_a_whole_single_file),
         ("sd3", with_a_whole_single_file),
         ("sd3", with_a_denoiser_alone),
+        ("sd3", without_t5),
+        *((family, with_scaled_fp8_as_comfyui_saves_it) for family in ("flux2-klein", "qwen-image", "z-image", "sdxl")),
         ("sd", with_a_vae_file),
         ("sd", with_a_vae_folder),
         ("sd", with_another_pipelines_vae),
     ],
 )
 @pytest.mark.slow
-@pytest.mark.full_unless(family=["sd3", "sd"])
+@pytest.mark.full_unless(family=["sd3", "sd", "flux2-klein"])
 def test_the_card_loads_the_base_from_where_the_run_did(family, source, models, make_spec, tmp_path):
     pipeline = stock_pipeline(models[family])
     for part in (each for each in pipeline.components.values() if isinstance(each, diffusers.ModelMixin)):

@@ -179,4 +179,4 @@ def test_a_full_fine_tune_on_one_image_gives_that_image_back(family, models, mak
     print(f"{family}: the latent's relative error went from {before:.2f} to {after:.3f}")
     assert before > 1
     # From a predicted noise, the sampler magnifies the model's error up to 15 times.
-    assert after < (0.1 if FAMILIES[family].is_flow else 0.4)
+    assert after < (0.1 if FAMILIES[family].flow else 0.4)

@@ -1,6 +1,5 @@
 """Each family against its stock diffusers pipeline."""
 
-import inspect
 import json
 import re
 import shutil
@@ -11,81 +10,62 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
+from tests.support.calls import assert_called_as_in_stock, record_calls
 from tests.support.data import CASES, picture, write_images
+from tests.support.models import ALWAYS_EDITING, text_tokens
 from tests.support.steps import prepare_run
-from tests.support.stock import denoiser_of, stock_latents, stock_options, stock_pipeline, stock_posterior, unpacked
+from tests.support.stock import (
+    denoiser_of,
+    shrink_qwen_references,
+    stock_options,
+    stock_pipeline,
+    stock_posterior,
+)
 from tunerd_trainer.data.cache import read_entry
+from tunerd_trainer.data.samples import plain_view
 from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.families.f_lite.denoiser import DiT
 from tunerd_trainer.models.modules import blocks_of
-from tunerd_trainer.models.objectives import Example
 
-WIDTH, HEIGHT, PROMPT = 48, 32, "a red fox"
-
-
-def record_calls(module):
-    """The arguments of each forward call by name, defaults included, and its output."""
-    calls = []
-
-    def record(module, args, kwargs, output):
-        bound = inspect.signature(module.forward).bind(*args, **kwargs)
-        bound.apply_defaults()
-        calls.append((bound.arguments, output if torch.is_tensor(output) else output[0]))
-
-    module.register_forward_hook(record, with_kwargs=True)
-    return calls
+WIDTH, HEIGHT, PROMPT = 64, 32, "a red fox"
 
 
-def assert_same(ours, stock, name):
-    if isinstance(stock, dict) and stock:
-        assert ours.keys() == stock.keys()
-        for key in stock:
-            assert_same(ours[key], stock[key], key)
-    elif isinstance(stock, torch.Tensor):
-        expected = stock.expand(1) if stock.ndim == 0 else stock
-        torch.testing.assert_close(
-            ours, expected.to(ours.dtype), rtol=1e-6, atol=1e-6, msg=lambda why: f"{name}: {why}"
-        )
-    else:
-        assert (ours or None) == (stock or None), name
+def one_image(folder, size=(WIDTH, HEIGHT)):
+    return f"datasets=[{{path: {write_images(folder / 'data', [size])}, resolution: {WIDTH}x{HEIGHT}}}]"
+
+
+def own_reference(family, monkeypatch):
+    """The settings with which the image is its own reference at its own size, here and in the stock pipeline."""
+    shrink_qwen_references(monkeypatch, side=45)
+    return ["datasets[0].reference_resolution=45"] if family in ALWAYS_EDITING else []
 
 
 def test_the_denoiser_gets_the_stock_pipelines_arguments(family, models, make_spec, tmp_path, monkeypatch):
-    stock = stock_pipeline(models[family])
-    stock_calls, options = record_calls(denoiser_of(stock)), {}
-    if family == "flux":
-        options["guidance_scale"] = 2.5
-    if family == "sdxl":  # A 120 x 64 source is scaled to 60 x 32, and 6 pixels are cut from its left.
-        options |= {"original_size": (64, 120), "crops_coords_top_left": (0, 6)}
-    stock_latents(stock, family, 3, WIDTH, HEIGHT, **options)
-    expected, stock_output = stock_calls[1]
-    noisy = unpacked(family, next(iter(expected.values())), WIDTH, HEIGHT)[0].numpy()
-    timesteps = 1000 * stock.times if family == "f-lite" else stock.scheduler.timesteps
-    example = Example(noisy, timesteps[1].item(), np.zeros_like(noisy))
+    options, size = {"guidance_scale": 2.5} if family in ("flux", "flux-kontext", "flux2") else {}, (WIDTH, HEIGHT)
+    if family == "sdxl":  # A 152 x 64 source is scaled to 76 x 32, and 6 pixels are cut from its left.
+        options, size = {"original_size": (64, 152), "crops_coords_top_left": (0, 6)}, (152, 64)
+    settings = (one_image(tmp_path, size), "batch_size=1", "caption_dropout=0", "model.embedded_guidance=2.5")
+    spec = make_spec(*settings, *own_reference(family, monkeypatch), "method=full", family=family)
 
-    data = write_images(tmp_path / "data", [(120, 64)])
-    overrides = [f"datasets=[{{path: {data}, resolution: {WIDTH}x{HEIGHT}}}]", "batch_size=1", "caption_dropout=0"]
-    prepared = prepare_run(make_spec(*overrides, "method=full", "model.embedded_guidance=2.5", family=family), tmp_path)
-    objective = type(prepared.model.family.objective(prepared.spec.objective))
-    monkeypatch.setattr(objective, "add_noise", lambda *arguments: example)  # The stock pipeline's latent and time.
-    state = prepared.load_state()
-    our_calls = record_calls(state.modules.denoiser)
-    (microbatch,) = prepared.batch()
-    prediction = prepared.model.family.denoise(state.modules, microbatch.to(prepared.placement).inputs)
-
-    assert_same(our_calls[0][0], expected, "arguments")
-    torch.testing.assert_close(
-        prediction, unpacked(family, stock_output, WIDTH, HEIGHT)[:, : len(noisy)], rtol=1e-4, atol=1e-5
+    assert_called_as_in_stock(
+        family, stock_pipeline(models[family]), prepare_run(spec, tmp_path), monkeypatch, WIDTH, HEIGHT, **options
     )
 
 
-def test_the_text_shapes_known_from_configs_are_those_encoded(family, make_spec, tmp_path):
-    prepared = prepare_run(make_spec(family=family), tmp_path)
+def test_no_encoded_caption_is_larger_than_the_configs_say_and_captions_differ(family, make_spec, tmp_path):
+    captions = [PROMPT, "a blue owl", "a red fox " * 100]
+    prepared = prepare_run(make_spec(f"validation.prompts={captions}", family=family), tmp_path)
+    references = plain_view(prepared.samples()[0]).references()
 
-    encoded = {name: tuple(tensor.shape[1:]) for name, tensor in read_entry(prepared.cache.text("")).items()}
+    *short, long = (read_entry(prepared.cache.text(caption, references)) for caption in captions)
 
-    assert prepared.model.family.text_shapes() == encoded
+    largest = prepared.model.family.example_text(1, [crop.bucket for crop in references], torch.float32)
+    assert long.keys() == largest.keys()
+    for name, tensor in long.items():
+        assert tensor.shape[2:] == largest[name].shape[2:]
+        assert 0 <= largest[name].shape[1] - tensor.shape[1] <= (16 if "-edit" in family or "2.1" in family else 0)
+    assert family == "ddpm" or not torch.equal(*(each["prompt_embeds"] for each in short))
 
 
 def test_latents_are_on_the_scale_that_the_stock_pipeline_decodes(family, models, make_spec, tmp_path):
@@ -102,23 +82,17 @@ def test_latents_are_on_the_scale_that_the_stock_pipeline_decodes(family, models
     torch.testing.assert_close(cached["std"], std[0])
 
 
-def test_validation_generates_what_the_stock_pipeline_does(family, models, make_spec, tmp_path):
-    settings = (
-        f"validation.resolution={WIDTH}x{HEIGHT}",
-        "validation.guidance=4",
-        f"validation.prompts={PROMPT}",
-        "seed=7",
-        "validation.negative_prompt=a blue owl",
-    )
-    prepared = prepare_run(make_spec(*settings, family=family), tmp_path)
+def test_validation_generates_what_the_stock_pipeline_does(family, models, make_spec, tmp_path, monkeypatch):
+    validation = f"{{prompts: [{PROMPT}], negative_prompt: a picture, guidance: 4, inference_steps: 2}}"
+    settings = (one_image(tmp_path), *own_reference(family, monkeypatch), f"validation={validation}", "seed=7")
+    prepared, stock = prepare_run(make_spec(*settings, family=family), tmp_path), stock_pipeline(models[family])
 
     drawn = prepared.validate(prepared.load_state(), 0, [PROMPT])
 
-    options = stock_options(family) | {"guidance_scale": 4.0, "generator": torch.Generator("cpu").manual_seed(7)}
-    options |= {} if family == "flux" else {"negative_prompt": "a blue owl"}
-    (expected,) = stock_pipeline(models[family])(
-        PROMPT, width=WIDTH, height=HEIGHT, num_inference_steps=2, **options
-    ).images
+    options = stock_options(family, 4.0, "a picture", WIDTH, HEIGHT) | {"generator": torch.Generator().manual_seed(7)}
+    if family == "flux2-klein":
+        options["negative_prompt_embeds"] = stock.encode_prompt("a picture", max_sequence_length=text_tokens(family))[0]
+    (expected,) = stock(prompt=PROMPT, num_inference_steps=2, **options).images
     ours = np.asarray(Image.open(tmp_path / drawn.images[0].artifact.name), dtype=int)
     assert np.abs(ours - np.asarray(expected)).max() <= 1
     assert ours.std() > 5
@@ -139,7 +113,7 @@ def test_half_precision_trains_fp32_weights_and_validates(family, precision, met
 
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     assert not report.skipped
-    assert calls[0][1].dtype == half
+    assert calls[0][1][0].dtype == half
     assert {weight.dtype for weight in state.parameters.values()} == {torch.float32}
     assert {each.dtype for each in state.modules.denoiser.parameters() if not each.requires_grad and each.ndim > 1} <= {
         half
@@ -171,7 +145,11 @@ def test_a_published_pixart_names_the_forerunner_of_its_class(models, make_spec,
 
 def test_the_facts_name_the_blocks_that_diffusers_repeats(family, models):
     denoiser = denoiser_of(stock_pipeline(models[family]))
-    classes = {module: type(module).__name__ for name, module in denoiser.named_modules() if "samplers" not in name}
+    classes = {
+        module: type(module).__name__
+        for name, module in denoiser.named_modules()
+        if not re.search("samplers|text_fusion", name)
+    }
 
     blocks = blocks_of(denoiser, FAMILIES[family].blocks)
 

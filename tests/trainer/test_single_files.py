@@ -8,13 +8,22 @@ import torch
 from safetensors.torch import load_file, save, save_file
 
 from tests.support import models as tiny
+from tests.support.calls import assert_called_as_in_stock
+from tests.support.data import write_images
 from tests.support.memory import share_left_in_files
 from tests.support.problems import problem_of
-from tests.support.single_files import original_denoiser, original_vae, write_single_file
+from tests.support.single_files import RULES, in_scaled_fp8, original_denoiser, original_vae, write_single_file
 from tests.support.steps import prepare_run
 from tests.support.stock import denoiser_of, stock_latents, stock_pipeline
+from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.handshake.check import check_rules
+from tunerd_trainer.hardware.machine import describe_machine
 from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.library import check, train
+from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.pinning import pin_model
+from tunerd_trainer.models.quantization import quantizable_layers
 from tunerd_trainer.models.single_file import contents_of
 
 LORA = "pytorch_lora_weights.safetensors"
@@ -75,6 +84,88 @@ def test_a_flux_file_with_only_a_denoiser_in_fp8_loads(models, make_spec, tmp_pa
     assert share_left_in_files(mapped) == 1
 
 
+def loaded_from(file, family, models, make_spec):
+    spec = make_spec(f"model.path={file}", f"model.pipeline={models[family]}", family=family)
+    recipe = check_rules(spec, describe_machine()).recipe
+    recipe.model.CopyFrom(pin_model(recipe.spec, file.parent, Reporter(lambda report: None)))
+    return BaseModel(recipe)
+
+
+def assert_has_weights(model, expected):
+    """Whether the denoiser is loaded whole, or left in its file to be quantized."""
+    part = model.layout.family.denoiser
+    mapped = model.load_mapped(part, torch.float32)
+    on_use = {f"{name}.weight": mapped.get_submodule(name).weight for name in quantizable_layers(mapped)}
+    for ours in (model.load(part, torch.float32, HOST).state_dict(), mapped.state_dict() | on_use):
+        torch.testing.assert_close(dict(ours), dict(expected), rtol=0, atol=0)
+    assert share_left_in_files(mapped) > 0.8
+
+
+@pytest.mark.parametrize("family", [name for name, facts in FAMILIES.items() if facts.single_file])
+def test_a_denoiser_alone_under_diffusers_names_loads_whatever_its_ending(family, models, make_spec, tmp_path):
+    tensors = {name: 2 * each for name, each in denoiser_of(stock_pipeline(models[family])).state_dict().items()}
+    save_file(tensors, file := tmp_path / ("model.sft", "model.ckpt", "model")[len(family) % 3])
+
+    assert_has_weights(loaded_from(file, family, models, make_spec), tensors)
+
+
+@pytest.mark.parametrize("family", [name for name in RULES if name != "flux"])  # Its converter needs the full width.
+def test_a_denoiser_alone_under_its_original_names_loads_also_in_scaled_fp8(family, models, make_spec, tmp_path):
+    denoiser = denoiser_of(stock_pipeline(models[family]))
+    original = original_denoiser(family, denoiser, ("model.diffusion_model.", "")[len(family) % 2])
+    stored, restored = in_scaled_fp8(original, ("weight_scale", "scale_weight")[len(family) > 5])
+    files = {name: tmp_path / f"{name}.safetensors" for name in ("original", "stored", "restored")}
+    for name, tensors in zip(files, (original, stored, restored), strict=True):
+        save_file({key.replace("_norm.scale", "_norm.weight"): each for key, each in tensors.items()}, files[name])
+
+    plain, scaled, twin = (loaded_from(file, family, models, make_spec) for file in files.values())
+
+    assert_has_weights(plain, denoiser.state_dict())
+    assert_has_weights(scaled, twin.load(twin.layout.family.denoiser, torch.float32, HOST).state_dict())
+    assert len(stored) > len(original)
+
+
+def test_the_text_encoders_of_a_scaled_fp8_file_are_scaled_too(models, make_spec, tmp_path):
+    stored, restored = in_scaled_fp8(
+        load_file(write_single_file("sd3", stock_pipeline(models["sd3"]), tmp_path / "whole"))
+    )
+    save_file(stored, tmp_path / "stored")
+    save_file(restored, tmp_path / "restored")
+
+    scaled, twin = (loaded_from(tmp_path / name, "sd3", models, make_spec) for name in ("stored", "restored"))
+
+    for part in ("text_encoder_2", "text_encoder_3"):
+        torch.testing.assert_close(
+            *(each.load(part, torch.float32, HOST).state_dict() for each in (scaled, twin)), rtol=0, atol=0
+        )
+
+
+def test_a_file_that_fits_several_published_models_lists_them_and_its_unread_parts_get_a_warning(
+    models, make_spec, tmp_path
+):
+    tensors = original_denoiser("qwen-image", stock_pipeline(models["qwen-image"]).transformer)
+    save_file(tensors | {"vae.conv1.weight": torch.ones(1)}, file := tmp_path / "all-in-one.safetensors")
+    spec = make_spec(f"model.path={file}", family="qwen-image")
+
+    problem = problem_of(check, spec, tmp_path)
+    spec.model.pipeline = str(models["qwen-image"])
+    (warning,) = check(spec, tmp_path).warnings
+
+    assert (problem.field, "Qwen/Qwen-Image-Edit-2511" in problem.fix) == ("model.pipeline", True)
+    assert "model.pipeline's is used instead" in warning.reason
+
+
+def test_sd3_without_t5_trains_as_its_stock_pipeline_runs(models, make_spec, tmp_path, monkeypatch):
+    stock = diffusers.StableDiffusion3Pipeline.from_pretrained(
+        models["sd3"], text_encoder_3=None, tokenizer_3=None, dtype=torch.float32
+    )
+    stock.save_pretrained(tmp_path / "model")
+    data = write_images(tmp_path / "data", [(32, 32)])
+    settings = (f"model.path={tmp_path / 'model'}", f"datasets[0].path={data}", "batch_size=1", "caption_dropout=0")
+
+    assert_called_as_in_stock("sd3", stock, prepare_run(make_spec(*settings), tmp_path / "run"), monkeypatch, 32, 32)
+
+
 def test_a_files_markers_set_the_objective_unless_the_spec_does(models, make_spec, tmp_path):
     markers = {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)}
     file = write_single_file("sdxl", stock_pipeline(models["sdxl"]), tmp_path / "v.safetensors", **markers)
@@ -95,6 +186,8 @@ def test_a_files_markers_set_the_objective_unless_the_spec_does(models, make_spe
         ({"double_blocks.0.img_mod.lin.weight": [1], "guidance_in.in_layer.weight": [1]}, "FLUX.1-dev"),
         ({"model.diffusion_model.double_blocks.0.img_mod.lin.weight": [1]}, "FLUX.1-schnell"),
         ({f"joint_blocks.{n}.x_block.attn.qkv.weight": [1] for n in range(38)}, "stable-diffusion-3.5-large"),
+        ({"single_stream_modulation.lin.weight": [1], "guidance_in.in_layer.weight": [1]}, "FLUX.2-dev"),
+        ({"double_blocks.0.img_attn.qkv.weight": [1], "distilled_guidance_layer.in_proj.bias": [1]}, "Chroma1-HD"),
         ({"input_blocks.0.0.weight": [1], "label_emb.0.0.weight": [1]}, "stable-diffusion-xl-base-1.0"),
     ],
 )
@@ -109,13 +202,18 @@ def changed(change):
     return write
 
 
+def quantized_as(dtype, scale):
+    return changed(lambda own: own | {"a.weight": torch.ones(4, 64).to(dtype), "a.weight_scale": scale})
+
+
 @pytest.mark.parametrize(
     ("damage", "code", "words"),
     [
         (lambda file: file.write_bytes(file.read_bytes()[:-9]), "MODEL_DAMAGED", "is truncated"),
         (lambda file: file.write_text("<html>Please log in</html>"), "MODEL_DAMAGED", "has no header"),
         (changed(lambda _: {"lora_unet_x.alpha": torch.ones(1)}), "FAMILY_UNSUPPORTED", "lora.init"),
-        (changed(lambda own: own | {"a.scale_weight": torch.ones(1)}), "FAMILY_UNSUPPORTED", "quantized"),
+        (quantized_as(torch.int8, torch.ones(1)), "FAMILY_UNSUPPORTED", "other than fp8"),
+        (quantized_as(torch.float8_e4m3fn, torch.ones(4, 2)), "FAMILY_UNSUPPORTED", "other than fp8"),
         (changed(lambda own: own | {"edm_mean": torch.ones(1)}), "FAMILY_UNSUPPORTED", "EDM"),
         (
             changed(lambda own: own | {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(32, 9, 3, 3)}),

@@ -1,4 +1,3 @@
-import itertools
 import math
 from dataclasses import replace
 
@@ -6,8 +5,8 @@ import pytest
 import torch
 
 from tests.support.data import write_images
+from tests.support.models import LLM_FAMILIES
 from tests.support.steps import prepare_run
-from tunerd_trainer.data.encoder import CachedEncoder
 from tunerd_trainer.engine.passes import accumulate
 from tunerd_trainer.engine.step import compute_gradient, optimizer_step
 from tunerd_trainer.models.modules import blocks_of
@@ -28,8 +27,11 @@ def gradient(state):
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.full_unless(family=["flux", "pixart-sigma"])
 def test_microbatches_of_any_size_give_the_gradient_of_the_mean_loss(family, method, make_spec, tmp_path):
-    data = write_images(tmp_path / "data", [(32, 32), (64, 32), (32, 32), (32, 32), (64, 32)])
-    settings = (f"method={method}", f"datasets[0].path={data}", "batch_size=5")
+    squares, wide = write_images(tmp_path / "squares", [(32, 32)] * 3), write_images(tmp_path / "wide", [(64, 32)] * 2)
+    datasets = f"datasets=[{{path: {squares}, resolution: 32x32}}, {{path: {wide}, resolution: 64x32}}]"
+    settings = (f"method={method}", datasets, "batch_size=5")
+    if family in ("chroma", "qwen-image-2.1"):  # Only captions of one length share a microbatch.
+        settings += ("datasets[0].caption=a fox", "datasets[1].caption=an owl", "caption_dropout=0")
     runs = {
         size: prepare_run(
             make_spec(*settings, f"microbatch_size={size}", family=family), tmp_path / str(size), cache=tmp_path
@@ -140,26 +142,22 @@ def test_file_names_do_not_change_the_batch(make_spec, tmp_path):
     assert torch.equal(*(flat(each.inputs.latents for each in batch) for batch in batches))
 
 
-def test_captions_of_different_lengths_get_their_own_microbatches_and_the_same_gradient(make_spec, tmp_path):
-    prepared = prepare_run(make_spec("batch_size=6", "microbatch_size=6", "datasets[0].resolution=32x32"), tmp_path)
-    calls = itertools.count()
-
-    class UnpaddedEncoder(CachedEncoder):
-        """Gives 2 or 3 tokens, and the tensors in either order, as a safetensors file may."""
-
-        def caption(self, caption):
-            call, text = next(calls), super().caption(caption)
-            text["prompt_embeds"] = text["prompt_embeds"][:, : 2 + call % 2]
-            return dict(sorted(text.items(), reverse=call >= 2))
-
-    batch = prepared.batch(encoder=UnpaddedEncoder(prepared.cache))
+@pytest.mark.parametrize("family", ["chroma", *LLM_FAMILIES])
+@pytest.mark.full_unless(family=["krea2", "z-image", "qwen-image", "chroma"])
+def test_microbatches_of_1_2_and_5_give_one_gradient_over_captions_of_different_lengths(family, make_spec, tmp_path):
+    data = write_images(tmp_path / "data", [(32, 32)] * 5)
+    for index, caption in enumerate(["fox", "a fox", "a red fox", "a blue owl", "owl owl owl owl"]):
+        (data / f"{index:03d}.txt").write_text(caption)
+    settings = (f"datasets[0].path={data}", "method=full", "batch_size=5", "caption_dropout=0")
+    prepared = prepare_run(make_spec(*settings, "gradient_checkpointing=always", family=family), tmp_path)
     state, gradients = prepared.load_state(), []
-    for each in (batch, [one for microbatch in batch for one in microbatch.split(1)]):
-        compute_gradient(state, each)
+
+    for size in (1, 2, 5):
+        prepared.spec.microbatch_size = size
+        compute_gradient(state, batch := prepared.batch())
         gradients.append(gradient(state))
 
-    assert next(calls) > 2
-    assert [microbatch.inputs.text["prompt_embeds"].shape[1] for microbatch in batch] == [2, 3]
-    assert sum(len(microbatch.targets) for microbatch in batch) == 6
-    assert gradients[0].any()
-    torch.testing.assert_close(*gradients)
+    lengths = [length for microbatch in batch for length in microbatch.inputs.text_lengths]
+    assert len(set(lengths)) >= (1 if family.startswith("flux2") else 3)  # FLUX.2 attends to its padding.
+    assert len(batch) == (len(set(lengths)) if family in ("chroma", "qwen-image-2.1") else 1)
+    assert all((each - gradients[0]).norm() < 1e-5 * gradients[0].norm() for each in gradients[1:])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 
+from tests.support.models import LLM_FAMILIES
 from tests.support.steps import saved_denoiser
 from tests.support.stock import denoiser_of, stock_pipeline
 from tests.support.web_uis import automatic1111_family, comfyui_weights, metadata_of
@@ -46,6 +47,23 @@ def test_both_programs_get_the_trained_weights(family, method, targets, models, 
     assert (unused, (exported / COMFYUI).exists()) == ([], needs_two)
     assert (COMFYUI in (exported / "README.md").read_text()) == needs_two
     for loaded in (in_comfyui, merged_weights(denoiser_of(pipeline))):
+        assert loaded.keys() == trained.keys()
+        assert (change_of(loaded, base) - change_of(trained, base)).norm() < 1e-4 * change_of(trained, base).norm()
+
+
+@pytest.mark.parametrize("method", ["lora", "dora"])
+@pytest.mark.parametrize("family", ["sd3", "flux", "flux-kontext", "chroma", *LLM_FAMILIES])
+@pytest.mark.full_unless(family=["krea2", "flux2-klein"])
+def test_both_programs_get_all_the_default_layers(family, method, models, make_spec, tmp_path):
+    spec = make_spec(f"method={method}", "lora.alpha=7", "optimizer.learning_rate=1e-2", "steps=3", family=family)
+    exported, pipeline = train(spec, tmp_path), stock_pipeline(models[family])
+    base, trained = stock_pipeline(models[family]).transformer, merged_weights(saved_denoiser(spec, tmp_path))
+
+    in_comfyui, unused = comfyui_weights(family, base, exported / (COMFYUI if method == "dora" else LORA))
+    pipeline.load_lora_weights(exported, weight_name=LORA)
+
+    assert unused == []
+    for loaded in (in_comfyui, merged_weights(pipeline.transformer)):
         assert loaded.keys() == trained.keys()
         assert (change_of(loaded, base) - change_of(trained, base)).norm() < 1e-4 * change_of(trained, base).norm()
 

@@ -154,11 +154,13 @@ def _refusal(reason: str, fix: str, code: str = "SPEC_CHANGED") -> RefusedError:
 
 
 def _with_stored_defaults(given: RunSpec, stored: RunSpec) -> RunSpec:
-    """Keeps the values that were resolved at the run's start: defaults derived from its data, and the model commit."""
+    """Keeps the values that were resolved at the run's start: derived defaults, and the model commit."""
     spec = RunSpec(microbatch_size=stored.microbatch_size)
     spec.validation.resolution = stored.validation.resolution
     spec.model.revision = stored.model.revision if given.model.path == stored.model.path else ""
     spec.MergeFrom(given)
+    if not spec.lora.targets and stored.lora.targets:  # The family's default may have changed since.
+        spec.lora.targets.extend(stored.lora.targets)
     for name in ("gradient_checkpointing", "sharding", "compile"):
         if getattr(spec, name) in ("", "auto"):
             setattr(spec, name, getattr(stored, name))

@@ -8,7 +8,7 @@ from tunerd.client.connection import Connection
 from tunerd.client.credentials import Credentials
 from tunerd.client.downloads import OnBytes
 from tunerd.client.handles import OperationHandle, RunHandle, new_request_id
-from tunerd.client.uploads import upload_datasets
+from tunerd.client.uploads import upload_data
 from tunerd.spec.loading import SpecSource, load_spec
 from tunerd_proto.v1 import CacheUsage, Capabilities, Inspection, Progress, Run, RunSpec
 from tunerd_proto.v1 import service_pb2 as api
@@ -55,7 +55,7 @@ class Client:
     def upload(self, spec: SpecSource, *, on_bytes: OnBytes | None = None) -> RunSpec:
         """Uploads the spec's local dataset files that the daemon lacks. Returns the spec with the uploaded paths."""
         uploaded = load_spec(spec)
-        upload_datasets(self._connection, (*uploaded.datasets, *uploaded.validation.datasets), on_bytes)
+        upload_data(self._connection, uploaded, on_bytes)
         return uploaded
 
     def inspect(

@@ -222,7 +222,8 @@ class RunHandle:
         if validation is None:
             images, under = list(self.artifacts("validations/")), "validations"
         else:
-            images = [image.artifact for image in validation.images]
+            by_name = {each.name: each for image in validation.images for each in (image.artifact, *image.references)}
+            images = list(by_name.values())
             under = str(PurePosixPath(images[0].name).parent) if images else ""
         places = paths_in(Path(folder), images, under)
         if not force and any(path.exists() for path in places):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tunerd.errors import RefusedError
-from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.dataset_files import model_paths, sha256_of
 from tunerd_proto.v1 import Problem, RunSpec
 
 ADAPTER_FILES = re.compile(r"pytorch_lora_weights(_comfyui)?\.safetensors|adapter_(model\.safetensors|config\.json)")
@@ -34,10 +34,10 @@ def result_files_in(folder: Path, method: str) -> list[Path]:
 
 def require_not_inputs(paths: Iterable[Path], spec: RunSpec) -> None:
     """Refuses to overwrite the run's inputs, even with --force: it could never be resumed, forked or exported again."""
-    inputs = {"model.path": spec.model.path, "model.pipeline": spec.model.pipeline, "model.vae": spec.model.vae}
+    inputs = {f"{'lora' if key == 'init' else 'model'}.{key}": getattr(owner, key) for owner, key in model_paths(spec)}
     for path in paths:
         place = path.parent.resolve() / path.name  # Saving replaces a symlink, not its target.
-        for key, read in (inputs | {"lora.init": spec.lora.init}).items():
+        for key, read in inputs.items():
             own = Path(read).parent.resolve() / Path(read).name
             if Path(read).is_absolute() and any(place.is_relative_to(each) for each in (own, own.resolve())):
                 reason = f"The run reads {read}, and its result would replace {path}."

@@ -3,19 +3,21 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from tunerd.client.connection import Connection
 from tunerd.client.downloads import OnBytes
 from tunerd.client.upload_selection import files_named, images_in, is_listed_only, select_files
 from tunerd.errors import RefusedError
-from tunerd_proto.dataset_files import DATASET_PATHS, ROLE_KEYS, URL, sha256_of
+from tunerd_proto.dataset_files import URL, change_paths, paths_of, sha256_of
 from tunerd_proto.v1 import (
     DatasetSpec,
     FindMissingFilesRequest,
     ListTableImagesRequest,
+    RunSpec,
     UploadedFile,
     UploadFilesRequest,
     UploadListing,
@@ -24,22 +26,39 @@ from tunerd_proto.v1 import (
 CHUNK_BYTES, SUMS_PER_REQUEST = 2**20, 50_000
 
 
-def upload_datasets(connection: Connection, datasets: Iterable[DatasetSpec], on_bytes: OnBytes | None = None) -> None:
+def upload_data(connection: Connection, spec: RunSpec, on_bytes: OnBytes | None = None) -> None:
     """Replaces each local path, which must be absolute, with that of its upload."""
     sums: list[str] = []
-    for dataset in datasets:
-        if names := [name for name in DATASET_PATHS if (path := getattr(dataset, name)) and not URL.match(path)]:
-            try:
-                paths, ignored = _files_of(connection, dataset) if "path" in names else ([], [])
-                whole = [name for name in names if name in ROLE_KEYS.values() or "path" not in names]
-                paths += [path for name in whole for path in images_in(Path(getattr(dataset, name)))]
-                sent = _upload(connection, paths, ignored, on_bytes)
-            except OSError as error:
-                raise RefusedError(f"{error.filename} cannot be uploaded: {error.strerror}.") from None
-            sums += sent
-            for name in names:
-                setattr(dataset, name, f"upload://{sent[0]}{getattr(dataset, name)}")
+    for dataset in (*spec.datasets, *spec.validation.datasets):
+        if local := {key: path for key, path in paths_of(dataset).items() if not URL.match(path)}:
+            with _reading():
+                paths, ignored = _files_of(connection, dataset) if "path" in local else ([], [])
+                whole = [
+                    path for key, path in local.items() if key not in ("path", "image_folder") or "path" not in local
+                ]
+                paths += [image for folder in whole for image in images_in(Path(folder))]
+                sums += (sent := _upload(connection, paths, ignored, on_bytes))
+            change_paths(dataset, partial(_within_upload, sent[0]))
+    for edit in spec.validation.edits:
+        if files := [Path(path) for path in edit.references if not URL.match(path)]:
+            with _reading():
+                for file in files:
+                    file.stat()
+                sums += (sent := _upload(connection, files, [], on_bytes))
+            edit.references[:] = [_within_upload(sent[0], path) for path in edit.references]
     _missing(connection, sums, 0)  # Asking about the files makes the daemon keep them for another hour.
+
+
+def _within_upload(listing_sha256: str, path: str) -> str:
+    return path if URL.match(path) else f"upload://{listing_sha256}{path}"
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RefusedError(f"{error.filename} cannot be uploaded: {error.strerror}.") from None
 
 
 def _files_of(connection: Connection, dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:

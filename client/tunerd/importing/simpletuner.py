@@ -115,6 +115,8 @@ def _adapter(flags: Settings, config: Config, family: str) -> None:
         flags.put("lora.targets", targets, "peft_lora_target_modules")
     elif family == "flux":
         flags.choose("flux_lora_target", "lora.targets", tables.FLUX_TARGETS, "list the layers in lora.targets")
+    elif family == "sd3":
+        flags.put("lora.targets", tables.IMAGE, "model_type", how="SimpleTuner's default")
 
 
 def _run(flags: Settings) -> None:

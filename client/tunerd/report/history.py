@@ -1,6 +1,7 @@
 """The content of a report, shared by the HTML and Markdown formats."""
 
 from collections import Counter
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 
@@ -19,6 +20,7 @@ class History:
     steps: dict[int, StepReport] = field(default_factory=dict)
     held_out_losses: dict[int, float] = field(default_factory=dict)
     images: dict[str, dict[int, Artifact]] = field(default_factory=dict)  # By prompt.
+    references: dict[str, Sequence[Artifact]] = field(default_factory=dict)  # For each row of `images`.
     warnings: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -44,6 +46,7 @@ def history_of(handle: RunHandle) -> History:
             seen[image.prompt] += 1
             row = f"{image.prompt} ({seen[image.prompt]})" if seen[image.prompt] > 1 else image.prompt
             history.images.setdefault(row, {}).setdefault(event.validation.step, image.artifact)
+            history.references.setdefault(row, image.references)
         if event.HasField("warning"):
             history.warnings[event.warning.reason] += 1
         if event.sequence >= run.last_sequence:

@@ -79,11 +79,16 @@ def _images(history: History, read: Read) -> str:
     spaced = {steps[index * (len(steps) - 1) // (MAX_COLUMNS - 2)] for index in range(MAX_COLUMNS - 1)}
     columns = steps if len(steps) <= MAX_COLUMNS else sorted(spaced | ({history.run.outcome.step} & set(steps)))
     header = "".join(f"<th>{f'step {step:,}' if step else 'base model'}</th>" for step in columns)
+    if has_references := any(history.references.values()):
+        header = f"<th>references</th>{header}"
     rows, bytes_left = [], MAX_IMAGE_BYTES
     for prompt, by_step in history.images.items():
-        images = [by_step.get(step) for step in columns]
-        if any(images) and (bytes_left := bytes_left - sum(image.size_bytes for image in images if image)) >= 0:
+        images, references = [by_step.get(step) for step in columns], history.references[prompt]
+        size = sum(image.size_bytes for image in (*images, *references) if image)
+        if any(images) and (bytes_left := bytes_left - size) >= 0:
             cells = "".join(f"<td>{_image(image, prompt, read) if image else ''}</td>" for image in images)
+            if has_references:
+                cells = f"<td>{''.join(_image(each, 'reference', read) for each in references)}</td>{cells}"
             rows.append(f"<tr><td>{_text(prompt)}</td>{cells}</tr>")
     is_all = len(rows) == len(history.images) and columns == steps
     more = "" if is_all else "<p>There are more images: <code>tunerd download --images</code> fetches them all.</p>"

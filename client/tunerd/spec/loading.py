@@ -9,13 +9,13 @@ from typing import Any
 from tunerd.errors import RefusedError
 from tunerd.spec import MAX_SPEC_BYTES
 from tunerd.spec.fields import PROMPT_LIBRARY, fill
-from tunerd_proto.dataset_files import DATASET_PATHS, URL
+from tunerd_proto.dataset_files import URL, change_paths, model_paths
 from tunerd_proto.v1 import DatasetSpec, RunSpec
 
 SpecSource = RunSpec | Mapping[str, Any] | str | os.PathLike[str]
 DatasetsSource = SpecSource | Sequence[DatasetSpec | Mapping[str, Any]]
 
-HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(/.+\.safetensors)?")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.sft)(/.+\.(safetensors|sft))?")
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
@@ -110,12 +110,12 @@ def _anchor_paths(spec: RunSpec, base: Path) -> None:
     """Makes local paths absolute, since the daemon has another working directory."""
 
     def anchored(path: str) -> str:
-        return os.path.normpath(base / os.path.expanduser(path)) if path else path  # noqa: PTH111
+        return os.path.normpath(base / os.path.expanduser(path)) if path and not URL.match(path) else path  # noqa: PTH111
 
-    for owner, name in ((spec.model, "path"), (spec.model, "pipeline"), (spec.model, "vae"), (spec.lora, "init")):
+    for owner, name in model_paths(spec):
         if (path := getattr(owner, name)) and (not HUB_ID.fullmatch(path) or (base / path).exists()):
             setattr(owner, name, anchored(path))
     for dataset in (*spec.datasets, *spec.validation.datasets):
-        for name in DATASET_PATHS:
-            if not URL.match(path := getattr(dataset, name)):
-                setattr(dataset, name, anchored(path))
+        change_paths(dataset, anchored)
+    for edit in spec.validation.edits:
+        edit.references[:] = map(anchored, list(edit.references))

@@ -345,6 +345,7 @@ class DatasetListing(_message.Message):
     PARTIAL_FIELD_NUMBER: _builtins.int
     PASS_SAMPLES_FIELD_NUMBER: _builtins.int
     SPLITTABLE_FIELD_NUMBER: _builtins.int
+    CAPTION_BYTES_FIELD_NUMBER: _builtins.int
     images: _builtins.int
     """The number of captioned images."""
     latents: _builtins.int
@@ -355,6 +356,8 @@ class DatasetListing(_message.Message):
     """True if something was left out because it is slow to list."""
     splittable: _builtins.int
     """The maximum number of images that `validation.split` can hold out."""
+    caption_bytes: _builtins.int
+    """The mean size of a caption in UTF-8, in the dataset where it is largest."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why the datasets or the export destination cannot be used."""
@@ -373,10 +376,11 @@ class DatasetListing(_message.Message):
         partial: _builtins.bool = ...,
         pass_samples: _abc.Iterable[_builtins.int] | None = ...,
         splittable: _builtins.int = ...,
+        caption_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["captions", b"captions", "images", b"images", "latents", b"latents", "partial", b"partial", "pass_samples", b"pass_samples", "problems", b"problems", "splittable", b"splittable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caption_bytes", b"caption_bytes", "captions", b"captions", "images", b"images", "latents", b"latents", "partial", b"partial", "pass_samples", b"pass_samples", "problems", b"problems", "splittable", b"splittable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -502,12 +506,15 @@ class DryRun(_message.Message):
     GRADIENT_CHECKPOINTING_FIELD_NUMBER: _builtins.int
     ESTIMATE_FIELD_NUMBER: _builtins.int
     SHARDING_FIELD_NUMBER: _builtins.int
+    BYTES_PER_TEXT_TOKEN_FIELD_NUMBER: _builtins.int
     microbatch_size: _builtins.int
     """The spec's own, or the largest that fits."""
     gradient_checkpointing: _builtins.str
     """`always`, `never` or a number of blocks."""
     sharding: _builtins.str
     """`always` or `never`."""
+    bytes_per_text_token: _builtins.int
+    """The cache bytes that a caption saves for each token that it is below the limit; 0 if captions are stored padded."""
     @_builtins.property
     def estimate(self) -> _capabilities_pb2.Estimate:
         """The estimated sizes with these settings."""
@@ -519,10 +526,11 @@ class DryRun(_message.Message):
         gradient_checkpointing: _builtins.str = ...,
         estimate: _capabilities_pb2.Estimate | None = ...,
         sharding: _builtins.str = ...,
+        bytes_per_text_token: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "sharding", b"sharding"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_text_token", b"bytes_per_text_token", "estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "sharding", b"sharding"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -559,10 +567,13 @@ class Encode(_message.Message):
     FROM_STEP_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
     VERIFY_FIELD_NUMBER: _builtins.int
+    NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
     from_step: _builtins.int
     """The samples that the recipe's journal reaches once this many steps are done; none if unset."""
     verify: _builtins.bool
     """Read the entries that exist, and replace the damaged ones."""
+    negative_prompt: _builtins.str
+    """A negative prompt that the recipe does not have yet."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These prompts."""
@@ -573,10 +584,11 @@ class Encode(_message.Message):
         from_step: _builtins.int | None = ...,
         prompts: _abc.Iterable[_builtins.str] | None = ...,
         verify: _builtins.bool = ...,
+        negative_prompt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step", "prompts", b"prompts", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step", "negative_prompt", b"negative_prompt", "prompts", b"prompts", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__from_step: _TypeAlias = _typing.Literal["from_step"]  # noqa: Y015
     _WhichOneofArgType__from_step: _TypeAlias = _typing.Literal["_from_step", b"_from_step"]  # noqa: Y015

@@ -247,7 +247,7 @@ class Estimate(_message.Message):
     validation_peak_bytes: _builtins.int
     """The peak while a validation image is generated; 0 if the spec has no prompts."""
     text_encoders_bytes: _builtins.int
-    """The text encoders, which are freed before the denoiser is loaded."""
+    """The text encoders and their activations, which are freed before the denoiser is loaded."""
     device_memory_bytes: _builtins.int
     """The device's memory."""
     checkpoint_bytes: _builtins.int

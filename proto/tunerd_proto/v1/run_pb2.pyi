@@ -800,6 +800,7 @@ class ValidationImage(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     ARTIFACT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    REFERENCES_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The prompt."""
     seed: _builtins.int
@@ -808,16 +809,21 @@ class ValidationImage(_message.Message):
     def artifact(self) -> Global___Artifact:
         """The PNG file."""
 
+    @_builtins.property
+    def references(self) -> _containers.RepeatedCompositeFieldContainer[Global___Artifact]:
+        """The reference images that an edit model was given, as PNG files."""
+
     def __init__(
         self,
         *,
         prompt: _builtins.str = ...,
         artifact: Global___Artifact | None = ...,
         seed: _builtins.int = ...,
+        references: _abc.Iterable[Global___Artifact] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "prompt", b"prompt", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "prompt", b"prompt", "references", b"references", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

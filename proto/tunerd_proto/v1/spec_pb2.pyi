@@ -226,8 +226,9 @@ class ModelSpec(_message.Message):
     OFFLOAD_FIELD_NUMBER: _builtins.int
     PIPELINE_FIELD_NUMBER: _builtins.int
     VAE_FIELD_NUMBER: _builtins.int
+    ASSISTANT_LORA_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """A Hugging Face Hub id, a folder that contains `model_index.json`, or a single `.safetensors` file, on disk or as
+    """A Hugging Face Hub id, a folder that contains `model_index.json`, or a single safetensors file, on disk or as
     `OWNER/REPO/FILE` on the Hub. The family is detected.
     """
     revision: _builtins.str
@@ -237,7 +238,9 @@ class ModelSpec(_message.Message):
     `int8-torchao`, `fp8-torchao` or `nf4-bnb`.
     """
     max_text_tokens: _builtins.int
-    """The T5 length in tokens. The default is that of the family's diffusers pipeline."""
+    """The most tokens of a caption that a T5 or a language model encodes. The default is that of the family's diffusers
+    pipeline, or 512 where that has no limit.
+    """
     embedded_guidance: _builtins.float
     """The guidance value that a guidance-distilled model, such as FLUX.1-dev, is given in training. Default 1."""
     text_quantization: _builtins.str
@@ -254,6 +257,10 @@ class ModelSpec(_message.Message):
     """
     vae: _builtins.str
     """A VAE in place of the model's own: a Hub id, a folder or a `.safetensors` file."""
+    assistant_lora: _builtins.str
+    """For a distilled model: a LoRA that is applied, frozen, during training steps, so that training does not undo the
+    distillation. It is off in validation and absent from exports. A file on disk, or `OWNER/REPO/FILE` on the Hub.
+    """
     def __init__(
         self,
         *,
@@ -266,10 +273,11 @@ class ModelSpec(_message.Message):
         offload: _builtins.bool | None = ...,
         pipeline: _builtins.str = ...,
         vae: _builtins.str = ...,
+        assistant_lora: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "assistant_lora", b"assistant_lora", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__embedded_guidance: _TypeAlias = _typing.Literal["embedded_guidance"]  # noqa: Y015
     _WhichOneofArgType__embedded_guidance: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance"]  # noqa: Y015
@@ -307,7 +315,7 @@ class LoraSpec(_message.Message):
     """A LoRA's `.safetensors` file to start from, on disk or as `OWNER/REPO/FILE` on the Hub."""
     @_builtins.property
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The layers to adapt, by the suffixes of their module names. Default: the family's attention layers."""
+        """The layers to adapt, by the suffixes of their module names. The default depends on the family."""
 
     def __init__(
         self,
@@ -663,6 +671,9 @@ class DatasetSpec(_message.Message):
     CONDITIONING_FIELD_NUMBER: _builtins.int
     PRIOR_PRESERVATION_FIELD_NUMBER: _builtins.int
     CAPTION_PER_LINE_FIELD_NUMBER: _builtins.int
+    REFERENCES_FIELD_NUMBER: _builtins.int
+    REFERENCE_COLUMNS_FIELD_NUMBER: _builtins.int
+    REFERENCE_RESOLUTION_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder of images, searched recursively, or a CSV, TSV, JSON, JSONL or Parquet table of images and captions.
     It may be an `s3://BUCKET/KEY` or an `upload://` path.
@@ -721,6 +732,18 @@ class DatasetSpec(_message.Message):
     """Whether each line of a caption file is a separate caption, one of which is picked at random each time the image is
     used. Default false.
     """
+    reference_resolution: _builtins.int
+    """References are scaled to the area of a square with this side. Default: as in the family's pipeline, 1024."""
+    @_builtins.property
+    def references(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For an edit model: folders that each have one reference image for each image, under the same name with any
+        extension. The model gets the references in this order.
+        """
+
+    @_builtins.property
+    def reference_columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For an edit model: the table's columns of reference images, as paths or bytes. A row may leave some empty."""
+
     def __init__(
         self,
         *,
@@ -745,10 +768,13 @@ class DatasetSpec(_message.Message):
         conditioning: _builtins.str = ...,
         prior_preservation: _builtins.float | None = ...,
         caption_per_line: _builtins.bool | None = ...,
+        references: _abc.Iterable[_builtins.str] | None = ...,
+        reference_columns: _abc.Iterable[_builtins.str] | None = ...,
+        reference_resolution: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_repeats", b"_repeats", "_weight", b"_weight", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "repeats", b"repeats", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_weight", b"_weight", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_repeats", b"_repeats", "_weight", b"_weight", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "crop", b"crop", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "image_column", b"image_column", "image_folder", b"image_folder", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "repeats", b"repeats", "resolution", b"resolution", "sizing", b"sizing", "trigger", b"trigger", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_weight", b"_weight", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "crop", b"crop", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "image_column", b"image_column", "image_folder", b"image_folder", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "sizing", b"sizing", "trigger", b"trigger", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__caption_per_line: _TypeAlias = _typing.Literal["caption_per_line"]  # noqa: Y015
     _WhichOneofArgType__caption_per_line: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line"]  # noqa: Y015
@@ -760,6 +786,8 @@ class DatasetSpec(_message.Message):
     _WhichOneofArgType__max_skipped: _TypeAlias = _typing.Literal["_max_skipped", b"_max_skipped"]  # noqa: Y015
     _WhichOneofReturnType__prior_preservation: _TypeAlias = _typing.Literal["prior_preservation"]  # noqa: Y015
     _WhichOneofArgType__prior_preservation: _TypeAlias = _typing.Literal["_prior_preservation", b"_prior_preservation"]  # noqa: Y015
+    _WhichOneofReturnType__reference_resolution: _TypeAlias = _typing.Literal["reference_resolution"]  # noqa: Y015
+    _WhichOneofArgType__reference_resolution: _TypeAlias = _typing.Literal["_reference_resolution", b"_reference_resolution"]  # noqa: Y015
     _WhichOneofReturnType__repeats: _TypeAlias = _typing.Literal["repeats"]  # noqa: Y015
     _WhichOneofArgType__repeats: _TypeAlias = _typing.Literal["_repeats", b"_repeats"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
@@ -774,6 +802,8 @@ class DatasetSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_skipped) -> _WhichOneofReturnType__max_skipped | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prior_preservation) -> _WhichOneofReturnType__prior_preservation | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reference_resolution) -> _WhichOneofReturnType__reference_resolution | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repeats) -> _WhichOneofReturnType__repeats | None: ...
     @_typing.overload
@@ -820,6 +850,7 @@ class ValidationSpec(_message.Message):
     TIMESTEP_SPACING_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     IMAGES_PER_PROMPT_FIELD_NUMBER: _builtins.int
+    EDITS_FIELD_NUMBER: _builtins.int
     every: _builtins.int
     """The steps between periodic validations; there is also one at the end. 0 turns both off. One validation always comes
     before the first step. Default 250.
@@ -860,6 +891,10 @@ class ValidationSpec(_message.Message):
         YAML or text file.
         """
 
+    @_builtins.property
+    def edits(self) -> _containers.RepeatedCompositeFieldContainer[Global___EditSpec]:
+        """For an edit model: more prompts, each with its own reference images."""
+
     def __init__(
         self,
         *,
@@ -876,10 +911,11 @@ class ValidationSpec(_message.Message):
         timestep_spacing: _builtins.str = ...,
         seed: _builtins.int | None = ...,
         images_per_prompt: _builtins.int | None = ...,
+        edits: _abc.Iterable[Global___EditSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_seed", b"_seed", "_split", b"_split", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "seed", b"seed", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_seed", b"_seed", "_split", b"_split", "datasets", b"datasets", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "negative_prompt", b"negative_prompt", "prompt_library", b"prompt_library", "prompts", b"prompts", "resolution", b"resolution", "seed", b"seed", "split", b"split", "timestep_spacing", b"timestep_spacing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_seed", b"_seed", "_split", b"_split", "datasets", b"datasets", "edits", b"edits", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "negative_prompt", b"negative_prompt", "prompt_library", b"prompt_library", "prompts", b"prompts", "resolution", b"resolution", "seed", b"seed", "split", b"split", "timestep_spacing", b"timestep_spacing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
     _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
@@ -911,6 +947,34 @@ class ValidationSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__split) -> _WhichOneofReturnType__split | None: ...
 
 Global___ValidationSpec: _TypeAlias = ValidationSpec  # noqa: Y015
+
+@_typing.final
+class EditSpec(_message.Message):
+    """A validation prompt for an edit model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    REFERENCES_FIELD_NUMBER: _builtins.int
+    prompt: _builtins.str
+    """The instruction, such as `make it night`."""
+    @_builtins.property
+    def references(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The image files to edit, in order."""
+
+    def __init__(
+        self,
+        *,
+        prompt: _builtins.str = ...,
+        references: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "references", b"references"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EditSpec: _TypeAlias = EditSpec  # noqa: Y015
 
 @_typing.final
 class CheckpointSpec(_message.Message):

@@ -120,7 +120,8 @@ class Changes:
             length = total_steps(self._recipe_with(change))
             lengthens = "steps" in change.keys and not 0 < length <= ledger.run.total_steps
             if PROMPT_KEYS & set(change.keys):
-                await self._jobs.encode_prompts(texts_in(change.settings.validation))
+                validation = change.settings.validation
+                await self._jobs.encode_prompts(texts_in(validation), validation.negative_prompt)
             if {*PROMPT_KEYS, "validation.resolution"} & set(change.keys):
                 await self._dry_run([], change)
             if mixes or lengthens:

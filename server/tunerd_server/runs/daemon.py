@@ -26,6 +26,7 @@ from tunerd_trainer.core.files import discard, remove_partials, write_folder
 from tunerd_trainer.handshake.memory_plan import peak_of
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.spec.updates import with_stored_targets
 
 # Run ids and request ids are both used as folder names.
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -139,7 +140,7 @@ class Daemon:
         with reading_checkpoint(origin, request.origin.step) as step:
             require_before_divergence(origin, step)
             parent = origin.recipe()
-            spec = with_parents_commit(request.spec, parent)
+            spec = with_stored_targets(with_parents_commit(request.spec, parent), parent.spec)
             checked = await self.handshake.check(spec, is_fork=True, keep_data=request.keep_data)
             stored = _record_of(request, checked, run_id)
             stored.run.origin.CopyFrom(request.origin)

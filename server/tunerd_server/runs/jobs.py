@@ -121,7 +121,7 @@ class Jobs:
         """A failed swap's number is reused, so that the failure does not change the sample order."""
         return max((revision.number for revision in self._ledger.run.revisions), default=0) + 1
 
-    async def encode_prompts(self, prompts: Sequence[str]) -> None:
+    async def encode_prompts(self, prompts: Sequence[str], negative_prompt: str = "") -> None:
         await self.pin_model()
         async with self._resources.prompt_encoding:
-            await self.run(Job(encode=Encode(prompts=prompts), device="cpu"))
+            await self.run(Job(encode=Encode(prompts=prompts, negative_prompt=negative_prompt), device="cpu"))

@@ -187,7 +187,9 @@ class Ledger:
             case "validation":
                 if event.validation.step or not run.last_validation.step:  # Skip a later base-model validation.
                     run.last_validation.CopyFrom(event.validation)
-                self._store.put_artifacts(run.id, (image.artifact for image in event.validation.images))
+                self._store.put_artifacts(
+                    run.id, (each for image in event.validation.images for each in (image.artifact, *image.references))
+                )
             case "export":
                 self._store.put_artifacts(run.id, event.export.artifacts)
             case "warning":

@@ -92,6 +92,19 @@ class Weights:
         return int(self.quantizable * packed + self.other * width)
 
 
+@dataclass(frozen=True)
+class TextEncoders:
+    """The numbers of values that are on the device while a caption is encoded."""
+
+    weights: Weights
+    activations: int = 0
+    largest_layer: int = 0  # Quantizing or unpacking it takes two copies in fp32.
+
+    def bytes(self, width: int, quantization: str = "none") -> int:
+        unpacked = 2 * 4 * self.largest_layer if quantization in QUANTIZATIONS else 0
+        return self.weights.bytes(width, quantization) + self.activations * width + unpacked
+
+
 def pinned_bytes(offloaded: int) -> int:
     """The most host memory that offloaded weights take, with the unused ends of their slabs."""
     return int(1.05 * offloaded) + min(offloaded, PINNED_SLAB_BYTES)

@@ -121,8 +121,8 @@ def record_first_scan(recipe: Recipe, scanned: Scanned) -> DatasetRevision:
 
 
 def prompts_in(validation: ValidationSpec) -> list[str]:
-    library = validation.prompt_library
-    return [*validation.prompts, *(library[name] for name in sorted(library))]
+    library, edits = validation.prompt_library, (edit.prompt for edit in validation.edits)
+    return [*validation.prompts, *(library[name] for name in sorted(library)), *edits]
 
 
 def texts_in(validation: ValidationSpec) -> list[str]:

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 from torch import Tensor
 
+from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.internal import Change
 from tunerd_proto.v1 import DatasetRevision, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
@@ -15,21 +16,23 @@ from tunerd_trainer.data.microbatches import Microbatch, Slot, microbatches_of
 from tunerd_trainer.data.plan import Plan
 from tunerd_trainer.data.samples import View
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.models.objectives import Array, Objective, with_offset
+from tunerd_trainer.models.family import Family
+from tunerd_trainer.models.objectives import Array, with_offset
 
 
 class BatchLoader:
     def __init__(
         self,
         spec: RunSpec,
-        objective: Objective,
+        family: Family,
         encoder: Encoder,
         plan_of: Callable[[DatasetRevision], Plan],
         slots: range,
         placement: Placement,
     ) -> None:
         """`slots` are the positions in each batch that this rank trains on."""
-        self._spec, self._objective, self._encoder, self._plan_of = spec, objective, encoder, plan_of
+        self._spec, self._encoder, self._plan_of = spec, encoder, plan_of
+        self._objective, self._facts = family.objective(spec.objective), family.layout.family
         self._slots, self._placement = slots, placement
         self._plan: tuple[int, Plan] | None = None
         self._thread = ThreadPoolExecutor(1, "batches")
@@ -54,7 +57,7 @@ class BatchLoader:
         views, slots = self._plan[1].batch(step - change.step), []
         for slot in self._slots or [0]:  # A rank with no sample runs a pass of weight 0, to join the collectives.
             view, random = views[slot], partial(generator, spec.seed, major=step, minor=slot)
-            mean, std, paired = encoded_images(self._encoder, view)
+            mean, std, paired, references = encoded_images(self._encoder, view)
             clean = mean + std * random(Purpose.LATENT).standard_normal(mean.shape, np.float32)
             noise = random(Purpose.NOISE).standard_normal(mean.shape, np.float32)
             if spec.objective.noise_offset:
@@ -62,14 +65,19 @@ class BatchLoader:
             example = self._objective.add_noise(clean, noise, random(Purpose.TIME).random())
             caption = "" if random(Purpose.CAPTION_DROPOUT).random() < spec.caption_dropout else view.caption
             weight = (change.revision.datasets[view.sample.dataset].prior_preservation or 1) / spec.batch_size
-            slots.append(Slot(view, encode_caption(caption), example, paired, weight if self._slots else 0))
+            text = encode_caption(caption, view.references())
+            slots.append(Slot(view, text, example, paired, references, weight if self._slots else 0))
         huber_delta = spec.objective.huber_delta if spec.objective.loss == "huber" else 0
-        return microbatches_of(slots, spec.microbatch_size, self._placement, huber_delta)
+        return microbatches_of(slots, spec.microbatch_size, self._facts, self._placement, huber_delta)
 
 
-def encoded_images(encoder: Encoder, view: View) -> tuple[Array, Array, dict[str, Tensor]]:
-    """The mean and standard deviation of the target's latents, and the pixels of the other images by role."""
+def encoded_images(encoder: Encoder, view: View) -> tuple[Array, Array, dict[str, Tensor], tuple[Tensor, ...]]:
+    """The mean and standard deviation of the target's latents, a control image's pixels, and the references' latents.
+
+    As in the pipelines, a reference's latents are the mean, not a sample.
+    """
     target, *others = view.crops()
     latents = encoder.image(target)
-    paired = {crop.asset.role: encoder.image(crop)["pixels"] for crop in others}
-    return latents["mean"].numpy(), latents["std"].numpy(), paired
+    paired = {crop.asset.role: encoder.image(crop)["pixels"] for crop in others if crop.asset.role != REFERENCE}
+    references = tuple(encoder.image(crop)["mean"] for crop in view.references())
+    return latents["mean"].numpy(), latents["std"].numpy(), paired, references

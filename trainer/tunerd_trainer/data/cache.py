@@ -1,24 +1,34 @@
 """Latents and text embeddings on disk, keyed by everything that determines their values."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 from torch import Tensor
 
+from tunerd_proto.dataset_files import CONTROL
 from tunerd_proto.internal import Recipe
 from tunerd_trainer.core.buckets import crop_of
 from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.data.cache_use import LATENTS, TEXTS, mark_used
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
-from tunerd_trainer.data.samples import TARGET, Crop, View
+from tunerd_trainer.data.samples import Crop, View
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import refusal
 
 CHECKSUM_BYTES = 4
 ON_HOST = "host"  # Replaces the device kind in the key of a text that the CPU encoded in fp32 for a GPU run.
+
+
+class Prompt(NamedTuple):
+    """All that a text encoder is given."""
+
+    text: str
+    references: tuple[Crop, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Cache:
     device_kind: str
     image_encoder: str
     text_encoder: str
+    text_depends_on_references: bool
+    drops_captions: bool
 
     @classmethod
     def of(cls, folder: Path, recipe: Recipe) -> "Cache":
@@ -42,12 +54,13 @@ class Cache:
         text = (*encoding, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
         image_key = key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32)
         text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
-        return cls(folder, spec.device, image_key, text_key)
+        sees_references = bool(layout.family.references and layout.family.references.reach_text_encoder)
+        return cls(folder, spec.device, image_key, text_key, sees_references, spec.caption_dropout > 0)
 
     def image(self, crop: Crop) -> Path:
-        """A target is stored as latents. An image of another role is stored as pixels, so its key names no encoder."""
-        role = crop.asset.role
-        encoding = (self.image_encoder, self.device_kind) if role == TARGET else (role, PREPROCESSING_VERSION)
+        """A control image is stored as pixels, so its key names no encoder. The others are stored as latents."""
+        is_control = crop.asset.role == CONTROL
+        encoding = (CONTROL, PREPROCESSING_VERSION) if is_control else (self.image_encoder, self.device_kind)
         return self._entry(LATENTS, *encoding, *_identity(crop))
 
     def format_1_entry(self, view: View) -> Path:
@@ -58,23 +71,37 @@ class Cache:
 
     def migrate(self, view: View) -> None:
         """Splits such an entry by role, since a paused run's source files may be gone."""
-        if len(view.sample.assets) > 1 and (data := read_verified(combined := self.format_1_entry(view))):
+        if has_control(view) and (data := read_verified(combined := self.format_1_entry(view))):
             (target, control), tensors = view.crops(), safetensors.torch.load(data)
             write_entry(self.image(control), {"pixels": tensors.pop("conditioning")})
             write_entry(self.image(target), tensors)
             combined.unlink(missing_ok=True)
 
-    def text(self, caption: str, device_kind: str = "") -> Path:
-        return self._entry(TEXTS, self.text_encoder, device_kind or self.device_kind, caption)
+    def prompt_of(self, text: str, references: Sequence[Crop]) -> Prompt:
+        return Prompt(text, tuple(references) if self.text_depends_on_references else ())
 
-    def prompt(self, prompt: str) -> Path:
+    def prompts_for(self, view: View) -> list[Prompt]:
+        """The view's caption and, for caption dropout, the empty one."""
+        references = view.references()
+        empty = self.prompt_of("", references if self.drops_captions else ())
+        return [empty, self.prompt_of(view.caption, references)]
+
+    def text(self, caption: str, references: Sequence[Crop] = (), device_kind: str = "") -> Path:
+        seen = [(PREPROCESSING_VERSION, *_identity(crop)) for crop in self.prompt_of(caption, references).references]
+        return self._entry(TEXTS, self.text_encoder, device_kind or self.device_kind, caption, *seen)
+
+    def prompt(self, prompt: str, references: Sequence[Crop] = ()) -> Path:
         """Validation prompts do not affect the weights, so an entry that the CPU encoded is good enough."""
-        own = self.text(prompt)
-        return own if own.exists() else self.text(prompt, ON_HOST)
+        own = self.text(prompt, references)
+        return own if own.exists() else self.text(prompt, references, ON_HOST)
 
     def _entry(self, kind: str, *parts: object) -> Path:
         key = key_of(*parts)
         return self.folder.joinpath(kind, key[:2], key)
+
+
+def has_control(view: View) -> bool:
+    return any(asset.role == CONTROL for asset in view.sample.assets)
 
 
 def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -1,32 +1,35 @@
 """Fills the cache. Each entry is encoded alone, so that its values never depend on what it was batched with."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL.Image import Image
 
+from tunerd_proto.dataset_files import CONTROL
 from tunerd_proto.units import format_memory
 from tunerd_trainer.core.imports import no_warnings
 from tunerd_trainer.core.reporter import Reporter
-from tunerd_trainer.data.cache import ON_HOST, Cache, read_verified, write_entry
+from tunerd_trainer.data.cache import ON_HOST, Cache, Prompt, read_verified, write_entry
 from tunerd_trainer.data.cache_use import cache_lock, mark_used
 from tunerd_trainer.data.images import pixels_of
-from tunerd_trainer.data.reading import read_crops
-from tunerd_trainer.data.samples import TARGET, Crop, View
+from tunerd_trainer.data.reading import read_in_order
+from tunerd_trainer.data.samples import Crop, View
 from tunerd_trainer.hardware.machine import free_memory, release_memory
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.quantization import count_weights
+from tunerd_trainer.models.text_encoder_memory import count_text_encoders
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.paths import Storage
 
 # Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
 VAE_BYTES_PER_PIXEL = 8 * 128 * 4
-# Headroom for this process's CUDA context, the text encoders' activations, and growth in the training process.
+# Headroom for this process's CUDA context, and for growth in the training process.
 SPARE_BYTES = 3 * 2**30
+PROMPTS_READ_AT_ONCE = 128  # Each of their references takes about 4 MB.
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class CacheFiller:
     reporter: Reporter
 
     def fill(
-        self, views: Iterable[View], prompts: Iterable[str] = (), *, verify: bool = False, reserved_bytes: int = 0
+        self, views: Iterable[View], prompts: Iterable[Prompt] = (), *, verify: bool = False, reserved_bytes: int = 0
     ) -> list[Path]:
         """Encodes what the cache lacks, and returns the views' entries. The text encoders and the VAE load in turn.
 
@@ -49,18 +52,18 @@ class CacheFiller:
             entries[path] = None
             return not mark_used(path) or (verify and not read_verified(path))
 
-        captions, images = dict[str, None](), dict[Path, Crop]()
+        captions, images = dict[Prompt, None](), dict[Path, Crop]()
         with cache_lock(cache.folder):
             for view in views:
                 cache.migrate(view)
-                captions |= dict.fromkeys(("", view.caption))  # Caption dropout uses the empty caption.
+                captions |= dict.fromkeys(cache.prompts_for(view))
                 images |= {path: crop for crop in view.crops() if is_missing(path := cache.image(crop))}
-            texts = {path: caption for caption in captions if is_missing(path := cache.text(caption))}
+            texts = {path: caption for caption in captions if is_missing(path := cache.text(*caption))}
             for prompt in prompts:
-                if not (mark_used(cache.prompt(prompt)) and read_verified(cache.prompt(prompt))):
-                    texts[cache.text(prompt, ON_HOST if self._encodes_for_a_gpu else "")] = prompt
+                if not (mark_used(cache.prompt(*prompt)) and read_verified(cache.prompt(*prompt))):
+                    texts[cache.text(*prompt, ON_HOST if self._encodes_for_a_gpu else "")] = prompt
         if reserved_bytes and (texts or images):
-            self._require_room(bool(texts), images.values(), reserved_bytes)
+            self._require_room(texts.values(), images.values(), reserved_bytes)
         if texts:
             self._encode_texts(texts)
             release_memory(self.placement.device)
@@ -75,7 +78,7 @@ class CacheFiller:
         return self.placement.device.type == "cpu" and self.cache.device_kind != "cpu"
 
     @torch.no_grad()
-    def _encode_texts(self, texts: dict[Path, str]) -> None:
+    def _encode_texts(self, texts: dict[Path, Prompt]) -> None:
         model, placement = self.model, self.placement
         names = self.reporter.track("load text encoders", model.layout.family.text_parts)
         if self._encodes_for_a_gpu:  # Most CPUs are many times slower in half precision.
@@ -85,31 +88,47 @@ class CacheFiller:
             parts = {name: model.load_text_part(name, *settings) for name in names}
         pipeline = model.family.pipeline(**parts)
         takes_text = model.layout.family.takes_text  # If not, the entries are empty, and there is no work to report.
-        for path in self.reporter.track("encode captions", list(texts)) if takes_text else texts:
+        storage = Storage(self.cache.folder)
+        for path, prompt, references in self._with_pixels(storage, texts, "encode captions" if takes_text else ""):
             with no_warnings():  # The warnings are about truncated captions, which the scan has already counted.
-                encoded = model.family.encode_text(pipeline, texts[path])
+                encoded = model.family.encode_edit(pipeline, prompt.text, references)
             if self._encodes_for_a_gpu:
-                encoded = {name: tensor.to(placement.compute) for name, tensor in encoded.items()}
-            _store(path, encoded, f"The caption {texts[path]!r}")
+                encoded |= {
+                    name: each.to(placement.compute) for name, each in encoded.items() if each.is_floating_point()
+                }
+            _store(path, encoded, f"The caption {prompt.text!r}")
+
+    def _with_pixels(
+        self, storage: Storage, texts: dict[Path, Prompt], phase: str
+    ) -> Iterator[tuple[Path, Prompt, list[Image]]]:
+        """Reads the references of several prompts at once, since a table of images is read from its start each time."""
+        paths = list(texts)
+        pixels: dict[Crop, Image] = {}
+        for index, path in enumerate(self.reporter.track(phase, paths) if phase else paths):
+            if index % PROMPTS_READ_AT_ONCE == 0:
+                coming = paths[index : index + PROMPTS_READ_AT_ONCE]
+                pixels = dict(read_in_order(storage, (crop for each in coming for crop in texts[each].references)))
+            yield path, texts[path], [pixels[crop] for crop in texts[path].references]
 
     @torch.no_grad()
     def _encode_images(self, crops: dict[Path, Crop]) -> None:
-        device, dtype, paths = self.placement.device, self.placement.image_encoder, sorted(crops, key=crops.__getitem__)
-        vae = self.model.load("vae", dtype, device)
-        images = read_crops(Storage(self.cache.folder), [crops[path] for path in paths])
-        for path, image in zip(self.reporter.track("encode images", paths), images, strict=True):
-            if crops[path].asset.role == TARGET:
+        device, dtype = self.placement.device, self.placement.image_encoder
+        vae, images = self.model.load("vae", dtype, device), read_in_order(Storage(self.cache.folder), crops.values())
+        for _, (crop, image) in zip(self.reporter.track("encode images", list(crops)), images, strict=True):
+            if crop.asset.role == CONTROL:
+                write_entry(self.cache.image(crop), {"pixels": torch.from_numpy(np.array(image)).permute(2, 0, 1)})
+            else:
                 pixels = torch.from_numpy(pixels_of(image))[None].to(device, dtype)
                 mean, std = self.model.family.encode_image(vae, pixels)
-                _store(path, {"mean": mean[0], "std": std[0]}, str(crops[path].asset.location))
-            else:
-                write_entry(path, {"pixels": torch.from_numpy(np.array(image)).permute(2, 0, 1)})
+                _store(self.cache.image(crop), {"mean": mean[0], "std": std[0]}, str(crop.asset.location))
 
-    def _require_room(self, has_texts: bool, crops: Iterable[Crop], reserved_bytes: int) -> None:
+    def _require_room(self, texts: Collection[Prompt], crops: Iterable[Crop], reserved_bytes: int) -> None:
         """Estimates the memory first, since an OOM here could kill the run that is training on the same device."""
-        model = self.model
-        encoders = count_weights(*map(model.skeleton, model.layout.family.text_encoders if has_texts else ()))
-        text_bytes = encoders.bytes(self.placement.compute.itemsize, model.family.spec.text_quantization)
+        references = ([crop.bucket for crop in prompt.references] for prompt in texts)
+        encoders = count_text_encoders(self.model, max(references, key=self.model.family.added_text_tokens, default=[]))
+        text_bytes = (
+            encoders.bytes(self.placement.compute.itemsize, self.model.family.spec.text_quantization) if texts else 0
+        )
         pixels = max((math.prod(crop.bucket) for crop in crops), default=0)
         needed = max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES
         if needed > (free := free_memory(self.placement.device, reserved_bytes)):

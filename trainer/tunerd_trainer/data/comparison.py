@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from tunerd_proto.dataset_files import CONTROL
 from tunerd_proto.v1 import DataChanges, DatasetRevision
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.sources.entries import Location
@@ -42,8 +43,10 @@ def held_out_differs(held_out: Sequence[Sample], given: Sequence[Sample], *, has
     return not now <= before if has_split else now != before
 
 
-def _place(sample: Sample) -> tuple[int, str, int]:
-    return sample.dataset, without_upload(sample.target.location.path), sample.target.location.row
+def _place(sample: Sample) -> tuple[object, ...]:
+    """A table may pair one target with several references, each pair a sample of its own."""
+    locations = (asset.location for asset in sample.assets if asset.role != CONTROL)
+    return sample.dataset, *((without_upload(each.path), each.row) for each in locations)
 
 
 def _content(sample: Sample) -> Sample:

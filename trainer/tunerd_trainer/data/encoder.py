@@ -14,11 +14,11 @@ class Encoder(Protocol):
     """Every tensor is on the host."""
 
     def image(self, crop: Crop) -> dict[str, Tensor]:
-        """For a target, the `mean` and `std` of its latents. For another role, its `pixels`."""
+        """For a control image, its `pixels`. For the others, the `mean` and `std` of the latents."""
 
-    def caption(self, caption: str) -> Text: ...
+    def caption(self, caption: str, references: tuple[Crop, ...]) -> Text: ...
 
-    def prompt(self, prompt: str) -> Text:
+    def prompt(self, prompt: str, references: tuple[Crop, ...]) -> Text:
         """Like `caption`, but need not be bit-reproducible, since validation prompts are not trained on."""
 
 
@@ -31,8 +31,8 @@ class CachedEncoder:
     def image(self, crop: Crop) -> dict[str, Tensor]:
         return read_entry(self.cache.image(crop))
 
-    def caption(self, caption: str) -> Text:
-        return read_entry(self.cache.text(caption))
+    def caption(self, caption: str, references: tuple[Crop, ...]) -> Text:
+        return read_entry(self.cache.text(caption, references))
 
-    def prompt(self, prompt: str) -> Text:
-        return read_entry(self.cache.prompt(prompt))
+    def prompt(self, prompt: str, references: tuple[Crop, ...]) -> Text:
+        return read_entry(self.cache.prompt(prompt, references))

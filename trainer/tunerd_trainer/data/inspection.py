@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
+from tunerd_proto.dataset_files import CONTROL
 from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
 from tunerd_trainer.core.buckets import Size, crop_loss
@@ -28,7 +29,7 @@ def inspect(
 ) -> Inspection:
     """Needs only the model's configs and tokenizers."""
     model, spec = BaseModel(recipe), recipe.spec
-    selection = select(Scanner(model.layout.canvas, cache, reporter, allowed), spec.datasets, spec)
+    selection = select(Scanner(model.layout, cache, reporter, allowed), spec.datasets, spec)
     trained, scanned, revision = selection.trained, selection.scanned, selection.revision
     losses: dict[Size, list[float]] = {}
     for sample in trained:
@@ -68,9 +69,10 @@ def _is_enlarged(sample: Sample) -> bool:
 def _duplicates(scanned: Sequence[ScannedDataset]) -> Iterator[Duplicates]:
     room = MAX_NAMES
     for each in scanned:
-        by_bytes: dict[str, list[Sample]] = {}
+        by_bytes: dict[tuple[str, ...], list[Sample]] = {}
         for sample in each.samples:
-            by_bytes.setdefault(sample.target.sha256, []).append(sample)
+            hashes = tuple(asset.sha256 for asset in sample.assets if asset.role != CONTROL)
+            by_bytes.setdefault(hashes, []).append(sample)
         for same in by_bytes.values():
             if len(same := same[: max(room, 0)]) > 1:
                 yield Duplicates(names=[str(sample.target.location) for sample in same])

@@ -11,14 +11,24 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
-from tunerd_proto.dataset_files import sha256_of
+from tunerd_proto.dataset_files import CONTROL, sha256_of
 from tunerd_trainer.core.buckets import Size
 from tunerd_trainer.core.files import require_known_format, writing
-from tunerd_trainer.data.samples import Asset, Sample
+from tunerd_trainer.data.samples import TARGET, Asset, Geometry, Sample
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.problems import refusal
 
 FORMAT_VERSION, ROWS_IN_A_BATCH = 2, 2**14
+PAIRED = pa.struct(
+    {
+        "path": pa.binary(),
+        "row": pa.int64(),
+        "column": pa.string(),
+        "sha256": pa.string(),
+        "role": pa.string(),
+        "sizes": pa.list_(pa.int32()),  # A reference's width and height in its file, and then for the model.
+    }
+)
 SCHEMA = pa.schema(
     {
         "path": pa.binary(),  # A file name need not be valid UTF-8.
@@ -29,7 +39,7 @@ SCHEMA = pa.schema(
         **dict.fromkeys(("width", "height", "bucket_width", "bucket_height", "dataset", "repeats"), pa.int32()),
         **dict.fromkeys(("random_crop", "flip"), pa.bool_()),
         "background": pa.string(),
-        "paired": pa.list_(pa.struct({"role": pa.string(), "path": pa.binary(), "sha256": pa.string()})),
+        "paired": pa.list_(PAIRED),
     },
     metadata={"tunerd_format": str(FORMAT_VERSION)},
 )
@@ -73,18 +83,27 @@ class Manifest:
 
 
 def _row(sample: Sample) -> tuple[Any, ...]:
-    (((path, row, column), sha256, _), *others), captions, source, bucket, *options = sample
-    paired = [(asset.role, os.fsencode(asset.location.path), asset.sha256) for asset in others]
-    return (os.fsencode(path), row, column, sha256, captions, *source, *bucket, *options, paired)
+    (target, *others), captions, source, bucket, *options = sample
+    paired = [(*_cells(each), each.role, [side for size in each.geometry or () for side in size]) for each in others]
+    return (*_cells(target), captions, *source, *bucket, *options, paired)
+
+
+def _cells(asset: Asset) -> tuple[Any, ...]:
+    path, row, column = asset.location
+    return os.fsencode(path), row, column, asset.sha256
 
 
 def _sample(path: bytes, row: int, column: str, sha256: str, captions: list[str], *rest: Any) -> Sample:
-    target = Asset(Location(os.fsdecode(path), row, column), sha256)
-    paired = (Asset(Location(os.fsdecode(each["path"])), each["sha256"], each["role"]) for each in rest[-1])
-    return Sample((target, *paired), tuple(captions), Size(*rest[:2]), Size(*rest[2:4]), *rest[4:-1])
+    assets = (_asset(path, sha256, TARGET, row, column), *(_asset(**each) for each in rest[-1]))
+    return Sample(assets, tuple(captions), Size(*rest[:2]), Size(*rest[2:4]), *rest[4:-1])
+
+
+def _asset(path: bytes, sha256: str, role: str, row: int = 0, column: str = "", sizes: Sequence[int] = ()) -> Asset:
+    geometry = Geometry(Size(*sizes[:2]), Size(*sizes[2:])) if sizes else None
+    return Asset(Location(os.fsdecode(path), row, column), sha256, role, geometry)
 
 
 def _sample_of_format_1(*cells: Any) -> Sample:
     """In place of `paired`, format 1 had two columns for a control image. The checksummed file is never rewritten."""
     *shared, path, sha256 = cells
-    return _sample(*shared, [{"role": "control", "path": path, "sha256": sha256}] if path else [])
+    return _sample(*shared, [{"role": CONTROL, "path": path, "sha256": sha256}] if path else [])

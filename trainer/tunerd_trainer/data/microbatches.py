@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.buckets import Size, crop_of
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.data.samples import View
 from tunerd_trainer.hardware.placement import PRECISIONS, Placement
-from tunerd_trainer.models.family import DenoiserInput, Family, Text
+from tunerd_trainer.models.family import DenoiserInput, Family, Text, text_length
+from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.objectives import Example
 
 
 @dataclass(frozen=True)
 class Microbatch:
-    """Samples whose tensors all have the same shapes."""
+    """Samples whose images all have the same shapes."""
 
     bucket: Size
     inputs: DenoiserInput
@@ -31,11 +32,16 @@ class Microbatch:
         return replace(self, inputs=self.inputs.map(change), targets=change(self.targets), weights=change(self.weights))
 
     def split(self, size: int) -> list["Microbatch"]:
-        return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.targets), size)]
+        parts = (slice(start, start + size) for start in range(0, len(self.targets), size))
+        return [
+            replace(self, inputs=self.inputs.rows(rows), targets=self.targets[rows], weights=self.weights[rows])
+            for rows in parts
+        ]
 
     def to(self, placement: Placement) -> "Microbatch":
         moved = self.map(lambda tensor: tensor.to(placement.device, non_blocking=True))
-        return replace(moved, inputs=replace(moved.inputs, latents=moved.inputs.latents.to(placement.compute)))
+        latents, *references = (each.to(placement.compute) for each in (moved.inputs.latents, *moved.inputs.references))
+        return replace(moved, inputs=replace(moved.inputs, latents=latents, references=tuple(references)))
 
 
 @dataclass(frozen=True)
@@ -46,24 +52,30 @@ class Slot:
     text: Text
     example: Example
     paired: dict[str, Tensor]
+    references: tuple[Tensor, ...]
     weight: float = 1  # Multiplies `example.weight`.
 
-    @property
-    def shape_signature(self) -> tuple[object, ...]:
-        return self.view.sample.bucket, *sorted((name, each.shape) for name, each in (self.text | self.paired).items())
+    def shape_signature(self, facts: FamilyFacts) -> tuple[object, ...]:
+        references = tuple(each.shape for each in self.references)
+        return self.view.sample.bucket, facts.text_length_class(text_length(self.text)), references
 
 
-def microbatches_of(slots: Sequence[Slot], size: int, placement: Placement, huber_delta: float = 0) -> list[Microbatch]:
+def microbatches_of(
+    slots: Sequence[Slot], size: int, facts: FamilyFacts, placement: Placement, huber_delta: float = 0
+) -> list[Microbatch]:
     alike: dict[object, list[Slot]] = {}
     for slot in slots:
-        alike.setdefault(slot.shape_signature, []).append(slot)
+        alike.setdefault(slot.shape_signature(facts), []).append(slot)
     return [part for group in alike.values() for part in _pinned(_stack(group, huber_delta), placement).split(size)]
 
 
-def example_microbatch(family: Family, spec: RunSpec, bucket: Size, samples: int) -> Microbatch:
-    """Returns zeros with the shapes and dtypes of a real microbatch."""
+def example_microbatch(
+    family: Family, spec: RunSpec, bucket: Size, samples: int, references: list[Size] | None = None
+) -> Microbatch:
+    """Returns zeros with the shapes and dtypes of a real microbatch. By default, it has the largest references."""
+    references = references or family.layout.largest_references(spec)
     roles, dtype = METHOD_ROLES.get(spec.method, ()), PRECISIONS[spec.precision][0]
-    inputs = family.example_inputs(bucket, samples, roles, dtype)
+    inputs = family.example_inputs(bucket, samples, roles, references, dtype)
     return Microbatch(bucket, inputs, torch.zeros_like(inputs.latents), torch.ones(samples))
 
 
@@ -71,9 +83,11 @@ def _stack(slots: Sequence[Slot], huber_delta: float) -> Microbatch:
     inputs = DenoiserInput(
         latents=torch.from_numpy(np.stack([slot.example.noisy for slot in slots])),
         timesteps=torch.tensor([slot.example.timestep for slot in slots], dtype=torch.float32),
-        text={name: torch.cat([slot.text[name] for slot in slots]) for name in slots[0].text},
+        text={name: pad_sequence([slot.text[name][0] for slot in slots], batch_first=True) for name in slots[0].text},
         framing=torch.tensor([_framing(slot.view) for slot in slots], dtype=torch.float32),
         paired={role: torch.stack([slot.paired[role] for slot in slots]) for role in slots[0].paired},
+        references=tuple(map(torch.stack, zip(*(slot.references for slot in slots), strict=True))),
+        text_lengths=tuple(text_length(slot.text) for slot in slots),
     )
     targets = torch.from_numpy(np.stack([slot.example.target for slot in slots]))
     weights = torch.tensor([slot.weight * slot.example.weight for slot in slots], dtype=torch.float32)

@@ -1,7 +1,7 @@
 """Reads scanned images again, and checks that they have not changed."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
 from PIL import Image
@@ -9,6 +9,7 @@ from PIL import Image
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.images import decode, framed
 from tunerd_trainer.data.samples import Crop
+from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.data.sources.listing import readers
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.paths import Storage
@@ -16,8 +17,18 @@ from tunerd_trainer.storage.paths import Storage
 READING_THREADS = 4  # Few, since each may decode an image of the maximum size, which takes a few gigabytes.
 
 
+def reading_order(location: Location) -> tuple[str, str, int]:
+    return location.path, location.column, location.row
+
+
+def read_in_order(storage: Storage, crops: Iterable[Crop]) -> Iterator[tuple[Crop, Image.Image]]:
+    """Each distinct crop with its pixels, in the order that is fastest to read."""
+    ordered = sorted(dict.fromkeys(crops), key=lambda crop: reading_order(crop.asset.location))
+    return zip(ordered, read_crops(storage, ordered), strict=True)
+
+
 def read_crops(storage: Storage, crops: Sequence[Crop]) -> Iterator[Image.Image]:
-    """`crops` must be sorted, so that each image, and each table of images, is read once."""
+    """Reads each image, and each column of a table of images, once if `crops` are sorted by `reading_order`."""
     groups = [list(group) for _, group in groupby(crops, lambda crop: (crop.asset, crop.background))]
     reads = readers(storage, [group[0].asset.location for group in groups])
     return chain.from_iterable(map_ahead(lambda pair: _crop(*pair), zip(groups, reads, strict=True), READING_THREADS))

@@ -4,16 +4,24 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from tunerd_trainer.core.buckets import CENTRE, CROP_PLACES, Size
+from tunerd_proto.dataset_files import CONTROL, REFERENCE
+from tunerd_trainer.core.buckets import CENTRE, CROP_PLACES, Size, crop_loss
 from tunerd_trainer.data.sources.entries import Location
 
 TARGET = "target"  # The role of the image that the model learns to generate.
+MAX_MISALIGNMENT = 0.02  # As a fraction of a side. A paired image may be a smaller copy with rounded sides.
+
+
+class Geometry(NamedTuple):
+    source: Size  # In the file.
+    bucket: Size  # As the model gets it.
 
 
 class Asset(NamedTuple):
     location: Location
     sha256: str
     role: str = TARGET
+    geometry: Geometry | None = None  # Only a reference has its own.
 
 
 class Sample(NamedTuple):
@@ -50,9 +58,23 @@ class View(NamedTuple):
     flipped: bool = False  # The flip is applied before the crop.
 
     def crops(self) -> list[Crop]:
-        """One per asset. A control image gets its target's crop and flip, and a black background like an edge map."""
-        sample, geometry = self.sample, (self.sample.source, self.sample.bucket, self.place, self.flipped)
-        return [Crop(each, sample.background if each.role == TARGET else "black", *geometry) for each in sample.assets]
+        """One per asset, each with the target's flip."""
+        return [self._crop(asset) for asset in self.sample.assets]
+
+    def references(self) -> tuple[Crop, ...]:
+        return tuple(self._crop(asset) for asset in self.sample.assets if asset.role == REFERENCE)
+
+    def _crop(self, asset: Asset) -> Crop:
+        sample = self.sample
+        geometry = asset.geometry or Geometry(sample.source, sample.bucket)
+        place = self.place if are_aligned(geometry.source, sample.source) else CENTRE
+        background = "black" if asset.role == CONTROL else sample.background  # As in an edge map.
+        return Crop(asset, background, *geometry, place, self.flipped)
+
+
+def are_aligned(first: Size, second: Size) -> bool:
+    """True if two images have one aspect ratio, so that the same crop shows the same part of each."""
+    return crop_loss(first, second) <= MAX_MISALIGNMENT
 
 
 def plain_view(sample: Sample) -> View:
@@ -62,6 +84,8 @@ def plain_view(sample: Sample) -> View:
 def covering_views(sample: Sample) -> Iterator[View]:
     """Yields views that together cover every caption, crop and flip of the sample."""
     crops = range(CROP_PLACES) if sample.random_crop else [CENTRE]
-    for crop, flipped in product(crops, {False, sample.flip}):
-        yield View(sample, sample.captions[0], crop, flipped)
-    yield from (View(sample, caption) for caption in sample.captions[1:])
+    # A text encoder may see the references, and each caption is then encoded with each of their crops and flips.
+    combined = len(sample.captions) if any(asset.role == REFERENCE for asset in sample.assets) else 1
+    for caption, crop, flipped in product(sample.captions[:combined], crops, {False, sample.flip}):
+        yield View(sample, caption, crop, flipped)
+    yield from (View(sample, caption) for caption in sample.captions[combined:])

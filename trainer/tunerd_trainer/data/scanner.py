@@ -7,25 +7,27 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from tunerd_proto.dataset_files import ROLE_KEYS, role_folders
+from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.v1 import DatasetSpec
-from tunerd_trainer.core.buckets import Canvas, Size, buckets_of, crop_loss, least_size, nearest_bucket
+from tunerd_trainer.core.buckets import Size, buckets_of, least_size, nearest_bucket
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, decode_text, is_unicode
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.images import PREPROCESSING_VERSION, decode
-from tunerd_trainer.data.reading import READING_THREADS
-from tunerd_trainer.data.samples import Asset, Sample
+from tunerd_trainer.data.reading import READING_THREADS, reading_order
+from tunerd_trainer.data.references import reference_geometry
+from tunerd_trainer.data.samples import Asset, Geometry, Sample, are_aligned
 from tunerd_trainer.data.scan_cache import remembered
 from tunerd_trainer.data.sources.captions import cleaned
 from tunerd_trainer.data.sources.entries import Entry, Location, Skip
 from tunerd_trainer.data.sources.listing import list_dataset, readers
+from tunerd_trainer.data.sources.pairs import noun_of
+from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
 
 MAX_IMAGE_FILE = 2**30
-MAX_MISALIGNMENT = 0.02  # As a fraction of a side. A paired image may be a smaller copy with rounded sides.
 
 # The values read from a file, or why the file is unusable (str), or why it could not be read this time (OSError).
 Found = list[Any] | str | OSError
@@ -42,7 +44,7 @@ class ScannedDataset:
 
 @dataclass(frozen=True)
 class Scanner:
-    canvas: Canvas
+    layout: Layout
     cache: Path
     reporter: Reporter
     allowed: AllowedPaths = ANYWHERE
@@ -54,13 +56,13 @@ class Scanner:
         skips = [Skip(str(each.location), "the file is over 1 GiB") for each in listing.entries if _too_large(each)]
         entries = [entry for entry in listing.entries if not _too_large(entry)]
         texts = self._caption_files(storage, dataset, entries)
-        bucket_for = cache(partial(nearest_bucket, buckets=buckets_of(dataset, self.canvas)))
-        least, clean = least_size(dataset, self.canvas), cache(partial(cleaned, trigger=dataset.trigger))
+        bucket_for = cache(partial(nearest_bucket, buckets=buckets_of(dataset, self.layout.canvas)))
+        least, clean = least_size(dataset, self.layout.canvas), cache(partial(cleaned, trigger=dataset.trigger))
         shaping, samples = (dataset.crop == "random", dataset.flip, dataset.background), []
-        others: dict[File, Found] = {}
-        for role, folder in role_folders(dataset).items():
-            files = [file for entry in entries for its_role, file in entry.paired if its_role == role]
-            others |= zip(files, self._images(storage, folder, [Entry(file, ()) for file in files]), strict=True)
+        paired_entries = sorted(
+            {other for entry in entries for _, other in entry.paired}, key=lambda each: reading_order(each.location)
+        )
+        others = dict(zip(paired_entries, self._images(storage, f"{dataset.path} paired", paired_entries), strict=True))
         for entry, image in zip(entries, self._images(storage, dataset.path, entries), strict=True):
             try:
                 sha256, width, height = _usable(image)
@@ -69,14 +71,26 @@ class Scanner:
                     text = _usable(texts[given], given)[0]
                     given = tuple(text.splitlines()) if dataset.caption_per_line else (text,)
                 captions = clean(given) if given or dataset.captions != "none" else (dataset.trigger,)
-                paired = [_paired_asset(role, file, others[file], source) for role, file in entry.paired]
+                target = Geometry(source, bucket_for(source))
+                paired = [self._paired(dataset, role, other, others[other], target) for role, other in entry.paired]
             except ValueError as error:
                 skips.append(Skip(str(entry.location), str(error)))
             else:
                 assets = (Asset(entry.location, sha256), *paired)
-                samples.append(Sample(assets, captions, source, bucket_for(source), index, entry.repeats, *shaping))
+                samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping))
         notes = [*listing.notes, *_code_page_notes(texts)]
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
+
+    def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset:
+        sha256, *sides = _usable(found, entry.file, noun_of(role))
+        if role == REFERENCE:
+            geometry = reference_geometry(self.layout, dataset.reference_resolution, Size(*sides), target)
+            return Asset(entry.location, sha256, role, geometry)
+        if not are_aligned(target.source, size := Size(*sides)):
+            raise ValueError(
+                f"the image is {target.source}, and its {noun_of(role)}, at {size}, has another aspect ratio"
+            )
+        return Asset(entry.location, sha256, role)
 
     def _images(self, storage: Storage, path: str, entries: Sequence[Entry]) -> list[Found]:
         def find(positions: list[int]) -> Iterator[Found]:
@@ -115,21 +129,14 @@ class Scanner:
 
 
 def _too_large(entry: Entry) -> bool:
-    files = (entry.file, *(file for _, file in entry.paired))
-    return not entry.column and max(file.size for file in files) > MAX_IMAGE_FILE
+    entries = (entry, *(other for _, other in entry.paired))
+    return any(not each.column and each.file.size > MAX_IMAGE_FILE for each in entries)
 
 
 def _image(source: tuple[Location, Callable[[], bytes]]) -> list[Any]:
     location, read = source
     data = read()
     return [hashlib.sha256(data).hexdigest(), *decode(str(location), data).size]
-
-
-def _paired_asset(role: str, file: File, found: Found, source: Size) -> Asset:
-    sha256, width, height = _usable(found, file, noun := f"{ROLE_KEYS[role]} image")
-    if crop_loss(source, Size(width, height)) > MAX_MISALIGNMENT:
-        raise ValueError(f"the image is {source}, and its {noun}, at {width}x{height}, has another aspect ratio")
-    return Asset(Location(file.path), sha256, role)
 
 
 def _usable(found: Found, other: File | None = None, what: str = "caption") -> list[Any]:

@@ -78,7 +78,7 @@ def select(
 
 def _identities(sample: Sample) -> tuple[str, ...]:
     """An image is identified by its bytes, and also by its path, since the file may have been saved again."""
-    location, sha256, _ = sample.target
+    location, sha256 = sample.target.location, sample.target.sha256
     return (sha256,) if location.row else (sha256, without_upload(location.path))
 
 

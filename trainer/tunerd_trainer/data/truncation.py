@@ -1,8 +1,10 @@
 """Finds the captions that a text encoder truncates. Only the tokenizers are loaded."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache as memoized
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,8 +23,13 @@ EXTRA_TOKENS = 3
 def truncated(model: BaseModel, samples: Sequence[Sample], cache: Path, reporter: Reporter) -> dict[int, set[str]]:
     """Maps each token limit to the captions that exceed it."""
 
+    @memoized
+    def tokenizer_of(part: str) -> Any:
+        loaded = model.load(part, torch.float32, torch.device("cpu"))
+        return getattr(loaded, "tokenizer", loaded)  # A processor contains one.
+
     def lengths(part: str, captions: Sequence[str], positions: list[int]) -> Iterator[int]:
-        tokenizer = model.load(part, torch.float32, torch.device("cpu"))
+        tokenizer = tokenizer_of(part)
         for start in reporter.track("count tokens", range(0, len(positions), CAPTIONS_AT_ONCE)):
             some = [captions[position] for position in positions[start : start + CAPTIONS_AT_ONCE]]
             yield from map(len, tokenizer(some, verbose=False).input_ids)
@@ -32,6 +39,7 @@ def truncated(model: BaseModel, samples: Sequence[Sample], cache: Path, reporter
     for part in layout.family.tokenizers:
         is_long = part == layout.family.long_tokenizer
         limit = model.family.spec.max_text_tokens if is_long else layout.configs[part]["model_max_length"]
+        limit -= model.family.template_tokens(partial(tokenizer_of, part))
         if captions := [caption for caption in distinct if len(caption.encode()) + EXTRA_TOKENS > limit]:
             tokenizer_files = (sha256_of(model.path(name)) for name in layout.files_of(part))
             subject = ("tokens", samples[0].target.sha256, *tokenizer_files)

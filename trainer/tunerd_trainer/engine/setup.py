@@ -12,6 +12,7 @@ from tunerd_trainer.engine.shards import shard
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods import method_of
+from tunerd_trainer.models.methods.assistant import add_assistant, read_assistant
 from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.models.offloading import Offloader
 from tunerd_trainer.models.quantization import PACKERS, Pack, quantize_onto
@@ -42,7 +43,9 @@ def set_up(
     method, pack = method_of(spec), pack or packer_of(spec.model)
     denoiser = load(method.base_dtype(placement), HOST if pack else placement.device)
     modules = Modules({model.layout.family.denoiser if model else "transformer": denoiser})
+    assistant = read_assistant(model, denoiser) if model and spec.model.assistant_lora else {}
     method.attach(modules, placement, model)  # Before packing, so that PEFT sees only plain layers.
     if pack:
         quantize_onto(modules, pack, placement.device)
+    add_assistant(denoiser, assistant, placement.device, placement.compute)
     return modules.train()

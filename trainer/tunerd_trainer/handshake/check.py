@@ -4,19 +4,21 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
+from tunerd_proto.dataset_files import reference_count
 from tunerd_proto.internal import DatasetListing, Recipe
 from tunerd_proto.v1 import DatasetSpec, Device, Machine, Problem, RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.handshake.dataset_listing import quick_listing
 from tunerd_trainer.hardware.topology import MAX_PROCESSES, possible_processes, slots
-from tunerd_trainer.models.layout import INIT_LORA, INIT_LORA_FILES, TEXT_PREFIXES, Layout
+from tunerd_trainer.models.layout import LORA_ALIASES, LORA_FILES, TEXT_PREFIXES, Layout
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.spec.compatibility import compatibility_problems
-from tunerd_trainer.spec.datasets import dataset_problems, role_problems
+from tunerd_trainer.spec.datasets import control_problems, dataset_problems
 from tunerd_trainer.spec.defaults import device_for, fill_datasets, with_defaults
 from tunerd_trainer.spec.exports import export_options, option_problems
+from tunerd_trainer.spec.references import edit_problems, reference_problems
 from tunerd_trainer.spec.rules import rule_problems
 from tunerd_trainer.spec.values import value_problems
 from tunerd_trainer.spec.warnings import dataset_warnings, setting_warnings
@@ -81,9 +83,7 @@ def check_rules(
     if not source.commit and given.model.revision not in ("", "main"):
         reason = "model.revision has no effect, since the model is not from the Hub."
         warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason=reason))
-    if spec.lora.init and any(name.startswith(TEXT_PREFIXES) for name in source.files[INIT_LORA][0].header().shapes):
-        reason = "The text encoder weights in lora.init are ignored, since tunerd does not train text encoders."
-        warnings.append(Problem(code="NO_EFFECT", field="lora.init", reason=reason))
+    warnings += _unread_weight_warnings(source)
     recipe = _unpinned(spec, source)
     copied = [part for part in layout.family.parts if part != layout.family.denoiser or spec.method != "full"]
     sizes = (source.bytes_to_fetch(), source.bytes_of(*copied) if spec.method in PIPELINE_METHODS else 0)
@@ -106,9 +106,13 @@ def check_swap(
     datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths
 ) -> tuple[DatasetListing, list[Problem]]:
     """Fills in the defaults of the datasets of a swap. Returns their listing and warnings, or raises."""
+    for dataset in datasets:
+        if reference_count(dataset) and not dataset.HasField("reference_resolution"):
+            dataset.reference_resolution = layout_for(recipe).edit_side(recipe.spec)
     fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout := layout_for(recipe))
     listing = quick_listing(RunSpec(datasets=datasets), allowed)
-    problems = [*dataset_problems(datasets, layout.canvas), *role_problems(datasets, recipe.spec.method)]
+    problems = [*dataset_problems(datasets, layout.canvas), *control_problems(datasets, recipe.spec.method)]
+    problems += reference_problems(datasets, layout)
     if problems := [*problems, *listing.problems]:
         raise ProblemError(problems)
     return listing, list(dataset_warnings(datasets, layout))
@@ -116,6 +120,18 @@ def check_swap(
 
 def layout_for(recipe: Recipe) -> Layout:
     return layout_of(recipe.model) if recipe.model.files else find_model(recipe.spec).layout
+
+
+def _unread_weight_warnings(source: ModelSource) -> Iterator[Problem]:
+    for key, (alias, _) in LORA_FILES.items():
+        if alias in source.files and any(
+            name.startswith(TEXT_PREFIXES) for name in source.files[alias][0].header().shapes
+        ):
+            reason = f"The text encoder weights in {key} are ignored, since tunerd does not train text encoders."
+            yield Problem(code="NO_EFFECT", field=key, reason=reason)
+    if source.has_unread_parts:
+        reason = "The file has a text encoder or a VAE that diffusers cannot read, so model.pipeline's is used instead."
+        yield Problem(code="NO_EFFECT", field="model.path", reason=reason)
 
 
 def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) -> list[Problem]:
@@ -141,7 +157,9 @@ def process_problems(spec: RunSpec, machine: Machine) -> list[Problem]:
 def _data_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     for key, datasets in (("datasets", spec.datasets), ("validation.datasets", spec.validation.datasets)):
         yield from dataset_problems(datasets, layout.canvas if layout else None, key)
-        yield from role_problems(datasets, spec.method, key)
+        yield from control_problems(datasets, spec.method, key)
+        yield from reference_problems(datasets, layout, key) if layout else ()
+    yield from edit_problems(spec, layout) if layout else ()
 
 
 def _blocking_problems(listing: DatasetListing, data_may_be_elsewhere: bool) -> list[Problem]:
@@ -161,7 +179,7 @@ def _with_implied(given: RunSpec, source: ModelSource) -> RunSpec:
 
 
 def _unpinned(spec: RunSpec, source: ModelSource) -> Recipe:
-    """A recipe without checksums. Fetches the configs, but no weights except those of `lora.init`."""
+    """A recipe without checksums. Fetches the configs, but no weights except the LoRAs'."""
     layout, spec.model.revision = source.layout, source.commit
-    fetched = [*map(layout.config_name, layout.family.parts), *layout.files_of(*INIT_LORA_FILES)]
+    fetched = [*map(layout.config_name, layout.family.parts), *layout.files_of(*LORA_ALIASES)]
     return Recipe(spec=spec, model=source.pinned(fetched, dict.fromkeys(layout.files, "")))

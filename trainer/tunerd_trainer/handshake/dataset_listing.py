@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from tunerd_proto.dataset_files import TABLE_SUFFIXES, role_folders
 from tunerd_proto.internal import DatasetListing
-from tunerd_proto.v1 import DatasetSpec, RunSpec
+from tunerd_proto.v1 import DatasetSpec, Problem, RunSpec
 from tunerd_trainer.core.buckets import CROP_PLACES
 from tunerd_trainer.core.journal import MAX_STEPS
 from tunerd_trainer.core.text import MAX_CAPTION_FILE
@@ -19,7 +19,7 @@ from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.spec.exports import export_taken
 from tunerd_trainer.storage import hub, s3
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
-from tunerd_trainer.storage.interface import HUB_SCHEME, File
+from tunerd_trainer.storage.interface import HUB_SCHEME, File, printable
 from tunerd_trainer.storage.local import few_names
 from tunerd_trainer.storage.paths import Storage
 
@@ -33,6 +33,7 @@ def list_datasets(
     spec: RunSpec, cache: Path, allowed: AllowedPaths = ANYWHERE, *, has_exported: bool = False
 ) -> DatasetListing:
     found = _list(_datasets_of(spec), Storage(cache, allowed))
+    found.problems.extend(_missing_edit_references(spec, Storage(cache, allowed)))
     try:
         if spec.export.path:
             allowed.require(spec.export.path)
@@ -53,8 +54,26 @@ def quick_listing(spec: RunSpec, allowed: AllowedPaths) -> DatasetListing:
     datasets = _datasets_of(spec)
     quick = {field: each for field, each in datasets.items() if _is_quick(each.path) and not role_folders(each)}
     found = _list(quick, Storage(Path(os.devnull), allowed))  # It reads no upload, so needs no cache.
-    found.partial = len(quick) < len(datasets) or bool(spec.export.path)
+    found.partial = len(quick) < len(datasets) or bool(spec.export.path or spec.validation.edits)
     return found
+
+
+def _missing_edit_references(spec: RunSpec, storage: Storage) -> Iterator[Problem]:
+    for index, edit in enumerate(spec.validation.edits):
+        field = f"validation.edits[{index}].references"
+        for path in edit.references:
+            try:
+                if storage.file(path):
+                    continue
+            except ProblemError as error:
+                yield from (
+                    Problem(code=each.code, field=field, reason=each.reason, fix=each.fix) for each in error.problems
+                )
+                continue
+            except OSError:
+                pass
+            fix = "Give an image file. To send one to a daemon on another machine, add --upload."
+            yield Problem(code="DATASET_NOT_FOUND", field=field, reason=f"{printable(path)} is not a file.", fix=fix)
 
 
 def _datasets_of(spec: RunSpec) -> dict[str, DatasetSpec]:
@@ -81,6 +100,9 @@ def _list(datasets: dict[str, DatasetSpec], storage: Storage) -> DatasetListing:
         found.latents += len(listing.entries) * (CROP_PLACES if dataset.crop == "random" else 1) * (1 + dataset.flip)
         captions, distinct = _sample_captions(listing.entries, storage)
         found.problems.extend(placeholder_problems(captions, dataset, field))
+        found.caption_bytes = max(
+            found.caption_bytes, sum(len(each.encode(errors="replace")) for each in captions) // max(1, len(captions))
+        )
         found.images, found.captions = found.images + len(listing.entries), found.captions + distinct
         if field.startswith("datasets"):
             found.pass_samples.append(min(sum(entry.repeats for entry in listing.entries), MAX_STEPS))

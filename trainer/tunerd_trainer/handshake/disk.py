@@ -7,18 +7,32 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from tunerd_proto.internal import DatasetListing
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Estimate, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.data.cache_use import bytes_cached_for
+from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 
+# For the length of a caption that is cached without padding. English has about four bytes in a token.
+BYTES_PER_TOKEN, TEMPLATE_TOKENS = 3, 16
 
-def estimate_disk(spec: RunSpec, estimate: Estimate, listing: DatasetListing, copied_bytes: int) -> None:
-    """Completes `estimate`, whose `export_bytes` so far counts only the trained weights."""
-    estimate.export_bytes = estimate.export_bytes * (2 if spec.method in ADAPTERS else 1) + copied_bytes
-    estimate.disk_bytes = min(_run_bytes(spec, estimate) + _cache_bytes(spec, estimate, listing), 2**63 - 1)
+
+def estimate_disk(spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per_text_token: int) -> None:
+    """Completes `estimate`, which so far counts only the trained weights for the export, and the longest caption."""
+    listing, references = checked.listing, checked.layout.family.references
+    unused_tokens = max(0, spec.model.max_text_tokens - listing.caption_bytes // BYTES_PER_TOKEN - TEMPLATE_TOKENS)
+    estimate.cached_caption_bytes -= unused_tokens * bytes_per_text_token
+    estimate.export_bytes = estimate.export_bytes * (2 if spec.method in ADAPTERS else 1) + checked.copied_bytes
+    captions = listing.captions
+    if references and references.reach_text_encoder and checked.layout.largest_references(spec):
+        captions = max(captions, listing.latents) + (listing.latents if spec.caption_dropout else 0)
+    reached = spec.steps * spec.batch_size or math.inf
+    cache_bytes = (
+        min(listing.latents, reached) * estimate.cached_image_bytes
+        + min(captions, reached) * estimate.cached_caption_bytes
+    )
+    estimate.disk_bytes = min(_run_bytes(spec, estimate) + int(cache_bytes), 2**63 - 1)
 
 
 def require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:
@@ -41,12 +55,6 @@ def _run_bytes(spec: RunSpec, estimate: Estimate, keep: int = 0) -> int:
     most = (keep or spec.checkpoint.keep) + 1
     taken = spec.steps // spec.checkpoint.every + 1 if spec.checkpoint.every else 1
     return (most if spec.HasField("epochs") else min(taken, most)) * estimate.checkpoint_bytes + estimate.export_bytes
-
-
-def _cache_bytes(spec: RunSpec, estimate: Estimate, listing: DatasetListing) -> int:
-    reached = spec.steps * spec.batch_size or math.inf
-    latents, captions = (int(min(count, reached)) for count in (listing.latents, listing.captions))
-    return latents * estimate.cached_image_bytes + captions * estimate.cached_caption_bytes
 
 
 def _free_after_download(download: int, cache: Path) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,12 +20,15 @@ from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
 from tunerd_trainer.engine.passes import accumulate, call_blocks_through
 from tunerd_trainer.engine.setup import packer_of, set_up
 from tunerd_trainer.handshake.memory_plan import Counts, fit, samples_per_process
-from tunerd_trainer.handshake.memory_timeline import CudaAutocast, LiveBytes, MemoryTimeline
+from tunerd_trainer.handshake.memory_timeline import CudaAutocast, LiveBytes, MemoryTimeline, RealIndices
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import DenoiserInput
 from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.methods.assistant import assistant_weights
 from tunerd_trainer.models.modules import Modules, block_lists, blocks_of
+from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.models.quantization import Packed, count_weights
+from tunerd_trainer.models.text_encoder_memory import count_text_encoders
 from tunerd_trainer.problems import refusal
 
 
@@ -38,12 +42,15 @@ class Pass(NamedTuple):
 def dry_run(recipe: Recipe, machine: Machine) -> DryRun:
     """Needs only the model's config files, and touches no device."""
     counter = _MemoryCounter(recipe)
-    with FakeTensorMode():
+    with FakeTensorMode(allow_non_fake_inputs=True), RealIndices():  # type: ignore[no-untyped-call]
         plan = fit(recipe.spec, machine, counter.counts())
         one = counter.example(1)
     estimate = plan.estimate
     estimate.cached_caption_bytes = sum(tensor.nbytes for tensor in one.inputs.text.values())
-    estimate.cached_image_bytes = 2 * one.targets.nbytes + sum(image.nbytes for image in one.inputs.paired.values())
+    latents = sum(each.nbytes for each in (one.targets, *one.inputs.references))
+    estimate.cached_image_bytes = 2 * latents + sum(image.nbytes for image in one.inputs.paired.values())
+    if not layout_of(recipe.model).family.pads_text:
+        plan.bytes_per_text_token = estimate.cached_caption_bytes // one.inputs.text_lengths[0]
     return plan
 
 
@@ -56,12 +63,14 @@ class _MemoryCounter:
         share = samples_per_process(spec)
         self._largest = min(spec.microbatch_size or share, share)
         self._buckets, self._pass = buckets_in(spec, model.layout.canvas), cache(self._count_pass)
-        self._text_encoders = count_weights(*map(model.skeleton, self._facts.text_encoders))
+        self._validation_references = model.layout.largest_validation_references(spec)
+        self._text_encoders = count_text_encoders(model, self._validation_references)
         base = model.skeleton(self._facts.denoiser)
         _require_same_size(base, recipe)
         self._base, pack = count_weights(base), _pretend_to_pack if packer_of(spec.model) else None
         with torch.device("meta"):
             self._modules = set_up(partial(_cast, base), spec, Placement.of(spec, "meta"), model, pack)
+        self._base = replace(self._base, other=self._base.other + assistant_weights(self._modules))
         self._vae = _cast(model.skeleton("vae"), self._placement.image_decoder)
 
     def counts(self) -> Counts:
@@ -81,8 +90,8 @@ class _MemoryCounter:
             validation=validation,
         )
 
-    def example(self, samples: int, size: Size | None = None) -> Microbatch:
-        return example_microbatch(self._model.family, self._spec, size or self._buckets[-1], samples)
+    def example(self, samples: int, size: Size | None = None, references: list[Size] | None = None) -> Microbatch:
+        return example_microbatch(self._model.family, self._spec, size or self._buckets[-1], samples, references)
 
     def _activations(self, blocks: int, samples: int, is_sharded: bool) -> int:
         gradients = sum(weight.nbytes for weight in self._modules.trained_parameters().values())
@@ -122,12 +131,13 @@ class _MemoryCounter:
         size = max(sizes_for(self._spec.validation.resolution, self._model.layout.canvas), key=math.prod)
         timeline = MemoryTimeline([*self._modules.parameters(), *self._modules.buffers(), *self._vae.parameters()])
         with timeline, torch.no_grad():
-            latents = self._predict(size, "validation.resolution", samples=2)  # With and without the prompt.
+            # With and without the prompt.
+            latents = self._predict(size, "validation.resolution", 2, self._validation_references)
             self._model.family.decode_image(self._vae, latents[:1])
         return timeline.peak() + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
 
-    def _predict(self, size: Size, field: str, samples: int = 1) -> Tensor:
-        microbatch = self.example(samples, size).to(self._placement)
+    def _predict(self, size: Size, field: str, samples: int = 1, references: list[Size] | None = None) -> Tensor:
+        microbatch = self.example(samples, size, references).to(self._placement)
         try:
             with torch.no_grad(), self._placement.autocast():
                 prediction = self._denoise(self._modules, microbatch.inputs)
@@ -189,7 +199,16 @@ def _make_fake(model: nn.Module) -> None:
         for name, weight in module.named_parameters(recurse=False):
             setattr(module, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+            setattr(module, name, _fake(buffer))
+        for name, value in list(vars(module).items()):  # Some rotary embeddings keep their tables as plain attributes.
+            if isinstance(value, Tensor):
+                setattr(module, name, _fake(value))
+            elif isinstance(value, list) and value and all(isinstance(each, Tensor) for each in value):
+                setattr(module, name, list(map(_fake, value)))
+
+
+def _fake(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype)
 
 
 def _pretend_to_pack(weight: Any) -> Packed:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from tunerd_proto.internal import DryRun
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import Device, Estimate, Machine, RunSpec
-from tunerd_trainer.core.choices import ALL_BLOCKS, OPTIMIZERS, Weights, pinned_bytes, recomputed_blocks
+from tunerd_trainer.core.choices import ALL_BLOCKS, OPTIMIZERS, TextEncoders, Weights, pinned_bytes, recomputed_blocks
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.hardware.known_devices import is_assumed
 from tunerd_trainer.hardware.topology import local_processes
@@ -26,7 +26,7 @@ ADAPTER_SHARE = 0.01  # An upper bound on the size of a default-rank LoRA, as a 
 @dataclass(frozen=True)
 class Counts:
     base: Weights
-    text_encoders: Weights
+    text_encoders: TextEncoders
     trained_shapes: Sequence[Sequence[int]]
     # (blocks recomputed, microbatch size, is sharded) -> a step's peak beyond weights, gradients and optimizer.
     activations: Callable[[int, int, bool], int]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -62,6 +63,30 @@ class MemoryTimeline(TorchDispatchMode):
 def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
     flat = (each for value in values for each in (value if isinstance(value, tuple | list) else (value,)))
     return [each for each in flat if isinstance(each, Tensor)]
+
+
+class RealIndices(TorchDispatchMode):
+    """Among fake tensors, gives masks and indices their real values, since a denoiser may take its layout from them."""
+
+    DTYPES = (torch.bool, torch.int64)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = _tensors_in([*args, *kwargs.values()])
+        dtypes = [each.dtype for each in inputs] or [kwargs.get("dtype")]
+        if all(dtype in self.DTYPES for dtype in dtypes) and not any(isinstance(each, FakeTensor) for each in inputs):
+            with unset_fake_temporarily():
+                return operation(*args, **kwargs)
+        if operation is torch.ops.aten.index.Tensor:  # The shape of the result depends on a mask's values.
+            args = (args[0], [index for each in args[1] for index in _as_indices(each)])
+        return operation(*args, **kwargs)
+
+
+def _as_indices(index: Tensor | None) -> Sequence[Tensor | None]:
+    if index is None or index.dtype != torch.bool or isinstance(index, FakeTensor):
+        return [index]
+    with unset_fake_temporarily():
+        return index.nonzero(as_tuple=True)
 
 
 class CudaAutocast(TorchFunctionMode):

@@ -37,7 +37,7 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
     samples = spec.steps * spec.batch_size or spec.epochs * checked.listing.images
     if spec.compile == "auto" and samples < MIN_SAMPLES_TO_COMPILE * spec.processes:
         spec.compile = "never"
-    estimate_disk(spec, estimate, checked.listing, checked.copied_bytes)
+    estimate_disk(spec, estimate, checked, plan.bytes_per_text_token)
     estimate.download_bytes = checked.download_bytes
     peak, memory = peak_of(estimate), estimate.device_memory_bytes
     if peak > COMFORTABLE_SHARE * memory:

@@ -11,12 +11,12 @@ from tunerd_trainer.core.buckets import buckets_in
 from tunerd_trainer.core.files import key_of
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.handshake.memory_plan import host_memory_for
-from tunerd_trainer.models.layout import INIT_LORA_FILES
+from tunerd_trainer.models.layout import LORA_ALIASES
 from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.spec.defaults import device_for
 
 # Increment this when a change to the probe or the dry run could give the same spec another result.
-VERSION = 8
+VERSION = 9
 
 
 def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
@@ -29,12 +29,13 @@ def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens)
     plan = (spec.gradient_checkpointing, spec.processes, spec.sharding)
     shapes = (buckets_in(spec, layout.canvas), spec.validation.resolution, bool(prompts_in(spec.validation)))
-    init_files = [path_in(recipe.model, name) for name in layout.files_of(*INIT_LORA_FILES)]
-    versions = [(path, path.stat().st_ctime_ns) for path in init_files if path.exists()]
+    lora_files = [path_in(recipe.model, name) for name in layout.files_of(*LORA_ALIASES)]
+    versions = [(path, path.stat().st_ctime_ns) for path in lora_files if path.exists()]
+    references = (layout.largest_references(spec), layout.largest_validation_references(spec))
     trained = (spec.lora.rank, list(spec.lora.targets), bool(spec.lora.dropout), versions, bool(spec.ema.decay))
     model = (layout.index, layout.configs, recipe.model.denoiser_numbers, trained)
     device, host = device_for(spec, machine) or Device(), host_memory_for(spec, machine) if spec.model.offload else 0
-    return cache / "dry-runs" / _key(spec, device, machine, sizes, plan, shapes, model, host)
+    return cache / "dry-runs" / _key(spec, device, machine, sizes, plan, shapes, references, model, host)
 
 
 def read_dry_run(file: Path) -> DryRun | None:

@@ -21,7 +21,7 @@ from tunerd_trainer.handshake.result import check_result
 from tunerd_trainer.handshake.result_cache import dry_run_cache_file, probe_cache_file, read_dry_run
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.library.recipe_file import pin_and_scan
+from tunerd_trainer.library.recipe_file import pin_and_scan, stored_recipe
 from tunerd_trainer.models.vae_check import require_matching_vae
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run import stages
@@ -31,6 +31,7 @@ from tunerd_trainer.run.trackers import Trackers
 from tunerd_trainer.run.training import follow
 from tunerd_trainer.run.validation.gates import missed_gates
 from tunerd_trainer.spec.exports import export_options
+from tunerd_trainer.spec.updates import with_stored_targets
 
 Listener = Callable[[Event], None]
 
@@ -79,7 +80,12 @@ def prepare(
     folder = Path(folder).absolute()
     cache = Path(cache).absolute() if cache else folder / "cache"
     reporter = _reporter(on_event)
-    accepted = check(spec, cache, has_exported=bool(RunFolder(folder).export_folders()))
+    stored = stored_recipe(RunFolder(folder))
+    accepted = check(
+        with_stored_targets(spec, stored.spec) if stored else spec,
+        cache,
+        has_exported=bool(RunFolder(folder).export_folders()),
+    )
     for warning in accepted.warnings:
         reporter.warn(warning)
     job = Job(run_folder=str(folder), cache_folder=str(cache), device=_own_device(accepted.spec))

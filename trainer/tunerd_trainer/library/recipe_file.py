@@ -26,7 +26,7 @@ GATES = ("gates.max_validation_loss", "gates.min_improvement")
 def pin_and_scan(job: Job, reporter: Reporter, *, keep_data: bool) -> None:
     """Completes `job.recipe`, which has only the specs. If the folder has a run, its stored recipe replaces it."""
     recipe, folder = job.recipe, RunFolder(Path(job.run_folder))
-    if stored := _stored(folder):
+    if stored := stored_recipe(folder):
         _apply_changed_settings(stored, recipe.written, recipe.spec, folder)
         recipe.CopyFrom(stored)
     recipe.model.CopyFrom(stages.pin(job, reporter))
@@ -38,7 +38,7 @@ def pin_and_scan(job: Job, reporter: Reporter, *, keep_data: bool) -> None:
     write_file(folder.root / FILE, MessageToJson(recipe, preserving_proto_field_name=True).encode())
 
 
-def _stored(folder: RunFolder) -> Recipe | None:
+def stored_recipe(folder: RunFolder) -> Recipe | None:
     try:
         recipe: Recipe | None = Parse((folder.root / FILE).read_text(), Recipe())
     except (FileNotFoundError, ValueError, ParseError):

@@ -3,27 +3,29 @@
 import inspect
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import diffusers
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from tunerd_proto.v1 import ModelSpec, ObjectiveSpec
 from tunerd_trainer.core.buckets import Size
 from tunerd_trainer.models.family_facts import FamilyFacts
-from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.layout import Layout, names_a_part
 from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.models.objectives import Diffusion, FlowMatching, Objective
 
 # An encoded caption, under the names of the pipeline's own arguments. Each tensor has a batch dimension.
 Text = dict[str, Tensor]
-ROLE_ARGUMENTS = {"control": "image"}  # The diffusers pipeline argument that takes each role's image.
 # diffusers' pipelines and models have no useful static types.
 Pipeline = Any
 Vae = Any
+LoadTokenizer = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,23 @@ class DenoiserInput:
     timesteps: Tensor  # (batch,), on the scheduler's scale: usually 0 to 1000.
     text: Text
     framing: Tensor  # (batch, 6), in pixels: the source's height and width, the crop's top and left, height and width.
-    paired: dict[str, Tensor]  # The sample's other images, by role: (batch, 3, height, width), as uint8.
+    paired: dict[str, Tensor]  # The images that are aligned with the target, by role: (batch, 3, height, width), uint8.
+    references: tuple[Tensor, ...] = ()  # The latents of each reference image, without noise.
+    text_lengths: tuple[int, ...] = ()  # Each caption's own tokens. In `text`, the shorter ones are followed by zeros.
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "DenoiserInput":
         text, paired = ({name: change(tensor) for name, tensor in each.items()} for each in (self.text, self.paired))
-        return DenoiserInput(change(self.latents), change(self.timesteps), text, change(self.framing), paired)
+        latents, timesteps, framing, *references = map(
+            change, (self.latents, self.timesteps, self.framing, *self.references)
+        )
+        return DenoiserInput(latents, timesteps, text, framing, paired, tuple(references), self.text_lengths)
+
+    def rows(self, rows: slice) -> "DenoiserInput":
+        return replace(self.map(itemgetter(rows)), text_lengths=self.text_lengths[rows])
+
+
+def text_length(text: Text) -> int:
+    return text["prompt_embeds"].shape[1] if text else 0
 
 
 class Family(ABC):
@@ -49,26 +63,46 @@ class Family(ABC):
 
     @abstractmethod
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes that `encode_text` gives, without the batch dimension, from the encoders' configs."""
+        """The largest shapes that `encode_text` gives, without the batch dimension, from the configs."""
 
     @abstractmethod
     def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
         """The prediction, in the shape of the latents."""
 
-    def example_inputs(self, size: Size, samples: int, roles: Iterable[str], dtype: torch.dtype) -> DenoiserInput:
+    def encode_edit(self, pipeline: Pipeline, caption: str, references: Sequence[Image]) -> Text:
+        """Takes the place of `encode_text` where the facts say that references reach the text encoder."""
+        return self.encode_text(pipeline, caption)
+
+    def template_tokens(self, tokenizer: LoadTokenizer) -> int:
+        """How many of the `max_text_tokens` go to a template around the caption."""
+        return 0
+
+    def added_text_tokens(self, references: Sequence[Size]) -> int:
+        """The most tokens that `encode_edit` adds to those of `text_shapes`."""
+        return 0
+
+    def example_text(self, samples: int, references: Sequence[Size], dtype: torch.dtype) -> Text:
+        shapes, added = self.text_shapes().items(), self.added_text_tokens(references)
+        return {name: torch.zeros(samples, tokens + added, *rest, dtype=dtype) for name, (tokens, *rest) in shapes}
+
+    def example_inputs(
+        self, size: Size, samples: int, roles: Iterable[str], references: Sequence[Size], dtype: torch.dtype
+    ) -> DenoiserInput:
         """Zeros in the shapes of real inputs, for the dry run and for compiling. `dtype` is that of the text."""
-        latents = self.layout.latents
+        latent, text = self.layout.latents, self.example_text(samples, references, dtype)
+        target, *others = (
+            torch.zeros(samples, latent.channels, height // latent.factor, width // latent.factor)
+            for width, height in (size, *references)
+        )
+        paired = {role: torch.zeros(samples, 3, size.height, size.width, dtype=torch.uint8) for role in roles}
+        lengths = (text_length(text),) * samples
         return DenoiserInput(
-            latents=torch.zeros(samples, latents.channels, size.height // latents.factor, size.width // latents.factor),
-            timesteps=torch.zeros(samples),
-            text={name: torch.zeros(samples, *shape, dtype=dtype) for name, shape in self.text_shapes().items()},
-            framing=torch.zeros(samples, 6),
-            paired={role: torch.zeros(samples, 3, size.height, size.width, dtype=torch.uint8) for role in roles},
+            target, torch.zeros(samples), text, torch.zeros(samples, 6), paired, tuple(others), lengths
         )
 
     def objective(self, spec: ObjectiveSpec) -> Objective:
         if flow := self.layout.family.flow:
-            return FlowMatching(self.layout.scheduler, spec, flow, self.layout.latents.patch)
+            return FlowMatching(self.layout.scheduler, spec, flow, self.layout.token_side)
         return Diffusion(self.layout.scheduler, spec)
 
     def pipeline(self, **parts: Any) -> Pipeline:
@@ -77,17 +111,21 @@ class Family(ABC):
         pipeline_class = getattr(diffusers, facts.controlnet_pipeline if "controlnet" in parts else facts.pipeline)
         arguments = inspect.signature(pipeline_class).parameters
         absent = {name: None for name, argument in arguments.items() if argument.default is argument.empty}
-        settings = {name: value for name, value in self.layout.index.items() if not isinstance(value, list)}
+        settings = {name: value for name, value in self.layout.index.items() if not names_a_part(value)}
         given = absent | settings | parts | {"requires_safety_checker": False}
         pipeline = pipeline_class(**{name: value for name, value in given.items() if name in arguments})
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
-        """Generates latents with a pipeline that has no text parts."""
+        """Generates latents with a pipeline that has no text parts. `options` are a stock pipeline's arguments."""
         negatives = {f"negative_{name}": tensor for name, tensor in negative.items()}
         latents: Tensor = pipeline(**text, **negatives, **({"output_type": "latent"} | options)).images
         return latents
+
+    def latent_size(self, options: Mapping[str, Any]) -> tuple[int, int]:
+        """The height and the width of the latents that `sample` is asked for."""
+        return options["height"] // self.layout.latents.factor, options["width"] // self.layout.latents.factor
 
     def encode_image(self, vae: Vae, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of the latents, on the denoiser's scale."""
@@ -103,6 +141,14 @@ class Family(ABC):
     def derived_weights(self) -> dict[str, Tensor]:
         """Tensors that the published denoiser's files have and our class lacks. A full export writes them too."""
         return {}
+
+    def card_setup(self) -> list[str]:
+        """Lines for the model card's program, where the stock `pipeline` must be repaired to match training."""
+        return []
+
+    def card_arguments(self, arguments: dict[str, str]) -> dict[str, str]:
+        """Adapts the arguments of the card's pipeline call, which are code, where this pipeline's are unusual."""
+        return arguments
 
 
 class PixelFamily(Family):
@@ -121,6 +167,12 @@ def family_class(facts: FamilyFacts) -> type[Family]:
 def padded_tokens(pipeline: Pipeline, caption: str, length: int) -> Any:
     tokens = pipeline.tokenizer(caption, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
     return tokens.to(pipeline.text_encoder.device)
+
+
+def empty_chat_tokens(tokenizer: Any, **options: Any) -> int:
+    """The length of the tokenizer's chat template around an empty caption."""
+    chat = [{"role": "user", "content": ""}]
+    return len(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False, **options))
 
 
 def _latent_scale(vae: Vae) -> tuple[Tensor | float, Tensor | float]:

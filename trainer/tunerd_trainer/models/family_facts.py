@@ -1,12 +1,19 @@
 """Static facts about each model family. Reading them needs no torch, so the daemon can check a spec with them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from tunerd_trainer.core.buckets import Canvas, Size
 
 Config = Mapping[str, Any]
 Configs = Mapping[str, Config]  # By the name of the pipeline's part.
 Shapes = Mapping[str, Sequence[int]]
+
+# LoRA targets: the attention layers of the image tokens, and of the text tokens where a block has both streams.
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+TEXT_ATTENTION = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,11 @@ def vae_latents(configs: Configs, patch: int, native_side: int, max_side: int | 
     return LatentSpec(configs["vae"]["latent_channels"], downsampling(configs["vae"]), patch, native_side, max_side)
 
 
+def qwen_vae_latents(configs: Configs, patch: int, native_side: int) -> LatentSpec:
+    """For a family with one of Qwen-Image's VAEs."""
+    return LatentSpec(configs["vae"]["z_dim"], 2 ** len(configs["vae"]["temperal_downsample"]), patch, native_side)
+
+
 def downsampling(config: Config) -> int:
     """The total downsampling of a UNet or a VAE, in which every block but the last halves each side."""
     return int(2 ** (len(config["block_out_channels"]) - 1))
@@ -35,26 +47,58 @@ class Flow:
     """A flow-matching family's conventions. By default, they are Stable Diffusion 3's."""
 
     shift: Callable[[int, int], float] | None = None  # From the latents' height and width. None: the scheduler's.
+    token_side: int | None = None  # A token's side in latent pixels, if it is not `LatentSpec.patch`.
     predicts_clean_minus_noise: bool = False
     uniform_share: float = 0  # The share of default timesteps that is sampled uniformly instead of logit-normally.
 
 
+def scaled_to_area(source: Size, side: int, canvas: Canvas) -> Size:
+    """The size with the aspect ratio of `source` that has about `side` squared pixels."""
+    scale = side / math.sqrt(source.width * source.height)
+    return Size(canvas.nearest(source.width * scale), canvas.nearest(source.height * scale))
+
+
+@dataclass(frozen=True)
+class References:
+    """How an edit model takes reference images."""
+
+    max_count: int = 10
+    are_required: bool = False  # Its pipeline cannot generate from text alone.
+    reach_text_encoder: bool = False  # A caption's embedding then depends on its sample's references.
+    size: Callable[[Size, int, Canvas], Size] = scaled_to_area  # From the file's size and `reference_resolution`.
+
+
+@dataclass(frozen=True)
+class Distilled:
+    """A model that was distilled to generate in a few steps. Plain training undoes that."""
+
+    base: str  # The Hub id of the undistilled model, to train instead.
+    assistant_lora: str = ""  # A published LoRA with which the distilled model itself can be trained.
+    inference_steps: int | None = None  # This and `guidance` replace the defaults for validation.
+    guidance: float | None = None
+
+
 @dataclass(frozen=True)
 class SingleFile:
-    """How a family's checkpoints look under their original names."""
+    """How a family's single-file checkpoints look. Families with the same denoiser share one of these."""
 
-    marker: str  # A key of the denoiser that no later family in `FAMILIES` has.
-    text_prefixes: Mapping[str, str]  # By part.
-    base: Callable[[Shapes], str]  # The published pipeline with such a denoiser; empty if the shapes do not tell.
+    # Keys of the denoiser, under its original and under diffusers' names, that no later family in `FAMILIES` has.
+    markers: tuple[str, ...]
+    # The published pipeline with such a denoiser; empty if the shapes do not tell.
+    base: Callable[[Shapes], str] = lambda shapes: ""
+    text_prefixes: Mapping[str, str] = field(default_factory=dict)  # For each text encoder that can be read.
+    reads_vae: bool = True  # diffusers can convert the original names of the family's VAE.
+    unused_keys: tuple[str, ...] = ()  # Weights that published files have, and the denoiser lacks.
 
 
 @dataclass(frozen=True)
 class WebUIs:
-    """How ComfyUI and similar programs load a family's adapters. All of them read kohya's keys."""
+    """How ComfyUI and similar programs load a family's adapters."""
 
     # From the denoiser's config: `modelspec.architecture`, and kohya's `ss_base_model_version`.
     tags: Callable[[Config], tuple[str, str]]
     reads_diffusers_keys: bool  # ComfyUI loads a LoRA with diffusers' keys. If not, the export uses kohya's.
+    reads_kohya_keys: bool = True  # ComfyUI knows the denoiser's layers by the names that kohya's keys give them.
     unconverted_layers: tuple[str, ...] = ()  # Prefixes of the layers whose kohya keys diffusers cannot read.
     in_automatic1111: bool = False  # AUTOMATIC1111 and Forge load the family's LoRAs too.
 
@@ -75,6 +119,7 @@ class FamilyFacts:
     name: str
     implementation: str  # `module:class` of its `Family`, within the `families` package.
     pipeline: str  # The class that `model_index.json` names.
+    published: tuple[str, ...]  # Hub ids of the family's models, to suggest to the user.
     denoiser: str
     text_encoder_count: int  # Named `text_encoder`, `text_encoder_2` and so on, each with a tokenizer.
     latents: Callable[[Configs], LatentSpec]
@@ -82,12 +127,22 @@ class FamilyFacts:
     transformer_blocks: tuple[str, ...] = ()
     resnet_blocks: tuple[str, ...] = ()
     other_parts: tuple[str, ...] = ("vae", "scheduler")  # A family without a VAE trains on pixels.
-    denoiser_class: str = ""  # `module:class`, to be used whatever `model_index.json` says.
-    default_text_tokens: int | None = None  # None where no T5 is used.
+    # `module:class` for the parts that are loaded as that class, whatever `model_index.json` says.
+    part_classes: Mapping[str, str] = field(default_factory=dict)
+    tokenizer: str = "tokenizer"  # The part that prepares the first text encoder's input.
+    last_encoder_is_optional: bool = False  # A pipeline may have been saved without it.
+    default_text_tokens: int | None = None  # None where every text encoder is a CLIP.
+    pads_text: bool = True  # If not, a caption is encoded and cached at its own length.
+    # Captions share a microbatch if this gives the same for their lengths in tokens.
+    text_length_class: Callable[[int], int] = lambda tokens: tokens
     text_encoding_version: int = 1  # Increase it when the output of `encode_text` changes, to invalidate the cache.
     long_tokenizer: str = ""  # The tokenizer that `max_text_tokens` applies to. The others have a fixed length.
     flow: Flow | None = None  # None for a model that is trained by diffusion.
-    lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
+    embeds_guidance: bool = False  # The default of the denoiser's `guidance_embeds`, which a config may leave out.
+    references: References | None = None
+    # From the last part of `model.path` in lower case, `model_index.json` and the parts' configs.
+    distilled: Callable[[str, Config, Configs], Distilled | None] = lambda name, index, configs: None
+    lora_targets: tuple[str, ...] = ATTENTION
     takes_negative_prompt: bool = True
     rescales_guidance: bool = False
     controlnet_pipeline: str = ""
@@ -102,7 +157,7 @@ class FamilyFacts:
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """The roles of the images that a sample can have besides the target."""
+        """The roles of the images that a method can train on besides the target."""
         return ("control",) if self.controlnet_pipeline else ()
 
     @property
@@ -116,7 +171,7 @@ class FamilyFacts:
     @property
     def text_parts(self) -> tuple[str, ...]:
         suffixes = ("", "_2", "_3")[: self.text_encoder_count]
-        return tuple(kind + suffix for suffix in suffixes for kind in ("text_encoder", "tokenizer"))
+        return tuple(kind + suffix for suffix in suffixes for kind in ("text_encoder", self.tokenizer))
 
     @property
     def text_encoders(self) -> tuple[str, ...]:

@@ -1,15 +1,23 @@
 """Describes a base model without reading its weights: its family, its configs and the names of its files."""
 
+import math
 import re
 from dataclasses import astuple, dataclass
 
-from tunerd_trainer.core.buckets import Canvas
-from tunerd_trainer.models.family_facts import Config, Configs, FamilyFacts, LatentSpec
+from tunerd_proto.dataset_files import reference_count
+from tunerd_proto.v1 import RunSpec
+from tunerd_trainer.core.buckets import Canvas, Size
+from tunerd_trainer.models.family_facts import Config, Configs, Distilled, FamilyFacts, LatentSpec
 
 INDEX = "model_index.json"
-# Aliases for files from outside the pipeline: a single file in a part's folder, and `lora.init` at the top level.
+# Aliases for files from outside the pipeline: a single file in a part's folder, and LoRAs at the top level.
 SINGLE_FILE = "single_file.safetensors"
-INIT_LORA, INIT_LORA_CONFIG = INIT_LORA_FILES = ("first_lora.safetensors", "first_lora.json")
+# By the spec's key: the LoRA's weights, and PEFT's config if it has one.
+LORA_FILES = {
+    "lora.init": ("first_lora.safetensors", "first_lora.json"),
+    "model.assistant_lora": ("assistant_lora.safetensors", "assistant_lora.json"),
+}
+LORA_ALIASES = tuple(name for names in LORA_FILES.values() for name in names)
 TEXT_PREFIXES = ("text_encoder", "lora_te")  # The text encoders' keys in a LoRA file begin with these.
 VARIANT = re.compile(r"\.(fp16|bf16)(?=[.-])")
 
@@ -38,6 +46,41 @@ class Layout:
         _, factor, patch, native_side, max_side = astuple(self.latents)
         return Canvas(patch * factor, native_side * factor, max_side and max_side * factor)
 
+    @property
+    def token_side(self) -> int:
+        """The side of a flow-matching denoiser's token, in latent pixels."""
+        return (self.family.flow and self.family.flow.token_side) or self.latents.patch
+
+    @property
+    def embeds_guidance(self) -> bool:
+        return bool(self.denoiser.get("guidance_embeds", self.family.embeds_guidance))
+
+    def distilled(self, path: str) -> Distilled | None:
+        """`path` is `model.path`. Its last part is all that marks some distilled models."""
+        return self.family.distilled(path.rstrip("/").rpartition("/")[2].lower(), self.index, self.configs)
+
+    def largest_references(self, spec: RunSpec) -> list[Size]:
+        """The sizes of the references that take the most memory: as many as a sample can have, each a square."""
+        datasets = (*spec.datasets, *spec.validation.datasets)
+        lists = [[self.canvas.nearest(each.reference_resolution)] * reference_count(each) for each in datasets]
+        return [Size(side, side) for side in max(lists, key=lambda sides: sum(side**2 for side in sides), default=[])]
+
+    def edit_side(self, spec: RunSpec) -> int:
+        """The `reference_resolution` of `validation.edits`."""
+        return max((each.reference_resolution for each in spec.datasets), default=0) or self.canvas.native_side
+
+    def largest_validation_references(self, spec: RunSpec) -> list[Size]:
+        side, count = (
+            self.canvas.nearest(self.edit_side(spec)),
+            max((len(each.references) for each in spec.validation.edits), default=0),
+        )
+        return max(
+            [Size(side, side)] * count, self.largest_references(spec), key=lambda sizes: sum(map(math.prod, sizes))
+        )
+
+    def is_in_single_file(self, part: str) -> bool:
+        return f"{part}/{SINGLE_FILE}" in self.files
+
     def files_of(self, *parts: str) -> list[str]:
         return [name for name in self.files if name.partition("/")[0] in parts]
 
@@ -48,12 +91,17 @@ class Layout:
         return next(filter(None, map(variant_in, self.files_of(part))), None)
 
 
+def names_a_part(entry: object) -> bool:
+    """In `model_index.json`, a part is a library and a class, or two nulls. Other entries are settings."""
+    return isinstance(entry, list) and len(entry) == 2 and all(isinstance(each, str | None) for each in entry)
+
+
 def without_variant(name: str) -> str:
     return VARIANT.sub("", name)
 
 
 def config_file_of(part: str) -> str:
-    kind = part.partition("_")[0]
+    kind = "tokenizer" if part == "processor" else part.partition("_")[0]  # A processor contains a tokenizer.
     return f"{kind}_config.json" if kind in ("tokenizer", "scheduler") else "config.json"
 
 

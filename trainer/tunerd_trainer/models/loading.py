@@ -11,7 +11,6 @@ import diffusers
 import torch
 from accelerate import init_empty_weights
 from diffusers.loaders.single_file import load_single_file_sub_model
-from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import SingleFileComponentError
 from safetensors import SafetensorError, safe_open
 
@@ -19,7 +18,7 @@ from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import ObjectiveSpec
 from tunerd_trainer.core.imports import no_warnings
 from tunerd_trainer.hardware.placement import HOST
-from tunerd_trainer.models.deferred_casts import NoCopyInCat, defer_casts
+from tunerd_trainer.models.deferred_casts import defer_casts
 from tunerd_trainer.models.family import family_class
 from tunerd_trainer.models.family_facts import T5
 from tunerd_trainer.models.layout import INDEX, SINGLE_FILE
@@ -27,6 +26,7 @@ from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.models.quantization import PACKERS, quantizable_layers, quantize_onto
 from tunerd_trainer.models.scheduler import sampling_schedule
 from tunerd_trainer.models.single_file import for_diffusers, keys_of
+from tunerd_trainer.models.stored_weights import StoredWeights, Tensors, with_diffusers_names
 from tunerd_trainer.problems import ProblemError, refusal
 
 
@@ -45,8 +45,12 @@ class BaseModel:
         part_class, folder = self._class_of(part), self.path(self.layout.config_name(part)).parent
         with self._reading(part):
             if not issubclass(part_class, torch.nn.Module):
-                return part_class.from_pretrained(folder)
-            if self.is_in_single_file(part):
+                return part_class.from_pretrained(folder, trust_remote_code=False)
+            if self.layout.is_in_single_file(part) and self._loads_as_stored(part):
+                module, scales = self._as_stored(part)
+                defer_casts(module, [], dtype, scales)
+                missing = []
+            elif self.layout.is_in_single_file(part):
                 module = self._from_single_file(part, dtype)
                 missing = _unloaded_weights(module)
             else:
@@ -65,23 +69,15 @@ class BaseModel:
         return torch.nn.Module.to(module, device).requires_grad_(False).eval()
 
     def load_mapped(self, part: str, dtype: torch.dtype) -> Any:
-        """Like `load` onto the host, but the blocks' linear layers stay memory-mapped in their stored dtype.
-
-        The libraries' loaders cast every weight to one dtype. Only a CLIP is small enough for that.
-        """
-        if part == self.layout.family.denoiser:
-            module = self._denoiser_as_stored(part)
-        elif part not in self.layout.family.text_encoders:
-            return self.load(part, dtype, HOST)
-        elif self._class_of(part).__name__ == "T5EncoderModel":
-            module = self._t5_as_stored(part)
+        """Like `load` onto the host, but the blocks' linear layers stay memory-mapped in their stored dtype."""
+        if self._loads_as_stored(part):
+            module, scales = self._as_stored(part)
+        elif part in self.layout.family.text_encoders:
+            module, scales = self.load(part, self.stored_dtype(part), HOST), {}
         else:
-            module = self.load(part, self.stored_dtype(part), HOST)
-        defer_casts(module, quantizable_layers(module), dtype)
+            return self.load(part, dtype, HOST)
+        defer_casts(module, quantizable_layers(module), dtype, scales)
         return module
-
-    def is_in_single_file(self, part: str) -> bool:
-        return f"{part}/{SINGLE_FILE}" in self.layout.files
 
     def stored_keys(self, part: str) -> list[str]:
         return [key for _, key in self._stored_tensors(part, "pread")]
@@ -128,38 +124,36 @@ class BaseModel:
                 keys = keys_of(self.layout.family, part, file.keys()) if name.endswith(SINGLE_FILE) else file.keys()
                 yield from ((file, key) for key in keys)
 
-    def _mapped_tensors(self, part: str) -> dict[str, torch.Tensor]:
-        return {key: file.get_tensor(key) for file, key in self._stored_tensors(part, "mmap")}
+    def _stored_weights(self, part: str) -> StoredWeights:
+        return StoredWeights.of({key: file.get_tensor(key) for file, key in self._stored_tensors(part, "mmap")})
 
-    def _denoiser_as_stored(self, part: str) -> Any:
+    def _loads_as_stored(self, part: str) -> bool:
+        """True for the large parts that are published in fp8 or in mixed dtypes, which the libraries' loaders copy."""
+        return part == self.layout.family.denoiser or self._class_of(part).__name__ == "T5EncoderModel"
+
+    def _as_stored(self, part: str) -> tuple[Any, Tensors]:
+        """The module with the files' own tensors, and the scales that they have yet to be multiplied by."""
         with self._reading(part):
-            with init_empty_weights():
-                module = self._class_of(part).from_config(dict(self.layout.denoiser)).requires_grad_(False)
-            tensors = self._mapped_tensors(part)
-            if self.is_in_single_file(part):
-                convert = SINGLE_FILE_LOADABLE_CLASSES[type(module).__name__]["checkpoint_mapping_fn"]
-                with NoCopyInCat(), no_warnings():
-                    tensors = convert(config=dict(self.layout.denoiser), checkpoint=tensors)
-            module._fix_state_dict_keys_on_load(tensors)  # Renames the attention layers of the oldest UNets.
-        return self._with_weights(part, module, tensors)
-
-    def _t5_as_stored(self, part: str) -> Any:
-        with self._reading(part):
-            tensors = {key.removeprefix(T5): tensor for key, tensor in self._mapped_tensors(part).items()}
-        module = self.skeleton(part)
-        module.set_input_embeddings(module.shared)  # A file may store the tied embedding under either name.
-        return self._with_weights(part, module, tensors)
-
-    def _with_weights(self, part: str, module: Any, tensors: dict[str, torch.Tensor]) -> Any:
+            weights = self._stored_weights(part)
+            if part == self.layout.family.denoiser:
+                with init_empty_weights():
+                    module = self._class_of(part).from_config(dict(self.layout.denoiser)).requires_grad_(False)
+                if self.layout.is_in_single_file(part):
+                    weights = weights.renamed(partial(with_diffusers_names, module))
+                module._fix_state_dict_keys_on_load(weights.tensors)  # Renames the oldest UNets' attention layers.
+            else:
+                weights = weights.renamed(lambda tensors: {key.removeprefix(T5): each for key, each in tensors.items()})
+                module = self.skeleton(part)
+                module.set_input_embeddings(module.shared)  # A file may store the tied embedding under either name.
         try:
-            module.load_state_dict(tensors, strict=False, assign=True)
+            module.load_state_dict(weights.tensors, strict=False, assign=True)
         except RuntimeError as error:  # A tensor has the wrong shape.
             raise self._damaged(part, " ".join(str(error).split())[:300]) from error
         self._require_complete(part, _unloaded_weights(module))
-        return module.eval()
+        return module.eval(), weights.scales
 
     def _from_single_file(self, part: str, dtype: torch.dtype) -> Any:
-        tensors = self._mapped_tensors(part)
+        tensors = self._stored_weights(part).scaled()
         with no_warnings():  # Many single files have unused keys, which diffusers warns about.
             return load_single_file_sub_model(
                 *self.layout.index[part],
@@ -173,8 +167,8 @@ class BaseModel:
             )
 
     def _class_of(self, part: str) -> Any:
-        if part == self.layout.family.denoiser and self.layout.family.denoiser_class:
-            return pkgutil.resolve_name(self.layout.family.denoiser_class)
+        if own_class := self.layout.family.part_classes.get(part):
+            return pkgutil.resolve_name(own_class)
         library, class_name = self.layout.index[part]
         if not (part_class := getattr(importlib.import_module(library), class_name, None)):
             raise self._damaged(part, f"{library} has no {class_name}")
@@ -198,7 +192,7 @@ class BaseModel:
             raise self._damaged(part, f"{len(missing)} of its weights are missing, such as {missing[0]}")
 
     def _damaged(self, part: str, why: str) -> ProblemError:
-        place = f"The {part} in {self.path(f'{part}/{SINGLE_FILE}')}" if self.is_in_single_file(part) else None
+        place = f"The {part} in {self.path(f'{part}/{SINGLE_FILE}')}" if self.layout.is_in_single_file(part) else None
         reason = f"{place or self.path(self.layout.config_name(part)).parent} cannot be loaded: {why.rstrip('.')}."
         return refusal("MODEL_DAMAGED", reason, "Download or copy the model again.", field="model.path")
 

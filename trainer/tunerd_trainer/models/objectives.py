@@ -42,8 +42,8 @@ def shifted(time: float, shift: float) -> float:
 class FlowMatching:
     """Rectified flow. By default, timesteps are logit-normal and shifted as in the model's own sampler."""
 
-    def __init__(self, scheduler: Config, spec: ObjectiveSpec, flow: Flow, patch: int) -> None:
-        self._scheduler, self._spec, self._flow, self._patch = scheduler, spec, flow, patch
+    def __init__(self, scheduler: Config, spec: ObjectiveSpec, flow: Flow, token_side: int) -> None:
+        self._scheduler, self._spec, self._flow, self._token_side = scheduler, spec, flow, token_side
 
     def add_noise(self, clean: Array, noise: Array, quantile: float) -> Example:
         time = self.time(quantile, *clean.shape[-2:])
@@ -70,7 +70,7 @@ class FlowMatching:
             return float(config.get("shift", 1.0))
         few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
         low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
-        return math.exp(low + (high - low) * (height * width / self._patch**2 - few) / (many - few))
+        return math.exp(low + (high - low) * (height * width / self._token_side**2 - few) / (many - few))
 
 
 class Diffusion:

@@ -1,15 +1,17 @@
 """Reads a diffusers pipeline's configs, and picks the files that training needs, without opening a weight file."""
 
+import difflib
 import json
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family_facts import Config, FamilyFacts
 from tunerd_trainer.models.layout import (
     INDEX,
-    INIT_LORA_FILES,
+    LORA_ALIASES,
     SINGLE_FILE,
     Layout,
     config_file_of,
@@ -46,14 +48,16 @@ def read_layout(
 
     index = config(INDEX)
     family = _detect_family(label, index)
-    files = [INDEX, *(name for name in INIT_LORA_FILES if name in names)]
+    if family.last_encoder_is_optional and index.get(family.text_encoders[-1]) in (None, [None, None]):
+        family = replace(family, text_encoder_count=family.text_encoder_count - 1)
+    files = [INDEX, *(name for name in LORA_ALIASES if name in names)]
     for part in family.parts:
         entry = index.get(part)
         library, class_name = entry if isinstance(entry, list) and len(entry) == 2 else (None, None)
         # An Auto class, or a pipeline, would load whatever code its config names.
         runs_other_code = re.search("^Auto(?!encoder)|Pipeline", str(class_name))
         is_stock = library in ("diffusers", "transformers") and not runs_other_code
-        if not is_stock and not (part == family.denoiser and family.denoiser_class):
+        if not is_stock and part not in family.part_classes:
             raise _unusable(label, f"its {INDEX} names no {part} from diffusers or transformers")
         own = [name.removeprefix(f"{part}/") for name in names if name.rpartition("/")[0] == part]
         if "adapter_config.json" in own:  # transformers would load the base model that it names.
@@ -104,17 +108,32 @@ def _detect_family(label: str, index: Config) -> FamilyFacts:
     for family in FAMILIES.values():
         if family.pipeline == index.get("_class_name"):
             return family
+    nearest = _nearest_family(index)
     reason = f"{label} is a {index.get('_class_name')}, which tunerd cannot train."
-    fix = f"Use a model of one of these classes: {', '.join(family.pipeline for family in FAMILIES.values())}."
+    fix = f"The nearest that it can is {nearest.pipeline}, such as {nearest.published[0]}."
+    fix += f" Its families are: {', '.join(sorted(FAMILIES))}."
     raise refusal("FAMILY_UNSUPPORTED", reason, fix, field="model.path")
+
+
+def _nearest_family(index: Config) -> FamilyFacts:
+    """By the names of the pipelines' classes, which begin with the model's name and go on with the task."""
+    name = str(index.get("_class_name"))[:200].removesuffix("Pipeline")
+
+    def likeness(family: FamilyFacts) -> tuple[float, ...]:
+        own = family.pipeline.removesuffix("Pipeline")
+        return len(own) if name.startswith(own) else 0, difflib.SequenceMatcher(None, name, own).ratio()
+
+    return max(FAMILIES.values(), key=likeness)
 
 
 def _needed_files(label: str, part: str, names: list[str], variants: Variants) -> list[str]:
     """A part's configs and vocabulary, and one set of its weights."""
-    settings = [name for name in names if name.endswith((".json", ".txt", ".model")) and ".index." not in name]
+    settings = [
+        name for name in names if name.endswith((".json", ".txt", ".model", ".jinja")) and ".index." not in name
+    ]
     if not settings:
         raise _unusable(label, f"its {part} folder is missing or has no config")
-    if part.startswith(("tokenizer", "scheduler")):
+    if part.startswith(("tokenizer", "processor", "scheduler")):
         return settings
     if SINGLE_FILE in names:
         return [*settings, SINGLE_FILE]

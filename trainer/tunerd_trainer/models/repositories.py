@@ -32,6 +32,7 @@ TOKEN_FIX = "set HF_TOKEN in the daemon's environment to the token of an account
 class FileHeader:
     shapes: Shapes
     metadata: dict[str, str]
+    dtypes: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,10 @@ class Repository:
                 return _header_of(self.folder / self.file)
             with _hub_errors(self.path, self.commit, self.key):
                 header = HfApi().parse_safetensors_file_metadata(self.path, self.file, revision=self.commit)
-            return FileHeader({name: tensor.shape for name, tensor in header.tensors.items()}, dict(header.metadata))
+            shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+            return FileHeader(
+                shapes, dict(header.metadata), {name: each.dtype for name, each in header.tensors.items()}
+            )
         except (OSError, ValueError, KeyError, TypeError, AttributeError, errors.SafetensorsParsingError) as error:
             reason = f"{self.path}/{self.file} cannot be read as a .safetensors file: {str(error).rstrip('.')}."
             raise refusal("MODEL_DAMAGED", reason, "Download or copy the file again.", field=self.key) from error
@@ -89,7 +93,7 @@ def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str
     local = Path(path)
     if local.is_absolute() or path.startswith(".") or ".." in local.parts or local.exists():
         return _on_disk(path, key, allowed)
-    *names, file = path.split("/", 2) if path.endswith(".safetensors") and path.count("/") > 1 else (path, "")
+    *names, file = path.split("/", 2) if path.rstrip("/").count("/") > 1 else (path, "")
     repo, revision = "/".join(names), revision or "main"
     markers = [file] if file else [INDEX, "config.json"]
     try:
@@ -129,15 +133,22 @@ def _on_disk(path: str, key: str, allowed: AllowedPaths) -> Repository:
         for name in (sizes := _sizes_in(local)):
             allowed.require(str(local / name), key)
         return Repository(path, key, sizes, folder=local)
-    if local.is_file() and local.suffix == ".safetensors":
+    if local.is_file() and (local.suffix == ".safetensors" or _begins_as_safetensors(local)):
         sizes = {local.name: local.stat().st_size}
         if local.name == PEFT_WEIGHTS and (config := local.with_name(PEFT_CONFIG)).is_file():
             allowed.require(str(config), key)
             sizes[PEFT_CONFIG] = config.stat().st_size
         return Repository(str(local.parent), key, sizes, local.name, folder=local.parent)
-    state = "is a pickle, which is never loaded" if local.suffix in PICKLES else "is not a .safetensors file"
+    state = "is a pickle, which is never loaded" if local.suffix in PICKLES else "is not a safetensors file"
     reason = f"{path} {state}." if local.exists() else f"{path} does not exist on the daemon's machine."
     raise refusal("MODEL_NOT_FOUND", reason, "Give a folder, a .safetensors file or a Hub id.", field=key)
+
+
+def _begins_as_safetensors(path: Path) -> bool:
+    """Such a file may end in .sft, or in anything. It begins with its header's length, and then with JSON."""
+    with suppress(OSError), path.open("rb") as file:
+        return int.from_bytes(file.read(8), "little") <= MAX_HEADER_BYTES and file.read(1) == b"{"
+    return False
 
 
 def _header_of(path: Path) -> FileHeader:
@@ -148,7 +159,8 @@ def _header_of(path: Path) -> FileHeader:
     metadata = dict(header.pop("__metadata__", None) or {})
     if 8 + length + max((each["data_offsets"][1] for each in header.values()), default=0) > path.stat().st_size:
         raise ValueError("it is truncated")
-    return FileHeader({name: [int(side) for side in each["shape"]] for name, each in header.items()}, metadata)
+    shapes = {name: [int(side) for side in each["shape"]] for name, each in header.items()}
+    return FileHeader(shapes, metadata, {name: str(each["dtype"]) for name, each in header.items()})
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:

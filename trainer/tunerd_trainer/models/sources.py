@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 from tunerd_proto.internal import PinnedModel
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
-from tunerd_trainer.models.layout import INDEX, INIT_LORA, INIT_LORA_CONFIG, INIT_LORA_FILES, SINGLE_FILE, Layout
+from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.models.layout import INDEX, LORA_ALIASES, LORA_FILES, SINGLE_FILE, Layout
 from tunerd_trainer.models.pipeline_files import FULL_PRECISION_FIRST, Variants, is_weights, read_layout
 from tunerd_trainer.models.repositories import PEFT_CONFIG, PEFT_WEIGHTS, Repository, find_repository
 from tunerd_trainer.models.single_file import contents_of, keys_of
@@ -21,7 +23,7 @@ Files = dict[str, tuple[Repository, str]]
 Find = Callable[[str, str], Repository]
 
 # Two VAEs that differ in one of these have different latents. The values are diffusers' defaults.
-LATENT_SPACE = {"latent_channels": 4, "scaling_factor": 0.18215, "shift_factor": None}
+LATENT_SPACE = {"latent_channels": 4, "z_dim": None, "scaling_factor": 0.18215, "shift_factor": None}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class ModelSource:
     commit: str
     implied: RunSpec  # The settings that a single file's contents decide.
     denoiser_numbers: int
+    has_unread_parts: bool  # The single file has parts that `model.pipeline` supplies instead.
 
     def fetch(self, name: str, on_bytes: Callable[[int], None] = lambda done: None) -> Path:
         repository, own_name = self.files[name]
@@ -80,10 +83,13 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
     pipeline = main = find(model.path, "model.path")
     if main.file:
         header = main.header()
-        contents = contents_of(model.path, header.shapes, header.metadata)
+        contents = contents_of(model.path, header.shapes, header.metadata, header.dtypes)
         if not (base := model.pipeline or contents.base):
             reason = f"{model.path} does not say which published model it was trained from."
-            raise refusal("REQUIRED", reason, "Set model.pipeline to its Hub id or folder.", field="model.pipeline")
+            alike = (each for each in FAMILIES.values() if each.single_file == contents.family.single_file)
+            examples = " or ".join(name for family in alike for name in family.published)
+            fix = f"Set model.pipeline to its Hub id or folder, such as {examples}."
+            raise refusal("REQUIRED", reason, fix, field="model.pipeline")
         pipeline, numbers, implied.model.pipeline = find(base, "model.pipeline"), contents.denoiser_numbers, base
         implied.objective.MergeFrom(contents.objective)
     files = _pipeline_files(pipeline)
@@ -92,24 +98,25 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
         files |= {f"{part}/{SINGLE_FILE}": (main, main.file) for part in contents.parts}
     if model.vae:
         files = _with_vae(files, find(model.vae, "model.vae"))
-    if spec.lora.init:
-        files |= _lora_files(find(spec.lora.init, "lora.init"))
+    for key in LORA_FILES:
+        if path := attrgetter(key)(spec):
+            files |= _lora_files(find(path, key))
     names = [name for name in files if not chosen or name in chosen or not is_weights(name)]
     variants = _variants(spec) if pipeline.commit else FULL_PRECISION_FIRST
     layout = read_layout(label, names, lambda name: files[name][0].fetch(files[name][1]), variants)
     for repository, name in (files[name] for name in layout.files):
         repository.refuse_lfs_pointer(name)
-    if main.file and layout.family != contents.family:
+    if main.file and layout.family.single_file != contents.family.single_file:
         reason = f"{model.path} is in the {contents.family.name} family, but {base} is in {layout.family.name}."
         raise refusal("SHAPE_MISMATCH", reason, "Give a pipeline from the file's family.", field="model.pipeline")
     if model.vae:
         _require_same_latents(layout, pipeline, files)
-    return ModelSource(files, layout, main.commit, implied, numbers)
+    return ModelSource(files, layout, main.commit, implied, numbers, bool(main.file) and contents.has_unread_parts)
 
 
 def _pipeline_files(pipeline: Repository) -> Files:
     """The earliest pipelines, such as Google's DDPMs, keep their UNet and scheduler at the top, with no folders."""
-    files: Files = {name: (pipeline, name) for name in pipeline.sizes if name not in INIT_LORA_FILES}
+    files: Files = {name: (pipeline, name) for name in pipeline.sizes if name not in LORA_ALIASES}
     if "scheduler_config.json" in files and "unet/config.json" not in files:
         files["scheduler/scheduler_config.json"] = files["scheduler_config.json"]
         unet = [name for name in files if "/" not in name and (name == "config.json" or is_weights(name))]
@@ -126,15 +133,16 @@ def _variants(spec: RunSpec) -> Variants:
 
 def _lora_files(lora: Repository) -> Files:
     if not lora.file:
-        fix = "Set lora.init to the LoRA's .safetensors file."
-        raise refusal("MODEL_NOT_FOUND", f"{lora.path} is not a file.", fix, field="lora.init")
+        fix = f"Set {lora.key} to the LoRA's .safetensors file, on disk or as OWNER/REPO/FILE on the Hub."
+        raise refusal("MODEL_NOT_FOUND", f"{lora.path} is not a file.", fix, field=lora.key)
     lora.header()
+    weights_alias, config_alias = LORA_FILES[lora.key]
     if Path(lora.file).name != PEFT_WEIGHTS:
-        return {INIT_LORA: (lora, lora.file)}
+        return {weights_alias: (lora, lora.file)}
     if (config := str(Path(lora.file).with_name(PEFT_CONFIG))) not in lora.sizes:
         reason = f"{lora.path} has no {config}, which gives the adapter's scale."
-        raise refusal("MODEL_INCOMPLETE", reason, f"Put {PEFT_CONFIG} beside the weights.", field="lora.init")
-    return {INIT_LORA: (lora, lora.file), INIT_LORA_CONFIG: (lora, config)}
+        raise refusal("MODEL_INCOMPLETE", reason, f"Put {PEFT_CONFIG} beside the weights.", field=lora.key)
+    return {weights_alias: (lora, lora.file), config_alias: (lora, config)}
 
 
 def _with_vae(files: Files, vae: Repository) -> Files:
@@ -153,6 +161,8 @@ def _require_same_latents(layout: Layout, pipeline: Repository, files: Files) ->
     if "vae" not in layout.family.parts:
         raise mismatch("The model trains on pixels, and has no VAE.")
     if single := files.get(f"vae/{SINGLE_FILE}"):
+        if layout.family.single_file and not layout.family.single_file.reads_vae:
+            raise mismatch(f"diffusers cannot read a VAE for {layout.family.name} from a single file; give its folder.")
         shapes = single[0].header().shapes
         conv_ins = [key for key in keys_of(layout.family, "vae", shapes) if key.endswith("decoder.conv_in.weight")]
         if [shapes[key][1:2] for key in conv_ins] != [[layout.latents.channels]]:

@@ -20,9 +20,11 @@ SIDE = 128
 
 def require_matching_vae(spec: RunSpec, allowed: AllowedPaths = ANYWHERE, *, may_download: bool) -> None:
     """Encodes one image with `model.vae` and with the model's own VAE, if it has one."""
-    if not spec.model.vae.endswith(".safetensors") or not (own := _with_original_vae(spec, allowed)):
+    if not spec.model.vae or not (replaced := find_model(spec, allowed)).layout.is_in_single_file("vae"):
         return
-    sources = (find_model(spec, allowed), own)
+    if not (own := _with_original_vae(spec, allowed)):
+        return
+    sources = (replaced, own)
     files = [source.files[name] for source in sources for name in source.layout.files_of("vae")]
     if not may_download and any(repository.bytes_to_fetch(name) for repository, name in files):
         return

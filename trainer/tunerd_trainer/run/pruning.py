@@ -7,18 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tunerd_proto.dataset_files import DATASET_PATHS
+from tunerd_proto.dataset_files import paths_of
 from tunerd_proto.internal import CacheUser, Prune
 from tunerd_proto.v1 import CachePart, CacheUsage
 from tunerd_trainer.core.files import PARTIAL_SUFFIX
 from tunerd_trainer.core.journal import prompts_of
 from tunerd_trainer.core.reporter import Reporter
-from tunerd_trainer.data.cache import Cache
+from tunerd_trainer.data.cache import Cache, has_control
 from tunerd_trainer.data.cache_use import GRACE_NANOSECONDS, LATENTS, SCANS, TEXTS, cache_lock
+from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import remaining_views
+from tunerd_trainer.run.validation.inputs import PromptImages
 from tunerd_trainer.storage import uploads
+from tunerd_trainer.storage.paths import Storage
 
 KINDS, OTHER = (LATENTS, TEXTS, uploads.KIND, SCANS), "other"
 # Matches a cache entry, complete or being written. Any other file is not ours, and is never removed.
@@ -79,18 +82,19 @@ def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[
     recipe = user.recipe
     scanned = (dataset for change in recipe.journal.changes for dataset in change.revision.datasets)
     datasets = (*recipe.spec.datasets, *recipe.spec.validation.datasets, *scanned, *user.coming)
-    for path in {getattr(dataset, key) for dataset in datasets for key in DATASET_PATHS}:
+    edited = (path for edit in recipe.spec.validation.edits for path in edit.references)
+    for path in {*(path for dataset in datasets for path in paths_of(dataset).values()), *edited}:
         if path.startswith(uploads.SCHEME):
             with suppress(ProblemError):  # The upload was already removed.
                 yield from uploads.Uploads(cache).stored_for(path)
     if not recipe.model.files:
         return
-    entries = Cache.of(cache, recipe)
-    for prompt in (*prompts_of(recipe), ""):
-        yield from (entries.text(prompt), entries.prompt(prompt))
-    for view in remaining_views(recipe, RunFolder(Path(user.run_folder)), user.from_step):
-        yield from (*map(entries.image, view.crops()), entries.text(view.caption))
-        if len(view.sample.assets) > 1:
+    entries, folder = Cache.of(cache, recipe), RunFolder(Path(user.run_folder))
+    for prompt in PromptImages(recipe, folder, layout_of(recipe.model), Storage(cache)).to_encode(prompts_of(recipe)):
+        yield from (entries.text(*prompt), entries.prompt(*prompt))
+    for view in remaining_views(recipe, folder, user.from_step):
+        yield from (*map(entries.image, view.crops()), *(entries.text(*each) for each in entries.prompts_for(view)))
+        if has_control(view):
             yield entries.format_1_entry(view)
     reporter.idle()
 

@@ -32,6 +32,7 @@ from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import held_out_views, remaining_views
 from tunerd_trainer.run.scanning import compare_revision, write_revision
 from tunerd_trainer.run.training import load_step_runner, train_to_the_end
+from tunerd_trainer.run.validation.inputs import PromptImages
 from tunerd_trainer.run.validation.validator import Validator
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
@@ -61,7 +62,9 @@ def encode(job: Job, request: Encode, reporter: Reporter) -> None:
     """Fills the cache with the prompts, and with the samples that the run will reach."""
     views = remaining_views(job.recipe, _folder(job), request.from_step) if request.HasField("from_step") else ()
     filler = _cache_filler(job, reporter)
-    if entries := filler.fill(views, [*request.prompts, ""], verify=request.verify, reserved_bytes=job.reserved_bytes):
+    images = PromptImages(job.recipe, _folder(job), filler.model.layout, _storage(job))
+    prompts = list(images.to_encode(request.prompts, request.negative_prompt))
+    if entries := filler.fill(views, prompts, verify=request.verify, reserved_bytes=job.reserved_bytes):
         note_cached(spec_at(job.recipe, MAX_STEPS), filler.cache.folder, entries)
 
 
@@ -106,16 +109,19 @@ def publish(job: Job, exported: Export, options: ExportSpec, reporter: Reporter)
 def validator_of(job: Job, reporter: Reporter) -> Validator:
     recipe, cache, placement = job.recipe, Path(job.cache_folder), Placement.of(job.recipe.spec, job.device)
     encoder = CachedEncoder(Cache.of(cache, recipe))
-    return Validator(recipe, _folder(job), BaseModel(recipe), placement, encoder, Storage(cache), reporter)
+    return Validator(recipe, _folder(job), BaseModel(recipe), placement, encoder, _storage(job), reporter)
 
 
 def _folder(job: Job) -> RunFolder:
     return RunFolder(Path(job.run_folder))
 
 
+def _storage(job: Job) -> Storage:
+    return Storage(Path(job.cache_folder), AllowedPaths(job.allowed_paths))
+
+
 def _scanner(job: Job, reporter: Reporter) -> Scanner:
-    canvas = layout_of(job.recipe.model).canvas
-    return Scanner(canvas, Path(job.cache_folder), reporter, AllowedPaths(job.allowed_paths))
+    return Scanner(layout_of(job.recipe.model), Path(job.cache_folder), reporter, AllowedPaths(job.allowed_paths))
 
 
 def _cache_filler(job: Job, reporter: Reporter) -> CacheFiller:

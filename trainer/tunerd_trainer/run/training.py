@@ -39,8 +39,8 @@ def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Rank
     spec, placement = job.recipe.spec, Placement.of(job.recipe.spec, job.device)
     state = TrainState.load(model, spec, placement, ranks)
     encoder = CachedEncoder(Cache.of(Path(job.cache_folder), job.recipe))
-    objective, plans = model.family.objective(spec.objective), partial(plan_of, spec, RunFolder(Path(job.run_folder)))
-    batches = BatchLoader(spec, objective, encoder, plans, ranks.share_of(spec.batch_size), placement)
+    plans = partial(plan_of, spec, RunFolder(Path(job.run_folder)))
+    batches = BatchLoader(spec, model.family, encoder, plans, ranks.share_of(spec.batch_size), placement)
     return StepRunner(state, model.family, batches, job.recipe.journal, reporter)
 
 

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import product
 
-from tunerd_proto.dataset_files import DATASET_PATHS, ROLE_KEYS
+from tunerd_proto.dataset_files import CONTROL, ROLE_KEYS, paths_of
 from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.core.buckets import Canvas, buckets_of, least_size
 from tunerd_trainer.core.choices import METHOD_ROLES
@@ -41,16 +40,17 @@ def dataset_problems(
         reason = "Every dataset sets prior_preservation, so there are only class images and no subject to learn."
         yield fixable("OUT_OF_RANGE", key, reason, [f"{key}[0].prior_preservation=null"])
     for index, dataset in enumerate(datasets):
-        for name in (name for name in DATASET_PATHS if name == "path" or getattr(dataset, name)):
-            yield from _path_problems(getattr(dataset, name), f"{key}[{index}].{name}")
+        for name, path in ({"path": ""} | paths_of(dataset)).items():
+            yield from path_problems(path, f"{key}[{index}].{name}")
         yield from _caption_problems(dataset, f"{key}[{index}]")
         yield from _shaping_problems(dataset, f"{key}[{index}]", canvas)
 
 
-def role_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "datasets") -> Iterator[Problem]:
-    """Each dataset must have the roles that the method trains on, and no others."""
-    for (index, dataset), (role, name) in product(enumerate(datasets[:MAX_DATASETS]), ROLE_KEYS.items()):
-        field, users = f"{key}[{index}].{name}", [each for each, roles in METHOD_ROLES.items() if role in roles]
+def control_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "datasets") -> Iterator[Problem]:
+    """Each dataset must have control images if the method trains on them, and otherwise must not."""
+    name, users = ROLE_KEYS[CONTROL], [each for each, roles in METHOD_ROLES.items() if CONTROL in roles]
+    for index, dataset in enumerate(datasets[:MAX_DATASETS]):
+        field = f"{key}[{index}].{name}"
         if getattr(dataset, name) and method not in users:
             reason = f"Only the method {' or '.join(users)} takes {name} images, but the method is {method}."
             yield fixable("WRONG_METHOD", field, reason, [f"{field}=null"], [f"method={users[0]}"])
@@ -59,7 +59,7 @@ def role_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "data
             yield Problem(code="REQUIRED", field=field, reason=reason, fix="Give the folder of those images.")
 
 
-def _path_problems(path: str, field: str) -> Iterator[Problem]:
+def path_problems(path: str, field: str) -> Iterator[Problem]:
     fix = "Give a folder of images or a table, on the daemon's machine or as s3://BUCKET/KEY."
     if not path:
         yield Problem(code="REQUIRED", field=field, reason="The dataset has no path.", fix=fix)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from tunerd_proto.dataset_files import DATASET_PATHS, URL
+from tunerd_proto.dataset_files import URL, change_paths, reference_count
 from tunerd_proto.v1 import (
     CheckpointSpec,
     DatasetSpec,
@@ -21,6 +21,7 @@ from tunerd_trainer.core.buckets import buckets_for
 from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS, default_rate
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.hardware.topology import default_processes
+from tunerd_trainer.models.family_facts import Distilled
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
 from tunerd_trainer.spec.rules import can_compile, can_shard, has_compiler
@@ -43,7 +44,7 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
         caption_dropout=0,
         deterministic=False,
         optimizer=OptimizerSpec(name="adamw", schedule="constant", warmup_steps=0, weight_decay=0.01, max_grad_norm=1),
-        validation=ValidationSpec(every=250, inference_steps=20),
+        validation=_validation_defaults(layout.distilled(given.model.path) if layout else None),
         checkpoint=CheckpointSpec(every=250, keep=3),
     )
     spec.MergeFrom(given)
@@ -54,6 +55,8 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
     _fill_from_device(spec, machine)
     fill_datasets(spec.datasets, _native_resolution(layout) if layout else "", layout)
     fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "", layout)
+    for edit in spec.validation.edits:
+        edit.references[:] = map(_absolute, list(edit.references))
     if layout:
         _fill_from_model(spec, layout)
     return spec
@@ -74,15 +77,24 @@ def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str, layout: Layo
         )
         filled.MergeFrom(dataset)
         dataset.CopyFrom(filled)
-        for name in DATASET_PATHS:
-            if (path := getattr(dataset, name)) and not URL.match(path):
-                setattr(dataset, name, os.path.abspath(path))  # noqa: PTH100
+        if layout and reference_count(dataset) and not dataset.HasField("reference_resolution"):
+            dataset.reference_resolution = layout.canvas.native_side
+        change_paths(dataset, _absolute)
+
+
+def _absolute(path: str) -> str:
+    return path if not path or URL.match(path) else os.path.abspath(path)  # noqa: PTH100
 
 
 def device_for(spec: RunSpec, machine: Machine) -> Device | None:
     """The weakest device of the spec's kind, since the run may get any of them."""
     devices = [device for device in machine.devices if device.kind == spec.device]
     return min(devices, key=lambda device: (device.native_bf16, device.memory_bytes), default=None)
+
+
+def _validation_defaults(distilled: Distilled | None) -> ValidationSpec:
+    steps, guidance = (distilled.inference_steps, distilled.guidance) if distilled else (None, None)
+    return ValidationSpec(every=250, inference_steps=steps or 20, guidance=guidance)
 
 
 def _native_resolution(layout: Layout) -> str:
@@ -154,7 +166,7 @@ def _fill_from_device(spec: RunSpec, machine: Machine) -> None:
 def _fill_from_model(spec: RunSpec, layout: Layout) -> None:
     if layout.family.default_text_tokens and not spec.model.HasField("max_text_tokens"):
         spec.model.max_text_tokens = layout.family.default_text_tokens
-    if layout.denoiser.get("guidance_embeds") and not spec.model.HasField("embedded_guidance"):
+    if layout.embeds_guidance and not spec.model.HasField("embedded_guidance"):
         spec.model.embedded_guidance = 1
     if spec.compile == "auto" and not layout.family.transformer_blocks:
         spec.compile = "never"
@@ -164,4 +176,7 @@ def _fill_from_model(spec: RunSpec, layout: Layout) -> None:
             spec.validation.images_per_prompt = UNPROMPTED_IMAGES
     if spec.datasets and not spec.validation.resolution:
         with suppress(ValueError):
-            spec.validation.resolution = str(buckets_for(spec.datasets[0].resolution, layout.canvas)[0])
+            first, *others = buckets_for(spec.datasets[0].resolution, layout.canvas)
+            # Given only a side, an edit takes the shape of its reference.
+            edits = spec.validation.edits or any(map(reference_count, spec.datasets))
+            spec.validation.resolution = str(first.width if edits and others else first)

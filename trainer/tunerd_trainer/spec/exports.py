@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from tunerd_proto.dataset_files import model_paths
 from tunerd_proto.v1 import ExportSpec, Problem, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.models.family_facts import FamilyFacts
@@ -26,7 +27,7 @@ def export_options(spec: RunSpec, asked: ExportSpec) -> ExportSpec:
 
 
 def option_problems(options: ExportSpec, spec: RunSpec, family: FamilyFacts | None) -> Iterator[Problem]:
-    method, inputs = spec.method, (spec.model.path, spec.model.pipeline, spec.model.vae, spec.lora.init)
+    method, inputs = spec.method, [getattr(owner, key) for owner, key in model_paths(spec)]
     yield from _path_problems(options.path)
     if options.path.rstrip("/") in (HUB_SCHEME + "/".join(path.split("/")[:2]) for path in inputs if path):
         reason, fix = "The run reads its model from that repository.", "Export to another repository."

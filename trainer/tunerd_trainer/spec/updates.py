@@ -21,7 +21,11 @@ CHANGEABLE = (
     "optimizer.learning_rate",
     *LENGTH,
     "optimizer.min_learning_rate",
-    *(f"validation.{name}" for name in ValidationSpec.DESCRIPTOR.fields_by_name if name not in ("datasets", "split")),
+    *(
+        f"validation.{name}"
+        for name in ValidationSpec.DESCRIPTOR.fields_by_name
+        if name not in ("datasets", "split", "edits")
+    ),
     "checkpoint.every",
     "checkpoint.keep",
     "gates.max_validation_loss",
@@ -32,7 +36,7 @@ CHANGEABLE = (
 MIXING_KEY = re.compile(r"datasets\.(\d{1,6})\.(weight|repeats)")
 # A fork must keep these, because the checkpoint's weights depend on them.
 INHERITED = (
-    *(f"model.{name}" for name in ("path", "revision", "pipeline", "vae")),
+    *(f"model.{name}" for name in ("path", "revision", "pipeline", "vae", "assistant_lora")),
     "method",
     *(f"lora.{name}" for name in ("rank", "alpha", "targets", "init")),
 )
@@ -75,6 +79,14 @@ def reweighted(datasets: Sequence[DatasetSpec], values: RunSpec, keys: Sequence[
     if problems := list(dataset_problems(copies, None)):
         raise ProblemError(problems)
     return list(copies) if matches else []
+
+
+def with_stored_targets(written: RunSpec, stored: RunSpec) -> RunSpec:
+    """A run that continues keeps its adapter's layers, even if the family's default targets have changed since."""
+    spec = deepcopy(written)
+    if (spec.method or "lora") == stored.method and not spec.lora.targets and stored.lora.targets:
+        spec.lora.targets.extend(stored.lora.targets)
+    return spec
 
 
 def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:

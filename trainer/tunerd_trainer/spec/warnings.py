@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
+from tunerd_proto.dataset_files import reference_count
 from tunerd_proto.v1 import DatasetSpec, Machine, Problem, RunSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, sizes_for
 from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS
@@ -23,6 +24,12 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
     yield from dataset_warnings(spec.datasets, layout)
     yield from unused_text_warnings(layout.family, _text_settings(spec))
     yield from _other_sizes(layout, "validation.resolution", sizes_for(spec.validation.resolution, layout.canvas))
+    if (distilled := layout.distilled(spec.model.path)) and not spec.model.assistant_lora:
+        reason = f"{spec.model.path} is distilled to generate in a few steps, and plain training undoes that."
+        fix = f"Train {distilled.base} instead."
+        if distilled.assistant_lora:
+            fix += f" Or use --set model.assistant_lora={distilled.assistant_lora}"
+        yield Problem(code="DISTILLED_MODEL", field="model.path", reason=reason, fix=fix)
     if spec.batch_size < spec.processes:
         reason = f"batch_size is the total over all {spec.processes} processes, so some of them will get no samples."
         yield fixable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
@@ -39,6 +46,11 @@ def dataset_warnings(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterato
         given = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
         fields = {f"datasets[{index}].{name}": value for name, value in given.items()}
         yield from unused_text_warnings(layout.family, fields)
+        if dataset.HasField("reference_resolution") and not reference_count(dataset):
+            field = f"datasets[{index}].reference_resolution"
+            yield Problem(
+                code="NO_EFFECT", field=field, reason=f"{field} has no effect: the dataset has no references."
+            )
         yield from _other_sizes(layout, f"datasets[{index}].resolution", buckets_of(dataset, layout.canvas)[:1])
 
 
@@ -72,9 +84,9 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
     is_range, is_wandb = (strategy == "range", f"the strategy is {strategy}"), "wandb" in spec.tracking.trackers
     return {
         "lora": (spec.method in ADAPTERS, f"the method is {spec.method}"),
-        "model.max_text_tokens": (family.default_text_tokens, "the model has no T5 text encoder"),
-        "model.embedded_guidance": (layout.denoiser.get("guidance_embeds"), "the model has no guidance embedding"),
-        "model.pipeline": (spec.model.path.endswith(".safetensors"), "model.path is not a single file"),
+        "model.max_text_tokens": (family.default_text_tokens, "the model's text encoders have a fixed length"),
+        "model.embedded_guidance": (layout.embeds_guidance, "the model has no guidance embedding"),
+        "model.pipeline": (layout.is_in_single_file(family.denoiser), "model.path is not a single file"),
         "optimizer.betas": (OPTIMIZERS[optimizer.name].betas, f"{optimizer.name} has no betas"),
         "optimizer.cycles": (optimizer.schedule in CYCLIC_SCHEDULES, schedule),
         "optimizer.power": (optimizer.schedule == "polynomial", schedule),

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     repeats: int = 1
     row: int = 0
     column: str = ""
-    paired: tuple[tuple[str, File], ...] = ()  # The paired images, each with its role.
+    paired: tuple[tuple[str, "Entry"], ...] = ()  # The paired images, each with its role. They have no captions.
 
     @property
     def location(self) -> Location:

@@ -9,6 +9,7 @@ from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources.captions import caption_in_name
 from tunerd_trainer.data.sources.contents import Contents, contents_of
 from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip
+from tunerd_trainer.data.sources.pairs import is_paired_image
 from tunerd_trainer.data.sources.tables import list_table
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import File, printable
@@ -27,6 +28,8 @@ TABLE_AND_FILE = "Images whose caption file is not read, since a metadata table 
 OTHER_SPLITS = "Ignored, since they are not in the train split"
 AUXILIARY = "Ignored, since they are another trainer's masks or control images (masks are not applied)"
 OTHERS = "Ignored, since they are neither images nor captions"
+UNLESS_NAMED = "Ignored, unless the tables name them"
+NOT_NAMED = "Ignored, since no row of the metadata names them"
 NamesByNote = defaultdict[str, list[str]]
 
 
@@ -34,12 +37,15 @@ def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[
     root = dataset.path.rstrip("/")
     suffixes = caption_suffixes(dataset.captions)
     contents, notes = contents_of(storage, root, suffixes), NamesByNote(list)
+    contents.images = [image for image in contents.images if not is_paired_image(image.path, dataset)]
     notes[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
     notes[AUXILIARY] += (file.name for file in contents.auxiliary)
     notes[OTHERS] += (file.name for file in contents.others)
     if not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
         yield from _list_shards(storage, contents.tables, dataset, field)
-        notes["Ignored, unless the tables name them"] += (file.name for file in contents.images)
+        notes[UNLESS_NAMED] += (file.name for file in contents.images)
+    elif dataset.reference_columns:
+        yield from _list_with_references(storage, contents, dataset, field, notes)
     else:
         listed: dict[str, Entry] = {}
         yield from _read_metadata(storage, contents, dataset, field, listed, notes)
@@ -53,6 +59,24 @@ def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[
         yield from (entry for path, entry in listed.items() if path not in ignored)  # Outside the folder.
     yield from _unread(contents, notes)
     yield from (Note(f"{text}: {_first_few(list(dict.fromkeys(names)))}.") for text, names in notes.items() if names)
+
+
+def _list_with_references(
+    storage: Storage, contents: Contents, dataset: DatasetSpec, field: str, notes: NamesByNote
+) -> Iterator[Finding]:
+    """Only the metadata tables can tell a folder's target images from its references."""
+    if not (tables := [table for table in contents.tables if is_metadata_table(table.name)]):
+        reason = (
+            f"`reference_columns` needs a table, and {printable(dataset.path)} has no metadata.jsonl or metadata.csv."
+        )
+        fix = "Give the table as the dataset's path, or name folders of reference images in `references`."
+        raise refusal("TABLE_COLUMNS", reason, fix, field=f"{field}.reference_columns")
+    findings = [each for table in tables for each in list_table(storage, table, dataset, field)]
+    entries = [each for each in findings if isinstance(each, Entry)]
+    named = {each.file.path for entry in entries for each in (entry, *(other for _, other in entry.paired))}
+    notes[NOT_NAMED] += (image.name for image in contents.images if image.path not in named)
+    ignored = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
+    yield from (each for each in findings if not isinstance(each, Entry) or each.file.path not in ignored)
 
 
 def _read_metadata(

@@ -28,8 +28,8 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
     """`dataset` must have its defaults filled in, and `field` is its key in the spec. Raises `ProblemError`."""
     try:
         findings = _findings(storage, dataset, field)
-        for role in role_folders(dataset):
-            findings = paired(storage, findings, dataset, field, role)
+        for role, folder in role_folders(dataset):
+            findings = paired(storage, findings, dataset, field, role, folder)
         found = list(findings)
         for entry in () if reads_heic() else (each for each in found if isinstance(each, Entry)):
             require_decoder(printable(entry.file.path))

@@ -1,9 +1,9 @@
-"""Pairs each target image, by name, with its image of another role, such as a control image."""
+"""Pairs each target image, by name, with its image of another role, such as a control or a reference image."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, ROLE_KEYS, folded, split_suffix
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, ROLE_KEYS, folded, role_folders, split_suffix
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources.entries import Entry, Finding, Skip
 from tunerd_trainer.problems import refusal
@@ -12,21 +12,21 @@ from tunerd_trainer.storage.paths import Storage
 
 
 def paired(
-    storage: Storage, findings: Iterable[Finding], dataset: DatasetSpec, field: str, role: str
+    storage: Storage, findings: Iterable[Finding], dataset: DatasetSpec, field: str, role: str, folder: str
 ) -> Iterator[Finding]:
-    """Each image in the role's folder is paired with at most one target: the one with the same name and subfolders."""
-    key = ROLE_KEYS[role]
-    folder, by_name = getattr(dataset, key).rstrip("/"), defaultdict[str, list[File]](list)
+    """Each image in `folder` is paired with at most one target: the one with the same name and subfolders."""
+    key, noun = ROLE_KEYS[role], noun_of(role)
+    folder, by_name = folder.rstrip("/"), defaultdict[str, list[File]](list)
     try:
         for file in storage.walk(folder):
             if split_suffix(file.name)[1] in IMAGE_SUFFIXES:
                 by_name[_stem(file.name)].append(file)
     except (FileNotFoundError, NotADirectoryError) as error:
-        fix = f"Give the folder of the {key} images."
+        fix = f"Give the folder of the {noun}s."
         raise refusal("DATASET_NOT_FOUND", f"{folder} is not a folder.", fix, field=f"{field}.{key}") from error
     claims = defaultdict[File, list[Entry]](list)
     field = f"{field}.{key}"
-    found = [each for each in findings if not isinstance(each, Entry) or _is_target(each, dataset, folder, field)]
+    found = [each for each in findings if not isinstance(each, Entry) or _is_target(each, dataset, field)]
     partners = {each: _partners(each, by_name, folder) for each in found if isinstance(each, Entry)}
     for entry, files in partners.items():
         for file in files:
@@ -35,21 +35,32 @@ def paired(
         if not isinstance(each, Entry):
             yield each
         elif len(files := partners[each]) != 1:
-            count = f"{len(files)} {key} images" if files else f"no {key} image"
+            count = f"{len(files)} {noun}s" if files else f"no {noun}"
             yield Skip(str(each.location), f"the image has {count} of the same name in {printable(folder)}")
         elif _owns(each, files[0], claims[files[0]], dataset, folder):
-            yield each._replace(paired=(*each.paired, (role, files[0])))
+            yield each._replace(paired=(*each.paired, (role, Entry(files[0], ()))))
         else:
             reason = f"{printable(files[0].path)} may be for another image of that name; give both the same subfolder"
             yield Skip(str(each.location), reason)
 
 
-def _is_target(entry: Entry, dataset: DatasetSpec, folder: str, field: str) -> bool:
-    """False for an image in the role's `folder`, which may be inside the dataset's folder."""
+def noun_of(role: str) -> str:
+    return f"{ROLE_KEYS[role].removesuffix('s')} image"
+
+
+def is_paired_image(path: str, dataset: DatasetSpec) -> bool:
+    """True for a file in one of the roles' folders, which may be inside the dataset's folder."""
+    root = without_upload(dataset.path).rstrip("/")
+    folders = (without_upload(folder).rstrip("/") for _, folder in role_folders(dataset))
+    return any(without_upload(path).startswith(f"{folder}/") for folder in folders if folder != root)
+
+
+def _is_target(entry: Entry, dataset: DatasetSpec, field: str) -> bool:
     if entry.column:
-        reason, fix = f"{dataset.path} embeds its images, so they have no names to pair by.", "Save them as files."
+        reason = f"{dataset.path} embeds its images, so they have no names to pair by."
+        fix = "Save them as files, or name a column of reference images in `reference_columns`."
         raise refusal("TABLE_COLUMNS", reason, fix, field=field)
-    return not without_upload(entry.file.path).startswith(without_upload(f"{folder}/")) or folder == dataset.path
+    return not is_paired_image(entry.file.path, dataset)
 
 
 def _partners(entry: Entry, by_name: dict[str, list[File]], folder: str) -> list[File]:

@@ -5,13 +5,13 @@ import base64
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, cast
 from urllib.parse import unquote
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, SIGNATURE, URL, folded, split_suffix
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, REFERENCE, SIGNATURE, URL, folded, split_suffix
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, is_unicode
 from tunerd_trainer.data.sources.captions import caption_in_name
@@ -34,18 +34,25 @@ USUAL_COLUMNS = {
 
 
 def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
-    """Rows that name one image file give one entry, with their captions as variants."""
+    """Rows that name one image file, and the same references, give one entry with their captions as variants."""
     with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
-        image = _column(table, file, "image_column", dataset, field)
+        image = _column(table, file, "image_column", dataset.image_column, field)
         has_captions = not dataset.caption and dataset.captions not in ("filename", "none")
-        caption = _column(table, file, "caption_column", dataset, field) if has_captions else ""
-        embeds = _embeds(table, image)
+        caption = _column(table, file, "caption_column", dataset.caption_column, field) if has_captions else ""
+        embeds, references = _embeds(table, image), _reference_columns(table, file, dataset, field)
         # Embedded images are read only when they are wanted.
         wanted = [column for column in ("" if embeds and dataset.captions != "filename" else image, caption) if column]
-        variants: dict[File, tuple[str, ...]] = {}
+        variants: dict[Entry, tuple[str, ...]] = {}
         spellings: dict[File, str] = {}
-        for number, row in table.rows(wanted):
+
+        def named(name: str) -> File:
+            found = _find(storage, dataset.image_folder or file.path.rpartition("/")[0], name)
+            if WINDOWS_PATH.match(name) and folded(spellings.setdefault(found, name)) != folded(name):
+                raise ValueError(printable(f"the paths {name} and {spellings[found]} match the same file"))
+            return found
+
+        for number, row in table.rows(list(dict.fromkeys([*wanted, *references]))):
             try:
                 if isinstance(row, str):
                     raise ValueError(row)
@@ -53,16 +60,15 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
                 if not embeds and not name and not any(_is_filled(_cell(row, each)) for each in (image, caption)):
                     continue
                 captions = _variants(_cell(row, caption)) if caption else _without_a_column(dataset, name)
+                paired = _references_in(row, references, Entry(file, (), row=number), named)
                 if embeds:
-                    yield Entry(file, captions, row=number, column=image)
+                    yield Entry(file, captions, row=number, column=image, paired=paired)
                 else:
-                    found = _find(storage, dataset.image_folder or file.path.rpartition("/")[0], name)
-                    if WINDOWS_PATH.match(name) and folded(spellings.setdefault(found, name)) != folded(name):
-                        raise ValueError(printable(f"the paths {name} and {spellings[found]} match the same file"))
-                    variants[found] = variants.get(found, ()) + captions
+                    entry = Entry(named(name), (), paired=paired)
+                    variants[entry] = variants.get(entry, ()) + captions
             except ValueError as error:
                 yield Skip(printable(f"{file.path}, {table.unit} {number}"), str(error))
-        yield from (Entry(found, captions) for found, captions in variants.items())
+        yield from (entry._replace(captions=captions) for entry, captions in variants.items())
     if not is_unicode(table.encoding):
         yield Note(f"{printable(file.path)} is not Unicode, and is read as {table.encoding}; see `encoding`.")
 
@@ -71,9 +77,11 @@ def image_names(storage: Storage, file: File, dataset: DatasetSpec, field: str) 
     """Returns the image file names in a table, exactly as written there."""
     with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
-        image = _column(table, file, "image_column", dataset, field)
-        rows = () if _embeds(table, image) else table.rows([image])
-        names = (_name_in(_cell(row, image)) for _, row in rows if not isinstance(row, str))
+        image = _column(table, file, "image_column", dataset.image_column, field)
+        embeds = {image: _embeds(table, image)} | _reference_columns(table, file, dataset, field)
+        columns = [column for column in embeds if not embeds[column]]
+        rows = (row for _, row in (table.rows(columns) if columns else ()) if not isinstance(row, str))
+        names = (_name_in(_cell(row, column)) for row in rows for column in columns)
         return [name for name in dict.fromkeys(names) if name.isprintable() and name]
 
 
@@ -95,12 +103,33 @@ def _open(storage: Storage, file: File, code_page: str, image_column: str) -> Ta
     return read_table(storage, file, code_page, lambda column: _normalized(column) in names)
 
 
-def _column(table: Table, file: File, key: str, dataset: DatasetSpec, field: str) -> str:
-    given, what = getattr(dataset, key), key.partition("_")[0]
+def _reference_columns(table: Table, file: File, dataset: DatasetSpec, field: str) -> dict[str, bool]:
+    """Each column of reference images, and whether it embeds them."""
+    columns = (_column(table, file, "reference_columns", given, field) for given in dataset.reference_columns)
+    return {column: _embeds(table, column) for column in columns}
+
+
+def _references_in(
+    row: Mapping[str, Any], columns: Mapping[str, bool], in_table: Entry, named: Callable[[str], File]
+) -> tuple[tuple[str, Entry], ...]:
+    """`in_table` is the entry of an image that this row embeds, but for its column."""
+    references = []
+    for column, embeds in columns.items():
+        if isinstance(cell := _cell(row, column), list) and len(cell) > 1:
+            raise ValueError(f"its {printable(column)} has several images; give each reference a column of its own")
+        if _is_filled(cell) and cell == cell:  # pandas writes an empty cell as NaN.
+            references.append(in_table._replace(column=column) if embeds else Entry(named(_name_in(cell)), ()))
+    if columns and not references:
+        raise ValueError("the row has no reference image")
+    return tuple((REFERENCE, each) for each in references)
+
+
+def _column(table: Table, file: File, key: str, given: str, field: str) -> str:
+    what = key.partition("_")[0]
     names = set(map(_normalized, [given] if given else USUAL_COLUMNS[key]))
     found = [column for column in table.columns if _normalized(column) in names]
     if given and table.columns.count(given) == 1:
-        return str(given)
+        return given
     # The rows of a JSON table may spell one key in several ways.
     if len(set(map(_normalized, found))) == 1 and len(found) == len(set(found)):
         return found[0]

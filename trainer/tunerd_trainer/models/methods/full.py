@@ -13,7 +13,7 @@ from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import tensor_names
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.family_facts import FamilyFacts
-from tunerd_trainer.models.layout import INDEX, without_variant
+from tunerd_trainer.models.layout import INDEX, names_a_part, without_variant
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods.method import MODEL_FILE, CardText, Method, TrainedWeights
 from tunerd_trainer.models.modules import Modules
@@ -68,13 +68,13 @@ def _write_frozen_parts(model: BaseModel, spec: RunSpec, target: Path, reporter:
             scheduler = model.scheduler(spec.objective)
             scheduler.save_pretrained(target / part)
             index[part] = ["diffusers", type(scheduler).__name__]
-        elif model.is_in_single_file(part):
+        elif layout.is_in_single_file(part):
             model.load(part, model.stored_dtype(part), HOST).save_pretrained(target / part)
         else:
             for name in layout.files_of(part):  # A shard keeps its name, because its index lists it.
                 _copy(model.path(name), target / (name if "-of-" in name else without_variant(name)))
     _copy(model.path(layout.config_name(family.denoiser)), target / family.denoiser / "config.json")
-    index |= {name: [None, None] for name in index if isinstance(index[name], list) and name not in family.parts}
+    index |= {name: [None, None] for name in index if names_a_part(index[name]) and name not in family.parts}
     (target / INDEX).write_text(json.dumps(index, indent=2))
 
 

@@ -24,7 +24,7 @@ from tunerd_trainer.models.methods.lora_export import (
     pipeline_loads_loras,
     write_adapter,
 )
-from tunerd_trainer.models.methods.lora_init import Factors, read_init_lora
+from tunerd_trainer.models.methods.lora_files import Factors, read_lora
 from tunerd_trainer.models.methods.lora_layer import ADAPTER, make_lean, row_norms
 from tunerd_trainer.models.methods.method import CardText, Method, TrainedWeights
 from tunerd_trainer.models.modules import Modules
@@ -36,10 +36,12 @@ class Lora(Method):
     def attach(self, modules: Modules, placement: Placement, model: BaseModel | None) -> None:
         """Starts out equivalent to the `lora.init` adapter, which may have a lower rank or fewer layers."""
         spec, denoiser, dtype = self.spec, modules.denoiser, placement.trained
-        init = read_init_lora(model, denoiser) if model and spec.lora.init else {}
-        _require_matches(denoiser, list(spec.lora.targets))
+        init = read_lora(model, denoiser, "lora.init") if model and spec.lora.init else {}
+        # A small model may lack some of its family's default targets.
+        are_defaults = model is not None and tuple(spec.lora.targets) == model.layout.family.lora_targets
+        targeted = _targeted_layers(denoiser, list(spec.lora.targets), must_all_match=not are_defaults)
         _require_room_for(init, spec)
-        peft.inject_adapter_in_model(peft_config(spec, spec.lora.alpha), denoiser)
+        peft.inject_adapter_in_model(peft_config(spec, spec.lora.alpha, targeted), denoiser)
         make_lean(denoiser)
         layers: dict[str, Any] = {name: each for name, each in denoiser.named_modules() if isinstance(each, LoraLayer)}
         for index, (name, layer) in enumerate(layers.items()):
@@ -89,17 +91,15 @@ def _require_room_for(init: Mapping[str, Factors], spec: RunSpec) -> None:
         raise ProblemError([fixable("LORA_MISMATCH", "lora.init", reason, list(unmet.values()))])
 
 
-def _require_matches(denoiser: nn.Module, targets: list[str]) -> None:
-    """PEFT ignores a target that matches nothing as long as another matches. Here each must."""
-    is_layer = {name: isinstance(module, nn.Linear | nn.Conv2d) for name, module in denoiser.named_modules() if name}
-    kinds = {
-        target: {layer for name, layer in is_layer.items() if f".{name}".endswith(f".{target}")} for target in targets
-    }
-    if unmatched := [target for target in targets if kinds[target] != {True}]:
-        choices = ", ".join(sorted({_target_name(name) for name, layer in is_layer.items() if layer}))
-        found = "something other than linear or convolution layers" if any(map(kinds.get, unmatched)) else "no layer"
-        reason = f"In this model, {' or '.join(unmatched)} matches {found}."
+def _targeted_layers(denoiser: nn.Module, targets: list[str], *, must_all_match: bool) -> list[str]:
+    """Only layers match. FLUX.2's `attn.to_out` is a layer in the single blocks, but a list in the double ones."""
+    layers = [name for name, module in denoiser.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in targets}
+    if must_all_match and (unmatched := [target for target in targets if not matches[target]]):
+        choices = ", ".join(sorted(set(map(_target_name, layers))))
+        reason = f"In this model, {' or '.join(unmatched)} matches no linear or convolution layer."
         raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {choices}.", field="lora.targets")
+    return [name for names in matches.values() for name in names]
 
 
 def _target_name(name: str) -> str:

@@ -29,14 +29,14 @@ def write_adapter(
     family, metadata = layout.family, _metadata(spec, layout, step)
     for file, keys in _key_formats(format, spec.method, family, trained).items():
         if keys == "kohya":
-            tensors = _with_kohya_keys(trained, cast, family.denoiser, spec.lora.alpha)
+            tensors = _with_kohya_keys(trained, cast, family, spec.lora.alpha)
         else:
             prefix = "base_model.model" if keys == "peft" else family.denoiser
             tensors = _with_diffusers_keys(trained, cast, prefix, spec.lora.alpha / spec.lora.rank)
         metadata["ss_network_alpha"] = f"{spec.lora.alpha if keys == 'kohya' else spec.lora.rank:g}"
         write_tensors(target / file, tensors, lambda name, tensor: tensor, metadata)
         if keys == "peft":
-            peft_config(spec, alpha=spec.lora.rank).save_pretrained(target)
+            peft_config(spec, spec.lora.rank, {name.rsplit(".", 2)[0] for name in trained}).save_pretrained(target)
 
 
 def _key_formats(format: str, method: str, family: FamilyFacts, names: Collection[str]) -> dict[str, str]:
@@ -58,11 +58,12 @@ def _with_diffusers_keys(trained: Mapping[str, Tensor], cast: Cast, prefix: str,
     return {f"{prefix}.{name.replace('_vector.weight', '_vector')}": cast(name, tensor) for name, tensor in scaled}
 
 
-def _with_kohya_keys(trained: Mapping[str, Tensor], cast: Cast, denoiser: str, alpha: float) -> dict[str, Tensor]:
-    tensors = {}
+def _with_kohya_keys(trained: Mapping[str, Tensor], cast: Cast, family: FamilyFacts, alpha: float) -> dict[str, Tensor]:
+    """Where ComfyUI does not know kohya's names for the layers, it gets diffusers' names with kohya's endings."""
+    tensors, is_flat = {}, family.web_uis and family.web_uis.reads_kohya_keys
     for name, tensor in trained.items():
         layer, kind, _ = name.rsplit(".", 2)
-        key = f"lora_{denoiser}_{layer.replace('.', '_')}"
+        key = f"lora_{family.denoiser}_{layer.replace('.', '_')}" if is_flat else f"{family.denoiser}.{layer}"
         # A DoRA's scales are (out, 1, ...), which is how ComfyUI knows that they are the rows' magnitudes.
         shape = (-1, *[1] * (trained[f"{layer}.lora_B.weight"].ndim - 1)) if "magnitude" in kind else tensor.shape
         tensors[f"{key}.{KOHYA_ENDINGS[kind]}"] = cast(name, tensor.reshape(shape))
@@ -92,10 +93,10 @@ def _metadata(spec: RunSpec, layout: Layout, step: int) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if value}
 
 
-def peft_config(spec: RunSpec, alpha: float) -> Any:
+def peft_config(spec: RunSpec, alpha: float, layers: Collection[str]) -> Any:
     lora, is_dora = spec.lora, spec.method == "dora"
     return peft.LoraConfig(
-        r=lora.rank, lora_alpha=alpha, target_modules=list(lora.targets), lora_dropout=lora.dropout, use_dora=is_dora
+        r=lora.rank, lora_alpha=alpha, target_modules=sorted(layers), lora_dropout=lora.dropout, use_dora=is_dora
     )
 
 

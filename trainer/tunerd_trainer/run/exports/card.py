@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 import yaml
 
-from tunerd_proto.dataset_files import DATASET_PATHS
+from tunerd_proto.dataset_files import change_paths, model_paths, paths_of, reference_count
 from tunerd_proto.internal import Recipe
 from tunerd_proto.text import to_yaml
 from tunerd_proto.v1 import DatasetSpec, ExportSpec, RunSpec
@@ -31,6 +31,7 @@ def model_card(
         code = code.replace(repr(local), repr(public))
     path, is_on_hub = spec.model.path, bool(spec.model.revision)
     task = "text-to-image" if family.takes_text else "unconditional-image-generation"
+    task = "image-to-image" if any(map(reference_count, spec.datasets)) else task
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task}
     front |= {"base_model": "/".join(path.split("/")[:2])} if is_on_hub else {}
     front["tags"] = ["tunerd", family.name, spec.method]
@@ -55,13 +56,15 @@ def model_card(
 def _hide_paths(spec: RunSpec) -> dict[str, str]:
     """Removes private paths from `spec`. Returns a placeholder for each local model, which keeps its base name."""
     placeholders = {}
-    for owner, key in ((spec.model, "path"), (spec.model, "pipeline"), (spec.model, "vae"), (spec.lora, "init")):
-        is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+(/.+\.safetensors)?", path := getattr(owner, key))
+    for owner, key in model_paths(spec):
+        is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+(/.+\.(safetensors|sft))?", path := getattr(owner, key))
         if path and not is_on_hub:
             placeholders[path] = f"/path/to/{PurePosixPath(path).name}"
             setattr(owner, key, placeholders[path])
     _hide_datasets(spec.datasets, "dataset")
     _hide_datasets(spec.validation.datasets, "held-out")
+    for edit in spec.validation.edits:
+        edit.references[:] = [f"reference-{number + 1}" for number in range(len(edit.references))]
     spec.export.ClearField("path")
     spec.ClearField("tracking")
     return placeholders
@@ -69,9 +72,10 @@ def _hide_paths(spec: RunSpec) -> dict[str, str]:
 
 def _hide_datasets(datasets: Iterable[DatasetSpec], name: str) -> None:
     for number, dataset in enumerate(datasets, 1):
-        dataset.path = f"{name}-{number}"
-        for key in DATASET_PATHS[1:]:
-            setattr(dataset, key, f"{dataset.path}-{key}" if getattr(dataset, key) else "")
+        names = {
+            path: f"{name}-{number}-{key}".removesuffix("-path") for key, path in reversed(paths_of(dataset).items())
+        }
+        change_paths(dataset, names.__getitem__)
 
 
 def _data(recipe: Recipe, step: int, is_public: bool) -> list[str]:

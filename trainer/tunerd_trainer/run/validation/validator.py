@@ -4,8 +4,7 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +15,27 @@ from PIL import Image
 from torch import Tensor
 
 from tunerd_proto.internal import Generate, Recipe
-from tunerd_proto.v1 import ObjectiveSpec, Validation, ValidationImage, ValidationSpec
-from tunerd_trainer.core.buckets import Size, sizes_for
+from tunerd_proto.v1 import Artifact, ObjectiveSpec, Validation, ValidationImage, ValidationSpec
+from tunerd_trainer.core.buckets import Size, buckets_for, nearest_bucket, sizes_for
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.core.files import write_folder
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import encoded_images
+from tunerd_trainer.data.cache import Prompt
 from tunerd_trainer.data.encoder import Encoder
 from tunerd_trainer.data.microbatches import Slot, microbatches_of
-from tunerd_trainer.data.reading import read_crops
-from tunerd_trainer.data.samples import View, plain_view
+from tunerd_trainer.data.reading import read_crops, read_in_order
+from tunerd_trainer.data.samples import Crop, View
 from tunerd_trainer.engine.passes import weighted_loss
 from tunerd_trainer.hardware.placement import HOST, Placement
-from tunerd_trainer.models.family import ROLE_ARGUMENTS, Pipeline
+from tunerd_trainer.models.family import Pipeline
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.revisions import held_out_views, manifest_of
+from tunerd_trainer.run.revisions import held_out_views
+from tunerd_trainer.run.validation.inputs import PromptImages
 from tunerd_trainer.spec.compatibility import rescales_guidance
 from tunerd_trainer.storage.paths import Storage
 
@@ -70,12 +71,13 @@ class Validator:
         plain = ObjectiveSpec(prediction=spec.objective.prediction, zero_terminal_snr=spec.objective.zero_terminal_snr)
         objective, total, count = family.objective(plain), torch.zeros((), device=placement.device), 0
         for index, view in enumerate(views):
-            (clean, _, paired), text, slots = encoded_images(encoder, view), encoder.caption(view.caption), []
+            (clean, _, paired, references), slots = encoded_images(encoder, view), []
+            text = encoder.caption(view.caption, view.references())
             for band, quantile in enumerate(QUANTILES):
                 # Not the run's seed, for the same reason.
                 noise = generator(0, Purpose.HELD_OUT, index, band).standard_normal(clean.shape, np.float32)
-                slots.append(Slot(view, text, objective.add_noise(clean, noise, quantile), paired))
-            for microbatch in microbatches_of(slots, spec.microbatch_size, placement):
+                slots.append(Slot(view, text, objective.add_noise(clean, noise, quantile), paired, references))
+            for microbatch in microbatches_of(slots, spec.microbatch_size, family.layout.family, placement):
                 total += weighted_loss(modules, family.denoise, microbatch, placement)
             count += len(slots)
         return total.item() / count if count else None
@@ -89,29 +91,61 @@ class Validator:
         vae = model.load("vae", self.placement.image_decoder, self.placement.device)
         scheduler = model.scheduler(spec.objective, settings.timestep_spacing)
         pipeline = model.family.pipeline(vae=vae, scheduler=scheduler, **dict(modules.items()))
-        sizes, copies = sizes_for(settings.resolution, model.layout.canvas), settings.images_per_prompt or 1
-        first_seed = settings.seed if settings.HasField("seed") else spec.seed
+        copies, first_seed = settings.images_per_prompt or 1, settings.seed if settings.HasField("seed") else spec.seed
         names = {prompt: name for name, prompt in sorted(settings.prompt_library.items(), reverse=True)}
-        images, wanted = {}, list(product(range(len(prompts)), sizes, range(copies)))
+        inputs = PromptImages(self.recipe, self.folder, model.layout, self.storage)
+        references = inputs.references(prompts)
+        sizes = [self._sizes(settings.resolution, each) for each in references]
+        images, wanted = {}, [(index, *each) for index, own in enumerate(sizes) for each in product(own, range(copies))]
         with write_folder(folder) as draft:
             for index, size, copy in self.reporter.track("validate", wanted):
                 prompt, seed = prompts[index], first_seed + index * copies + copy
-                latents = self._generate(pipeline, prompt, size, seed, settings, **self._paired_images(index, size))
+                stem = f"{index:02d}-{_slug(names.get(prompt, prompt))}"
+                shown = self._write_references(references[index], draft, stem)
+                options: dict[str, Any] = {"image": list(shown.values())} if shown else {}
+                if spec.method in METHOD_ROLES:
+                    options["image"] = next(read_crops(self.storage, [inputs.control(index, size)]))
+                latents = self._generate(pipeline, Prompt(prompt, references[index]), size, seed, settings, **options)
                 pixels = model.family.decode_image(vae, latents).float().cpu()
                 if not pixels.isfinite().all():
                     raise refusal("IMAGE_NOT_FINITE", f"The image for {prompt!r} has values that are not finite.")
-                suffix = (f"-{size}" if len(sizes) > 1 else "") + (f"-{copy + 1}" if copies > 1 else "")
-                name = f"{index:02d}-{_slug(names.get(prompt, prompt))}{suffix}.png"
-                VaeImageProcessor().postprocess(pixels)[0].save(draft / name)
-                images[folder / name] = partial(ValidationImage, prompt=prompt, seed=seed)
-        return [image(artifact=self.folder.artifact(path)) for path, image in images.items()]
+                suffix = (f"-{size}" if len(sizes[index]) > 1 else "") + (f"-{copy + 1}" if copies > 1 else "")
+                VaeImageProcessor().postprocess(pixels)[0].save(draft / (name := f"{stem}{suffix}.png"))
+                images[name] = (prompt, seed, list(shown))
+
+        def artifact(name: str) -> Artifact:
+            return self.folder.artifact(folder / name)
+
+        return [
+            ValidationImage(prompt=prompt, seed=seed, artifact=artifact(name), references=map(artifact, shown_names))
+            for name, (prompt, seed, shown_names) in images.items()
+        ]
+
+    def _sizes(self, resolutions: str, references: Sequence[Crop]) -> list[Size]:
+        """An edit has the shape of its first reference, unless the resolution is WIDTHxHEIGHT."""
+        canvas = self.model.layout.canvas
+        if not references:
+            return sizes_for(resolutions, canvas)
+        choices = (buckets_for(resolution, canvas) for resolution in resolutions.split(","))
+        return list(dict.fromkeys(nearest_bucket(references[0].bucket, buckets) for buckets in choices))
+
+    def _write_references(self, references: Sequence[Crop], folder: Path, stem: str) -> dict[str, Image.Image]:
+        """Returns the images, as the model gets them, by the names of their files."""
+        pixels = dict(read_in_order(self.storage, references))
+        images = {f"{stem}.reference-{number}.png": pixels[crop] for number, crop in enumerate(references, 1)}
+        for name, image in images.items():
+            image.save(folder / name)
+        return images
 
     def _generate(
-        self, pipeline: Pipeline, prompt: str, size: Size, seed: int, settings: ValidationSpec, **options: Any
+        self, pipeline: Pipeline, prompt: Prompt, size: Size, seed: int, settings: ValidationSpec, **options: Any
     ) -> Tensor:
         text, negative = (
-            {name: tensor.to(self.placement.device) for name, tensor in self.encoder.prompt(each).items()}
-            for each in (prompt, settings.negative_prompt)
+            {
+                name: tensor.to(self.placement.device)
+                for name, tensor in self.encoder.prompt(each, prompt.references).items()
+            }
+            for each in (prompt.text, settings.negative_prompt)
         )
         options |= {"width": size.width, "height": size.height, "num_inference_steps": settings.inference_steps}
         if settings.HasField("guidance"):
@@ -121,18 +155,6 @@ class Validator:
         with self.placement.autocast():
             noise = torch.Generator(HOST).manual_seed(seed)
             return self.model.family.sample(pipeline, text, negative, generator=noise, **options)
-
-    def _paired_images(self, index: int, size: Size) -> dict[str, Image.Image]:
-        """Prompt n gets the paired images of held-out sample n or, if none is held out, of training sample n."""
-        recipe = self.recipe
-        if recipe.spec.method not in METHOD_ROLES:
-            return {}
-        if not (revisions := [change.revision for change in recipe.journal.changes if change.HasField("revision")]):
-            raise refusal("NO_DATA", "Validation needs the run's images, which are not scanned yet.", "Resume the run.")
-        manifest = manifest_of(self.folder, recipe.held_out if recipe.HasField("held_out") else revisions[0])
-        samples = list(islice(manifest, index + 1))
-        _, *crops = plain_view(samples[index % len(samples)]._replace(bucket=size)).crops()
-        return {ROLE_ARGUMENTS[crop.asset.role]: next(read_crops(self.storage, [crop])) for crop in crops}
 
 
 def _slug(prompt: str) -> str:

@@ -1,4 +1,4 @@
-from tunerd_trainer.models.family_facts import Configs, FamilyFacts, LatentSpec, Usage, downsampling
+from tunerd_trainer.models.family_facts import ATTENTION, Configs, FamilyFacts, LatentSpec, Usage, downsampling
 
 
 def _latents(configs: Configs) -> LatentSpec:
@@ -10,12 +10,13 @@ FACTS = FamilyFacts(
     name="ddpm",
     implementation="ddpm.model:DDPM",
     pipeline="DDPMPipeline",
+    published=("google/ddpm-cifar10-32",),
     denoiser="unet",
     text_encoder_count=0,
     latents=_latents,
     resnet_blocks=("resnets",),
     other_parts=("scheduler",),
-    lora_targets=("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),  # Few of its blocks have attention.
+    lora_targets=(*ATTENTION, "conv1", "conv2"),  # Few of its blocks have attention.
     has_one_size=True,
     usage=Usage(pipeline="DDIMPipeline", scheduler="DDIMScheduler", needs_fp32=True),
 )

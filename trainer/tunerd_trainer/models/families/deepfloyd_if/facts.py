@@ -1,9 +1,10 @@
-from tunerd_trainer.models.family_facts import FamilyFacts, LatentSpec, Usage, downsampling
+from tunerd_trainer.models.family_facts import ATTENTION, FamilyFacts, LatentSpec, Usage, downsampling
 
 FACTS = FamilyFacts(
     name="deepfloyd-if",
     implementation="deepfloyd_if.model:DeepFloydIF",
     pipeline="IFPipeline",
+    published=("DeepFloyd/IF-I-XL-v1.0",),
     denoiser="unet",
     text_encoder_count=1,
     latents=lambda configs: LatentSpec(3, 1, downsampling(configs["unet"]), configs["unet"]["sample_size"]),
@@ -11,6 +12,6 @@ FACTS = FamilyFacts(
     other_parts=("scheduler",),
     default_text_tokens=77,
     long_tokenizer="tokenizer",
-    lora_targets=("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj"),
+    lora_targets=(*ATTENTION, "add_k_proj", "add_v_proj"),
     usage=Usage(switched_off=("clean_caption",)),
 )

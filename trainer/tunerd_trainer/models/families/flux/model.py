@@ -2,9 +2,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunerd_trainer.models.families.flux.facts import PATCH
+from tunerd_trainer.models.families.tokens import patchify, positions, unpatchify
 from tunerd_trainer.models.family import DenoiserInput, Family, Pipeline, Text
 from tunerd_trainer.models.modules import Modules
 
@@ -21,32 +21,22 @@ class Flux(Family):
 
     def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
         tokens, timesteps = inputs.text["prompt_embeds"], inputs.timesteps
-        rows, columns = (side // PATCH for side in inputs.latents.shape[2:])
+        images = (inputs.latents, *inputs.references)  # Only Kontext has references.
         denoiser = modules.denoiser
         guidance = torch.full_like(timesteps, self.spec.embedded_guidance) if denoiser.config.guidance_embeds else None
         patches = denoiser(
-            hidden_states=pixel_unshuffle(inputs.latents, PATCH).flatten(2).transpose(1, 2),
+            hidden_states=patchify(images, PATCH),
             timestep=timesteps / 1000,
             guidance=guidance,
             encoder_hidden_states=tokens,
             pooled_projections=inputs.text["pooled_prompt_embeds"],
             txt_ids=timesteps.new_zeros(tokens.shape[1], 3),
-            img_ids=_positions(rows, columns, timesteps.device),
+            img_ids=positions(images, PATCH),
             return_dict=False,
         )[0]
-        return _unpack(patches, rows)
+        return unpatchify(patches, inputs.latents.shape[2], inputs.latents.shape[3], PATCH)
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
         # Guidance is embedded in the model, so there is no negative prompt.
         patches = pipeline(**text, **options, output_type="latent").images
-        return _unpack(patches, options["height"] // (pipeline.vae_scale_factor * PATCH))
-
-
-def _positions(rows: int, columns: int, device: torch.device) -> Tensor:
-    # Built on the device, since a copy to it would make the host wait.
-    axes = (torch.arange(length, device=device, dtype=torch.float32) for length in (1, rows, columns))
-    return torch.cartesian_prod(*axes)
-
-
-def _unpack(patches: Tensor, rows: int) -> Tensor:
-    return pixel_shuffle(patches.transpose(1, 2).unflatten(2, (rows, -1)), PATCH)
+        return unpatchify(patches, *self.latent_size(options), PATCH)

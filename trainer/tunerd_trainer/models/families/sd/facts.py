@@ -11,7 +11,7 @@ from tunerd_trainer.models.family_facts import (
 
 def _sd_base(shapes: Shapes) -> str:
     """Some SD 2 models predict v and some the noise, and their weights do not say which."""
-    text_width = shapes.get("middle_block.1.transformer_blocks.0.attn2.to_k.weight", [0])[-1]
+    text_width = next((shape[-1] for key, shape in shapes.items() if key.endswith(".attn2.to_k.weight")), 0)
     return "stable-diffusion-v1-5/stable-diffusion-v1-5" if text_width == 768 else ""
 
 
@@ -27,6 +27,7 @@ FACTS = FamilyFacts(
     name="sd",
     implementation="sd.model:SD",
     pipeline="StableDiffusionPipeline",
+    published=("stable-diffusion-v1-5/stable-diffusion-v1-5",),
     denoiser="unet",
     text_encoder_count=1,
     latents=lambda configs: vae_latents(configs, downsampling(configs["unet"]), configs["unet"]["sample_size"]),
@@ -34,6 +35,10 @@ FACTS = FamilyFacts(
     resnet_blocks=("resnets",),
     rescales_guidance=True,
     controlnet_pipeline="StableDiffusionControlNetPipeline",
-    single_file=SingleFile("input_blocks.0.0.weight", {"text_encoder": "cond_stage_model."}, _sd_base),
+    single_file=SingleFile(
+        ("input_blocks.0.0.weight", "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight"),
+        _sd_base,
+        {"text_encoder": "cond_stage_model."},
+    ),
     web_uis=WebUIs(_sd_tags, reads_diffusers_keys=False, in_automatic1111=True),
 )

@@ -1,6 +1,9 @@
 from tunerd_trainer.models import family_facts
 from tunerd_trainer.models.family_facts import (
+    ATTENTION,
+    TEXT_ATTENTION,
     Configs,
+    Distilled,
     FamilyFacts,
     Flow,
     LatentSpec,
@@ -10,6 +13,8 @@ from tunerd_trainer.models.family_facts import (
     vae_latents,
 )
 
+LARGE = "stabilityai/stable-diffusion-3.5-large"
+
 
 def _latents(configs: Configs) -> LatentSpec:
     config = configs["transformer"]
@@ -18,9 +23,9 @@ def _latents(configs: Configs) -> LatentSpec:
 
 
 def _sd3_base(shapes: Shapes) -> str:
-    if "joint_blocks.37.x_block.attn.qkv.weight" in shapes:
-        return "stabilityai/stable-diffusion-3.5-large"
-    is_medium = "joint_blocks.0.x_block.attn2.qkv.weight" in shapes
+    if any("_blocks.37." in key for key in shapes):
+        return LARGE
+    is_medium = any(".attn2." in key for key in shapes)
     return "stabilityai/stable-diffusion-" + ("3.5-medium" if is_medium else "3-medium-diffusers")
 
 
@@ -28,17 +33,21 @@ FACTS = FamilyFacts(
     name="sd3",
     implementation="sd3.model:SD3",
     pipeline="StableDiffusion3Pipeline",
+    published=(LARGE, "stabilityai/stable-diffusion-3.5-medium"),
     denoiser="transformer",
     text_encoder_count=3,
     latents=_latents,
     transformer_blocks=("transformer_blocks",),
+    last_encoder_is_optional=True,
     default_text_tokens=256,
     long_tokenizer="tokenizer_3",
     flow=Flow(),
+    distilled=lambda name, index, configs: Distilled(LARGE) if "turbo" in name else None,
+    lora_targets=(*ATTENTION, *TEXT_ATTENTION),
     single_file=SingleFile(
-        "joint_blocks.0.x_block.attn.qkv.weight",
-        {"text_encoder": family_facts.CLIP_L, "text_encoder_2": family_facts.CLIP_G, "text_encoder_3": family_facts.T5},
+        ("joint_blocks.0.x_block.attn.qkv.weight", "pos_embed.pos_embed"),
         _sd3_base,
+        {"text_encoder": family_facts.CLIP_L, "text_encoder_2": family_facts.CLIP_G, "text_encoder_3": family_facts.T5},
     ),
     web_uis=WebUIs(lambda config: ("stable-diffusion-3", "sd3"), reads_diffusers_keys=True),
 )

@@ -1,4 +1,4 @@
-"""Reads the `lora.init` file in any of the usual key formats: diffusers', PEFT's or kohya's."""
+"""Reads `lora.init` or `model.assistant_lora`, in any of the usual key formats: diffusers', PEFT's or kohya's."""
 
 import json
 import re
@@ -10,11 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tunerd_trainer.core.imports import no_warnings
-from tunerd_trainer.models.layout import INIT_LORA, INIT_LORA_CONFIG, TEXT_PREFIXES
+from tunerd_trainer.models.layout import LORA_FILES, TEXT_PREFIXES
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.problems import ProblemError, refusal
 
-PREFIX = re.compile(r"^(base_model\.model\.)?((lora_)?(unet|transformer(?!_blocks)|dit_model)[._])?")
+PREFIX = re.compile(r"^(base_model\.model\.|diffusion_model\.)?((lora_)?(unet|transformer(?!_blocks)|dit_model)[._])?")
 HEADER_KEY = "lora_adapter_metadata"
 KEY_ENDINGS = {
     "down": r"(\.lora_A|[._]lora[._]down)(\.default)?\.weight",
@@ -23,7 +23,7 @@ KEY_ENDINGS = {
     "alpha": r"\.alpha",
 }
 # Layer names from the original code bases, which only diffusers' converters know.
-ORIGINAL_NAMES = re.compile(r"(input|output|double|single)_blocks|middle_block")
+ORIGINAL_NAMES = re.compile(r"(input|output|double|single)_blocks|middle_block|^diffusion_model\.")
 
 
 class Factors(NamedTuple):
@@ -34,33 +34,34 @@ class Factors(NamedTuple):
     magnitude: Tensor | None = None
 
 
-def read_init_lora(model: BaseModel, denoiser: Any) -> dict[str, Factors]:
-    """Returns the factors by denoiser layer name. The file's text encoder weights are ignored."""
+def read_lora(model: BaseModel, denoiser: Any, key: str) -> dict[str, Factors]:
+    """Returns the factors of the spec's `key`, by denoiser layer name. The file's text encoder weights are ignored."""
+    path = model.path(LORA_FILES[key][0])
     try:
-        with safe_open(model.path(INIT_LORA), "pt") as file:
+        with safe_open(path, "pt") as file:
             names = [name for name in file.keys() if not name.startswith(TEXT_PREFIXES)]  # noqa: SIM118
             tensors, metadata = {name: file.get_tensor(name).float() for name in names}, file.metadata() or {}
         if not_finite := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
-            reason = f"{model.path(INIT_LORA)} has weights that are not finite, such as {not_finite[0]}."
-            raise refusal("NOT_FINITE", reason, "Give a file from before its training diverged.", field="lora.init")
-        found = _by_layer(tensors)
+            reason = f"{path} has weights that are not finite, such as {not_finite[0]}."
+            raise refusal("NOT_FINITE", reason, "Give a file from before its training diverged.", field=key)
+        found, settings = _by_layer(tensors), _peft_settings(metadata, model, key)
         for factors in found.values():  # In place, so that the converter needs no alpha.
             rank = len(factors["down"])
-            factors["up"].mul_(factors.pop("alpha") / rank if "alpha" in factors else _scale_in(metadata, model, rank))
-        if any(map(ORIGINAL_NAMES.search, tensors)):
+            factors["up"].mul_(factors.pop("alpha") / rank if "alpha" in factors else _scale_in(settings, rank))
+        layers = {_flat_name(name): (name, each) for name, each in denoiser.named_modules() if hasattr(each, "weight")}
+        if any(map(ORIGINAL_NAMES.search, tensors)) and found.keys() - layers.keys():
             scaled = {name: tensor for name, tensor in tensors.items() if not name.endswith(".alpha")}
             with no_warnings():
                 loader = getattr(diffusers, model.layout.family.pipeline).lora_state_dict
                 converted = loader(scaled, unet_config=denoiser.config)
             found = _by_layer(converted[0] if isinstance(converted, tuple) else converted)
-        layers = {_flat_name(name): (name, each) for name, each in denoiser.named_modules() if hasattr(each, "weight")}
         if not found:
             raise ValueError("it has no weights for the denoiser")
         return dict(_matched(flat, Factors(**factors), layers) for flat, factors in found.items())
     except KeyError as error:
-        raise _unusable(model, f"one of its layers has no {error} weights") from error
+        raise unusable_lora(model, key, f"one of its layers has no {error} weights") from error
     except (OSError, ValueError, TypeError, AttributeError, AssertionError, SafetensorError) as error:
-        raise _unusable(model, str(error)[:300] or "it is for another model") from error
+        raise unusable_lora(model, key, str(error)[:300] or "it is for another model") from error
 
 
 def _by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -78,11 +79,16 @@ def _flat_name(name: str) -> str:
     return re.sub(r"(?<=to_out)_0$|_processor", "", name.replace(".", "_"))
 
 
-def _scale_in(metadata: dict[str, str], model: BaseModel, rank: int) -> float:
+def _peft_settings(metadata: dict[str, str], model: BaseModel, key: str) -> dict[str, Any]:
     """PEFT keeps the adapter's config beside the file, and diffusers may keep it in the header."""
-    is_beside, prefix = INIT_LORA_CONFIG in model.layout.files, model.layout.family.denoiser
-    config = json.loads(model.path(INIT_LORA_CONFIG).read_text() if is_beside else metadata.get(HEADER_KEY, "{}"))
-    settings = {name.removeprefix(f"{prefix}."): value for name, value in config.items()}
+    beside, prefix = LORA_FILES[key][1], model.layout.family.denoiser
+    config = json.loads(
+        model.path(beside).read_text() if beside in model.layout.files else metadata.get(HEADER_KEY, "{}")
+    )
+    return {name.removeprefix(f"{prefix}."): value for name, value in config.items()}
+
+
+def _scale_in(settings: dict[str, Any], rank: int) -> float:
     if settings.get("alpha_pattern"):
         raise ValueError("its layers differ in their alpha")
     return float(settings.get("lora_alpha", rank) / (rank**0.5 if settings.get("use_rslora") else rank))
@@ -99,6 +105,6 @@ def _matched(flat: str, factors: Factors, layers: dict[str, tuple[str, Any]]) ->
     return name, Factors(factors.down.reshape(rank, *shape[1:]), up, factors.magnitude)
 
 
-def _unusable(model: BaseModel, why: str) -> ProblemError:
-    reason = f"{model.path(INIT_LORA).name} cannot be used as lora.init: {why.rstrip('.')}."
-    return refusal("LORA_MISMATCH", reason, "Give a LoRA that was trained for this model.", field="lora.init")
+def unusable_lora(model: BaseModel, key: str, why: str) -> ProblemError:
+    reason = f"{model.path(LORA_FILES[key][0]).name} cannot be used as {key}: {why.rstrip('.')}."
+    return refusal("LORA_MISMATCH", reason, "Give a LoRA that was trained for this model.", field=key)

@@ -1,0 +1,12 @@
+# A LoRA for Qwen-Image.
+model:
+  path: Qwen/Qwen-Image-2512
+  offload: true  # Its 20 billion weights stay in about 41 GiB of host memory. With less, use `quantization: nf4-bnb`.
+method: lora
+lora: {rank: 16}
+steps: 2000
+batch_size: 1
+optimizer: {learning_rate: 1e-4}
+datasets:
+  - {path: photos, resolution: 1024}  # beside this file: fox.jpg with fox.txt, and so on
+validation: {prompts: [a red fox], every: 250}

@@ -1,0 +1,1 @@
+"""Chroma: FLUX.1's blocks with T5 alone, and no embedded guidance."""

@@ -1,0 +1,1 @@
+"""FLUX.2 dev, which generates and edits, conditioned on three layers of Mistral Small."""

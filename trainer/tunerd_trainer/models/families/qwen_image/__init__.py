@@ -1,0 +1,1 @@
+"""Qwen-Image: two streams of tokens, conditioned on Qwen2.5-VL."""
