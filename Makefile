@@ -24,7 +24,7 @@ test-full: $(INSTALLED)
 # The oldest and the newest torch, each in its default build, which takes 6 GB.
 test-versions:
 	scripts/test-version python3.12 2.11.0
-	scripts/test-version python3.11 2.14.1
+	scripts/test-version python3.11 2.14.1 0.29.1
 
 # .ci/system-tools installs what these need. If something is missing, they fail.
 test-system: $(INSTALLED)

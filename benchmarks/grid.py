@@ -41,6 +41,7 @@ Cell = namedtuple("Cell", "family precision quantization optimizer method")
 
 def all_cells(families):
     cells = itertools.starmap(Cell, itertools.product(families, *(CHOICES[axis] for axis in AXES)))
+    cells = (cell for cell in cells if cell.method != "bitfit" or cell.family not in models.WITHOUT_BIASES)
     return [cell for cell in cells if cell.method != "controlnet" or FAMILIES[cell.family].controlnet_pipeline]
 
 

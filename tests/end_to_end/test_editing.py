@@ -39,14 +39,14 @@ def test_references_are_uploaded_swapped_validated_and_reported_and_a_kill_chang
 
     assert (daemon.weights(killed), killed.status().attempt) == (expected, 2)
     assert not events_of(whole, "warning")
-    (edit,), (asked,) = whole.status().last_validation.images, whole.validate(["a red fox"]).wait().validation.images
+    (edit,), (asked,) = whole.status().last_validation.images, whole.validate(["a red fox"]).images
     saved = whole.save_images(tmp_path / "images")
     reference = tmp_path / "images" / edit.references[0].name.removeprefix("validations/")
     assert reference in saved
     assert np.array_equal(Image.open(reference), picture((64, 96), 9))
     assert asked.references[0].sha256 != edit.references[0].sha256
-    assert daemon.cli("report", whole.id, "--output", tmp_path / "report.html").returncode == 0
-    assert base64.b64encode(reference.read_bytes()).decode() in (tmp_path / "report.html").read_text()
+    assert daemon.cli("report", whole.id, "--output", tmp_path / "report").returncode == 0
+    assert base64.b64encode(reference.read_bytes()).decode() in (tmp_path / "report" / "report.html").read_text()
 
 
 def test_the_contact_sheet_shows_each_samples_references_before_its_target(daemon, make_spec, tmp_path):

@@ -31,8 +31,9 @@ def assert_same(ours, stock, name):
         assert_same(torch.stack(ours), torch.stack(stock), name)
     elif isinstance(stock, torch.Tensor):
         expected = stock.expand(1) if stock.ndim == 0 else stock
+        tolerance = 1e-4 if name == "hidden_states" else 1e-6  # A VAE's rounding depends on its input's strides.
         torch.testing.assert_close(
-            ours, expected.to(ours.dtype), rtol=1e-5, atol=1e-5, msg=lambda why: f"{name}: {why}"
+            ours, expected.to(ours.dtype), rtol=1e-5, atol=tolerance, msg=lambda why: f"{name}: {why}"
         )
     else:
         assert (ours or None) == (stock or None), name

@@ -29,7 +29,7 @@ FLUX2 = {"in_channels": 128, "attention_head_dim": 128, "timestep_guidance_chann
 def _language(width, mlp, layers, heads, kv_heads=8, vocabulary=151936, **more):
     sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocabulary}
     attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
-    return sizes | attention | {"layer_types": None} | more
+    return sizes | attention | more
 
 
 def _vision_language(language, width, mlp, depth):
@@ -231,7 +231,7 @@ FULL_SIZES["flux-kontext"] = FULL_SIZES["flux"]
 
 def _merged(config, changes):
     nested = {key: _merged(config[key], each) for key, each in changes.items() if key.endswith("_config")}
-    return config | changes | nested
+    return {key: each for key, each in config.items() if key != "layer_types"} | changes | nested
 
 
 def full_size_configs(family, tiny_folder, folder):

@@ -39,6 +39,7 @@ FAMILIES = (
 EDITORS = ("flux-kontext", "flux2-klein", "flux2", "qwen-image-edit", "qwen-image-edit-plus", "qwen-image-2.1")
 # In the tests that every family takes, each image is its own reference for these.
 ALWAYS_EDITING = ("flux-kontext", "qwen-image-edit", "qwen-image-edit-plus")
+WITHOUT_BIASES = ("flux2-klein", "flux2", "qwen-image-2.1")
 WORDS = ("a", "red", "blue", "fox", "owl", "picture")
 TEXT_TOKENS = 6
 NO_FILTER = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}

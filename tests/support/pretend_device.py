@@ -1,9 +1,13 @@
 """A second device for a machine that has one. Its tensors claim to be on `meta`, but hold real numbers on the CPU.
 
-Like a GPU, it refuses to mix its tensors with the CPU's, and it records each operation that would make the host wait.
+Like a GPU, it refuses to mix its tensors with the CPU's, and it records who makes the host wait.
 """
 
+import traceback
+from pathlib import Path
+
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -29,10 +33,30 @@ class OnDevice(torch.Tensor):
         raise AssertionError(f"{operation} used the device outside PretendDevice, or from another thread")
 
 
+class _FromPython(TorchFunctionMode):
+    """torch drops Python's numbers on their way to `meta`. Here they are copied from the host, as to a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
+            return function(*args, **kwargs | {"device": "cpu"}).to(DEVICE)
+        if function is torch.Tensor.__setitem__ and isinstance(args[0], OnDevice) and isinstance(args[2], int | float):
+            args = (*args[:2], args[0].new_full((), args[2]))
+        return function(*args, **kwargs)
+
+
 class PretendDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.waits, self.operations = [], 0
+        self.waits, self.operations, self._from_python = [], 0, _FromPython()
+
+    def __enter__(self):
+        self._from_python.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self._from_python.__exit__(*error)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -49,7 +73,7 @@ class PretendDevice(TorchDispatchMode):
         crosses = operation in COPIES and tensors[-1].device != target
         is_blocking = not (kwargs.get("non_blocking") or (len(args) == 3 and args[2] is True))
         if (crosses and is_blocking) or (placed and operation == torch.ops.aten._local_scalar_dense.default):
-            self.waits.append(operation)
+            self.waits.append(_caller())
         if kwargs.get("device") == DEVICE:
             kwargs["device"] = torch.device("cpu")
         self.operations += bool(placed)
@@ -63,3 +87,8 @@ class PretendDevice(TorchDispatchMode):
     @staticmethod
     def _placed(real, originals):
         return originals[id(real)] if id(real) in originals else OnDevice(real)
+
+
+def _caller():
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
+    return next(file for file in files if "torch" not in file.parts and file != Path(__file__))

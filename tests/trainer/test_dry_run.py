@@ -51,7 +51,11 @@ def measured_peak(prepared):
 )
 @pytest.mark.full_unless(family=["flux", "sd"])
 def test_the_estimate_is_within_15_percent_of_the_measured_peak(family, settings, make_spec, tmp_path):
-    spec = make_spec("datasets[0].resolution=128x128", "batch_size=4", *settings.split(), family=family)
+    data = write_images(tmp_path / "data")
+    for caption in data.glob("*.txt"):  # The estimate is for the longest captions.
+        caption.write_text("a red fox " * 20)
+    dataset = (f"datasets[0].path={data}", "datasets[0].resolution=128x128", "caption_dropout=0")
+    spec = make_spec(*dataset, "batch_size=4", *settings.split(), family=family)
 
     estimated, measured = (
         step_peak(check(spec, tmp_path / "cache").estimate),

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.data import picture, write_images
+from tests.support.models import WITHOUT_BIASES
 from tests.support.steps import prepare_run, saved_denoiser
 from tests.support.stock import denoiser_of, stock_pipeline, stock_posterior, with_denoiser, with_lora
 from tests.support.stock import stock_latents as sample
@@ -99,6 +100,14 @@ def test_kohyas_keys_are_refused_where_nothing_reads_them(family, method, make_s
         train(make_spec(f"method={method}", "export.format=kohya", family=family), tmp_path)
 
 
+@pytest.mark.parametrize("family", WITHOUT_BIASES)
+@pytest.mark.full_unless(family=["flux2-klein"])
+def test_bitfit_is_refused_for_a_denoiser_without_biases(family, make_spec, tmp_path):
+    with pytest.raises(ProblemError, match="trains only biases, and this denoiser has none"):
+        prepare_run(make_spec("method=bitfit", family=family), tmp_path)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in WITHOUT_BIASES])
 @pytest.mark.full_unless(family=["sd3", "sd"])
 def test_a_bitfit_export_is_the_base_with_other_biases(family, models, make_spec, tmp_path):
     exported = train(make_spec("method=bitfit", family=family), tmp_path)

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from tests.support.calls import assert_called_as_in_stock, record_calls
 from tests.support.data import CASES, picture, write_images
-from tests.support.models import ALWAYS_EDITING, text_tokens
+from tests.support.models import ALWAYS_EDITING, WITHOUT_BIASES, text_tokens
 from tests.support.steps import prepare_run
 from tests.support.stock import (
     denoiser_of,
@@ -103,6 +103,7 @@ def test_validation_generates_what_the_stock_pipeline_does(family, models, make_
 )
 @pytest.mark.full_unless(family=["flux", "f-lite"])
 def test_half_precision_trains_fp32_weights_and_validates(family, precision, method, make_spec, tmp_path):
+    method = "full" if method == "bitfit" and family in WITHOUT_BIASES else method
     prepared = prepare_run(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
     state = prepared.load_state()
     before = {name: weight.clone() for name, weight in state.parameters.items()}

@@ -17,6 +17,7 @@ from tunerd_trainer.models.layout import INDEX, names_a_part, without_variant
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods.method import MODEL_FILE, CardText, Method, TrainedWeights
 from tunerd_trainer.models.modules import Modules
+from tunerd_trainer.problems import ProblemError, fixable
 
 
 class Full(Method):
@@ -48,6 +49,9 @@ class BitFit(Method):
                 if not isinstance(layer, nn.Linear | nn.Conv2d):  # A norm's two parameters must have one dtype.
                     layer.to(placement.trained)
                 layer.bias = nn.Parameter(bias.detach().to(placement.trained))
+        if not modules.trained_parameters():
+            reason = "The method bitfit trains only biases, and this denoiser has none."
+            raise ProblemError([fixable("FAMILY_UNSUPPORTED", "method", reason, ["method=lora"])])
 
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
         denoiser, derived = model.layout.family.denoiser, model.family.derived_weights()
