@@ -47,6 +47,20 @@ def test_each_family_trains_validates_and_downloads(family, method, daemon, make
     assert not events_of(run, "warning")
 
 
+@pytest.mark.full
+def test_each_family_trains_quantized_and_a_kill_changes_no_bit(family, daemon, make_spec):
+    spec = make_spec("model.quantization=int8-quanto", "steps=40", "checkpoint.every=3", family=family)
+    whole = daemon.client.start(spec)
+    expected = daemon.weights(whole)
+    killed = daemon.client.start(spec)
+
+    killed.wait(step=4)
+    daemon.jobs("train")[0].kill()
+
+    assert (daemon.weights(killed), killed.status().attempt) == (expected, 2)
+    assert all(event.step_done.gradient_norm > 0 for event in events_of(whole, "step_done"))
+
+
 def test_training_keeps_stepping_while_a_swap_is_prepared(daemon, running, tmp_path):
     swap = running.swap([{"path": write_images(tmp_path, [(32, 32)] * 300, seed=5)}])
     preparer = eventually(lambda: daemon.jobs("encode"))[0]

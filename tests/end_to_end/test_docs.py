@@ -104,8 +104,11 @@ def test_the_commands_on_the_other_pages(follow, daemon, images, other_images, s
 )
 def test_each_piece_of_a_spec_is_accepted_with_no_warning(text, daemon, hub, s3, models, images, tmp_path):
     hub.repos[SDXL] = with_fp16_variants(models["sdxl"], tmp_path / "sdxl")
-    for name in ("photos", "edges", "my-dog", "other-dogs"):
+    hub.repos["black-forest-labs/FLUX.2-klein-base-4B"] = models["flux2-klein"]
+    for name in ("photos", "edges", "my-dog", "other-dogs", "before", "styles", "after"):
         write_images(tmp_path / name, [(64, 64)] * 40)
+    shutil.copy(images / "000.png", tmp_path / "harbour.png")
+    (tmp_path / "edits.csv").write_text("original,edited,caption\nbefore/000.png,after/000.png,make it night\n")
     (tmp_path / "prompts.json").write_text('{"owl": "a snowy owl"}')
     write_single_file("sdxl", stock_pipeline(models["sdxl"]), tmp_path / "community-mix.safetensors")
     rows = [{"image": (images / "000.png").read_bytes(), "text": "a fox"}]

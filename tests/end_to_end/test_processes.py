@@ -68,6 +68,9 @@ def losses(run):
         ("sd3", "full", "always", 2),
         ("flux", "full", "always", 5),
         ("sdxl", "full", "always", 5),
+        ("qwen-image", "lora", "never", 2),  # Its last block's text layers get no gradient.
+        ("qwen-image-edit-plus", "full", "always", 2),
+        ("z-image", "full", "always", 5),
     ],
 )
 @pytest.mark.full_unless(family=["sd3"])

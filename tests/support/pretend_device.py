@@ -39,7 +39,7 @@ class _FromPython(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
-            return function(*args, **kwargs | {"device": "cpu"}).to(DEVICE)
+            return function(*tree_map_only(OnDevice, OnDevice.cpu, args), **kwargs | {"device": "cpu"}).to(DEVICE)
         if function is torch.Tensor.__setitem__ and isinstance(args[0], OnDevice) and isinstance(args[2], int | float):
             args = (*args[:2], args[0].new_full((), args[2]))
         return function(*args, **kwargs)
@@ -76,6 +76,8 @@ class PretendDevice(TorchDispatchMode):
             self.waits.append(_caller())
         if kwargs.get("device") == DEVICE:
             kwargs["device"] = torch.device("cpu")
+        if operation is torch.ops.aten._conj.default:  # Its result is only marked as conjugate, which would be lost.
+            operation = torch.ops.aten.conj_physical.default
         self.operations += bool(placed)
         originals = {id(each.real_tensor): each for each in placed}
         real_args, real_kwargs = tree_map_only(OnDevice, lambda each: each.real_tensor, (args, kwargs))

@@ -20,6 +20,7 @@ from tunerd_trainer.handshake.memory_timeline import MemoryTimeline
 from tunerd_trainer.handshake.result import check_result
 from tunerd_trainer.hardware.known_devices import assumed_machine
 from tunerd_trainer.hardware.machine import describe_machine
+from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.library import check, train
 
 GIB = 2**30
@@ -64,6 +65,23 @@ def test_the_estimate_is_within_15_percent_of_the_measured_peak(family, settings
 
     print(f"{family} {settings}: estimated / measured = {estimated / measured:.3f}")
     assert estimated == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["krea2", "z-image", "flux2-klein", "flux2", "qwen-image", "qwen-image-2.1"])
+@pytest.mark.full_unless(family=["flux2-klein"])
+def test_the_estimate_covers_what_a_language_model_needs_to_encode_the_longest_caption(family, make_spec, tmp_path):
+    spec = make_spec("model.max_text_tokens=256", family=family)
+    model = prepare_run(spec, tmp_path).model
+    parts = {part: model.load(part, torch.float32, HOST) for part in model.layout.family.text_parts}
+    pipeline = model.family.pipeline(**parts)
+
+    with torch.no_grad():
+        peak = PeakMeter("cpu").peak_of(lambda: model.family.encode_text(pipeline, "a red fox " * 100))
+
+    measured = peak + sum(weight.nbytes for weight in parts["text_encoder"].parameters())
+    estimated = check(spec, tmp_path / "cache").estimate.text_encoders_bytes
+    print(f"{family}: estimated / measured = {estimated / measured:.3f}")
+    assert 0.85 * measured < estimated < 2 * measured
 
 
 def test_a_large_microbatch_is_not_underestimated_where_the_weights_set_the_peak_of_a_small_one(make_spec, tmp_path):

@@ -8,7 +8,7 @@ from safetensors.torch import load, save_file
 
 from tests.support.full_sizes import FULL_SIZES, full_size_configs
 from tests.support.memory import share_left_in_files
-from tests.support.models import TEXT_TOKENS
+from tests.support.models import LLM_FAMILIES, TEXT_TOKENS
 from tests.support.problems import problem_of
 from tests.support.single_files import write_single_file
 from tests.support.steps import prepare_run
@@ -77,6 +77,14 @@ def test_a_load_that_casts_copies_none_of_the_layers_to_be_packed(stored, models
     for part, dtype in (("transformer", torch.float16), (model.layout.family.text_encoders[-1], torch.float32)):
         assert share_left_in_files(model.load_mapped(part, dtype)) > 0.95  # The converter reorders one of SD3's.
         assert share_left_in_files(model.load(part, dtype, HOST)) == 0
+
+
+@pytest.mark.parametrize("family", LLM_FAMILIES)
+@pytest.mark.full_unless(family=["qwen-image"])
+def test_a_language_model_stays_in_its_files_until_it_is_packed(family, make_spec, tmp_path):
+    model = prepare_run(make_spec(family=family), tmp_path).model
+
+    assert share_left_in_files(model.load_mapped("text_encoder", torch.bfloat16)) == 1
 
 
 @pytest.mark.parametrize("fault", ["missing", "size mismatch"])
