@@ -12,7 +12,10 @@ from tests.support.steps import prepare_run
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS
 from tunerd_trainer.engine.step import compute_gradient
 from tunerd_trainer.library import train
+from tunerd_trainer.models.compilation import compile_blocks
 from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.models.methods.assistant import add_assistant
+from tunerd_trainer.models.methods.lora_files import Factors
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.training import load_step_runner
 
@@ -66,8 +69,28 @@ def test_compiled_blocks_give_the_same_gradient_and_no_bucket_needs_a_new_graph(
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
     print(f"{family}: {warm} graphs for {len(shapes)} shapes")
-    assert len(shapes) >= 12
+    assert len(shapes) >= (5 if family == "qwen-image-2.1" else 12)  # Its sides are multiples of 32.
     assert 0 < graphs() == warm <= 6
+
+
+@pytest.mark.slow
+def test_an_assistant_lora_on_only_a_later_block_is_not_lost_to_the_graph_of_an_earlier_one():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 4)
+
+        def forward(self, inputs):
+            return self.layer(inputs)
+
+    blocks, inputs = torch.nn.Sequential(Block(), Block()), torch.randn(3, 4)
+    factors = Factors(down=torch.ones(1, 4), up=torch.ones(4, 1), magnitude=None)
+    add_assistant(blocks, {"1.layer": factors}, torch.device("cpu"), torch.float32)
+    expected = blocks(inputs)
+
+    compile_blocks(blocks)
+
+    torch.testing.assert_close(blocks(inputs), expected)
 
 
 def broken(*arguments, **named):

@@ -81,7 +81,7 @@ def test_the_estimate_covers_what_a_language_model_needs_to_encode_the_longest_c
     measured = peak + sum(weight.nbytes for weight in parts["text_encoder"].parameters())
     estimated = check(spec, tmp_path / "cache").estimate.text_encoders_bytes
     print(f"{family}: estimated / measured = {estimated / measured:.3f}")
-    assert 0.85 * measured < estimated < 2 * measured
+    assert 0.85 * measured < estimated < 4 * measured  # It allows for a longer template than these have.
 
 
 def test_a_large_microbatch_is_not_underestimated_where_the_weights_set_the_peak_of_a_small_one(make_spec, tmp_path):

@@ -1,6 +1,7 @@
 """The edit models against their stock pipelines, with references that differ from their targets."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from diffusers.pipelines.flux2.image_processor import Flux2ImageProcessor
 from diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus import calculate_dimensions
 from PIL import Image
 
-from tests.support.calls import assert_called_as_in_stock
+from tests.support.calls import assert_called_as_in_stock, record_calls
 from tests.support.data import picture, write_edits
 from tests.support.models import EDITORS
 from tests.support.problems import problem_of
@@ -22,12 +23,16 @@ from tests.support.stock import (
     stock_pipeline,
     stock_posterior,
 )
+from tunerd_proto.internal import Encode
 from tunerd_trainer.core.buckets import Canvas, Size
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.data.samples import plain_view
+from tunerd_trainer.handshake.dataset_listing import list_datasets
+from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.library import check, train
 from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.run.stages import encode
 
 SIDE = 80  # At this `reference_resolution`, every family keeps these sizes.
 SIZES = ((96, 64), (64, 96))
@@ -89,7 +94,8 @@ def test_validation_edits_as_the_stock_pipeline_does(family, models, make_spec, 
 @pytest.mark.full
 def test_under_one_caption_two_references_lead_to_two_targets(family, models, make_spec, tmp_path):
     recipe = ("method=full", "steps=1500", "batch_size=8", "caption_dropout=0", "checkpoint.every=0")
-    dataset = write_edits(tmp_path, [(32, 32)] * 2, [(64, 64)]) | {"caption": "a picture", "reference_resolution": 32}
+    side = 64 if family == "qwen-image-2.1" else 32  # Its stock processor enlarges a smaller image.
+    dataset = write_edits(tmp_path, [(32, 32)] * 2, [(64, 64)]) | {"caption": "a picture", "reference_resolution": side}
     settings = (f"datasets={json.dumps([dataset])}", "optimizer={learning_rate: 2e-3, schedule: cosine}")
     spec = make_spec(*recipe, *settings, family=family)
     if family == "qwen-image-edit-plus":  # Its encoder turns each reference into 200 tokens.
@@ -100,8 +106,8 @@ def test_under_one_caption_two_references_lead_to_two_targets(family, models, ma
     targets = [stock_posterior(stock, picture((32, 32), (0, index)))[0] for index in range(2)]
     for index, target in enumerate(targets):
         reference = Image.open(tmp_path / "before-1" / f"{index:03d}.png")
-        reference = reference if family.startswith("flux2") else reference.resize((32, 32), Image.Resampling.LANCZOS)
-        options = {"image": reference} | ({"output_resolution": 32} if family == "qwen-image-2.1" else {})
+        reference = reference if family.startswith("flux2") else reference.resize((side,) * 2, Image.Resampling.LANCZOS)
+        options = {"image": reference} | ({"output_resolution": side} if family == "qwen-image-2.1" else {})
         with pytest.MonkeyPatch.context() as patch:
             shrink_qwen_references(patch)
             result = stock_latents(stock, family, 30, prompt="a picture", **options)
@@ -206,3 +212,45 @@ def test_an_edit_needs_references_that_exist(models, make_spec, tmp_path):
         ("REQUIRED", "datasets[0].references"),
         ("DATASET_NOT_FOUND", "validation.edits[0].references"),
     ]
+
+
+def test_validation_is_the_same_after_its_references_are_changed_or_removed(make_spec, tmp_path):
+    dataset = write_edits(tmp_path / "data") | {"reference_resolution": 64}
+    picture((64, 96), 9).save(own := tmp_path / "own.png")
+    validation = {"prompts": ["a fox"], "edits": [{"prompt": "an owl", "references": [str(own)]}], "inference_steps": 2}
+    settings = (f"datasets={json.dumps([dataset])}", f"validation={json.dumps(validation)}")
+    prepared = prepare_run(make_spec(*settings, family="qwen-image-2.1"), tmp_path / "run")
+    state, prompts = prepared.load_state(), ["a fox", "an owl"]
+    before = prepared.validate(state, 0, prompts)
+
+    shutil.rmtree(tmp_path / "data")
+    picture((96, 64), 10).save(own)
+    encode(prepared.job, Encode(prompts=["a red fox"]), prepared.reporter)
+    after, new = prepared.validate(state, 1, prompts), prepared.validate(state, 2, ["a red fox"])
+
+    assert [each.artifact.sha256 for each in after.images] == [each.artifact.sha256 for each in before.images]
+    assert new.images[0].references[0].sha256 == before.images[0].references[0].sha256
+
+
+def test_flux2_validates_with_a_reference_that_its_pipeline_would_refuse(make_spec, tmp_path):
+    dataset = write_edits(tmp_path, [(32, 32)], [(32, 32)]) | {"reference_resolution": 64}
+    spec = make_spec(f"datasets={json.dumps([dataset])}", family="flux2-klein")
+    family = (model := prepare_run(spec, tmp_path / "run").model).family
+    parts = {part: model.load(part, torch.float32, HOST) for part in ("transformer", "vae")}
+    pipeline = family.pipeline(scheduler=model.scheduler(spec.objective), **parts)
+    calls, text = record_calls(pipeline.transformer), family.example_text(1, [], torch.float32)
+    options = {"width": 32, "height": 32, "num_inference_steps": 1, "guidance_scale": 1}
+
+    family.sample(pipeline, text, text, image=[picture((320, 32), 0)], **options)
+
+    side = model.layout.latents.factor * 2
+    assert calls[0][0]["hidden_states"].shape[1] == (32 * 32 + 320 * 32) // side**2
+
+
+def test_an_edits_reference_that_is_no_image_is_refused_by_the_handshake(make_spec, tmp_path):
+    (junk := tmp_path / "junk.png").write_text("not a picture")
+    spec = make_spec(f"validation.edits=[{{prompt: a fox, references: [{junk}]}}]", family="flux2-klein")
+
+    (problem,) = list_datasets(spec, tmp_path).problems
+
+    assert (problem.code, problem.field) == ("DATASET_UNREADABLE", "validation.edits[0].references")

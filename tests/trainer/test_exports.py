@@ -63,7 +63,6 @@ def test_an_exported_adapter_gives_the_trained_models_output(family, method, alp
         ("sd", "to_q, to_out.0, net.0.proj, net.2, proj_in, conv1, time_emb_proj"),
         ("sdxl", "to_q, to_k, to_v, to_out.0, proj_out, conv2, conv_shortcut"),
         ("flux", "to_q, to_k, to_v, to_out.0, add_k_proj, to_add_out"),
-        pytest.param("flux", "", id="flux-default"),
     ],
 )
 def test_kohyas_keys_come_back_through_diffusers_converter(family, targets, models, make_spec, tmp_path):

@@ -49,7 +49,7 @@ class Cache:
         def digests(*parts: str) -> list[tuple[str, str]]:
             return [(name, recipe.model.files[name]) for name in layout.files_of(*parts)]
 
-        settings = {name: value for name, value in layout.index.items() if isinstance(value, bool)}
+        settings = {name: value for name, value in layout.index.items() if _is_setting(value)}
         encoding = (layout.family.name, layout.family.text_encoding_version)
         text = (*encoding, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
         image_key = key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32)
@@ -98,6 +98,11 @@ class Cache:
     def _entry(self, kind: str, *parts: object) -> Path:
         key = key_of(*parts)
         return self.folder.joinpath(kind, key[:2], key)
+
+
+def _is_setting(value: object) -> bool:
+    """Of the entries in a pipeline's index, switches and lists of layers may change how a caption is encoded."""
+    return isinstance(value, bool) or (isinstance(value, list) and {type(each) for each in value} == {int})
 
 
 def has_control(view: View) -> bool:

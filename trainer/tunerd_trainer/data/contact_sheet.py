@@ -34,7 +34,8 @@ def draw_contact_sheet(storage: Storage, samples: Sequence[Sample]) -> bytes:
             small, label = thumbnails[crop], f"{str(crop.asset.location).rpartition('/')[2][-20:]}  {crop.bucket}"
             sheet.paste(small, (left + (SIDE - small.width) // 2, top + SIDE - small.height))
             draw.text((left, top + SIDE + 2), label, "#666666", font)
-            text = sample.captions[0] if crop is target else f"{noun_of(crop.asset.role)} ->"
+            number = f" {cell + len(sample.assets) - cells + 1}" if len(others) > 1 else ""
+            text = sample.captions[0] if crop is target else f"{noun_of(crop.asset.role)}{number} ->"
             wrapped = textwrap.fill(text, LINE_LENGTH, max_lines=CAPTION_LINES, placeholder="...")
             draw.text((left, top + SIDE + 17), wrapped, "black" if crop is target else "#666666", font, spacing=3)
     sheet.save(png := io.BytesIO(), "PNG")

@@ -44,7 +44,7 @@ def edit_references(storage: Storage, layout: Layout, spec: RunSpec, index: int)
             geometry = reference_geometry(layout, layout.edit_side(spec), Size(*decode(path, data).size))
         except (OSError, ValueError) as error:
             reason = f"{printable(path)} cannot be used as a reference: {getattr(error, 'strerror', None) or error}."
-            fix = "Give an image file. To send one to a daemon on another machine, add --upload."
+            fix = "Restore the file, or start a run with another."
             raise refusal("DATASET_UNREADABLE", reason, fix, field=f"validation.edits[{index}].references") from error
         asset = Asset(Location(path), hashlib.sha256(data).hexdigest(), REFERENCE, geometry)
         crops.append(Crop(asset, dataset.background, *geometry, CENTRE, flipped=False))

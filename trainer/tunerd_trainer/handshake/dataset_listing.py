@@ -12,6 +12,7 @@ from tunerd_proto.v1 import DatasetSpec, Problem, RunSpec
 from tunerd_trainer.core.buckets import CROP_PLACES
 from tunerd_trainer.core.journal import MAX_STEPS
 from tunerd_trainer.core.text import MAX_CAPTION_FILE
+from tunerd_trainer.data.images import decode
 from tunerd_trainer.data.sources.captions import placeholder_problems
 from tunerd_trainer.data.sources.entries import Entry
 from tunerd_trainer.data.sources.listing import list_dataset, skip_problems
@@ -33,7 +34,7 @@ def list_datasets(
     spec: RunSpec, cache: Path, allowed: AllowedPaths = ANYWHERE, *, has_exported: bool = False
 ) -> DatasetListing:
     found = _list(_datasets_of(spec), Storage(cache, allowed))
-    found.problems.extend(_missing_edit_references(spec, Storage(cache, allowed)))
+    found.problems.extend(_unusable_edit_references(spec, Storage(cache, allowed)))
     try:
         if spec.export.path:
             allowed.require(spec.export.path)
@@ -58,13 +59,18 @@ def quick_listing(spec: RunSpec, allowed: AllowedPaths) -> DatasetListing:
     return found
 
 
-def _missing_edit_references(spec: RunSpec, storage: Storage) -> Iterator[Problem]:
+def _unusable_edit_references(spec: RunSpec, storage: Storage) -> Iterator[Problem]:
     for index, edit in enumerate(spec.validation.edits):
         field = f"validation.edits[{index}].references"
         for path in edit.references:
             try:
                 if storage.file(path):
+                    decode(path, storage.read(path))
                     continue
+            except ValueError as error:
+                reason, fix = f"{printable(path)} cannot be used: {error}.", "Give an image file."
+                yield Problem(code="DATASET_UNREADABLE", field=field, reason=reason, fix=fix)
+                continue
             except ProblemError as error:
                 yield from (
                     Problem(code=each.code, field=field, reason=each.reason, fix=each.fix) for each in error.problems

@@ -35,7 +35,8 @@ def compile_blocks(blocks: Iterable[nn.Module], on_failure: Callable[[Problem], 
             nonlocal has_failed
             try:
                 with (
-                    dynamo_config.patch(recompile_limit=MAX_GRAPHS),
+                    # By default, a block with hooks, such as an assistant LoRA's, would reuse the graph of one without.
+                    dynamo_config.patch(recompile_limit=MAX_GRAPHS, skip_nnmodule_hook_guards=False),
                     shapes_config.patch(use_duck_shape=False),  # Sizes that are equal now need not be so later.
                     # Compile the backward pass now, while a failure can still fall back to eager mode.
                     autograd_config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off"),

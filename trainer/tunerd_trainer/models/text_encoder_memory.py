@@ -18,7 +18,8 @@ def count_text_encoders(model: BaseModel, references: Sequence[Size]) -> TextEnc
     encoders = [model.skeleton(part) for part in model.layout.family.text_encoders]
     tokens = model.family.spec.max_text_tokens + model.family.added_text_tokens(references) + TEMPLATE_TOKENS
     layers = (encoder.get_parameter(f"{name}.weight") for encoder in encoders for name in quantizable_layers(encoder))
-    activations = max((tokens * _values_per_token(encoder) for encoder in encoders), default=0)
+    mask = tokens  # A row of the attention mask.
+    activations = max((tokens * (_values_per_token(encoder) + mask) for encoder in encoders), default=0)
     return TextEncoders(count_weights(*encoders), activations, max((each.numel() for each in layers), default=0))
 
 

@@ -39,6 +39,12 @@ class RunFolder:
     def validation(self, step: int, label: str = "") -> Path:
         return self.root / "validations" / _step_name(step, label)
 
+    def references(self, name: str) -> Path:
+        return self.root / "references" / name
+
+    def has_validated(self) -> bool:
+        return any(self.root.glob("validations/step-*"))
+
     def export(self, step: int, label: str = "") -> Path:
         return self.root / "exports" / _step_name(step, label)
 
@@ -99,7 +105,7 @@ class RunFolder:
 
     def remove_partials(self) -> None:
         """Removes half-written files. Call it only while none of this run's jobs is running."""
-        for kind in ("checkpoints", "validations", "exports"):
+        for kind in ("checkpoints", "validations", "references", "exports"):
             remove_partials(self.root / kind)
 
     def artifact(self, path: Path) -> Artifact:

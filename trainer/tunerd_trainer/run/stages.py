@@ -63,6 +63,7 @@ def encode(job: Job, request: Encode, reporter: Reporter) -> None:
     views = remaining_views(job.recipe, _folder(job), request.from_step) if request.HasField("from_step") else ()
     filler = _cache_filler(job, reporter)
     images = PromptImages(job.recipe, _folder(job), filler.model.layout, _storage(job))
+    images.copy_references()
     prompts = list(images.to_encode(request.prompts, request.negative_prompt))
     if entries := filler.fill(views, prompts, verify=request.verify, reserved_bytes=job.reserved_bytes):
         note_cached(spec_at(job.recipe, MAX_STEPS), filler.cache.folder, entries)

@@ -20,7 +20,8 @@ def reference_problems(datasets: Sequence[DatasetSpec], layout: Layout, key: str
         field = f"{key}[{index}]"
         if dataset.references and dataset.reference_columns:
             reason = "The dataset has both `references` and `reference_columns`, so their order is not clear."
-            yield fixable("UNKNOWN_VALUE", f"{field}.references", reason, [f"{field}.references=null"])
+            fixes = ([f"{field}.{key}=null"] for key in ("reference_columns", "references"))
+            yield fixable("UNKNOWN_VALUE", f"{field}.references", reason, *fixes)
         if "" in dataset.reference_columns or len(set(dataset.reference_columns)) < len(dataset.reference_columns):
             reason, fix = "A column's name is empty or is repeated.", "Name each column of reference images once."
             yield Problem(code="UNKNOWN_VALUE", field=f"{field}.reference_columns", reason=reason, fix=fix)
@@ -33,8 +34,11 @@ def reference_problems(datasets: Sequence[DatasetSpec], layout: Layout, key: str
 def edit_problems(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
     for index, edit in enumerate(spec.validation.edits[:MAX_PROMPTS]):
         field = f"validation.edits[{index}].references"
-        if not edit.references:
-            reason, fix = "The edit has no reference image.", "Give one, or move the prompt to validation.prompts."
+        if not edit.references or not all(edit.references):
+            reason, fix = (
+                "The edit lacks a reference image.",
+                "Give its path, or move the prompt to validation.prompts.",
+            )
             yield Problem(code="REQUIRED", field=field, reason=reason, fix=fix)
             continue
         yield from _count_problems(len(edit.references), layout.family, field)

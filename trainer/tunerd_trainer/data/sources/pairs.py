@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, ROLE_KEYS, folded, role_folders, split_suffix
 from tunerd_proto.v1 import DatasetSpec
-from tunerd_trainer.data.sources.entries import Entry, Finding, Skip
+from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
@@ -24,6 +24,8 @@ def paired(
     except (FileNotFoundError, NotADirectoryError) as error:
         fix = f"Give the folder of the {noun}s."
         raise refusal("DATASET_NOT_FOUND", f"{folder} is not a folder.", fix, field=f"{field}.{key}") from error
+    if folder == dataset.path.rstrip("/"):
+        yield Note(f"`{key}` names the dataset's own folder, so each image is its own {noun}.")
     claims = defaultdict[File, list[Entry]](list)
     field = f"{field}.{key}"
     found = [each for each in findings if not isinstance(each, Entry) or _is_target(each, dataset, field)]

@@ -41,7 +41,7 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
         has_captions = not dataset.caption and dataset.captions not in ("filename", "none")
         caption = _column(table, file, "caption_column", dataset.caption_column, field) if has_captions else ""
         embeds, references = _embeds(table, image), _reference_columns(table, file, dataset, field)
-        # Embedded images are read only when they are wanted.
+        # Embedded targets are read only when they are wanted. References are read, since a cell may be empty.
         wanted = [column for column in ("" if embeds and dataset.captions != "filename" else image, caption) if column]
         variants: dict[Entry, tuple[str, ...]] = {}
         spellings: dict[File, str] = {}
@@ -136,7 +136,11 @@ def _column(table: Table, file: File, key: str, given: str, field: str) -> str:
     columns = ", ".join(repr(column[:40]) for column in (found or table.columns)[:12]) or "none"
     state = f"several columns that may contain the {what}s" if found else f"no {given or what} column among its columns"
     other = f", or give one caption for all with --set {field}.caption='a photo of ...'" if what == "caption" else ""
-    reason, fix = f"{printable(file.path)} has {state}: {columns}.", f"Name one with --set {field}.{key}=NAME{other}."
+    value = "'[FIRST, SECOND]'" if key == "reference_columns" else "NAME"
+    reason, fix = (
+        f"{printable(file.path)} has {state}: {columns}.",
+        f"Name one with --set {field}.{key}={value}{other}.",
+    )
     raise refusal("TABLE_COLUMNS", reason, fix, field=f"{field}.{key}")
 
 

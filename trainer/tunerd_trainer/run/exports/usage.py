@@ -37,6 +37,7 @@ def usage_code(model: BaseModel, spec: RunSpec, method: CardText) -> str:
         *model.family.card_setup(),
         "if torch.cuda.is_available():",
         f'    pipeline.enable_{offloading}_cpu_offload()  # Faster, if it all fits: pipeline.to("cuda")',
+        *(["# Supply the images to edit, under the names below."] if _reference_count(spec) else []),
         "result = pipeline(",
         *(f"    {key}={value}," for key, value in _call(model.family, spec, name, method.arguments).items()),
         ")",
@@ -73,7 +74,7 @@ def _call(family: Family, spec: RunSpec, pipeline: str, more: Mapping[str, str])
     }
     arguments = {key: repr(value) for key, value in values.items() if value or key == "prompt"}
     arguments |= {"guidance_scale": repr(validation.guidance)} if validation.HasField("guidance") else {}
-    if count := max(map(reference_count, spec.datasets)):
+    if count := _reference_count(spec):
         files = (f'diffusers.utils.load_image("reference-{number + 1}.png")' for number in range(count))
         arguments["image"] = next(files) if count == 1 else f"[{', '.join(files)}]"
         if len(buckets_for(validation.resolution.partition(",")[0], layout.canvas)) > 1:  # It follows the reference.
@@ -84,3 +85,11 @@ def _call(family: Family, spec: RunSpec, pipeline: str, more: Mapping[str, str])
     stock = getattr(diffusers, pipeline, None)
     taken = inspect.signature(stock.__call__).parameters if stock else arguments
     return {key: value for key, value in family.card_arguments(arguments).items() if key in taken}
+
+
+def _reference_count(spec: RunSpec) -> int:
+    """Of the first validation image. The edits come after the other prompts."""
+    edits = spec.validation.edits
+    if edits and len(prompts_in(spec.validation)) == len(edits):
+        return len(edits[0].references)
+    return max(map(reference_count, spec.datasets))

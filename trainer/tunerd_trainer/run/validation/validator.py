@@ -1,6 +1,7 @@
 """One validation: images from the family's pipeline, and the held-out loss. Never changes the modules."""
 
 import re
+import shutil
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from tunerd_trainer.data.batches import encoded_images
 from tunerd_trainer.data.cache import Prompt
 from tunerd_trainer.data.encoder import Encoder
 from tunerd_trainer.data.microbatches import Slot, microbatches_of
-from tunerd_trainer.data.reading import read_crops, read_in_order
+from tunerd_trainer.data.reading import read_crops
 from tunerd_trainer.data.samples import Crop, View
 from tunerd_trainer.engine.passes import weighted_loss
 from tunerd_trainer.hardware.placement import HOST, Placement
@@ -101,7 +102,7 @@ class Validator:
             for index, size, copy in self.reporter.track("validate", wanted):
                 prompt, seed = prompts[index], first_seed + index * copies + copy
                 stem = f"{index:02d}-{_slug(names.get(prompt, prompt))}"
-                shown = self._write_references(references[index], draft, stem)
+                shown = _write_references(references[index], draft, stem)
                 options: dict[str, Any] = {"image": list(shown.values())} if shown else {}
                 if spec.method in METHOD_ROLES:
                     options["image"] = next(read_crops(self.storage, [inputs.control(index, size)]))
@@ -129,14 +130,6 @@ class Validator:
         choices = (buckets_for(resolution, canvas) for resolution in resolutions.split(","))
         return list(dict.fromkeys(nearest_bucket(references[0].bucket, buckets) for buckets in choices))
 
-    def _write_references(self, references: Sequence[Crop], folder: Path, stem: str) -> dict[str, Image.Image]:
-        """Returns the images, as the model gets them, by the names of their files."""
-        pixels = dict(read_in_order(self.storage, references))
-        images = {f"{stem}.reference-{number}.png": pixels[crop] for number, crop in enumerate(references, 1)}
-        for name, image in images.items():
-            image.save(folder / name)
-        return images
-
     def _generate(
         self, pipeline: Pipeline, prompt: Prompt, size: Size, seed: int, settings: ValidationSpec, **options: Any
     ) -> Tensor:
@@ -155,6 +148,12 @@ class Validator:
         with self.placement.autocast():
             noise = torch.Generator(HOST).manual_seed(seed)
             return self.model.family.sample(pipeline, text, negative, generator=noise, **options)
+
+
+def _write_references(references: Sequence[Crop], folder: Path, stem: str) -> dict[str, Image.Image]:
+    """Returns the images, as the model gets them, by the names of their files."""
+    paths = {f"{stem}.reference-{number}.png": crop.asset.location.path for number, crop in enumerate(references, 1)}
+    return {name: Image.open(shutil.copyfile(path, folder / name)).convert("RGB") for name, path in paths.items()}
 
 
 def _slug(prompt: str) -> str:

@@ -1,7 +1,9 @@
 from typing import Any
 
 import torch
+from diffusers.pipelines.flux2.image_processor import Flux2ImageProcessor
 from diffusers.pipelines.flux2.pipeline_flux2 import format_input
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle
 
@@ -13,7 +15,22 @@ from tunerd_trainer.models.modules import Modules
 REFERENCE_STRIDE = 10  # The references are at 10, 20 and so on along the first position axis.
 
 
+class _SizeKeepingProcessor(Flux2ImageProcessor):
+    """Leaves references at the sizes that they have in training, which may be past the stock pipeline's limits."""
+
+    @staticmethod
+    def check_image_input(image: Image, *limits: int) -> Image:  # type: ignore[override]
+        return image
+
+    _resize_to_target_area = check_image_input
+
+
 class Flux2(Family):
+    def pipeline(self, **parts: Any) -> Pipeline:
+        pipeline = super().pipeline(**parts)
+        pipeline.image_processor = _SizeKeepingProcessor(vae_scale_factor=self.layout.latents.factor * PATCH)
+        return pipeline
+
     def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
         """The padding stays, since the denoiser attends to it."""
         return {"prompt_embeds": pipeline.encode_prompt(caption, max_sequence_length=self.spec.max_text_tokens)[0]}

@@ -13,7 +13,7 @@ from tunerd_trainer.models.family_facts import (
     vae_latents,
 )
 
-LARGE = "stabilityai/stable-diffusion-3.5-large"
+LARGE, MEDIUM = (f"stabilityai/stable-diffusion-3.5-{size}" for size in ("large", "medium"))
 
 
 def _latents(configs: Configs) -> LatentSpec:
@@ -33,7 +33,7 @@ FACTS = FamilyFacts(
     name="sd3",
     implementation="sd3.model:SD3",
     pipeline="StableDiffusion3Pipeline",
-    published=(LARGE, "stabilityai/stable-diffusion-3.5-medium"),
+    published=(LARGE, MEDIUM),
     denoiser="transformer",
     text_encoder_count=3,
     latents=_latents,
@@ -42,7 +42,9 @@ FACTS = FamilyFacts(
     default_text_tokens=256,
     long_tokenizer="tokenizer_3",
     flow=Flow(),
-    distilled=lambda name, index, configs: Distilled(LARGE) if "turbo" in name else None,
+    distilled=lambda name, index, configs: (
+        Distilled(MEDIUM if "medium" in name else LARGE) if "turbo" in name else None
+    ),
     lora_targets=(*ATTENTION, *TEXT_ATTENTION),
     single_file=SingleFile(
         ("joint_blocks.0.x_block.attn.qkv.weight", "pos_embed.pos_embed"),
