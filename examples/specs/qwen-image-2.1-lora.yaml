@@ -1,6 +1,7 @@
 # A LoRA for Qwen-Image 2.1, which has a research licence. With `references`, it learns an edit.
 model:
   path: Qwen/Qwen-Image-2.1
+  quantization: int8-quanto  # Leaves room for its VAE to decode the validation images.
 method: lora
 lora: {rank: 16}
 steps: 2000

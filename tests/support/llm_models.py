@@ -42,7 +42,7 @@ def tokenizer():
     symbols = {symbol: index for index, symbol in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
     made = transformers.Qwen2Tokenizer(vocab=symbols, merges=[], chat_template=CHAT_TEMPLATE)
     made.add_tokens([f"<|{name}|>" for name in SPECIAL], special_tokens=True)
-    made.add_tokens([*SYSTEM_PROMPTS, "assistant", "red", "blue", "fox", "owl", "picture"])
+    made.add_tokens([*SYSTEM_PROMPTS, "assistant", "red", "blue", "fox", "owl", "picture", "Picture "])
     return made
 
 

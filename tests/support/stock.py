@@ -51,6 +51,8 @@ def stock_pipeline(folder, repaired=True):
     else:
         pipeline_class = others.get(index["_class_name"], diffusers.DiffusionPipeline)
         pipeline = pipeline_class.from_pretrained(folder, dtype=torch.float32, **parts)
+    if "processor" in index:  # torchvision's resizing rounds differently. The tests of the model cards keep it.
+        pipeline.processor.image_processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder / "processor")
     if repaired:
         _repair(pipeline)
     pipeline.set_progress_bar_config(disable=True)

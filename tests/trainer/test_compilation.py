@@ -41,7 +41,8 @@ def graphs():
 
 def gradient(state, batch):
     compute_gradient(state, batch)
-    return torch.cat([weight.grad.flatten() for weight in state.parameters.values()])
+    weights = state.parameters.values()  # Nothing reads the text that Qwen-Image's last block puts out.
+    return torch.cat([(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in weights])
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,11 @@ from tunerd_trainer.models.modules import Modules
 REFERENCE_STRIDE = 10  # The references are at 10, 20 and so on along the first position axis.
 
 
-class _SizeKeepingProcessor(Flux2ImageProcessor):
+class _SizeKeepingProcessor(Flux2ImageProcessor):  # type: ignore[misc]
     """Leaves references at the sizes that they have in training, which may be past the stock pipeline's limits."""
 
     @staticmethod
-    def check_image_input(image: Image, *limits: int) -> Image:  # type: ignore[override]
+    def check_image_input(image: Image, *limits: int) -> Image:
         return image
 
     _resize_to_target_area = check_image_input
