@@ -28,7 +28,7 @@ from tunerd_trainer.core.buckets import Canvas, Size
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.data.samples import plain_view
-from tunerd_trainer.handshake.dataset_listing import list_datasets
+from tunerd_trainer.handshake.storage_checks import list_datasets
 from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.library import check, train
 from tunerd_trainer.models.families import FAMILIES

@@ -30,9 +30,9 @@ from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.inspection import inspect
 from tunerd_trainer.data.sources.listing import name_images
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
-from tunerd_trainer.handshake.dataset_listing import list_datasets
 from tunerd_trainer.handshake.dry_run import dry_run
 from tunerd_trainer.handshake.probe import probe
+from tunerd_trainer.handshake.storage_checks import list_datasets
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.families import FAMILIES

@@ -1,53 +1,32 @@
-"""Lists a spec's datasets and checks that its export path is writable. Decodes no image."""
+"""Lists a spec's datasets. Decodes no image."""
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from tunerd_proto.dataset_files import TABLE_SUFFIXES, role_folders
 from tunerd_proto.internal import DatasetListing
-from tunerd_proto.v1 import DatasetSpec, Problem, RunSpec
+from tunerd_proto.v1 import DatasetSpec, RunSpec
 from tunerd_trainer.core.buckets import CROP_PLACES
 from tunerd_trainer.core.journal import MAX_STEPS
 from tunerd_trainer.core.text import MAX_CAPTION_FILE
-from tunerd_trainer.data.images import decode
 from tunerd_trainer.data.sources.captions import placeholder_problems
 from tunerd_trainer.data.sources.entries import Entry
 from tunerd_trainer.data.sources.listing import list_dataset, skip_problems
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.spec.exports import export_taken
-from tunerd_trainer.storage import hub, s3
-from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
-from tunerd_trainer.storage.interface import HUB_SCHEME, File, printable
+from tunerd_trainer.storage.allowed import AllowedPaths
+from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.local import few_names
 from tunerd_trainer.storage.paths import Storage
 
 QUICK_FILES = 1000
 SAMPLED_CAPTIONS = 100
-# Every export has one of these.
-EXPORTED = ("pytorch_lora_weights.safetensors", "model_index.json", "config.json", "README.md")
 
 
-def list_datasets(
-    spec: RunSpec, cache: Path, allowed: AllowedPaths = ANYWHERE, *, has_exported: bool = False
-) -> DatasetListing:
-    found = _list(_datasets_of(spec), Storage(cache, allowed))
-    found.problems.extend(_unusable_edit_references(spec, Storage(cache, allowed)))
-    try:
-        if spec.export.path:
-            allowed.require(spec.export.path)
-        if spec.export.path.startswith(s3.SCHEME):
-            (remote := s3.S3()).try_writing(folder := spec.export.path.rstrip("/"))
-            urls = [] if spec.export.force or has_exported else [f"{folder}/{name}" for name in EXPORTED]
-            found.problems.extend([export_taken(url) for url in urls if remote.marked_sha256(url) is not None][:1])
-        if spec.export.path.startswith(HUB_SCHEME):
-            hub.try_pushing(spec.export.path)
-    except ProblemError as error:
-        found.problems.extend(error.problems)
-        found.problems[-1].field = "export.path"
-    return found
+def full_listing(spec: RunSpec, storage: Storage) -> DatasetListing:
+    return _list(_datasets_of(spec), storage)
 
 
 def quick_listing(spec: RunSpec, allowed: AllowedPaths) -> DatasetListing:
@@ -57,29 +36,6 @@ def quick_listing(spec: RunSpec, allowed: AllowedPaths) -> DatasetListing:
     found = _list(quick, Storage(Path(os.devnull), allowed))  # It reads no upload, so needs no cache.
     found.partial = len(quick) < len(datasets) or bool(spec.export.path or spec.validation.edits)
     return found
-
-
-def _unusable_edit_references(spec: RunSpec, storage: Storage) -> Iterator[Problem]:
-    for index, edit in enumerate(spec.validation.edits):
-        field = f"validation.edits[{index}].references"
-        for path in edit.references:
-            try:
-                if storage.file(path):
-                    decode(path, storage.read(path))
-                    continue
-            except ValueError as error:
-                reason, fix = f"{printable(path)} cannot be used: {error}.", "Give an image file."
-                yield Problem(code="DATASET_UNREADABLE", field=field, reason=reason, fix=fix)
-                continue
-            except ProblemError as error:
-                yield from (
-                    Problem(code=each.code, field=field, reason=each.reason, fix=each.fix) for each in error.problems
-                )
-                continue
-            except OSError:
-                pass
-            fix = "Give an image file. To send one to a daemon on another machine, add --upload."
-            yield Problem(code="DATASET_NOT_FOUND", field=field, reason=f"{printable(path)} is not a file.", fix=fix)
 
 
 def _datasets_of(spec: RunSpec) -> dict[str, DatasetSpec]:

@@ -14,11 +14,11 @@ from tunerd_trainer.core.journal import texts_in
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.handshake.check import check_rules
-from tunerd_trainer.handshake.dataset_listing import list_datasets
 from tunerd_trainer.handshake.dry_run import dry_run
 from tunerd_trainer.handshake.probe import probe
 from tunerd_trainer.handshake.result import check_result
 from tunerd_trainer.handshake.result_cache import dry_run_cache_file, probe_cache_file, read_dry_run
+from tunerd_trainer.handshake.storage_checks import list_datasets
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.library.recipe_file import pin_and_scan, stored_recipe
