@@ -37,7 +37,8 @@ def test_a_model_data_and_a_length_are_enough(family, tokens, side, models, imag
     spec = checked.recipe.spec
     assert (checked.layout.family.name, checked.listing.images, list(checked.warnings)) == (family, 7, [])
     assert (spec.model.max_text_tokens, spec.datasets[0].resolution) == (tokens, side)
-    assert (spec.method, spec.lora.rank, spec.lora.alpha, len(spec.lora.targets)) == ("lora", 16, 16, 4)
+    assert (spec.method, spec.lora.rank, spec.lora.alpha) == ("lora", 16, 16)
+    assert tuple(spec.lora.targets) == checked.layout.family.lora_targets
     assert export_options(spec, LAPTOP) == spec
 
 

@@ -44,7 +44,7 @@ def test_diffusion_matches_the_ddpm_scheduler(prediction):
 def test_flow_times_are_shifted_as_the_sampler_shifts_them_and_the_target_leads_home(dynamic):
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=dynamic)
     for band in range(20):
-        example = FlowMatching(scheduler.config, ObjectiveSpec(), Flow(), patch=2).add_noise(
+        example = FlowMatching(scheduler.config, ObjectiveSpec(), Flow(), token_side=2).add_noise(
             CLEAN, NOISE, (band + 0.5) / 20
         )
 
@@ -115,7 +115,7 @@ def test_offset_noise_moves_whole_channels_as_often_as_asked():
 )
 def test_flow_times_are_distributed_as_diffusers_draws_and_shifts_them(settings, shift):
     objective, scheme = (
-        FlowMatching({"shift": 3}, ObjectiveSpec(**settings), Flow(), patch=2),
+        FlowMatching({"shift": 3}, ObjectiveSpec(**settings), Flow(), token_side=2),
         settings["time_sampling"],
     )
 

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import unicodedata
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -68,7 +69,9 @@ def scan(tmp_path):
             file.write_bytes(content.encode() if isinstance(content, str) else content)
         datasets = load_spec({"datasets": [{"path": tmp_path / "data" / path, **settings}]}).datasets
         fill_datasets(datasets, "32", None)
-        return Scanner(Canvas(8, 32), tmp_path / "cache", Reporter()).scan(datasets[0], "datasets", 0)
+        return Scanner(SimpleNamespace(canvas=Canvas(8, 32)), tmp_path / "cache", Reporter()).scan(
+            datasets[0], "datasets", 0
+        )
 
     return scan
 

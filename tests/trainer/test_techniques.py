@@ -138,7 +138,7 @@ def test_a_checkpoint_taken_during_a_validation_holds_the_weights_and_not_their_
 
 
 def test_dropout_changes_the_training_and_resumes_exactly(make_spec, other_images, tmp_path):
-    settings, events = (f"validation.datasets=[{other_images}]", "checkpoint.every=2", FAST), []
+    settings, events = (f"validation.datasets=[{other_images}]", "checkpoint.every=2", "lora.targets=[to_q]", FAST), []
     spec, name = make_spec(*settings, "lora.dropout=0.5"), "pytorch_lora_weights.safetensors"
     plain, dropped = (
         load_file(train(*each) / name) for each in ((make_spec(*settings), tmp_path / "plain"), (spec, tmp_path))
