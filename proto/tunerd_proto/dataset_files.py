@@ -14,6 +14,8 @@ CONTROL, REFERENCE = "control", "reference"
 ROLE_KEYS = {CONTROL: "conditioning", REFERENCE: "references"}
 DATASET_PATHS = ("path", "image_folder", *ROLE_KEYS.values())
 URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
+# OWNER/REPO or OWNER/REPO/FILE. Only its ending tells a file on the Hub from a relative path.
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.sft)(/.+\.(safetensors|sft))?")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
 CAPTION_SUFFIXES = (".txt", ".caption")
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")

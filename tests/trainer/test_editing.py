@@ -247,10 +247,21 @@ def test_flux2_validates_with_a_reference_that_its_pipeline_would_refuse(make_sp
     assert calls[0][0]["hidden_states"].shape[1] == (32 * 32 + 320 * 32) // side**2
 
 
-def test_an_edits_reference_that_is_no_image_is_refused_by_the_handshake(make_spec, tmp_path):
-    (junk := tmp_path / "junk.png").write_text("not a picture")
-    spec = make_spec(f"validation.edits=[{{prompt: a fox, references: [{junk}]}}]", family="flux2-klein")
+@pytest.mark.parametrize(
+    ("name", "code", "words"),
+    [
+        ("junk.png", "DATASET_UNREADABLE", "cannot be used"),
+        ("narrow.png", "DATASET_UNREADABLE", "at most 8 times"),
+        ("folder", "DATASET_NOT_FOUND", "is not a file"),
+        ("junk.png/below.png", "DATASET_NOT_FOUND", "is not a file"),
+    ],
+)
+def test_an_edits_unusable_reference_is_refused_by_the_handshake(name, code, words, make_spec, tmp_path):
+    (tmp_path / "junk.png").write_text("not a picture")
+    (tmp_path / "folder").mkdir()
+    picture((288, 32), 0).save(tmp_path / "narrow.png")
+    spec = make_spec(f"validation.edits=[{{prompt: a fox, references: [{tmp_path / name}]}}]", family="flux2-klein")
 
     (problem,) = list_datasets(spec, tmp_path).problems
 
-    assert (problem.code, problem.field) == ("DATASET_UNREADABLE", "validation.edits[0].references")
+    assert (problem.code, problem.field, words in problem.reason) == (code, "validation.edits[0].references", True)

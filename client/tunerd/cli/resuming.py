@@ -159,7 +159,8 @@ def _with_stored_defaults(given: RunSpec, stored: RunSpec) -> RunSpec:
     spec.validation.resolution = stored.validation.resolution
     spec.model.revision = stored.model.revision if given.model.path == stored.model.path else ""
     spec.MergeFrom(given)
-    if not spec.lora.targets and stored.lora.targets:  # The family's default may have changed since.
+    # The family's default targets may have changed since.
+    if (spec.method or "lora") == stored.method and not spec.lora.targets and stored.lora.targets:
         spec.lora.targets.extend(stored.lora.targets)
     for name in ("gradient_checkpointing", "sharding", "compile"):
         if getattr(spec, name) in ("", "auto"):

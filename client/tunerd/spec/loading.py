@@ -9,13 +9,11 @@ from typing import Any
 from tunerd.errors import RefusedError
 from tunerd.spec import MAX_SPEC_BYTES
 from tunerd.spec.fields import PROMPT_LIBRARY, fill
-from tunerd_proto.dataset_files import URL, change_paths, model_paths
+from tunerd_proto.dataset_files import HUB_ID, URL, change_paths, model_paths
 from tunerd_proto.v1 import DatasetSpec, RunSpec
 
 SpecSource = RunSpec | Mapping[str, Any] | str | os.PathLike[str]
 DatasetsSource = SpecSource | Sequence[DatasetSpec | Mapping[str, Any]]
-
-HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.sft)(/.+\.(safetensors|sft))?")
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:

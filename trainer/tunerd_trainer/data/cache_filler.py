@@ -124,11 +124,11 @@ class CacheFiller:
 
     def _require_room(self, texts: Collection[Prompt], crops: Iterable[Crop], reserved_bytes: int) -> None:
         """Estimates the memory first, since an OOM here could kill the run that is training on the same device."""
-        references = ([crop.bucket for crop in prompt.references] for prompt in texts)
-        encoders = count_text_encoders(self.model, max(references, key=self.model.family.added_text_tokens, default=[]))
-        text_bytes = (
-            encoders.bytes(self.placement.compute.itemsize, self.model.family.spec.text_quantization) if texts else 0
-        )
+        family, text_bytes = self.model.family, 0
+        if texts:
+            references = ([crop.bucket for crop in prompt.references] for prompt in texts)
+            encoders = count_text_encoders(self.model, max(references, key=family.added_text_tokens))
+            text_bytes = encoders.bytes(self.placement.compute.itemsize, family.spec.text_quantization)
         pixels = max((math.prod(crop.bucket) for crop in crops), default=0)
         needed = max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES
         if needed > (free := free_memory(self.placement.device, reserved_bytes)):

@@ -25,8 +25,7 @@ def reference_geometry(layout: Layout, side: int, source: Size, target: Geometry
     learn to zoom and shift.
     """
     assert layout.family.references  # The handshake refuses references for other families.
-    if max(source) > MAX_ASPECT_RATIO * min(source):
-        raise ValueError(f"a reference image is {source}, and its sides may differ by at most {MAX_ASPECT_RATIO} times")
+    _require_usable_shape(source)
     own = layout.family.references.size(source, side, layout.canvas)
     if not target or not are_aligned(source, target.source):
         return Geometry(source, own)
@@ -39,13 +38,28 @@ def edit_references(storage: Storage, layout: Layout, spec: RunSpec, index: int)
     """Reads the references of `validation.edits[index]`, as their files are now."""
     dataset, crops = spec.datasets[0], []
     for path in spec.validation.edits[index].references:
-        try:
-            data = storage.read(path)
-            geometry = reference_geometry(layout, layout.edit_side(spec), Size(*decode(path, data).size))
-        except (OSError, ValueError) as error:
-            reason = f"{printable(path)} cannot be used as a reference: {getattr(error, 'strerror', None) or error}."
-            fix = "Restore the file, or start a run with another."
-            raise refusal("DATASET_UNREADABLE", reason, fix, field=f"validation.edits[{index}].references") from error
-        asset = Asset(Location(path), hashlib.sha256(data).hexdigest(), REFERENCE, geometry)
+        sha256, size = read_edit_reference(storage, path, index)
+        geometry = reference_geometry(layout, layout.edit_side(spec), size)
+        asset = Asset(Location(path), sha256, REFERENCE, geometry)
         crops.append(Crop(asset, dataset.background, *geometry, CENTRE, flipped=False))
     return tuple(crops)
+
+
+def read_edit_reference(storage: Storage, path: str, index: int) -> tuple[str, Size]:
+    """The SHA-256 and the size of one reference of `validation.edits[index]`."""
+    field = f"validation.edits[{index}].references"
+    try:
+        if not storage.file(path):
+            fix = "Give an image file. To send one to a daemon on another machine, add --upload."
+            raise refusal("DATASET_NOT_FOUND", f"{printable(path)} is not a file.", fix, field=field)
+        data = storage.read(path)
+        _require_usable_shape(size := Size(*decode(path, data).size))
+    except (OSError, ValueError) as error:
+        reason = f"{printable(path)} cannot be used as a reference: {getattr(error, 'strerror', None) or error}."
+        raise refusal("DATASET_UNREADABLE", reason, "Replace the file, or give another.", field=field) from error
+    return hashlib.sha256(data).hexdigest(), size
+
+
+def _require_usable_shape(source: Size) -> None:
+    if max(source) > MAX_ASPECT_RATIO * min(source):
+        raise ValueError(f"a reference image is {source}, and its sides may differ by at most {MAX_ASPECT_RATIO} times")

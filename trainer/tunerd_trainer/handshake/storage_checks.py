@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tunerd_proto.internal import DatasetListing
 from tunerd_proto.v1 import Problem, RunSpec
-from tunerd_trainer.data.images import decode
+from tunerd_trainer.data.references import read_edit_reference
 from tunerd_trainer.handshake.dataset_listing import full_listing
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.spec.exports import export_taken
 from tunerd_trainer.storage import hub, s3
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
-from tunerd_trainer.storage.interface import HUB_SCHEME, printable
+from tunerd_trainer.storage.interface import HUB_SCHEME
 from tunerd_trainer.storage.paths import Storage
 
 # Every export has one of these.
@@ -40,22 +40,9 @@ def list_datasets(
 
 def _unusable_edit_references(spec: RunSpec, storage: Storage) -> Iterator[Problem]:
     for index, edit in enumerate(spec.validation.edits):
-        field = f"validation.edits[{index}].references"
         for path in edit.references:
             try:
-                if storage.file(path):
-                    decode(path, storage.read(path))
-                    continue
-            except ValueError as error:
-                reason, fix = f"{printable(path)} cannot be used: {error}.", "Give an image file."
-                yield Problem(code="DATASET_UNREADABLE", field=field, reason=reason, fix=fix)
-                continue
+                read_edit_reference(storage, path, index)
             except ProblemError as error:
-                yield from (
-                    Problem(code=each.code, field=field, reason=each.reason, fix=each.fix) for each in error.problems
-                )
-                continue
-            except OSError:
-                pass
-            fix = "Give an image file. To send one to a daemon on another machine, add --upload."
-            yield Problem(code="DATASET_NOT_FOUND", field=field, reason=f"{printable(path)} is not a file.", fix=fix)
+                error.problems[0].field = f"validation.edits[{index}].references"  # The storage's own errors have none.
+                yield error.problems[0]

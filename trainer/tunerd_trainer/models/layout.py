@@ -70,13 +70,10 @@ class Layout:
         return max((each.reference_resolution for each in spec.datasets), default=0) or self.canvas.native_side
 
     def largest_validation_references(self, spec: RunSpec) -> list[Size]:
-        side, count = (
-            self.canvas.nearest(self.edit_side(spec)),
-            max((len(each.references) for each in spec.validation.edits), default=0),
-        )
-        return max(
-            [Size(side, side)] * count, self.largest_references(spec), key=lambda sizes: sum(map(math.prod, sizes))
-        )
+        count = max((len(each.references) for each in spec.validation.edits), default=0)
+        side = self.canvas.nearest(self.edit_side(spec))
+        choices = ([Size(side, side)] * count, self.largest_references(spec))
+        return max(choices, key=lambda sizes: sum(map(math.prod, sizes)))
 
     def is_in_single_file(self, part: str) -> bool:
         return f"{part}/{SINGLE_FILE}" in self.files

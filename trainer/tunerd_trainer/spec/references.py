@@ -35,10 +35,8 @@ def edit_problems(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
     for index, edit in enumerate(spec.validation.edits[:MAX_PROMPTS]):
         field = f"validation.edits[{index}].references"
         if not edit.references or not all(edit.references):
-            reason, fix = (
-                "The edit lacks a reference image.",
-                "Give its path, or move the prompt to validation.prompts.",
-            )
+            reason = "The edit lacks a reference image."
+            fix = "Give its path, or move the prompt to validation.prompts."
             yield Problem(code="REQUIRED", field=field, reason=reason, fix=fix)
             continue
         yield from _count_problems(len(edit.references), layout.family, field)

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 import yaml
 
-from tunerd_proto.dataset_files import change_paths, model_paths, paths_of, reference_count
+from tunerd_proto.dataset_files import HUB_ID, change_paths, model_paths, paths_of, reference_count
 from tunerd_proto.internal import Recipe
 from tunerd_proto.text import to_yaml
 from tunerd_proto.v1 import DatasetSpec, ExportSpec, RunSpec
@@ -57,8 +57,7 @@ def _hide_paths(spec: RunSpec) -> dict[str, str]:
     """Removes private paths from `spec`. Returns a placeholder for each local model, which keeps its base name."""
     placeholders = {}
     for owner, key in model_paths(spec):
-        is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+(/.+\.(safetensors|sft))?", path := getattr(owner, key))
-        if path and not is_on_hub:
+        if (path := getattr(owner, key)) and not HUB_ID.fullmatch(path):
             placeholders[path] = f"/path/to/{PurePosixPath(path).name}"
             setattr(owner, key, placeholders[path])
     _hide_datasets(spec.datasets, "dataset")

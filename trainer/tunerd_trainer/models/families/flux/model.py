@@ -22,12 +22,10 @@ class Flux(Family):
     def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
         tokens, timesteps = inputs.text["prompt_embeds"], inputs.timesteps
         images = (inputs.latents, *inputs.references)  # Only Kontext has references.
-        denoiser = modules.denoiser
-        guidance = torch.full_like(timesteps, self.spec.embedded_guidance) if denoiser.config.guidance_embeds else None
-        patches = denoiser(
+        patches = modules.denoiser(
             hidden_states=patchify(images, PATCH),
             timestep=timesteps / 1000,
-            guidance=guidance,
+            guidance=torch.full_like(timesteps, self.spec.embedded_guidance) if self.layout.embeds_guidance else None,
             encoder_hidden_states=tokens,
             pooled_projections=inputs.text["pooled_prompt_embeds"],
             txt_ids=timesteps.new_zeros(tokens.shape[1], 3),

@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tunerd_proto.v1 import ObjectiveSpec
 from tunerd_trainer.models.families.krea2.facts import PATCH
+from tunerd_trainer.models.families.qwen_image.model import CLOSING_TOKENS
 from tunerd_trainer.models.families.qwen_vae import QwenVaeFamily
 from tunerd_trainer.models.families.tokens import masked_text, patchify, positions, unpatchify
 from tunerd_trainer.models.family import DenoiserInput, LoadTokenizer, Pipeline, Text
@@ -15,7 +16,6 @@ from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.models.objectives import FlowMatching, Objective
 
 TURBO_SHIFT = math.exp(1.15)  # At every size.
-CLOSING_TOKENS = 5
 
 
 class Krea2(QwenVaeFamily):

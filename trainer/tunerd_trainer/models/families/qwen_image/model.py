@@ -9,10 +9,10 @@ from torch import Tensor
 from tunerd_trainer.models.families.qwen_image.facts import PATCH
 from tunerd_trainer.models.families.qwen_vae import QwenVaeFamily
 from tunerd_trainer.models.families.tokens import masked_text, patchify, unpatchify
-from tunerd_trainer.models.family import DenoiserInput, LoadTokenizer, Pipeline, Text
+from tunerd_trainer.models.family import DenoiserInput, LoadTokenizer, Pipeline, Text, text_length
 from tunerd_trainer.models.modules import Modules
 
-CLOSING_TOKENS = 5
+CLOSING_TOKENS = 5  # Qwen's chat template ends the user's turn and opens the assistant's with these.
 
 
 class QwenImage(QwenVaeFamily):
@@ -42,10 +42,8 @@ class QwenImage(QwenVaeFamily):
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
         """Samples as the stock pipelines do. Those that edit would rescale every reference to a megapixel."""
         scheduler, vae, example = pipeline.scheduler, pipeline.vae, text["prompt_embeds"]
-        modules, guidance = (
-            Modules({"transformer": pipeline.transformer}),
-            options.get("guidance_scale", self.default_guidance),
-        )
+        modules = Modules({"transformer": pipeline.transformer})
+        guidance = options.get("guidance_scale", self.default_guidance)
         pixels = (VaeImageProcessor(do_resize=False).preprocess(each) for each in options.get("image", ()))
         references = tuple(self.encode_image(vae, each.to(vae.device, vae.dtype))[0].to(example) for each in pixels)
         shape = (1, self.layout.latents.channels, *self.latent_size(options))
@@ -53,10 +51,9 @@ class QwenImage(QwenVaeFamily):
         self._set_timesteps(scheduler, latents, options["num_inference_steps"])
 
         def predict(text: Text, timestep: Tensor) -> Tensor:
-            lengths, no_framing = (text["prompt_embeds"].shape[1],), timestep.new_zeros(1, 6)
-            return self.denoise(
-                modules, DenoiserInput(latents, timestep[None], text, no_framing, {}, references, lengths)
-            )
+            no_framing = timestep.new_zeros(1, 6)
+            inputs = DenoiserInput(latents, timestep[None], text, no_framing, {}, references, (text_length(text),))
+            return self.denoise(modules, inputs)
 
         for timestep in scheduler.timesteps:
             prediction = predict(text, timestep)

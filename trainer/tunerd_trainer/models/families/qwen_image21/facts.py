@@ -1,3 +1,4 @@
+from tunerd_trainer.models.families.qwen_image_edit.facts import PART_CLASSES
 from tunerd_trainer.models.family_facts import (
     ATTENTION,
     Distilled,
@@ -21,7 +22,7 @@ FACTS = FamilyFacts(
     text_encoder_count=1,
     latents=lambda configs: qwen_vae_latents(configs, SLOT_SIDE, native_side=64),
     transformer_blocks=("transformer_blocks",),
-    part_classes={"processor": "tunerd_trainer.models.families.qwen_vision:StillImageProcessor"},
+    part_classes=PART_CLASSES,
     tokenizer="processor",
     default_text_tokens=512,
     pads_text=False,  # Even masked padding would move the image's positions, so only equal lengths share a microbatch.
