@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from tests.support import f_lite
 from tests.support.data import picture
+from tests.support.models import WITHOUT_BIASES
 from tests.support.single_files import in_scaled_fp8, original_denoiser, original_vae, write_single_file
 from tests.support.stock import HAS_TORCHVISION, denoiser_of, stock_pipeline
 from tunerd_trainer.library import train
@@ -59,7 +60,11 @@ def test_each_familys_card_gives_the_validation_image(family, method, make_spec,
 
 @pytest.mark.parametrize(("precision", "method"), [("bf16", "lora"), ("fp16", "dora"), ("bf16", "bitfit")])
 @pytest.mark.full_unless(family=["flux"])
-def test_the_card_of_a_half_precision_run_generates_an_image(family, precision, method, make_spec, tmp_path):
+def test_the_card_of_a_half_precision_run_generates_an_image(
+    family, precision, method, make_spec, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS", [(32, 32)])
+    method = "full" if method == "bitfit" and family in WITHOUT_BIASES else method
     exported = train(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
 
     pipeline = run_card(exported)
