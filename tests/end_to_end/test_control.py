@@ -39,8 +39,8 @@ def test_each_family_trains_validates_and_downloads(family, method, daemon, make
     states = [run_pb2.RunState.Name(event.state).removeprefix("RUN_STATE_") for event in events_of(run, "state")]
     assert states == ["QUEUED", "PREPARING", "RUNNING", "SUCCEEDED"]
     assert (finished.family, finished.step, finished.device) == (family, 4, "")
-    _, image, *references = run.save_images(tmp_path / "images")
-    assert len(references) == (family in ALWAYS_EDITING)
+    image, *references = (path for path in run.save_images(tmp_path / "images") if path.parent.name != "step-000000")
+    assert [path.name for path in references] == [f"00-{name}.reference-1.png"] * (family in ALWAYS_EDITING)
     assert (image, Image.open(image).size) == (tmp_path / "images" / "step-000004" / f"00-{name}.png", (32, 32))
     expected = "pytorch_lora_weights.safetensors" if method == "lora" else "model_index.json"
     assert tmp_path / expected in run.download(tmp_path)

@@ -153,7 +153,8 @@ def test_a_thousand_images_of_mixed_sizes_make_250_steps_of_four_that_use_them_a
     plan, canvas = prepared.first_plan(), prepared.model.layout.canvas
     samples = [view.sample for step in range(250) for view in plan.batch(step)]
     assert sorted(sample.target.location.path for sample in samples) == sorted(map(str, data.glob("*.png")))
-    assert 3 < first_revision(prepared).buckets <= 36
+    fewest = 3 if family == "qwen-image-2.1" else 4  # Its sides are multiples of 32.
+    assert fewest <= first_revision(prepared).buckets <= 36
     assert {side % canvas.multiple for sample in samples for side in sample.bucket} == {0}
 
 

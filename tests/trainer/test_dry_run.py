@@ -52,7 +52,7 @@ def measured_peak(prepared):
 )
 @pytest.mark.full_unless(family=["flux", "sd"])
 def test_the_estimate_is_within_15_percent_of_the_measured_peak(family, settings, make_spec, tmp_path):
-    data = write_images(tmp_path / "data")
+    data = write_images(tmp_path / "data", [(128, 128)] * 4)  # References of other shapes would split the microbatch.
     for caption in data.glob("*.txt"):  # The estimate is for the longest captions.
         caption.write_text("a red fox " * 20)
     dataset = (f"datasets[0].path={data}", "datasets[0].resolution=128x128", "caption_dropout=0")
