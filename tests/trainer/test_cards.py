@@ -27,6 +27,11 @@ def f_lites_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "f_lite", f_lite)
 
 
+@pytest.fixture(autouse=True)
+def small_kontext_references(monkeypatch):
+    monkeypatch.setattr("diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS", [(32, 32)])
+
+
 def run_card(exported):
     index = re.search(r"diffusers\.(\w+)\.from_", (exported / "README.md").read_text())
     if not HAS_TORCHVISION and index and re.match("Flux2Pipeline|QwenImage(Edit|21)", index[1]):
@@ -51,8 +56,7 @@ def assert_card_gives_the_validation_image(exported, levels=1):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.full_unless(family=["sd3", "sdxl", "f-lite", "ddpm"])
-def test_each_familys_card_gives_the_validation_image(family, method, make_spec, tmp_path, monkeypatch):
-    monkeypatch.setattr("diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS", [(32, 32)])
+def test_each_familys_card_gives_the_validation_image(family, method, make_spec, tmp_path):
     spec = make_spec(*SETTINGS, f"method={method}", "validation.resolution=32x32", family=family)
 
     assert_card_gives_the_validation_image(train(spec, tmp_path))
@@ -60,10 +64,7 @@ def test_each_familys_card_gives_the_validation_image(family, method, make_spec,
 
 @pytest.mark.parametrize(("precision", "method"), [("bf16", "lora"), ("fp16", "dora"), ("bf16", "bitfit")])
 @pytest.mark.full_unless(family=["flux"])
-def test_the_card_of_a_half_precision_run_generates_an_image(
-    family, precision, method, make_spec, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS", [(32, 32)])
+def test_the_card_of_a_half_precision_run_generates_an_image(family, precision, method, make_spec, tmp_path):
     method = "full" if method == "bitfit" and family in WITHOUT_BIASES else method
     exported = train(make_spec(f"precision={precision}", f"method={method}", family=family), tmp_path)
 

@@ -145,16 +145,16 @@ def test_a_vae_that_overflows_fp16_runs_in_fp32_and_no_latent_that_is_not_finite
 def test_a_thousand_images_of_mixed_sizes_make_250_steps_of_four_that_use_them_all(family, make_spec, tmp_path):
     sizes = np.random.default_rng(0).integers(20, 130, (1000, 2)).tolist()
     data = write_images(tmp_path / "data", map(tuple, sizes))
+    side = 128 if family == "qwen-image-2.1" else 64  # Its sides are multiples of 32, which leaves 3 buckets at 64.
 
     prepared = prepare_run(
-        make_spec(f"datasets=[{{path: {data}, resolution: 64}}]", "batch_size=4", family=family), tmp_path
+        make_spec(f"datasets=[{{path: {data}, resolution: {side}}}]", "batch_size=4", family=family), tmp_path
     )
 
     plan, canvas = prepared.first_plan(), prepared.model.layout.canvas
     samples = [view.sample for step in range(250) for view in plan.batch(step)]
     assert sorted(sample.target.location.path for sample in samples) == sorted(map(str, data.glob("*.png")))
-    fewest = 3 if family == "qwen-image-2.1" else 4  # Its sides are multiples of 32.
-    assert fewest <= first_revision(prepared).buckets <= 36
+    assert 3 < first_revision(prepared).buckets <= 36
     assert {side % canvas.multiple for sample in samples for side in sample.bucket} == {0}
 
 
