@@ -67,8 +67,9 @@ def sample(families, device):
 
 def spec_of(cell, model, images, device):
     family, precision, quantization, optimizer, method = cell
+    text_quantization = quantization if quantization in CHOICES["model.text_quantization"] else "none"
     values = {
-        "model": {"path": str(model), "quantization": quantization, "text_quantization": quantization},
+        "model": {"path": str(model), "quantization": quantization, "text_quantization": text_quantization},
         "method": method,
         "device": device,
         "precision": precision,

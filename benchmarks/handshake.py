@@ -16,7 +16,7 @@ from tests.support.data import write_images
 from tests.support.full_sizes import full_size_configs
 from tunerd import Client, RefusedError, load_spec
 from tunerd.client.private_daemon import private_daemon
-from tunerd_trainer.handshake.memory_plan import peak_of, step_peak
+from tunerd_trainer.handshake.memory_sizes import peak_of, step_peak
 
 TIMED = ("sd3", "flux", "sdxl", "f-lite", "pixart-sigma", "sd", "deepfloyd-if")
 LEANEST = ("batch_size=1", "gradient_checkpointing=always", "model.quantization=nf4-bnb")

@@ -8,7 +8,9 @@ import argparse
 import torch
 from transformers import AutoTokenizer, T5EncoderModel
 
-from tunerd_trainer.models.quantization import PACKERS, quantize_onto
+from tunerd_trainer.core.choices import WEIGHT_ONLY
+from tunerd_trainer.models.quantization import quantize_onto
+from tunerd_trainer.models.weight_formats import PACKERS
 
 CAPTIONS = (
     "a photo of sks fox",
@@ -33,7 +35,7 @@ def main():
     parser.add_argument("--device", default="cpu", type=torch.device)
     arguments = parser.parse_args()
     exact = encodings(arguments.model, arguments.device, torch.float32)
-    for quantization in ("none", *PACKERS):
+    for quantization in ("none", *WEIGHT_ONLY):
         for dtype in (torch.bfloat16, torch.float16):
             error = (encodings(arguments.model, arguments.device, dtype, quantization) - exact).norm() / exact.norm()
             print(f"{quantization:14}{dtype!s:16}{error:.1%}", flush=True)

@@ -19,7 +19,7 @@ from tests.support.data import write_images
 from tests.support.steps import prepare_run
 from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING
 from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS
-from tunerd_trainer.handshake.memory_plan import peak_of
+from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.library import check, train
 from tunerd_trainer.spec.values import CHOICES
 

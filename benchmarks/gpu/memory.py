@@ -20,7 +20,7 @@ from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.dry_run import dry_run
-from tunerd_trainer.handshake.memory_plan import step_peak
+from tunerd_trainer.handshake.memory_sizes import step_peak
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.loading import BaseModel

@@ -1,63 +1,83 @@
 """A LoRA step in tunerd beside other ways to take it, and how long the daemon keeps a run waiting.
 
-    python -m benchmarks.speed [--device cuda] [--cases tiny sd3 flux sdxl] [--rounds 5] [--library]
-                               [--set compile=always gradient_checkpointing=4 ...]
+    python -m benchmarks.speed [--device cuda] [--cases tiny sd3 flux chroma sdxl] [--max-rounds 100]
+                               [--only WORD ...] [--set KEY=VALUE ...]
 
-The sides take turns, each in a new process, and a ratio is taken within a round. With --library, tunerd runs without
-its daemon.
+All sides of a case are loaded at once and take turns, and a ratio is taken within a round. The rounds go on until each
+median's 95% confidence interval is narrower than 3% of it.
 """
 
 import argparse
+import statistics
 import tempfile
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.speed import cases, ours, peers
-from benchmarks.speed.comparison import in_new_process, show
+from benchmarks.speed import cases, ours
+from benchmarks.speed.comparison import in_new_process, ratios, show, take_turns
+from benchmarks.speed.peers import BareLoop
 from tests.support.daemon import Daemon
 
+PEERS = {
+    "bare": BareLoop,
+    "bare, compiled": partial(BareLoop, compiled=True),
+    "torchao's int8, compiled": partial(BareLoop, compiled=True, int8=True),
+}
+# Any other side is a run of tunerd, and its name says with which quantization and whether it is compiled.
+EAGER, COMPILED, INT8 = "tunerd", "tunerd, compiled", "tunerd, int8-w8a8, compiled"
+AT_REAL_WIDTH = [
+    *((side, "bare") for side in (EAGER, COMPILED, INT8)),
+    (INT8, "bare, compiled"),
+    *((f"tunerd, {name}, compiled", COMPILED) for name in ("int8-quanto", "nf4-bnb")),
+]
+PAIRS = {
+    "tiny": [(EAGER, "bare")],
+    "sd3": [*AT_REAL_WIDTH, (INT8, "torchao's int8, compiled")],
+    "flux": AT_REAL_WIDTH,
+    "chroma": [(EAGER, "bare")],  # The bare loop pads each caption to 512 tokens, as the stock pipeline does.
+    "sdxl": [(EAGER, "bare")],
+}
 
-def compare(case, tunerd, rounds):
-    sides = {
-        "tunerd": tunerd,
-        **{each.__name__: partial(in_new_process, each) for each in (peers.bare, peers.ordinary)},
-    }
-    results = [{name: measure(case) for name, measure in sides.items()} for _ in range(rounds)]
-    arithmetic = in_new_process(peers.arithmetic_seconds, case)
-    show("bare loop, a step", [each["bare"].seconds * 1000 for each in results], " ms")
-    for name in ("tunerd", "ordinary"):
-        show(f"{name} / bare loop", [each[name].seconds / each["bare"].seconds for each in results])
-    show("arithmetic / bare loop", [arithmetic / each["bare"].seconds for each in results])
-    show("peak memory, tunerd / bare loop", [each["tunerd"].memory / each["bare"].memory for each in results])
-    show("waiting for data", [100 * each["tunerd"].data_share for each in results], " %")
-    show("stalled by a checkpoint", [each["tunerd"].checkpoint_seconds * 1000 for each in results], " ms")
+
+def start(name, case, overrides):
+    if name in PEERS:
+        return PEERS[name](case)
+    words = name.split(", ")[1:]
+    settings = ("compile=always" if word == "compiled" else f"model.quantization={word}" for word in words)
+    return ours.DaemonRun(case, *settings, *overrides)
+
+
+def compare(case, pairs, options):
+    names = dict.fromkeys(name for pair in pairs for name in reversed(pair))
+    with ExitStack() as stack:
+        sides = {name: stack.enter_context(closing(start(name, case, options.set))) for name in names}
+        seconds = take_turns(sides, pairs, options.max_rounds)
+    for name, side in sides.items():
+        predicted = "" if name in PEERS else f", {1000 * side.predicted:.0f} ms predicted"
+        print(f"  {name}: {1000 * statistics.median(seconds[name]):.1f} ms a step{predicted}")
+    for pair in pairs:
+        show(" / ".join(pair), ratios(seconds, *pair))
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=("cpu", "cuda"))
-    parser.add_argument("--cases", nargs="+", default=cases.NAMES, choices=cases.NAMES)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--library", action="store_true")
-    parser.add_argument("--set", nargs="+", default=(), metavar="KEY=VALUE", help="top-level keys of tunerd's spec")
+    parser.add_argument("--cases", nargs="+", default=list(PAIRS), choices=PAIRS)
+    parser.add_argument("--max-rounds", type=int, default=100)
+    parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the ratios whose names contain one")
+    parser.add_argument("--set", nargs="+", default=(), metavar="KEY=VALUE", help="overrides for tunerd's specs")
     options = parser.parse_args()
     for name in options.cases:
-        with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
-            case = replace(in_new_process(cases.build, name, options.device, Path(work)), changes=options.set)
-            print(
-                f"{name}: {case.parameters / 1e6:,.1f}M parameters on {options.device}; medians and ranges", flush=True
-            )
-            if options.library:
-                compare(case, partial(in_new_process, ours.as_library), options.rounds)
-                continue
-            daemon = stack.enter_context(closing(Daemon(Path(work))))
-            compare(case, partial(ours.through_daemon, daemon), options.rounds)
+        with tempfile.TemporaryDirectory() as work:
+            case = in_new_process(cases.build, name, options.device, Path(work))
+            print(f"{name}: {case.parameters / 1e6:,.1f}M parameters on {options.device}", flush=True)
+            compare(case, [pair for pair in PAIRS[name] if any(map(" / ".join(pair).count, options.only))], options)
             if name == "tiny":
-                waits = [ours.waits(daemon, case) for _ in range(options.rounds)]
+                with closing(Daemon(Path(work))) as daemon:
+                    waits = [ours.waits(daemon, case) for _ in range(min(7, options.max_rounds))][-5:]
                 for wait in waits[0]:
                     show(wait, [each[wait] * 1000 for each in waits], " ms")
 

@@ -1,8 +1,8 @@
-"""What every side trains: random weights in the real architectures, at full size on CUDA."""
+"""What every side trains: random weights in the real architectures."""
 
 import importlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,28 +11,22 @@ from tests.support import models
 from tests.support.data import write_images
 from tests.support.full_sizes import FULL_SIZES, full_size_configs
 
-NAMES = ("tiny", "sd3", "flux", "sdxl")
 RANK, TARGETS, RATE = 16, ("to_q", "to_k", "to_v", "to_out.0"), 1e-4
-WARM_STEPS = 3
+FLUX_WIDTH = {"attention_head_dim": 128, "num_attention_heads": 24, "axes_dims_rope": [16, 56, 56]}
 
-# Large enough for the denoiser to dominate on a CPU.
-MEDIUM_DENOISERS = {
+# The transformers have their real widths and few layers.
+SHALLOW_DENOISERS = {
     "sd3": {
         "sample_size": 32,
-        "num_layers": 8,
+        "num_layers": 3,
         "attention_head_dim": 64,
-        "num_attention_heads": 6,
-        "caption_projection_dim": 384,
+        "num_attention_heads": 24,
+        "caption_projection_dim": 1536,
         "pos_embed_max_size": 32,
         "dual_attention_layers": [],
     },
-    "flux": {
-        "num_layers": 3,
-        "num_single_layers": 6,
-        "attention_head_dim": 128,
-        "num_attention_heads": 3,
-        "axes_dims_rope": [16, 56, 56],
-    },
+    "flux": FLUX_WIDTH | {"num_layers": 1, "num_single_layers": 2},
+    "chroma": FLUX_WIDTH | {"num_layers": 1, "num_single_layers": 2},
     "sdxl": {
         "sample_size": 32,
         "block_out_channels": [96, 192, 384],
@@ -53,39 +47,37 @@ class Case:
     side: int
     batch_size: int
     text_tokens: int | None
-    steps: int  # Those that are timed, after WARM_STEPS.
-    parameters: int
-    changes: tuple[str, ...] = ()  # KEY=VALUE, for tunerd's spec alone.
+    steps: int = 1  # In each of a side's turns.
+    parameters: int = 0
 
     @property
     def dtype(self):
         return torch.bfloat16 if self.device == "cuda" else torch.float32
 
 
-@dataclass(frozen=True)
-class Measured:
-    seconds: float  # Of a step, with all that comes between two.
-    memory: int
-    data_share: float = 0
-    checkpoint_seconds: float = 0
-
-
 def build(name, device, folder):
     family = "sd3" if name == "tiny" else name
-    denoiser, model = "unet" if family == "sdxl" else "transformer", folder / "model"
+    denoiser, model = "unet" if family == "sdxl" else "transformer", models.build(family, folder / "model")
     if name == "tiny":
-        models.build(family, model)
-        side, batch_size, tokens, steps = 32, 2, models.TEXT_TOKENS, 300
-    elif device == "cuda":
-        write_full_size(family, folder, device)
-        side, batch_size, tokens, steps = 1024, 1, 256, 20
+        case = Case(folder, device, 32, 2, models.TEXT_TOKENS, steps=50)
     else:
-        _draw_weights(models.build(family, model), denoiser, MEDIUM_DENOISERS[family], device, torch.float32)
-        side, batch_size, tokens, steps = 128, 2, 148, 20
-    write_images(folder / "images", [(2 * side, 2 * side)] * 16)
+        _draw_weights(model, denoiser, SHALLOW_DENOISERS[family], device, torch.float32)
+        tokens = {"sdxl": None, "chroma": 512}.get(family, 148)
+        side, steps = (512, 5) if device == "cuda" else (128, 1)  # The tiny VAE halves each side twice.
+        case = Case(folder, device, side, 2 if family in ("sd3", "sdxl") else 1, tokens, steps)
+    return _with_images(case, denoiser)
+
+
+def build_full_size(family, device, folder):
+    write_full_size(family, folder, device)
+    case = Case(folder, device, 1024, 1, None if family == "sdxl" else 256, steps=3)
+    return _with_images(case, "unet" if family == "sdxl" else "transformer")
+
+
+def _with_images(case, denoiser):
+    write_images(case.folder / "images", [(2 * case.side, 2 * case.side)] * 16)
     with torch.device("meta"):
-        parameters = _from_config(model, denoiser, {}).num_parameters()
-    return Case(folder, device, side, batch_size, None if family == "sdxl" else tokens, steps, parameters)
+        return replace(case, parameters=_from_config(case.folder / "model", denoiser, {}).num_parameters())
 
 
 def write_full_size(family, folder, device):

@@ -1,63 +1,83 @@
-"""tunerd's side: a whole run, with checkpoints, and through the daemon with a watcher and a scrape each second."""
+"""tunerd's side: a run through the daemon, with checkpoints, a watcher and a scrape each second."""
 
 import tempfile
 import threading
 import time
+from pathlib import Path
 
-from google.protobuf.json_format import ParseDict
+from benchmarks.speed.cases import RANK, RATE, TARGETS
+from tests.support.daemon import Daemon
+from tunerd import load_spec
 
-from benchmarks.speed.cases import RANK, RATE, TARGETS, WARM_STEPS, Measured
-from tunerd_proto.v1.spec_pb2 import RunSpec
 
-
-def spec_of(case, **changes):
+def spec_of(case, *overrides):
     spec = {
         "model": {"path": str(case.folder / "model"), "max_text_tokens": case.text_tokens},
         "lora": {"rank": RANK, "targets": list(TARGETS)},
         "device": case.device,
         "precision": "bf16" if case.device == "cuda" else "fp32",
         "gradient_checkpointing": "never",
-        "steps": WARM_STEPS + case.steps,
+        "compile": "never",
+        "steps": 10**6,
         "batch_size": case.batch_size,
         "microbatch_size": case.batch_size,
         "optimizer": {"learning_rate": RATE},
         "datasets": [{"path": str(case.folder / "images"), "resolution": f"{case.side}x{case.side}"}],
-        "checkpoint": {"every": case.steps // 2},
     }
-    return ParseDict(spec | dict(each.split("=") for each in case.changes) | changes, RunSpec())
+    return load_spec(spec, overrides)
 
 
-def through_daemon(daemon, case):
-    over = threading.Event()
+class DaemonRun:
+    """Between its turns, its worker is stopped by a signal. All the rest of the time between two steps counts."""
 
-    def scrape():
-        while not over.wait(1):
-            daemon.metrics()
+    def __init__(self, case, *overrides):
+        self._daemon, self._steps = Daemon(Path(tempfile.mkdtemp(dir=case.folder))), case.steps
+        self._worker, self._is_running, self.memory = None, False, 0
+        self._closed = threading.Event()
+        try:
+            self._run = self._daemon.client.start(spec_of(case, *overrides))
+            self._events = self._run.watch()
+            self._last = self._next_step()
+            (self._worker,) = self._daemon.jobs("train")
+            self._suspend()
+        except BaseException:
+            self.close()
+            raise
+        self.predicted = self._run.status().estimate.step_seconds
+        threading.Thread(target=self._scrape, daemon=True).start()
 
-    run = daemon.client.start(spec_of(case))
-    (scraper := threading.Thread(target=scrape)).start()
-    try:
-        steps = [(_time_of(event), event.step_done) for event in run.watch() if event.HasField("step_done")]
-    finally:
-        over.set()
-        scraper.join()
-    run.wait()
-    run.delete()
-    return _measured(steps, case)
+    def turn(self):
+        first, resumed, self._is_running = self._last, time.time(), True
+        self._worker.resume()
+        while self._last.step < first.step + self._steps or _time_of(self._last) < resumed:
+            self._last = self._next_step()
+        stopped = resumed - self._stopped_at
+        self._suspend()
+        self.memory = self._last.step_done.memory_peak_bytes
+        return (_time_of(self._last) - _time_of(first) - stopped) / (self._last.step - first.step)
 
+    def close(self):
+        self._closed.set()
+        if self._worker:
+            self._worker.resume()
+        self._daemon.cancel_all()
+        self._daemon.close()
 
-def as_library(case):
-    from tunerd_trainer.library import train
+    def _suspend(self):
+        self._worker.suspend()
+        self._stopped_at, self._is_running = time.time(), False
 
-    steps = []
+    def _next_step(self):
+        for event in self._events:
+            assert event.warning.code != "COMPILE_FAILED", event.message
+            if event.HasField("step_done"):
+                return event
+        raise RuntimeError(f"The run ended: {self._run.status().problems}")
 
-    def note(event):
-        if event.HasField("step_done"):
-            steps.append((time.perf_counter(), event.step_done))
-
-    with tempfile.TemporaryDirectory(dir=case.folder) as folder:
-        train(spec_of(case), folder, cache=case.folder / "cache", on_event=note)
-    return _measured(steps, case)
+    def _scrape(self):
+        while not self._closed.wait(1):
+            if self._is_running:
+                self._daemon.metrics()
 
 
 def waits(daemon, case):
@@ -71,7 +91,7 @@ def waits(daemon, case):
     def resume():
         return run, run.resume().last_sequence
 
-    found, spec = {}, spec_of(case, steps=10**6, checkpoint={"every": 0})
+    found, spec = {}, spec_of(case, "checkpoint.every=0")
     run, found["start to the first step"] = next_step(lambda: (daemon.client.start(spec), 0))
     for name, hold in (("resume to the first step", False), ("the same after --hold", True)):
         run.pause(hold=hold)
@@ -85,13 +105,3 @@ def waits(daemon, case):
 
 def _time_of(event):
     return event.time.ToNanoseconds() / 1e9
-
-
-def _measured(steps, case):
-    seconds, reports = steps[-1][0] - steps[WARM_STEPS - 1][0], [report for _, report in steps[WARM_STEPS:]]
-    return Measured(
-        seconds=seconds / case.steps,
-        memory=reports[-1].memory_peak_bytes,
-        data_share=sum(report.data_wait_seconds for report in reports) / seconds,
-        checkpoint_seconds=max(report.checkpoint_wait_seconds for report in reports),
-    )

@@ -1,63 +1,59 @@
-"""The same step with diffusers and PEFT alone. None of tunerd's code is in it."""
+"""The same step with diffusers, PEFT and torchao alone, on tensors that are already on the device."""
 
-import itertools
+import multiprocessing
 import resource
-import statistics
 import time
 
 import diffusers.training_utils
 import peft
 import torch
-from PIL import Image
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.speed.cases import RANK, RATE, TARGETS, WARM_STEPS, Measured
+from benchmarks.speed.cases import RANK, RATE, TARGETS
 
 
-def bare(case):
-    """On tensors that are already on the device, with no encoder loaded."""
-    pipeline = _pipeline(case)
-    step = _step_of(pipeline, case)
-    del pipeline
-    return _timed(step, case)
+class BareLoop:
+    """In a process of its own, which sleeps between its turns."""
+
+    def __init__(self, case, *, compiled=False, int8=False):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, other_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(other_end, case, compiled, int8))
+        self._process.start()
+        other_end.close()
+        self.memory = 0
+
+    def turn(self):
+        self._pipe.send(None)
+        seconds, self.memory = self._pipe.recv()
+        return seconds
+
+    def close(self):
+        self._process.kill()
+        self._process.join()
 
 
-def ordinary(case):
-    """It also decodes and encodes its images and captions at every step."""
-    pipeline = _pipeline(case)
-    step, files = _step_of(pipeline, case), itertools.cycle(sorted((case.folder / "images").glob("*.png")))
-
-    def with_encoding():
-        paths = list(itertools.islice(files, case.batch_size))
-        pixels = pipeline.image_processor.preprocess([Image.open(path) for path in paths], case.side, case.side)
-        captions = [path.with_suffix(".txt").read_text() for path in paths]
-        others = {"prompt_2": None} | ({"prompt_3": None} if hasattr(pipeline, "text_encoder_3") else {})
-        others |= {} if isinstance(pipeline, diffusers.FluxPipeline) else {"do_classifier_free_guidance": False}
-        with torch.no_grad():
-            pipeline.vae.encode(pixels.to(case.device, pipeline.vae.dtype)).latent_dist.sample()
-            pipeline.encode_prompt(captions, **others, **_text_length(case))
-        step()
-
-    return _timed(with_encoding, case)
-
-
-def arithmetic_seconds(case):
-    """The step's products, at the rate of a large matrix product on this device."""
-    step = _step_of(_pipeline(case), case)
+def _serve(pipe, case, compiled, int8):
+    step = _step_of(_pipeline(case), case, compiled, int8)  # The encoders are freed here.
     if case.device == "cuda":
-        with FlopCounterMode(display=False) as counter:
-            step()
-    else:  # The counter does not know the CPU's fused attention.
-        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-            step()
-    side = 8192 if case.device == "cuda" else 1024
-    matrix, times = torch.randn(side, side, device=case.device, dtype=case.dtype), []
-    for _ in range(30):
+        torch.cuda.reset_peak_memory_stats()
+    while True:
+        pipe.recv()
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return counter.get_total_flops() / (2 * side**3) * statistics.median(times)
+        for _ in range(case.steps):
+            step()
+        seconds = (time.perf_counter() - started) / case.steps
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        pipe.send((seconds, torch.cuda.max_memory_allocated() if case.device == "cuda" else resident))
+
+
+def _use_torchaos_int8(denoiser):
+    from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
+    from torchao.quantization import quantize_
+
+    def is_frozen_in_a_block(layer, name):
+        return isinstance(layer, torch.nn.Linear) and "blocks." in name and not layer.weight.requires_grad
+
+    quantize_(denoiser, Int8MixedPrecisionTrainingConfig(module_swap=True), is_frozen_in_a_block)
 
 
 def _pipeline(case):
@@ -70,7 +66,7 @@ def _text_length(case):
     return {"max_sequence_length": case.text_tokens} if case.text_tokens else {}
 
 
-def _step_of(pipeline, case):
+def _step_of(pipeline, case, compiled=False, int8=False):
     """The denoiser's arguments are those that the stock pipeline gives it."""
     denoiser, calls = getattr(pipeline, "transformer", None) or pipeline.unet, []
     hook = denoiser.register_forward_pre_hook(lambda module, *call: calls.append(call), with_kwargs=True)
@@ -82,6 +78,11 @@ def _step_of(pipeline, case):
         target = torch.randn_like(denoiser(*arguments, **named)[0], dtype=torch.float32)
     denoiser.requires_grad_(False).add_adapter(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=list(TARGETS)))
     diffusers.training_utils.cast_training_params(denoiser.train())
+    if int8:
+        _use_torchaos_int8(denoiser)
+    for name, blocks in denoiser.named_modules() if compiled else ():
+        for block in blocks if name.endswith("transformer_blocks") else ():
+            block.compile()
     weights = [weight for weight in denoiser.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, RATE, fused=True)
 
@@ -95,16 +96,3 @@ def _step_of(pipeline, case):
         loss.item()
 
     return step
-
-
-def _timed(step, case):
-    for _ in range(WARM_STEPS):
-        step()
-    if case.device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    started = time.perf_counter()
-    for _ in range(case.steps):
-        step()
-    seconds = (time.perf_counter() - started) / case.steps
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Measured(seconds, torch.cuda.max_memory_allocated() if case.device == "cuda" else resident)

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 from contextlib import closing
 
@@ -5,14 +6,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.daemon import Daemon
 from tests.support.data import write_images
 from tests.support.steps import prepare_run
+from tunerd_trainer.core.choices import QUANTIZATIONS
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS
+from tunerd_trainer.engine.setup import set_up
 from tunerd_trainer.engine.step import compute_gradient
+from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.library import train
-from tunerd_trainer.models.compilation import compile_blocks
+from tunerd_trainer.models.compilation import CompiledBlocks
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.methods.assistant import add_assistant
 from tunerd_trainer.models.methods.lora_files import Factors
@@ -89,9 +94,48 @@ def test_an_assistant_lora_on_only_a_later_block_is_not_lost_to_the_graph_of_an_
     add_assistant(blocks, {"1.layer": factors}, torch.device("cpu"), torch.float32)
     expected = blocks(inputs)
 
-    compile_blocks(blocks)
+    CompiledBlocks(blocks)
 
     torch.testing.assert_close(blocks(inputs), expected)
+
+
+class Mlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.to_q, self.to_out = torch.nn.Linear(64, 192), torch.nn.Linear(192, 64)
+
+    def forward(self, inputs):
+        return inputs + self.to_out(self.to_q(inputs).tanh())
+
+
+@pytest.mark.parametrize("quantization", ["none", *QUANTIZATIONS])
+@pytest.mark.full_unless(quantization=["int8-quanto", "int8-w8a8"])
+@pytest.mark.slow
+def test_quantized_offloaded_and_recomputed_blocks_compile_and_keep_no_unpacked_weight(quantization, make_spec):
+    def loaded(*overrides):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleDict({"transformer_blocks": torch.nn.ModuleList(Mlp() for _ in range(6))})
+        spec = make_spec(f"model.quantization={quantization}", "lora={rank: 4, alpha: 4, targets: [to_q]}", *overrides)
+        modules = set_up(lambda *place: model.requires_grad_(False), spec, Placement.of(spec, "cpu"), None)
+        return modules.denoiser.transformer_blocks
+
+    def gradient_of(blocks, rows):
+        tokens = inputs = torch.linspace(-9, 9, 2 * rows * 64).sin().view(2, rows, 64).requires_grad_()
+        for index, block in enumerate(blocks):
+            tokens = checkpoint(block, tokens, use_reentrant=False) if index < 2 else block(tokens)
+        return torch.autograd.grad(tokens.square().sum(), inputs)[0]
+
+    plain, blocks, saved = loaded(), loaded("model.offload=true", "model.offloaded_blocks=4"), []
+    CompiledBlocks(blocks)
+
+    for rows in (5, 40):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+            ours = gradient_of(blocks, rows)
+        theirs = gradient_of(plain, rows)
+        assert (ours - theirs).norm() < (5e-3 if "w8a8" in quantization else 1e-5) * theirs.norm()
+    assert graphs() <= 2
+    unpacked = [each for each in saved if each.numel() == 64 * 192 and each.element_size() > 1]
+    assert bool(unpacked) == (quantization == "none")
 
 
 def broken(*arguments, **named):
@@ -117,6 +161,36 @@ def test_when_compiling_fails_auto_goes_on_aloud_and_always_stops(mode, compiler
     prepared.train()
 
     assert [event.warning.code for event in events if event.HasField("warning")] == ["COMPILE_FAILED"]
+    weights = load_file(prepared.folder.checkpoint(4) / "weights.safetensors")
+    assert all(map(torch.equal, weights.values(), expected.values()))
+
+
+@pytest.mark.parametrize("mode", ["auto", "always"])
+def test_when_a_compiled_backward_pass_fails_auto_redoes_the_step_uncompiled(mode, make_spec, tmp_path, monkeypatch):
+    spec, events = make_spec("gradient_checkpointing=1", "microbatch_size=1"), []
+    expected = load_file(train(spec, tmp_path / "plain") / "pytorch_lora_weights.safetensors")
+    prepared = prepare_run(spec, tmp_path / "run", on_event=events.append)
+    prepared.spec.compile = mode
+    backward_passes = itertools.count()
+
+    def with_a_backward_that_fails_later(forward, **options):
+        def call(*inputs, **named):
+            outputs = forward(*inputs, **named)
+            outputs[-1].register_hook(lambda gradient: broken() if next(backward_passes) > 8 else None)
+            return outputs
+
+        return call
+
+    monkeypatch.setattr(torch, "compile", with_a_backward_that_fails_later)
+
+    if mode == "always":
+        with pytest.raises(ProblemError, match=r"cannot be compiled: .*not aligned.*compile=never"):
+            prepared.train()
+        return
+    prepared.train()
+
+    kinds = [event.warning.code or event.step for event in events if event.warning.code or event.HasField("step_done")]
+    assert kinds == [1, "COMPILE_FAILED", 2, 3, 4]
     weights = load_file(prepared.folder.checkpoint(4) / "weights.safetensors")
     assert all(map(torch.equal, weights.values(), expected.values()))
 

@@ -10,6 +10,7 @@ from tests.support.steps import prepare_run
 from tunerd_proto.internal.job_pb2 import Encode
 from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.hardware.placement import HOST
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.run.stages import encode
 
@@ -99,20 +100,20 @@ def test_a_step_waits_for_the_device_once(family, moved, make_spec, tmp_path):
     assert len(waits_of(device, family)) == 1
 
 
-@pytest.mark.full_unless(family=["sd3"])
-def test_offloaded_layers_stay_on_the_host_and_change_no_bit(family, moved, make_spec, tmp_path):
-    prepared = moved(prepare_run(make_spec(*SETTINGS, family=family), tmp_path))
-    batch = prepared.batch()
-    held, results = {}, {}
+@pytest.mark.parametrize("quantization", ["none", "int8-w8a8"])
+@pytest.mark.parametrize("family", [name for name, facts in FAMILIES.items() if facts.transformer_blocks])
+@pytest.mark.full_unless(family=["flux"])
+def test_offloaded_blocks_change_no_bit_and_add_no_wait(family, quantization, moved, make_spec, tmp_path):
+    settings = (f"model.quantization={quantization}", "gradient_checkpointing=1")
+    prepared = moved(prepare_run(make_spec(*SETTINGS, *settings, family=family), tmp_path))
+    batch, results = prepared.batch(), {}
 
-    for offload in (False, True):
-        prepared.spec.model.offload = offload
+    for prepared.spec.model.offload in (False, True):
         with PretendDevice() as device:
             state = prepared.load_state()
             device.waits.clear()
-            results[offload] = [optimizer_step(state, batch, 1e-3).gradient_norm for _ in range(2)]
+            results[prepared.spec.model.offload] = [optimizer_step(state, batch, 1e-3).gradient_norm for _ in range(2)]
             assert len(waits_of(device, family)) == 2
-        held[offload] = sum(weight.numel() for weight in state.modules.denoiser.parameters())
 
     assert results[True] == results[False]
-    assert held[False] - held[True] > (0.1 if family == "ddpm" else 0.15) * held[False]
+    assert state.modules.offloader.offloaded

@@ -15,9 +15,11 @@ from tunerd_trainer.core.choices import Weights
 from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.dry_run import dry_run
-from tunerd_trainer.handshake.memory_plan import COMFORTABLE_SHARE, Counts, fit, step_peak
+from tunerd_trainer.handshake.memory_plan import fit
+from tunerd_trainer.handshake.memory_sizes import COMFORTABLE_SHARE, Counts, step_peak
 from tunerd_trainer.handshake.memory_timeline import MemoryTimeline
 from tunerd_trainer.handshake.result import check_result
+from tunerd_trainer.handshake.step_time import Work
 from tunerd_trainer.hardware.known_devices import assumed_machine
 from tunerd_trainer.hardware.machine import describe_machine
 from tunerd_trainer.hardware.placement import HOST
@@ -202,7 +204,7 @@ def test_a_full_flux_on_eight_cards_is_offered_an_optimizer_that_shards(models, 
         ((), "auto"),
         (("steps=50",), "never"),
         (("deterministic=true",), "never"),
-        (("model.quantization=int8-quanto",), "never"),
+        (("model.quantization=int8-quanto", "model.offload=true"), "auto"),
         (("device=cpu", "tf32=false"), "never"),
     ],
 )
@@ -231,17 +233,31 @@ def test_flux_on_a_small_card_is_offered_quantization_or_offloading(models, make
     estimate = dry_run_on(card, make_spec(*settings, "model.offload=true")).estimate
 
     assert problem.fix == "--set model.quantization=int8-quanto, or --set model.offload=true"
-    assert estimate.weights_bytes < GIB
-    assert estimate.offloaded_bytes == pytest.approx(11.9e9 * 2, rel=0.02)
+    assert step_peak(estimate) <= COMFORTABLE_SHARE * estimate.device_memory_bytes
+    assert 0 < estimate.offloaded_bytes < 11.9e9 * 2 < estimate.offloaded_bytes + estimate.weights_bytes
 
 
 def flux_counts():
     """About those of a rank-16 LoRA for FLUX.1 at 1024 pixels."""
     weights = {"base": Weights(11_840_000_000, 60_000_000), "text_encoders": Weights(4_700_000_000, 200_000_000)}
-    sizes = {"trained_shapes": [(19_000_000,)], "gathered": 0, "validation": 0}
+    forward = Work(frozen_flops=60e12, other_flops=15e12, elementwise_bytes=200e9, frozen_weights=11.8e9)
     return Counts(
-        **weights, **sizes, activations=lambda blocks, *_: (2 if blocks > 56 else 28) * GIB, blocks=lambda: 57
+        **weights,
+        trained_shapes=[(19_000_000,)],
+        activations=lambda blocks, samples, _: samples * int((28 - 26 * min(blocks, 57) / 57) * GIB),
+        blocks=lambda: 57,
+        gathered=0,
+        validation=0,
+        block_weights=[340_000_000] * 19 + [141_500_000] * 38,
+        work=lambda blocks, samples: (
+            forward.for_samples(samples),
+            forward.plus(forward, 0.3 + min(blocks, 57) / 57).for_samples(samples),
+        ),
     )
+
+
+def planned_for(machine, spec):
+    return fit(check_rules(spec, real_machine(*machine)).recipe.spec, real_machine(*machine), flux_counts())
 
 
 def real_machine(card, host_gib, *, without=""):
@@ -255,17 +271,21 @@ def real_machine(card, host_gib, *, without=""):
     ("machine", "settings", "fix"),
     [
         (("rtx4090", 64), "", "--set model.quantization=int8-quanto, or --set model.offload=true"),
-        (("rtx4090", 32), "", "--set model.quantization=int8-quanto, or --set model.offload=true"),
-        (("rtx4090", 24), "", "--set model.quantization=int8-quanto"),
-        (("t4", 12), "", "--set model.quantization=nf4-bnb"),
-        (("rtx4090", 24), "model.offload=true", "--set model.offload=false --set model.quantization=int8-quanto"),
-        (("t4", 12), "model.offload=true", "--set model.offload=false --set model.quantization=nf4-bnb"),
+        (("rtx4090", 12), "", "--set model.quantization=int8-quanto, or --set model.offload=true"),
+        (
+            ("t4", 8),
+            "",
+            "--set model.quantization=nf4-bnb, or --set model.offload=true --set model.quantization=int8-quanto",
+        ),
+        (("rtx4090", 2), "model.offload=true", "--set model.quantization=int8-quanto"),
+        (("rtx4090", 16), "model.offload=true model.offloaded_blocks=57", "--set model.offloaded_blocks=null"),
+        (("rtx4090", 64), "model.offload=true model.offloaded_blocks=3", "--set model.offloaded_blocks=null"),
     ],
 )
 def test_a_fix_fits_the_card_and_the_host(machine, settings, fix, make_spec):
     def planned(*overrides):
         spec = make_spec("device=cuda", "precision=auto", *settings.split(), *overrides, family="flux")
-        return fit(check_rules(spec, real_machine(*machine)).recipe.spec, real_machine(*machine), flux_counts())
+        return planned_for(machine, spec)
 
     assert problem_of(planned).fix == fix
     for suggestion in fix.split(", or "):
@@ -274,8 +294,35 @@ def test_a_fix_fits_the_card_and_the_host(machine, settings, fix, make_spec):
         assert estimate.offloaded_bytes < 0.8 * machine[1] * GIB
 
 
+def test_only_as_many_blocks_are_offloaded_as_the_memory_demands(make_spec):
+    def planned(card, *overrides):
+        settings = ("device=cuda", "precision=auto", "batch_size=1", "model.offload=true")
+        return planned_for((card, 64), make_spec(*settings, *overrides, family="flux"))
+
+    plan = planned("rtx4090", "gradient_checkpointing=always")
+    fewer = planned("rtx4090", "gradient_checkpointing=always", f"model.offloaded_blocks={plan.offloaded_blocks - 1}")
+
+    assert step_peak(plan.estimate) <= COMFORTABLE_SHARE * plan.estimate.device_memory_bytes < step_peak(fewer.estimate)
+    assert 2 < plan.offloaded_blocks < 20
+    assert planned("h100").offloaded_blocks == 0
+
+
+def test_the_plan_offloads_in_place_of_recomputing_only_while_the_copies_keep_up(make_spec):
+    def planned(card, *overrides):
+        settings = ("device=cuda", "precision=auto", "batch_size=1", "compile=never", "model.offload=true")
+        return planned_for((card, 64), make_spec(*settings, *overrides, family="flux"))
+
+    slow, fast = planned("rtx3090"), planned("h100-24g")
+
+    assert slow.offloaded_blocks > 50 > 35 > fast.offloaded_blocks
+    assert int(slow.gradient_checkpointing) < int(fast.gradient_checkpointing)
+    for card, plan in (("rtx3090", slow), ("h100-24g", fast)):
+        others = [planned(card, each) for each in ("gradient_checkpointing=always", "model.offloaded_blocks=57")]
+        assert plan.eager.planned <= min(each.eager.planned for each in others)
+
+
 def test_the_4_bit_fix_is_quantos_where_bitsandbytes_is_missing(make_spec):
-    machine = real_machine("t4", 12, without="bitsandbytes")
+    machine = real_machine("t4", 1, without="bitsandbytes")
     spec = check_rules(make_spec("device=cuda", "precision=auto", family="flux"), machine).recipe.spec
 
     assert problem_of(fit, spec, machine, flux_counts()).fix == "--set model.quantization=int4-quanto"

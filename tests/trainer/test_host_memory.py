@@ -24,7 +24,7 @@ from tunerd_trainer.hardware.machine import describe_machine
 from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.family_facts import T5
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.offloading import Offloader
+from tunerd_trainer.models.offloading import PinnedMemory
 from tunerd_trainer.models.quantization import quantizable_layers
 from tunerd_trainer.run.stages import encode
 
@@ -124,10 +124,10 @@ def test_offloading_pins_little_more_than_the_weights(family, models, make_spec,
     model = BaseModel(check_rules(make_spec(f"model.path={folder}", family=family), describe_machine()).recipe)
     denoiser = model.skeleton(next(iter(FULL_SIZES[family])))
     sizes = [2 * denoiser.get_submodule(name).weight.numel() for name in quantizable_layers(denoiser)]
-    offloader = Offloader()
+    memory = PinnedMemory()
 
     with torch.device("meta"):
-        pieces = [offloader.allocate(size, pinned=False) for size in sizes]
+        pieces = [memory.allocate(size, pinned=False) for size in sizes]
 
     slabs = {id(piece.untyped_storage()): piece.untyped_storage().nbytes() for piece in pieces}.values()
     print(f"{family}: {sum(sizes) / 2**30:.1f} GiB of weights in {sum(slabs) / 2**30:.1f} GiB")
@@ -137,14 +137,11 @@ def test_offloading_pins_little_more_than_the_weights(family, models, make_spec,
 
 def test_offloaded_weights_do_not_overlap():
     torch.manual_seed(0)
-    weights, offloader = (
-        [torch.randn(rows, 7).to(torch.bfloat16) for rows in (90, 3, 300, 5, 1, 40, 700, 9)],
-        Offloader(),
-    )
+    weights = [torch.randn(rows, 7).to(torch.bfloat16) for rows in (90, 3, 300, 5, 1, 40, 700, 9)]
 
-    packed = list(map(offloader, weights))
+    copies = list(map(PinnedMemory().copy_of, weights))
 
-    assert all(torch.equal(each.unpack(**each.buffers), weight) for each, weight in zip(packed, weights, strict=True))
+    assert all(map(torch.equal, copies, weights))
 
 
 def test_the_host_encodes_a_gpu_runs_prompt_in_fp32_and_apart_from_a_cpu_runs_captions(models, make_spec, tmp_path):

@@ -8,7 +8,7 @@ from tunerd_trainer.engine import optimizers
 from tunerd_trainer.handshake import probe as probing
 from tunerd_trainer.hardware.machine import describe_machine
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.models import quantization
+from tunerd_trainer.models import quantization, w8a8, weight_formats
 from tunerd_trainer.models.quantization import Packed
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.checkpoints import snapshot as state
@@ -32,14 +32,24 @@ def test_gradients_that_are_wrong_while_the_loss_is_right(monkeypatch):
     probe("model.quantization=int8-torchao")
 
     monkeypatch.setattr(
-        quantization._PackedProduct, "backward", lambda ctx, gradient: (gradient @ ctx.unpack().T, None, None)
+        quantization._PackedProduct, "backward", lambda ctx, gradient: (gradient @ ctx.layer.unpack().T, None, None)
     )
 
     assert "from those in fp32" in failure("model.quantization=int8-torchao")
 
 
+@pytest.mark.parametrize("name", ["int8-w8a8", "fp8-w8a8"])
+def test_an_8_bit_kernel_that_ignores_the_layout_of_the_backward_pass(name, monkeypatch):
+    probe(f"model.quantization={name}", "model.offload=true")
+    matmul = w8a8.matmul_8bit
+
+    monkeypatch.setattr(w8a8, "matmul_8bit", lambda rows, weight, transposed: matmul(rows, weight, True))
+
+    assert "from those in fp32" in failure(f"model.quantization={name}")
+
+
 def test_a_format_that_gives_back_other_weights(monkeypatch):
-    monkeypatch.setitem(quantization.PACKERS, "nf4-bnb", lambda weight: Packed({}, weight.flip(0).clone))
+    monkeypatch.setitem(weight_formats.PACKERS, "nf4-bnb", lambda weight: Packed({}, weight.flip(0).clone))
 
     assert "nf4-bnb quantizes weights with an error" in failure("model.text_quantization=nf4-bnb")
 

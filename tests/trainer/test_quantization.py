@@ -2,32 +2,64 @@ import copy
 
 import pytest
 import torch
+from optimum import quanto
 from torch import nn
 
 from tests.support.steps import prepare_run
-from tunerd_trainer.core.choices import QUANTIZATIONS
+from tunerd_trainer.core.choices import QUANTIZATIONS, WEIGHT_ONLY
+from tunerd_trainer.core.imports import import_bitsandbytes, import_torchao
 from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.families import FAMILIES
-from tunerd_trainer.models.quantization import PACKERS, Packed, PackedLinear, quantizable_layers, quantize_onto
+from tunerd_trainer.models.quantization import Packed, PackedLinear, quantizable_layers, quantize_onto
+from tunerd_trainer.models.weight_formats import PACKERS
 
 
-def stored_bytes(value):
-    """Of all the tensors that a library's object holds."""
-    if hasattr(value, "__tensor_flatten__"):
-        return sum(stored_bytes(getattr(value, name)) for name in value.__tensor_flatten__()[0])
-    return value.nbytes
+def dequantized_by_its_library(name, weight):
+    kind, library = name.split("-")
+    if library == "bnb":
+        functions = import_bitsandbytes().functional
+        return functions.dequantize_4bit(*functions.quantize_4bit(weight, blocksize=64, quant_type="nf4"))
+    if library == "torchao":
+        layer, quantization = nn.Linear(1, 1), import_torchao().quantization
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+        config = quantization.Int8WeightOnlyConfig if kind == "int8" else quantization.Float8WeightOnlyConfig
+        quantization.quantize_(layer, config(set_inductor_config=False))
+        return layer.weight.dequantize()
+    qtype = quanto.qtypes[{"fp8": "qfloat8_e4m3fn"}.get(kind, f"q{kind}")]
+    if kind != "int4":
+        return quanto.quantize_weight(weight, qtype, 0, quanto.AbsmaxOptimizer()(weight, qtype, 0)).dequantize()
+    scale, shift = quanto.MaxOptimizer()(weight, qtype, 0, 64)  # quanto would build an extension to dequantize it.
+    return (scale * ((weight.view(-1, 64) + shift) / scale).round().clamp(0, 15) - shift).view(weight.shape)
+
+
+@pytest.mark.parametrize("name", WEIGHT_ONLY)
+def test_a_weight_unpacks_to_the_bits_that_its_library_gives(name):
+    torch.manual_seed(0)
+    linear = nn.Linear(128, 48, dtype=torch.bfloat16).requires_grad_(False)
+
+    ours = PackedLinear(linear, PACKERS[name], HOST).unpack()
+
+    assert torch.equal(ours, dequantized_by_its_library(name, linear.weight.data))
+
+
+def test_compiled_code_decodes_every_fp8_value_without_the_type(monkeypatch):
+    every = torch.arange(-128, 128).to(torch.int8)
+    expected, packed = every.view(torch.float8_e4m3fn).float(), PACKERS["fp8-quanto"](torch.ones(2, 16))
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+
+    assert torch.equal(packed.unpack(every, torch.ones(1))[expected.isfinite()], expected[expected.isfinite()])
 
 
 @pytest.mark.parametrize("name", PACKERS)
 def test_a_weight_takes_the_bits_that_the_estimate_says(name):
     layer = PackedLinear(nn.Linear(1024, 256, dtype=torch.bfloat16), PACKERS[name], HOST)
-    held = sum(map(stored_bytes, layer.buffers()))
+    held = sum(buffer.nbytes for buffer in layer.buffers())
 
     assert held * 8 / (256 * 1024) == pytest.approx(QUANTIZATIONS[name].bits, rel=0.01)
     assert layer.unpack().dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", PACKERS)
+@pytest.mark.parametrize("name", WEIGHT_ONLY)
 def test_gradients_are_those_of_the_unpacked_model_and_no_weight_is_kept_for_them(name):
     torch.manual_seed(0)
     packed = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 32)).requires_grad_(False)

@@ -13,7 +13,7 @@ from tunerd_trainer.hardware.known_devices import ASSUMABLE, assumed_machine
 from tunerd_trainer.hardware.machine import describe_machine
 from tunerd_trainer.hardware.placement import PRECISIONS
 from tunerd_trainer.models.methods import METHODS
-from tunerd_trainer.models.quantization import PACKERS
+from tunerd_trainer.models.weight_formats import PACKERS
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.spec.defaults import device_for, with_defaults
 from tunerd_trainer.spec.rules import SWITCHES, rule_problems, support_matrix

@@ -165,6 +165,10 @@ def check_report(checked: CheckSpecResponse) -> str:
     sizes |= {"offloaded to the host": estimate.offloaded_bytes, "disk needed": estimate.disk_bytes}
     memory = table((name, format_memory(size).rjust(13)) for name, size in sizes.items() if size)
     findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
+    if estimate.step_seconds:
+        times = f"{estimate.step_seconds:.2g} s a step, {duration(estimate.run_seconds)} for all steps"
+        findings.append(f"Estimated, not measured: {times}, at the rates of: {estimate.timed_as}.")
+    findings += checked.suggestions
     return "".join(f"# {line}\n" for line in findings) + to_yaml(checked.spec)
 
 

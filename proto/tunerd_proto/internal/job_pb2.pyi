@@ -507,6 +507,9 @@ class DryRun(_message.Message):
     ESTIMATE_FIELD_NUMBER: _builtins.int
     SHARDING_FIELD_NUMBER: _builtins.int
     BYTES_PER_TEXT_TOKEN_FIELD_NUMBER: _builtins.int
+    OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
+    EAGER_FIELD_NUMBER: _builtins.int
+    COMPILED_FIELD_NUMBER: _builtins.int
     microbatch_size: _builtins.int
     """The spec's own, or the largest that fits."""
     gradient_checkpointing: _builtins.str
@@ -515,9 +518,19 @@ class DryRun(_message.Message):
     """`always` or `never`."""
     bytes_per_text_token: _builtins.int
     """The cache bytes that a caption saves for each token that it is below the limit; 0 if captions are stored padded."""
+    offloaded_blocks: _builtins.int
+    """The spec's own, or as many as the plan needs."""
     @_builtins.property
     def estimate(self) -> _capabilities_pb2.Estimate:
         """The estimated sizes with these settings."""
+
+    @_builtins.property
+    def eager(self) -> Global___StepTimes:
+        """The predicted step times without compiling."""
+
+    @_builtins.property
+    def compiled(self) -> Global___StepTimes:
+        """The predicted step times with it."""
 
     def __init__(
         self,
@@ -527,14 +540,43 @@ class DryRun(_message.Message):
         estimate: _capabilities_pb2.Estimate | None = ...,
         sharding: _builtins.str = ...,
         bytes_per_text_token: _builtins.int = ...,
+        offloaded_blocks: _builtins.int = ...,
+        eager: Global___StepTimes | None = ...,
+        compiled: Global___StepTimes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compiled", b"compiled", "eager", b"eager", "estimate", b"estimate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_text_token", b"bytes_per_text_token", "estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "sharding", b"sharding"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_text_token", b"bytes_per_text_token", "compiled", b"compiled", "eager", b"eager", "estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "offloaded_blocks", b"offloaded_blocks", "sharding", b"sharding"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DryRun: _TypeAlias = DryRun  # noqa: Y015
+
+@_typing.final
+class StepTimes(_message.Message):
+    """Predicted seconds for a step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLANNED_FIELD_NUMBER: _builtins.int
+    WITH_INT8_PRODUCTS_FIELD_NUMBER: _builtins.int
+    planned: _builtins.float
+    """With the spec's settings."""
+    with_int8_products: _builtins.float
+    """With `int8-w8a8` in place of the spec's quantization."""
+    def __init__(
+        self,
+        *,
+        planned: _builtins.float = ...,
+        with_int8_products: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["planned", b"planned", "with_int8_products", b"with_int8_products"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepTimes: _TypeAlias = StepTimes  # noqa: Y015
 
 @_typing.final
 class Train(_message.Message):

@@ -218,7 +218,7 @@ Global___Support: _TypeAlias = Support  # noqa: Y015
 
 @_typing.final
 class Estimate(_message.Message):
-    """The memory and disk that a run is expected to use, from a dry run without weights. Memory is per process."""
+    """The memory, disk and time that a run is expected to use, from a dry run without weights. Memory is per process."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -236,6 +236,9 @@ class Estimate(_message.Message):
     OFFLOADED_BYTES_FIELD_NUMBER: _builtins.int
     DOWNLOAD_BYTES_FIELD_NUMBER: _builtins.int
     EXPORT_BYTES_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    RUN_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMED_AS_FIELD_NUMBER: _builtins.int
     weights_bytes: _builtins.int
     """The denoiser's weights, frozen and trained."""
     gradients_bytes: _builtins.int
@@ -264,6 +267,12 @@ class Estimate(_message.Message):
     """The model files that the daemon had not yet downloaded when it made the estimate."""
     export_bytes: _builtins.int
     """The export on disk."""
+    step_seconds: _builtins.float
+    """A step at the largest bucket, predicted from its counted operations. Not measured."""
+    run_seconds: _builtins.float
+    """All steps of the run, without encoding, compiling and validation."""
+    timed_as: _builtins.str
+    """The known device whose peak rates the times are predicted from, such as `rtx4090`."""
     def __init__(
         self,
         *,
@@ -281,10 +290,13 @@ class Estimate(_message.Message):
         offloaded_bytes: _builtins.int = ...,
         download_bytes: _builtins.int = ...,
         export_bytes: _builtins.int = ...,
+        step_seconds: _builtins.float = ...,
+        run_seconds: _builtins.float = ...,
+        timed_as: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations_bytes", b"activations_bytes", "cached_caption_bytes", b"cached_caption_bytes", "cached_image_bytes", b"cached_image_bytes", "checkpoint_bytes", b"checkpoint_bytes", "device_memory_bytes", b"device_memory_bytes", "disk_bytes", b"disk_bytes", "download_bytes", b"download_bytes", "export_bytes", b"export_bytes", "gradients_bytes", b"gradients_bytes", "offloaded_bytes", b"offloaded_bytes", "optimizer_bytes", b"optimizer_bytes", "text_encoders_bytes", b"text_encoders_bytes", "validation_peak_bytes", b"validation_peak_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations_bytes", b"activations_bytes", "cached_caption_bytes", b"cached_caption_bytes", "cached_image_bytes", b"cached_image_bytes", "checkpoint_bytes", b"checkpoint_bytes", "device_memory_bytes", b"device_memory_bytes", "disk_bytes", b"disk_bytes", "download_bytes", b"download_bytes", "export_bytes", b"export_bytes", "gradients_bytes", b"gradients_bytes", "offloaded_bytes", b"offloaded_bytes", "optimizer_bytes", b"optimizer_bytes", "run_seconds", b"run_seconds", "step_seconds", b"step_seconds", "text_encoders_bytes", b"text_encoders_bytes", "timed_as", b"timed_as", "validation_peak_bytes", b"validation_peak_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

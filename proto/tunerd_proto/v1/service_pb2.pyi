@@ -82,6 +82,7 @@ class CheckSpecResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     ESTIMATE_FIELD_NUMBER: _builtins.int
     SKIPPED_CHECKS_FIELD_NUMBER: _builtins.int
+    SUGGESTIONS_FIELD_NUMBER: _builtins.int
     family: _builtins.str
     """The detected model family."""
     images: _builtins.int
@@ -96,11 +97,15 @@ class CheckSpecResponse(_message.Message):
 
     @_builtins.property
     def estimate(self) -> _capabilities_pb2.Estimate:
-        """The memory and disk that the run is expected to take."""
+        """The memory, disk and time that the run is expected to take."""
 
     @_builtins.property
     def skipped_checks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each check that could not be made now, with the reason."""
+
+    @_builtins.property
+    def suggestions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Settings that would be faster but change the result, so that tunerd never chooses them itself."""
 
     def __init__(
         self,
@@ -111,10 +116,11 @@ class CheckSpecResponse(_message.Message):
         warnings: _abc.Iterable[_run_pb2.Problem] | None = ...,
         estimate: _capabilities_pb2.Estimate | None = ...,
         skipped_checks: _abc.Iterable[_builtins.str] | None = ...,
+        suggestions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "family", b"family", "images", b"images", "skipped_checks", b"skipped_checks", "spec", b"spec", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "family", b"family", "images", b"images", "skipped_checks", b"skipped_checks", "spec", b"spec", "suggestions", b"suggestions", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -227,6 +227,7 @@ class ModelSpec(_message.Message):
     PIPELINE_FIELD_NUMBER: _builtins.int
     VAE_FIELD_NUMBER: _builtins.int
     ASSISTANT_LORA_FIELD_NUMBER: _builtins.int
+    OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A Hugging Face Hub id, a folder that contains `model_index.json`, or a single safetensors file, on disk or as
     `OWNER/REPO/FILE` on the Hub. The family is detected.
@@ -235,7 +236,8 @@ class ModelSpec(_message.Message):
     """A Hub branch, tag or commit. Default `main`. It is resolved to a commit when the run is created."""
     quantization: _builtins.str
     """How the denoiser's frozen weights are stored: `none` (default), `int8-quanto`, `int4-quanto`, `fp8-quanto`,
-    `int8-torchao`, `fp8-torchao` or `nf4-bnb`.
+    `int8-torchao`, `fp8-torchao` or `nf4-bnb`. With `int8-w8a8` and `fp8-w8a8`, the layers also multiply in 8 bits,
+    which is faster and less exact.
     """
     max_text_tokens: _builtins.int
     """The most tokens of a caption that a T5 or a language model encodes. The default is that of the family's diffusers
@@ -244,12 +246,12 @@ class ModelSpec(_message.Message):
     embedded_guidance: _builtins.float
     """The guidance value that a guidance-distilled model, such as FLUX.1-dev, is given in training. Default 1."""
     text_quantization: _builtins.str
-    """How the text encoders' weights are stored, with the same values as `quantization`. The encoders are loaded only
-    while captions are encoded. Default `none`.
+    """How the text encoders' weights are stored, with the values of `quantization` that do not end in `w8a8`. The
+    encoders are loaded only while captions are encoded. Default `none`.
     """
     offload: _builtins.bool
-    """Keep the frozen layers of the denoiser's blocks in host memory, and copy each to the GPU for each use. Default
-    false.
+    """Let the frozen weights of some of the denoiser's blocks stay in host memory, from where each block is copied to
+    the GPU ahead of its use. Default false.
     """
     pipeline: _builtins.str
     """For a single file: the Hub id or folder that supplies the configs, the tokenizers and the components that the file
@@ -260,6 +262,10 @@ class ModelSpec(_message.Message):
     assistant_lora: _builtins.str
     """For a distilled model: a LoRA that is applied, frozen, during training steps, so that training does not undo the
     distillation. It is off in validation and absent from exports. A file on disk, or `OWNER/REPO/FILE` on the Hub.
+    """
+    offloaded_blocks: _builtins.int
+    """With `offload`, how many blocks are offloaded. It affects only speed and memory. Default: chosen with
+    `gradient_checkpointing` and `microbatch_size`, for the shortest predicted step that fits.
     """
     def __init__(
         self,
@@ -274,10 +280,11 @@ class ModelSpec(_message.Message):
         pipeline: _builtins.str = ...,
         vae: _builtins.str = ...,
         assistant_lora: _builtins.str = ...,
+        offloaded_blocks: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "assistant_lora", b"assistant_lora", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "assistant_lora", b"assistant_lora", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__embedded_guidance: _TypeAlias = _typing.Literal["embedded_guidance"]  # noqa: Y015
     _WhichOneofArgType__embedded_guidance: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance"]  # noqa: Y015
@@ -285,12 +292,16 @@ class ModelSpec(_message.Message):
     _WhichOneofArgType__max_text_tokens: _TypeAlias = _typing.Literal["_max_text_tokens", b"_max_text_tokens"]  # noqa: Y015
     _WhichOneofReturnType__offload: _TypeAlias = _typing.Literal["offload"]  # noqa: Y015
     _WhichOneofArgType__offload: _TypeAlias = _typing.Literal["_offload", b"_offload"]  # noqa: Y015
+    _WhichOneofReturnType__offloaded_blocks: _TypeAlias = _typing.Literal["offloaded_blocks"]  # noqa: Y015
+    _WhichOneofArgType__offloaded_blocks: _TypeAlias = _typing.Literal["_offloaded_blocks", b"_offloaded_blocks"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__embedded_guidance) -> _WhichOneofReturnType__embedded_guidance | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_text_tokens) -> _WhichOneofReturnType__max_text_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__offload) -> _WhichOneofReturnType__offload | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offloaded_blocks) -> _WhichOneofReturnType__offloaded_blocks | None: ...
 
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
 

@@ -163,6 +163,7 @@ class Changes:
         recipe.spec.datasets.extend(datasets)
         if recipe.spec.gradient_checkpointing.isdigit():  # The run recomputes more blocks if it must.
             recipe.spec.gradient_checkpointing = "always"
+        recipe.spec.model.ClearField("offloaded_blocks")  # Likewise, it offloads more.
         estimate = (await self._handshake.dry_run(recipe, await self._handshake.machine())).estimate
         run.estimate.activations_bytes = max(run.estimate.activations_bytes, estimate.activations_bytes)
         run.estimate.validation_peak_bytes = max(run.estimate.validation_peak_bytes, estimate.validation_peak_bytes)

@@ -23,7 +23,7 @@ from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import require_state
 from tunerd_server.runs.supervisor import Supervisor
 from tunerd_trainer.core.files import discard, remove_partials, write_folder
-from tunerd_trainer.handshake.memory_plan import peak_of
+from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.spec.updates import with_stored_targets
@@ -191,6 +191,8 @@ def _plan_notice(checked: CheckSpecResponse) -> str:
     spec, estimate = checked.spec, checked.estimate
     plan = f"microbatches of {spec.microbatch_size}, gradient checkpointing {spec.gradient_checkpointing}"
     plan += f", compile {spec.compile}"
+    if spec.model.offload:
+        plan += f", {spec.model.offloaded_blocks} blocks offloaded"
     if spec.processes > 1:
         plan += f", {spec.processes} processes, sharding {spec.sharding}"
     memory = f"about {format_memory(peak_of(estimate))} of {format_memory(estimate.device_memory_bytes)}"

@@ -21,7 +21,7 @@ from tunerd_server.runs.tracking import tracking
 from tunerd_server.runs.worker_group import start_workers
 from tunerd_trainer.core.journal import prompts_of
 from tunerd_trainer.handshake.check import process_problems
-from tunerd_trainer.handshake.memory_plan import COMFORTABLE_SHARE, peak_of
+from tunerd_trainer.handshake.memory_sizes import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.run.validation.gates import missed_gates
 

@@ -3,6 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+from tunerd_proto.v1 import ModelSpec, RunSpec
+
+Block = TypeVar("Block")
 
 ALL_BLOCKS = 10_000
 ADAPTERS, TRACKERS = ("lora", "dora"), ("tensorboard", "wandb")
@@ -11,6 +16,7 @@ WHOLE_LAYER_METHODS = ("full", "controlnet")
 PIPELINE_METHODS = ("full", "bitfit")  # Their export is a whole pipeline.
 METHOD_ROLES = {"controlnet": ("control",)}  # The roles that each sample must have beside its target.
 PINNED_SLAB_BYTES = 2**30
+OFFLOAD_BUFFERS = 2  # On the device, each of the size of the largest offloaded block.
 
 StateBytes = Callable[[Sequence[int], int], float]  # Optimizer state size, from a weight's shape and bytes per element.
 
@@ -68,16 +74,21 @@ def rate_overrides(rate: float, min_rate: float) -> list[str]:
 class QuantizationFacts:
     library: str
     bits: float  # Per parameter, including scales.
+    # The bytes that unpacking moves for each weight in eager mode. 0 if the layers multiply in 8 bits instead.
+    unpacking_bytes: float = 0
 
 
 QUANTIZATIONS = {
-    "int8-quanto": QuantizationFacts("optimum-quanto", 8),
-    "int4-quanto": QuantizationFacts("optimum-quanto", 4.5),
-    "fp8-quanto": QuantizationFacts("optimum-quanto", 8),
-    "int8-torchao": QuantizationFacts("torchao", 8),
-    "fp8-torchao": QuantizationFacts("torchao", 8),
-    "nf4-bnb": QuantizationFacts("bitsandbytes", 4.5),
+    "int8-quanto": QuantizationFacts("optimum-quanto", 8, 3),
+    "int4-quanto": QuantizationFacts("optimum-quanto", 4.5, 10.5),
+    "fp8-quanto": QuantizationFacts("optimum-quanto", 8, 7),
+    "int8-torchao": QuantizationFacts("torchao", 8, 11),
+    "fp8-torchao": QuantizationFacts("torchao", 8, 19),
+    "nf4-bnb": QuantizationFacts("bitsandbytes", 4.5, 2.6),
+    "int8-w8a8": QuantizationFacts("torch", 8),
+    "fp8-w8a8": QuantizationFacts("torch", 8),
 }
+WEIGHT_ONLY = tuple(name for name, facts in QUANTIZATIONS.items() if facts.unpacking_bytes)
 
 
 @dataclass(frozen=True)
@@ -108,6 +119,23 @@ class TextEncoders:
 def pinned_bytes(offloaded: int) -> int:
     """The most host memory that offloaded weights take, with the unused ends of their slabs."""
     return int(1.05 * offloaded) + min(offloaded, PINNED_SLAB_BYTES)
+
+
+def compute_width(spec: RunSpec) -> int:
+    return 4 if spec.precision == "fp32" else 2
+
+
+def offloaded_blocks(spec: ModelSpec) -> int:
+    """Until the memory plan has chosen a number, `offload` means all blocks."""
+    if not spec.offload:
+        return 0
+    return spec.offloaded_blocks if spec.HasField("offloaded_blocks") else ALL_BLOCKS
+
+
+def spread_evenly(blocks: Sequence[Block], count: int) -> list[Block]:
+    """The blocks to offload. Those in between compute while the next one is copied."""
+    count = min(count, len(blocks))
+    return [blocks[index * len(blocks) // count] for index in range(count)]
 
 
 def recomputed_blocks(gradient_checkpointing: str) -> int:

@@ -9,6 +9,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
 from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.hardware.machine import is_out_of_memory
 from tunerd_trainer.hardware.placement import Placement
@@ -24,6 +25,10 @@ class DoesNotFitError(Exception):
         self.bucket, self.samples = bucket, samples
 
 
+class BackwardError(RuntimeError):
+    """The backward pass failed, and not for lack of memory."""
+
+
 def accumulate(
     modules: Modules,
     denoise: Denoise,
@@ -36,13 +41,22 @@ def accumulate(
     for microbatch in batch:
         try:
             loss = weighted_loss(modules, denoise, microbatch, placement)
-            (scaler.scale(loss) if scaler else loss).backward()
+            _backward(scaler.scale(loss) if scaler else loss)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise DoesNotFitError(microbatch.bucket, len(microbatch.targets)) from error
             raise
         total += loss.detach()
     return total
+
+
+def _backward(loss: Tensor) -> None:
+    try:
+        loss.backward()
+    except (RuntimeError, AssertionError) as error:  # Compiled code asserts its inputs' strides.
+        if is_out_of_memory(error) or is_disk_full(error):
+            raise
+        raise BackwardError(str(error) or type(error).__name__) from error
 
 
 def weighted_loss(modules: Modules, denoise: Denoise, on_host: Microbatch, placement: Placement) -> Tensor:

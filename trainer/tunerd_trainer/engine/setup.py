@@ -7,23 +7,25 @@ from typing import Any
 import torch
 
 from tunerd_proto.v1 import ModelSpec, RunSpec
+from tunerd_trainer.core.choices import offloaded_blocks
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.engine.shards import shard
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.methods.assistant import add_assistant, read_assistant
-from tunerd_trainer.models.modules import Modules
+from tunerd_trainer.models.modules import Modules, blocks_of
 from tunerd_trainer.models.offloading import Offloader
-from tunerd_trainer.models.quantization import PACKERS, Pack, quantize_onto
+from tunerd_trainer.models.quantization import Pack, pack_onto, quantizable_layers
+from tunerd_trainer.models.weight_formats import PACKERS, unquantized
 
 Load = Callable[[torch.dtype, torch.device], Any]
 
 
 def load_modules(model: BaseModel, spec: RunSpec, placement: Placement, ranks: Ranks = SINGLE_PROCESS) -> Modules:
     family = model.layout.family
-    if pack := packer_of(spec.model):
-        return set_up(lambda dtype, _: model.load_mapped(family.denoiser, dtype), spec, placement, model, pack)
+    if _packs_layers(spec.model):
+        return set_up(lambda dtype, _: model.load_mapped(family.denoiser, dtype), spec, placement, model)
     if spec.sharding != "always" or ranks.world_size == 1:
         return set_up(partial(model.load, family.denoiser), spec, placement, model)
     stored = model.load(family.denoiser, model.stored_dtype(family.denoiser), HOST)
@@ -32,20 +34,33 @@ def load_modules(model: BaseModel, spec: RunSpec, placement: Placement, ranks: R
     return modules
 
 
-def packer_of(spec: ModelSpec) -> Pack | None:
-    return Offloader() if spec.offload else PACKERS.get(spec.quantization)
-
-
 def set_up(
     load: Load, spec: RunSpec, placement: Placement, model: BaseModel | None, pack: Pack | None = None
 ) -> Modules:
-    """`load` gives the frozen denoiser. `pack` overrides the spec's quantization or offloading."""
-    method, pack = method_of(spec), pack or packer_of(spec.model)
-    denoiser = load(method.base_dtype(placement), HOST if pack else placement.device)
+    """`load` gives the frozen denoiser. `pack` takes the place of the spec's quantization."""
+    method, packs_layers = method_of(spec), _packs_layers(spec.model)
+    denoiser = load(method.base_dtype(placement), HOST if packs_layers else placement.device)
     modules = Modules({model.layout.family.denoiser if model else "transformer": denoiser})
     assistant = read_assistant(model, denoiser) if model and spec.model.assistant_lora else {}
     method.attach(modules, placement, model)  # Before packing, so that PEFT sees only plain layers.
-    if pack:
-        quantize_onto(modules, pack, placement.device)
+    if spec.model.offload:
+        blocks = blocks_of(denoiser, model.layout.family.transformer_blocks if model else ["transformer_blocks"])
+        modules.offloader = Offloader(blocks, offloaded_blocks(spec.model), placement.device)
+    if packs_layers:
+        _pack_onto(modules, pack or PACKERS.get(spec.model.quantization, unquantized), placement.device)
     add_assistant(denoiser, assistant, placement.device, placement.compute)
     return modules.train()
+
+
+def _packs_layers(spec: ModelSpec) -> bool:
+    return spec.quantization in PACKERS or spec.offload
+
+
+def _pack_onto(modules: Modules, pack: Pack, device: torch.device) -> None:
+    packs = dict.fromkeys(quantizable_layers(modules), pack)
+    if offloader := modules.offloader:
+        offloaded = {layer for block in offloader.offloaded for layer in block.modules()}
+        packs |= {name: partial(offloader.pack, pack) for name in packs if modules.get_submodule(name) in offloaded}
+    pack_onto(modules, packs, device)
+    if offloader:
+        offloader.start()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tunerd_proto.internal import Journal, RankCommand, Recipe
@@ -10,12 +11,13 @@ from tunerd_trainer.core.buckets import buckets_in
 from tunerd_trainer.core.journal import data_at, length_of, spec_at
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import BatchLoader
-from tunerd_trainer.data.microbatches import example_microbatch
-from tunerd_trainer.engine.oom_recovery import OomRecovery
+from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
+from tunerd_trainer.engine.oom_recovery import OomRecovery, Result
+from tunerd_trainer.engine.passes import BackwardError
 from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.engine.step import compute_gradient, optimizer_step
 from tunerd_trainer.hardware.machine import peak_memory
-from tunerd_trainer.models.compilation import compile_blocks
+from tunerd_trainer.models.compilation import CompiledBlocks
 from tunerd_trainer.models.family import Family
 from tunerd_trainer.models.modules import blocks_of
 from tunerd_trainer.spec.schedules import learning_rate
@@ -27,6 +29,7 @@ class StepRunner:
     ) -> None:
         self.state, self._family, self._batches, self._reporter = state, family, batches, reporter
         self.oom_recovery = OomRecovery(state, journal, reporter)
+        self._compiled: CompiledBlocks | None = None
 
     def close(self) -> None:
         self._batches.close()
@@ -37,12 +40,12 @@ class StepRunner:
         if spec.compile == "never":
             return
         blocks = blocks_of(state.modules, layout.family.transformer_blocks)
-        compile_blocks(blocks, self._reporter.warn if spec.compile == "auto" else None)
+        self._compiled = CompiledBlocks(blocks, self._reporter.warn if spec.compile == "auto" else None)
         largest = buckets_in(spec, layout.canvas)[-1]
         sizes = sorted({1, min(2, spec.microbatch_size, math.ceil(spec.batch_size / state.ranks.world_size))})
         for size in self._reporter.track("compile", sizes) if state.ranks.is_main else sizes:
             example = example_microbatch(self._family, spec, largest, size)
-            self.oom_recovery.retrying([example], partial(compute_gradient, state))
+            self._retrying([example], partial(compute_gradient, state))
         state.optimizer.zero_grad()
 
     def step(self, journal: Journal) -> StepReport:
@@ -55,7 +58,18 @@ class StepRunner:
         if step + 1 < length:
             self._batches.prefetch(step + 1, data)
         rate = learning_rate(spec.optimizer, step, length)
-        report = self.oom_recovery.retrying(share, partial(optimizer_step, state, learning_rate=rate))
+        report = self._retrying(share, partial(optimizer_step, state, learning_rate=rate))
         report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
         report.memory_peak_bytes = peak_memory(state.placement.device)
         return report
+
+    def _retrying(self, share: Sequence[Microbatch], work: Callable[[Sequence[Microbatch]], Result]) -> Result:
+        """Redoes `work` uncompiled if its backward pass fails. Shards cannot: the others wait in a collective."""
+        try:
+            return self.oom_recovery.retrying(share, work)
+        except BackwardError as error:
+            if not self._compiled:
+                raise
+            self._compiled.give_up(error, can_continue=not self.state.distribution.is_sharded)
+        self._compiled = None
+        return self.oom_recovery.retrying(share, work)

@@ -1,8 +1,9 @@
-"""The handshake's third stage: runs the training step and the VAE decoder on fake tensors to estimate memory."""
+"""The handshake's third stage: runs the training step and the VAE decoder on fake tensors to count memory and work."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,33 +16,37 @@ from torch.utils.checkpoint import checkpoint
 from tunerd_proto.internal import DryRun, Recipe
 from tunerd_proto.v1 import Machine
 from tunerd_trainer.core.buckets import Size, buckets_in, sizes_for
-from tunerd_trainer.core.choices import ALL_BLOCKS
+from tunerd_trainer.core.choices import ALL_BLOCKS, WEIGHT_ONLY
 from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
 from tunerd_trainer.engine.passes import accumulate, call_blocks_through
-from tunerd_trainer.engine.setup import packer_of, set_up
-from tunerd_trainer.handshake.memory_plan import Counts, fit, samples_per_process
+from tunerd_trainer.engine.setup import set_up
+from tunerd_trainer.handshake.memory_plan import fit
+from tunerd_trainer.handshake.memory_sizes import Counts, samples_per_process
 from tunerd_trainer.handshake.memory_timeline import CudaAutocast, LiveBytes, MemoryTimeline, RealIndices
+from tunerd_trainer.handshake.step_time import Work
+from tunerd_trainer.handshake.work_counter import WorkCounter
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import DenoiserInput
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods.assistant import assistant_weights
 from tunerd_trainer.models.modules import Modules, block_lists, blocks_of
 from tunerd_trainer.models.pinning import layout_of
-from tunerd_trainer.models.quantization import Packed, count_weights
+from tunerd_trainer.models.quantization import Pack, Packed, Products, count_weights, quantizable_layers
 from tunerd_trainer.models.text_encoder_memory import count_text_encoders
 from tunerd_trainer.problems import refusal
 
 
 class Pass(NamedTuple):
-    """The memory of one forward and backward pass over the largest microbatch."""
+    """The memory and the work of one forward and backward pass over the largest microbatch."""
 
     peak: Callable[[float], int]  # For a microbatch that is this share of the largest.
     before_block: list[LiveBytes]  # What is live as each block's forward begins.
+    work: tuple[Work, Work]  # Forward and backward.
 
 
 def dry_run(recipe: Recipe, machine: Machine) -> DryRun:
     """Needs only the model's config files, and touches no device."""
-    counter = _MemoryCounter(recipe)
+    counter = _Counter(recipe)
     with FakeTensorMode(allow_non_fake_inputs=True), RealIndices():  # type: ignore[no-untyped-call]
         plan = fit(recipe.spec, machine, counter.counts())
         one = counter.example(1)
@@ -54,7 +59,7 @@ def dry_run(recipe: Recipe, machine: Machine) -> DryRun:
     return plan
 
 
-class _MemoryCounter:
+class _Counter:
     def __init__(self, recipe: Recipe) -> None:
         self._spec, self._model = spec, model = recipe.spec, BaseModel(recipe)
         self._placement, self._facts = Placement.of(spec, "cpu"), model.layout.family
@@ -67,9 +72,12 @@ class _MemoryCounter:
         self._text_encoders = count_text_encoders(model, self._validation_references)
         base = model.skeleton(self._facts.denoiser)
         _require_same_size(base, recipe)
-        self._base, pack = count_weights(base), _pretend_to_pack if packer_of(spec.model) else None
+        self._base, self._block_weights = count_weights(base), _block_weights(base, self._facts.transformer_blocks)
+        self._frozen_shapes = {base.get_submodule(name).weight.shape for name in quantizable_layers(base)}
+        resident, pack = deepcopy(spec), _pretend_packer(spec.model.quantization)
+        resident.model.offload = False  # Offloading changes no pass, so the plan can add it.
         with torch.device("meta"):
-            self._modules = set_up(partial(_cast, base), spec, Placement.of(spec, "meta"), model, pack)
+            self._modules = set_up(partial(_cast, base), resident, Placement.of(spec, "meta"), model, pack)
         self._base = replace(self._base, other=self._base.other + assistant_weights(self._modules))
         self._vae = _cast(model.skeleton("vae"), self._placement.image_decoder)
 
@@ -88,6 +96,8 @@ class _MemoryCounter:
             blocks=lambda: len(self._pass(False).before_block),
             gathered=_max_gathered(self._modules, self._facts.blocks),
             validation=validation,
+            block_weights=self._block_weights,
+            work=self._work,
         )
 
     def example(self, samples: int, size: Size | None = None, references: list[Size] | None = None) -> Microbatch:
@@ -99,16 +109,27 @@ class _MemoryCounter:
 
     def _peak(self, blocks: int, share: float, is_sharded: bool) -> int:
         """The peak with the first `blocks` blocks recomputed, derived from passes that recompute none and all."""
-        if blocks >= ALL_BLOCKS or blocks >= len((plain := self._pass(False)).before_block):
+        if self._recomputes_all(blocks):
             return self._pass(True).peak(share)
-        peak = plain.peak(share)
-        if is_sharded and self._placement.is_mixed:  # FSDP frees the cast weights that autocast would keep.
+        peak = (plain := self._pass(False)).peak(share)
+        if is_sharded and self._placement.autocasts:  # FSDP frees the cast weights that autocast would keep.
             peak -= plain.before_block[-1].fixed - plain.before_block[blocks].fixed
         if not blocks:
             return peak
         recomputed = self._pass(True)
         saved = plain.before_block[blocks].scaled(share) - recomputed.before_block[blocks].scaled(share)
         return max(recomputed.peak(share), peak - saved)
+
+    def _work(self, blocks: int, samples: int) -> tuple[Work, Work]:
+        if self._recomputes_all(blocks):
+            forward, backward = self._pass(True).work
+        else:
+            forward, backward = (plain := self._pass(False)).work
+            backward = backward.plus(forward, blocks / len(plain.before_block))
+        return forward.for_samples(samples / self._largest), backward.for_samples(samples / self._largest)
+
+    def _recomputes_all(self, blocks: int) -> bool:
+        return blocks >= ALL_BLOCKS or blocks >= len(self._pass(False).before_block)
 
     def _count_pass(self, recomputes: bool) -> Pass:
         modules, trained, before_block = self._modules, self._modules.trained_parameters().values(), []
@@ -123,9 +144,9 @@ class _MemoryCounter:
 
         call_blocks_through(modules, call)
         microbatch = self.example(self._largest).map(timeline.add)
-        with timeline:
+        with timeline, WorkCounter(self._frozen_shapes) as counter:
             accumulate(modules, self._denoise, [microbatch], self._placement)
-        return Pass(cache(timeline.peak), before_block)
+        return Pass(cache(timeline.peak), before_block, counter.work)
 
     def _validation_peak(self) -> int:
         size = max(sizes_for(self._spec.validation.resolution, self._model.layout.canvas), key=math.prod)
@@ -159,7 +180,7 @@ class _MemoryCounter:
         )
 
     def _target_autocast(self) -> AbstractContextManager[object]:
-        return CudaAutocast() if self._spec.device != "cpu" and self._placement.is_mixed else nullcontext()
+        return CudaAutocast() if self._spec.device != "cpu" and self._placement.autocasts else nullcontext()
 
 
 def _require_same_size(denoiser: nn.Module, recipe: Recipe) -> None:
@@ -169,6 +190,13 @@ def _require_same_size(denoiser: nn.Module, recipe: Recipe) -> None:
         reason = f"model.pipeline's denoiser has {expected:,} weights, but {recipe.spec.model.path}'s has {in_file:,}."
         fix = "Set model.pipeline to the file's base model. Inpainting models and refiners cannot be trained."
         raise refusal("SHAPE_MISMATCH", reason, fix, field="model.pipeline")
+
+
+def _block_weights(denoiser: nn.Module, block_lists: Collection[str]) -> list[int]:
+    """The weights that offloading each block would move to the host."""
+    frozen = set(map(denoiser.get_submodule, quantizable_layers(denoiser)))
+    layers: list[list[Any]] = [list(frozen.intersection(each.modules())) for each in blocks_of(denoiser, block_lists)]
+    return [sum(layer.weight.numel() for layer in block) for block in layers]
 
 
 def _max_gathered(modules: Modules, block_lists: Collection[str]) -> int:
@@ -211,6 +239,21 @@ def _fake(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype)
 
 
-def _pretend_to_pack(weight: Any) -> Packed:
-    shape, dtype = weight.shape, weight.dtype
-    return Packed({}, lambda: torch.empty(shape, dtype=dtype) + 0)  # Unpacking takes a second buffer for a moment.
+def _pretend_packer(quantization: str) -> Pack:
+    """Takes the real format's temporary memory. Its work is that of the plain layer, to which `Timing` adds."""
+
+    def pack(weight: Tensor) -> Packed:
+        shape, dtype = weight.shape, weight.dtype
+
+        def unpack() -> Tensor:
+            return [torch.empty(shape, dtype=dtype) for _ in range(2)][-1]
+
+        def multiply(rows: Tensor, transposed: bool) -> Tensor:
+            outputs = rows @ (unpack().T if transposed else unpack())
+            torch.empty(2, max(rows.numel(), outputs.numel()), dtype=torch.float32)  # To quantize, and to scale back.
+            return outputs
+
+        products = Products(partial(multiply, transposed=True), partial(multiply, transposed=False))
+        return Packed({}, unpack, None if quantization in WEIGHT_ONLY else products)
+
+    return pack

@@ -46,8 +46,8 @@ class MemoryTimeline(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        from_input = any(self._grows.get(id(tensor.untyped_storage())) for tensor in _tensors_in(args))
-        for output in _tensors_in([result]):
+        from_input = any(self._grows.get(id(tensor.untyped_storage())) for tensor in tensors_in(args))
+        for output in tensors_in([result]):
             is_gradient = not torch.is_grad_enabled() and tuple(sorted(output.shape)) in self._gradient_shapes
             self.add(output, from_input and not is_gradient)
         return result
@@ -60,7 +60,7 @@ class MemoryTimeline(TorchDispatchMode):
         self.live = LiveBytes(fixed, growing + size) if grows else LiveBytes(fixed + size, growing)
 
 
-def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     flat = (each for value in values for each in (value if isinstance(value, tuple | list) else (value,)))
     return [each for each in flat if isinstance(each, Tensor)]
 
@@ -72,7 +72,7 @@ class RealIndices(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        inputs = _tensors_in([*args, *kwargs.values()])
+        inputs = tensors_in([*args, *kwargs.values()])
         dtypes = [each.dtype for each in inputs] or [kwargs.get("dtype")]
         if all(dtype in self.DTYPES for dtype in dtypes) and not any(isinstance(each, FakeTensor) for each in inputs):
             with unset_fake_temporarily():

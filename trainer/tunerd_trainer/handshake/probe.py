@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tunerd_proto.v1 import LoraSpec, ModelSpec, OptimizerSpec, Problem, RunSpec
 from tunerd_trainer.core.buckets import Size
-from tunerd_trainer.core.choices import OPTIMIZERS
+from tunerd_trainer.core.choices import OFFLOAD_BUFFERS, OPTIMIZERS
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.optimizers import build_optimizer
 from tunerd_trainer.engine.passes import accumulate
@@ -22,15 +22,17 @@ from tunerd_trainer.engine.setup import set_up
 from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.hardware.placement import HOST, Placement
-from tunerd_trainer.models.compilation import compile_blocks
+from tunerd_trainer.models.compilation import CompiledBlocks
 from tunerd_trainer.models.family import DenoiserInput
 from tunerd_trainer.models.modules import Modules
-from tunerd_trainer.models.quantization import PACKERS, PackedLinear
+from tunerd_trainer.models.quantization import PackedLinear
+from tunerd_trainer.models.weight_formats import PACKERS
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.run.checkpoints.snapshot import Snapshot, restore_optimizer, restore_weights, snapshot_of
 
 WIDTH = 64  # Every trained weight is 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
 GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # fp32 allows for TF32.
+PRODUCT_TOLERANCE = {"int8-w8a8": 0.03, "fp8-w8a8": 0.15}  # Added, for the rounding of inputs and gradients.
 PLAIN_ADAMW = OptimizerSpec(name="adamw", betas=(0.9, 0.999))
 MAX_QUANTIZATION_ERROR = 0.15
 
@@ -51,7 +53,7 @@ class Block(nn.Module):
 class Miniature(nn.Module):
     def __init__(self, bias: bool) -> None:
         super().__init__()
-        self.transformer_blocks: Any = nn.ModuleList([Block(bias), Block(bias)])
+        self.transformer_blocks: Any = nn.ModuleList(Block(bias) for _ in range(OFFLOAD_BUFFERS + 1))
 
     def forward(self, tokens: Tensor) -> Tensor:
         for block in self.transformer_blocks:
@@ -89,15 +91,21 @@ def probe(given: RunSpec, placement: Placement) -> None:
 
 
 def _check_quantization(name: str, weight: Tensor) -> None:
-    buffers, unpack = PACKERS[name](weight)
-    error = _relative_error([unpack(**buffers)], [weight])
+    error = _relative_error([_dequantized(name, weight)], [weight])
     _require(error < MAX_QUANTIZATION_ERROR, f"{name} quantizes weights with an error of {error:.0%}")
+
+
+def _dequantized(quantization: str, weight: Tensor) -> Tensor:
+    if quantization not in PACKERS:
+        return weight
+    packed = PACKERS[quantization](weight)
+    return packed.unpack(**packed.buffers).to(weight.dtype).view(weight.shape)
 
 
 def _state(base: nn.Module, spec: RunSpec, placement: Placement) -> TrainState:
     modules = set_up(lambda dtype, device: copy.deepcopy(base).to(device, dtype), spec, placement, None)
     if spec.compile == "always":
-        compile_blocks(modules.denoiser.transformer_blocks)
+        CompiledBlocks(modules.denoiser.transformer_blocks)
     return TrainState(modules, _denoise, spec, placement)
 
 
@@ -115,7 +123,8 @@ def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> Non
     accumulate(state.modules, _denoise, batch, placement, state.scaler)
     gradients = [gradient / state.scaler.get_scale() for gradient in _gradients(state)]
     error = _relative_error(gradients, _reference_gradients(base, spec, state, batch))
-    _require(error < GRADIENT_TOLERANCE[placement.compute], f"its gradients differ by {error:.0%} from those in fp32")
+    tolerance = GRADIENT_TOLERANCE[placement.compute] + PRODUCT_TOLERANCE.get(spec.model.quantization, 0)
+    _require(error < tolerance, f"its gradients differ by {error:.0%} from those in fp32")
 
     resumed = _state(base, spec, placement)
     saved = _round_trip(saved)
@@ -134,9 +143,13 @@ def _reference_gradients(base: nn.Module, spec: RunSpec, state: TrainState, batc
     """The gradients of plain fp32 layers on the CPU, loaded with the state's dequantized weights."""
     exact = Placement(HOST, torch.float32, torch.float32)
     reference = _state(base, RunSpec(method=spec.method, lora=spec.lora, optimizer=PLAIN_ADAMW), exact)
-    layers = state.modules.named_modules()
-    packed = {f"{name}.weight": layer.unpack() for name, layer in layers if isinstance(layer, PackedLinear)}
-    restore_weights(reference.modules.state_dict(), (state.modules.state_dict() | packed).__getitem__)
+    frozen, placement = reference.modules.state_dict(), state.placement
+    names = [f"{name}.weight" for name, layer in state.modules.named_modules() if isinstance(layer, PackedLinear)]
+    packed = {
+        name: _dequantized(spec.model.quantization, frozen[name].to(placement.device, placement.compute))
+        for name in names
+    }
+    restore_weights(frozen, (state.modules.state_dict() | packed).__getitem__)
     accumulate(reference.modules, _denoise, batch, exact)
     return _gradients(reference)
 

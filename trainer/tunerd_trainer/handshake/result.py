@@ -3,19 +3,24 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunerd_proto.internal import DatasetListing, DryRun
+from tunerd_proto.internal import DatasetListing, DryRun, StepTimes
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import CheckSpecResponse, DatasetRevision, Problem, RunSpec
+from tunerd_trainer.core.choices import QUANTIZATIONS
 from tunerd_trainer.core.journal import length_problems
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.data.split import split_problems
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.handshake.disk import estimate_disk, require_disk
-from tunerd_trainer.handshake.memory_plan import COMFORTABLE_SHARE, peak_of
+from tunerd_trainer.handshake.memory_sizes import COMFORTABLE_SHARE, peak_of
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.spec.rules import allows
 
 # Per process. Compiling takes a few minutes, and published gains are a quarter of the step time or more.
 MIN_SAMPLES_TO_COMPILE = 2000
+# `int8-w8a8` is suggested if it would save both this share of the run and these seconds.
+MIN_SAVED_SHARE, MIN_SAVED_SECONDS = 0.15, 600
+INT8_ERROR = "On flan-t5-base's pretrained layers, it moved a product by 0.9%, and by 1.4% at most."
 
 
 def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork: bool = False) -> CheckSpecResponse:
@@ -34,9 +39,14 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
     spec, estimate = accepted.spec, accepted.estimate
     spec.microbatch_size, spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
     spec.sharding = plan.sharding
+    if spec.model.offload:
+        spec.model.offloaded_blocks = plan.offloaded_blocks
     samples = spec.steps * spec.batch_size or spec.epochs * checked.listing.images
     if spec.compile == "auto" and samples < MIN_SAMPLES_TO_COMPILE * spec.processes:
         spec.compile = "never"
+    times, steps = plan.eager if spec.compile == "never" else plan.compiled, samples / spec.batch_size
+    estimate.step_seconds, estimate.run_seconds = times.planned, steps * times.planned
+    accepted.suggestions.extend(_suggestions(checked, times, steps))
     estimate_disk(spec, estimate, checked, plan.bytes_per_text_token)
     estimate.download_bytes = checked.download_bytes
     peak, memory = peak_of(estimate), estimate.device_memory_bytes
@@ -46,6 +56,15 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
     if cache:
         require_disk(spec, estimate, cache)
     return accepted
+
+
+def _suggestions(checked: Checked, times: StepTimes, steps: float) -> Iterator[str]:
+    spec, override = checked.recipe.spec, "model.quantization=int8-w8a8"
+    saved = times.planned - times.with_int8_products
+    takes_more_memory = spec.model.quantization in QUANTIZATIONS and QUANTIZATIONS[spec.model.quantization].bits < 8
+    is_worth_it = saved > MIN_SAVED_SHARE * times.planned and saved * steps > MIN_SAVED_SECONDS
+    if is_worth_it and not takes_more_memory and allows(spec, override, checked.device, checked.machine):
+        yield f"--set {override} would make a step about {saved / times.planned:.0%} shorter, by estimate. {INT8_ERROR}"
 
 
 def _count_problems(spec: RunSpec, listing: DatasetListing) -> Iterator[Problem]:

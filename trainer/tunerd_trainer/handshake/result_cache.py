@@ -8,15 +8,16 @@ from google.protobuf.message import DecodeError
 from tunerd_proto.internal import DryRun, Recipe
 from tunerd_proto.v1 import Device, Machine, RunSpec
 from tunerd_trainer.core.buckets import buckets_in
+from tunerd_trainer.core.choices import offloaded_blocks
 from tunerd_trainer.core.files import key_of
 from tunerd_trainer.core.journal import prompts_in
-from tunerd_trainer.handshake.memory_plan import host_memory_for
+from tunerd_trainer.handshake.memory_sizes import host_memory_for
 from tunerd_trainer.models.layout import LORA_ALIASES
 from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.spec.defaults import device_for
 
 # Increment this when a change to the probe or the dry run could give the same spec another result.
-VERSION = 9
+VERSION = 10
 
 
 def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
@@ -34,8 +35,9 @@ def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     references = (layout.largest_references(spec), layout.largest_validation_references(spec))
     trained = (spec.lora.rank, list(spec.lora.targets), bool(spec.lora.dropout), versions, bool(spec.ema.decay))
     model = (layout.index, layout.configs, recipe.model.denoiser_numbers, trained)
-    device, host = device_for(spec, machine) or Device(), host_memory_for(spec, machine) if spec.model.offload else 0
-    return cache / "dry-runs" / _key(spec, device, machine, sizes, plan, shapes, references, model, host)
+    offload = spec.model.offload and (host_memory_for(spec, machine), offloaded_blocks(spec.model), spec.compile)
+    device, speed = device_for(spec, machine) or Device(), (spec.tf32, machine.threads, offload)
+    return cache / "dry-runs" / _key(spec, device, machine, sizes, plan, shapes, references, model, speed)
 
 
 def read_dry_run(file: Path) -> DryRun | None:

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from tunerd_proto.v1 import Device, Machine, RunSpec
+from tunerd_trainer.core.choices import pinned_bytes
 from tunerd_trainer.hardware.cgroup import memory_limit
 from tunerd_trainer.hardware.known_devices import LIBRARIES, apple_device, cuda_device
 from tunerd_trainer.problems import refusal
@@ -58,6 +59,10 @@ def seed_libraries(device: torch.device, seed: int) -> None:
 def host_has_room(size: int) -> bool:
     """Requires twice `size`, since a container's other processes count against its limit too."""
     return 2 * size <= free_memory(torch.device("cpu"), psutil.Process().memory_info().rss)
+
+
+def host_can_pin(size: int) -> bool:
+    return pinned_bytes(size) <= free_memory(torch.device("cpu"), psutil.Process().memory_info().rss)
 
 
 def free_memory(device: torch.device, reserved_bytes: int) -> int:

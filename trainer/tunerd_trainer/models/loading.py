@@ -23,10 +23,11 @@ from tunerd_trainer.models.family import family_class
 from tunerd_trainer.models.family_facts import T5
 from tunerd_trainer.models.layout import INDEX, SINGLE_FILE
 from tunerd_trainer.models.pinning import layout_of, path_in
-from tunerd_trainer.models.quantization import PACKERS, quantizable_layers, quantize_onto
+from tunerd_trainer.models.quantization import quantizable_layers, quantize_onto
 from tunerd_trainer.models.scheduler import sampling_schedule
 from tunerd_trainer.models.single_file import for_diffusers, keys_of
 from tunerd_trainer.models.stored_weights import StoredWeights, Tensors, with_diffusers_names
+from tunerd_trainer.models.weight_formats import PACKERS
 from tunerd_trainer.problems import ProblemError, refusal
 
 

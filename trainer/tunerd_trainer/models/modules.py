@@ -5,9 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tunerd_trainer.models.offloading import Offloader
+
 
 class Modules(nn.ModuleDict):
     """The denoiser, and then whatever the method adds, such as a ControlNet. The keys are the pipeline's names."""
+
+    offloader: Offloader | None = None  # If the spec has `model.offload`.
 
     @property
     def denoiser(self) -> Any:

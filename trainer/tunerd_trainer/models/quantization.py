@@ -1,29 +1,32 @@
-"""Quantizes a frozen model's linear layers.
+"""Replaces a frozen model's linear layers with ones that store their weights packed.
 
-Each library supplies only its format. The arithmetic is ours and the same for all: unpack a layer's weight, use it,
-and drop it, in the forward and again in the backward pass. So the gradients are exactly those of the unpacked model,
-nothing of full size is kept between the passes, and no kernel has to be built.
+A weight-only format is unpacked, used and dropped, in the forward and again in the backward pass. So the gradients are
+exactly those of the unpacked model, and nothing of full size is kept between the passes.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tunerd_trainer.core.choices import Weights
-from tunerd_trainer.core.imports import import_bitsandbytes, import_torchao, no_warnings
 from tunerd_trainer.models.deferred_casts import CastingLinear
 
-GROUP = 64
+
+class Products(NamedTuple):
+    """Multiply rows by a weight without unpacking it. Each takes the rows and then the weight's buffers."""
+
+    forward: Callable[..., Tensor]  # rows @ weight.T
+    backward: Callable[..., Tensor]  # rows @ weight
 
 
 class Packed(NamedTuple):
-    """A frozen weight as it is stored. `unpack(**buffers)` restores the weight, and captures no tensor itself."""
+    """A frozen weight as plain tensors. The functions capture no tensor, so that alike blocks compile to one graph."""
 
     buffers: dict[str, Tensor]
-    unpack: Callable[..., Tensor]
+    unpack: Callable[..., Tensor]  # From the buffers, the weight's values in order, in any shape and dtype.
+    products: Products | None = None
 
 
 Pack = Callable[[Tensor], Packed]
@@ -31,35 +34,44 @@ Pack = Callable[[Tensor], Packed]
 
 class _PackedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, unpack: Callable[[], Tensor], bias: Tensor | None) -> Tensor:
-        ctx.unpack = unpack
-        return nn.functional.linear(inputs, unpack(), bias)
+    def forward(ctx: Any, rows: Tensor, layer: "PackedLinear", bias: Tensor | None) -> Tensor:
+        ctx.layer = layer
+        if not layer.products:
+            return nn.functional.linear(rows, layer.unpack(), None if bias is None else bias.to(rows.dtype))
+        outputs = layer.products.forward(rows, **layer._buffers)
+        return (outputs if bias is None else outputs + bias).to(rows.dtype)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, Tensor | None]:
-        (gradient,) = gradients
-        bias_gradient = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-        return gradient @ ctx.unpack().to(gradient.dtype), None, bias_gradient
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (gradient,), layer = gradients, ctx.layer
+        bias_gradient = gradient.sum(0) if ctx.needs_input_grad[2] else None
+        if not ctx.needs_input_grad[0]:
+            return None, None, bias_gradient
+        if not layer.products:
+            return gradient @ layer.unpack(), None, bias_gradient
+        return layer.products.backward(gradient, **layer._buffers), None, bias_gradient
 
 
 class PackedLinear(nn.Module):
-    """Build it on its final device: a later `to` would move offloaded buffers off the host."""
+    """Build it on its final device: a later `to` would cast its scales, and detach an offloaded layer's buffers."""
 
     def __init__(self, linear: nn.Linear, pack: Pack, device: torch.device) -> None:
         super().__init__()
         weight, bias = linear.weight.detach(), linear.bias
-        buffers, self._unpack = pack(weight.to(device))
+        buffers, self._unpack, self.products = pack(weight.to(device))
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer, persistent=False)
         self.bias = None if bias is None else nn.Parameter(bias.detach().to(device), bias.requires_grad)
+        self.out_features, self.in_features = weight.shape
         self.weight = torch.empty(0, dtype=weight.dtype, device=device)  # Some models ask for its dtype.
 
     def unpack(self) -> Tensor:
-        return self._unpack(**self._buffers)
+        return self._unpack(**self._buffers).to(self.weight.dtype).view(self.out_features, self.in_features)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = _PackedProduct.apply(inputs.to(self.weight.dtype), self.unpack, self.bias)  # type: ignore[no-untyped-call]
-        return outputs
+        rows = inputs.to(self.weight.dtype).reshape(-1, self.in_features)
+        outputs: Tensor = _PackedProduct.apply(rows, self, self.bias)  # type: ignore[no-untyped-call]
+        return outputs if inputs.ndim == 2 else outputs.view(*inputs.shape[:-1], self.out_features)
 
 
 def quantizable_layers(model: nn.Module) -> list[str]:
@@ -82,69 +94,16 @@ def count_weights(*models: nn.Module) -> Weights:
 
 
 def quantize_onto(model: nn.Module, pack: Pack, device: torch.device) -> None:
-    """Moves a model from the host to `device`, where only one layer at a time is unquantized."""
     if not (names := quantizable_layers(model)):
         raise ValueError(f"{type(model).__name__} has no frozen layer to quantize")
-    linears: dict[str, Any] = {name: model.get_submodule(name) for name in names}
-    for name in names:
+    pack_onto(model, dict.fromkeys(names, pack), device)
+
+
+def pack_onto(model: nn.Module, packs: Mapping[str, Pack], device: torch.device) -> None:
+    """Moves a model from the host to `device`, and packs the named layers there, one at a time."""
+    linears: dict[str, Any] = {name: model.get_submodule(name) for name in packs}
+    for name in packs:
         model.set_submodule(name, nn.Identity())
     model.to(device)  # Before the packed layers are added, since offloaded ones must stay on the host.
-    for name in names:
+    for name, pack in packs.items():
         model.set_submodule(name, PackedLinear(linears.pop(name), pack, device))
-
-
-def _quanto(type_name: str, weight: Tensor) -> Packed:
-    quanto = _import_quanto()
-    qtype = quanto.qtypes[type_name]
-    if qtype.bits == 8:
-        scale, shift, group = quanto.AbsmaxOptimizer()(weight, qtype, axis=0), None, None
-    else:
-        group = next(size for size in (GROUP, 32, 16) if weight.shape[1] % size == 0)
-        scale, shift = quanto.MaxOptimizer()(weight, qtype, axis=0, group_size=group)
-    # The "optimized" layouts are for kernels that must be built with nvcc, and are slow to dequantize.
-    return _packed_subclass(quanto.quantize_weight(weight, qtype, 0, scale, shift, group, optimized=False))
-
-
-@cache
-def _import_quanto() -> Any:
-    """By default, quanto builds a C++ or CUDA extension inside its own folder, just to split bytes in two."""
-    from optimum import quanto
-
-    def split_bytes(packed: Tensor, bits: int) -> Tensor:
-        return torch.cat([(packed // 2**shift) % 2**bits for shift in range(0, 8, bits)])
-
-    quanto.portable_kernels = kernels = torch.library.Library("quanto", "IMPL")  # Freeing it unregisters the kernels.
-    with no_warnings():
-        for backend in ("CPU", "CUDA", "MPS"):
-            kernels.impl("unpack", split_bytes, backend, allow_override=True)
-    return quanto
-
-
-def _torchao(config_name: str, weight: Tensor) -> Packed:
-    quantization = import_torchao().quantization
-    holder = nn.Linear(1, 1, bias=False, device="meta")
-    holder.weight = nn.Parameter(weight, requires_grad=False)
-    quantization.quantize_(holder, getattr(quantization, config_name)(set_inductor_config=False))
-    return _packed_subclass(holder.weight.detach())
-
-
-def _packed_subclass(quantized: Tensor) -> Packed:
-    return Packed({"quantized": quantized}, lambda quantized: quantized.dequantize())
-
-
-def _nf4(weight: Tensor) -> Packed:
-    functions = import_bitsandbytes().functional
-    packed, state = functions.quantize_4bit(weight, blocksize=GROUP, quant_type="nf4")
-    state_of = partial(functions.QuantState, shape=weight.shape, dtype=weight.dtype, blocksize=GROUP, quant_type="nf4")
-    buffers = {"packed": packed, "absmax": state.absmax}
-    return Packed(buffers, lambda packed, absmax: functions.dequantize_4bit(packed, state_of(absmax)))
-
-
-PACKERS: dict[str, Pack] = {
-    "int8-quanto": partial(_quanto, "qint8"),
-    "int4-quanto": partial(_quanto, "qint4"),
-    "fp8-quanto": partial(_quanto, "qfloat8_e4m3fn"),
-    "int8-torchao": partial(_torchao, "Int8WeightOnlyConfig"),
-    "fp8-torchao": partial(_torchao, "Float8WeightOnlyConfig"),
-    "nf4-bnb": _nf4,
-}

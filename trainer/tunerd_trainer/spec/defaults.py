@@ -24,7 +24,7 @@ from tunerd_trainer.hardware.topology import default_processes
 from tunerd_trainer.models.family_facts import Distilled
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
-from tunerd_trainer.spec.rules import can_compile, can_shard, has_compiler
+from tunerd_trainer.spec.rules import can_shard, has_compiler
 from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
 
 DEFAULT_RANK, UNPROMPTED_IMAGES = 16, 4
@@ -159,7 +159,7 @@ def _fill_from_device(spec: RunSpec, machine: Machine) -> None:
         spec.sharding = "never"
     # `auto` may fall back to eager mode in one attempt and not the next, which would break determinism.
     is_wanted = device.kind == "cuda" and not spec.deterministic
-    if spec.compile == "auto" and not (is_wanted and can_compile(spec) and has_compiler(device, machine)):
+    if spec.compile == "auto" and not (is_wanted and has_compiler(device, machine)):
         spec.compile = "never"
 
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from tunerd_proto.v1 import Device, Machine, Problem, RunSpec, Support
-from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, WEIGHT_ONLY
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.values import CHOICES
 
 OPTIMIZER, PRECISION = "optimizer.name", "precision"
 QUANTIZATION, TEXT = "model.quantization", "model.text_quantization"
 OFFLOAD, SHARDED, COMPILED = {"model.offload": ["true"]}, {"sharding": ["always"]}, {"compile": ["always"]}
-QUANTIZED, NO_OFFLOAD = {QUANTIZATION: list(QUANTIZATIONS)}, ("model.offload=false",)
-AUTO_COMPILE = ("compile=auto",)
+NO_OFFLOAD, AUTO_COMPILE = ("model.offload=false",), ("compile=auto",)
 SWITCHES = dict.fromkeys(("tf32", "model.offload"), ("true", "false"))
 FROZEN_BASE_METHODS = [name for name in CHOICES["method"] if name != "full"]
 TORCHAO_OPTIMIZERS = ("adamw8bit-torchao", "adamw4bit-torchao")
@@ -51,6 +50,10 @@ def _not_on_cuda(device: Device, machine: Machine) -> bool:
     return device.kind != "cuda"
 
 
+def _lacks_int8_products(device: Device, machine: Machine) -> bool:
+    return device.kind == "mps" or 0 < device.compute_capability < 75
+
+
 def _lacks_compiler(device: Device, machine: Machine) -> bool:
     return not machine.compiler or (device.kind == "cuda" and "triton" not in machine.libraries)
 
@@ -66,10 +69,6 @@ SHARDING_RULES = tuple(
             "only adamw, adamw-bf16 and lion update weights elementwise, as shards need",
         ),
     )
-)
-PACKED_RULES = tuple(
-    Rule("CANNOT_COMPILE", COMPILED | other, "quantized and offloaded layers are not compiled", AUTO_COMPILE)
-    for other in (QUANTIZED, OFFLOAD)
 )
 COMPILER_RULES = (
     Rule("COMPILER_MISSING", COMPILED, "it needs a C++ compiler, and Triton for a GPU", AUTO_COMPILE, _lacks_compiler),
@@ -117,6 +116,20 @@ RULES = (
         for key in (QUANTIZATION, TEXT)
     ),
     Rule(
+        "NO_FP8",
+        {QUANTIZATION: ["fp8-w8a8"]},
+        "fp8 products need an NVIDIA card of compute capability 8.9 or more",
+        _instead(QUANTIZATION, "int8-w8a8", "int8-quanto", "none"),
+        on=lambda device, _: device.kind != "cpu" and device.compute_capability < 89,
+    ),
+    Rule(
+        "NO_INT8",
+        {QUANTIZATION: ["int8-w8a8"]},
+        "int8 products need a CPU, an AMD card, or an NVIDIA card of compute capability 7.5 or more",
+        _instead(QUANTIZATION, "int8-quanto", "none"),
+        on=_lacks_int8_products,
+    ),
+    Rule(
         "OPTIMIZER_NOT_ON_MPS",
         {OPTIMIZER: [*TORCHAO_OPTIMIZERS, "adamw8bit-bnb"]},
         "its kernels do not run on Metal",
@@ -131,10 +144,8 @@ RULES = (
         on=_lacks_compiler,
     ),
     *SHARDING_RULES,
-    *PACKED_RULES,
     *COMPILER_RULES,
     Rule("CANNOT_OFFLOAD", OFFLOAD | {"method": ["full"]}, "only frozen weights are offloaded", NO_OFFLOAD),
-    Rule("CANNOT_OFFLOAD", OFFLOAD | QUANTIZED, "a layer is either quantized or offloaded", NO_OFFLOAD),
     Rule("CANNOT_OFFLOAD", OFFLOAD, "the device shares its memory with the host", NO_OFFLOAD, _not_on_cuda),
     *(
         _library_rule(OPTIMIZER, name, facts.library, "adamw8bit-torchao", "adamw", "lion")
@@ -144,6 +155,7 @@ RULES = (
         _library_rule(key, name, facts.library, "int4-quanto" if facts.bits < 8 else "int8-quanto", "none")
         for key in (QUANTIZATION, TEXT)
         for name, facts in QUANTIZATIONS.items()
+        if name in WEIGHT_ONLY
     ),
 )
 
@@ -173,8 +185,8 @@ def can_shard(spec: RunSpec) -> bool:
     return _passes(SHARDING_RULES, _settings(spec) | {"sharding": "always"}, Device(), Machine())
 
 
-def can_compile(spec: RunSpec) -> bool:
-    return _passes(PACKED_RULES, _settings(spec) | {"compile": "always"}, Device(), Machine())
+def allows(spec: RunSpec, override: str, device: Device, machine: Machine) -> bool:
+    return _passes(RULES, _with(_settings(spec), override), device, machine)
 
 
 def has_compiler(device: Device, machine: Machine) -> bool:

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from tunerd_proto.v1 import Problem, RunSpec
 from tunerd_trainer.core.buckets import Canvas, sizes_for
-from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, default_rate, rate_overrides
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, WEIGHT_ONLY, default_rate, rate_overrides
 from tunerd_trainer.core.journal import MAX_STEPS, prompts_in
 from tunerd_trainer.core.text import MAX_CAPTION
 from tunerd_trainer.hardware.topology import MAX_PROCESSES
@@ -30,7 +30,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "method": ("lora", "dora", "full", "bitfit", "controlnet"),
     "precision": ("fp32", "bf16", "fp16", "pure-bf16"),
     "model.quantization": ("none", *QUANTIZATIONS),
-    "model.text_quantization": ("none", *QUANTIZATIONS),
+    "model.text_quantization": ("none", *WEIGHT_ONLY),
     "optimizer.name": tuple(OPTIMIZERS),
     "optimizer.schedule": tuple(SCHEDULES),
     "compile": ("auto", "always", "never"),
@@ -65,6 +65,7 @@ class Range:
 RANGES = {
     "model.max_text_tokens": Range(1, 512, 256),
     "model.embedded_guidance": Range(0, 60, 1),
+    "model.offloaded_blocks": Range(0, math.inf, 20),
     "lora.rank": Range(1, 4096, 16),
     "lora.alpha": Range(0.001, 10_000, 16),
     "lora.dropout": Range(0, 0.9, 0.1),

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.nn.utils.rnn import pad_sequence
 
-from tunerd_trainer.models.family import DenoiserInput
+from tunerd_trainer.models.family import DenoiserInput, Text
 
 
 def patchify(images: Sequence[Tensor], patch: int) -> Tensor:
@@ -29,6 +30,14 @@ def positions(images: Sequence[Tensor], patch: int, stride: int = 1) -> Tensor:
         rows, columns = (torch.arange(side // patch, **options) for side in latents.shape[2:])  # type: ignore[call-overload]
         grids.append(torch.cartesian_prod(rows.new_full([1], number * stride), rows, columns))
     return torch.cat(grids)
+
+
+def padded_alike(texts: Sequence[Text], mask_name: str) -> list[Text]:
+    """Pads single captions to one length, and gives each a boolean mask of its tokens."""
+    captions = [text["prompt_embeds"][0] for text in texts]
+    masks = pad_sequence([each.new_ones(len(each), dtype=torch.bool) for each in captions], batch_first=True)
+    padded = zip(pad_sequence(captions, batch_first=True), masks, strict=True)
+    return [{"prompt_embeds": tokens[None], mask_name: mask[None]} for tokens, mask in padded]
 
 
 def masked_text(inputs: DenoiserInput) -> tuple[Tensor, Tensor | None]:

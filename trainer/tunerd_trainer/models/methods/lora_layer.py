@@ -16,8 +16,8 @@ ADAPTER = "default"
 class LeanLinear(lora.Linear):  # type: ignore[misc]
     """A faster forward pass for a layer with one adapter.
 
-    PEFT upcasts the input to the adapter's fp32, which autocast downcasts again and keeps for the backward pass. PEFT
-    also scales and adds in separate kernels.
+    PEFT upcasts the input to the adapter's fp32, and keeps that copy for the backward pass. Here the adapter is cast
+    instead, so no autocast is needed. PEFT also scales and adds in separate kernels.
     """
 
     def forward(self, inputs: Any) -> Tensor:
@@ -28,8 +28,8 @@ class LeanLinear(lora.Linear):  # type: ignore[misc]
         return outputs.view(*inputs.shape[:-1], -1)
 
     def add_adapter_to(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        low, up = nn.functional.linear(rows, self.lora_A[ADAPTER].weight), self.lora_B[ADAPTER].weight
-        return outputs.addmm_(low, up.to(outputs.dtype).T, alpha=self.scaling[ADAPTER])
+        down, up = (each[ADAPTER].weight.to(rows.dtype) for each in (self.lora_A, self.lora_B))
+        return outputs.addmm_(nn.functional.linear(rows, down), up.T, alpha=self.scaling[ADAPTER])
 
 
 class LeanDora(LeanLinear):

@@ -3,13 +3,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from tunerd_proto.v1 import ObjectiveSpec
 from tunerd_trainer.models.families.krea2.facts import PATCH
 from tunerd_trainer.models.families.qwen_image.model import CLOSING_TOKENS
 from tunerd_trainer.models.families.qwen_vae import QwenVaeFamily
-from tunerd_trainer.models.families.tokens import masked_text, patchify, positions, unpatchify
+from tunerd_trainer.models.families.tokens import masked_text, padded_alike, patchify, positions, unpatchify
 from tunerd_trainer.models.family import DenoiserInput, LoadTokenizer, Pipeline, Text
 from tunerd_trainer.models.family_facts import Flow
 from tunerd_trainer.models.modules import Modules
@@ -48,8 +47,5 @@ class Krea2(QwenVaeFamily):
 
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
         # The pipeline gives both prompts the same positions, so they must have one length.
-        captions = [each["prompt_embeds"][0] for each in (text, negative)]
-        masks = pad_sequence([each.new_ones(len(each), dtype=torch.bool) for each in captions], batch_first=True)
-        padded = zip(pad_sequence(captions, batch_first=True), masks, strict=True)
-        text, negative = ({"prompt_embeds": tokens[None], "prompt_embeds_mask": mask[None]} for tokens, mask in padded)
+        text, negative = padded_alike((text, negative), "prompt_embeds_mask")
         return unpatchify(super().sample(pipeline, text, negative, **options), *self.latent_size(options), PATCH)

@@ -13,6 +13,9 @@ FACTS = FamilyFacts(
     transformer_blocks=("transformer_blocks",),
     part_classes={"transformer": "diffusers:PixArtTransformer2DModel"},  # The published index names an older class.
     default_text_tokens=300,
+    pads_text=False,
+    text_length_class=lambda tokens: 0,
+    text_encoding_version=2,
     long_tokenizer="tokenizer",
     single_file=SingleFile(("adaln_single.linear.weight",)),
     usage=Usage(switched_off=("clean_caption", "use_resolution_binning")),
