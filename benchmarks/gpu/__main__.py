@@ -1,8 +1,8 @@
 """All that should be tried on a GPU, in one command that needs no network and does not stop at a failure.
 
-    python -m benchmarks.gpu [correct | memory | speed] [--output FOLDER] [--device cpu] [--only WORD ...]
+    python -m benchmarks.gpu [correct | memory | speed | paths] [--output FOLDER] [--device cpu] [--only WORD ...]
 
-Each stage ends with a table, and writes STAGE.json and STAGE.log to the folder. With no stage, it runs all three.
+Each stage ends with a table, and writes STAGE.json and STAGE.log to the folder. With no stage, it runs all four.
 It tests this source tree, installed or not. On a CPU, it takes small models in place of the full-size ones.
 """
 
@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.gpu.runner import NoDeviceError, run_stage, table
 
-STAGES = ("correct", "memory", "speed")
-MINUTES_ON_A_GPU = 7.5
+STAGES = ("correct", "memory", "speed", "paths")
+MINUTES_ON_A_GPU = 7
 ROOT = Path(__file__).parents[2]
 
 

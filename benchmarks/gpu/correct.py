@@ -23,7 +23,8 @@ from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.library import check, train
 from tunerd_trainer.spec.values import CHOICES
 
-LACKS = {"LIBRARY_MISSING", "COMPILER_MISSING", "NO_BF16"}
+LACKS = {"LIBRARY_MISSING", "COMPILER_MISSING", "NO_BF16", "NO_FP8", "NO_INT8"}
+PACKED_AND_COMPILED = ("int8-w8a8", "fp8-quanto")
 PLAIN = grid.Cell("flux", "bf16", "none", "adamw", "lora")
 
 
@@ -40,6 +41,7 @@ def cases(device, folder):
     scenarios = {"offloaded": offloaded, "out of memory": out_of_memory, "kill and resume": killed, "swap": swapped}
     found = {name: partial(one_cell, PLAIN._replace(**changes)) for name, changes in cells.items()} | scenarios
     found["compiled"] = compiled
+    found |= {f"compiled, offloaded, {name}": partial(compiled_and_packed, name) for name in PACKED_AND_COMPILED}
     in_order = sorted(found, key=lambda name: "bit-torchao" in name)
     return {name: partial(found[name], device, folder) for name in in_order}
 
@@ -87,11 +89,21 @@ def compiled(device, folder):
 def offloaded(device, folder):
     spec = spec_of(PLAIN, device, folder)
     expected = weights_after(spec, folder / "plain")
-    spec.model.offload = device == "cuda"
-    prepared = prepare_run(spec, folder / "run", cache=folder / "cache")
-    prepared.spec.model.offload = True  # On a CPU, only past the handshake.
+    assert torch.equal(weights_when_offloaded(spec, folder / "run"), expected), "offloading changed the weights"
+
+
+def weights_when_offloaded(spec, folder):
+    prepared = prepare_run(spec, folder, cache=folder.parent / "cache")
+    prepared.spec.model.offload = True  # Past the handshake, which would offload no block of so small a model.
     prepared.train()
-    assert torch.equal(weights_in(folder / "run", spec.steps), expected), "offloading changed the weights"
+    return weights_in(folder, spec.steps)
+
+
+def compiled_and_packed(quantization, device, folder):
+    spec = spec_of(PLAIN._replace(quantization=quantization), device, folder)
+    spec.batch_size, spec.compile, spec.gradient_checkpointing = 1, "always", "1"
+    expected = weights_after(spec, folder / "resident")
+    assert torch.equal(weights_when_offloaded(spec, folder / "run"), expected), "offloading changed the weights"
 
 
 def out_of_memory(device, folder):

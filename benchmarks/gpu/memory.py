@@ -3,7 +3,9 @@
 The weights are random, and drawn on the device, so that no file of a full-size model is written or read.
 """
 
+import time
 from functools import partial
+from itertools import pairwise
 
 import psutil
 import torch
@@ -28,7 +30,8 @@ from tunerd_trainer.models.loading import BaseModel
 CASES = {
     "flux LoRA": (),
     "flux LoRA, int8, 43 blocks recomputed": ("model.quantization=int8-quanto", "gradient_checkpointing=43"),
-    "flux LoRA, offloaded, recomputed": ("gradient_checkpointing=always",),
+    "flux LoRA, offloaded, recomputed": ("gradient_checkpointing=always", "model.offloaded_blocks=57"),
+    "flux LoRA, int8-w8a8, 20 blocks offloaded": ("model.quantization=int8-w8a8", "model.offloaded_blocks=20"),
     "sdxl LoRA, batch 4": ("batch_size=4",),
     "sdxl full": ("method=full",),
     "sd3 LoRA": (),
@@ -43,41 +46,46 @@ def cases(device, folder):
 
 
 def compare(name, device, folder):
-    recipe, estimate = planned(name, device, folder)
+    recipe, plan = planned(name.split()[0], CASES[name], device, folder)
     spec, model, placement = recipe.spec, BaseModel(recipe), Placement.of(recipe.spec, f"{device}:0")
     claim_device(placement.device, spec)
     meter, state = PeakMeter(device), {}
 
     def load():
-        draw = partial(drawn, model.skeleton(model.layout.family.denoiser), device=placement.device)
-        modules = set_up(lambda dtype, _: draw(dtype), spec, placement, model)
-        state["state"] = TrainState(modules, model.family.denoise, spec, placement)
+        state["state"] = random_state(model, spec, placement)
 
     meter.peak_of(load)
-    step = meter.peak_of(lambda: take_steps(state["state"], model, spec, placement))
-    figures = {"step": beside(step_peak(estimate), step)}
+    step = meter.peak_of(lambda: take_steps(state["state"], model, spec))
+    figures = {"step": beside(step_peak(plan.estimate), step)}
     if device == "cuda":
         figures["reserved"] = f"{torch.cuda.max_memory_reserved() / 2**20:.0f} MiB"
     image = meter.peak_of(lambda: generate(state["state"], model, spec, placement))
-    figures["image"] = beside(estimate.validation_peak_bytes, image)
+    figures["image"] = beside(plan.estimate.validation_peak_bytes, image)
     if spec.model.offload:
         figures["host"] = f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB"
     return figures
 
 
-def planned(name, device, folder):
-    family = name.split()[0]
-    path, sizes = models.build(family, folder / "tiny"), ["datasets[0].resolution=128x128", "model.max_text_tokens=6"]
+def planned(family, overrides, device, folder):
+    path, tokens = models.build(family, folder / "tiny"), models.text_tokens(family)
+    sizes = ["datasets[0].resolution=128x128", f"model.max_text_tokens={tokens}"]
     if device == "cuda":
         path, sizes = full_size_configs(family, path, folder / "model"), []
     values = {"model": path, "device": device, "precision": "bf16", "steps": 2, "validation": {"prompts": "a fox"}}
-    spec = load_spec(values | {"datasets": [{"path": write_images(folder / "images")}]}, [*sizes, *CASES[name]])
+    spec = load_spec(values | {"datasets": [{"path": write_images(folder / "images")}]}, [*sizes, *overrides])
     machine = describe_machine()
     recipe = check_rules(spec, machine).recipe
-    recipe.spec.model.offload = "offloaded" in name  # Past the rules, which refuse it on a CPU.
+    recipe.spec.model.offload = spec.model.HasField("offloaded_blocks")  # Past the rules, which refuse it on a CPU.
     plan = dry_run(recipe, machine)
     recipe.spec.microbatch_size, recipe.spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
-    return recipe, plan.estimate
+    return recipe, plan
+
+
+def random_state(model, spec, placement):
+    draw = partial(drawn, model.skeleton(model.layout.family.denoiser), device=placement.device)
+    return TrainState(
+        set_up(lambda dtype, _: draw(dtype), spec, placement, model), model.family.denoise, spec, placement
+    )
 
 
 @torch.no_grad()
@@ -86,16 +94,23 @@ def drawn(skeleton, dtype, device):
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         is_gain = tensor.ndim == 1 and name.endswith("weight")
         tensor.normal_(float(is_gain), tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.02)
+    for layer in module.modules():  # Qwen-Image keeps its rotary tables as plain attributes.
+        for name, table in vars(layer).items():
+            if isinstance(table, torch.Tensor) and table.is_meta:
+                setattr(layer, name, torch.ones_like(table, device=HOST))
     return module.eval()
 
 
-def take_steps(state, model, spec, placement):
-    """Two, since the first makes the optimizer's state."""
+def take_steps(state, model, spec, count=2):
+    """At least two, since the first makes the optimizer's state. Returns the time of each."""
     blank = example_microbatch(model.family, spec, buckets_in(spec, model.layout.canvas)[-1], spec.batch_size)
     for tensor in (blank.inputs.latents, blank.targets, *blank.inputs.text.values()):
         tensor.uniform_()
-    for _ in range(2):
+    ends = [time.perf_counter()]
+    for _ in range(count):
         assert not optimizer_step(state, blank.split(spec.microbatch_size), 1e-6).skipped, "the gradient is not finite"
+        ends.append(time.perf_counter())
+    return [end - start for start, end in pairwise(ends)]
 
 
 @torch.no_grad()

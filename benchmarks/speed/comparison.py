@@ -24,10 +24,8 @@ def take_turns(sides, pairs, max_rounds):
         for name in names:
             seconds[name].append(sides[name].turn())
         names = [name for name in reversed(names) if min(seconds[name]) < FAR_SLOWER * max(seconds[first])]
-        open_pairs = [pair for pair in pairs if set(pair) <= set(names)]
-        if len(seconds[first]) >= MIN_ROUNDS and all(
-            spread(ratios(seconds, *each)) < MAX_SPREAD for each in open_pairs
-        ):
+        spreads = (spread(ratios(seconds, *pair)) for pair in pairs if set(pair) <= set(names))
+        if len(seconds[first]) >= MIN_ROUNDS and max(spreads, default=0) < MAX_SPREAD:
             break
     return seconds
 

@@ -1,14 +1,17 @@
 import importlib
+import itertools
 import json
 import os
 import pkgutil
 import re
 import signal
+import statistics
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,10 +20,9 @@ from safetensors.torch import load_file
 import benchmarks
 from benchmarks.gpu.__main__ import STAGES
 from benchmarks.gpu.runner import Worker, attempt
-from benchmarks.speed import cases, ours, peers
+from benchmarks.speed import cases, comparison, ours, peers
 from tests.support.data import write_images
 from tests.support.full_sizes import FULL_SIZES
-from tunerd_proto.v1.run_pb2 import StepReport
 from tunerd_trainer.library import check, train
 
 ROOT = Path(__file__).parents[2]
@@ -37,16 +39,18 @@ def test_a_benchmark_finds_all_that_it_imports(name):
 
 
 def test_the_bare_loop_trains_the_weights_that_tunerd_does_on_the_same_shapes(tmp_path):
-    case = replace(cases.build("tiny", "cpu", tmp_path), steps=2)
+    case = cases.build("tiny", "cpu", tmp_path)
     shapes = set()
 
     def record(module, inputs):
         if type(module).__name__ == "AdaLayerNormContinuous" and module.training:
             shapes.add(inputs[0].shape)
 
-    check(ours.spec_of(case), tmp_path / "run" / "cache")  # So that the plan's passes are not recorded.
+    check(ours.spec_of(case, "steps=2"), tmp_path / "run" / "cache")  # So that the plan's passes are not recorded.
     with torch.nn.modules.module.register_module_forward_pre_hook(record):
-        exported = load_file(train(ours.spec_of(case), tmp_path / "run") / "pytorch_lora_weights.safetensors")
+        exported = load_file(
+            train(ours.spec_of(case, "steps=2"), tmp_path / "run") / "pytorch_lora_weights.safetensors"
+        )
         our_shapes, pipeline = shapes.copy(), peers._pipeline(case)
         step = peers._step_of(pipeline, case)
         shapes.clear()
@@ -70,19 +74,29 @@ def test_both_sides_run_on_the_full_width_models_that_a_gpu_gets(family, tmp_pat
     monkeypatch.setitem(FULL_SIZES, family, shallow)
     cases.write_full_size(family, tmp_path, "cpu")
     write_images(tmp_path / "images", [(64, 64)])
-    case = cases.Case(tmp_path, "cpu", 64, 1, None if family == "sdxl" else 16, 1, 0)
+    case = cases.Case(tmp_path, "cpu", 64, 1, None if family == "sdxl" else 16)
 
-    assert all(side(case).seconds > 0 for side in (ours.as_library, peers.bare))
+    for kind in (ours.DaemonRun, peers.BareLoop):
+        with closing(kind(case)) as side:
+            assert side.turn() > 0
 
 
-def test_a_steps_time_leaves_out_the_warm_up_and_counts_the_gaps_between_steps():
-    ends = [10, 11, 12, 14, 16, 18, 24]
-    reports = [StepReport(seconds=1, data_wait_seconds=0.3, memory_peak_bytes=end) for end in ends]
-    reports[0].checkpoint_wait_seconds, reports[5].checkpoint_wait_seconds = 9, 0.5
+def test_the_sides_take_turns_until_their_ratio_is_known_though_the_machine_drifts():
+    random, turns = Random(0), itertools.count()
 
-    measured = ours._measured(list(zip(ends, reports, strict=True)), cases.Case(None, "cpu", 32, 2, 6, 4, 0))
+    def side(seconds, noise):
+        return SimpleNamespace(turn=lambda: seconds * (1 + next(turns) / 100) * random.lognormvariate(0, noise))
 
-    assert measured == cases.Measured(3, 24, pytest.approx(0.1), 0.5)
+    def ratios(noise):
+        sides = {"bare": side(2, noise), "ours": side(1, noise), "slow": side(90, noise)}
+        seconds = comparison.take_turns(sides, [("ours", "bare"), ("ours", "slow")], 1000)
+        assert len(seconds["slow"]) == 1
+        return comparison.ratios(seconds, "ours", "bare")
+
+    quiet, noisy = ratios(0.001), ratios(0.08)
+
+    assert len(quiet) < 20 < len(noisy) < 1000
+    assert [statistics.median(each) for each in (quiet, noisy)] == pytest.approx([0.5, 0.5], rel=0.03)
 
 
 def test_a_case_that_fails_crashes_or_hangs_does_not_stop_the_next(tmp_path):
@@ -100,7 +114,7 @@ def test_a_case_that_fails_crashes_or_hangs_does_not_stop_the_next(tmp_path):
 @pytest.mark.parametrize(
     ("stage", "only"),
     [
-        pytest.param("memory", "flux LoRA, int8", marks=pytest.mark.slow),
+        pytest.param("memory", "flux LoRA, int8-w8a8", marks=pytest.mark.slow),
         *(pytest.param(stage, "", marks=[pytest.mark.full, pytest.mark.timeout(1800)]) for stage in STAGES),
     ],
 )
@@ -117,8 +131,8 @@ def test_a_stage_of_the_gpu_benchmark_runs_on_the_cpu(stage, only, tmp_path):
 
 @pytest.mark.full
 def test_the_speed_benchmark_prints_each_figure():
-    printed = benchmark("speed", "--cases=tiny", "--rounds=1", "--set", "seed=1").stdout
+    printed = benchmark("speed", "--cases=tiny", "--max-rounds=1", "--set", "seed=1").stdout
 
     figures = {name: float(value) for name, value in re.findall(r"^  (.+?) +(\d+\.\d+) \(", printed, re.MULTILINE)}
-    assert len(figures) == 11, printed
-    assert figures["arithmetic / bare loop"] < 1 < figures["start to the first step"]
+    assert len(figures) == 5, printed
+    assert 0.3 < figures["tunerd / bare"] < 5 < figures["start to the first step"]

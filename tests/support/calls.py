@@ -46,6 +46,9 @@ def as_tunerd_passes(family, stock):
         kept = torch.cat([stock["encoder_attention_mask"][0], torch.ones(stock["hidden_states"].shape[1], dtype=bool)])
         changes = {"position_ids": stock["position_ids"][kept], "encoder_attention_mask": None}
         return stock | changes | {"encoder_hidden_states": text[:, kept[: text.shape[1]]]}
+    if family == "pixart-sigma":
+        kept = stock["encoder_attention_mask"][0].bool()
+        return stock | {"encoder_hidden_states": text[:, kept], "encoder_attention_mask": None}
     if family == "chroma":
         kept = stock["attention_mask"][0, : text.shape[1]]
         return stock | {

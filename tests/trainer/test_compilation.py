@@ -112,10 +112,12 @@ class Mlp(torch.nn.Module):
 @pytest.mark.full_unless(quantization=["int8-quanto", "int8-w8a8"])
 @pytest.mark.slow
 def test_quantized_offloaded_and_recomputed_blocks_compile_and_keep_no_unpacked_weight(quantization, make_spec):
+    lora = ("method=lora", "lora={rank: 4, alpha: 4, targets: [to_q]}")
+
     def loaded(*overrides):
         torch.manual_seed(0)
         model = torch.nn.ModuleDict({"transformer_blocks": torch.nn.ModuleList(Mlp() for _ in range(6))})
-        spec = make_spec(f"model.quantization={quantization}", "lora={rank: 4, alpha: 4, targets: [to_q]}", *overrides)
+        spec = make_spec(f"model.quantization={quantization}", *lora, *overrides)
         modules = set_up(lambda *place: model.requires_grad_(False), spec, Placement.of(spec, "cpu"), None)
         return modules.denoiser.transformer_blocks
 

@@ -7,7 +7,7 @@ import torch
 from tunerd_trainer.models.methods.lora_layer import make_lean
 
 
-def outcome(model, inputs, dtype):
+def outcome(model, inputs, autocast):
     """The output and the gradients, and the bytes that were kept for the backward pass."""
     inputs, kept = inputs.clone().requires_grad_(), {}
     torch.manual_seed(1)
@@ -17,7 +17,7 @@ def outcome(model, inputs, dtype):
         return tensor
 
     with (
-        torch.autocast("cpu", dtype, enabled=dtype != torch.float32),
+        torch.autocast("cpu", torch.bfloat16, enabled=autocast),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
     ):
         outputs = model(inputs)
@@ -44,7 +44,8 @@ def test_the_lean_layer_gives_pefts_output_and_gradients_and_keeps_no_more(optio
     make_lean(lean := copy.deepcopy(stock))
     inputs = torch.randn(shape).to(dtype)
 
-    (theirs, their_bytes), (ours, our_bytes) = (outcome(model, inputs, dtype) for model in (stock, lean))
+    theirs, their_bytes = outcome(stock, inputs, autocast=dtype == torch.bfloat16)
+    ours, our_bytes = outcome(lean, inputs, autocast=False)
 
     assert type(lean[0]) is not type(stock[0])
     assert (

@@ -80,7 +80,7 @@ class Block(nn.Module):
 def blocks_with(make_spec, *overrides):
     torch.manual_seed(0)
     model = nn.ModuleDict({"transformer_blocks": nn.ModuleList(Block() for _ in range(BLOCKS))}).requires_grad_(False)
-    spec = make_spec("lora={rank: 4, alpha: 4, targets: [to_q]}", *overrides)
+    spec = make_spec("method=lora", "lora={rank: 4, alpha: 4, targets: [to_q]}", *overrides)
     return set_up(lambda *place: model, spec, Placement.of(spec, "cpu"), None).denoiser.transformer_blocks
 
 

@@ -57,6 +57,25 @@ def test_a_lora_on_faces_lowers_stock_diffusers_loss_on_other_faces(steps, share
     assert tuned <= share * base
 
 
+@pytest.mark.full
+def test_a_lora_trained_through_8_bit_products_is_as_good_as_its_unquantized_twin(tmp_path):
+    """Only the attention layers and the time embeddings are linear, so most of this UNet stays unquantized."""
+    trained, held_out = write_faces(tmp_path / "a", range(84)), write_faces(tmp_path / "b", range(92, 100))
+    settings = {"lora": {"rank": 8}, "steps": 120, "batch_size": 4, "optimizer": {"learning_rate": 1e-3}}
+    looking = {"every": 0, "images_per_prompt": 1, "inference_steps": 2}
+    values, losses = {"model": DDPM, "datasets": [trained], "validation": looking, **settings}, {}
+    base = noise_prediction_loss(diffusers.DDPMPipeline.from_pretrained(DDPM), held_out)
+
+    for name in ("none", "int8-w8a8"):
+        exported = train(load_spec(values, [f"model.quantization={name}"]), tmp_path / name, cache=tmp_path / "cache")
+        pipeline = diffusers.DDPMPipeline.from_pretrained(DDPM)
+        peft.PeftModel.from_pretrained(pipeline.unet, exported)
+        losses[name] = noise_prediction_loss(pipeline, held_out) / base
+
+    print(losses)
+    assert losses["int8-w8a8"] != losses["none"] == pytest.approx(losses["int8-w8a8"], abs=0.005)
+
+
 def test_cached_latents_of_photographs_are_those_of_stock_diffusers(models, make_spec, tmp_path):
     config = shutil.copytree(models["sd"], tmp_path / "model") / "vae" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"scaling_factor": 0.18215}))

@@ -46,7 +46,8 @@ def test_every_choice_that_the_handshake_knows_is_built():
         ("m4", ["model.text_quantization=fp8-torchao"], "NO_FP8", "--set model.text_quantization=int8-quanto,"),
         ("t4", ["precision=bf16"], "NO_BF16", "--set precision=fp16,"),
         ("t4", ["compile=always"], "CANNOT_COMPILE", "--set compile=auto"),
-        ("h100", ["compile=always", "model.quantization=nf4-bnb"], "CANNOT_COMPILE", "--set compile=auto"),
+        ("a100", ["model.quantization=fp8-w8a8"], "NO_FP8", "--set model.quantization=int8-w8a8,"),
+        ("v100", ["model.quantization=int8-w8a8"], "NO_INT8", "--set model.quantization=int8-quanto,"),
         ("m4", ["model.offload=true"], "CANNOT_OFFLOAD", "--set model.offload=false"),
         ("h100", ["model.offload=true", "method=full"], "CANNOT_OFFLOAD", "--set model.offload=false"),
         *(
@@ -117,7 +118,15 @@ def test_the_matrix_gives_the_reason_for_each_gap():
         (each.field, each.value): each.gap for each in support_matrix(machine) if each.gap and each.device == "cuda"
     }
 
-    assert {value for _, value in gaps} == {"bf16", "pure-bf16", "true", "nf4-bnb", "adamw8bit-bnb", "always"}
+    assert {value for _, value in gaps} == {
+        "bf16",
+        "pure-bf16",
+        "true",
+        "nf4-bnb",
+        "fp8-w8a8",
+        "adamw8bit-bnb",
+        "always",
+    }
     assert "bitsandbytes" in gaps["optimizer.name", "adamw8bit-bnb"]
 
 

@@ -31,6 +31,8 @@ def error_with_fixes(
     field: str, reason: str, spec: RunSpec, device: Device, machine: Machine, counts: Counts
 ) -> ProblemError:
     fixes = [_overrides_to_fit(spec, device, machine, counts, offloads) for offloads in (False, device.kind == "cuda")]
+    if fixes[0] and set(fixes[0]) <= set(fixes[1]):
+        del fixes[1]
     problem = fixable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, fixes))))
     problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
     return ProblemError([problem])

@@ -10,7 +10,7 @@ from tunerd_trainer.hardware.rates import Rates
 EFFICIENCY, SECONDS_PER_KERNEL = 0.62, 12e-6
 FUSED_SHARE = 0.4  # Of the elementwise bytes and of the kernels, what compiling leaves.
 # An 8-bit product's extra traffic for each element of its input and output, to rotate, quantize and scale them.
-EAGER_8_BIT_BYTES, COMPILED_8_BIT_BYTES = 25, 7
+EAGER_8_BIT_BYTES, COMPILED_8_BIT_BYTES = 30, 7
 OVERLAP_COST = 0.05  # Of a copy's time, what it takes from the kernels that run beside it.
 
 
