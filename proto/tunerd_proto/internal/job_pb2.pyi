@@ -265,6 +265,7 @@ class RankCommand(_message.Message):
     SHARE_MODULE_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     USE_EMA_FIELD_NUMBER: _builtins.int
+    ENCODE_FIELD_NUMBER: _builtins.int
     begin: _builtins.int
     """Resume from the checkpoint of this step; at 0, from the base model."""
     share_tensor: _builtins.str
@@ -283,6 +284,10 @@ class RankCommand(_message.Message):
     def step(self) -> _stored_pb2.Journal:
         """Take the next step, under this journal."""
 
+    @_builtins.property
+    def encode(self) -> Global___Job:
+        """Encode your share of this job. Only the library sends this, before `load`."""
+
     def __init__(
         self,
         *,
@@ -293,12 +298,13 @@ class RankCommand(_message.Message):
         share_module: _builtins.str = ...,
         end: _builtins.bool = ...,
         use_ema: _builtins.bool = ...,
+        encode: Global___Job | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "encode", b"encode", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "encode", b"encode", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load", "begin", "step", "share_tensor", "share_module", "end", "use_ema"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load", "begin", "step", "share_tensor", "share_module", "end", "use_ema", "encode"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -610,12 +616,18 @@ class Encode(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     VERIFY_FIELD_NUMBER: _builtins.int
     NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    SHARES_FIELD_NUMBER: _builtins.int
     from_step: _builtins.int
     """The samples that the recipe's journal reaches once this many steps are done; none if unset."""
     verify: _builtins.bool
     """Read the entries that exist, and replace the damaged ones."""
     negative_prompt: _builtins.str
     """A negative prompt that the recipe does not have yet."""
+    share: _builtins.int
+    """The share of the samples that this process encodes, from 0. Share 0 also has the prompts."""
+    shares: _builtins.int
+    """The number of processes that each encode a share; 0 means 1."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These prompts."""
@@ -627,10 +639,12 @@ class Encode(_message.Message):
         prompts: _abc.Iterable[_builtins.str] | None = ...,
         verify: _builtins.bool = ...,
         negative_prompt: _builtins.str = ...,
+        share: _builtins.int = ...,
+        shares: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step", "negative_prompt", b"negative_prompt", "prompts", b"prompts", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step", "negative_prompt", b"negative_prompt", "prompts", b"prompts", "share", b"share", "shares", b"shares", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__from_step: _TypeAlias = _typing.Literal["from_step"]  # noqa: Y015
     _WhichOneofArgType__from_step: _TypeAlias = _typing.Literal["_from_step", b"_from_step"]  # noqa: Y015

@@ -18,10 +18,12 @@ from tunerd_trainer.data.images import PREPROCESSING_VERSION
 from tunerd_trainer.data.samples import Crop, View
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.pinning import layout_of
-from tunerd_trainer.problems import refusal
+from tunerd_trainer.problems import ProblemError, refusal
 
 CHECKSUM_BYTES = 4
 ON_HOST = "host"  # Replaces the device kind in the key of a text that the CPU encoded in fp32 for a GPU run.
+
+Entry = tuple[Path, dict[str, Tensor]]
 
 
 class Prompt(NamedTuple):
@@ -107,6 +109,11 @@ def _is_setting(value: object) -> bool:
 
 def has_control(view: View) -> bool:
     return any(asset.role == CONTROL for asset in view.sample.assets)
+
+
+def not_finite(source: str) -> ProblemError:
+    fix = "Use --set precision=bf16 or fp32. If the run already uses one of those, the model's encoder is damaged."
+    return refusal("ENCODING_NOT_FINITE", f"{source} encodes to values that are not finite.", fix)
 
 
 def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:

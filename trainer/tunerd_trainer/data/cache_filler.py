@@ -1,11 +1,12 @@
-"""Fills the cache. Each entry is encoded alone, so that its values never depend on what it was batched with."""
+"""Fills the cache. An entry's bits never depend on which other entries are encoded, nor on which process does it."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, starmap
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL.Image import Image
 
@@ -13,11 +14,15 @@ from tunerd_proto.dataset_files import CONTROL
 from tunerd_proto.units import format_memory
 from tunerd_trainer.core.imports import no_warnings
 from tunerd_trainer.core.reporter import Reporter
-from tunerd_trainer.data.cache import ON_HOST, Cache, Prompt, read_verified, write_entry
+from tunerd_trainer.core.tensor_files import is_finite
+from tunerd_trainer.core.threads import map_ahead
+from tunerd_trainer.data.cache import ON_HOST, Cache, Entry, Prompt, not_finite, read_verified, write_entry
 from tunerd_trainer.data.cache_use import cache_lock, mark_used
-from tunerd_trainer.data.images import pixels_of
+from tunerd_trainer.data.image_batches import Row, batch_size_for
+from tunerd_trainer.data.image_encoding import control_entry, latent_entries
 from tunerd_trainer.data.reading import read_in_order
 from tunerd_trainer.data.samples import Crop, View
+from tunerd_trainer.data.shares import CAPTIONS, IMAGES, LOADING, WHOLE, Share
 from tunerd_trainer.hardware.machine import free_memory, release_memory
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.loading import BaseModel
@@ -38,6 +43,7 @@ class CacheFiller:
     model: BaseModel
     placement: Placement
     reporter: Reporter
+    share: Share = WHOLE
 
     def fill(
         self, views: Iterable[View], prompts: Iterable[Prompt] = (), *, verify: bool = False, reserved_bytes: int = 0
@@ -45,20 +51,23 @@ class CacheFiller:
         """Encodes what the cache lacks, and returns the views' entries. The text encoders and the VAE load in turn.
 
         `verify` also replaces damaged entries. `reserved_bytes` of device memory stay free for a training run.
+        Of the views' entries, only those in `share` are checked and encoded.
         """
-        cache, entries = self.cache, dict[Path, None]()
+        cache, share, entries = self.cache, self.share, dict[Path, None]()
 
-        def is_missing(path: Path) -> bool:
+        def is_missing(path: Path, is_own: bool) -> bool:
             entries[path] = None
-            return not mark_used(path) or (verify and not read_verified(path))
+            return is_own and (not mark_used(path) or (verify and not read_verified(path)))
 
         captions, images = dict[Prompt, None](), dict[Path, Crop]()
         with cache_lock(cache.folder):
             for view in views:
                 cache.migrate(view)
                 captions |= dict.fromkeys(cache.prompts_for(view))
-                images |= {path: crop for crop in view.crops() if is_missing(path := cache.image(crop))}
-            texts = {path: caption for caption in captions if is_missing(path := cache.text(*caption))}
+                for crop in view.crops():
+                    if is_missing(path := cache.image(crop), share.has_image(crop)):
+                        images[path] = crop
+            texts = {path: each for each in captions if is_missing(path := cache.text(*each), share.has_text(*each))}
             for prompt in prompts:
                 if not (mark_used(cache.prompt(*prompt)) and read_verified(cache.prompt(*prompt))):
                     texts[cache.text(*prompt, ON_HOST if self._encodes_for_a_gpu else "")] = prompt
@@ -80,31 +89,35 @@ class CacheFiller:
     @torch.no_grad()
     def _encode_texts(self, texts: dict[Path, Prompt]) -> None:
         model, placement = self.model, self.placement
-        names = self.reporter.track("load text encoders", model.layout.family.text_parts)
+        names = self.reporter.track(LOADING, model.layout.family.text_parts)
         if self._encodes_for_a_gpu:  # Most CPUs are many times slower in half precision.
             parts = {name: model.load_mapped(name, torch.float32) for name in names}
         else:
             settings = (model.family.spec.text_quantization, placement.compute, placement.device)
             parts = {name: model.load_text_part(name, *settings) for name in names}
         pipeline = model.family.pipeline(**parts)
-        takes_text = model.layout.family.takes_text  # If not, the entries are empty, and there is no work to report.
-        storage = Storage(self.cache.folder)
-        for path, prompt, references in self._with_pixels(storage, texts, "encode captions" if takes_text else ""):
+
+        def encode(path: Path, prompt: Prompt, references: list[Image]) -> list[Entry]:
             with no_warnings():  # The warnings are about truncated captions, which the scan has already counted.
                 encoded = model.family.encode_edit(pipeline, prompt.text, references)
             if self._encodes_for_a_gpu:
                 encoded |= {
                     name: each.to(placement.compute) for name, each in encoded.items() if each.is_floating_point()
                 }
-            _store(path, encoded, f"The caption {prompt.text!r}")
+            encoded = {name: each.cpu() for name, each in encoded.items()}
+            if not all(map(is_finite, encoded.values())):
+                raise not_finite(f"The caption {prompt.text!r}")
+            return [(path, encoded)]
 
-    def _with_pixels(
-        self, storage: Storage, texts: dict[Path, Prompt], phase: str
-    ) -> Iterator[tuple[Path, Prompt, list[Image]]]:
+        # A family that takes no text has empty entries, and no work to report.
+        reporter = self.reporter if model.layout.family.takes_text else Reporter()
+        _store(starmap(encode, self._with_pixels(texts)), reporter, CAPTIONS, len(texts))
+
+    def _with_pixels(self, texts: dict[Path, Prompt]) -> Iterator[tuple[Path, Prompt, list[Image]]]:
         """Reads the references of several prompts at once, since a table of images is read from its start each time."""
-        paths = list(texts)
+        storage, paths = Storage(self.cache.folder), list(texts)
         pixels: dict[Crop, Image] = {}
-        for index, path in enumerate(self.reporter.track(phase, paths) if phase else paths):
+        for index, path in enumerate(paths):
             if index % PROMPTS_READ_AT_ONCE == 0:
                 coming = paths[index : index + PROMPTS_READ_AT_ONCE]
                 pixels = dict(read_in_order(storage, (crop for each in coming for crop in texts[each].references)))
@@ -112,15 +125,17 @@ class CacheFiller:
 
     @torch.no_grad()
     def _encode_images(self, crops: dict[Path, Crop]) -> None:
-        device, dtype = self.placement.device, self.placement.image_encoder
-        vae, images = self.model.load("vae", dtype, device), read_in_order(Storage(self.cache.folder), crops.values())
-        for _, (crop, image) in zip(self.reporter.track("encode images", list(crops)), images, strict=True):
-            if crop.asset.role == CONTROL:
-                write_entry(self.cache.image(crop), {"pixels": torch.from_numpy(np.array(image)).permute(2, 0, 1)})
-            else:
-                pixels = torch.from_numpy(pixels_of(image))[None].to(device, dtype)
-                mean, std = self.model.family.encode_image(vae, pixels)
-                _store(self.cache.image(crop), {"mean": mean[0], "std": std[0]}, str(crop.asset.location))
+        vae = self.model.load("vae", self.placement.image_encoder, self.placement.device)
+        controls = {crop: path for path, crop in crops.items() if crop.asset.role == CONTROL}
+        others = {crop: path for path, crop in crops.items() if crop.asset.role != CONTROL}
+        latents = latent_entries(self._rows(others), partial(self.model.family.encode_image, vae), self.placement)
+        pixels = ([control_entry(row)] for row in self._rows(controls))
+        _store(chain(latents, pixels), self.reporter, IMAGES, len(crops))
+
+    def _rows(self, entries: dict[Crop, Path]) -> Iterator[Row]:
+        for crop, image in read_in_order(Storage(self.cache.folder), entries):
+            self.reporter.idle()  # Many large files may be read before a batch is full.
+            yield Row(entries[crop], crop, image)
 
     def _require_room(self, texts: Collection[Prompt], crops: Iterable[Crop], reserved_bytes: int) -> None:
         """Estimates the memory first, since an OOM here could kill the run that is training on the same device."""
@@ -129,14 +144,20 @@ class CacheFiller:
             references = ([crop.bucket for crop in prompt.references] for prompt in texts)
             encoders = count_text_encoders(self.model, max(references, key=family.added_text_tokens))
             text_bytes = encoders.bytes(self.placement.compute.itemsize, family.spec.text_quantization)
-        pixels = max((math.prod(crop.bucket) for crop in crops), default=0)
+        pixels = max((batch_size_for(crop.bucket) * math.prod(crop.bucket) for crop in crops), default=0)
         needed = max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES
         if needed > (free := free_memory(self.placement.device, reserved_bytes)):
             raise refusal("NO_ROOM", f"Encoding needs {format_memory(needed)}, and {format_memory(free)} is free.")
 
 
-def _store(path: Path, tensors: dict[str, torch.Tensor], source: str) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        fix = "Use --set precision=bf16 or fp32. If the run already uses one of those, the model's encoder is damaged."
-        raise refusal("ENCODING_NOT_FINITE", f"{source} encodes to values that are not finite.", fix)
-    write_entry(path, tensors)
+def _store(batches: Iterable[list[Entry]], reporter: Reporter, phase: str, total: int) -> None:
+    """A thread writes each batch's entries while the next are encoded."""
+    reporter.progress(phase, done := 0, total)
+    for written in map_ahead(_write, batches, threads=1):
+        reporter.progress(phase, done := done + written, total)
+
+
+def _write(entries: list[Entry]) -> int:
+    for path, tensors in entries:
+        write_entry(path, tensors)
+    return len(entries)

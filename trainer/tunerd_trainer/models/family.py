@@ -129,8 +129,8 @@ class Family(ABC):
 
     def encode_image(self, vae: Vae, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of the latents, on the denoiser's scale."""
+        shift, scale = _latent_scale(vae)  # First, since a copy to the device waits for the work before it.
         posterior = vae.encode(pixels).latent_dist
-        shift, scale = _latent_scale(vae)
         return (posterior.mean - shift) * scale, posterior.std * scale
 
     def decode_image(self, vae: Vae, latents: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from tunerd_trainer.data.cache_filler import CacheFiller
 from tunerd_trainer.data.cache_use import note_cached
 from tunerd_trainer.data.encoder import CachedEncoder
 from tunerd_trainer.data.scanner import Scanner
+from tunerd_trainer.data.shares import Share
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.engine.setup import load_modules
 from tunerd_trainer.hardware.placement import Placement
@@ -59,9 +60,12 @@ def compare(job: Job, revision: DatasetRevision, reporter: Reporter) -> DataChan
 
 
 def encode(job: Job, request: Encode, reporter: Reporter) -> None:
-    """Fills the cache with the prompts, and with the samples that the run will reach."""
+    """Fills the cache with the prompts, and with the samples that the run will reach, or with a share of those."""
     views = remaining_views(job.recipe, _folder(job), request.from_step) if request.HasField("from_step") else ()
-    filler = _cache_filler(job, reporter)
+    filler = replace(_cache_filler(job, reporter), share=Share(request.share, request.shares or 1))
+    if request.share:  # Only share 0 writes to the run's folder, and so only it has the prompts' references.
+        filler.fill(views, verify=request.verify, reserved_bytes=job.reserved_bytes)
+        return
     images = PromptImages(job.recipe, _folder(job), filler.model.layout, _storage(job))
     images.copy_references()
     prompts = list(images.to_encode(request.prompts, request.negative_prompt))

@@ -8,8 +8,8 @@ from tunerd_trainer.models.family import Family, Vae
 
 class QwenVaeFamily(Family):
     def encode_image(self, vae: Vae, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = _statistics(vae)  # First, since a copy to the device waits for the work before it.
         posterior = vae.encode(pixels[:, :, None]).latent_dist
-        mean, std = _statistics(vae)
         return (posterior.mean[:, :, 0] - mean) / std, posterior.std[:, :, 0] / std
 
     def decode_image(self, vae: Vae, latents: Tensor) -> Tensor:
