@@ -25,7 +25,7 @@ from tunerd_trainer.problems import refusal
 class PretendGpus(Launcher):
     def __init__(self, launcher, count, has_room):
         self._launcher, self._count, self._has_room = launcher, count, has_room
-        self.encodings = []
+        self.encodings, self.stall_seconds = [], launcher.stall_seconds
 
     @asynccontextmanager
     async def launch(self, log):
@@ -46,6 +46,8 @@ class PretendGpus(Launcher):
                 raise refusal("NO_ROOM", "The card is full.")
             if not message.HasField("dry_run"):  # That touches no device.
                 message.device = message.recipe.spec.device = "cpu"
+            if message.HasField("launch"):
+                message.launch.devices[:] = ["cpu"] * len(message.launch.devices)
         send(message)
 
 
@@ -91,6 +93,31 @@ def test_a_swap_takes_a_spare_gpu_else_room_on_its_own_else_a_loan(
     assert steps == list(range(1, len(steps) + 1))
     if count == 1:
         assert (store.run("next").run.state, store.run("next").run.attempt) == (RUN_STATE_QUEUED, 0)
+
+
+@pytest.mark.parametrize("has_room", [True, False], ids=["beside", "lent"])
+@pytest.mark.full
+def test_a_run_and_its_swap_encode_on_all_of_its_gpus(has_room, launcher, make_spec, other_images, tmp_path):
+    gpus = PretendGpus(launcher, 3, has_room)
+
+    async def scenario():
+        daemon = Daemon(Resources(tmp_path, Store(tmp_path / "db"), gpus, Metrics()))
+        spec = make_spec("device=cuda", "precision=fp32", "steps=1000000", "processes=3", "batch_size=3")
+        await daemon.once("create", "run", "", partial(daemon.create, api.CreateRunRequest(spec=spec, run_id="run")))
+        supervisor = daemon.supervisor("run")
+        await supervisor.ledger.until(lambda: supervisor.run.step)
+        request = api.SwapDatasetsRequest(datasets=[{"path": str(other_images)}])
+        await daemon.once("swap", "run", "swap", supervisor.swap, OperationRecord(swap=request))
+        await supervisor.ledger.until(lambda: daemon.operation("swap").state >= OPERATION_STATE_SUCCEEDED)
+        await daemon.stop(0)
+        return supervisor.run
+
+    run, cards = asyncio.run(scenario()), ["cuda:0", "cuda:1", "cuda:2"]
+
+    assert (run.dataset_revision, run.attempt) == (2, 1 if has_room else 2)
+    assert sorted(each for each in gpus.encodings if "shared" not in each) == sorted(cards * (1 if has_room else 3))
+    if has_room:
+        assert sorted(gpus.encodings[3:]) == [f"{card} shared" for card in cards]
 
 
 def test_two_gpus_train_two_runs_at_once(launcher, make_spec, tmp_path):

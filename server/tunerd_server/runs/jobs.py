@@ -6,6 +6,7 @@ from contextlib import closing
 
 from tunerd_proto.internal import Encode, Job, Result, Scanned
 from tunerd_proto.v1 import DataChanges, DatasetRevision, DatasetSpec, Event, Problem
+from tunerd_server.jobs.encoding import encode_in_shares
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_trainer.core.journal import latest_revision, record_first_scan
@@ -65,11 +66,17 @@ class Jobs:
         job.MergeFrom(task)
         return job
 
-    async def run(self, task: Job, waits_for: Collection[str] = ()) -> Result:
+    async def run(self, task: Job, devices: Sequence[str] = (), waits_for: Collection[str] = ()) -> Result:
+        """An encode job needs `devices`, and uses them all. Any other job uses the first, or else its own."""
+        launcher, log, emit = self._launcher, self._ledger.folder.log, self._ledger.emit
         with closing(Retries(self._ledger, waits_for)) as retries:
             while True:
+                job = self.complete(task)
+                job.device = devices[0] if devices else task.device
                 try:
-                    return await self._launcher.run(self.complete(task), self._ledger.folder.log, self._ledger.emit)
+                    if job.HasField("encode"):
+                        return await encode_in_shares(launcher, job, devices, log, emit)
+                    return await launcher.run(job, log, emit)
                 except ProblemError as error:
                     await retries.back_off_or_raise(error)
 
@@ -124,4 +131,4 @@ class Jobs:
     async def encode_prompts(self, prompts: Sequence[str], negative_prompt: str = "") -> None:
         await self.pin_model()
         async with self._resources.prompt_encoding:
-            await self.run(Job(encode=Encode(prompts=prompts, negative_prompt=negative_prompt), device="cpu"))
+            await self.run(Job(encode=Encode(prompts=prompts, negative_prompt=negative_prompt)), ["cpu"])

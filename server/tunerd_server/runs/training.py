@@ -11,6 +11,7 @@ from tunerd_proto.internal import Command, Encode, Job, OperationRecord, Report,
 from tunerd_proto.v1 import Event, ExportSpec, Problem, Progress, run_pb2
 from tunerd_proto.version import VERSION
 from tunerd_server.jobs.devices import Claim, Rank
+from tunerd_server.jobs.encoding import MAX_CPU_SHARES
 from tunerd_server.jobs.launcher import Process, first_of
 from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs, Retries
@@ -150,21 +151,21 @@ class Training:
         """Runs a job on a spare device; else beside the worker, if there is room; else in the worker's place."""
         pool, run = self._resources.devices, self._ledger.run
 
-        async def on(device: str, reserved_bytes: int = 0) -> Result:
-            job = Job(device=device, reserved_bytes=reserved_bytes)
+        async def on(devices: list[str], reserved_bytes: int = 0) -> Result:
+            job = Job(reserved_bytes=reserved_bytes)
             job.MergeFrom(task)
-            return await self._jobs.run(job)
+            return await self._jobs.run(job, devices)
 
         if run.spec.device == "cpu":
-            return await on("cpu")
+            return await on(["cpu"])
         with pool.use(self._new_claim(SIDE_JOB)) as spare:
             if spare.device:
-                return await on(spare.device)
+                return await on(spare.devices)
         if self._claim and self._claim.device and task.HasField("encode"):
             peak = max(peak_of(run.estimate), run.last_step.memory_peak_bytes)
             with pool.use(self._claim) as own:
                 try:
-                    return await on(own.device, int(peak / COMFORTABLE_SHARE))
+                    return await on(own.devices, int(peak / COMFORTABLE_SHARE))
                 except ProblemError as error:
                     if error.problems[0].code not in ("NO_ROOM", "OUT_OF_MEMORY"):
                         raise
@@ -178,7 +179,7 @@ class Training:
                     if run.state in ACTIVE:
                         self.start(FIRST_IN_LINE)
             await claim.granted.wait()
-            return await on(claim.device)
+            return await on(claim.devices)
 
     async def _save_and_hold(self) -> bool:
         running = self._ledger.run.state == run_pb2.RUN_STATE_RUNNING
@@ -281,7 +282,8 @@ class Training:
         prompts = prompts_of(ledger.record.recipe)
         wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
         has_begun = ledger.record.furthest_step > ledger.record.recipe.first_step  # Only such a run keeps the device.
-        await self._jobs.run(Job(encode=wanted, device=device), waits_for=["SOURCE_CHANGED"] if has_begun else [])
+        encoders = ["cpu"] * min(run.spec.processes, MAX_CPU_SHARES) if device == "cpu" else devices
+        await self._jobs.run(Job(encode=wanted), encoders, waits_for=["SOURCE_CHANGED"] if has_begun else [])
         async with start_workers(self._resources, ledger, devices) as workers:
             await ledger.stored()
             # Redo a validation that a stop interrupted, but not one that may have killed the last worker.

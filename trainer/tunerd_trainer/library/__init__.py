@@ -21,6 +21,7 @@ from tunerd_trainer.handshake.result_cache import dry_run_cache_file, probe_cach
 from tunerd_trainer.handshake.storage_checks import list_datasets
 from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.library.encoding import encode_on_follower, encode_on_main
 from tunerd_trainer.library.recipe_file import pin_and_scan, stored_recipe
 from tunerd_trainer.models.vae_check import require_matching_vae
 from tunerd_trainer.problems import ProblemError, refusal
@@ -52,10 +53,11 @@ def train(
     """
     with closing(_ranks(spec)) as ranks:
         if not ranks.is_main:
+            encode_on_follower(ranks, _own_device(spec))
             follow(ranks, _own_device(spec), _reporter(on_event))
             return None
-        job, reporter = prepare(spec, folder, cache=cache, on_event=on_event, keep_data=keep_data), _reporter(on_event)
-        spec, root = job.recipe.spec, Path(job.run_folder)
+        job = prepare(spec, folder, cache=cache, on_event=on_event, keep_data=keep_data, ranks=ranks)
+        spec, root, reporter = job.recipe.spec, Path(job.run_folder), _reporter(on_event)
         with closing(Trackers(spec, root, key_of(root)[:16], reporter)) as trackers:
             outcome = stages.train(job, ControlChannel(job.recipe.journal), _reporter(trackers.log, on_event), ranks)
         ranks.broadcast_command(RankCommand(end=True))
@@ -75,6 +77,7 @@ def prepare(
     cache: Path | str | None = None,
     on_event: Listener | None = None,
     keep_data: bool = False,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Job:
     """Checks the spec, fetches the model, scans the data and fills the cache: everything before the training loop."""
     folder = Path(folder).absolute()
@@ -92,7 +95,7 @@ def prepare(
     job.recipe.CopyFrom(Recipe(spec=accepted.spec, written=spec))
     pin_and_scan(job, reporter, keep_data=keep_data)
     wanted = Encode(from_step=RunFolder(folder).saved_step(), prompts=texts_in(accepted.spec.validation))
-    stages.encode(job, wanted, reporter)
+    encode_on_main(job, wanted, reporter, ranks)
     return job
 
 
