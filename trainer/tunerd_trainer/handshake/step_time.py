@@ -7,7 +7,7 @@ from tunerd_trainer.core.choices import QUANTIZATIONS, WEIGHT_ONLY, compute_widt
 from tunerd_trainer.hardware.rates import Rates
 
 # The share of its peak rates that a device reaches, and the host's time to launch a kernel from Python.
-EFFICIENCY, SECONDS_PER_KERNEL = 0.62, 12e-6
+EFFICIENCY, SECONDS_PER_KERNEL = 0.62, 20e-6
 FUSED_SHARE = 0.4  # Of the elementwise bytes and of the kernels, what compiling leaves.
 # An 8-bit product's extra traffic for each element of its input and output, to rotate, quantize and scale them.
 EAGER_8_BIT_BYTES, COMPILED_8_BIT_BYTES = 30, 7
