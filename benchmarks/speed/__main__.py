@@ -10,6 +10,7 @@ median's 95% confidence interval is narrower than 3% of it.
 import argparse
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -53,7 +54,9 @@ def start(name, case, overrides):
 def compare(case, pairs, options):
     names = dict.fromkeys(name for pair in pairs for name in reversed(pair))
     with ExitStack() as stack:
-        sides = {name: stack.enter_context(closing(start(name, case, options.set))) for name in names}
+        with ThreadPoolExecutor(2) as pool:  # Compiling mostly takes one core.
+            started = pool.map(lambda name: stack.enter_context(closing(start(name, case, options.set))), names)
+            sides = dict(zip(names, started, strict=True))
         seconds = take_turns(sides, pairs, options.max_rounds)
     for name, side in sides.items():
         predicted = "" if name in PEERS else f", {1000 * side.predicted:.0f} ms predicted"

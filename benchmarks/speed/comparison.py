@@ -17,8 +17,6 @@ def in_new_process(function, *arguments):
 def take_turns(sides, pairs, max_rounds):
     """Each side's step time in each round. The order reverses every round, so that a drift favours no side."""
     seconds = {name: [] for name in sides}
-    for side in sides.values():
-        side.turn()  # To warm up.
     names, first = list(sides), next(iter(sides))
     for _ in range(max_rounds):
         for name in names:

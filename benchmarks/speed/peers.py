@@ -20,7 +20,7 @@ class BareLoop:
         self._process = context.Process(target=_serve, args=(other_end, case, compiled, int8))
         self._process.start()
         other_end.close()
-        self.memory = 0
+        self.turn()  # It compiles, if it is to.
 
     def turn(self):
         self._pipe.send(None)

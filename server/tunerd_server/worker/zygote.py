@@ -69,6 +69,8 @@ def _import_libraries() -> Callable[[], NoReturn]:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if (cores := cpu_limit()) < (os.cpu_count() or 1):  # torch would take every core.
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cores))))
+    # Huge pages for large host tensors. Each is mapped anew, and page faults can cost more than the work on it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     gc.disable()  # The imports leave little garbage, and each collection would slow them.
     # These two start CUDA when they are imported, and diffusers and PEFT import them if they can. Jobs that need them
     # import them later, and call them directly.
