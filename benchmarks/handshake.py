@@ -18,7 +18,7 @@ from tunerd import Client, RefusedError, load_spec
 from tunerd.client.private_daemon import private_daemon
 from tunerd_trainer.handshake.memory_sizes import peak_of, step_peak
 
-TIMED = ("sd3", "flux", "sdxl", "f-lite", "pixart-sigma", "sd", "deepfloyd-if")
+TIMED = ("sd3", "flux", "sdxl")
 LEANEST = ("batch_size=1", "gradient_checkpointing=always", "model.quantization=nf4-bnb")
 
 

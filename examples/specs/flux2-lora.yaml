@@ -1,7 +1,7 @@
 # A LoRA for FLUX.2 dev. The model is gated: accept its licence and set HF_TOKEN for the daemon.
 model:
   path: black-forest-labs/FLUX.2-dev
-  offload: true  # Its 32 billion weights stay in about 64 GiB of host memory.
+  offload: true  # Most of its 32 billion weights stay in host memory, up to 60 GiB.
   text_quantization: nf4-bnb  # Its text encoder has 24 billion.
 method: lora
 lora: {rank: 16}

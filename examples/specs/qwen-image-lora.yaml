@@ -1,7 +1,7 @@
 # A LoRA for Qwen-Image.
 model:
   path: Qwen/Qwen-Image-2512
-  offload: true  # Its 20 billion weights stay in about 41 GiB of host memory. With less, use `quantization: nf4-bnb`.
+  offload: true  # Up to 38 GiB of its weights stay in host memory. `quantization: int8-w8a8` halves that.
 method: lora
 lora: {rank: 16}
 steps: 2000

@@ -11,12 +11,12 @@ from tests.support.full_sizes import full_size_configs
 from tests.support.memory import PeakMeter
 from tests.support.problems import problem_of
 from tests.support.steps import prepare_run
-from tunerd_trainer.core.choices import Weights
+from tunerd_trainer.core.choices import COMFORTABLE_SHARE, Weights
 from tunerd_trainer.engine.step import optimizer_step
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.dry_run import dry_run
 from tunerd_trainer.handshake.memory_plan import fit
-from tunerd_trainer.handshake.memory_sizes import COMFORTABLE_SHARE, Counts, step_peak
+from tunerd_trainer.handshake.memory_sizes import Counts, step_peak
 from tunerd_trainer.handshake.memory_timeline import MemoryTimeline
 from tunerd_trainer.handshake.result import check_result
 from tunerd_trainer.handshake.step_time import Work

@@ -118,7 +118,7 @@ def test_a_quantized_run_from_an_fp8_file_takes_the_step_of_a_model_cast_first(m
     assert ours.gradient_norm > 0
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3", "sdxl"])
+@pytest.mark.parametrize("family", ["flux", "flux2", "sd3", "sdxl"])
 def test_offloading_pins_little_more_than_the_weights(family, models, make_spec, tmp_path):
     folder = full_size_configs(family, models[family], tmp_path / "model")
     model = BaseModel(check_rules(make_spec(f"model.path={folder}", family=family), describe_machine()).recipe)
@@ -132,7 +132,7 @@ def test_offloading_pins_little_more_than_the_weights(family, models, make_spec,
     slabs = {id(piece.untyped_storage()): piece.untyped_storage().nbytes() for piece in pieces}.values()
     print(f"{family}: {sum(sizes) / 2**30:.1f} GiB of weights in {sum(slabs) / 2**30:.1f} GiB")
     assert {size.bit_count() for size in slabs} == {1}  # So torch rounds none of them up.
-    assert sum(sizes) <= sum(slabs) <= pinned_bytes(sum(sizes)) < 1.05 * sum(sizes) + 1.01 * 2**30
+    assert sum(sizes) <= sum(slabs) <= pinned_bytes(sum(sizes)) < 1.1 * sum(sizes) + 1.01 * 2**30
 
 
 def test_offloaded_weights_do_not_overlap():

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from google.protobuf.json_format import MessageToJson
 from safetensors.torch import load_file, save_file
 
 from tests.support import models as tiny
@@ -167,3 +168,12 @@ def test_the_library_finds_a_lost_recipe_in_the_checkpoints_and_leaves_other_fol
 
     assert problem_of(train, make_spec("seed=1"), tmp_path / "run").code == "SPEC_CHANGED"
     assert (problem_of(train, make_spec(), tmp_path / "other").code, theirs.exists()) == ("OUTPUT_TAKEN", True)
+
+
+def test_a_run_keeps_its_memory_plan_where_the_handshake_would_now_choose_another(make_spec, tmp_path):
+    earlier = prepare_run(make_spec(), tmp_path).recipe
+    earlier.spec.microbatch_size, earlier.spec.gradient_checkpointing = 1, "always"
+    (tmp_path / "recipe.json").write_text(MessageToJson(earlier, preserving_proto_field_name=True))
+
+    assert prepare_run(make_spec(), tmp_path).spec == earlier.spec
+    assert problem_of(train, make_spec("microbatch_size=2"), tmp_path).code == "SPEC_CHANGED"

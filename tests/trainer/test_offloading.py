@@ -10,9 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.steps import prepare_run
+from tunerd_trainer.core.choices import pinned_bytes
 from tunerd_trainer.engine import passes
 from tunerd_trainer.engine.setup import set_up
 from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.library.recipe_file import saved_recipe
+from tunerd_trainer.models.modules import blocks_of
 
 BLOCKS, WIDTH = 8, 32
 
@@ -121,25 +124,30 @@ def test_blocks_may_run_in_any_order(order, make_spec, monkeypatch):
         assert all(torch.equal(gradient_of(blocks, order, 4), expected) for _ in range(2))
 
 
-def test_a_run_that_still_does_not_fit_offloads_all_blocks_and_ends_on_the_same_bits(make_spec, tmp_path, monkeypatch):
-    spec, events, weighted_loss = (
-        make_spec("microbatch_size=1", "model.quantization=nf4-bnb", family="flux"),
-        [],
-        passes.weighted_loss,
-    )
+def test_a_run_that_still_does_not_fit_offloads_what_the_host_can_take_and_keeps_to_it(
+    make_spec, tmp_path, monkeypatch
+):
+    spec = make_spec("microbatch_size=1", "model.quantization=nf4-bnb", family="flux")
+    events, weighted_loss, offloaded = [], passes.weighted_loss, []
     plain, tight = prepare_run(spec, tmp_path / "plain"), prepare_run(spec, tmp_path / "tight", events.append)
     plain.train()
     tight.spec.model.offload, tight.spec.model.offloaded_blocks = True, 1
+    blocks = blocks_of(plain.load_state().modules, plain.model.layout.family.transformer_blocks)
+    room = pinned_bytes(sum(each.nbytes for block in blocks for each in block.buffers())) - 1
 
     def with_less_memory_after_two_steps(modules, *arguments):
         loss = weighted_loss(modules, *arguments)
-        if modules.offloader.resident_bytes() and any(event.step == 2 for event in events):
+        offloaded.append(modules.offloader.count)
+        if modules.offloader.count == 1 and any(event.step == 2 for event in events):
             raise torch.OutOfMemoryError
         return loss
 
     monkeypatch.setattr(passes, "weighted_loss", with_less_memory_after_two_steps)
+    monkeypatch.setattr("tunerd_trainer.engine.oom_recovery.pinnable_bytes", lambda processes: room)
     tight.train()
 
-    assert [event.warning.field for event in events if event.HasField("warning")] == ["model.offloaded_blocks"]
+    assert offloaded[-1] == len(blocks) - 1 > 1
+    reliefs = [change.relief for change in saved_recipe(tight.folder).journal.changes if change.HasField("relief")]
+    assert [each.offloaded_blocks for each in reliefs] == [0, offloaded[-1]]
     ours, theirs = (load_file(run.folder.checkpoint(4) / "weights.safetensors") for run in (tight, plain))
     assert all(map(torch.equal, ours.values(), theirs.values()))

@@ -10,7 +10,7 @@ import torch
 from torch import distributed, nn
 
 from tunerd_trainer.core.buckets import Size
-from tunerd_trainer.engine import replicas
+from tunerd_trainer.engine import passes, replicas
 from tunerd_trainer.engine.passes import BackwardError, DoesNotFitError
 from tunerd_trainer.engine.ranks import Ranks
 from tunerd_trainer.models.modules import Modules
@@ -69,3 +69,16 @@ def test_chunks_leave_during_the_last_backward_pass_and_a_fault_in_one_process_r
         assert first == last
         assert first[:2] == (10, sent)
         torch.testing.assert_close(list(map(torch.tensor, first[2])), expected)
+
+
+@pytest.mark.parametrize(
+    "error", [distributed.DistBackendError("a peer is gone"), torch.AcceleratorError("illegal access")]
+)
+def test_a_lost_peer_or_device_is_not_taken_for_a_fault_of_compiled_code(error):
+    def fail(gradient):
+        raise error
+
+    (loss := torch.ones((), requires_grad=True).sin()).register_hook(fail)
+
+    with pytest.raises(type(error)):
+        passes._backward(loss)

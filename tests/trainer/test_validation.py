@@ -3,9 +3,11 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
+from tests.support.steps import prepare_run
 from tests.support.stock import stock_pipeline
 from tunerd_trainer.library import check, train
 
@@ -46,3 +48,23 @@ def test_a_setting_that_the_familys_sampler_lacks_gets_a_warning(make_spec, tmp_
     spec = make_spec(*(f"validation.{key}={value}" for key, value in settings.items()), family="flux")
 
     assert [warning.field for warning in check(spec, tmp_path).warnings] == [f"validation.{key}" for key in settings]
+
+
+@pytest.mark.parametrize(("precision", "method"), [("fp16", "lora"), ("bf16", "dora")])
+@pytest.mark.full_unless(family=["flux-kontext"])
+def test_an_adapter_trains_and_validates_in_half_precision_without_autocast(
+    family, precision, method, make_spec, tmp_path
+):
+    settings = (f"precision={precision}", f"method={method}", "steps=1", "batch_size=1", "validation.prompts=a fox")
+    autocasts = set()
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda *call: autocasts.add(torch.is_autocast_enabled("cpu"))
+    ):
+        spec = make_spec(*settings, family=family)
+        prepared = prepare_run(spec, tmp_path, on_event=(events := []).append)
+        prepared.train()
+
+    assert [event.step for event in events if event.validation.images] == [0, 1]
+    assert [event.step_done.skipped for event in events if event.HasField("step_done")] == [False]
+    assert autocasts == {False}

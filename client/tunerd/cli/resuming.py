@@ -87,7 +87,8 @@ def _changes_to(client: Client, run: RunHandle, given: RunSpec) -> tuple[dict[st
     asked.export.force = True  # export.path may already contain this run's own export.
     wanted = client.check(asked).spec
     old, new, written = (dict(_settings(formats.to_dict(spec))) for spec in (last, wanted, given))
-    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in (*EXPORT_OPTIONS, "datasets")]
+    ignored = {*EXPORT_OPTIONS, "datasets"} | ({"model.offloaded_blocks"} - written.keys())  # The plan chooses it.
+    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     return {key: written.get(key) for key in changed}, wanted if wanted.datasets != last.datasets else None
 
 

@@ -874,22 +874,26 @@ class MemoryRelief(_message.Message):
     BUCKET_FIELD_NUMBER: _builtins.int
     MICROBATCH_SIZE_FIELD_NUMBER: _builtins.int
     GRADIENT_CHECKPOINTING_FIELD_NUMBER: _builtins.int
+    OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
     bucket: _builtins.str
     """The bucket that did not fit, as `WIDTHxHEIGHT`."""
     microbatch_size: _builtins.int
     """That bucket's new microbatch size."""
     gradient_checkpointing: _builtins.bool
     """True if gradient checkpointing is now on for every block, in all buckets."""
+    offloaded_blocks: _builtins.int
+    """If not 0, the number of blocks that are now offloaded."""
     def __init__(
         self,
         *,
         bucket: _builtins.str = ...,
         microbatch_size: _builtins.int = ...,
         gradient_checkpointing: _builtins.bool = ...,
+        offloaded_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "offloaded_blocks", b"offloaded_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

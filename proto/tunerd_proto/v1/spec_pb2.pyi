@@ -264,7 +264,7 @@ class ModelSpec(_message.Message):
     distillation. It is off in validation and absent from exports. A file on disk, or `OWNER/REPO/FILE` on the Hub.
     """
     offloaded_blocks: _builtins.int
-    """With `offload`, how many blocks are offloaded. It affects only speed and memory. Default: chosen with
+    """With `offload`, the most blocks to offload. It affects only speed and memory. Default: chosen with
     `gradient_checkpointing` and `microbatch_size`, for the shortest predicted step that fits.
     """
     def __init__(

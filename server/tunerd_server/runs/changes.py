@@ -163,7 +163,10 @@ class Changes:
         recipe.spec.datasets.extend(datasets)
         if recipe.spec.gradient_checkpointing.isdigit():  # The run recomputes more blocks if it must.
             recipe.spec.gradient_checkpointing = "always"
-        recipe.spec.model.ClearField("offloaded_blocks")  # Likewise, it offloads more.
+        if datasets:  # Likewise, a step offloads more blocks if it must. A validation does not.
+            recipe.spec.model.ClearField("offloaded_blocks")
+        elif offloaded := max((each.relief.offloaded_blocks for each in recipe.journal.changes), default=0):
+            recipe.spec.model.offloaded_blocks = offloaded
         estimate = (await self._handshake.dry_run(recipe, await self._handshake.machine())).estimate
         run.estimate.activations_bytes = max(run.estimate.activations_bytes, estimate.activations_bytes)
         run.estimate.validation_peak_bytes = max(run.estimate.validation_peak_bytes, estimate.validation_peak_bytes)

@@ -31,6 +31,7 @@ def event_text(event: Event, run: Run) -> str:
             recovery = event.memory_relief
             smaller = f"microbatches of {recovery.microbatch_size}"
             fix = "gradient checkpointing" if recovery.gradient_checkpointing else smaller
+            fix = f"{recovery.offloaded_blocks} blocks offloaded" if recovery.offloaded_blocks else fix
             return f"Out of memory at {recovery.bucket}; redoing the step with {fix}."
         case "waiting_for":
             return f"Waiting: {describe(event.waiting_for)}" if event.waiting_for.code else "No longer waiting."

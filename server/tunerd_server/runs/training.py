@@ -20,9 +20,10 @@ from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.tracking import tracking
 from tunerd_server.runs.worker_group import start_workers
+from tunerd_trainer.core.choices import COMFORTABLE_SHARE
 from tunerd_trainer.core.journal import prompts_of
 from tunerd_trainer.handshake.check import process_problems
-from tunerd_trainer.handshake.memory_sizes import COMFORTABLE_SHARE, peak_of
+from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.run.validation.gates import missed_gates
 

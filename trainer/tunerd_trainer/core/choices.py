@@ -15,6 +15,8 @@ ADAPTERS, TRACKERS = ("lora", "dora"), ("tensorboard", "wandb")
 WHOLE_LAYER_METHODS = ("full", "controlnet")
 PIPELINE_METHODS = ("full", "bitfit")  # Their export is a whole pipeline.
 METHOD_ROLES = {"controlnet": ("control",)}  # The roles that each sample must have beside its target.
+# Of a device's memory. The rest is left for the CUDA context, library workspaces and the allocator's gaps.
+COMFORTABLE_SHARE = 0.85
 PINNED_SLAB_BYTES = 2**30
 OFFLOAD_BUFFERS = 2  # On the device, each of the size of the largest offloaded block.
 
@@ -118,7 +120,7 @@ class TextEncoders:
 
 def pinned_bytes(offloaded: int) -> int:
     """The most host memory that offloaded weights take, with the unused ends of their slabs."""
-    return int(1.05 * offloaded) + min(offloaded, PINNED_SLAB_BYTES)
+    return int(1.1 * offloaded) + min(offloaded, PINNED_SLAB_BYTES)
 
 
 def compute_width(spec: RunSpec) -> int:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tunerd_proto.internal import Change, Journal
-from tunerd_proto.v1 import Event, MemoryRelief, Problem
+from tunerd_proto.v1 import Event, MemoryRelief
 from tunerd_trainer.core.choices import ALL_BLOCKS
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.passes import DoesNotFitError
 from tunerd_trainer.engine.state import TrainState
-from tunerd_trainer.hardware.machine import host_can_pin, release_memory
+from tunerd_trainer.hardware.machine import pinnable_bytes, release_memory
+from tunerd_trainer.models.offloading import Offloader
 from tunerd_trainer.problems import refusal
 
 Result = TypeVar("Result")
@@ -34,14 +35,13 @@ class OomRecovery:
             recoveries = [change.relief for change in self.changes if change.step <= state.steps_done]
             if any(each.gradient_checkpointing for each in recoveries):
                 state.recompute(ALL_BLOCKS)
+            if offloader := state.modules.offloader:
+                offloader.offload_more(max((each.offloaded_blocks for each in recoveries), default=0))
             try:
                 return work([part for each in share for part in _split(each, recoveries)])
             except DoesNotFitError as error:
                 recovery = self._next_recovery(error)
             release_memory(state.placement.device)  # After the `except`, whose traceback keeps the pass's tensors.
-            if not recovery:
-                self._offload_all()
-                continue
             self.changes.append(Change(step=state.steps_done, relief=recovery))
             if state.ranks.is_main or state.distribution.is_sharded:
                 self._reporter.event(Event(step=state.steps_done, memory_relief=recovery))
@@ -49,25 +49,22 @@ class OomRecovery:
                 reason = f"Process {state.ranks.rank} ran out of memory, and retrying a sharded step needs a restart."
                 raise refusal("OUT_OF_MEMORY", reason, "Lower microbatch_size.")
 
-    def _next_recovery(self, error: DoesNotFitError) -> MemoryRelief | None:
-        """None if only offloading is left. That changes no bit, so it needs no entry in the journal."""
+    def _next_recovery(self, error: DoesNotFitError) -> MemoryRelief:
         if error.samples > 1:
             return MemoryRelief(bucket=str(error.bucket), microbatch_size=(error.samples + 1) // 2)
         if self._state.recomputed_blocks < ALL_BLOCKS:
             return MemoryRelief(bucket=str(error.bucket), microbatch_size=1, gradient_checkpointing=True)
-        offloader = self._state.modules.offloader
-        if offloader and offloader.resident_bytes() and host_can_pin(offloader.resident_bytes()):
-            return None
+        if (offloader := self._state.modules.offloader) and (most := self._most_blocks(offloader)) > offloader.count:
+            return MemoryRelief(bucket=str(error.bucket), microbatch_size=1, offloaded_blocks=most)
         reason = f"One image of {error.bucket} does not fit on the device, even with gradient checkpointing."
         fix = "If another process uses the device, stop it and resume. Otherwise lower the resolution, or quantize."
         raise refusal("OUT_OF_MEMORY", reason, fix) from error
 
-    def _offload_all(self) -> None:
-        assert self._state.modules.offloader
-        self._state.modules.offloader.offload_all()
-        if self._state.ranks.is_main:
-            reason = "A step ran out of memory, so all blocks are offloaded from here on."
-            self._reporter.warn(Problem(code="MEMORY_TIGHT", field="model.offloaded_blocks", reason=reason))
+    def _most_blocks(self, offloader: Offloader) -> int:
+        """The number of blocks that the host of every process has room for."""
+        ranks = self._state.ranks
+        most = offloader.most_blocks(pinnable_bytes(ranks.world_size))
+        return -ranks.all_max([-most])[0] if ranks.world_size > 1 else most
 
 
 def _split(microbatch: Microbatch, recoveries: Sequence[MemoryRelief]) -> list[Microbatch]:

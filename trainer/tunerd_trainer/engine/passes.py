@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tunerd_trainer.core.buckets import Size
 from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.data.microbatches import Microbatch
+from tunerd_trainer.engine.ranks import is_group_broken
 from tunerd_trainer.hardware.machine import is_out_of_memory
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import DenoiserInput
@@ -26,7 +27,7 @@ class DoesNotFitError(Exception):
 
 
 class BackwardError(RuntimeError):
-    """The backward pass failed, and not for lack of memory."""
+    """The backward pass failed in a way that other code for the same step might avoid."""
 
 
 def accumulate(
@@ -54,7 +55,8 @@ def _backward(loss: Tensor) -> None:
     try:
         loss.backward()
     except (RuntimeError, AssertionError) as error:  # Compiled code asserts its inputs' strides.
-        if is_out_of_memory(error) or is_disk_full(error):
+        is_fatal = is_group_broken(error) or isinstance(error, torch.AcceleratorError)  # A CUDA error is sticky.
+        if is_fatal or is_out_of_memory(error) or is_disk_full(error):
             raise
         raise BackwardError(str(error) or type(error).__name__) from error
 

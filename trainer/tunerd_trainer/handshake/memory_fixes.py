@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import Device, Estimate, Machine, RunSpec
-from tunerd_trainer.core.choices import ALL_BLOCKS, QUANTIZATIONS, pinned_bytes
-from tunerd_trainer.handshake.memory_sizes import COMFORTABLE_SHARE, Counts, fixed_sizes, host_memory_for, step_peak
+from tunerd_trainer.core.choices import ALL_BLOCKS, COMFORTABLE_SHARE, QUANTIZATIONS, pinned_bytes
+from tunerd_trainer.handshake.memory_sizes import Counts, fixed_sizes, host_memory_for, step_peak
 from tunerd_trainer.problems import ProblemError, fixable
 from tunerd_trainer.spec.rules import can_shard
 

@@ -8,10 +8,9 @@ from itertools import product
 from tunerd_proto.internal import DryRun, StepTimes
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import Device, Estimate, Machine, RunSpec
-from tunerd_trainer.core.choices import OFFLOAD_BUFFERS, pinned_bytes, recomputed_blocks
+from tunerd_trainer.core.choices import COMFORTABLE_SHARE, OFFLOAD_BUFFERS, pinned_bytes, recomputed_blocks
 from tunerd_trainer.handshake.memory_fixes import error_with_fixes, too_large
 from tunerd_trainer.handshake.memory_sizes import (
-    COMFORTABLE_SHARE,
     Counts,
     fixed_sizes,
     host_memory_for,

@@ -5,14 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tunerd_proto.v1 import Estimate, Machine, RunSpec
-from tunerd_trainer.core.choices import OFFLOAD_BUFFERS, OPTIMIZERS, TextEncoders, Weights, compute_width, spread_evenly
+from tunerd_trainer.core.choices import (
+    COMFORTABLE_SHARE,
+    OFFLOAD_BUFFERS,
+    OPTIMIZERS,
+    TextEncoders,
+    Weights,
+    compute_width,
+    spread_evenly,
+)
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.handshake.step_time import Work
 from tunerd_trainer.hardware.known_devices import is_assumed
 from tunerd_trainer.hardware.topology import local_processes
-
-# The rest is left for the CUDA context, library workspaces and the allocator's gaps.
-COMFORTABLE_SHARE = 0.85
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 from tunerd_proto.internal import DatasetListing, DryRun, StepTimes
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import CheckSpecResponse, DatasetRevision, Problem, RunSpec
-from tunerd_trainer.core.choices import QUANTIZATIONS
+from tunerd_trainer.core.choices import COMFORTABLE_SHARE, QUANTIZATIONS
 from tunerd_trainer.core.journal import length_problems
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.data.split import split_problems
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.handshake.disk import estimate_disk, require_disk
-from tunerd_trainer.handshake.memory_sizes import COMFORTABLE_SHARE, peak_of
+from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.spec.rules import allows
 
@@ -39,7 +39,7 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
     spec, estimate = accepted.spec, accepted.estimate
     spec.microbatch_size, spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
     spec.sharding = plan.sharding
-    if spec.model.offload:
+    if spec.model.offload and not spec.model.HasField("offloaded_blocks"):
         spec.model.offloaded_blocks = plan.offloaded_blocks
     samples = spec.steps * spec.batch_size or spec.epochs * checked.listing.images
     if spec.compile == "auto" and samples < MIN_SAMPLES_TO_COMPILE * spec.processes:

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from tunerd_proto.v1 import Device, Machine, RunSpec
-from tunerd_trainer.core.choices import pinned_bytes
+from tunerd_trainer.core.choices import COMFORTABLE_SHARE
 from tunerd_trainer.hardware.cgroup import memory_limit
 from tunerd_trainer.hardware.known_devices import LIBRARIES, apple_device, cuda_device
 from tunerd_trainer.problems import refusal
@@ -61,8 +61,9 @@ def host_has_room(size: int) -> bool:
     return 2 * size <= free_memory(torch.device("cpu"), psutil.Process().memory_info().rss)
 
 
-def host_can_pin(size: int) -> bool:
-    return pinned_bytes(size) <= free_memory(torch.device("cpu"), psutil.Process().memory_info().rss)
+def pinnable_bytes(processes: int) -> float:
+    """Each process's share of the host's memory, for a run of this many on all nodes."""
+    return COMFORTABLE_SHARE * _host_memory() / min(processes, torch.cuda.device_count() or processes)
 
 
 def free_memory(device: torch.device, reserved_bytes: int) -> int:

@@ -20,6 +20,8 @@ from tunerd_trainer.spec.updates import LENGTH
 
 FILE = "recipe.json"
 RATES = ("optimizer.learning_rate", "optimizer.min_learning_rate")
+# The run keeps what the handshake chose at its start, which depends on its length, the device and tunerd's version.
+PLANNED = ("compile", "microbatch_size", "gradient_checkpointing", "sharding", "model.offloaded_blocks")
 GATES = ("gates.max_validation_loss", "gates.min_improvement")
 
 
@@ -54,7 +56,7 @@ def stored_recipe(folder: RunFolder) -> Recipe | None:
 def _apply_changed_settings(recipe: Recipe, written: RunSpec, spec: RunSpec, folder: RunFolder) -> None:
     """Applies a changed length, learning rate or gate to a stored run. Refuses any other change to the spec."""
     old, new = _settings(spec_at(recipe, MAX_STEPS)), _settings(spec)
-    ignored = ["compile"] if written.compile in ("", "auto") else []  # Its default depends on the length.
+    ignored = [key for key in PLANNED if _settings(written).get(key, "auto") == "auto"]
     changed = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     divergence = noted_divergence(folder) if set(changed) & set(RATES) else None
     step = latest_step_before(divergence, recipe, folder) if divergence else folder.saved_step()

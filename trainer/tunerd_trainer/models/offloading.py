@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-from tunerd_trainer.core.choices import OFFLOAD_BUFFERS, PINNED_SLAB_BYTES, spread_evenly
+from tunerd_trainer.core.choices import OFFLOAD_BUFFERS, PINNED_SLAB_BYTES, pinned_bytes, spread_evenly
 from tunerd_trainer.models.quantization import Pack, Packed, PackedLinear
 
 ALIGNMENT = 512
@@ -59,19 +59,28 @@ class Offloader:
         """Call it once the layers are packed."""
         self._prefetcher = _Prefetcher(self.offloaded, self._device) if self.offloaded else None
 
-    def resident_bytes(self) -> int:
-        return sum(layer._buffers[name].nbytes for layer, name in self._resident_buffers())
+    @property
+    def count(self) -> int:
+        return len(self.offloaded)
 
-    def offload_all(self) -> None:
+    def most_blocks(self, host_bytes: float) -> int:
+        """The largest count for `offload_more` that pins no more than `host_bytes`."""
+        sizes = (sum(each.nbytes for each in _tensors_of(block)) for block in (*self.offloaded, *self._resident()))
+        return sum(pinned_bytes(total) <= host_bytes for total in accumulate(sizes))
+
+    def offload_more(self, count: int) -> None:
+        """Offloads further blocks, up to `count` in all."""
+        if not (added := self._resident()[: max(0, count - self.count)]):
+            return
         if self._prefetcher:
             self._prefetcher.remove()
-        for layer, name in self._resident_buffers():
-            layer._buffers[name] = self._pinned.copy_of(layer._buffers[name])
-        self.offloaded, self._prefetcher = list(self._blocks), None
+        for block in added:
+            _set_buffers(block, list(map(self._pinned.copy_of, _tensors_of(block))))
+        self.offloaded, self._prefetcher = [each for each in self._blocks if each in (*self.offloaded, *added)], None
         self.start()
 
-    def _resident_buffers(self) -> list[tuple[Any, str]]:
-        return [each for block in self._blocks if block not in self.offloaded for each in _packed_buffers(block)]
+    def _resident(self) -> list[nn.Module]:
+        return [block for block in self._blocks if block not in self.offloaded]
 
 
 @dataclass
@@ -87,7 +96,7 @@ class _Prefetcher:
     def __init__(self, blocks: Sequence[nn.Module], device: torch.device) -> None:
         self._device, self._streams = device, torch.cuda if device.type == "cuda" else torch.cpu
         self._stream, self._running = self._streams.Stream(device), -1
-        self._on_host = [[layer._buffers[name] for layer, name in _packed_buffers(block)] for block in blocks]
+        self._on_host = list(map(_tensors_of, blocks))
         size = max(sum(_aligned(tensor.nbytes) for tensor in tensors) for tensors in self._on_host)
         self._buffers = [_Buffer(torch.empty(size, dtype=torch.uint8, device=device)) for _ in range(OFFLOAD_BUFFERS)]
         for buffer in self._buffers if device.type == "cuda" else ():
@@ -144,6 +153,10 @@ class _Prefetcher:
         memory, tensors = self._buffer_of(index).memory, self._on_host[index]
         starts = accumulate((_aligned(tensor.nbytes) for tensor in tensors), initial=0)
         return [_viewed_as(tensor, memory[start:]) for tensor, start in zip(tensors, starts, strict=False)]
+
+
+def _tensors_of(block: nn.Module) -> list[Tensor]:
+    return [layer._buffers[name] for layer, name in _packed_buffers(block)]
 
 
 def _set_buffers(block: nn.Module, tensors: Sequence[Tensor]) -> None:

@@ -18,12 +18,14 @@ LIMITS = {torch.int8: 127, FP8: 448}
 
 
 def pack_int8(weight: Tensor) -> Packed:
-    values, scale = _quantize_rows(rotate(weight.float()), torch.int8, int8_weight_limit(weight.device))
-    return Packed({"values": values, "scale": scale}, _unpack, Products(_forward, _backward))
+    return _packed(*_quantize_rows(rotate(weight.float()), torch.int8, int8_weight_limit(weight.device)))
 
 
 def pack_fp8(weight: Tensor) -> Packed:
-    values, scale = _quantize_rows(weight, FP8, LIMITS[FP8])
+    return _packed(*_quantize_rows(weight, FP8, LIMITS[FP8]))
+
+
+def _packed(values: Tensor, scale: Tensor) -> Packed:
     return Packed({"values": values, "scale": scale}, _unpack, Products(_forward, _backward))
 
 

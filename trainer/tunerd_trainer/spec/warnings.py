@@ -86,6 +86,7 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
         "lora": (spec.method in ADAPTERS, f"the method is {spec.method}"),
         "model.max_text_tokens": (family.default_text_tokens, "the model's text encoders have a fixed length"),
         "model.embedded_guidance": (layout.embeds_guidance, "the model has no guidance embedding"),
+        "model.offload": (family.transformer_blocks, "the model has no transformer blocks"),
         "model.offloaded_blocks": (spec.model.offload, "model.offload is false"),
         "model.pipeline": (layout.is_in_single_file(family.denoiser), "model.path is not a single file"),
         "optimizer.betas": (OPTIMIZERS[optimizer.name].betas, f"{optimizer.name} has no betas"),
