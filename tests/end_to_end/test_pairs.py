@@ -34,7 +34,6 @@ FEATURES = {
 CONFLICTS = {
     **dict.fromkeys(itertools.product(["sd3", "f-lite"], ["controlnet"]), "FAMILY_UNSUPPORTED"),
     **dict.fromkeys(itertools.product(["full", "sharded"], ["int8", "nf4"]), "FULL_NEEDS_UNQUANTIZED"),
-    **dict.fromkeys(itertools.product(["compiled"], ["int8", "nf4"]), "CANNOT_COMPILE"),
     **dict.fromkeys(itertools.product(["sharded"], ["lora", "dora", "bitfit", "controlnet", "fp16"]), "CANNOT_SHARD"),
 }
 

@@ -127,7 +127,7 @@ def test_blocks_may_run_in_any_order(order, make_spec, monkeypatch):
 def test_a_run_that_still_does_not_fit_offloads_what_the_host_can_take_and_keeps_to_it(
     make_spec, tmp_path, monkeypatch
 ):
-    spec = make_spec("microbatch_size=1", "model.quantization=nf4-bnb", family="flux")
+    spec = make_spec("microbatch_size=1", "model.quantization=nf4-bnb", family="chroma")
     events, weighted_loss, offloaded = [], passes.weighted_loss, []
     plain, tight = prepare_run(spec, tmp_path / "plain"), prepare_run(spec, tmp_path / "tight", events.append)
     plain.train()

@@ -6,6 +6,7 @@ import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file, save, save_file
+from torch.nn.utils import parameters_to_vector
 
 from tests.support import models as tiny
 from tests.support.calls import assert_called_as_in_stock
@@ -57,8 +58,9 @@ def test_a_single_file_trains_and_exports_as_the_same_weights_in_a_folder_do(fam
         for path in (file, tmp_path / "folder")
     )
 
-    # Adam magnifies the rounding of a gradient near 0. Each step moves a weight by about 1e-3.
-    torch.testing.assert_close(denoiser_of(ours).state_dict(), denoiser_of(theirs).state_dict(), rtol=0, atol=5e-5)
+    # In norms, since Adam magnifies the rounding of a single gradient near 0.
+    base, mine, other = (parameters_to_vector(denoiser_of(each).parameters()) for each in (pipeline, ours, theirs))
+    assert (mine - other).norm() < 1e-3 * (other - base).norm()
     torch.testing.assert_close(ours.vae.state_dict(), pipeline.vae.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(stock_latents(ours, family), stock_latents(theirs, family), rtol=1e-4, atol=1e-4)
 
