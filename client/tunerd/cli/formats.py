@@ -166,8 +166,10 @@ def check_report(checked: CheckSpecResponse) -> str:
     memory = table((name, format_memory(size).rjust(13)) for name, size in sizes.items() if size)
     findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
     if estimate.step_seconds:
-        times = f"{estimate.step_seconds:.2g} s a step, {duration(estimate.run_seconds)} for all steps"
-        findings.append(f"Estimated, not measured: {times}, at the rates of: {estimate.timed_as}.")
+        step = f"{estimate.step_seconds:.2g}s" if estimate.step_seconds < 10 else duration(estimate.step_seconds)
+        how = f"on {estimate.timed_as}, {'uncompiled' if checked.spec.compile == 'never' else 'compiled'}"
+        whole = f"{duration(max(1, estimate.run_seconds))} for the run without its start-up and validations"
+        findings.append(f"Estimated, not measured: {how}, {step} for a step, and {whole}.")
     findings += checked.suggestions
     return "".join(f"# {line}\n" for line in findings) + to_yaml(checked.spec)
 

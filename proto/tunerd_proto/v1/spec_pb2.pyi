@@ -237,7 +237,7 @@ class ModelSpec(_message.Message):
     quantization: _builtins.str
     """How the denoiser's frozen weights are stored: `none` (default), `int8-quanto`, `int4-quanto`, `fp8-quanto`,
     `int8-torchao`, `fp8-torchao` or `nf4-bnb`. With `int8-w8a8` and `fp8-w8a8`, the layers also multiply in 8 bits,
-    which is faster and less exact.
+    which is less exact and, when compiled, faster.
     """
     max_text_tokens: _builtins.int
     """The most tokens of a caption that a T5 or a language model encodes. The default is that of the family's diffusers
@@ -251,7 +251,7 @@ class ModelSpec(_message.Message):
     """
     offload: _builtins.bool
     """Let the frozen weights of some of the denoiser's blocks stay in host memory, from where each block is copied to
-    the GPU ahead of its use. Default false.
+    the GPU ahead of its use. It needs a GPU with memory of its own. Default false.
     """
     pipeline: _builtins.str
     """For a single file: the Hub id or folder that supplies the configs, the tokenizers and the components that the file
@@ -264,8 +264,8 @@ class ModelSpec(_message.Message):
     distillation. It is off in validation and absent from exports. A file on disk, or `OWNER/REPO/FILE` on the Hub.
     """
     offloaded_blocks: _builtins.int
-    """With `offload`, the most blocks to offload. It affects only speed and memory. Default: chosen with
-    `gradient_checkpointing` and `microbatch_size`, for the shortest predicted step that fits.
+    """With `offload`, how many blocks to offload; a number above the model's means all. It affects only speed and
+    memory. Default: chosen with `gradient_checkpointing` and `microbatch_size`, for the shortest step that fits.
     """
     def __init__(
         self,

@@ -191,6 +191,8 @@ def _plan_notice(checked: CheckSpecResponse) -> str:
     spec, estimate = checked.spec, checked.estimate
     plan = f"microbatches of {spec.microbatch_size}, gradient checkpointing {spec.gradient_checkpointing}"
     plan += f", compile {spec.compile}"
+    if spec.model.quantization != "none":
+        plan += f", {spec.model.quantization}"
     if spec.model.offload:
         plan += f", {spec.model.offloaded_blocks} blocks offloaded"
     if spec.processes > 1:

@@ -32,7 +32,7 @@ KNOWN = (
     Rates("h100", 67, 989, 1979, 3350, 48),
     Rates("h200", 67, 989, 1979, 4800, 48),
     Rates("mi300x", 163, 1307, 2615, 5300, 48),
-    Rates("m4", 16, 16, 16, 546, 546),  # The Max. It stands for every Mac.
+    Rates("m4-max", 16, 16, 16, 546, 546),  # It stands for every Mac.
 )
 # One core. The AVX2 one is measured; AVX-512 has twice its width, and VNNI four products in place of one.
 AVX2_CORE, AVX512_CORE = Rates("cpu", 0.085, 0.012, 0.18, 8, 8), Rates("cpu", 0.15, 0.02, 0.6, 8, 8)
@@ -47,7 +47,7 @@ def rates_of(device: Device, threads: float) -> Rates:
         return replace(core, **{name: rate * threads for name, rate in rates.items()})  # type: ignore[arg-type]
     known = {rates.name: rates for rates in KNOWN}
     if not device.compute_capability:
-        return known["m4" if device.kind == "mps" else "mi300x"]
+        return known["m4-max" if device.kind == "mps" else "mi300x"]
     words = re.findall(r"[a-z0-9]+", device.name.lower().replace("rtx ", "rtx"))
 
     def distance(name: str) -> tuple[bool, int, float]:

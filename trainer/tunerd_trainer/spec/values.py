@@ -65,7 +65,7 @@ class Range:
 RANGES = {
     "model.max_text_tokens": Range(1, 512, 256),
     "model.embedded_guidance": Range(0, 60, 1),
-    "model.offloaded_blocks": Range(0, math.inf, 20),
+    "model.offloaded_blocks": Range(0, math.inf, 0),
     "lora.rank": Range(1, 4096, 16),
     "lora.alpha": Range(0.001, 10_000, 16),
     "lora.dropout": Range(0, 0.9, 0.1),
