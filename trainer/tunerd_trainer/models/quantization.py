@@ -94,13 +94,13 @@ def count_weights(*models: nn.Module) -> Weights:
 
 
 def quantize_onto(model: nn.Module, pack: Pack, device: torch.device) -> None:
-    if not (names := quantizable_layers(model)):
-        raise ValueError(f"{type(model).__name__} has no frozen layer to quantize")
-    pack_onto(model, dict.fromkeys(names, pack), device)
+    pack_onto(model, dict.fromkeys(quantizable_layers(model), pack), device)
 
 
 def pack_onto(model: nn.Module, packs: Mapping[str, Pack], device: torch.device) -> None:
     """Moves a model from the host to `device`, and packs the named layers there, one at a time."""
+    if not packs:
+        raise ValueError(f"{type(model).__name__} has no frozen layer to quantize")
     linears: dict[str, Any] = {name: model.get_submodule(name) for name in packs}
     for name in packs:
         model.set_submodule(name, nn.Identity())
