@@ -47,13 +47,16 @@ def _serve(pipe, case, compiled, int8):
 
 
 def _use_torchaos_int8(denoiser):
-    from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
+    from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig, int8_mixed_precision
     from torchao.quantization import quantize_
 
     def is_frozen_in_a_block(layer, name):
         return isinstance(layer, torch.nn.Linear) and "blocks." in name and not layer.weight.requires_grad
 
     quantize_(denoiser, Int8MixedPrecisionTrainingConfig(module_swap=True), is_frozen_in_a_block)
+    # torchao flattens inputs and gradients with `view`, which fails on the slices that joint attention makes.
+    product = int8_mixed_precision._dynamic_int8_mm
+    int8_mixed_precision._dynamic_int8_mm = lambda rows, weight: product(rows.contiguous(), weight)
 
 
 def _pipeline(case):
