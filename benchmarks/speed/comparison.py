@@ -6,7 +6,7 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 
 MAX_SPREAD, MIN_ROUNDS = 0.03, 8
-FAR_SLOWER = 5  # A side that takes this many times as long as the first needs only one turn.
+FAR_SLOWER = 10  # A baseline that takes this many times as long needs only one turn.
 
 
 def in_new_process(function, *arguments):
@@ -16,16 +16,17 @@ def in_new_process(function, *arguments):
 
 def take_turns(sides, pairs, max_rounds):
     """Each side's step time in each round. The order reverses every round, so that a drift favours no side."""
-    seconds = {name: [] for name in sides}
-    names, first = list(sides), next(iter(sides))
+    seconds, names = {name: [] for name in sides}, list(sides)
     for _ in range(max_rounds):
         for name in names:
             seconds[name].append(sides[name].turn())
-        names = [name for name in reversed(names) if min(seconds[name]) < FAR_SLOWER * max(seconds[first])]
-        spreads = (spread(ratios(seconds, *pair)) for pair in pairs if set(pair) <= set(names))
-        if len(seconds[first]) >= MIN_ROUNDS and max(spreads, default=0) < MAX_SPREAD:
-            break
+        pairs = [pair for pair in pairs if not _is_settled(ratios(seconds, *pair))]
+        names = [name for name in reversed(names) if any(name in pair for pair in pairs)]
     return seconds
+
+
+def _is_settled(ratios):
+    return max(ratios) < 1 / FAR_SLOWER or (len(ratios) >= MIN_ROUNDS and spread(ratios) < MAX_SPREAD)
 
 
 def ratios(seconds, side, baseline):
@@ -46,4 +47,4 @@ def spread(values):
 def show(name, values, unit=""):
     low, high = interval(values)
     figure = f"{statistics.median(values):9.3f} ({low:.3f} to {high:.3f}){unit}"
-    print(f"  {name:<52}{figure}, of {len(values)}", flush=True)
+    print(f"  {name:<56}{figure}, of {len(values)}", flush=True)
