@@ -68,7 +68,7 @@ def compare(name, device, folder):
 
 def planned(family, overrides, device, folder):
     path, tokens = models.build(family, folder / "tiny"), models.text_tokens(family)
-    sizes = ["datasets[0].resolution=128x128", f"model.max_text_tokens={tokens}"]
+    sizes = ["datasets[0].resolution=128x128", *([f"model.max_text_tokens={tokens}"] if tokens else [])]
     if device == "cuda":
         path, sizes = full_size_configs(family, path, folder / "model"), []
     values = {"model": path, "device": device, "precision": "bf16", "steps": 2, "validation": {"prompts": "a fox"}}
