@@ -1,6 +1,6 @@
 """A LoRA step in tunerd beside other ways to take it, and how long the daemon keeps a run waiting.
 
-    python -m benchmarks.speed [--device cuda] [--cases tiny sd3 flux chroma sdxl] [--max-rounds 50]
+    python -m benchmarks.speed [--device cuda] [--cases tiny sd3 flux chroma sdxl] [--max-rounds 40]
                                [--only WORD ...] [--set KEY=VALUE ...]
 
 All sides of a case are loaded at once and take turns, and a ratio is taken within a round. A pair takes turns until its
@@ -69,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=("cpu", "cuda"))
     parser.add_argument("--cases", nargs="+", default=list(PAIRS), choices=PAIRS)
-    parser.add_argument("--max-rounds", type=int, default=50)
+    parser.add_argument("--max-rounds", type=int, default=40)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the ratios whose names contain one")
     parser.add_argument("--set", nargs="+", default=(), metavar="KEY=VALUE", help="overrides for tunerd's specs")
     options = parser.parse_args()
