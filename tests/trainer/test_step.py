@@ -142,11 +142,11 @@ def test_file_names_do_not_change_the_batch(make_spec, tmp_path):
     assert torch.equal(*(flat(each.inputs.latents for each in batch) for batch in batches))
 
 
-@pytest.mark.parametrize("family", ["chroma", *LLM_FAMILIES])
-@pytest.mark.full_unless(family=["krea2", "z-image", "qwen-image", "chroma"])
+@pytest.mark.parametrize("family", ["chroma", "pixart-sigma", *LLM_FAMILIES])
+@pytest.mark.full_unless(family=["krea2", "z-image", "qwen-image", "chroma", "pixart-sigma"])
 def test_microbatches_of_1_2_and_5_give_one_gradient_over_captions_of_different_lengths(family, make_spec, tmp_path):
     data = write_images(tmp_path / "data", [(32, 32)] * 5)
-    for index, caption in enumerate(["fox", "a fox", "a red fox", "a blue owl", "owl owl owl owl"]):
+    for index, caption in enumerate(["", "a fox", "a red fox", "a blue owl", "owl owl owl owl"]):
         (data / f"{index:03d}.txt").write_text(caption)
     settings = (f"datasets[0].path={data}", "method=full", "batch_size=5", "caption_dropout=0")
     prepared = prepare_run(make_spec(*settings, "gradient_checkpointing=always", family=family), tmp_path)

@@ -19,6 +19,9 @@ class PixArtSigma(Family):
 
     def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
         tokens, mask = masked_text(inputs)
+        if tokens.shape[1] == 1:
+            # An empty caption. A size of 1 would compile new graphs mid-run; attending to the token twice is the same.
+            tokens, mask = tokens.repeat(1, 2, 1), None
         prediction: Tensor = modules.denoiser(
             inputs.latents,
             encoder_hidden_states=tokens,
