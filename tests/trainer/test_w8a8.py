@@ -45,6 +45,17 @@ def test_both_passes_are_close_to_exact_for_tokens_of_any_size(name, limit, dtyp
         assert max(error(mine[:, token], theirs[:, token]) for token in range(9)) < limit
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_no_bit_of_either_pass(name, dtype):
+    layer, inputs, gradient = layers(name, dtype)[0], torch.randn(9, 256, dtype=dtype), torch.randn(9, 72)
+
+    with torch.autocast("cpu", dtype):
+        results = both_passes(layer, inputs, gradient)
+
+    assert all(map(torch.equal, results, both_passes(layer, inputs, gradient)))
+
+
 def test_an_outlier_channel_does_not_drown_the_others():
     ours, exact = layers("int8-w8a8")
     inputs = torch.randn(64, 256)

@@ -41,7 +41,8 @@ def by_tensor_cores(rows: Tensor, columns: Tensor) -> Tensor:
     rows, columns = _padded(rows, max(height, MIN_ROWS)), _padded(columns, width + -width % SIDE_MULTIPLE)
     if rows.is_floating_point():
         one = torch.ones((), device=rows.device)  # Scales for each row are slower here than in the next kernel.
-        product = torch._scaled_mm(rows, columns.T, one, one, out_dtype=torch.float32)
+        with torch.autocast("cpu", enabled=False):  # A CPU emulates it with a product that would overflow in fp16.
+            product = torch._scaled_mm(rows, columns.T, one, one, out_dtype=torch.float32)
     else:
         product = torch._int_mm(rows, columns.T)
     return product[:height, :width].contiguous()
