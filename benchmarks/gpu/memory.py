@@ -67,12 +67,12 @@ def compare(name, device, folder):
 
 
 def planned(family, overrides, device, folder):
-    path, tokens = models.build(family, folder / "tiny"), models.text_tokens(family)
-    sizes = ["datasets[0].resolution=128x128", *([f"model.max_text_tokens={tokens}"] if tokens else [])]
+    tiny = models.build(family, folder / "tiny")
+    model, size = {"path": tiny, "max_text_tokens": models.text_tokens(family)}, {"resolution": "128x128"}
     if device == "cuda":
-        path, sizes = full_size_configs(family, path, folder / "model"), []
-    values = {"model": path, "device": device, "precision": "bf16", "steps": 2, "validation": {"prompts": "a fox"}}
-    spec = load_spec(values | {"datasets": [{"path": write_images(folder / "images")}]}, [*sizes, *overrides])
+        model, size = {"path": full_size_configs(family, tiny, folder / "model")}, {}
+    values = {"model": model, "device": device, "precision": "bf16", "steps": 2, "validation": {"prompts": "a fox"}}
+    spec = load_spec(values | {"datasets": [{"path": write_images(folder / "images")} | size]}, overrides)
     machine = describe_machine()
     recipe = check_rules(spec, machine).recipe
     recipe.spec.model.offload = spec.model.HasField("offloaded_blocks")  # Past the rules, which refuse it on a CPU.
