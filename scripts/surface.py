@@ -38,7 +38,9 @@ def metrics():
 
 def surface():
     for name, command in commands():
-        arguments = (each.human_readable_name for each in command.params if isinstance(each, click.Argument))
+        arguments = (
+            each.human_readable_name.removesuffix("...") for each in command.params if isinstance(each, click.Argument)
+        )
         yield f"command {' '.join([name, *arguments])}"
         options = (each for each in command.params if isinstance(each, click.Option) and not each.hidden)
         yield from (f"flag {name} {flag}" for each in options for flag in each.opts + each.secondary_opts)

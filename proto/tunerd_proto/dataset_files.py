@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tunerd_proto.v1 import DatasetSpec, LoraSpec, ModelSpec, RunSpec
+from tunerd_proto.v1 import DatasetSpec, LoraSpec, ModelSpec, RunSpec, ValidationSpec
 
 # The roles that an image can have beside a sample's target image, and the dataset key that names each role's folders.
 CONTROL, REFERENCE = "control", "reference"
@@ -65,9 +65,10 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def model_paths(spec: RunSpec) -> list[tuple[ModelSpec | LoraSpec, str]]:
+def model_paths(spec: RunSpec) -> list[tuple[ModelSpec | LoraSpec | ValidationSpec, str]]:
     """The keys that name a model's files or a Hub repository, each with the message that has it."""
-    return [*((spec.model, key) for key in ("path", "pipeline", "vae", "assistant_lora")), (spec.lora, "init")]
+    of_model = ((spec.model, key) for key in ("path", "pipeline", "vae", "assistant_lora"))
+    return [*of_model, (spec.lora, "init"), (spec.validation, "scorer")]
 
 
 def paths_of(dataset: DatasetSpec) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -11,6 +11,7 @@ from tunerd_proto.v1 import Problem, RunSpec, RunState
 
 # Captions, prompts and names are untrusted, and these characters could control a terminal or a CI log.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+MAX_LISTED_STEPS = 8
 
 
 def inert(text: str) -> str:
@@ -34,6 +35,26 @@ def describe(problem: Problem, *, multiline: bool = False) -> str:
 
 def state_name(state: RunState.ValueType) -> str:
     return RunState.Name(state).removeprefix("RUN_STATE_")
+
+
+def labels_text(labels: Mapping[str, str]) -> str:
+    return ", ".join(f"{key}={labels[key]}" for key in sorted(labels))
+
+
+def steps_text(steps: Sequence[int]) -> str:
+    """Shortens each long stretch of evenly spaced steps, as in `50 to 900 every 50, 925`."""
+    parts, start = [], 0
+    while start < len(steps):
+        end = start + 1
+        while end < len(steps) and steps[end] - steps[end - 1] == steps[start + 1] - steps[start]:
+            end += 1
+        if end - start > MAX_LISTED_STEPS:
+            parts.append(f"{steps[start]} to {steps[end - 1]} every {steps[start + 1] - steps[start]}")
+            start = end
+        else:
+            parts.append(str(steps[start]))
+            start += 1
+    return ", ".join(parts)
 
 
 def to_yaml(spec: RunSpec) -> str:

@@ -70,6 +70,7 @@ COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
 @click.option("--max-streams", **COUNT, default=1000, help="Maximum number of open streams and waits.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="Format of the daemon's log.")
 @click.option("--stop-with-stdin", is_flag=True, hidden=True, help="Stop when standard input closes.")
+@click.option("--pause-runs", is_flag=True, hidden=True, help="Pause the interrupted runs, instead of resuming them.")
 def main(log_format: str, **flags: Any) -> None:
     """Run the daemon.
 

@@ -73,7 +73,7 @@ async def _run_daemon(settings: Settings, state_dir: Path, cluster: Cluster, sto
         launcher = stack.enter_context(closing(Launcher(settings.stall_timeout)))
         resources = Resources(state_dir, store, launcher, metrics, AllowedPaths(settings.allow_path), cluster)
         await stack.enter_async_context(resources.node_registry.listening())
-        daemon = Daemon(resources, settings.max_queue)
+        daemon = Daemon(resources, settings.max_queue, pause_runs=settings.pause_runs)
         cache = CacheManager(daemon.resources, settings.cache_size, settings.max_upload)
         health_service = await _add_services(server, Service(daemon, cache))
         await server.start()

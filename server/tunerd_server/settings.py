@@ -25,6 +25,7 @@ class Settings:
     max_queue: int
     max_streams: int
     stop_with_stdin: bool
+    pause_runs: bool
 
     @property
     def admits_only_its_user(self) -> bool:

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from tunerd.cli import control, data, importing, local, reading, starting
+from tunerd.cli import comparing, control, data, importing, local, reading, starting, sweeping, waiting
 from tunerd.errors import TunerdError
 from tunerd_proto.text import inert
 from tunerd_proto.version import VERSION
@@ -23,7 +23,7 @@ def tunerd() -> None:
     """
 
 
-for module in (control, data, importing, reading, local, starting):
+for module in (comparing, control, data, importing, reading, local, starting, sweeping, waiting):
     for command in module.COMMANDS:
         tunerd.add_command(command)
 

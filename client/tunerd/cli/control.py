@@ -11,20 +11,36 @@ from tunerd.cli import formats, options
 from tunerd.cli.progress import following, uploaded
 from tunerd.client.client import Client
 from tunerd.client.handles import OperationHandle, RunHandle
-from tunerd.errors import TimedOutError, TunerdError
-from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED, RUN_STATE_RUNNING, Operation, RunSpec
+from tunerd.client.output_folders import NamedRun
+from tunerd.errors import RefusedError, TimedOutError, TunerdError
+from tunerd_proto.scores import measured, scores_text
+from tunerd_proto.v1 import (
+    OPERATION_STATE_SUCCEEDED,
+    RUN_STATE_FAILED,
+    RUN_STATE_PAUSED,
+    RUN_STATE_RUNNING,
+    ListRunsResponse,
+    Operation,
+    Problem,
+    Run,
+    RunSpec,
+)
 
 
 @click.command()
 @options.with_run
 @options.timeout_option
 @click.option("--hold", is_flag=True, help="Keep the device and the loaded model.")
-def pause(run: RunHandle, hold: bool, timeout: float | None, as_json: bool) -> None:
+@options.at_step_option
+def pause(run: RunHandle, hold: bool, at_step: int | None, timeout: float | None, as_json: bool) -> None:
     """Save a run and free its device.
 
     \b
     tunerd pause fox --hold
     """
+    if at_step is not None:
+        formats.show(run.pause_at(at_step, hold=hold).status(), as_json, f"{run.id} will pause at step {at_step}.")
+        return
     paused = run.pause(hold=hold, timeout=timeout)
     formats.show(paused, as_json, formats.run_line(paused))
 
@@ -48,30 +64,52 @@ def resume(run: RunHandle, as_json: bool) -> None:
 
 
 @click.command()
-@options.with_run
+@options.with_runs
 @click.option("--no-save", is_flag=True, help="Stop at once, and lose the steps since the last checkpoint.")
-def cancel(run: RunHandle, no_save: bool, as_json: bool) -> None:
-    """Save a run and stop it permanently. Its checkpoints are kept.
+def cancel(runs: list[RunHandle], labels: dict[str, str], no_save: bool, as_json: bool) -> None:
+    """Save runs and stop them permanently. Their checkpoints are kept.
+
+    Of several runs, those that have ended are left as they are.
 
     \b
     tunerd cancel fox
+    tunerd cancel --label sweep=rates
     """
-    cancelled = run.cancel(save=not no_save)
-    saved = cancelled.checkpoints[-1].step if cancelled.checkpoints else 0
-    lost = f" The steps after step {saved} were not saved." if saved < cancelled.step else ""
-    formats.show(cancelled, as_json, formats.run_line(cancelled) + lost)
+    found, is_one = {run: run.status() for run in runs}, len(runs) == 1 and not labels
+    for run in sorted(runs, key=lambda run: bool(found[run].device)):  # Or a queued one would get the freed device.
+        try:
+            found[run] = run.cancel(save=not no_save)
+        except RefusedError:
+            found[run] = run.status()
+            if is_one or not found[run].HasField("end_time"):
+                raise
+    message = found[runs[0]] if is_one else ListRunsResponse(runs=found.values())
+    formats.show(message, as_json, "\n".join(map(_cancelled_line, found.values())))
+
+
+def _cancelled_line(run: Run) -> str:
+    saved = run.checkpoints[-1].step if run.checkpoints else 0
+    return formats.run_line(run) + (f" The steps after step {saved} were not saved." if saved < run.step else "")
 
 
 @click.command()
-@options.with_run
-def delete(run: RunHandle, as_json: bool) -> None:
-    """Remove a run that is paused or has ended, with its checkpoints, images and exports.
+@options.with_runs
+def delete(runs: list[RunHandle], labels: dict[str, str], as_json: bool) -> None:
+    """Remove runs that are paused or have ended, with their checkpoints, images and exports.
+
+    If one of them is unknown or still active, none is removed.
 
     \b
     tunerd delete fox
+    tunerd delete --label sweep=rates
     """
-    run.delete()
-    formats.show(Empty(), as_json, f"Deleted {run.id}.")
+    found = [run.status() for run in runs] if runs[1:] else []
+    if active := " ".join(run.id for run in found if run.state != RUN_STATE_PAUSED and not run.HasField("end_time")):
+        reason, fix = f"Nothing was deleted, since these runs are active: {active}.", f"First: tunerd cancel {active}"
+        raise RefusedError(problems=[Problem(code="WRONG_STATE", reason=reason, fix=fix)])
+    for run in runs:
+        run.delete()
+    formats.show(Empty(), as_json, f"Deleted {', '.join(run.id for run in runs)}.")
 
 
 @click.command()
@@ -128,31 +166,33 @@ def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait
 
 
 @click.command()
-@options.with_run
+@options.with_run_or_folder
 @click.option("--prompt", "prompts", multiple=True, help="A prompt to generate; repeatable. Default: the spec's.")
 @click.option("--output", type=options.FOLDER, help="Where to save the images. Default: ./ID-step-N.")
 @click.option("--base", is_flag=True, help="Generate from the base model, with the same noise.")
+@options.kept_step_option("Generate from this kept step: a number, best or last. Default: the current weights.")
 @options.force_option
 @options.timeout_option
 def validate(
-    run: RunHandle,
+    named: NamedRun,
     prompts: tuple[str, ...],
     output: Path | None,
     base: bool,
+    step: int | str | None,
     force: bool,
     timeout: float | None,
     as_json: bool,
 ) -> None:
-    """Generate images from a run's current weights, and save them.
+    """Generate images from a run's weights, and save them. ID may be the output folder of `train`.
 
     \b
     tunerd validate fox --prompt "a fox in the snow" --output images
     """
-    with following(run):
-        validation = run.validate(prompts, base=base, timeout=timeout)
-    output = output or Path(f"{run.id}-step-{validation.step}")
+    with following(run := named.handle):
+        validation = run.validate(prompts, base=base, step=step, timeout=timeout)
+    output = output or Path(f"{named.stem}-step-{validation.step}")
     lines = [formats.saved_line(run.save_images(output, validation, force=force), output)] if validation.images else []
-    lines += [f"Held-out loss {validation.loss:.4f}"] if validation.HasField("loss") else []
+    lines += [scores_text(validation).capitalize()] if measured(validation) else []
     formats.show(validation, as_json, "\n".join(lines))
 
 

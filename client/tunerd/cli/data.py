@@ -74,6 +74,8 @@ def _sections(found: Inspection) -> Iterator[str]:
         yield "\n  ".join([title, *(f"{each.name}: {each.reason}" for each in found.skipped)])
     if found.duplicates:
         yield "\n  ".join(["Duplicates (all are trained on):", *(" = ".join(each.names) for each in found.duplicates)])
+    if found.held_out_files:
+        yield "\n  ".join(["Held out:", *found.held_out_files])
     if found.notes:
         yield "\n  ".join(["Notes:", *found.notes])
     if found.buckets:

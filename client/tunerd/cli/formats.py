@@ -10,7 +10,8 @@ import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from tunerd_proto.text import describe, inert, one_line, state_name, to_yaml
+from tunerd_proto.scores import TITLES, measured, ranking_score, scores_text
+from tunerd_proto.text import describe, inert, labels_text, one_line, state_name, steps_text, to_yaml
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import Capabilities, Checkpoint, CheckSpecResponse, Run, run_pb2
 from tunerd_proto.version import VERSION
@@ -58,21 +59,31 @@ def run_line(run: Run) -> str:
     return f"{run.id} is {state_name(run.state)} at step {steps_of(run)}{held}."
 
 
-def run_table(runs: Iterable[Run]) -> str:
-    def row(run: Run) -> tuple[str, ...]:
+def run_table(runs: Sequence[Run]) -> str:
+    """The last two columns are shown only if some run has a value for them."""
+
+    def row(run: Run) -> list[str]:
         loss = f"{run.mean_loss:.4f}" if run.HasField("mean_loss") else "-"
         age, model = duration(time.time() - run.create_time.seconds), f"{run.family} {run.spec.method}"
-        return run.id, state_name(run.state), steps_of(run), _held_out_loss(run), loss, model, run.device or "-", age
+        return [run.id, state_name(run.state), steps_of(run), _held_out_loss(run), loss, model, run.device or "-", age]
 
-    return table([("ID", "STATE", "STEP", "HELD-OUT LOSS", "MEAN LOSS", "MODEL", "DEVICE", "AGE"), *map(row, runs)])
+    rows = [["ID", "STATE", "STEP", "HELD-OUT LOSS", "MEAN LOSS", "MODEL", "DEVICE", "AGE"], *map(row, runs)]
+    optional = {
+        "LIKENESS": [f"{run.last_scores.likeness:.4f}" if run.last_scores.HasField("likeness") else "" for run in runs],
+        "LABELS": [labels_text(run.labels) for run in runs],
+    }
+    for title, cells in optional.items():
+        for each, cell in zip(rows, [title, *cells], strict=True) if any(cells) else ():
+            each.append(cell or "-")
+    return table(rows)
 
 
 def _held_out_loss(run: Run) -> str:
     """The held-out loss of the run's result, or else of its latest validation."""
-    measured = run.outcome if run.outcome.HasField("loss") else run.last_validation
-    if not measured.HasField("loss"):
+    source = run.outcome if run.outcome.HasField("loss") else run.last_validation
+    if not source.HasField("loss"):
         return "-"
-    return f"{measured.loss:.4f}" + (f" at {measured.step}" if measured.step != run.step else "")
+    return f"{source.loss:.4f}" + (f" at {source.step}" if source.step != run.step else "")
 
 
 def run_details(run: Run) -> str:
@@ -109,24 +120,34 @@ def run_details(run: Run) -> str:
     if run.skipped_steps:
         rows.append(("skipped", f"{run.skipped_steps} steps with a non-finite loss or gradient"))
     if run.checkpoints:
-        rows.append(("saved steps", ", ".join(map(_checkpoint, run.checkpoints))))
+        rows.append(("saved steps", ", ".join(_checkpoint(each, run) for each in run.checkpoints)))
+    if len(run.kept_steps) > len(run.checkpoints):
+        rows.append(("weights kept", steps_text(run.kept_steps)))
     if run.HasField("last_validation"):
-        loss = f", held-out loss {run.last_validation.loss:.4f}" if run.last_validation.HasField("loss") else ""
-        rows.append(("validated", f"at step {run.last_validation.step}{loss}"))
+        scores = f", {scores_text(run.last_validation)}" if measured(run.last_validation) else ""
+        rows.append(("validated", f"at step {run.last_validation.step}{scores}"))
+    if run.HasField("best"):
+        rows.append(("best", f"step {run.best.step}, by {TITLES[ranking_score(spec)]}: {scores_text(run.best)}"))
+    if run.labels:
+        rows.append(("labels", labels_text(run.labels)))
     if run.outcome.stopped_early:
-        is_worse = run.outcome.HasField("base_loss") and run.outcome.loss >= run.outcome.base_loss
+        outcome = run.outcome
+        is_worse = ranking_score(spec) == "loss" and outcome.HasField("base_loss") and outcome.loss >= outcome.base_loss
         quality = "which does not beat the base model" if is_worse else "the best"
         rows.append(("result", f"stopped early; step {run.outcome.step}, {quality}"))
     for gate in run.outcome.gates:
         result = "passed" if gate.passed else "missed"
-        rows.append(("gate", f"{gate.name} {gate.limit:g}: {result} with {gate.value:.4f}"))
+        rows.append(("gate", f"{gate.name} {gate.limit:.4g}: {result} with {gate.value:.4f}"))
     waiting = [f"Waiting: {describe(run.waiting_for, multiline=True)}"] if run.HasField("waiting_for") else []
     return "\n".join([table(rows), *waiting, *(describe(problem, multiline=True) for problem in run.problems)])
 
 
-def _checkpoint(checkpoint: Checkpoint) -> str:
-    loss = f" (loss {checkpoint.validation_loss:.4f})" if checkpoint.HasField("validation_loss") else ""
-    return f"{checkpoint.step}{loss}"
+def _checkpoint(checkpoint: Checkpoint, run: Run) -> str:
+    return (
+        f"{checkpoint.step} (best)"
+        if run.HasField("best") and checkpoint.step == run.best.step
+        else str(checkpoint.step)
+    )
 
 
 def capability_report(capabilities: Capabilities) -> str:

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import click
@@ -15,38 +15,42 @@ LEASE_SECONDS, RENEWAL_SECONDS = 60, 10
 
 
 @contextmanager
-def cancelling(run: RunHandle) -> Iterator[None]:
-    """Cancels the run on a signal or timeout. If this process is killed, the daemon does so when the lease expires."""
+def cancelling(*runs: RunHandle) -> Iterator[None]:
+    """Cancels the runs on a signal or timeout. If this process is killed, the daemon does so when the leases end."""
     for number in SIGNALS:
         signal.signal(number, signal.default_int_handler)
     try:
-        with _leased(run):
+        with _leased(runs):
             yield
     except (KeyboardInterrupt, TimedOutError):
         for number in SIGNALS:  # A CI runner sends a second signal soon after the first.
             signal.signal(number, signal.SIG_IGN)
-        with suppress(RefusedError):  # The run has ended, or was never created.
-            run.cancel()
-            click.echo(f"Cancelled {run.id}.", err=True)
+        for run in reversed(runs):  # The queued ones first, so that none gets the freed device.
+            with suppress(RefusedError):  # The run has ended, or was never created.
+                run.cancel()
+                click.echo(f"Cancelled {run.id}.", err=True)
         raise
 
 
 @contextmanager
-def _leased(run: RunHandle) -> Iterator[None]:
-    """Renews the run's lease during the block, and releases it only if the block succeeds."""
+def _leased(runs: Sequence[RunHandle]) -> Iterator[None]:
+    """Renews the runs' leases during the block, and releases them only if the block succeeds."""
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(RENEWAL_SECONDS):
-            # The caller's own calls report the same error. A closed channel raises ValueError.
-            with suppress(TunerdError, ValueError):
-                run.renew_lease(LEASE_SECONDS)
+            for run in runs:
+                # The caller's own calls report the same error. A closed channel raises ValueError.
+                with suppress(TunerdError, ValueError):
+                    run.renew_lease(LEASE_SECONDS)
 
-    run.renew_lease(LEASE_SECONDS)
+    for run in runs:
+        run.renew_lease(LEASE_SECONDS)
     (renewing := threading.Thread(target=renew, daemon=True)).start()
     try:
         yield
     finally:
         done.set()
     renewing.join()
-    run.renew_lease(0)
+    for run in runs:
+        run.renew_lease(0)

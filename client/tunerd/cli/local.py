@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import signal
 import sys
 from contextlib import suppress
@@ -17,10 +18,12 @@ from tunerd.cli.resuming import digest, pause_earlier_runs, start_or_resume
 from tunerd.client.client import Client
 from tunerd.client.downloads import is_one_file
 from tunerd.client.handles import RunHandle
-from tunerd.client.private_daemon import private_daemon, server_command
+from tunerd.client.output_folders import RUN_ID, STATE, point_to_state, training_daemon
+from tunerd.client.private_daemon import server_command
 from tunerd.client.saving import require_not_inputs, require_replaceable, require_unedited, result_files_in
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
-from tunerd.report import REPORT_FILES, write_report
+from tunerd.report.files import REPORT_FILES, write_report
+from tunerd.report.run_data import RunData
 from tunerd_proto.v1 import Problem, Run, RunSpec
 
 STOPPED_EXIT_CODE = 143
@@ -70,15 +73,15 @@ def train(
     require_unedited(report / name for name in REPORT_FILES if report and not force)
     output.mkdir(parents=True, exist_ok=True)
     # One state folder may serve several outputs, which then share its cache.
-    run_id = f"train-{digest(os.fsencode(output.resolve()))}" if state_dir else "train"
-    state_dir = state_dir or output / ".tunerd"
+    run_id = f"{RUN_ID}-{digest(os.fsencode(output.resolve()))}" if state_dir else RUN_ID
+    state_dir = state_dir or output / STATE
     run_folder = state_dir / "runs" / run_id
     if os.environ.get("PET_NNODES") and os.environ.get("PET_NODE_RANK", "").strip("0 "):
         os.execv(sys.executable, [*server_command(), "--state-dir", str(state_dir)])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
-            private_daemon(state_dir, metrics_listen, with_nodes=True) as address,
+            training_daemon(state_dir, metrics_listen) as address,
             Client(address, reconnect_seconds=0) as client,
         ):
             earlier = pause_earlier_runs(client, run_id)
@@ -86,6 +89,7 @@ def train(
                 exported = {each.sha256 for each in client.run(run_id).artifacts("exports/")} if earlier else set()
                 require_replaceable(result_files_in(output, spec.method), exported)
             run, seen = start_or_resume(client, spec, run_id, earlier, keep_data=keep_data)
+            point_to_state(output, state_dir, run_id)
             with following(run, after=seen) as screen:
                 finished = _finish(run, report, run_folder, force)
                 paths = run.download(output, **_export_options(spec), on_bytes=screen.transfer, force=force)
@@ -96,6 +100,9 @@ def train(
         raise FailedError(f"The daemon died; see {state_dir / 'daemon.log'}. The same command resumes.") from error
     if finished.HasField("last_validation"):
         click.echo(f"The validation images are in {run_folder / 'validations'}", err=True)
+    if finished.HasField("best") and finished.best.step != finished.outcome.step:
+        fetch = f"tunerd download {shlex.quote(str(output))} FOLDER --step best"
+        click.echo(f"This is step {finished.outcome.step}. The best is step {finished.best.step}: {fetch}", err=True)
     formats.show(finished, as_json, formats.saved_line(paths, output))
 
 
@@ -131,7 +138,7 @@ def _finish(run: RunHandle, report: Path | None, folder: Path, force: bool) -> R
     if report:
         with suppress(FailedError):
             run.wait()
-        click.echo(f"Saved {' and '.join(map(str, write_report(run, report, force=force)))}", err=True)
+        click.echo(f"Saved {' and '.join(map(str, write_report(RunData(run.id, run), report, force=force)))}", err=True)
     try:
         return run.wait()
     except GateError as error:

@@ -9,28 +9,22 @@ from typing import Any
 import click
 
 from tunerd.cli import formats, options
-from tunerd.cli.interruption import cancelling
 from tunerd.cli.progress import checking, display, following, uploaded
-from tunerd.client.client import Client
+from tunerd.client.client import STATES, Client
 from tunerd.client.downloads import is_one_file
 from tunerd.client.handles import RunHandle
+from tunerd.client.output_folders import NamedRun
 from tunerd.client.private_daemon import named_or_private
-from tunerd.report import write_report
+from tunerd.report.files import write_report
+from tunerd.report.run_data import RunData
 from tunerd_proto.dataset_files import URL
 from tunerd_proto.text import describe, inert
 from tunerd_proto.v1 import (
-    RUN_STATE_PAUSED,
-    RUN_STATE_QUEUED,
     Artifact,
     ListArtifactsResponse,
     ListRunsResponse,
     RunSpec,
 )
-
-WAIT_REASONS = {
-    RUN_STATE_QUEUED: "The run is waiting for its model's download or a device; `tunerd list` shows which are busy.",
-    RUN_STATE_PAUSED: "The run is waiting for `tunerd resume {}`.",
-}
 
 
 @click.command()
@@ -72,25 +66,37 @@ def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_js
 
 @click.command("list")
 @options.with_client
-def list_runs(client: Client, as_json: bool) -> None:
+@options.label_option("List only the runs with this label; repeatable.")
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice(list(STATES), case_sensitive=False),
+    help="List only the runs in this state; repeatable.",
+)
+@click.option("--quiet", "-q", is_flag=True, help="Print only the ids.")
+def list_runs(client: Client, labels: dict[str, str], states: tuple[str, ...], quiet: bool, as_json: bool) -> None:
     """List the runs, newest first.
 
     \b
-    tunerd list --json
+    tunerd list --label sweep=rates --state succeeded
     """
-    found = ListRunsResponse(runs=client.list())
-    formats.show(found, as_json, formats.run_table(found.runs))
+    found = ListRunsResponse(runs=client.list(labels=labels, states=states))
+    if quiet and not as_json:
+        click.echo("".join(f"{run.id}\n" for run in found.runs), nl=False)
+    else:
+        formats.show(found, as_json, formats.run_table(found.runs))
 
 
 @click.command()
-@options.with_run
-def status(run: RunHandle, as_json: bool) -> None:
-    """Show one run.
+@options.with_run_or_folder
+def status(named: NamedRun, as_json: bool) -> None:
+    """Show one run. ID may be the output folder of `train`.
 
     \b
     tunerd status fox
     """
-    found = run.status()
+    found = named.handle.status()
     formats.show(found, as_json, formats.run_details(found))
 
 
@@ -117,42 +123,24 @@ def watch(run: RunHandle, after: int, timeout: float | None, as_json: bool) -> N
 
 
 @click.command()
-@options.with_run
+@options.with_run_or_folder
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
-def logs(run: RunHandle, follow: bool, as_json: bool) -> None:
-    """Print a run's log: its events, and everything that its processes printed.
+def logs(named: NamedRun, follow: bool, as_json: bool) -> None:
+    """Print a run's log: its events, and everything that its processes printed. ID may be the output folder of `train`.
 
     \b
     tunerd logs fox --follow
     """
     if as_json:
         raise click.UsageError("A log is plain text. For events as JSON, use: tunerd watch --json")
-    for text in codecs.iterdecode(run.logs(follow=follow), "utf-8", "replace"):
+    for text in codecs.iterdecode(named.handle.logs(follow=follow and named.can_advance), "utf-8", "replace"):
         click.echo(inert(text), nl=False)
 
 
 @click.command()
-@options.with_run
-@click.option("--step", type=options.STEP, metavar="N", help="Wait only until N steps are done.")
-@options.timeout_option
-@options.cancel_option
-def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit: bool, as_json: bool) -> None:
-    """Wait until a run succeeds. The exit code is 1 if it fails or is cancelled, and 3 if it misses a gate.
-
-    \b
-    tunerd wait fox --step 100 --timeout 600
-    """
-    with cancelling(run) if cancel_on_exit else nullcontext(), following(run):
-        if why := WAIT_REASONS.get((found := run.status()).state):
-            click.echo(f"{formats.run_line(found)} {why.format(run.id)}", err=True)
-        found = run.wait(step=step, timeout=timeout)
-    formats.show(found, as_json, formats.run_line(found))
-
-
-@click.command()
-@options.with_run
+@options.with_run_or_folder
 @click.argument("target", metavar="FOLDER", type=click.Path())
-@click.option("--step", type=options.STEP, metavar="N", help="The checkpoint to export. Default: the run's result.")
+@options.kept_step_option("The kept step to export: a number, best or last. Default: the run's result.")
 @click.option(
     "--format",
     type=click.Choice(["auto", "diffusers", "kohya"]),
@@ -163,19 +151,21 @@ def wait(run: RunHandle, step: int | None, timeout: float | None, cancel_on_exit
 @click.option("--images", is_flag=True, help="Fetch all the validation images instead.")
 @options.force_option
 def download(
-    run: RunHandle, target: str, step: int | None, images: bool, force: bool, as_json: bool, **settings: Any
+    named: NamedRun, target: str, step: int | str | None, images: bool, force: bool, as_json: bool, **settings: Any
 ) -> None:
     """Save a run's result in FOLDER: a LoRA file, a ControlNet or a whole diffusers pipeline, and a model card.
 
     If FOLDER is s3://BUCKET/PREFIX or hf://OWNER/REPO, the daemon writes it there. If it is NAME.safetensors, a LoRA
-    is saved as that file. The spec's `export` gives the defaults.
+    is saved as that file. The spec's `export` gives the defaults. ID may be the output folder of `train`.
 
     \b
     tunerd download fox out --dtype fp16
     """
-    settings = {name: value for name, value in settings.items() if value is not None}
+    run, settings = named.handle, {name: value for name, value in settings.items() if value is not None}
     if images and (step is not None or settings):
         raise click.UsageError("--images fetches the images of every step, so it takes no --step and no format.")
+    which = step if isinstance(step, str) else ""
+    step = run.checkpoint_step(which) if which else step
     if URL.match(target):
         if images:
             raise click.UsageError("--images needs a folder on this machine, not a URL.")
@@ -198,20 +188,24 @@ def download(
         click.echo(f"Warning: run {run.id} missed a quality gate.", err=True)
     if "NOT_FINITE" in codes:
         click.echo(f"Warning: run {run.id} diverged, so these weights may be ruined.", err=True)
+    if which:
+        click.echo(f"The {which} step is {step}.", err=True)
     formats.show(_saved(paths), as_json, formats.saved_line(paths, folder))
 
 
 @click.command()
-@options.with_run
+@options.with_run_or_folder
 @click.option("--output", type=options.FOLDER, help="The folder for both files. Default: ./ID-report.")
 @click.option("--force", is_flag=True, help="Overwrite files that were edited, or that tunerd did not write.")
-def report(run: RunHandle, output: Path | None, force: bool, as_json: bool) -> None:
+def report(named: NamedRun, output: Path | None, force: bool, as_json: bool) -> None:
     """Write report.html, a self-contained page, and summary.md, for a CI job's summary.
+
+    ID may be the output folder of `train`.
 
     \b
     tunerd report fox --output report
     """
-    paths = write_report(run, output or Path(f"{run.id}-report"), force=force)
+    paths = write_report(RunData(named.name, named.handle), output or Path(f"{named.stem}-report"), force=force)
     formats.show(_saved(paths), as_json, f"Saved {' and '.join(map(str, paths))}")
 
 
@@ -219,4 +213,4 @@ def _saved(paths: list[Path]) -> ListArtifactsResponse:
     return ListArtifactsResponse(artifacts=[Artifact(name=str(path), size_bytes=path.stat().st_size) for path in paths])
 
 
-COMMANDS = (capabilities, check, list_runs, status, watch, logs, wait, download, report)
+COMMANDS = (capabilities, check, list_runs, status, watch, logs, download, report)

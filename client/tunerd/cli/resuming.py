@@ -13,6 +13,7 @@ from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError
 from tunerd.spec.fields import PROMPT_LIBRARY
 from tunerd_proto.dataset_files import DATASET_PATHS
+from tunerd_proto.scores import with_stored_scores
 from tunerd_proto.v1 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, DataChanges, Problem, Run, RunSpec
 
 # These keys are not changes to the run: it can be exported with other options at any time.
@@ -159,7 +160,7 @@ def _with_stored_defaults(given: RunSpec, stored: RunSpec) -> RunSpec:
     spec = RunSpec(microbatch_size=stored.microbatch_size)
     spec.validation.resolution = stored.validation.resolution
     spec.model.revision = stored.model.revision if given.model.path == stored.model.path else ""
-    spec.MergeFrom(given)
+    spec.MergeFrom(with_stored_scores(given, stored))
     # The family's default targets may have changed since.
     if (spec.method or "lora") == stored.method and not spec.lora.targets and stored.lora.targets:
         spec.lora.targets.extend(stored.lora.targets)

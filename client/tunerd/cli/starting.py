@@ -8,7 +8,16 @@ import click
 
 from tunerd.cli import formats
 from tunerd.cli.interruption import LEASE_SECONDS, cancelling
-from tunerd.cli.options import cancel_option, keep_data_option, set_option, timeout_option, upload_option, with_client
+from tunerd.cli.options import (
+    cancel_option,
+    keep_data_option,
+    label_option,
+    priority_option,
+    set_option,
+    timeout_option,
+    upload_option,
+    with_client,
+)
 from tunerd.cli.progress import checking, following, uploaded
 from tunerd.client.client import Client
 from tunerd.client.handles import RunHandle
@@ -39,12 +48,11 @@ def _origin(text: str) -> Origin:
     "origin",
     type=_origin,
     metavar="RUN@STEP",
-    help="Begin at this checkpoint, by default with its spec. STEP may be best or last.",
+    help="Begin at this kept step, by default with its spec. STEP may be best or last.",
 )
 @keep_data_option
-@click.option(
-    "--priority", type=click.IntRange(-(10**6), 10**6), default=0, metavar="N", help="Higher values get a device first."
-)
+@priority_option
+@label_option("A label for `list`, `wait`, `compare` and others to select the run by; repeatable.")
 @click.option("--paused", is_flag=True, help="Create the run paused, to schedule changes before its first step.")
 @click.option("--wait", is_flag=True, help="Show progress until the run ends.")
 @timeout_option
@@ -58,6 +66,7 @@ def start(
     keep_data: bool,
     upload: bool,
     priority: int,
+    labels: dict[str, str],
     paused: bool,
     wait: bool,
     timeout: float | None,
@@ -92,6 +101,7 @@ def start(
                 # The daemon creates the run even if this command dies during the check. A paused run takes no device.
                 paused=paused or cancel_on_exit,
                 priority=priority,
+                labels=labels,
                 origin=origin,
                 keep_data=keep_data,
                 lease_seconds=LEASE_SECONDS if cancel_on_exit else 0,

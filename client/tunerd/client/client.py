@@ -1,7 +1,7 @@
 """The entry point of the Python API."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Self
 
 from tunerd.client.connection import Connection
@@ -9,11 +9,14 @@ from tunerd.client.credentials import Credentials
 from tunerd.client.downloads import OnBytes
 from tunerd.client.handles import OperationHandle, RunHandle, new_request_id
 from tunerd.client.uploads import upload_data
+from tunerd.errors import RefusedError
 from tunerd.spec.loading import SpecSource, load_spec
-from tunerd_proto.v1 import CacheUsage, Capabilities, Inspection, Progress, Run, RunSpec
+from tunerd_proto.text import state_name
+from tunerd_proto.v1 import CacheUsage, Capabilities, Inspection, Progress, Run, RunSpec, RunState
 from tunerd_proto.v1 import service_pb2 as api
 
 DEFAULT_SERVER = "127.0.0.1:50051"
+STATES = {state_name(state).lower(): state for state in RunState.values()[1:]}
 
 
 class Client:
@@ -85,13 +88,14 @@ class Client:
         keep_data: bool = False,
         lease_seconds: float = 0,
         request_id: str = "",
+        labels: Mapping[str, str] | None = None,
     ) -> RunHandle:
         """Checks the spec and queues the run. Calls with the same `request_id` all return the same run.
 
-        `origin` is a run's id and one of its checkpoints, at which the new run begins: a step, "best" or "last".
+        `origin` is a run's id and one of its kept steps, at which the new run begins: a step, "best" or "last".
         The datasets are read as they are now, unless `keep_data`. For `lease_seconds`, see `RunHandle.renew_lease`.
         """
-        request = api.CreateRunRequest(spec=load_spec(spec), run_id=id, paused=paused, priority=priority)
+        request = api.CreateRunRequest(spec=load_spec(spec), run_id=id, paused=paused, priority=priority, labels=labels)
         request.request_id = request_id or new_request_id()
         request.keep_data, request.lease_seconds = keep_data, lease_seconds
         if origin:
@@ -105,7 +109,16 @@ class Client:
     def operation(self, id: str) -> OperationHandle:
         return OperationHandle(self._connection, id)
 
-    def list(self) -> Iterator[Run]:
-        """All the runs, newest first."""
-        for page in self._connection.pages(self._stub.ListRuns, api.ListRunsRequest()):
+    def list(self, *, labels: Mapping[str, str] | None = None, states: Iterable[str] = ()) -> Iterator[Run]:
+        """The runs that have all of `labels` and are in one of `states`, such as "running". Newest first."""
+        request = api.ListRunsRequest(
+            labels=labels, states=map(_state, [states] if isinstance(states, str) else states)
+        )
+        for page in self._connection.pages(self._stub.ListRuns, request):
             yield from page.runs
+
+
+def _state(name: str) -> RunState.ValueType:
+    if name.lower() not in STATES:
+        raise RefusedError(f"{name!r} is not a run's state. Use one of: {', '.join(STATES)}.")
+    return STATES[name.lower()]

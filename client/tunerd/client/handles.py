@@ -10,6 +10,8 @@ from tunerd.client.downloads import OnBytes, checked_bytes, download_files, expo
 from tunerd.client.saving import require_not_inputs, require_replaceable, stale_files
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.spec.loading import DatasetsSource, load_datasets, load_update
+from tunerd_proto.artifacts import files_of
+from tunerd_proto.scores import TITLES, ranking_score
 from tunerd_proto.v1 import (
     Artifact,
     Checkpoint,
@@ -72,18 +74,28 @@ class RunHandle:
         return self._connection.call(self._stub.GetRun, request).spec
 
     def checkpoint_step(self, which: int | str) -> int:
-        """The step of the `last` checkpoint, or of the `best`, by held-out loss. A number is returned as it is."""
+        """The step of the `last` checkpoint, or the `best` kept step. A number is returned as it is."""
         if isinstance(which, int):
             return which
-        kept = list(self.status().checkpoints)
-        if which == "best":
-            measured = (each for each in kept if each.HasField("validation_loss"))
-            kept = sorted(measured, key=lambda each: each.validation_loss, reverse=True)
-        if which not in ("best", "last") or not kept:
-            reason = f"Run {self.id} has no {which} checkpoint."
-            fix = "No checkpoint has a held-out loss. Use `last`, or a step." if which == "best" else ""
-            raise RefusedError(problems=[Problem(code="NO_CHECKPOINT", reason=reason, fix=fix)])
-        return kept[-1].step
+        run = self.status()
+        if which == "best" and run.HasField("best"):
+            return run.best.step
+        if which == "last" and (steps := [each.step for each in run.checkpoints] or run.kept_steps):
+            return steps[-1]
+        fix = f"No kept step has a {TITLES[ranking_score(run.spec)]}. Use `last`, or a step." if which == "best" else ""
+        reason = f"Run {self.id} has no {which} checkpoint."
+        raise RefusedError(problems=[Problem(code="NO_CHECKPOINT", reason=reason, fix=fix)])
+
+    def history(self, *, max_points: int = 0) -> api.History:
+        """The run's scores, and its curves with at most `max_points` each, by default 300."""
+        return self._connection.call(
+            self._stub.GetHistory, api.GetHistoryRequest(run_id=self.id, max_points=max_points)
+        )
+
+    def validations(self) -> Iterator[Validation]:
+        """Oldest first, with their images' names. See `save_images`."""
+        for page in self._connection.pages(self._stub.ListValidations, api.ListValidationsRequest(run_id=self.id)):
+            yield from page.validations
 
     def wait(self, *, step: int | None = None, timeout: float | None = None) -> Run:
         """Returns once the run has succeeded, or has done `step` steps. Raises `FailedError` if it ends otherwise."""
@@ -120,6 +132,12 @@ class RunHandle:
         request = self._request(api.PauseRunRequest, hold=hold)
         self._handle(self._connection.call(self._stub.PauseRun, request)).wait(timeout=timeout)
         return self.status()
+
+    def pause_at(self, step: int, *, hold: bool = False, request_id: str = "") -> OperationHandle:
+        """Has the run pause once exactly `step` steps are done. Returns once that is accepted."""
+        request = self._request(api.PauseRunRequest, hold=hold, at_step=step)
+        request.request_id = request_id or request.request_id
+        return self._handle(self._connection.call(self._stub.PauseRun, request))
 
     def resume(self) -> Run:
         return self._connection.call(self._stub.ResumeRun, self._request(api.ResumeRunRequest))
@@ -158,10 +176,20 @@ class RunHandle:
         request.update_mask.paths.extend(keys)
         return self._handle(self._connection.call(self._stub.UpdateRun, request))
 
-    def validate(self, prompts: Iterable[str] = (), *, base: bool = False, timeout: float | None = None) -> Validation:
-        """Generates images for `prompts`, or the spec's, with the run's or the `base` weights. See `save_images`."""
+    def validate(
+        self,
+        prompts: Iterable[str] = (),
+        *,
+        base: bool = False,
+        step: int | str | None = None,
+        timeout: float | None = None,
+    ) -> Validation:
+        """Generates images for `prompts`, or the spec's. See `save_images`.
+
+        The weights are the run's current ones, the `base` model's, or those of a kept `step`, "best" or "last".
+        """
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        request = self._request(api.ValidateRunRequest, prompts=prompts, base=base)
+        request = self._request(api.ValidateRunRequest, prompts=prompts, base=base, step=self._step(step))
         return self._handle(self._connection.call(self._stub.ValidateRun, request)).wait(timeout=timeout).validation
 
     def checkpoint(self, *, timeout: float | None = None) -> Checkpoint:
@@ -173,21 +201,21 @@ class RunHandle:
         self,
         folder: str | os.PathLike[str],
         *,
-        step: int | None = None,
+        step: int | str | None = None,
         format: str = "",
         dtype: str = "",
         ema: bool | None = None,
         on_bytes: OnBytes | None = None,
         force: bool = False,
     ) -> list[Path]:
-        """Exports the run's result, or the checkpoint of `step`, into `folder`. The model card is the last path.
+        """Exports the run's result, or a kept `step`, "best" or "last", into `folder`. The card is the last path.
 
         `format`, `dtype` and `ema` are those of the spec's `export`, which also gives their defaults. Files that
         this run did not export, or that were edited, are replaced only with `force`. If `folder` ends in
         .safetensors, an adapter is saved as that file, with no card.
         """
         known = self._checksums("exports/")  # Read first, since exporting again replaces the old export.
-        export = self._export_or_find(step, ExportSpec(format=format, dtype=dtype, ema=ema))
+        export = self._export_or_find(self._step(step), ExportSpec(format=format, dtype=dtype, ema=ema))
         known |= {artifact.sha256 for artifact in export.artifacts}
         places = export_paths(Path(folder), export, known, force=force)
         stale = [] if is_one_file(Path(folder)) else list(stale_files(places))
@@ -203,14 +231,14 @@ class RunHandle:
         self,
         path: str,
         *,
-        step: int | None = None,
+        step: int | str | None = None,
         format: str = "",
         dtype: str = "",
         ema: bool | None = None,
         force: bool = False,
     ) -> Export:
         """Like `download`, but the daemon writes the files to `s3://BUCKET/PREFIX` or `hf://OWNER/REPO`."""
-        return self._export(step, ExportSpec(path=path, format=format, dtype=dtype, ema=ema, force=force))
+        return self._export(self._step(step), ExportSpec(path=path, format=format, dtype=dtype, ema=ema, force=force))
 
     def save_images(
         self, folder: str | os.PathLike[str], validation: Validation | None = None, *, force: bool = False
@@ -222,8 +250,7 @@ class RunHandle:
         if validation is None:
             images, under = list(self.artifacts("validations/")), "validations"
         else:
-            by_name = {each.name: each for image in validation.images for each in (image.artifact, *image.references)}
-            images = list(by_name.values())
+            images = files_of(validation)
             under = str(PurePosixPath(images[0].name).parent) if images else ""
         places = paths_in(Path(folder), images, under)
         if not force and any(path.exists() for path in places):
@@ -238,6 +265,9 @@ class RunHandle:
     def _request(self, request_class: Callable[..., Request], **fields: Any) -> Request:
         """A request with a new `request_id`, so that the daemon applies it once even if it is sent again."""
         return request_class(run_id=self.id, request_id=new_request_id(), **fields)
+
+    def _step(self, which: int | str | None) -> int | None:
+        return None if which is None else self.checkpoint_step(which)
 
     def _checksums(self, prefix: str) -> set[str]:
         return {artifact.sha256 for artifact in self.artifacts(prefix)}
@@ -263,5 +293,10 @@ class RunHandle:
         return OperationHandle(self._connection, operation.id)
 
 
-def read_artifact(run: RunHandle, artifact: Artifact) -> bytes:
-    return b"".join(checked_bytes(run._connection, run.id, artifact))
+def artifact_chunks(run: RunHandle, artifact: Artifact) -> Iterator[bytes]:
+    return checked_bytes(run._connection, run.id, artifact)
+
+
+def make_export(run: RunHandle, step: int | None) -> Export:
+    """Has the daemon write the export, or find it, and downloads nothing."""
+    return run._export_or_find(step, ExportSpec())

@@ -36,21 +36,23 @@ def server_command(module: str = "tunerd_server") -> list[str]:
 
 
 @contextmanager
-def private_daemon(state_dir: Path, metrics_listen: str = "off", *, with_nodes: bool = False) -> Iterator[str]:
+def private_daemon(
+    state_dir: Path, metrics_listen: str = "off", *, with_nodes: bool = False, pause_runs: bool = False
+) -> Iterator[str]:
     """Yields the address of a daemon that only this user can reach. It stops when the block or process ends."""
     command = [*server_command(), f"--state-dir={state_dir}", f"--metrics-listen={metrics_listen}", "--stop-with-stdin"]
     state_dir.mkdir(parents=True, exist_ok=True)
     log_path = state_dir / "daemon.log"
     with tempfile.TemporaryDirectory(prefix="tunerd-") as private, log_path.open("a+") as log:
         socket_path, log_start = f"{private}/api", log.tell()
-        command += ["--listen", f"unix:{socket_path}"]
+        command += ["--listen", f"unix:{socket_path}", *(["--pause-runs"] if pause_runs else [])]
         left_out = SHARED_DAEMON_VARIABLES if with_nodes else (*SHARED_DAEMON_VARIABLES, "PET_")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         daemon = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
         )
         try:
-            while not _accepts(socket_path):
+            while not accepts(socket_path):
                 if daemon.poll() is not None:
                     log.seek(log_start)
                     why = log.read().strip().removeprefix("Error: ") or "The daemon did not start."
@@ -65,13 +67,13 @@ def private_daemon(state_dir: Path, metrics_listen: str = "off", *, with_nodes: 
 def named_or_private(client: Client) -> Iterator[Client]:
     """Yields `client`, or a client of a temporary private daemon if no daemon was named and none is running."""
     host, _, port = DEFAULT_SERVER.rpartition(":")
-    if client.server != DEFAULT_SERVER or missing_server_modules() or _accepts((host, int(port))):
+    if client.server != DEFAULT_SERVER or missing_server_modules() or accepts((host, int(port))):
         yield client
         return
     with tempfile.TemporaryDirectory() as state, private_daemon(Path(state)) as address, Client(address) as private:
         yield private
 
 
-def _accepts(address: str | tuple[str, int]) -> bool:
+def accepts(address: str | tuple[str, int]) -> bool:
     with socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET) as probe:
         return probe.connect_ex(address) == 0

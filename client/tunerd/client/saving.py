@@ -34,7 +34,8 @@ def result_files_in(folder: Path, method: str) -> list[Path]:
 
 def require_not_inputs(paths: Iterable[Path], spec: RunSpec) -> None:
     """Refuses to overwrite the run's inputs, even with --force: it could never be resumed, forked or exported again."""
-    inputs = {f"{'lora' if key == 'init' else 'model'}.{key}": getattr(owner, key) for owner, key in model_paths(spec)}
+    sections = {"init": "lora", "scorer": "validation"}
+    inputs = {f"{sections.get(key, 'model')}.{key}": getattr(owner, key) for owner, key in model_paths(spec)}
     for path in paths:
         place = path.parent.resolve() / path.name  # Saving replaces a symlink, not its target.
         for key, read in inputs.items():

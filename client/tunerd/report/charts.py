@@ -1,19 +1,39 @@
-"""A line chart as SVG."""
+"""Line charts as SVG."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from tunerd.report.run_data import Points, RunData
+
 WIDTH, HEIGHT = 520, 220
-LEFT, RIGHT, TOP, BOTTOM = 64, 500, 22, 194
-MAX_POINTS, MAX_DOTS = 300, 40
+LEFT, RIGHT, TOP, BOTTOM = 70, 496, 22, 194
+MAX_POINTS, MAX_DOTS, COLOURS = 300, 40, 8
 
 
-def chart(values: Mapping[int, float], last_step: int, marks: Sequence[int]) -> str:
+def line_class(index: int) -> str:
+    """The stylesheet's class for the run at `index`. Once the colours are used up, they repeat with dashes."""
+    return f"c{index % COLOURS}" + (" dashed" if index // COLOURS % 2 else "")
+
+
+def charts(runs: Sequence[RunData], marks: Sequence[int] = ()) -> str:
+    """A chart for each curve that any of the runs has, with a line for each run."""
+    last_step = max(each.run.step for each in runs)
+    drawn = {title: chart([each.curves[title] for each in runs], last_step, marks) for title in runs[0].curves}
+    figures = [
+        f"<figure><figcaption>{title}, by step</figcaption>{svg}</figure>" for title, svg in drawn.items() if svg
+    ]
+    return f'<div class="charts">{"".join(figures)}</div>' if figures else ""
+
+
+def chart(curves: Sequence[Points], last_step: int, marks: Sequence[int]) -> str:
     """Returns "" if there are no points. Each step in `marks` gets a vertical line, numbered from 1."""
-    if not (points := _thinned([point for point in sorted(values.items()) if math.isfinite(point[1])])):
+    lines = [_thinned([each for each in curve if math.isfinite(each[1]) and each[0] <= last_step]) for curve in curves]
+    if not (values := [value for points in lines for _, value in points]):
         return ""
-    low, high = min(value for _, value in points), max(value for _, value in points)
+    low, high = min(values), max(values)
+    if math.isclose(low, high):  # The means of a constant differ by rounding.
+        low = high
     margin = (high - low) / 20 or abs(high) / 10 or 1
     low, high = low - margin, high + margin
 
@@ -33,13 +53,15 @@ def chart(values: Mapping[int, float], last_step: int, marks: Sequence[int]) -> 
         numbers = ",".join(str(number) for number, mark in enumerate(marks, 1) if mark == step)
         parts.append(f'<path class="mark" d="M{x(step)} {TOP}V{BOTTOM}"/>')
         parts.append(f'<text class="mark" x="{x(step)}" y="{TOP - 6}" text-anchor="middle">{numbers}</text>')
-    parts.append(f'<polyline points="{" ".join(f"{x(step)},{y(value)}" for step, value in points)}"/>')
-    if len(points) <= MAX_DOTS:
-        parts += (f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5"/>' for step, value in points)
+    for index, points in ((index, points) for index, points in enumerate(lines) if points):
+        path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
+        dots = (f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5"/>' for step, value in points)
+        shown = "".join(dots) if len(points) <= MAX_DOTS else ""
+        parts.append(f'<g class="{line_class(index)}"><polyline points="{path}"/>{shown}</g>')
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
 
 
-def _thinned(points: Sequence[tuple[int, float]]) -> list[tuple[float, float]]:
+def _thinned(points: Points) -> Points:
     """Averages neighbouring points, to leave at most MAX_POINTS."""
     size = math.ceil(len(points) / MAX_POINTS) or 1
     groups = (points[start : start + size] for start in range(0, len(points), size))

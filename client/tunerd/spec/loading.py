@@ -63,8 +63,13 @@ def load_update(changes: Mapping[str, Any] | Iterable[str]) -> tuple[RunSpec, li
             pending[:0] = [(f"{key}.{name}", inner) for name, inner in value.items()]
         else:
             _set(spec, key, value, key, sparse=True)
-            keys.append(".".join(_key_parts(key)))
+            keys.append(dotted_key(key))
     return spec, keys
+
+
+def dotted_key(key: str) -> str:
+    """Writes `datasets[0].flip` as `datasets.0.flip`."""
+    return ".".join(_key_parts(key))
 
 
 def _parse_override(override: str) -> tuple[str, Any]:

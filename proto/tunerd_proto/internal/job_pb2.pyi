@@ -53,6 +53,7 @@ class Job(_message.Message):
     TRACK_FIELD_NUMBER: _builtins.int
     COMPARE_FIELD_NUMBER: _builtins.int
     CHECK_VAE_FIELD_NUMBER: _builtins.int
+    CHECK_SCORER_FIELD_NUMBER: _builtins.int
     ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     LAUNCH_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
@@ -75,6 +76,8 @@ class Job(_message.Message):
     """For a node: node 0 has finished, so exit with this code."""
     check_vae: _builtins.bool
     """Check that the spec's `model.vae` has the same latent space as the model's own VAE, if both are on disk."""
+    check_scorer: _builtins.bool
+    """Check that the spec's `validation.scorer` embeds images, from its configs alone."""
     @_builtins.property
     def recipe(self) -> _stored_pb2.Recipe:
         """The run."""
@@ -93,7 +96,7 @@ class Job(_message.Message):
 
     @_builtins.property
     def generate(self) -> Global___Generate:
-        """Generate images from the newest checkpoint."""
+        """Generate images from a kept step."""
 
     @_builtins.property
     def export(self) -> _service_pb2.ExportRunRequest:
@@ -161,14 +164,15 @@ class Job(_message.Message):
         track: _run_pb2.Run | None = ...,
         compare: _run_pb2.DatasetRevision | None = ...,
         check_vae: _builtins.bool = ...,
+        check_scorer: _builtins.bool = ...,
         allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
         launch: Global___Launch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "generate", "export", "probe", "dry_run", "list_datasets", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "generate", "export", "probe", "dry_run", "list_datasets", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae", "check_scorer"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
@@ -661,10 +665,13 @@ class Generate(_message.Message):
     LABEL_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     """Sets these images' folder apart from others of the same step; empty for a periodic validation."""
     base: _builtins.bool
     """Generate from the base model."""
+    step: _builtins.int
+    """For a job: the kept step to generate from. Default: the newest checkpoint."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The prompts, already in the cache."""
@@ -675,12 +682,15 @@ class Generate(_message.Message):
         label: _builtins.str = ...,
         prompts: _abc.Iterable[_builtins.str] | None = ...,
         base: _builtins.bool = ...,
+        step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "label", b"label", "prompts", b"prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "base", b"base", "label", b"label", "prompts", b"prompts", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
+    _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step) -> _WhichOneofReturnType__step | None: ...
 
 Global___Generate: _TypeAlias = Generate  # noqa: Y015
 

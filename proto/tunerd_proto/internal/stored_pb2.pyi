@@ -272,6 +272,27 @@ class RunRecord(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class BaselinesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _run_pb2.Scores: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _run_pb2.Scores | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUN_FIELD_NUMBER: _builtins.int
     RECIPE_FIELD_NUMBER: _builtins.int
     FURTHEST_STEP_FIELD_NUMBER: _builtins.int
@@ -279,6 +300,7 @@ class RunRecord(_message.Message):
     TRACKED_SEQUENCE_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     OUTDATED_EXPORTS_FIELD_NUMBER: _builtins.int
+    BASELINES_FIELD_NUMBER: _builtins.int
     furthest_step: _builtins.int
     """The highest step ever reached. Nothing may change before this step, even while the run redoes them after a crash."""
     ticket: _builtins.int
@@ -299,6 +321,10 @@ class RunRecord(_message.Message):
     def outdated_exports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The folders of the exports that must be made again: those of an earlier release, or of steps that are redone."""
 
+    @_builtins.property
+    def baselines(self) -> _containers.MessageMap[_builtins.str, _run_pb2.Scores]:
+        """The results of the runs that `gates.no_worse_than` has named, by id, so that those runs can be deleted."""
+
     def __init__(
         self,
         *,
@@ -309,10 +335,11 @@ class RunRecord(_message.Message):
         tracked_sequence: _builtins.int = ...,
         lease_seconds: _builtins.float = ...,
         outdated_exports: _abc.Iterable[_builtins.str] | None = ...,
+        baselines: _abc.Mapping[_builtins.str, _run_pb2.Scores] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["furthest_step", b"furthest_step", "lease_seconds", b"lease_seconds", "outdated_exports", b"outdated_exports", "recipe", b"recipe", "run", b"run", "ticket", b"ticket", "tracked_sequence", b"tracked_sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["baselines", b"baselines", "furthest_step", b"furthest_step", "lease_seconds", b"lease_seconds", "outdated_exports", b"outdated_exports", "recipe", b"recipe", "run", b"run", "ticket", b"ticket", "tracked_sequence", b"tracked_sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,7 @@ class Inspection(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     CONTACT_SHEET_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FILES_FIELD_NUMBER: _builtins.int
     images: _builtins.int
     """The images that are trained on. One that is in two datasets counts twice."""
     held_out: _builtins.int
@@ -84,6 +85,10 @@ class Inspection(_message.Message):
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why a run would refuse this data; empty if it would not."""
 
+    @_builtins.property
+    def held_out_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The held-out images' paths, or their tables and rows: the first 100,000."""
+
     def __init__(
         self,
         *,
@@ -102,10 +107,11 @@ class Inspection(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         problems: _abc.Iterable[_run_pb2.Problem] | None = ...,
         contact_sheet: _builtins.bytes = ...,
+        held_out_files: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "contact_sheet", b"contact_sheet", "datasets", b"datasets", "duplicates", b"duplicates", "enlarged", b"enlarged", "held_out", b"held_out", "images", b"images", "max_crop_loss", b"max_crop_loss", "mean_crop_loss", b"mean_crop_loss", "notes", b"notes", "problems", b"problems", "samples", b"samples", "skipped", b"skipped", "steps_per_epoch", b"steps_per_epoch", "truncations", b"truncations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "contact_sheet", b"contact_sheet", "datasets", b"datasets", "duplicates", b"duplicates", "enlarged", b"enlarged", "held_out", b"held_out", "held_out_files", b"held_out_files", "images", b"images", "max_crop_loss", b"max_crop_loss", "mean_crop_loss", b"mean_crop_loss", "notes", b"notes", "problems", b"problems", "samples", b"samples", "skipped", b"skipped", "steps_per_epoch", b"steps_per_epoch", "truncations", b"truncations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

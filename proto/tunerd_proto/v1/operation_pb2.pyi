@@ -48,7 +48,7 @@ class Operation(_message.Message):
     state: _run_pb2.OperationState.ValueType
     """The operation's current state."""
     step: _builtins.int
-    """For a swap or an update, the number of steps done when it takes effect. Unset until it is scheduled."""
+    """For a swap, an update or a pause at a step: the steps done when it takes effect. Unset until it is scheduled."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why it failed. Empty unless it is FAILED."""

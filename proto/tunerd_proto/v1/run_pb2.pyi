@@ -124,6 +124,26 @@ class Run(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
@@ -154,6 +174,11 @@ class Run(_message.Message):
     LAST_WARNING_FIELD_NUMBER: _builtins.int
     BASE_LOSS_FIELD_NUMBER: _builtins.int
     MEAN_LOSS_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    KEPT_STEPS_FIELD_NUMBER: _builtins.int
+    BEST_FIELD_NUMBER: _builtins.int
+    LAST_SCORES_FIELD_NUMBER: _builtins.int
+    QUEUE_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that the caller chose, or one that the daemon made."""
     state: Global___RunState.ValueType
@@ -248,6 +273,28 @@ class Run(_message.Message):
     def last_warning(self) -> Global___Event:
         """The latest event that is a warning, such as that of a worker's or the daemon's death."""
 
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The labels that the run was created with."""
+
+    @_builtins.property
+    def kept_steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The steps that can be exported, validated or started from: the checkpoints, and the validated steps whose weights
+        are kept. In ascending order.
+        """
+
+    @_builtins.property
+    def best(self) -> Global___Scores:
+        """The best of `kept_steps`, by `validation.best_by`. Unset if none has that score."""
+
+    @_builtins.property
+    def last_scores(self) -> Global___Scores:
+        """The scores of the latest periodic validation."""
+
+    @_builtins.property
+    def queue_time(self) -> _timestamp_pb2.Timestamp:
+        """When the run was last started or resumed. Among runs of one priority, the earliest gets a device first."""
+
     def __init__(
         self,
         *,
@@ -281,10 +328,15 @@ class Run(_message.Message):
         last_warning: Global___Event | None = ...,
         base_loss: _builtins.float | None = ...,
         mean_loss: _builtins.float | None = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        kept_steps: _abc.Iterable[_builtins.int] | None = ...,
+        best: Global___Scores | None = ...,
+        last_scores: Global___Scores | None = ...,
+        queue_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "base_loss", b"base_loss", "create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "base_loss", b"base_loss", "best", b"best", "create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_scores", b"last_scores", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "queue_time", b"queue_time", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "attempt", b"attempt", "base_loss", b"base_loss", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "priority", b"priority", "problems", b"problems", "progress", b"progress", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "attempt", b"attempt", "base_loss", b"base_loss", "best", b"best", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "kept_steps", b"kept_steps", "labels", b"labels", "last_scores", b"last_scores", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "priority", b"priority", "problems", b"problems", "progress", b"progress", "queue_time", b"queue_time", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__base_loss: _TypeAlias = _typing.Literal["base_loss"]  # noqa: Y015
     _WhichOneofArgType__base_loss: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss"]  # noqa: Y015
@@ -298,6 +350,85 @@ class Run(_message.Message):
 Global___Run: _TypeAlias = Run  # noqa: Y015
 
 @_typing.final
+class Scores(_message.Message):
+    """What a periodic validation measured. A score that was not measured is unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class BasisEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STEP_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
+    LIKENESS_FIELD_NUMBER: _builtins.int
+    DRIFT_FIELD_NUMBER: _builtins.int
+    COPYING_FIELD_NUMBER: _builtins.int
+    BASIS_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """The steps done; 0 is the base model."""
+    loss: _builtins.float
+    """The held-out loss."""
+    likeness: _builtins.float
+    """As in `Validation`."""
+    drift: _builtins.float
+    """As in `Validation`."""
+    copying: _builtins.float
+    """As in `Validation`."""
+    @_builtins.property
+    def basis(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each score's name, a hash of what it was measured on. Two values can be ranked only if these are equal."""
+
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        loss: _builtins.float | None = ...,
+        likeness: _builtins.float | None = ...,
+        drift: _builtins.float | None = ...,
+        copying: _builtins.float | None = ...,
+        basis: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_copying", b"_copying", "_drift", b"_drift", "_likeness", b"_likeness", "_loss", b"_loss", "copying", b"copying", "drift", b"drift", "likeness", b"likeness", "loss", b"loss"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_copying", b"_copying", "_drift", b"_drift", "_likeness", b"_likeness", "_loss", b"_loss", "basis", b"basis", "copying", b"copying", "drift", b"drift", "likeness", b"likeness", "loss", b"loss", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__copying: _TypeAlias = _typing.Literal["copying"]  # noqa: Y015
+    _WhichOneofArgType__copying: _TypeAlias = _typing.Literal["_copying", b"_copying"]  # noqa: Y015
+    _WhichOneofReturnType__drift: _TypeAlias = _typing.Literal["drift"]  # noqa: Y015
+    _WhichOneofArgType__drift: _TypeAlias = _typing.Literal["_drift", b"_drift"]  # noqa: Y015
+    _WhichOneofReturnType__likeness: _TypeAlias = _typing.Literal["likeness"]  # noqa: Y015
+    _WhichOneofArgType__likeness: _TypeAlias = _typing.Literal["_likeness", b"_likeness"]  # noqa: Y015
+    _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
+    _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__copying) -> _WhichOneofReturnType__copying | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drift) -> _WhichOneofReturnType__drift | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__likeness) -> _WhichOneofReturnType__likeness | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
+
+@_typing.final
 class Outcome(_message.Message):
     """The result of a run's training."""
 
@@ -308,6 +439,7 @@ class Outcome(_message.Message):
     LOSS_FIELD_NUMBER: _builtins.int
     BASE_LOSS_FIELD_NUMBER: _builtins.int
     GATES_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The checkpoint that is the result: the last, or after early stopping the best."""
     stopped_early: _builtins.bool
@@ -320,6 +452,10 @@ class Outcome(_message.Message):
     def gates(self) -> _containers.RepeatedCompositeFieldContainer[Global___GateResult]:
         """One for each of the spec's `gates`. If one is missed, the run fails with the code GATE_MISSED."""
 
+    @_builtins.property
+    def scores(self) -> Global___Scores:
+        """The result's scores."""
+
     def __init__(
         self,
         *,
@@ -328,10 +464,11 @@ class Outcome(_message.Message):
         loss: _builtins.float | None = ...,
         base_loss: _builtins.float | None = ...,
         gates: _abc.Iterable[Global___GateResult] | None = ...,
+        scores: Global___Scores | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_loss", b"_loss", "base_loss", b"base_loss", "loss", b"loss"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_loss", b"_loss", "base_loss", b"base_loss", "loss", b"loss", "scores", b"scores"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_loss", b"_loss", "base_loss", b"base_loss", "gates", b"gates", "loss", b"loss", "step", b"step", "stopped_early", b"stopped_early"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_loss", b"_loss", "base_loss", b"base_loss", "gates", b"gates", "loss", b"loss", "scores", b"scores", "step", b"step", "stopped_early", b"stopped_early"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__base_loss: _TypeAlias = _typing.Literal["base_loss"]  # noqa: Y015
     _WhichOneofArgType__base_loss: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss"]  # noqa: Y015
@@ -354,14 +491,17 @@ class GateResult(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
     PASSED_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its key in the spec's `gates`."""
     limit: _builtins.float
-    """What the spec asks for."""
+    """What the spec asks for; for `no_worse_than`, the other run's score with the tolerance."""
     value: _builtins.float
-    """What was measured."""
+    """What was measured; NaN if that failed."""
     passed: _builtins.bool
     """Whether `value` meets `limit`."""
+    obstacle: _builtins.str
+    """Why the gate could not be evaluated, and so was missed. Usually empty."""
     def __init__(
         self,
         *,
@@ -369,10 +509,11 @@ class GateResult(_message.Message):
         limit: _builtins.float = ...,
         value: _builtins.float = ...,
         passed: _builtins.bool = ...,
+        obstacle: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "name", b"name", "passed", b"passed", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "name", b"name", "obstacle", b"obstacle", "passed", b"passed", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -496,7 +637,7 @@ class Progress(_message.Message):
     phase: _builtins.str
     """The work: `probe`, `download`, `hash model files`, `read captions`, `scan`, `count tokens`, `load text encoders`,
     `encode captions`, `encode images`, `load denoiser`, `verify checkpoint`, `compile`, `validate`, `evaluate held-out
-    images`, `export`, `copy parts` or `publish`. More may be added.
+    images`, `embed images`, `export`, `copy parts` or `publish`. More may be added.
     """
     done: _builtins.int
     """The units done: bytes for `download`, else items."""
@@ -763,15 +904,36 @@ class Validation(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
+    LIKENESS_FIELD_NUMBER: _builtins.int
+    DRIFT_FIELD_NUMBER: _builtins.int
+    COPYING_FIELD_NUMBER: _builtins.int
+    DRIFT_IMAGES_FIELD_NUMBER: _builtins.int
+    ON_REQUEST_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The steps done."""
     seconds: _builtins.float
     """The time that the validation took."""
     loss: _builtins.float
     """The mean loss on the held-out images, at the same timesteps and noise every time. Unset if there are none."""
+    likeness: _builtins.float
+    """The mean cosine similarity of the scorer's embeddings, over all pairs of a generated image and a held-out image or,
+    if none is held out, a training image.
+    """
+    drift: _builtins.float
+    """The mean cosine distance between an image for a drift prompt and the base model's, from the same noise. Unset in a
+    validation of other prompts than the spec's.
+    """
+    copying: _builtins.float
+    """The highest cosine similarity of any generated image to any training image."""
+    on_request: _builtins.bool
+    """True if a caller asked for the validation. It then counts toward no gate, early stop or best step."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValidationImage]:
         """Ordered by prompt, then by resolution."""
+
+    @_builtins.property
+    def drift_images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValidationImage]:
+        """The images for `validation.drift_prompts`."""
 
     def __init__(
         self,
@@ -780,13 +942,31 @@ class Validation(_message.Message):
         images: _abc.Iterable[Global___ValidationImage] | None = ...,
         seconds: _builtins.float = ...,
         loss: _builtins.float | None = ...,
+        likeness: _builtins.float | None = ...,
+        drift: _builtins.float | None = ...,
+        copying: _builtins.float | None = ...,
+        drift_images: _abc.Iterable[Global___ValidationImage] | None = ...,
+        on_request: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "loss", b"loss"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_copying", b"_copying", "_drift", b"_drift", "_likeness", b"_likeness", "_loss", b"_loss", "copying", b"copying", "drift", b"drift", "likeness", b"likeness", "loss", b"loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "images", b"images", "loss", b"loss", "seconds", b"seconds", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_copying", b"_copying", "_drift", b"_drift", "_likeness", b"_likeness", "_loss", b"_loss", "copying", b"copying", "drift", b"drift", "drift_images", b"drift_images", "images", b"images", "likeness", b"likeness", "loss", b"loss", "on_request", b"on_request", "seconds", b"seconds", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__copying: _TypeAlias = _typing.Literal["copying"]  # noqa: Y015
+    _WhichOneofArgType__copying: _TypeAlias = _typing.Literal["_copying", b"_copying"]  # noqa: Y015
+    _WhichOneofReturnType__drift: _TypeAlias = _typing.Literal["drift"]  # noqa: Y015
+    _WhichOneofArgType__drift: _TypeAlias = _typing.Literal["_drift", b"_drift"]  # noqa: Y015
+    _WhichOneofReturnType__likeness: _TypeAlias = _typing.Literal["likeness"]  # noqa: Y015
+    _WhichOneofArgType__likeness: _TypeAlias = _typing.Literal["_likeness", b"_likeness"]  # noqa: Y015
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__copying) -> _WhichOneofReturnType__copying | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drift) -> _WhichOneofReturnType__drift | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__likeness) -> _WhichOneofReturnType__likeness | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
 
 Global___Validation: _TypeAlias = Validation  # noqa: Y015
@@ -801,10 +981,14 @@ class ValidationImage(_message.Message):
     ARTIFACT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     REFERENCES_FIELD_NUMBER: _builtins.int
+    NEAREST_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The prompt."""
     seed: _builtins.int
     """The seed of the CPU generator for the image's noise."""
+    size: _builtins.str
+    """The image's size, as `WIDTHxHEIGHT`."""
     @_builtins.property
     def artifact(self) -> Global___Artifact:
         """The PNG file."""
@@ -813,6 +997,10 @@ class ValidationImage(_message.Message):
     def references(self) -> _containers.RepeatedCompositeFieldContainer[Global___Artifact]:
         """The reference images that an edit model was given, as PNG files."""
 
+    @_builtins.property
+    def nearest(self) -> Global___NearestImage:
+        """In a scored validation, the training image that is most similar to this one."""
+
     def __init__(
         self,
         *,
@@ -820,14 +1008,48 @@ class ValidationImage(_message.Message):
         artifact: Global___Artifact | None = ...,
         seed: _builtins.int = ...,
         references: _abc.Iterable[Global___Artifact] | None = ...,
+        nearest: Global___NearestImage | None = ...,
+        size: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "nearest", b"nearest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "prompt", b"prompt", "references", b"references", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "nearest", b"nearest", "prompt", b"prompt", "references", b"references", "seed", b"seed", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ValidationImage: _TypeAlias = ValidationImage  # noqa: Y015
+
+@_typing.final
+class NearestImage(_message.Message):
+    """The training image that a generated image may be a copy of."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SIMILARITY_FIELD_NUMBER: _builtins.int
+    ARTIFACT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its path, or its table and row."""
+    similarity: _builtins.float
+    """The cosine similarity of the two images' embeddings."""
+    @_builtins.property
+    def artifact(self) -> Global___Artifact:
+        """A PNG of its crop, at most 512 pixels on a side. Unset if the file can no longer be read."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        similarity: _builtins.float = ...,
+        artifact: Global___Artifact | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "name", b"name", "similarity", b"similarity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NearestImage: _TypeAlias = NearestImage  # noqa: Y015
 
 @_typing.final
 class Export(_message.Message):

@@ -69,6 +69,16 @@ class TunerServiceStub:
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.GetRunRequest.SerializeToString,
                 response_deserializer=tunerd__proto_dot_v1_dot_run__pb2.Run.FromString,
                 _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/tunerd.v1.TunerService/GetHistory',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.History.FromString,
+                _registered_method=True)
+        self.ListValidations = channel.unary_unary(
+                '/tunerd.v1.TunerService/ListValidations',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.ListValidationsRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.ListValidationsResponse.FromString,
+                _registered_method=True)
         self.ListRuns = channel.unary_unary(
                 '/tunerd.v1.TunerService/ListRuns',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.ListRunsRequest.SerializeToString,
@@ -237,8 +247,22 @@ class TunerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHistory(self, request, context):
+        """Returns a run's curves, downsampled, with its scores, its held-out files and its warnings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListValidations(self, request, context):
+        """Lists a run's validations, oldest first. A periodic one that was redone after a crash is listed once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListRuns(self, request, context):
-        """Lists runs, newest first.
+        """Lists runs, newest first: all of them, or those with given labels and states.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -324,7 +348,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ValidateRun(self, request, context):
-        """Generates images from the live weights, or from the newest checkpoint if the run is not training.
+        """Generates images from a kept step, from the live weights, or from the newest checkpoint if the run is not training.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -338,7 +362,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExportRun(self, request, context):
-        """Turns a checkpoint into files that other programs load.
+        """Turns a kept step into files that other programs load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -438,6 +462,16 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     servicer.GetRun,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.GetRunRequest.FromString,
                     response_serializer=tunerd__proto_dot_v1_dot_run__pb2.Run.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.GetHistoryRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.History.SerializeToString,
+            ),
+            'ListValidations': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListValidations,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.ListValidationsRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.ListValidationsResponse.SerializeToString,
             ),
             'ListRuns': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRuns,
@@ -683,6 +717,60 @@ class TunerService:
             '/tunerd.v1.TunerService/GetRun',
             tunerd__proto_dot_v1_dot_service__pb2.GetRunRequest.SerializeToString,
             tunerd__proto_dot_v1_dot_run__pb2.Run.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/GetHistory',
+            tunerd__proto_dot_v1_dot_service__pb2.GetHistoryRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.History.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListValidations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/ListValidations',
+            tunerd__proto_dot_v1_dot_service__pb2.ListValidationsRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.ListValidationsResponse.FromString,
             options,
             channel_credentials,
             insecure,

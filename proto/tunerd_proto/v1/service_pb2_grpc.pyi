@@ -56,8 +56,12 @@ class TunerServiceStub:
     """Checks a spec, stores the run and queues it."""
     GetRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetRunRequest, _run_pb2.Run]
     """Returns one run."""
+    GetHistory: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetHistoryRequest, _service_pb2.History]
+    """Returns a run's curves, downsampled, with its scores, its held-out files and its warnings."""
+    ListValidations: _grpc.UnaryUnaryMultiCallable[_service_pb2.ListValidationsRequest, _service_pb2.ListValidationsResponse]
+    """Lists a run's validations, oldest first. A periodic one that was redone after a crash is listed once."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_service_pb2.ListRunsRequest, _service_pb2.ListRunsResponse]
-    """Lists runs, newest first."""
+    """Lists runs, newest first: all of them, or those with given labels and states."""
     WaitRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.WaitRunRequest, _run_pb2.Run]
     """Returns once the run has ended or has done the given step. Set a deadline to bound the wait."""
     WatchRun: _grpc.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _service_pb2.WatchRunResponse]
@@ -85,11 +89,11 @@ class TunerServiceStub:
     UpdateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]
     """Changes a run's settings between two steps."""
     ValidateRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]
-    """Generates images from the live weights, or from the newest checkpoint if the run is not training."""
+    """Generates images from a kept step, from the live weights, or from the newest checkpoint if the run is not training."""
     CheckpointRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.CheckpointRunRequest, _operation_pb2.Operation]
     """Saves the run after its current step."""
     ExportRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ExportRunRequest, _operation_pb2.Operation]
-    """Turns a checkpoint into files that other programs load."""
+    """Turns a kept step into files that other programs load."""
     GetOperation: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetOperationRequest, _operation_pb2.Operation]
     """Returns one operation."""
     WaitOperation: _grpc.UnaryUnaryMultiCallable[_service_pb2.WaitOperationRequest, _operation_pb2.Operation]
@@ -138,8 +142,12 @@ class TunerServiceAsyncStub(TunerServiceStub):
     """Checks a spec, stores the run and queues it."""
     GetRun: _aio.UnaryUnaryMultiCallable[_service_pb2.GetRunRequest, _run_pb2.Run]  # type: ignore[assignment]
     """Returns one run."""
+    GetHistory: _aio.UnaryUnaryMultiCallable[_service_pb2.GetHistoryRequest, _service_pb2.History]  # type: ignore[assignment]
+    """Returns a run's curves, downsampled, with its scores, its held-out files and its warnings."""
+    ListValidations: _aio.UnaryUnaryMultiCallable[_service_pb2.ListValidationsRequest, _service_pb2.ListValidationsResponse]  # type: ignore[assignment]
+    """Lists a run's validations, oldest first. A periodic one that was redone after a crash is listed once."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_service_pb2.ListRunsRequest, _service_pb2.ListRunsResponse]  # type: ignore[assignment]
-    """Lists runs, newest first."""
+    """Lists runs, newest first: all of them, or those with given labels and states."""
     WaitRun: _aio.UnaryUnaryMultiCallable[_service_pb2.WaitRunRequest, _run_pb2.Run]  # type: ignore[assignment]
     """Returns once the run has ended or has done the given step. Set a deadline to bound the wait."""
     WatchRun: _aio.UnaryStreamMultiCallable[_service_pb2.WatchRunRequest, _service_pb2.WatchRunResponse]  # type: ignore[assignment]
@@ -167,11 +175,11 @@ class TunerServiceAsyncStub(TunerServiceStub):
     UpdateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.UpdateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Changes a run's settings between two steps."""
     ValidateRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ValidateRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
-    """Generates images from the live weights, or from the newest checkpoint if the run is not training."""
+    """Generates images from a kept step, from the live weights, or from the newest checkpoint if the run is not training."""
     CheckpointRun: _aio.UnaryUnaryMultiCallable[_service_pb2.CheckpointRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Saves the run after its current step."""
     ExportRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ExportRunRequest, _operation_pb2.Operation]  # type: ignore[assignment]
-    """Turns a checkpoint into files that other programs load."""
+    """Turns a kept step into files that other programs load."""
     GetOperation: _aio.UnaryUnaryMultiCallable[_service_pb2.GetOperationRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Returns one operation."""
     WaitOperation: _aio.UnaryUnaryMultiCallable[_service_pb2.WaitOperationRequest, _operation_pb2.Operation]  # type: ignore[assignment]
@@ -243,12 +251,28 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Returns one run."""
 
     @_abc_1.abstractmethod
+    def GetHistory(
+        self,
+        request: _service_pb2.GetHistoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_service_pb2.History, _abc.Awaitable[_service_pb2.History]]:
+        """Returns a run's curves, downsampled, with its scores, its held-out files and its warnings."""
+
+    @_abc_1.abstractmethod
+    def ListValidations(
+        self,
+        request: _service_pb2.ListValidationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_service_pb2.ListValidationsResponse, _abc.Awaitable[_service_pb2.ListValidationsResponse]]:
+        """Lists a run's validations, oldest first. A periodic one that was redone after a crash is listed once."""
+
+    @_abc_1.abstractmethod
     def ListRuns(
         self,
         request: _service_pb2.ListRunsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.ListRunsResponse, _abc.Awaitable[_service_pb2.ListRunsResponse]]:
-        """Lists runs, newest first."""
+        """Lists runs, newest first: all of them, or those with given labels and states."""
 
     @_abc_1.abstractmethod
     def WaitRun(
@@ -348,7 +372,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.ValidateRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operation_pb2.Operation, _abc.Awaitable[_operation_pb2.Operation]]:
-        """Generates images from the live weights, or from the newest checkpoint if the run is not training."""
+        """Generates images from a kept step, from the live weights, or from the newest checkpoint if the run is not training."""
 
     @_abc_1.abstractmethod
     def CheckpointRun(
@@ -364,7 +388,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.ExportRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operation_pb2.Operation, _abc.Awaitable[_operation_pb2.Operation]]:
-        """Turns a checkpoint into files that other programs load."""
+        """Turns a kept step into files that other programs load."""
 
     @_abc_1.abstractmethod
     def GetOperation(

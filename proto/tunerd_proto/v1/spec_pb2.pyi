@@ -862,6 +862,11 @@ class ValidationSpec(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     IMAGES_PER_PROMPT_FIELD_NUMBER: _builtins.int
     EDITS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    SCORER_FIELD_NUMBER: _builtins.int
+    DRIFT_PROMPTS_FIELD_NUMBER: _builtins.int
+    MAX_SCORED_IMAGES_FIELD_NUMBER: _builtins.int
+    BEST_BY_FIELD_NUMBER: _builtins.int
     every: _builtins.int
     """The steps between periodic validations; there is also one at the end. 0 turns both off. One validation always comes
     before the first step. Default 250.
@@ -888,6 +893,20 @@ class ValidationSpec(_message.Message):
     """The seed for the images' noise. Default: the run's seed."""
     images_per_prompt: _builtins.int
     """The images for each prompt and resolution. Default 1; 4 for a model that takes no text."""
+    scores: _builtins.bool
+    """Score each validation's images for likeness, drift and copying. Default: true if `scorer`, `drift_prompts`,
+    `best_by` or a gate needs it.
+    """
+    scorer: _builtins.str
+    """The transformers image model whose embeddings give the scores: a Hub id or a folder. Default
+    `facebook/dinov2-small`.
+    """
+    max_scored_images: _builtins.int
+    """The most images of each dataset that the scorer embeds; of more, it takes evenly spaced ones. Default 1,000."""
+    best_by: _builtins.str
+    """What the `best` step, early stopping and `gates.no_worse_than` go by: the highest `likeness`, or the lowest `loss`,
+    `drift` or `copying`. Default `loss`; `likeness` in a scored run with no held-out images.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The prompts to generate images for."""
@@ -906,6 +925,10 @@ class ValidationSpec(_message.Message):
     def edits(self) -> _containers.RepeatedCompositeFieldContainer[Global___EditSpec]:
         """For an edit model: more prompts, each with its own reference images."""
 
+    @_builtins.property
+    def drift_prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Prompts that are unrelated to the training data, on which drift is measured. Default: four built-in ones."""
+
     def __init__(
         self,
         *,
@@ -923,10 +946,15 @@ class ValidationSpec(_message.Message):
         seed: _builtins.int | None = ...,
         images_per_prompt: _builtins.int | None = ...,
         edits: _abc.Iterable[Global___EditSpec] | None = ...,
+        scores: _builtins.bool | None = ...,
+        scorer: _builtins.str = ...,
+        drift_prompts: _abc.Iterable[_builtins.str] | None = ...,
+        max_scored_images: _builtins.int | None = ...,
+        best_by: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_seed", b"_seed", "_split", b"_split", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "seed", b"seed", "split", b"split"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_max_scored_images", b"_max_scored_images", "_scores", b"_scores", "_seed", b"_seed", "_split", b"_split", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "max_scored_images", b"max_scored_images", "scores", b"scores", "seed", b"seed", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_seed", b"_seed", "_split", b"_split", "datasets", b"datasets", "edits", b"edits", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "negative_prompt", b"negative_prompt", "prompt_library", b"prompt_library", "prompts", b"prompts", "resolution", b"resolution", "seed", b"seed", "split", b"split", "timestep_spacing", b"timestep_spacing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_max_scored_images", b"_max_scored_images", "_scores", b"_scores", "_seed", b"_seed", "_split", b"_split", "best_by", b"best_by", "datasets", b"datasets", "drift_prompts", b"drift_prompts", "edits", b"edits", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "max_scored_images", b"max_scored_images", "negative_prompt", b"negative_prompt", "prompt_library", b"prompt_library", "prompts", b"prompts", "resolution", b"resolution", "scorer", b"scorer", "scores", b"scores", "seed", b"seed", "split", b"split", "timestep_spacing", b"timestep_spacing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
     _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
@@ -938,6 +966,10 @@ class ValidationSpec(_message.Message):
     _WhichOneofArgType__images_per_prompt: _TypeAlias = _typing.Literal["_images_per_prompt", b"_images_per_prompt"]  # noqa: Y015
     _WhichOneofReturnType__inference_steps: _TypeAlias = _typing.Literal["inference_steps"]  # noqa: Y015
     _WhichOneofArgType__inference_steps: _TypeAlias = _typing.Literal["_inference_steps", b"_inference_steps"]  # noqa: Y015
+    _WhichOneofReturnType__max_scored_images: _TypeAlias = _typing.Literal["max_scored_images"]  # noqa: Y015
+    _WhichOneofArgType__max_scored_images: _TypeAlias = _typing.Literal["_max_scored_images", b"_max_scored_images"]  # noqa: Y015
+    _WhichOneofReturnType__scores: _TypeAlias = _typing.Literal["scores"]  # noqa: Y015
+    _WhichOneofArgType__scores: _TypeAlias = _typing.Literal["_scores", b"_scores"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__split: _TypeAlias = _typing.Literal["split"]  # noqa: Y015
@@ -952,6 +984,10 @@ class ValidationSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__images_per_prompt) -> _WhichOneofReturnType__images_per_prompt | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__inference_steps) -> _WhichOneofReturnType__inference_steps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_scored_images) -> _WhichOneofReturnType__max_scored_images | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scores) -> _WhichOneofReturnType__scores | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
@@ -995,19 +1031,25 @@ class CheckpointSpec(_message.Message):
 
     EVERY_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    WEIGHTS_BUDGET_FIELD_NUMBER: _builtins.int
     every: _builtins.int
     """The steps between checkpoints; 0 turns periodic ones off. Default 250."""
     keep: _builtins.int
-    """How many of the newest checkpoints are kept, in addition to the one with the lowest held-out loss. Default 3."""
+    """How many of the newest checkpoints are kept, in addition to the best one. Default 3."""
+    weights_budget: _builtins.str
+    """The disk space for the weights of validated steps, such as `50GB`; `0` keeps none. Default: no limit for an adapter
+    or `bitfit`, and `20GB` for `full` and `controlnet`.
+    """
     def __init__(
         self,
         *,
         every: _builtins.int | None = ...,
         keep: _builtins.int | None = ...,
+        weights_budget: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_keep", b"_keep", "every", b"every", "keep", b"keep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_keep", b"_keep", "every", b"every", "keep", b"keep"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_keep", b"_keep", "every", b"every", "keep", b"keep", "weights_budget", b"weights_budget"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
     _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
@@ -1077,49 +1119,85 @@ Global___ExportSpec: _TypeAlias = ExportSpec  # noqa: Y015
 
 @_typing.final
 class GatesSpec(_message.Message):
-    """Conditions on the held-out loss of a run's result. They need `validation.split` or `validation.datasets`."""
+    """Conditions on a run's result. Those on the loss need `validation.split` or `validation.datasets`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MAX_VALIDATION_LOSS_FIELD_NUMBER: _builtins.int
     MIN_IMPROVEMENT_FIELD_NUMBER: _builtins.int
+    MIN_LIKENESS_FIELD_NUMBER: _builtins.int
+    MAX_DRIFT_FIELD_NUMBER: _builtins.int
+    MAX_COPYING_FIELD_NUMBER: _builtins.int
+    NO_WORSE_THAN_FIELD_NUMBER: _builtins.int
+    TOLERANCE_FIELD_NUMBER: _builtins.int
     max_validation_loss: _builtins.float
     """The highest held-out loss that passes."""
     min_improvement: _builtins.float
     """The minimum fraction by which the held-out loss must be below the base model's, such as 0.05."""
+    min_likeness: _builtins.float
+    """The lowest likeness that passes."""
+    max_drift: _builtins.float
+    """The highest drift that passes."""
+    max_copying: _builtins.float
+    """The highest copying score that passes."""
+    no_worse_than: _builtins.str
+    """The id of a run on the same daemon, whose result this run's must equal or beat by `validation.best_by`."""
+    tolerance: _builtins.float
+    """The fraction by which the result may fall short of `no_worse_than`'s, such as 0.01. Default 0."""
     def __init__(
         self,
         *,
         max_validation_loss: _builtins.float | None = ...,
         min_improvement: _builtins.float | None = ...,
+        min_likeness: _builtins.float | None = ...,
+        max_drift: _builtins.float | None = ...,
+        max_copying: _builtins.float | None = ...,
+        no_worse_than: _builtins.str = ...,
+        tolerance: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_validation_loss", b"_max_validation_loss", "_min_improvement", b"_min_improvement", "max_validation_loss", b"max_validation_loss", "min_improvement", b"min_improvement"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_copying", b"_max_copying", "_max_drift", b"_max_drift", "_max_validation_loss", b"_max_validation_loss", "_min_improvement", b"_min_improvement", "_min_likeness", b"_min_likeness", "_tolerance", b"_tolerance", "max_copying", b"max_copying", "max_drift", b"max_drift", "max_validation_loss", b"max_validation_loss", "min_improvement", b"min_improvement", "min_likeness", b"min_likeness", "tolerance", b"tolerance"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_validation_loss", b"_max_validation_loss", "_min_improvement", b"_min_improvement", "max_validation_loss", b"max_validation_loss", "min_improvement", b"min_improvement"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_copying", b"_max_copying", "_max_drift", b"_max_drift", "_max_validation_loss", b"_max_validation_loss", "_min_improvement", b"_min_improvement", "_min_likeness", b"_min_likeness", "_tolerance", b"_tolerance", "max_copying", b"max_copying", "max_drift", b"max_drift", "max_validation_loss", b"max_validation_loss", "min_improvement", b"min_improvement", "min_likeness", b"min_likeness", "no_worse_than", b"no_worse_than", "tolerance", b"tolerance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_copying: _TypeAlias = _typing.Literal["max_copying"]  # noqa: Y015
+    _WhichOneofArgType__max_copying: _TypeAlias = _typing.Literal["_max_copying", b"_max_copying"]  # noqa: Y015
+    _WhichOneofReturnType__max_drift: _TypeAlias = _typing.Literal["max_drift"]  # noqa: Y015
+    _WhichOneofArgType__max_drift: _TypeAlias = _typing.Literal["_max_drift", b"_max_drift"]  # noqa: Y015
     _WhichOneofReturnType__max_validation_loss: _TypeAlias = _typing.Literal["max_validation_loss"]  # noqa: Y015
     _WhichOneofArgType__max_validation_loss: _TypeAlias = _typing.Literal["_max_validation_loss", b"_max_validation_loss"]  # noqa: Y015
     _WhichOneofReturnType__min_improvement: _TypeAlias = _typing.Literal["min_improvement"]  # noqa: Y015
     _WhichOneofArgType__min_improvement: _TypeAlias = _typing.Literal["_min_improvement", b"_min_improvement"]  # noqa: Y015
+    _WhichOneofReturnType__min_likeness: _TypeAlias = _typing.Literal["min_likeness"]  # noqa: Y015
+    _WhichOneofArgType__min_likeness: _TypeAlias = _typing.Literal["_min_likeness", b"_min_likeness"]  # noqa: Y015
+    _WhichOneofReturnType__tolerance: _TypeAlias = _typing.Literal["tolerance"]  # noqa: Y015
+    _WhichOneofArgType__tolerance: _TypeAlias = _typing.Literal["_tolerance", b"_tolerance"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_copying) -> _WhichOneofReturnType__max_copying | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_drift) -> _WhichOneofReturnType__max_drift | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_validation_loss) -> _WhichOneofReturnType__max_validation_loss | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_improvement) -> _WhichOneofReturnType__min_improvement | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_likeness) -> _WhichOneofReturnType__min_likeness | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tolerance) -> _WhichOneofReturnType__tolerance | None: ...
 
 Global___GatesSpec: _TypeAlias = GatesSpec  # noqa: Y015
 
 @_typing.final
 class EarlyStoppingSpec(_message.Message):
-    """Ends a run early. The run's result is then the checkpoint with the lowest held-out loss."""
+    """Ends a run early. The run's result is then its best step, by `validation.best_by`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PATIENCE_FIELD_NUMBER: _builtins.int
     MIN_IMPROVEMENT_FIELD_NUMBER: _builtins.int
     patience: _builtins.int
-    """End once this many periodic validations in a row have not improved on the lowest held-out loss. Default: never."""
+    """End once this many periodic validations in a row have not improved on the best score. Default: never."""
     min_improvement: _builtins.float
-    """The fraction by which a validation must beat the lowest loss to count as an improvement. Default 0."""
+    """The fraction by which a validation must beat the best score to count as an improvement. Default 0."""
     def __init__(
         self,
         *,

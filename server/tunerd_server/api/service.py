@@ -17,8 +17,10 @@ from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, CacheUsage, Capabilities,
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer
 from tunerd_proto.version import VERSION
+from tunerd_server.runs.baselines import find_baseline
 from tunerd_server.runs.cache_manager import CacheManager
 from tunerd_server.runs.daemon import Daemon
+from tunerd_server.runs.history import Histories
 from tunerd_server.runs.lease import require_lease_length
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.states import ENDED
@@ -31,7 +33,8 @@ from tunerd_trainer.spec.rules import conflicts, support_matrix
 
 CHUNK_BYTES = 2**20
 MAX_PAGE_BYTES = 3 * 2**20  # gRPC's clients accept at most 4 MiB by default.
-EVENTS_PER_PAGE, NAMES_PER_PAGE = 200, 1000
+EVENTS_PER_PAGE, NAMES_PER_PAGE, VALIDATIONS_PER_PAGE, RUNS_PER_QUERY = 200, 1000, 1000, 101
+DEFAULT_POINTS, MAX_POINTS = 300, 10_000
 WATCH_MESSAGES_PER_SECOND, MIN_WATCH_SECONDS = 100, 0.1
 LOG_POLL_SECONDS = 0.25
 Accept = Callable[[Supervisor, OperationRecord], Awaitable[None]]
@@ -40,7 +43,7 @@ Accept = Callable[[Supervisor, OperationRecord], Awaitable[None]]
 class Service(TunerServiceServicer):
     def __init__(self, daemon: Daemon, cache: CacheManager) -> None:
         self._daemon, self._store, self._cache = daemon, daemon.store, cache
-        self._watchers = 0
+        self._histories, self._watchers = Histories(daemon.store), 0
 
     async def GetCapabilities(self, request: api.GetCapabilitiesRequest, context: object) -> Capabilities:
         machine = await self._daemon.handshake.machine()
@@ -54,7 +57,10 @@ class Service(TunerServiceServicer):
         )
 
     async def CheckSpec(self, request: api.CheckSpecRequest, context: object) -> api.CheckSpecResponse:
-        return await self._daemon.handshake.check(request.spec, request.assume_device)
+        checked = await self._daemon.handshake.check(request.spec, request.assume_device)
+        if not request.assume_device:
+            find_baseline(checked.spec, self._store)
+        return checked
 
     async def CreateRun(self, request: api.CreateRunRequest, context: object) -> Run:
         create = partial(self._daemon.create, request)
@@ -70,17 +76,37 @@ class Service(TunerServiceServicer):
         run.spec.CopyFrom(at(ledger.record.recipe, step if request.HasField("spec_at_step") else -1))
         return run
 
-    async def ListRuns(self, request: api.ListRunsRequest, context: object) -> api.ListRunsResponse:
-        token, size = request.page_token, _page_size(request.page_size)
-        if token and not (token.isascii() and token.isdigit() and len(token) < 18):
-            raise refusal("BAD_PAGE_TOKEN", "The page token did not come from ListRuns.", field="page_token")
-        page, size_bytes = api.ListRunsResponse(), 0
-        for number, record in self._store.runs(int(token or 2**62), size + 1):
-            size_bytes += record.run.ByteSize()
-            if len(page.runs) == size or (page.runs and size_bytes > MAX_PAGE_BYTES):
+    async def GetHistory(self, request: api.GetHistoryRequest, context: object) -> api.History:
+        if not 0 <= request.max_points <= MAX_POINTS:
+            raise refusal("OUT_OF_RANGE", f"max_points must be from 0 to {MAX_POINTS:,}.", field="max_points")
+        return await self._histories.history(self._ledger(request.run_id), request.max_points or DEFAULT_POINTS)
+
+    async def ListValidations(
+        self, request: api.ListValidationsRequest, context: object
+    ) -> api.ListValidationsResponse:
+        after = _page_number(request.page_token, "ListValidations") or 0
+        page, size_bytes = api.ListValidationsResponse(), 0
+        for event in await self._histories.validations(self._ledger(request.run_id), after):
+            size_bytes += event.ByteSize()
+            if len(page.validations) == VALIDATIONS_PER_PAGE or (page.validations and size_bytes > MAX_PAGE_BYTES):
                 return page
-            page.runs.append(record.run)
-            page.next_page_token = str(number)
+            page.validations.append(event.validation)
+            page.next_page_token = str(event.sequence)
+        page.next_page_token = ""
+        return page
+
+    async def ListRuns(self, request: api.ListRunsRequest, context: object) -> api.ListRunsResponse:
+        before, size = _page_number(request.page_token, "ListRuns") or 2**62, _page_size(request.page_size)
+        page, size_bytes = api.ListRunsResponse(), 0
+        while rows := list(self._store.runs(before, RUNS_PER_QUERY)):
+            for before, record in rows:
+                if _matches(record.run, request):
+                    size_bytes += record.run.ByteSize()
+                    if len(page.runs) == size or (page.runs and size_bytes > MAX_PAGE_BYTES):
+                        return page
+                    page.runs.append(record.run)
+                    page.next_page_token = str(before)
+            await asyncio.sleep(0)  # A filter may pass over many runs.
         page.next_page_token = ""
         return page
 
@@ -231,6 +257,17 @@ class Service(TunerServiceServicer):
             await accept(self._daemon.supervisor(request.run_id), record)
 
         return await self._daemon.once(accept.__name__, request.run_id, request.request_id, action, record)
+
+
+def _matches(run: Run, request: api.ListRunsRequest) -> bool:
+    has_labels = all(run.labels.get(key) == value for key, value in request.labels.items())
+    return has_labels and (not request.states or run.state in request.states)
+
+
+def _page_number(token: str, rpc: str) -> int | None:
+    if token and not (token.isascii() and token.isdigit() and len(token) < 18):
+        raise refusal("BAD_PAGE_TOKEN", f"The page token did not come from {rpc}.", field="page_token")
+    return int(token) if token else None
 
 
 def _page_size(asked: int) -> int:

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from tunerd_proto.internal import Change, Encode, Job, OperationRecord, Recipe
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Event, Operation, Problem, UpdateRunRequest, run_pb2
+from tunerd_server.runs.baselines import remember_baseline
 from tunerd_server.runs.event_text import summarise_update
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
@@ -25,6 +26,7 @@ from tunerd_trainer.spec.updates import MIXING_KEY, PROMPT_KEYS, check_update, r
 class Changes:
     def __init__(self, ledger: Ledger, jobs: Jobs, training: Training, resources: Resources) -> None:
         self._ledger, self._jobs, self._training, self._handshake = ledger, jobs, training, resources.handshake
+        self._store = resources.store
         # Both locks are first come, first served. An update that leaves the data alone does not wait for a swap.
         self._update_lock, self._data_lock = asyncio.Lock(), asyncio.Lock()
 
@@ -45,6 +47,7 @@ class Changes:
         if request.HasField("at_step"):
             operation.step = request.at_step
         change = await self._settings(request, self._earliest(operation))
+        remember_baseline(ledger.record, change.settings, self._store)
         has_rewound = self._rewind_for(change, record)
         if reopens and ledger.run.state == run_pb2.RUN_STATE_SUCCEEDED:
             self._require_reachable(change)
@@ -65,7 +68,7 @@ class Changes:
             problem.fix = f"The run continues without this {operation.kind}."
             async with self._training.editing_journal():
                 with ledger.change():
-                    self._unreserve(operation)
+                    ledger.unreserve(operation.id)
                     ledger.emit(Event(warning=problem))
                     ledger.settle(record, getattr(error, "problems", [problem]))
 
@@ -190,7 +193,7 @@ class Changes:
             change.operation_id, change.number, change.diverged_step = operation.id, record.number, record.diverged_step
             operation.state, operation.step = run_pb2.OPERATION_STATE_SCHEDULED, change.step
             with ledger.change():
-                self._unreserve(operation)
+                ledger.unreserve(operation.id)
                 self._supersede_redone(change)
                 if change.HasField("revision"):
                     change.revision.first_step = change.step
@@ -224,7 +227,7 @@ class Changes:
                 reason = f"The weights for step {reweight.step} are for datasets that change at step {change.step}."
                 problem = Problem(code="SUPERSEDED", reason=reason, fix="Send that update again.")
                 ledger.run.revisions.remove(reweight.revision)
-                self._unreserve(record.operation)
+                ledger.unreserve(record.operation.id)
                 ledger.emit(Event(warning=problem))
                 ledger.settle(record, [problem])
 
@@ -236,11 +239,6 @@ class Changes:
         recipe.journal.changes.append(change)
         recipe.journal.changes[-1].number = self._ledger.run.last_sequence + 1
         return recipe
-
-    def _unreserve(self, operation: Operation) -> None:
-        changes = self._ledger.journal.changes
-        for change in [change for change in changes if change.operation_id == operation.id]:
-            changes.remove(change)
 
     def _require_reachable(self, change: Change, *, is_reserved: bool = False) -> None:
         run = self._ledger.run

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a request asks for, and keeps it on disk while it is read."""
+"""Finds the kept step that a request asks for, and keeps it on disk while it is read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,16 +8,25 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.divergence import latest_step_before, noted_divergence
 
+MAX_LISTED_STEPS = 20
 
-def kept_checkpoint(run: Run, step: int | None) -> Checkpoint:
-    """Returns the checkpoint at `step`, or the newest if `step` is None."""
-    if kept := [checkpoint for checkpoint in run.checkpoints if step in (None, checkpoint.step)]:
-        return kept[-1]
+
+def newest_checkpoint(run: Run) -> Checkpoint:
     if not run.checkpoints:
         fix = f"Take one with: tunerd checkpoint {run.id}" if run.state == RUN_STATE_RUNNING else ""
         raise refusal("NO_CHECKPOINT", f"Run {run.id} has not saved a checkpoint yet.", fix)
-    steps = ", ".join(str(checkpoint.step) for checkpoint in run.checkpoints)
-    raise refusal("NO_CHECKPOINT", f"Run {run.id} has no checkpoint of step {step}.", f"Use one of: {steps}.")
+    return run.checkpoints[-1]
+
+
+def kept_step(run: Run, step: int | None) -> int:
+    """Returns `step` if it is kept. For None: the newest checkpoint or, before the first, the newest kept step."""
+    if not run.kept_steps or (step is None and run.checkpoints):
+        return newest_checkpoint(run).step
+    if step is None or step in run.kept_steps:
+        return step or run.kept_steps[-1]
+    nearest = sorted(sorted(run.kept_steps, key=lambda each: abs(each - step))[:MAX_LISTED_STEPS])
+    fix = f"Use one of: {', '.join(map(str, nearest))}."
+    raise refusal("NO_CHECKPOINT", f"Run {run.id} has no checkpoint or kept weights of step {step}.", fix)
 
 
 def last_step_before_divergence(ledger: Ledger) -> int | None:
@@ -37,12 +46,12 @@ def require_before_divergence(ledger: Ledger, step: int) -> None:
 
 
 @contextmanager
-def reading_checkpoint(ledger: Ledger, step: int | None) -> Iterator[int]:
-    """Locks a checkpoint and yields its step. Lists the disk, since the worker removes old checkpoints as it trains."""
+def reading_step(ledger: Ledger, step: int | None) -> Iterator[int]:
+    """Locks a kept step and yields it. Lists the disk, since the worker removes old checkpoints as it trains."""
     folder, run = ledger.folder, ledger.run
     for _ in range(2):  # The newest may be replaced between the listing and the lock, but then its successor is there.
-        found = kept_checkpoint(Run(id=run.id, state=run.state, checkpoints=folder.checkpoints()), step).step
-        with folder.reading_checkpoint(found) as is_there:
+        on_disk = Run(id=run.id, state=run.state, checkpoints=folder.checkpoints(), kept_steps=folder.kept_steps())
+        with folder.reading(found := kept_step(on_disk, step)) as is_there:
             if is_there:
                 yield found
                 return

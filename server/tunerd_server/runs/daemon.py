@@ -7,15 +7,17 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from tunerd_proto.internal import OperationRecord, Recipe, RunRecord
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import CheckSpecResponse, CreateRunRequest, Event, Operation, Run, run_pb2
-from tunerd_server.runs.checkpoints import reading_checkpoint, require_before_divergence
+from tunerd_server.runs.baselines import remember_baseline
+from tunerd_server.runs.checkpoints import reading_step, require_before_divergence
 from tunerd_server.runs.forks import copy_files, holds_out_alike, inherit, with_parents_commit
+from tunerd_server.runs.labels import require_valid_labels, write_labels
 from tunerd_server.runs.lease import require_lease_length
 from tunerd_server.runs.ledger import run_not_found
 from tunerd_server.runs.rebuilding import rebuild_run
@@ -35,7 +37,8 @@ Action = Callable[[OperationRecord], Awaitable[None]]
 
 
 class Daemon:
-    def __init__(self, resources: Resources, max_queue: float = math.inf) -> None:
+    def __init__(self, resources: Resources, max_queue: float = math.inf, *, pause_runs: bool = False) -> None:
+        """With `pause_runs`, the runs that were interrupted are paused instead of resumed."""
         self._max_queue = max_queue
         self.resources, self.store, self.handshake = resources, resources.store, resources.handshake
         self._supervisors: dict[str, Supervisor] = {}
@@ -48,7 +51,7 @@ class Daemon:
         for run_id in self.store.runs_with_work():
             supervisor = self.supervisor(run_id)
             resources.metrics.show(supervisor.run)
-            supervisor.start()
+            supervisor.start(paused=pause_runs)
 
     async def stop(self, deadline_seconds: float) -> None:
         self.handshake.close()
@@ -94,6 +97,7 @@ class Daemon:
         run_id = record.operation.run_id = _checked_id(request.run_id, "run_id") or f"run-{secrets.token_hex(4)}"
         self._require_room_for(run_id)
         require_lease_length(request.lease_seconds, "lease_seconds")
+        require_valid_labels(request.labels)
         checked, stored = await (self._fork if request.HasField("origin") else self._new_run)(request, run_id)
         supervisor = Supervisor(stored, self.resources)
         ledger = supervisor.ledger
@@ -132,32 +136,34 @@ class Daemon:
 
     async def _new_run(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
         checked = await self.handshake.check(request.spec)
-        with self._new_folder(run_id):
-            return checked, _record_of(request, checked, run_id)
+        stored = self._record_of(request, checked, run_id)
+        with self._new_folder(run_id, request.labels):
+            return checked, stored
 
     async def _fork(self, request: CreateRunRequest, run_id: str) -> tuple[CheckSpecResponse, RunRecord]:
         origin = self.supervisor(request.origin.run_id).ledger
-        with reading_checkpoint(origin, request.origin.step) as step:
+        with reading_step(origin, request.origin.step) as step:
             require_before_divergence(origin, step)
             parent = origin.recipe()
             spec = with_stored_targets(with_parents_commit(request.spec, parent), parent.spec)
             checked = await self.handshake.check(spec, is_fork=True, keep_data=request.keep_data)
-            stored = _record_of(request, checked, run_id)
+            stored = self._record_of(request, checked, run_id)
             stored.run.origin.CopyFrom(request.origin)
             inherit(stored, parent, step, keep_data=request.keep_data)
-            with self._new_folder(run_id) as folder:
+            with self._new_folder(run_id, request.labels) as folder:
                 await asyncio.to_thread(copy_files, stored.recipe, parent, origin.folder, folder)
                 if not holds_out_alike(stored.recipe, parent):  # The parent may have trained on the held-out images.
                     await self.handshake.try_scan(stored.recipe, folder)
         return checked, stored
 
     @contextmanager
-    def _new_folder(self, run_id: str) -> Iterator[RunFolder]:
+    def _new_folder(self, run_id: str, labels: Mapping[str, str]) -> Iterator[RunFolder]:
         self._require_room_for(run_id)
         self._changing.add(run_id)
         try:
             with write_folder(self.resources.runs_dir / run_id) as draft:
                 RunFolder(draft).log.touch()
+                write_labels(RunFolder(draft), labels)
                 yield RunFolder(draft)
         finally:
             self._changing.remove(run_id)
@@ -173,18 +179,22 @@ class Daemon:
             reason = f"The daemon has {count:,} runs that have not ended, which is its limit."
             raise refusal("QUEUE_FULL", reason, "Wait, cancel a run, or raise the daemon's --max-queue.")
 
-
-def _record_of(request: CreateRunRequest, checked: CheckSpecResponse, run_id: str) -> RunRecord:
-    run = Run(id=run_id, spec=checked.spec, family=checked.family, estimate=checked.estimate, priority=request.priority)
-    run.create_time.GetCurrentTime()
-    return RunRecord(run=run, recipe=Recipe(spec=checked.spec, written=request.spec), ticket=time.time_ns())
+    def _record_of(self, request: CreateRunRequest, checked: CheckSpecResponse, run_id: str) -> RunRecord:
+        run = Run(id=run_id, spec=checked.spec, family=checked.family, estimate=checked.estimate)
+        run.MergeFrom(Run(priority=request.priority, labels=request.labels))
+        run.create_time.GetCurrentTime()
+        run.queue_time.FromNanoseconds(ticket := time.time_ns())
+        record = RunRecord(run=run, recipe=Recipe(spec=checked.spec, written=request.spec), ticket=ticket)
+        remember_baseline(record, checked.spec, self.store)
+        return record
 
 
 def _is_unused(folder: Path) -> bool:
-    """True if `folder` does not exist, or has only the empty log that an interrupted creation leaves."""
+    """True if `folder` does not exist, or has only the empty log and labels that an interrupted creation leaves."""
     if not folder.is_dir():
         return not os.path.lexists(folder)
-    return all(file == RunFolder(folder).log and not file.stat().st_size for file in folder.iterdir())
+    run, files = RunFolder(folder), set(folder.iterdir())
+    return not files or (run.log in files <= {run.log, run.labels} and not run.log.stat().st_size)
 
 
 def _plan_notice(checked: CheckSpecResponse) -> str:

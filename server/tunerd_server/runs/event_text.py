@@ -4,6 +4,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from tunerd_proto.scores import measured, ranking_score, scores_text
 from tunerd_proto.text import describe, state_name
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Checkpoint, DatasetRevision, Event, Outcome, Progress, Run, UpdateRunRequest, run_pb2
@@ -39,9 +40,9 @@ def event_text(event: Event, run: Run) -> str:
             return _checkpoint(event.checkpoint, run)
         case "validation":
             validation = event.validation
-            loss = f", held-out loss {validation.loss:.4f}" if validation.HasField("loss") else ""
+            scores = f", {scores_text(validation)}" if measured(validation) else ""
             weights = "the starting weights" if validation.step == 0 < run.step else f"step {validation.step}"
-            return f"Validated {weights}: {_count(len(validation.images), 'image')}{loss}."
+            return f"Validated {weights}: {_count(len(validation.images), 'image')}{scores}."
         case "export":
             where = f" to {event.export.path}" if event.export.path else ""
             return f"Exported step {event.export.step}{where}."
@@ -76,9 +77,9 @@ def _state(run: Run) -> str:
 
 def _checkpoint(checkpoint: Checkpoint, run: Run) -> str:
     saved = f"Saved step {checkpoint.step} ({format_bytes(checkpoint.size_bytes)})"
-    if not checkpoint.HasField("validation_loss"):
+    if checkpoint.step != run.best.step or not run.HasField("best"):
         return f"{saved}."
-    is_worse = run.HasField("base_loss") and checkpoint.validation_loss >= run.base_loss
+    is_worse = ranking_score(run.spec) == "loss" and run.HasField("base_loss") and run.best.loss >= run.base_loss
     return f"{saved}, {'which does not beat the base model' if is_worse else 'the best so far'}."
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tunerd_proto.internal import Job, Publish
 from tunerd_proto.v1 import Event, Export, ExportRunRequest, ExportSpec, Problem
-from tunerd_server.runs.checkpoints import reading_checkpoint
+from tunerd_server.runs.checkpoints import reading_step
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.store.database import Store
@@ -21,9 +21,9 @@ class Exports:
         self._exporting, self._publishing = asyncio.Lock(), asyncio.Lock()
 
     async def export(self, step: int | None, asked: ExportSpec) -> Export:
-        """Exports the checkpoint at `step`, or the newest if `step` is None."""
+        """Exports the kept `step`, or the newest checkpoint if `step` is None."""
         options = export_options(self._ledger.run.spec, asked)
-        with reading_checkpoint(self._ledger, step) as found:
+        with reading_step(self._ledger, step) as found:
             async with self._exporting:
                 export = await self._find_or_make(found, options)
         if options.path:

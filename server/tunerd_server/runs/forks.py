@@ -9,7 +9,7 @@ from tunerd_proto.v1 import DatasetRevision, RunSpec
 from tunerd_trainer.core.files import link_or_copy, write_folder
 from tunerd_trainer.core.journal import data_at, length_of, length_problems, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.run.folder import LOSS, RunFolder
+from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.spec.updates import inheritance_problems
 
 
@@ -64,9 +64,8 @@ def holds_out_alike(recipe: Recipe, parent: Recipe) -> bool:
 def copy_files(recipe: Recipe, parent: Recipe, source: RunFolder, target: RunFolder) -> None:
     """Copies the checkpoint and the manifests, so that the parent run can be deleted."""
     with write_folder(target.checkpoint(recipe.first_step)) as partial:
-        for file in source.checkpoint(recipe.first_step).iterdir():
-            if file.name != LOSS:
-                link_or_copy(file, partial / file.name)
+        for file in source.kept(recipe.first_step).iterdir():
+            link_or_copy(file, partial / file.name)
     scanned = (*_revisions_up_to(parent, recipe.first_step), parent.held_out)
     own = {each.manifest_sha256: source.manifest(each.scan) for each in scanned}
     inherited = filter(None, (*recipe.inherited_manifests, recipe.parent_held_out))

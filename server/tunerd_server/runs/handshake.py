@@ -59,6 +59,9 @@ class Handshake:
         if spec.model.vae and not assume_device:
             async with self._dry_running:
                 await self._launcher.run(self._with_data_access(Job(recipe=checked.recipe, check_vae=True)))
+        if checked.recipe.spec.validation.scores:
+            async with self._dry_running:
+                await self._launcher.run(self._with_data_access(Job(recipe=checked.recipe, check_scorer=True)))
         skipped = []
         if assume_device:
             skipped.append(f"The probe and the disk check were skipped: {assume_device} is only assumed.")

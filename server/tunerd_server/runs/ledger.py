@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 
+from tunerd_proto.artifacts import files_of
 from tunerd_proto.internal import OperationRecord, Recipe, RunRecord
 from tunerd_proto.v1 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED, Event, Problem, RunState
 from tunerd_server.runs.event_text import event_text
@@ -15,6 +16,7 @@ from tunerd_trainer.core.journal import spec_at, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.divergence import go_back
 from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.listing import show_saved
 from tunerd_trainer.storage.interface import printable
 
 log = logging.getLogger(__name__)
@@ -82,7 +84,7 @@ class Ledger:
 
     def enter(self, state: RunState.ValueType, problems: Iterable[Problem] = ()) -> None:
         """Changes the run's state. Checkpoints and the saved step are read from disk, since no worker may be alive."""
-        self._list_checkpoints()
+        show_saved(self.run, self.folder)
         saved = self.run.checkpoints[-1].step if self.run.checkpoints else 0
         if state not in ENDED and saved < self.run.step:
             notice = f"Back from step {self.run.step} to {saved}, the last checkpoint. The steps since are redone."
@@ -100,7 +102,7 @@ class Ledger:
         record = self.record
         go_back(self.folder, saved)
         with self.change():
-            self._list_checkpoints()
+            show_saved(self.run, self.folder)
             record.outdated_exports[:] = self.folder.export_folders()  # Some may come from the steps to redo.
             self.run.step = record.furthest_step = saved
             self.run.ClearField("outcome")
@@ -132,6 +134,11 @@ class Ledger:
         for record in self.pending():
             if record.operation.id in reached:
                 self.settle(record)
+
+    def unreserve(self, operation_id: str) -> None:
+        """Removes the operation's entries from the journal. Call it within `change`."""
+        for change in [change for change in self.journal.changes if change.operation_id == operation_id]:
+            self.journal.changes.remove(change)
 
     def delete(self) -> None:
         with self.change():
@@ -181,21 +188,15 @@ class Ledger:
                 if event.waiting_for.code:
                     run.waiting_for.CopyFrom(event.waiting_for)
             case "checkpoint":
-                self._list_checkpoints()
-                if not run.HasField("base_loss") and (base_loss := self.folder.losses().get(0)) is not None:
-                    run.base_loss = base_loss
+                show_saved(self.run, self.folder)
             case "validation":
-                if event.validation.step or not run.last_validation.step:  # Skip a later base-model validation.
-                    run.last_validation.CopyFrom(event.validation)
-                self._store.put_artifacts(
-                    run.id, (each for image in event.validation.images for each in (image.artifact, *image.references))
-                )
+                validation = event.validation
+                show_saved(run, self.folder)
+                if not validation.on_request or validation.step >= run.last_validation.step:
+                    run.last_validation.CopyFrom(validation)
+                self._store.put_artifacts(run.id, files_of(validation))
             case "export":
                 self._store.put_artifacts(run.id, event.export.artifacts)
             case "warning":
                 run.ClearField("progress")  # The phase that failed will not finish.
         self.record.furthest_step = max(self.record.furthest_step, run.step)
-
-    def _list_checkpoints(self) -> None:
-        del self.run.checkpoints[:]
-        self.run.checkpoints.extend(self.folder.checkpoints())

@@ -4,7 +4,9 @@ import logging
 import time
 
 from tunerd_proto.internal import Recipe, RunRecord
-from tunerd_proto.v1 import RUN_STATE_PAUSED, Event, Problem, Run
+from tunerd_proto.scores import measured
+from tunerd_proto.v1 import RUN_STATE_PAUSED, Event, Problem, Run, Validation
+from tunerd_server.runs.labels import read_labels
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_trainer.core.journal import data_at, timeline
@@ -30,8 +32,9 @@ def rebuild_run(run_id: str, resources: Resources) -> None:
     revision = data_at(recipe.journal, step).revision.number
     run = Run(id=run_id, family=recipe.model.family, step=step, dataset_revision=revision)
     run.revisions.extend(change.revision for change in changes if change.HasField("revision"))
-    if losses := folder.losses():
-        run.last_validation.step, run.last_validation.loss = max(losses.items())
+    run.labels.update(read_labels(folder))
+    for scores in list(folder.scores().values())[-1:]:
+        run.last_validation.CopyFrom(Validation(step=scores.step, loss=measured(scores).get("loss")))
     run.create_time.GetCurrentTime()
     record = RunRecord(run=run, recipe=recipe, furthest_step=step, ticket=time.time_ns())
     record.outdated_exports.extend(folder.export_folders())  # Their checksums were lost, so they may be damaged.

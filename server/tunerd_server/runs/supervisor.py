@@ -6,13 +6,14 @@ from collections.abc import Collection, Coroutine, Sequence
 from contextlib import suppress
 
 from tunerd_proto.internal import Command, Generate, Job, OperationRecord, RunRecord
-from tunerd_proto.v1 import DataChanges, DatasetSpec, Event, ExportRunRequest, Problem, run_pb2
+from tunerd_proto.v1 import DataChanges, DatasetSpec, Event, ExportRunRequest, Problem, Validation, run_pb2
 from tunerd_server.runs.changes import Changes
-from tunerd_server.runs.checkpoints import kept_checkpoint, last_step_before_divergence
+from tunerd_server.runs.checkpoints import kept_step, last_step_before_divergence, newest_checkpoint, reading_step
 from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.lease import Lease
 from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.pausing import pause_at_step, reserve_pause
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.training import Training
@@ -42,7 +43,7 @@ class Supervisor:
         self._background: set[asyncio.Task[None]] = set()  # Tasks that belong to no operation.
         self._stopped, self._allowed, self._handshake = False, resources.allowed, resources.handshake
 
-    def start(self) -> None:
+    def start(self, *, paused: bool = False) -> None:
         """Restarts the training and the operations that the stored state says are in progress."""
         with self.ledger.change():
             if self.run.device:  # A clean shutdown clears this field.
@@ -52,7 +53,9 @@ class Supervisor:
             self.run.device = ""
         self.ledger.folder.remove_partials()
         self._lease.renew(self.ledger.record.lease_seconds)
-        if self.run.state in ACTIVE:
+        if self.run.state in ACTIVE and paused:
+            self.ledger.enter(run_pb2.RUN_STATE_PAUSED)
+        elif self.run.state in ACTIVE:
             self._training.start()
         for record in self.ledger.pending():
             if record.operation.state == run_pb2.OPERATION_STATE_ACCEPTED:
@@ -72,7 +75,12 @@ class Supervisor:
 
     async def pause(self, record: OperationRecord) -> None:
         require_state(self.run, "pause")
-        self._accept(record)
+        if record.pause.HasField("at_step"):
+            self._require_room()
+            await reserve_pause(record, self.ledger, self._training)
+            self._spawn(record)
+        else:
+            self._accept(record)
 
     async def resume(self, record: OperationRecord) -> None:
         require_state(self.run, "resume")
@@ -109,6 +117,13 @@ class Supervisor:
             raise refusal("REQUIRED", "The spec has no validation prompts.", "Give one with --prompt.", field="prompts")
         if problems := list(prompt_problems(prompts, "prompts")):
             raise ProblemError(problems)
+        if record.validate.HasField("step") and record.validate.base:
+            raise refusal("OUT_OF_RANGE", "The request asks for both a step and the base model.", "Give one of them.")
+        if record.validate.HasField("step") and not record.validate.step:
+            record.validate.ClearField("step")
+            record.validate.base = True
+        if record.validate.HasField("step"):
+            kept_step(self.run, record.validate.step)
         self._accept(record)
         for warning in unused_text_warnings(FAMILIES[self.run.family], {"prompts": any(prompts)}):
             self.ledger.emit(Event(warning=warning))
@@ -117,7 +132,7 @@ class Supervisor:
         if self.run.state == run_pb2.RUN_STATE_RUNNING:
             self._accept(record)
         else:  # A run that is not training has nothing more to save.
-            record.operation.checkpoint.CopyFrom(kept_checkpoint(self.run, None))
+            record.operation.checkpoint.CopyFrom(newest_checkpoint(self.run))
             self.ledger.settle(record)
 
     async def export(self, record: OperationRecord) -> None:
@@ -130,7 +145,7 @@ class Supervisor:
             result := self.run.outcome.step or last_step_before_divergence(self.ledger)
         ):
             request.step = result
-        kept_checkpoint(self.run, _step_of(request))
+        kept_step(self.run, _step_of(request))
         self._accept(record)
 
     async def _cancel(self, *, save: bool, record: OperationRecord | None = None) -> None:
@@ -197,13 +212,15 @@ class Supervisor:
             match operation.kind:
                 case "swap" | "update":
                     return await self._changes.prepare(record)  # Succeeds when training reaches its step.
+                case "pause" if record.pause.HasField("at_step"):
+                    await pause_at_step(record, self.ledger, self._training)
                 case "pause":
                     await self._training.pause(record.pause.hold)
                 case "validate":
                     await self._validate(record)
                 case "checkpoint":
                     answer = await self._training.ask(Command(checkpoint=True))
-                    saved = answer.event.checkpoint if answer else kept_checkpoint(self.run, None)
+                    saved = answer.event.checkpoint if answer else newest_checkpoint(self.run)
                     operation.checkpoint.CopyFrom(saved)
                 case "export":
                     operation.export.CopyFrom(await self._exports.export(_step_of(record.export), record.export.export))
@@ -218,15 +235,22 @@ class Supervisor:
     async def _validate(self, record: OperationRecord) -> None:
         request = Generate(label=record.operation.id, prompts=record.validate.prompts, base=record.validate.base)
         negatives = {spec.validation.negative_prompt for spec in specs_of(self.ledger.record.recipe)}
-        await self._jobs.encode_prompts([*request.prompts, *negatives])
+        await self._jobs.encode_prompts([*request.prompts, *self.run.spec.validation.drift_prompts, *negatives])
         # With its adapter switched off, the model that is loaded is the base, unless the run started from a LoRA.
         has_base = self.run.spec.method in ADAPTERS and not self.run.spec.lora.init
-        if (has_base or not request.base) and (answer := await self._training.ask(Command(generate=request))):
+        if record.validate.HasField("step"):
+            with reading_step(self.ledger, record.validate.step) as request.step:
+                validation = await self._validate_in_job(request)
+        elif (has_base or not request.base) and (answer := await self._training.ask(Command(generate=request))):
             validation = answer.event.validation
         else:
-            validation = (await self._training.run_beside(Job(generate=request))).validation
-            self.ledger.emit(Event(validation=validation))
+            validation = await self._validate_in_job(request)
         record.operation.validation.CopyFrom(validation)
+
+    async def _validate_in_job(self, request: Generate) -> Validation:
+        validation = (await self._training.run_beside(Job(generate=request))).validation
+        self.ledger.emit(Event(validation=validation))
+        return validation
 
     def _on_finished(self) -> None:
         self.ledger.settle_applied(self.run.step)

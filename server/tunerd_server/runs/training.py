@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from tunerd_proto.internal import Command, Encode, Job, OperationRecord, Report, Result, Train
 from tunerd_proto.v1 import Event, ExportSpec, Problem, Progress, run_pb2
@@ -13,6 +14,7 @@ from tunerd_proto.version import VERSION
 from tunerd_server.jobs.devices import Claim, Rank
 from tunerd_server.jobs.encoding import MAX_CPU_SHARES
 from tunerd_server.jobs.launcher import Process, first_of
+from tunerd_server.runs.baselines import emit_with_baseline
 from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs, Retries
 from tunerd_server.runs.ledger import Ledger
@@ -63,6 +65,7 @@ class Training:
             require_state(self._ledger.run, "resume")
             with self._ledger.change():
                 self._ledger.record.ticket = time.time_ns()
+                self._ledger.run.queue_time.FromNanoseconds(self._ledger.record.ticket)
                 self.start()
                 self._ledger.settle(record)
 
@@ -200,7 +203,7 @@ class Training:
             await asyncio.wait([earlier])
         try:
             await self._queue_and_train(rank)
-            missed = list(missed_gates(ledger.run.outcome))
+            missed = list(missed_gates(ledger.run.outcome, ledger.run.spec))
             await self._exports.export(ledger.run.outcome.step, ExportSpec() if missed else ledger.run.spec.export)
         except ProblemError as error:
             if ledger.run.state == run_pb2.RUN_STATE_PAUSED:
@@ -289,9 +292,9 @@ class Training:
             await ledger.stored()
             # Redo a validation that a stop interrupted, but not one that may have killed the last worker.
             train = Train(validate_if_due=not last_failure and run.last_validation.step < run.step)
-            self._worker = workers.main
+            self._worker, emit = workers.main, partial(emit_with_baseline, ledger)
             try:
-                await workers.train(self._jobs.complete(Job(train=train, device=device)), ledger.emit)
+                await workers.train(self._jobs.complete(Job(train=train, device=device)), emit)
             finally:
                 self._worker, self._fenced_step = None, 0
 

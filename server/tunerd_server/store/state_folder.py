@@ -15,6 +15,7 @@ from tunerd_trainer.core.journal import spec_at
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.divergence import Divergence, note_divergence
 from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.run.listing import show_saved
 from tunerd_trainer.run.migration import migrate_recipe, migrate_revision
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,7 @@ def _upgrade(runs_dir: Path, record: RunRecord) -> None:
     for revision in run.revisions:
         migrate_revision(revision, folder)
     run.spec.CopyFrom(spec_at(record.recipe, record.furthest_step))
-    if (base_loss := folder.losses().get(0)) is not None:
-        run.base_loss = base_loss
+    show_saved(run, folder)
     if any(problem.code == "NOT_FINITE" and not problem.field for problem in run.problems):
         note_divergence(folder, Divergence(run.step, last_applied_step=run.step - FORMAT_1_MAX_SKIPS))
     record.outdated_exports.extend(folder.export_folders())

@@ -9,6 +9,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics import MetricWrapperBase
 
+from tunerd_proto.scores import measured
 from tunerd_proto.text import state_name
 from tunerd_proto.v1 import RUN_STATE_QUEUED, Event, Run, RunState
 
@@ -44,6 +45,12 @@ class Metrics:
         self._validation_step = gauge("validation_step", "The step of the latest validation.")
         self._validation_seconds = gauge("validation_duration_seconds", "The time that the latest validation took.")
         self._validation_loss = gauge("validation_loss", "The latest held-out loss.")
+        self._scores = {
+            "likeness": gauge("likeness", "How similar the latest periodic validation's images are to the real ones."),
+            "drift": gauge("drift", "How far the images for unrelated prompts have moved from the base model's."),
+            "copying": gauge("copying", "The highest similarity of a generated image to a training image."),
+        }
+        self._best_step = gauge("best_step", "The best kept step, by the spec's `validation.best_by`.")
         self._waiting = gauge("waiting", "1 while the run waits for disk space, or for a missing file or node.")
         self._revision = gauge("dataset_revision", "The number of the dataset revision in training.")
         self._idle = gauge("idle_seconds", "The time since the run's latest event.")
@@ -103,6 +110,10 @@ class Metrics:
         self._waiting.labels(run.id).set(run.HasField("waiting_for"))
         if run.last_validation.HasField("loss"):
             self._validation_loss.labels(run.id).set(run.last_validation.loss)
+        for name in self._scores.keys() & measured(run.last_scores).keys():
+            self._scores[name].labels(run.id).set(getattr(run.last_scores, name))
+        if run.HasField("best"):
+            self._best_step.labels(run.id).set(run.best.step)
         if run.HasField("last_validation"):
             self._validation_step.labels(run.id).set(run.last_validation.step)
             self._validation_seconds.labels(run.id).set(run.last_validation.seconds)

@@ -37,6 +37,7 @@ from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family import family_class
+from tunerd_trainer.models.scorer import check_scorer
 from tunerd_trainer.models.vae_check import require_matching_vae
 from tunerd_trainer.run import stages
 from tunerd_trainer.run.control import IDLE_REPORT_SECONDS, ControlChannel
@@ -130,6 +131,8 @@ def _run_task(job: Job, control: ControlChannel, reporter: Reporter, ranks: Rank
             return Result(listing=list_datasets(recipe.spec, cache, allowed))
         case "check_vae":
             require_matching_vae(recipe.spec, allowed, may_download=False)
+        case "check_scorer":
+            check_scorer(recipe.spec.validation.scorer, allowed)
         case "probe":
             probe(recipe.spec, Placement.of(recipe.spec, job.device))
         case "dry_run":

@@ -127,4 +127,4 @@ def prompts_in(validation: ValidationSpec) -> list[str]:
 
 def texts_in(validation: ValidationSpec) -> list[str]:
     """Every text that must be encoded to generate the validation images."""
-    return [*prompts_in(validation), validation.negative_prompt]
+    return [*prompts_in(validation), *validation.drift_prompts, validation.negative_prompt]

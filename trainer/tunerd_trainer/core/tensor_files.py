@@ -34,6 +34,16 @@ def tensor_names(path: Path) -> list[str]:
     return list(safe_open(path, "pt", backend="pread").keys())
 
 
+def tensor_outlines(path: Path) -> dict[str, Tensor]:
+    """Each tensor's shape and dtype, as a tensor on the meta device."""
+    file, dtypes = safe_open(path, "pt", backend="pread"), {name: dtype for dtype, name in TYPE_NAMES.items()}
+    slices = {name: file.get_slice(name) for name in tensor_names(path)}
+    return {
+        name: torch.empty(each.get_shape(), dtype=dtypes[each.get_dtype()], device="meta")
+        for name, each in slices.items()
+    }
+
+
 def is_finite(tensor: Tensor) -> bool:
     """Checks the min and max, which propagate NaN. `isfinite` would allocate several masks of the tensor's size."""
     if not tensor.is_floating_point() or not tensor.numel():

@@ -39,6 +39,7 @@ def inspect(
     inspection = Inspection(
         images=len(trained),
         held_out=len(selection.held_out),
+        held_out_files=(str(sample.target.location) for sample in selection.held_out[:MAX_NAMES]),
         samples=revision.samples,
         steps_per_epoch=math.ceil(revision.samples / spec.batch_size),
         buckets=[

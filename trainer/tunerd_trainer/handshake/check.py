@@ -12,6 +12,7 @@ from tunerd_trainer.handshake.dataset_listing import quick_listing
 from tunerd_trainer.hardware.topology import MAX_PROCESSES, possible_processes, slots
 from tunerd_trainer.models.layout import LORA_ALIASES, LORA_FILES, TEXT_PREFIXES, Layout
 from tunerd_trainer.models.pinning import layout_of
+from tunerd_trainer.models.scorer_files import fetch_scorer_configs
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.spec.compatibility import compatibility_problems
@@ -77,6 +78,7 @@ def check_rules(
     problems += [*_setting_problems(spec, machine, layout), *_data_problems(spec, layout)]
     problems += option_problems(export_options(spec, spec.export), spec, layout.family if layout else None)
     problems += _blocking_problems(listing, data_may_be_elsewhere)
+    problems += [] if is_invalid else _scorer_problems(spec, allowed)
     if problems or not (source and layout and device):
         raise ProblemError(problems)
     warnings = list(setting_warnings(spec, layout, machine))
@@ -160,6 +162,15 @@ def _data_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
         yield from control_problems(datasets, spec.method, key)
         yield from reference_problems(datasets, layout, key) if layout else ()
     yield from edit_problems(spec, layout) if layout else ()
+
+
+def _scorer_problems(spec: RunSpec, allowed: AllowedPaths) -> Sequence[Problem]:
+    try:
+        if spec.validation.scores:
+            fetch_scorer_configs(spec.validation.scorer, allowed)
+    except ProblemError as error:
+        return error.problems
+    return ()
 
 
 def _blocking_problems(listing: DatasetListing, data_may_be_elsewhere: bool) -> list[Problem]:

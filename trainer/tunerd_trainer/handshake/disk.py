@@ -3,16 +3,20 @@
 import math
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from tunerd_proto.units import format_bytes
-from tunerd_proto.v1 import Estimate, RunSpec
+from tunerd_proto.v1 import Estimate, Problem, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
+from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.data.cache_use import bytes_cached_for
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.problems import ProblemError, fixable, refusal
+from tunerd_trainer.spec.scores import holds_out
+from tunerd_trainer.spec.weights_budget import weights_budget
 
 # For the length of a caption that is cached without padding. English has about four bytes in a token.
 BYTES_PER_TOKEN, TEMPLATE_TOKENS = 3, 16
@@ -23,6 +27,7 @@ def estimate_disk(spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per
     listing, references = checked.listing, checked.layout.family.references
     unused_tokens = max(0, spec.model.max_text_tokens - listing.caption_bytes // BYTES_PER_TOKEN - TEMPLATE_TOKENS)
     estimate.cached_caption_bytes -= unused_tokens * bytes_per_text_token
+    estimate.step_weights_bytes = estimate.export_bytes * (2 if spec.ema.decay else 1)
     estimate.export_bytes = estimate.export_bytes * (2 if spec.method in ADAPTERS else 1) + checked.copied_bytes
     captions = listing.captions
     if references and references.reach_text_encoder and checked.layout.largest_references(spec):
@@ -32,14 +37,17 @@ def estimate_disk(spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per
         min(listing.latents, reached) * estimate.cached_image_bytes
         + min(captions, reached) * estimate.cached_caption_bytes
     )
-    estimate.disk_bytes = min(_run_bytes(spec, estimate) + int(cache_bytes), 2**63 - 1)
+    run_bytes = _run_bytes(spec, estimate) + _kept_weights_bytes(spec, estimate, checked)
+    estimate.disk_bytes = min(run_bytes + int(cache_bytes), 2**63 - 1)
 
 
-def require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:
+def check_disk(spec: RunSpec, estimate: Estimate, checked: Checked, cache: Path) -> Iterator[Problem]:
+    """Raises if the run cannot work. Yields a warning if only the weights of its validated steps lack room."""
     free, own = _free_after_download(estimate.download_bytes, cache), _run_bytes(spec, estimate)
     if estimate.disk_bytes <= free:
         return
-    cached = max(0, estimate.disk_bytes - own - bytes_cached_for(spec, cache))
+    weights = _kept_weights_bytes(spec, estimate, checked)
+    cached = max(0, estimate.disk_bytes - own - weights - bytes_cached_for(spec, cache))
     if cached + own > free:
         needs = {"cache entries": cached, "checkpoints": own - estimate.export_bytes, "export": estimate.export_bytes}
         listed = ", ".join(f"{format_bytes(size)} for its {what}" for what, size in needs.items())
@@ -48,6 +56,18 @@ def require_disk(spec: RunSpec, estimate: Estimate, cache: Path) -> None:
         problem = fixable("DISK_TOO_SMALL", "checkpoint.keep" if fewer else "datasets", reason, *fewer)
         problem.fix = problem.fix or "Free some space, or give the daemon a --state-dir on a larger disk."
         raise ProblemError([problem])
+    if cached + own + weights > free:
+        sizes = f"{format_bytes(weights)}, but only {format_bytes(free - cached - own)} is left for them"
+        reason, fix = f"The weights of the validated steps need {sizes}.", "Free some space, or validate less often."
+        yield Problem(code="WEIGHTS_NOT_KEPT", field="checkpoint.weights_budget", reason=reason, fix=fix)
+
+
+def _kept_weights_bytes(spec: RunSpec, estimate: Estimate, checked: Checked) -> int:
+    validation, size = spec.validation, estimate.step_weights_bytes
+    if not (size and validation.every and (prompts_in(validation) or holds_out(spec))):
+        return 0
+    steps = spec.steps or spec.epochs * sum(checked.listing.pass_samples) / spec.batch_size
+    return int(min(math.ceil(steps / validation.every), weights_budget(spec) / size)) * size
 
 
 def _run_bytes(spec: RunSpec, estimate: Estimate, keep: int = 0) -> int:

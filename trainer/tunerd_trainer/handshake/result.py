@@ -11,7 +11,7 @@ from tunerd_trainer.core.journal import length_problems
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.data.split import split_problems
 from tunerd_trainer.handshake.check import Checked
-from tunerd_trainer.handshake.disk import estimate_disk, require_disk
+from tunerd_trainer.handshake.disk import check_disk, estimate_disk
 from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.spec.rules import allows
@@ -54,7 +54,7 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
         reason = f"The run's estimated peak memory is {format_memory(peak)} of the device's {format_memory(memory)}."
         accepted.warnings.append(Problem(code="MEMORY_TIGHT", reason=reason, fix="The run may run out of memory."))
     if cache:
-        require_disk(spec, estimate, cache)
+        accepted.warnings.extend(check_disk(spec, estimate, checked, cache))
     return accepted
 
 

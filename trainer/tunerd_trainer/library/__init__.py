@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from tunerd_proto.internal import Encode, Job, RankCommand, Recipe, Report
+from tunerd_proto.scores import with_stored_scores
 from tunerd_proto.v1 import CheckSpecResponse, Event, RunSpec
 from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.core.journal import texts_in
@@ -23,8 +24,9 @@ from tunerd_trainer.hardware.machine import claim_device, describe_machine
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.library.encoding import encode_on_follower, encode_on_main
 from tunerd_trainer.library.recipe_file import pin_and_scan, stored_recipe
+from tunerd_trainer.models.scorer import check_scorer
 from tunerd_trainer.models.vae_check import require_matching_vae
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.run import stages
 from tunerd_trainer.run.control import ControlChannel
 from tunerd_trainer.run.folder import RunFolder
@@ -33,6 +35,7 @@ from tunerd_trainer.run.training import follow
 from tunerd_trainer.run.validation.gates import missed_gates
 from tunerd_trainer.spec.exports import export_options
 from tunerd_trainer.spec.updates import with_stored_targets
+from tunerd_trainer.storage.allowed import ANYWHERE
 
 Listener = Callable[[Event], None]
 
@@ -63,7 +66,7 @@ def train(
         ranks.broadcast_command(RankCommand(end=True))
     options = export_options(spec, spec.export)
     exported = stages.export(job, outcome.step, options, reporter)
-    if missed := list(missed_gates(outcome)):
+    if missed := list(missed_gates(outcome, spec)):
         raise ProblemError(missed)
     if options.path:
         stages.publish(job, exported, options, reporter)
@@ -85,7 +88,7 @@ def prepare(
     reporter = _reporter(on_event)
     stored = stored_recipe(RunFolder(folder))
     accepted = check(
-        with_stored_targets(spec, stored.spec) if stored else spec,
+        with_stored_scores(with_stored_targets(spec, stored.spec), stored.spec) if stored else spec,
         cache,
         has_exported=bool(RunFolder(folder).export_folders()),
     )
@@ -110,6 +113,11 @@ def check(spec: RunSpec, cache: Path, *, has_exported: bool = False) -> CheckSpe
     if checked.listing.partial:
         checked = checked.with_listing(list_datasets(spec, cache, has_exported=has_exported))
     require_matching_vae(spec, may_download=False)
+    if spec.validation.scores:
+        check_scorer(spec.validation.scorer, ANYWHERE)
+    if spec.gates.no_worse_than:
+        reason = "gates.no_worse_than names a run on a daemon, and the library has no daemon."
+        raise ProblemError([fixable("RUN_NOT_FOUND", "gates.no_worse_than", reason, ["gates.no_worse_than=null"])])
     placement = Placement.of(spec, _own_device(spec))
     claim_device(placement.device, spec)
     if not (passed := probe_cache_file(cache, spec, checked.device, machine)).exists():

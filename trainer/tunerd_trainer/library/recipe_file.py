@@ -16,13 +16,12 @@ from tunerd_trainer.run.divergence import go_back, latest_step_before, noted_div
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.migration import migrate_recipe
 from tunerd_trainer.run.validation.gates import has_plateaued
-from tunerd_trainer.spec.updates import LENGTH
+from tunerd_trainer.spec.updates import GATES, LENGTH
 
 FILE = "recipe.json"
 RATES = ("optimizer.learning_rate", "optimizer.min_learning_rate")
 # The run keeps what the handshake chose at its start, which depends on its length, the device and tunerd's version.
 PLANNED = ("compile", "microbatch_size", "gradient_checkpointing", "sharding", "model.offloaded_blocks")
-GATES = ("gates.max_validation_loss", "gates.min_improvement")
 
 
 def pin_and_scan(job: Job, reporter: Reporter, *, keep_data: bool) -> None:
@@ -89,7 +88,7 @@ def _apply_changed_data(job: Job, folder: RunFolder, reporter: Reporter) -> None
     recipe, spec, saved = job.recipe, job.recipe.spec, folder.saved_step()
     now = DatasetRevision(number=latest_revision(recipe.journal).number + 1, datasets=spec.datasets, device=spec.device)
     changes = stages.compare(job, now, reporter)
-    has_finished = saved >= total_steps(recipe) or has_plateaued(folder.losses(), range(saved + 1), spec.early_stopping)
+    has_finished = saved >= total_steps(recipe) or has_plateaued(folder.scores(), range(saved + 1), spec)
     if has_finished and (changes.summary or changes.held_out_differs):
         difference = changes.summary or "the files of validation.datasets"
         reason = f"The run in {folder.root} has finished, and its data has changed since: {difference}."

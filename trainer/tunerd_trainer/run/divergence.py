@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import default_rate, rate_overrides
-from tunerd_trainer.core.files import write_file
+from tunerd_trainer.core.files import remove_folder, write_file
 from tunerd_trainer.core.journal import spec_at, timeline
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.run.folder import RunFolder
@@ -68,5 +68,7 @@ def go_back(folder: RunFolder, step: int) -> None:
     for checkpoint in folder.checkpoints():
         if checkpoint.step > step:
             folder.set_aside_checkpoint(checkpoint.step, "diverged")
-    folder.forget_losses_after(step)
+    for later in (each for each in folder.steps_with_weights() if each > step):
+        remove_folder(folder.weights(later))
+    folder.write_scores(each for each in folder.scores().values() if each.step <= step)
     folder.divergence.unlink(missing_ok=True)

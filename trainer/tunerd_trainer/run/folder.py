@@ -2,17 +2,20 @@
 
 import fcntl
 import json
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunerd_proto.dataset_files import sha256_of
-from tunerd_proto.v1 import Artifact, Checkpoint, ExportSpec, RunSpec
+from tunerd_proto.scores import cost, measured
+from tunerd_proto.v1 import Artifact, Checkpoint, ExportSpec, RunSpec, Scores
 from tunerd_trainer.core.files import remove_folder, remove_partials, write_file
 from tunerd_trainer.spec.exports import export_options
 
-RECORD, LOSS, LOSSES = "checkpoint.json", "validation_loss.txt", "losses.json"
+RECORD, SCORES = "checkpoint.json", "scores.json"
+LOSSES = "losses.json"  # What 0.1.0 stored in place of the scores. It is read until they are first written.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class RunFolder:
     def divergence(self) -> Path:
         return self.root / "divergence.json"
 
+    @property
+    def labels(self) -> Path:
+        return self.root / "labels.json"
+
+    @property
+    def held_out_names(self) -> Path:
+        """For the daemon, which cannot read a manifest."""
+        return self.root / "revisions" / "held-out.json"
+
     def manifest(self, revision: int) -> Path:
         return self.root / "revisions" / f"{revision}.arrow"
 
@@ -35,6 +47,12 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Path:
         return self.root / "checkpoints" / _step_name(step)
+
+    def weights(self, step: int) -> Path:
+        return self.root / "weights" / _step_name(step)
+
+    def embeddings(self, key: str) -> Path:
+        return self.root / "embeddings" / f"{key}.safetensors"
 
     def validation(self, step: int, label: str = "") -> Path:
         return self.root / "validations" / _step_name(step, label)
@@ -54,79 +72,93 @@ class RunFolder:
 
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints on disk, oldest first."""
-        found = []
-        for folder in self.root.glob("checkpoints/step-*"):
-            number = folder.name.removeprefix("step-")
+        found, lowest = [], _lowest_losses_so_far(self.scores())
+        for step in self._steps_in("checkpoints"):
             with suppress(FileNotFoundError):  # The worker may prune one while we look.
-                if number.isdigit():
-                    size = sum(file.stat().st_size for file in folder.iterdir())
-                    found.append(Checkpoint(step=int(number), size_bytes=size))
-                    found[-1].create_time.FromNanoseconds(folder.stat().st_mtime_ns)
-                    with suppress(FileNotFoundError, ValueError):
-                        found[-1].validation_loss = float((folder / LOSS).read_text())
-        return sorted(found, key=lambda checkpoint: checkpoint.step)
+                folder = self.checkpoint(step)
+                size, written = sum(file.stat().st_size for file in folder.iterdir()), folder.stat().st_mtime_ns
+                found.append(Checkpoint(step=step, size_bytes=size, validation_loss=lowest.get(step)))
+                found[-1].create_time.FromNanoseconds(written)
+        return found
+
+    def steps_with_weights(self) -> list[int]:
+        """The validated steps whose weights are kept, in ascending order."""
+        return self._steps_in("weights")
+
+    def kept_steps(self) -> list[int]:
+        return sorted({*self._steps_in("checkpoints"), *self.steps_with_weights()})
+
+    def kept(self, step: int) -> Path:
+        """The folder to read a kept step from: its checkpoint if it has one, and otherwise its weights."""
+        return self.checkpoint(step) if self.checkpoint(step).exists() else self.weights(step)
 
     @contextmanager
-    def reading_checkpoint(self, step: int) -> Iterator[bool]:
-        """Yields whether the checkpoint exists. During the block, no process's `retire_checkpoint` removes it."""
-        with self._locked(step, fcntl.LOCK_SH) as is_there:
-            yield is_there
+    def reading(self, step: int) -> Iterator[bool]:
+        """Yields whether the step is kept. During the block, no process's `retire` removes it."""
+        with _locked(self.checkpoint(step), fcntl.LOCK_SH) as whole, _locked(self.weights(step), fcntl.LOCK_SH) as part:
+            yield whole or part
 
-    def retire_checkpoint(self, step: int) -> None:
-        """Removes the checkpoint, unless it is being read."""
-        with self._locked(step, fcntl.LOCK_EX) as is_free:
+    def retire(self, saved: Path) -> None:
+        """Removes a checkpoint or a step's weights, unless they are being read."""
+        with _locked(saved, fcntl.LOCK_EX) as is_free:
             if is_free:
-                remove_folder(self.checkpoint(step))
+                remove_folder(saved)
 
     def set_aside_checkpoint(self, step: int, why: str) -> None:
         """Renames the checkpoint so that the run ignores it, but the user can still inspect it."""
         remove_folder(aside := self.checkpoint(step).with_suffix(f".{why}"))
         self.checkpoint(step).rename(aside)
 
-    def mark_loss(self, step: int, loss: float) -> None:
-        write_file(self.checkpoint(step) / LOSS, repr(loss).encode())
-
-    def losses(self) -> dict[int, float]:
-        """Held-out losses by step, for gates and early stopping. 0 is the base model. Omits validations on request."""
+    def scores(self) -> dict[int, Scores]:
+        """The periodic validations' scores by step, in ascending order. 0 is the base model."""
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            return {each["step"]: Scores(**each) for each in json.loads((self.root / SCORES).read_bytes())}
         with suppress(FileNotFoundError, ValueError):
-            return {int(step): loss for step, loss in json.loads((self.root / LOSSES).read_bytes()).items()}
+            losses = sorted((int(step), loss) for step, loss in json.loads((self.root / LOSSES).read_bytes()).items())
+            return {step: Scores(step=step, loss=loss) for step, loss in losses}
         return {}
 
-    def add_loss(self, step: int, loss: float) -> None:
-        write_file(self.root / LOSSES, json.dumps(self.losses() | {step: loss}).encode())
-
-    def forget_losses_after(self, step: int) -> None:
-        kept = {each: loss for each, loss in self.losses().items() if each <= step}
-        write_file(self.root / LOSSES, json.dumps(kept).encode())
+    def write_scores(self, scores: Iterable[Scores]) -> None:
+        ordered = sorted(scores, key=lambda each: each.step)
+        rows = [{"step": each.step, **measured(each), "basis": dict(each.basis)} for each in ordered]
+        write_file(self.root / SCORES, json.dumps(rows).encode())
 
     def saved_step(self) -> int:
         """The step from which the run would resume."""
-        return max((checkpoint.step for checkpoint in self.checkpoints()), default=0)
+        return max(self._steps_in("checkpoints"), default=0)
 
     def remove_partials(self) -> None:
         """Removes half-written files. Call it only while none of this run's jobs is running."""
-        for kind in ("checkpoints", "validations", "references", "exports"):
+        for kind in ("checkpoints", "weights", "validations", "references", "exports"):
             remove_partials(self.root / kind)
 
     def artifact(self, path: Path) -> Artifact:
         name = path.relative_to(self.root).as_posix()
         return Artifact(name=name, size_bytes=path.stat().st_size, sha256=sha256_of(path))
 
-    @contextmanager
-    def _locked(self, step: int, kind: int) -> Iterator[bool]:
-        with ExitStack() as stack:
-            may_use = True
-            try:  # NFS locks only a file that is open for writing.
-                file = stack.enter_context((self.checkpoint(step) / RECORD).open("r+b"))
-                fcntl.flock(file, kind | fcntl.LOCK_NB)
-            except OSError as error:  # Not a conflict if the file is missing or the file system has no locks.
-                may_use = not isinstance(error, BlockingIOError)
-            yield may_use and self.checkpoint(step).exists()
+    def _steps_in(self, kind: str) -> list[int]:
+        numbers = (folder.name.removeprefix("step-") for folder in self.root.glob(f"{kind}/step-*"))
+        return sorted(int(number) for number in numbers if number.isdigit())
 
 
-def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    measured = (checkpoint for checkpoint in checkpoints if checkpoint.HasField("validation_loss"))
-    return min(measured, key=lambda checkpoint: checkpoint.validation_loss, default=None)
+@contextmanager
+def _locked(saved: Path, kind: int) -> Iterator[bool]:
+    with ExitStack() as stack:
+        may_use = True
+        try:  # NFS locks only a file that is open for writing.
+            file = stack.enter_context((saved / RECORD).open("r+b"))
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        except OSError as error:  # Not a conflict if the file is missing or the file system has no locks.
+            may_use = not isinstance(error, BlockingIOError)
+        yield may_use and saved.exists()
+
+
+def _lowest_losses_so_far(scores: Mapping[int, Scores]) -> dict[int, float]:
+    records, lowest = {}, math.inf
+    for step, each in scores.items():
+        if step and cost(each, "loss") < lowest:
+            records[step] = lowest = each.loss
+    return records
 
 
 def _step_name(step: int, label: str = "") -> str:

@@ -3,7 +3,7 @@
 `job` has the run's recipe, folders and device. Each stage passes the layers below only the parts that they need.
 """
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,8 +23,11 @@ from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.pinning import layout_of, pin_model
+from tunerd_trainer.models.scorer_files import fetch_scorer
 from tunerd_trainer.models.vae_check import require_matching_vae
+from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.checkpoints.format import verified_result
+from tunerd_trainer.run.checkpoints.kept_weights import keep_weights, saved_weights
 from tunerd_trainer.run.checkpoints.snapshot import restore_weights
 from tunerd_trainer.run.control import ControlChannel
 from tunerd_trainer.run.exports.publishing import publish_export
@@ -34,6 +37,7 @@ from tunerd_trainer.run.revisions import held_out_views, remaining_views
 from tunerd_trainer.run.scanning import compare_revision, write_revision
 from tunerd_trainer.run.training import load_step_runner, train_to_the_end
 from tunerd_trainer.run.validation.inputs import PromptImages
+from tunerd_trainer.run.validation.scoring import Scoring
 from tunerd_trainer.run.validation.validator import Validator
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
@@ -46,6 +50,9 @@ def pin(job: Job, reporter: Reporter) -> PinnedModel:
     model = pin_model(recipe.spec, Path(job.cache_folder), reporter, earlier, allowed)
     if not earlier:
         require_matching_vae(recipe.spec, allowed, may_download=True)
+    if not earlier and recipe.spec.validation.scores:
+        with suppress(ProblemError, OSError):  # Each validation tries again, and warns.
+            fetch_scorer(recipe.spec.validation.scorer, allowed)
     return model
 
 
@@ -79,24 +86,30 @@ def train(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks = 
     reporter.progress("load denoiser", 0, 1)
     validator = validator_of(job, reporter)
     with closing(load_step_runner(job, validator.model, reporter, ranks)) as steps:
-        return train_to_the_end(steps, validator, control, validate_if_due=job.train.validate_if_due)
+        return train_to_the_end(steps, _scoring(job, validator), control, validate_if_due=job.train.validate_if_due)
 
 
 def validate(job: Job, request: Generate, reporter: Reporter) -> Validation:
-    """Validates the newest checkpoint, or the base model if that is asked for or there is no checkpoint."""
+    """Validates a kept step, by default the newest checkpoint; or the base model, if asked for or if there is none."""
     spec, folder, validator = job.recipe.spec, _folder(job), validator_of(job, reporter)
     _cache_filler(job, reporter).fill(held_out_views(job.recipe, folder))  # They may be pruned once a run ends.
     if spec.sharding == "always":  # The whole model must now fit on one device, so load it in the compute dtype.
         validator = replace(validator, placement=replace(validator.placement, trained=validator.placement.compute))
     saved, modules = folder.saved_step(), load_modules(validator.model, spec, validator.placement).eval()
-    if step := 0 if request.base else saved:
-        read = verified_result(folder.checkpoint(step), ema=bool(spec.ema.decay))
-        restore_weights(method_of(spec).weights(modules), read)
-    return validator.validate(modules, step, request, spec_at(job.recipe, saved).validation)
+    step = 0 if request.base else request.step if request.HasField("step") else saved
+    scoring = _scoring(job, validator)
+    if step:
+        if scoring.lacks_base_images:
+            scoring.prepare(modules)
+        restore_weights(method_of(spec).weights(modules), verified_result(folder.kept(step), ema=bool(spec.ema.decay)))
+    validation, _ = scoring.validate(modules, step, request, spec_at(job.recipe, saved).validation, job.recipe)
+    if step and not folder.weights(step).exists():  # The checkpoint is removed once the run trains on.
+        keep_weights(folder, step, job.recipe, saved_weights(folder.checkpoint(step)), reporter)
+    return validation
 
 
 def export(job: Job, step: int, options: ExportSpec, reporter: Reporter) -> Export:
-    """Turns the checkpoint of `step` into files that other programs load. `options` has its defaults filled in."""
+    """Turns the kept `step` into files that other programs load. `options` has its defaults filled in."""
     reporter.progress("export", 0, 1)
     folder = _folder(job)
     written = write_export(job.recipe, folder, step, options, Path(job.cache_folder), reporter)
@@ -123,6 +136,10 @@ def _folder(job: Job) -> RunFolder:
 
 def _storage(job: Job) -> Storage:
     return Storage(Path(job.cache_folder), AllowedPaths(job.allowed_paths))
+
+
+def _scoring(job: Job, validator: Validator) -> Scoring:
+    return Scoring(validator, AllowedPaths(job.allowed_paths), Path(job.cache_folder))
 
 
 def _scanner(job: Job, reporter: Reporter) -> Scanner:

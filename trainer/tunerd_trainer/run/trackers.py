@@ -10,6 +10,7 @@ from accelerate import PartialState, tracking
 from google.protobuf.json_format import MessageToDict
 from PIL import Image
 
+from tunerd_proto.scores import measured
 from tunerd_proto.v1 import Event, RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.problems import problem_from
@@ -44,8 +45,8 @@ class Trackers:
 
     def _log_validation(self, name: str, tracker: Any, event: Event) -> None:
         validation = event.validation
-        if validation.HasField("loss"):
-            tracker.log({"validation/loss": validation.loss}, step=validation.step)
+        if scores := {f"validation/{name}": value for name, value in measured(validation).items()}:
+            tracker.log(scores, step=validation.step)
         for path in (self._folder / image.artifact.name for image in validation.images):
             with Image.open(path) as image:
                 options = {"dataformats": "NHWC"} if name == "tensorboard" else {}

@@ -31,7 +31,8 @@ from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.loop import run_loop
 from tunerd_trainer.run.revisions import plan_of
 from tunerd_trainer.run.validation.evaluator import Evaluator
-from tunerd_trainer.run.validation.validator import Validator
+from tunerd_trainer.run.validation.held_out import write_held_out_names
+from tunerd_trainer.run.validation.scoring import Scoring
 
 
 def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Ranks) -> StepRunner:
@@ -44,10 +45,9 @@ def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Rank
     return StepRunner(state, model.family, batches, job.recipe.journal, reporter)
 
 
-def train_to_the_end(
-    steps: StepRunner, validator: Validator, control: ControlChannel, *, validate_if_due: bool
-) -> Outcome:
+def train_to_the_end(steps: StepRunner, scoring: Scoring, control: ControlChannel, *, validate_if_due: bool) -> Outcome:
     """Trains from the newest valid checkpoint, and saves the last step."""
+    validator = scoring.validator
     state, folder, reporter, first_step = steps.state, validator.folder, validator.reporter, validator.recipe.first_step
 
     def current_recipe() -> Recipe:
@@ -56,10 +56,10 @@ def train_to_the_end(
         return recipe
 
     with CheckpointWriter(folder, state, current_recipe, reporter) as checkpoints:
-        evaluator = Evaluator(validator, state, checkpoints, current_recipe)
-        if first_step:  # A fork begins at a checkpoint, so this is its one chance to measure the base model.
-            evaluator.measure_loss()
-        saved = latest_valid_step(folder, first_step, reporter)
+        evaluator = Evaluator(scoring, state, checkpoints, current_recipe)
+        write_held_out_names(validator.recipe, folder)
+        if saved := latest_valid_step(folder, first_step, reporter):
+            evaluator.measure_base()
         state.ranks.broadcast_command(RankCommand(begin=saved))
         restore(state, folder, saved, reporter)
         reporter.progress("load denoiser", 1, 1)

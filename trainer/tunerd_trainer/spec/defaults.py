@@ -26,6 +26,7 @@ from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
 from tunerd_trainer.spec.rules import can_shard, has_compiler
 from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
+from tunerd_trainer.spec.scores import fill_scores
 
 DEFAULT_RANK, UNPROMPTED_IMAGES = 16, 4
 SYNONYMS = dict.fromkeys(("true", "yes", "on"), "always") | dict.fromkeys(("false", "no", "off"), "never")
@@ -59,6 +60,7 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
         edit.references[:] = map(_absolute, list(edit.references))
     if layout:
         _fill_from_model(spec, layout)
+    fill_scores(spec, layout)
     return spec
 
 

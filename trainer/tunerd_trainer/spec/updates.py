@@ -6,16 +6,18 @@ from copy import deepcopy
 from operator import attrgetter
 
 from tunerd_proto.internal import Change
-from tunerd_proto.v1 import DatasetSpec, Machine, Problem, RunSpec, ValidationSpec
+from tunerd_proto.v1 import DatasetSpec, GatesSpec, Machine, Problem, RunSpec, ValidationSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.core.journal import apply_change
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.spec.datasets import dataset_problems
 from tunerd_trainer.spec.defaults import with_defaults
+from tunerd_trainer.spec.scores import SCORE_KEYS
 from tunerd_trainer.spec.values import is_given, value_problems
 
 LENGTH = ("steps", "epochs")
+GATES = tuple(f"gates.{name}" for name in GatesSpec.DESCRIPTOR.fields_by_name)
 PROMPT_KEYS = {f"validation.{name}" for name in ("prompts", "prompt_library", "negative_prompt")}
 CHANGEABLE = (
     "optimizer.learning_rate",
@@ -24,12 +26,12 @@ CHANGEABLE = (
     *(
         f"validation.{name}"
         for name in ValidationSpec.DESCRIPTOR.fields_by_name
-        if name not in ("datasets", "split", "edits")
+        if name not in ("datasets", "split", "edits", *SCORE_KEYS)
     ),
     "checkpoint.every",
     "checkpoint.keep",
-    "gates.max_validation_loss",
-    "gates.min_improvement",
+    "checkpoint.weights_budget",
+    *GATES,
     "early_stopping.patience",
     "early_stopping.min_improvement",
 )
@@ -54,6 +56,9 @@ def check_update(current: RunSpec, values: RunSpec, keys: Sequence[str], machine
     apply_change(updated, Change(settings=values, keys=own))
     cleared = [key for key in sorted(own) if not is_given(updated, key)]
     updated = with_defaults(updated, machine, layout)
+    if updated.validation.scores and not current.validation.scores:
+        reason = "The run does not score its images, so it cannot have a gate on likeness, drift or copying."
+        raise refusal("CANNOT_CHANGE", reason, "Add the gate with `tunerd start --from`.", field="gates")
     if problems := list(value_problems(updated, layout)):
         raise ProblemError(problems)
     reweighted(current.datasets, values, keys)

@@ -11,6 +11,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from tunerd_proto.scores import TITLES
 from tunerd_proto.v1 import Problem, RunSpec
 from tunerd_trainer.core.buckets import Canvas, sizes_for
 from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, WEIGHT_ONLY, default_rate, rate_overrides
@@ -21,6 +22,8 @@ from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.schedules import SCHEDULES
+from tunerd_trainer.spec.scores import score_problems
+from tunerd_trainer.spec.weights_budget import weights_budget
 
 MAX_PROMPTS, MAX_RESOLUTIONS = 256, 8
 MAX_RATE = 1e38  # Near the largest fp32 value.
@@ -44,6 +47,7 @@ OPTIONAL_CHOICES = {
     "objective.loss": ("mse", "huber"),
     "objective.timestep_bias.strategy": ("earlier", "later", "range"),
     "validation.timestep_spacing": ("trailing", "leading", "linspace"),
+    "validation.best_by": tuple(TITLES),
 }
 
 
@@ -99,10 +103,15 @@ RANGES = {
     "validation.seed": Range(0, 2**62, 42),
     "validation.images_per_prompt": Range(1, 16, 1),
     "validation.split": Range(0, 1_000_000, 0.05),
+    "validation.max_scored_images": Range(1, 1_000_000, 1000),
     "checkpoint.every": Range(0, math.inf, 250),
     "checkpoint.keep": Range(1, math.inf, 3),
     "gates.max_validation_loss": Range(0, math.inf, 1),
     "gates.min_improvement": Range(-1, 1, 0.05),
+    "gates.min_likeness": Range(-1, 1, 0.6),
+    "gates.max_drift": Range(0, 2, 0.2),
+    "gates.max_copying": Range(-1, 1, 0.95),
+    "gates.tolerance": Range(0, 1, 0.01),
     "early_stopping.patience": Range(1, math.inf, 3),
     "early_stopping.min_improvement": Range(0, 0.5, 0.01),
 }
@@ -136,8 +145,10 @@ def value_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     if spec.validation.split > 1 and spec.validation.split % 1 > 0:
         reason = "split must be a fraction below 1, or a whole number of images."
         yield fixable("OUT_OF_RANGE", "validation.split", reason, ["validation.split=0.05"])
-    yield from _evaluation_problems(spec)
+    yield from score_problems(spec, layout)
+    yield from _budget_problems(spec)
     yield from prompt_problems(prompts_in(spec.validation), "validation.prompts")
+    yield from prompt_problems(spec.validation.drift_prompts, "validation.drift_prompts")
     yield from prompt_problems([spec.validation.negative_prompt], "validation.negative_prompt")
     if spec.validation.resolution.count(",") >= MAX_RESOLUTIONS:
         reason, fix = "There are too many validation resolutions.", f"Give at most {MAX_RESOLUTIONS}."
@@ -165,16 +176,11 @@ def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
         yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix="Shorten it.")
 
 
-def _evaluation_problems(spec: RunSpec) -> Iterator[Problem]:
-    for field in ("gates", "early_stopping"):
-        if getattr(spec, field).ListFields() and not spec.validation.datasets and not spec.validation.split:
-            reason = f"`{field}` needs a held-out loss, but no image is held out."
-            yield fixable("NOTHING_HELD_OUT", field, reason, ["validation.split=0.05"], [f"{field}=null"])
-    if spec.early_stopping.ListFields() and not spec.early_stopping.HasField("patience"):
-        yield fixable("REQUIRED", "early_stopping.patience", "patience is required.", ["early_stopping.patience=3"])
-    if spec.early_stopping.ListFields() and not spec.validation.every:
-        reason = "Early stopping needs periodic validations."
-        yield fixable("OUT_OF_RANGE", "validation.every", reason, ["validation.every=250"])
+def _budget_problems(spec: RunSpec) -> Iterator[Problem]:
+    try:
+        weights_budget(spec)
+    except ValueError as error:
+        yield fixable("WRONG_TYPE", "checkpoint.weights_budget", str(error), ["checkpoint.weights_budget=20GB"])
 
 
 def choice_problems(field: str, value: str, choices: Sequence[str], or_else: str = "") -> Iterator[Problem]:

@@ -71,6 +71,7 @@ def _text_settings(spec: RunSpec) -> dict[str, object]:
         "caption_dropout": spec.caption_dropout,
         "model.text_quantization": spec.model.text_quantization != "none",
         "validation.prompts": any(prompts_in(spec.validation)),
+        "validation.drift_prompts": spec.validation.drift_prompts,
         "validation.negative_prompt": spec.validation.negative_prompt,
         "validation.guidance": spec.validation.HasField("guidance"),
     }
@@ -82,6 +83,7 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
     schedule, strategy = f"the schedule is {optimizer.schedule}", objective.timestep_bias.strategy
     is_logit_normal = (objective.time_sampling != "uniform", "time_sampling is uniform")
     is_range, is_wandb = (strategy == "range", f"the strategy is {strategy}"), "wandb" in spec.tracking.trackers
+    is_scored = (spec.validation.scores, "validation.scores is not true")
     return {
         "lora": (spec.method in ADAPTERS, f"the method is {spec.method}"),
         "model.max_text_tokens": (family.default_text_tokens, "the model's text encoders have a fixed length"),
@@ -103,6 +105,10 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
         "validation.negative_prompt": (family.takes_negative_prompt, "the model's guidance is built in"),
         "validation.guidance_rescale": (rescales_guidance(spec, family), "this model's pipeline lacks it"),
         "validation.timestep_spacing": (not family.flow, "flow-matching schedulers do not use it"),
+        "validation.scorer": is_scored,
+        "validation.drift_prompts": is_scored,
+        "validation.max_scored_images": is_scored,
+        "gates.tolerance": (spec.gates.no_worse_than, "there is no gates.no_worse_than"),
         "export.ema": (spec.ema.decay, "the run has no EMA"),
         "export.private": (spec.export.path.startswith(HUB_SCHEME), "nothing is pushed to the Hub"),
         "tracking.project": (is_wandb, "wandb is not among the trackers"),

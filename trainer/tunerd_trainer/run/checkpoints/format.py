@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import Event
-from tunerd_trainer.core.files import remove_partials, write_folder
+from tunerd_trainer.core.files import link_or_copy, remove_partials, write_folder
 from tunerd_trainer.core.journal import spec_at
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import is_finite, tensor_names, tensor_reader, write_tensors
@@ -21,8 +21,11 @@ from tunerd_trainer.run.folder import RunFolder
 WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
 
 
-def write_checkpoint(path: Path, step: int, recipe: Recipe, snapshot: Snapshot) -> None:
-    """Refuses weights that are not finite, so that they never displace a valid checkpoint."""
+def write_checkpoint(path: Path, step: int, recipe: Recipe, snapshot: Snapshot, twin: Path | None = None) -> None:
+    """Refuses weights that are not finite, so that they never displace a valid checkpoint.
+
+    `twin` is a checkpoint with the same weights, whose file is then linked instead of written again.
+    """
 
     def finite(key: str, tensor: Tensor) -> Tensor:
         if not is_finite(fetched := snapshot.fetch(key, tensor)):
@@ -30,10 +33,12 @@ def write_checkpoint(path: Path, step: int, recipe: Recipe, snapshot: Snapshot) 
         return fetched
 
     with write_folder(path) as partial:
-        files = {
-            WEIGHTS: write_tensors(partial / WEIGHTS, snapshot.weights, finite),
-            OPTIMIZER: write_tensors(partial / OPTIMIZER, snapshot.optimizer_tensors, snapshot.fetch),
-        }
+        if twin:
+            link_or_copy(twin / WEIGHTS, partial / WEIGHTS)
+            files = {WEIGHTS: verified_record(twin)["files"][WEIGHTS]}
+        else:
+            files = {WEIGHTS: write_tensors(partial / WEIGHTS, snapshot.weights, finite)}
+        files[OPTIMIZER] = write_tensors(partial / OPTIMIZER, snapshot.optimizer_tensors, snapshot.fetch)
         write_record(partial, step, recipe, files, snapshot.values)
 
 
@@ -67,11 +72,12 @@ def restore(state: TrainState, folder: RunFolder, step: int, reporter: Reporter)
     saved = record["recipe"]["spec"]
     restore_weights(state.weights, tensor_reader(path / WEIGHTS), state.distribution.own_part)
     saved_with = (saved["optimizer"]["name"], saved["precision"], saved["device"])
-    if saved_with == (spec.optimizer.name, spec.precision, spec.device):
+    if record["state"] and saved_with == (spec.optimizer.name, spec.precision, spec.device):
         restore_optimizer(state, record["state"], tensor_reader(path / OPTIMIZER))
     elif state.ranks.is_main:  # The checkpoint is from the parent of a fork.
-        notice = "The optimizer state starts afresh, because the optimizer, the precision or the device has changed."
-        reporter.event(Event(notice=notice))
+        why = "the optimizer, the precision or the device has changed"
+        why = why if record["state"] else f"only the weights of step {step} were kept"
+        reporter.event(Event(notice=f"The optimizer state starts afresh, because {why}."))
     if state.ema:  # If a fork's parent had no EMA, the EMA starts from the weights.
         read = result_reader(path, record)
         for name, tensor in state.ema.tensors.items():

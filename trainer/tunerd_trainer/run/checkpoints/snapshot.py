@@ -47,6 +47,13 @@ def ema_key(name: str) -> str:
     return f"{name}/ema"
 
 
+def weights_of(state: TrainState) -> Snapshot:
+    """Only the weights and their EMA, which is all that an export or a validation reads."""
+    ema = state.ema.tensors if state.ema else {}
+    tensors = {ema_key(name): state.distribution.as_saved(name, tensor) for name, tensor in ema.items()}
+    return Snapshot(state.weights, tensors, {}, state.distribution.fetch)
+
+
 def snapshot_of(state: TrainState) -> Snapshot:
     """The snapshot shares the state's tensors, so the next step changes it. `copied` gives a stable one."""
     tensors: dict[str, Tensor] = {}
@@ -56,8 +63,7 @@ def snapshot_of(state: TrainState) -> Snapshot:
             own: dict[str, Tensor] = {}
             parameters[name] = _encode(optimizer.state[parameter], name, own)
             tensors |= {key: state.distribution.as_saved(name, tensor) for key, tensor in own.items()}
-    ema = state.ema.tensors if state.ema else {}
-    tensors |= {ema_key(name): state.distribution.as_saved(name, tensor) for name, tensor in ema.items()}
+    tensors |= weights_of(state).optimizer_tensors
     (group,) = optimizer.param_groups  # Prodigy and optimi keep running state here too.
     values = {
         "parameters": parameters,

@@ -1,11 +1,10 @@
 """Writes a run's checkpoints in the background, and removes the old ones."""
 
 import logging
-import math
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import Self
 from torch import Tensor
 
 from tunerd_proto.internal import Recipe
+from tunerd_proto.scores import best_of, ranking_score
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Event, Problem
 from tunerd_trainer.core.files import disk_full, is_disk_full
@@ -24,8 +24,9 @@ from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.hardware.machine import host_has_room
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.run.checkpoints.format import write_checkpoint
-from tunerd_trainer.run.checkpoints.snapshot import Snapshot, snapshot_of
-from tunerd_trainer.run.folder import RunFolder, best_of
+from tunerd_trainer.run.checkpoints.kept_weights import keep_weights
+from tunerd_trainer.run.checkpoints.snapshot import Snapshot, snapshot_of, weights_of
+from tunerd_trainer.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -55,20 +56,28 @@ class CheckpointWriter:
         self._closing.set()
         self._thread.shutdown()
 
-    def save(self, tag: int = 0, loss: float | None = None) -> Future[bool]:
+    def save(self, tag: int = 0) -> Future[bool]:
         with self._state.lock:
-            return self._start(tag, loss)
+            return self._start(tag)
 
     def save_last(self, tag: int) -> None:
         """Safe to call from any thread, even during a step. Keeps the state's lock, so training cannot continue."""
         self._state.lock.acquire()
-        self._start(tag, None)
+        self._start(tag)
 
-    def save_if_best(self, loss: float) -> None:
+    def save_if_best(self) -> None:
+        """Call it once this step's scores are recorded."""
         self.wait()
-        best = best_of(self._folder.checkpoints())
-        if loss < (best.validation_loss if best else math.inf):
-            self.save(loss=loss)
+        step = self._state.steps_done
+        if self._best_of({step, *(each.step for each in self._folder.checkpoints())}) == step:
+            with self._state.lock:
+                self._start(0, is_best=True)
+
+    def keep_weights(self) -> None:
+        """Keeps this step's weights, without the optimizer's state. Returns once they are on disk."""
+        self.wait()
+        snapshot = self._with_heartbeat(weights_of(self._state))
+        keep_weights(self._folder, self._state.steps_done, self._recipe(), snapshot, self._reporter)
 
     def wait(self) -> None:
         if self._writing:
@@ -84,17 +93,22 @@ class CheckpointWriter:
         """Blocks while the disk is full, since further steps could not be saved."""
         self._has_room.wait()
 
-    def _start(self, tag: int, loss: float | None) -> Future[bool]:
+    def _start(self, tag: int, *, is_best: bool = False) -> Future[bool]:
         self.wait()  # Two copies of a large state might not fit in the host's memory.
         step = self._state.steps_done
         with self._timed():
             snapshot = None if self._folder.checkpoint(step).exists() else snapshot_of(self._state)
             streams = snapshot is not None and not host_has_room(snapshot.size)
             snapshot = snapshot and self._with_heartbeat(snapshot if streams else snapshot.copied())
-        self._writing = self._thread.submit(self._write, step, self._recipe(), snapshot, tag, loss)
+        self._writing = self._thread.submit(self._write, step, self._recipe(), snapshot, tag, is_best)
         if streams:
             self.wait()
         return self._writing
+
+    def _best_of(self, steps: Collection[int]) -> int | None:
+        scores = (each for each in self._folder.scores().values() if each.step in steps)
+        best = best_of(scores, ranking_score(self._state.spec))
+        return best.step if best else None
 
     def _with_heartbeat(self, snapshot: Snapshot) -> Snapshot:
         def fetch(key: str, tensor: Tensor) -> Tensor:
@@ -109,16 +123,15 @@ class CheckpointWriter:
         yield
         self._waited += time.perf_counter() - started
 
-    def _write(self, step: int, recipe: Recipe, snapshot: Snapshot | None, tag: int, loss: float | None) -> bool:
+    def _write(self, step: int, recipe: Recipe, snapshot: Snapshot | None, tag: int, is_best: bool) -> bool:
         try:
             if snapshot:
                 self._write_when_there_is_room(step, recipe, snapshot)
-            if loss is not None:
-                self._folder.mark_loss(step, loss)
             kept = self._folder.checkpoints()
+            best = self._best_of({each.step for each in kept})
             for old in kept[: -spec_at(recipe, step).checkpoint.keep]:
-                if old != best_of(kept):
-                    self._folder.retire_checkpoint(old.step)
+                if old.step != best:
+                    self._folder.retire(self._folder.checkpoint(old.step))
         except ProblemError as error:
             self.divergence = error
             self._reporter.warn(Problem(code="CHECKPOINT_FAILED", reason=error.problems[0].reason), tag)
@@ -129,7 +142,7 @@ class CheckpointWriter:
             log.exception("The checkpoint of step %d failed", step)
             self._reporter.warn(problem_from(error, "CHECKPOINT_FAILED", f"Step {step} was not saved"), tag)
             return False
-        if snapshot or tag or loss is not None:
+        if snapshot or tag or is_best:
             self._reporter.event(Event(step=step, checkpoint=kept[-1]), tag)
         return True
 

@@ -28,7 +28,7 @@ def write_export(
     recipe: Recipe, folder: RunFolder, step: int, options: ExportSpec, cache: Path, reporter: Reporter
 ) -> Path:
     """Returns the export's folder. `options` has its defaults filled in."""
-    spec, model, checkpoint = spec_at(recipe, step - 1), BaseModel(recipe), folder.checkpoint(step)
+    spec, model, checkpoint = spec_at(recipe, step - 1), BaseModel(recipe), folder.kept(step)
     dtype = TORCH_DTYPES.get(options.dtype, Placement.of(spec, "cpu").trained)
     weights = TrainedWeights(step, checkpoint / WEIGHTS, verified_result(checkpoint, ema=options.ema), options, dtype)
     # An adapter needs only the base's configs, so it can be exported when the weights are gone.

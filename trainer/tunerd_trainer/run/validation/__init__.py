@@ -1,1 +1,1 @@
-"""Evaluates a run without changing it: generated images, the held-out loss, and the gates on that loss."""
+"""Evaluates a run without changing it: generated images, their scores, the held-out loss, and the gates on those."""

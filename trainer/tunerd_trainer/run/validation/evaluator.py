@@ -1,12 +1,14 @@
-"""Validates a run while it trains, keeps its held-out losses, and decides from them when and how it ends."""
+"""Validates a run while it trains, records its scores, and decides from them when and how it ends."""
 
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import islice
 
 from tunerd_proto.internal import Generate, Recipe
-from tunerd_proto.v1 import Event, Outcome, RunSpec, Validation
+from tunerd_proto.scores import best_of, measured, ranking_score
+from tunerd_proto.v1 import Event, Outcome, RunSpec, Scores, Validation
 from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.core.journal import prompts_in, spec_at
 from tunerd_trainer.engine.ranks import is_group_broken
@@ -15,31 +17,36 @@ from tunerd_trainer.hardware.machine import is_out_of_memory, release_memory
 from tunerd_trainer.models.methods.lora_layer import adapter_switched_off
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.run.checkpoints.writer import CheckpointWriter
-from tunerd_trainer.run.folder import best_of
 from tunerd_trainer.run.revisions import remaining_views
 from tunerd_trainer.run.validation.gates import gate_results, has_plateaued
-from tunerd_trainer.run.validation.validator import Validator
+from tunerd_trainer.run.validation.held_out import loss_basis
+from tunerd_trainer.run.validation.scoring import Scoring
 from tunerd_trainer.spec.schedules import is_due
+from tunerd_trainer.spec.scores import gated_scores
 
 log = logging.getLogger(__name__)
+
+BASIS_LENGTH = 16
 
 
 class Evaluator:
     def __init__(
-        self, validator: Validator, state: TrainState, checkpoints: CheckpointWriter, recipe: Callable[[], Recipe]
+        self, scoring: Scoring, state: TrainState, checkpoints: CheckpointWriter, recipe: Callable[[], Recipe]
     ) -> None:
         """`recipe` returns the run's recipe with its current journal."""
-        self._validator, self._state, self._checkpoints, self._recipe = validator, state, checkpoints, recipe
-        self._folder, self._reporter, self._losses = validator.folder, validator.reporter, validator.folder.losses()
+        self._scoring, self._state, self._checkpoints, self._recipe = scoring, state, checkpoints, recipe
+        self._validator = validator = scoring.validator
+        self._folder, self._reporter, self._scores = validator.folder, validator.reporter, validator.folder.scores()
         self._first_step = self._validated_step = validator.recipe.first_step
 
-    def measure_loss(self) -> None:
-        """Records the held-out loss of the current weights, unless it is already recorded."""
-        if self._state.steps_done not in self._losses:
+    def measure_base(self) -> None:
+        """Call it before a checkpoint is restored. A fork has no other chance to measure the base model."""
+        if self._first_step:
+            self._measure_loss()
+        if self._scoring.lacks_base_images:
             with self._state.evaluating():
-                loss = self._validator.held_out_loss(self._state.modules)
-            if loss is not None:
-                self._record(loss)
+                self._scoring.prepare(self._state.modules)
+            release_memory(self._state.placement.device)
 
     def validate_first(self) -> None:
         """Validates before the first step. Only this validation's failure ends the run, since no work is lost yet."""
@@ -48,7 +55,7 @@ class Evaluator:
         if not prompts and not self._validator.recipe.HasField("held_out"):
             return
         try:
-            validation = self._validate(Generate(prompts=prompts))
+            self._validate(Generate(prompts=prompts))
         except Exception as error:
             if is_disk_full(error) or is_group_broken(error) or (isinstance(error, ProblemError) and error.retryable):
                 raise
@@ -57,30 +64,22 @@ class Evaluator:
             problem.field, problem.fix = "validation", "Change the validation settings, or remove the prompts."
             raise ProblemError([problem]) from error
         release_memory(self._state.placement.device)
-        if validation.HasField("loss"):
-            self._record(validation.loss)
-            if step:  # A fork's first checkpoint may stay its best.
-                self._folder.mark_loss(step, validation.loss)
 
     def validate_if_missed(self, was_interrupted: bool) -> None:
         """After a restart, runs the periodic validation of the checkpoint's step if it is still needed."""
         step = self._state.steps_done
         spec = spec_at(self._recipe(), step - 1)  # A step's own spec decides its validation.
-        # Without this step's loss, the run might stop at another step than it would have without the restart.
-        is_needed = was_interrupted or (spec.early_stopping.patience and step not in self._losses)
+        # Without this step's score, the run might stop at another step than it would have without the restart.
+        is_needed = was_interrupted or (spec.early_stopping.patience and not self._has(ranking_score(spec)))
         if is_needed and is_due(spec.validation.every, step) and step != self._validated_step:
             self.validate_periodically(spec)
 
     def validate_periodically(self, spec: RunSpec) -> None:
-        """Validates, records the held-out loss, and saves a checkpoint if that loss is the best so far."""
+        """Validates, records the scores, and saves a checkpoint if they are the best so far."""
         self._validated_step = self._state.steps_done
-        if (prompts := prompts_in(spec.validation)) or self._validator.recipe.HasField("held_out"):
-            validation = self.try_validation(Generate(prompts=prompts))
-            if validation and validation.HasField("loss"):
-                self._checkpoints.save_if_best(validation.loss)
-                if spec.early_stopping.patience:  # Save first: a restart does not revalidate a recorded step.
-                    self._checkpoints.wait()
-                self._record(validation.loss)
+        prompts = prompts_in(spec.validation)
+        if (prompts or self._validator.recipe.HasField("held_out")) and self.try_validation(Generate(prompts=prompts)):
+            self._checkpoints.save_if_best()
 
     def try_validation(self, request: Generate, tag: int = 0) -> Validation | None:
         """Reports the result or the failure. The run continues either way."""
@@ -97,19 +96,21 @@ class Evaluator:
 
     def should_stop_early(self, spec: RunSpec) -> bool:
         steps = range(self._first_step, self._state.steps_done + 1)
-        return steps[-1] in self._losses and has_plateaued(self._losses, steps, spec.early_stopping)
+        return self._has(ranking_score(spec)) and has_plateaued(self._scores, steps, spec)
 
     def outcome(self, spec: RunSpec, *, stopped_early: bool) -> Outcome:
         """The run's result, with its gates. The last checkpoint must be on disk."""
-        if spec.validation.every and self._validated_step != self._state.steps_done:
+        step = self._state.steps_done
+        if (spec.validation.every or gated_scores(spec) - {"loss"}) and self._validated_step != step:
             self.validate_periodically(spec)
         self._checkpoints.wait()
         if spec.gates.ListFields():
-            self.measure_loss()
-        best = best_of(self._folder.checkpoints()) if stopped_early else None
-        step = best.step if best else self._state.steps_done
-        loss = best.validation_loss if best else self._losses.get(step)
-        outcome = Outcome(step=step, stopped_early=stopped_early, loss=loss, base_loss=self._losses.get(0))
+            self._measure_loss()
+        kept = (self._scores[each] for each in self._folder.kept_steps() if each in self._scores and each <= step)
+        best = best_of(kept, ranking_score(spec)) if stopped_early else None
+        result, base = best or self._scores.get(step, Scores(step=step)), self._scores.get(0, Scores())
+        loss, base_loss = (measured(each).get("loss") for each in (result, base))
+        outcome = Outcome(step=result.step, stopped_early=stopped_early, scores=result, loss=loss, base_loss=base_loss)
         outcome.gates.extend(gate_results(outcome, spec.gates))
         return outcome
 
@@ -127,13 +128,37 @@ class Evaluator:
             return 0
 
     def _validate(self, request: Generate, tag: int = 0) -> Validation:
-        modules, step = self._state.modules, self._state.steps_done
-        settings = spec_at(self._recipe(), step).validation
+        """Reports the validation last, so that whoever sees it can already export its step."""
+        modules, step, recipe = self._state.modules, self._state.steps_done, self._recipe()
+        settings = spec_at(recipe, step).validation
         with self._state.evaluating(), adapter_switched_off(modules) if request.base else nullcontext():
-            validation = self._validator.validate(modules, 0 if request.base else step, request, settings)
+            validation, basis = self._scoring.validate(modules, 0 if request.base else step, request, settings, recipe)
+        if validation.step:
+            self._checkpoints.keep_weights()
+        if not validation.on_request and (values := measured(validation)):
+            self._record(values, basis)
         self._reporter.event(Event(step=step, validation=validation), tag)
         return validation
 
-    def _record(self, loss: float) -> None:
-        self._folder.add_loss(self._state.steps_done, loss)
-        self._losses[self._state.steps_done] = loss
+    def _measure_loss(self) -> None:
+        """Records the held-out loss of the current weights, unless it is already recorded."""
+        if not self._has("loss"):
+            with self._state.evaluating():
+                loss = self._validator.held_out_loss(self._state.modules)
+            if loss is not None:
+                self._record({"loss": loss}, {})
+
+    def _has(self, score: str) -> bool:
+        return score in measured(self._scores.get(self._state.steps_done, Scores()))
+
+    def _record(self, values: dict[str, float], basis: dict[str, str]) -> None:
+        basis = basis | ({"loss": self._loss_basis} if "loss" in values else {})
+        scores = Scores(step=self._state.steps_done, basis={name: each[:BASIS_LENGTH] for name, each in basis.items()})
+        for name, value in values.items():
+            setattr(scores, name, value)
+        self._scores[scores.step] = scores
+        self._folder.write_scores(self._scores.values())
+
+    @cached_property
+    def _loss_basis(self) -> str:
+        return loss_basis(self._validator.recipe, self._folder)

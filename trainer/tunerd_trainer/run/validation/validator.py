@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from tunerd_proto.internal import Generate, Recipe
-from tunerd_proto.v1 import Artifact, ObjectiveSpec, Validation, ValidationImage, ValidationSpec
+from tunerd_proto.v1 import ObjectiveSpec, Validation, ValidationImage, ValidationSpec
 from tunerd_trainer.core.buckets import Size, buckets_for, nearest_bucket, sizes_for
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.core.files import write_folder
@@ -56,9 +56,10 @@ class Validator:
 
     def validate(self, modules: Modules, step: int, request: Generate, settings: ValidationSpec) -> Validation:
         started, folder = time.perf_counter(), self.folder.validation(step, request.label)
-        images = self._write_images(modules, folder, request.prompts, settings) if request.prompts else []
+        images = self.write_images(modules, folder, request.prompts, settings) if request.prompts else []
         loss = self.held_out_loss(modules)
-        return Validation(step=step, images=images, loss=loss, seconds=time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return Validation(step=step, images=images, loss=loss, seconds=seconds, on_request=bool(request.label))
 
     def held_out_loss(self, modules: Modules) -> float | None:
         views = held_out_views(self.recipe, self.folder)
@@ -84,7 +85,7 @@ class Validator:
         return total.item() / count if count else None
 
     @torch.no_grad()
-    def _write_images(
+    def write_images(
         self, modules: Modules, folder: Path, prompts: Sequence[str], settings: ValidationSpec
     ) -> list[ValidationImage]:
         """An image's seed depends only on its position in the list, so it has the same noise at every step."""
@@ -112,15 +113,11 @@ class Validator:
                     raise refusal("IMAGE_NOT_FINITE", f"The image for {prompt!r} has values that are not finite.")
                 suffix = (f"-{size}" if len(sizes[index]) > 1 else "") + (f"-{copy + 1}" if copies > 1 else "")
                 VaeImageProcessor().postprocess(pixels)[0].save(draft / (name := f"{stem}{suffix}.png"))
-                images[name] = (prompt, seed, list(shown))
-
-        def artifact(name: str) -> Artifact:
-            return self.folder.artifact(folder / name)
-
-        return [
-            ValidationImage(prompt=prompt, seed=seed, artifact=artifact(name), references=map(artifact, shown_names))
-            for name, (prompt, seed, shown_names) in images.items()
-        ]
+                images[name] = (ValidationImage(prompt=prompt, seed=seed, size=str(size)), list(shown))
+        for name, (image, shown_names) in images.items():
+            image.artifact.CopyFrom(self.folder.artifact(folder / name))
+            image.references.extend(self.folder.artifact(folder / each) for each in shown_names)
+        return [image for image, _ in images.values()]
 
     def _sizes(self, resolutions: str, references: Sequence[Crop]) -> list[Size]:
         """An edit has the shape of its first reference, unless the resolution is WIDTHxHEIGHT."""

@@ -1,0 +1,58 @@
+"""The gate `no_worse_than`, which the daemon evaluates because only it knows the other run."""
+
+from tunerd_proto.internal import RunRecord
+from tunerd_proto.scores import TITLES, basis, measured, ranking_score
+from tunerd_proto.v1 import Event, Problem, RunSpec, Scores
+from tunerd_server.runs.ledger import Ledger
+from tunerd_server.store.database import Store
+from tunerd_trainer.core.journal import spec_at
+from tunerd_trainer.problems import ProblemError, fixable
+from tunerd_trainer.run.validation.gates import baseline_obstacle, baseline_result
+
+KEY = "gates.no_worse_than"
+
+
+def find_baseline(spec: RunSpec, store: Store) -> dict[str, Scores]:
+    """The result of the run that the spec's gate names, by that run's id. Empty if the spec has no such gate."""
+    if not (run_id := spec.gates.no_worse_than):
+        return {}
+    name, record = ranking_score(spec), store.run(run_id)
+    if not record:
+        raise _refusal("RUN_NOT_FOUND", f"There is no run named {run_id[:80]!r} on this daemon.")
+    if not record.run.HasField("outcome"):
+        raise _refusal("WRONG_STATE", f"Run {run_id} has not trained to its end, so it has no result to compare with.")
+    if not basis(record.run.outcome.scores, name):
+        raise _refusal("WRONG_STATE", f"The result of run {run_id} has no {TITLES[name]} that can be compared.")
+    return {run_id: record.run.outcome.scores}
+
+
+def remember_baseline(record: RunRecord, spec: RunSpec, store: Store) -> None:
+    if spec.gates.no_worse_than not in record.baselines:
+        for run_id, scores in find_baseline(spec, store).items():
+            record.baselines[run_id].CopyFrom(scores)
+
+
+def emit_with_baseline(ledger: Ledger, event: Event) -> None:
+    """Adds the gate to a worker's outcome. At the first validation, warns if the gate is bound to be missed."""
+    record = ledger.record
+    if not record.baselines or event.WhichOneof("kind") not in ("outcome", "validation"):
+        ledger.emit(event)
+        return
+    spec = spec_at(record.recipe, event.step)
+    baseline = record.baselines.get(spec.gates.no_worse_than)
+    if baseline and event.HasField("outcome"):
+        event.outcome.gates.append(baseline_result(event.outcome.scores, baseline, spec))
+    ledger.emit(event)
+    is_first = event.HasField("validation") and event.validation.step == event.step == record.recipe.first_step
+    scores = ledger.run.last_scores
+    is_measured = ranking_score(spec) in measured(scores)
+    if baseline and is_first and is_measured and (obstacle := baseline_obstacle(scores, baseline, spec)):
+        fix = f"Use that run's validation settings, or: tunerd update {ledger.run.id} --set {KEY}=null"
+        reason = f"The gate will be missed, since {obstacle}."
+        ledger.emit(Event(warning=Problem(code="NOT_COMPARABLE", field=KEY, reason=reason, fix=fix)))
+
+
+def _refusal(code: str, reason: str) -> ProblemError:
+    problem = fixable(code, KEY, reason, [f"{KEY}=null"])
+    problem.fix += ", or name another run."
+    return ProblemError([problem])

@@ -1,0 +1,47 @@
+"""A pause at a given step. The step is reserved in the journal, so that the worker waits there for the pause."""
+
+from tunerd_proto.internal import OperationRecord
+from tunerd_proto.v1 import RUN_STATE_PAUSED, RUN_STATE_RUNNING
+from tunerd_server.runs.ledger import Ledger
+from tunerd_server.runs.states import ENDED, require_state
+from tunerd_server.runs.training import Training
+from tunerd_trainer.problems import ProblemError, refusal
+
+
+async def reserve_pause(record: OperationRecord, ledger: Ledger, training: Training) -> None:
+    """Stores the operation, or raises if the run cannot stop at its step."""
+    step, run = record.pause.at_step, ledger.run
+    async with training.editing_journal() as first_free:
+        require_state(run, "pause")
+        if step < first_free:
+            fix = f"Choose step {first_free} or later, or give no step."
+            raise refusal("STEP_PASSED", f"The run is already past step {step}.", fix, field="at_step")
+        if 0 < run.total_steps <= step:
+            reason = f"The run ends at step {run.total_steps}, so it cannot pause at step {step}."
+            raise refusal("STEP_PASSED", reason, "Choose an earlier step.", field="at_step")
+        with ledger.change():
+            record.operation.step = step
+            ledger.journal.changes.add(operation_id=record.operation.id, step=step, reserved=True)
+            ledger.put(record)
+
+
+async def pause_at_step(record: OperationRecord, ledger: Ledger, training: Training) -> None:
+    """If the daemon stops meanwhile, the step stays reserved, and the next start calls this again."""
+    step, run = record.pause.at_step, ledger.run
+    try:
+        # Not while PREPARING: after a restart at this step, its validation may be yet to do.
+        await ledger.until(
+            lambda: run.state in ENDED or (run.step >= step and run.state in (RUN_STATE_RUNNING, RUN_STATE_PAUSED))
+        )
+        require_state(run, "pause")
+        await training.pause(record.pause.hold)
+    except ProblemError:
+        await _release(record, ledger, training)
+        raise
+    await _release(record, ledger, training)
+
+
+async def _release(record: OperationRecord, ledger: Ledger, training: Training) -> None:
+    async with training.editing_journal():
+        with ledger.change():
+            ledger.unreserve(record.operation.id)
