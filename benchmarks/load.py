@@ -1,4 +1,4 @@
-"""How the daemon answers with many watchers, and with a long history.
+"""How the daemon answers with many watchers, with a long history, and for the curves of a long run.
 
 python -m benchmarks.load
 """
@@ -20,6 +20,7 @@ from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
 from tunerd_server.store.database import Store
 
 WATCHERS, RUNS, EVENTS_A_RUN, SECONDS = 100, 1000, 1000, 6
+LONG_RUN_STEPS = 100_000
 
 
 def watch_and_scrape(address, metrics_url, run_id, after, ready):
@@ -94,6 +95,12 @@ def add_history(database, template):
             store.put_run(record)
             for event.sequence in range(1, EVENTS_A_RUN + 1):
                 store.add_event(record.run.id, event)
+    record.run.id, record.run.step, record.run.last_sequence = "long", LONG_RUN_STEPS, LONG_RUN_STEPS
+    with store.transaction(durable=False):
+        store.put_run(record)
+        for step in range(1, LONG_RUN_STEPS + 1):
+            event.sequence, event.step, event.step_done.loss = step, step, 1 / step
+            store.add_event("long", event)
     store.close()
 
 
@@ -116,6 +123,26 @@ def with_history(daemon, template, spec):
     )
 
 
+def with_long_run(daemon):
+    """Each round restarts the daemon, which then has to read all of the run's events."""
+    from tests.support.daemon import live_page
+
+    first, again = [], []
+    for _ in range(5):
+        daemon.stop()
+        daemon.start()
+        daemon.client.capabilities()  # Waits for the zygote's imports, which would take a core.
+        with live_page(daemon) as url:
+            for times in (first, again):
+                started = time.perf_counter()
+                page = urllib.request.urlopen(f"{url}run?run=long").read()
+                times.append((time.perf_counter() - started) * 1000)
+    assert b"<polyline" in page
+    assert daemon.client.run("long").history().steps == LONG_RUN_STEPS
+    found = (f"median {statistics.median(times):.0f} ms, at most {max(times):.0f} ms" for times in (first, again))
+    print(f"the live page of a run of {LONG_RUN_STEPS:,} steps: at first {', then '.join(found)}")
+
+
 def main():
     # Here, so that the watchers' process does not import torch.
     from tests.support import models
@@ -135,6 +162,7 @@ def main():
             run.wait(step=20)
             with_watchers(daemon, run)
             with_history(daemon, run.cancel(), spec)
+            with_long_run(daemon)
         finally:
             daemon.close()
 

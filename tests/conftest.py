@@ -16,6 +16,7 @@ from tests.support.daemon import Daemon
 from tests.support.data import write_images
 from tests.support.hub import Hub
 from tests.support.s3 import S3Server
+from tests.support.scorers import write_scorer
 from tunerd import load_spec
 from tunerd_server.jobs.launcher import Launcher
 
@@ -65,6 +66,11 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="session")
 def other_images(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("other-images"), seed=1)
+
+
+@pytest.fixture(scope="session")
+def scorer(tmp_path_factory):
+    return write_scorer(tmp_path_factory.mktemp("scorer"))
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ import yaml
 from PIL import Image
 
 from tests.support.data import CASES, write_images
+from tests.support.scorers import DEFAULT_SCORER
 from tests.support.single_files import write_single_file
 from tests.support.stock import stock_pipeline, with_fp16_variants
 from tunerd import load_spec
@@ -30,9 +31,10 @@ def snippets(page, *kinds):
 
 
 @pytest.fixture
-def follow(daemon, hub, models, tmp_path):
+def follow(daemon, hub, models, scorer, tmp_path):
     """Runs a page's snippets in turn, in `tmp_path`."""
     hub.repos |= {SDXL: with_fp16_variants(models["sdxl"], tmp_path / "sdxl"), "Freepik/F-Lite": models["f-lite"]}
+    hub.repos[DEFAULT_SCORER] = scorer
     env = os.environ | {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub")}
     env |= {"TUNERD_SERVER": daemon.address, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     programs = {"yaml": ["tee", "spec.yaml"], "sh": ["bash", "-e"], "python": [sys.executable]}
@@ -46,7 +48,7 @@ def follow(daemon, hub, models, tmp_path):
     yield follow
     daemon.cancel_all()
     for run in daemon.client.list():
-        if run.id.startswith("fox"):
+        if run.id.startswith(("fox", "rates")):
             daemon.client.run(run.id).delete()
 
 
@@ -57,8 +59,8 @@ def test_getting_started_ends_in_an_image(follow, images, tmp_path):
     follow(*snippets("docs/getting-started.md", "yaml", "sh", "python"))
 
     loras = {path.parent.name for path in tmp_path.glob("*/pytorch_lora_weights.safetensors")}
-    assert loras == {"out", "latest", "small"}
-    assert all((tmp_path / name).exists() for name in ("crops.png", "images"))
+    assert loras == {"out", "latest", "small", "picked"}
+    assert all((tmp_path / name).exists() for name in ("crops.png", "images", "rates.html"))
     assert len(Image.open(tmp_path / "fox.png").getcolors(2**24)) > 100
 
 
@@ -97,12 +99,24 @@ def test_the_commands_on_the_other_pages(follow, daemon, images, other_images, s
     assert load_spec(tmp_path / "spec.yaml").model.path == "Freepik/F-Lite"
 
 
+@pytest.mark.full
+def test_the_page_on_comparing(follow, daemon, spec_file, tmp_path):
+    settings = {"steps": 260, "validation": {"split": 2, "inference_steps": 2}}
+    (tmp_path / "spec.yaml").write_text(yaml.safe_dump(yaml.safe_load(spec_file.read_text()) | settings))
+    daemon.client.start(tmp_path / "spec.yaml", id="fox").wait()
+
+    follow(*snippets("docs/comparing.md", "sh"))
+
+    assert all((tmp_path / name).exists() for name in ("picked", "night", "grid.html"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [pytest.param(text, id=page.stem) for page in PAGES for _, text in snippets(page, "yaml")],
 )
-def test_each_piece_of_a_spec_is_accepted_with_no_warning(text, daemon, hub, s3, models, images, tmp_path):
+def test_each_piece_of_a_spec_is_accepted_with_no_warning(text, daemon, hub, s3, models, scorer, images, tmp_path):
+    hub.repos[DEFAULT_SCORER] = scorer
     hub.repos[SDXL] = with_fp16_variants(models["sdxl"], tmp_path / "sdxl")
     hub.repos["black-forest-labs/FLUX.2-klein-base-4B"] = models["flux2-klein"]
     for name in ("photos", "edges", "my-dog", "other-dogs", "before", "styles", "after"):

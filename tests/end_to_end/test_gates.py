@@ -1,4 +1,3 @@
-import html.parser
 import json
 import re
 import signal
@@ -9,6 +8,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.daemon import TUNERD, cli, events_of
+from tests.support.pages import HOSTILE, Page
+from tests.support.problems import problem_of
 from tunerd import FailedError, GateError, RefusedError
 from tunerd_proto.v1.run_pb2 import RUN_STATE_CANCELLED, RUN_STATE_FAILED
 
@@ -131,24 +132,8 @@ def test_a_job_that_is_killed_outright_takes_its_run_with_it(daemon, spec_file):
         run.wait(timeout=120)
 
 
-class Page(html.parser.HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def all(self, name):
-        return [attributes for tag, attributes in self.tags if tag == name]
-
-
 def test_a_report_draws_the_run_and_keeps_its_text_as_text(daemon, make_spec, other_images, tmp_path):
-    prompt = '"><script>x</script> | `a` [link](javascript:x) **bold** <img src=x>'
+    prompt = HOSTILE
     run = daemon.client.start(
         make_spec("steps=8", "validation={prompts: a fox, every: 4, split: 2, inference_steps: 2}"), paused=True
     )
@@ -217,3 +202,26 @@ def test_train_does_not_blame_the_spec_for_an_outage(spec_file, tmp_path):
     result = cli("train", spec_file, "--output", tmp_path, "--set=model.path=some/model")
 
     assert (result.returncode, "the Hub cannot be reached" in result.stderr) == (1, True)
+
+
+def test_a_gate_requires_doing_no_worse_than_another_run_on_the_same_images(daemon, make_spec):
+    main = daemon.client.start(make_spec(*LEARNS, "steps=10"), id="main-run", paused=True)
+    gate = "gates.no_worse_than=main-run"
+    assert problem_of(daemon.client.check, make_spec(*LEARNS, gate)).code == "WRONG_STATE"
+    main.resume()
+    loss = main.wait().outcome.loss
+
+    same, worse, other_images = (
+        daemon.client.start(make_spec(*LEARNS, gate, *more))
+        for more in (["steps=10"], ["steps=2"], ["steps=2", "validation.split=3", "gates.tolerance=1"])
+    )
+    main.delete()
+
+    assert [(each.limit, each.value, each.passed) for each in same.wait().outcome.gates] == [(loss, loss, True)]
+    assert "from run main-run" in problem_of(worse.wait).reason
+    assert "other held-out images" in problem_of(other_images.wait).reason
+    assert [(each.step, each.warning.code) for each in events_of(other_images, "warning")] == [(0, "NOT_COMPARABLE")]
+    worse.update({"gates.tolerance": worse.status().outcome.loss / loss - 1 + 1e-6}).wait(applied=False)
+    worse.resume()
+    assert worse.wait().outcome.gates[0].passed
+    assert problem_of(daemon.client.start, make_spec(*LEARNS, gate)).code == "RUN_NOT_FOUND"

@@ -49,7 +49,20 @@ def test_the_plain_install_is_a_working_client_without_torch(source, daemon, spe
     listed = run(python, "-X", "importtime", tunerd, "list", "--server", daemon.address, cwd=tmp_path)
     assert "SUCCEEDED" in listed.stdout
     imported = {line.rpartition("|")[2].strip() for line in listed.stderr.splitlines()}
-    assert imported & {"grpc", "rich", "yaml"} == {"grpc"}  # What keeps it quick.
+    assert imported & {"grpc", "rich", "yaml", "tunerd.ui", "http.server"} == {"grpc"}  # What keeps it quick.
+    assert {path.suffix for path in tmp_path.glob("venv/lib/*/site-packages/tunerd/ui/live.*")} == {".css", ".js"}
+    assert (
+        run(
+            tunerd,
+            "compare",
+            listed.stdout.splitlines()[1].split()[0],
+            "--output=a.html",
+            "--server",
+            daemon.address,
+            cwd=tmp_path,
+        ).returncode
+        == 0
+    )
     for command in (["serve"], ["demo"], ["train", spec_file, "--output", "out"]):
         refused = run(tunerd, *command, cwd=tmp_path)
         assert (refused.returncode, "tunerd[server]" in refused.stderr) == (2, True)

@@ -89,7 +89,8 @@ def test_every_rpc_with_no_token_a_wrong_one_the_read_only_one_and_the_full_one(
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
 
     reading = {name for name in as_reader if name.startswith(("Get", "Wait", "Watch", "Read", "Download"))}
-    assert {name for name, code in as_reader.items() if code not in DENIALS} == reading | {"ListRuns", "ListArtifacts"}
+    reading |= {"ListRuns", "ListArtifacts", "ListValidations"}
+    assert {name for name, code in as_reader.items() if code not in DENIALS} == reading
     assert health.status == health_pb2.HealthCheckResponse.SERVING
 
 

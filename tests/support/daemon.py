@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -132,3 +133,15 @@ def first_event(run, kind, after=0):
 def events_of(run, kind):
     """Of a run that has ended."""
     return [event for event in run.watch() if event.HasField(kind)]
+
+
+@contextmanager
+def live_page(daemon):
+    """Yields the address that `tunerd ui` prints."""
+    command = [*TUNERD, "ui", "--server", daemon.address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as page:
+        try:
+            yield page.stdout.readline().strip()
+        finally:
+            page.send_signal(signal.SIGTERM)
+        assert "Traceback" not in page.stderr.read()

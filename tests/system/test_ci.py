@@ -32,22 +32,51 @@ def test_the_workflows_are_valid():
     assert run("actionlint", EXAMPLE, *(REPOSITORY / ".github" / "workflows").iterdir()).stdout == ""
 
 
-@pytest.mark.parametrize(("ceiling", "codes"), [(100, [0, 0, 0, 0]), (0.001, [0, 3, 0])])
-def test_the_example_workflows_steps_train_gate_and_report(ceiling, codes, locked_daemon, make_spec, tmp_path):
-    (tmp_path / "spec.yaml").write_text(
-        to_yaml(make_spec("validation.split=2", f"gates.max_validation_loss={ceiling}"))
-    )
-    env = os.environ | {"TUNERD_SERVER": locked_daemon.address, "TUNERD_TOKEN": "the-token", "RUN": "ci-1-1"}
-    env |= {"GITHUB_STEP_SUMMARY": str(tmp_path / "page.md"), "PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
-    found = []
-
+def run_workflow(daemon, spec, folder, run_id, pull_request=""):
+    """Runs the example's own steps as a runner would. Returns the names of those that failed, with their codes."""
+    (folder := folder / run_id).mkdir()
+    (folder / "spec.yaml").write_text(to_yaml(spec))
+    (folder / "gh").write_text('#!/bin/sh\ntest "$1 $2 $4" = "pr comment --body-file" && cp "$5" "comment-on-$3.md"\n')
+    (folder / "gh").chmod(0o755)
+    env = os.environ | {"TUNERD_SERVER": daemon.address, "TUNERD_TOKEN": "the-token", "RUN": run_id}
+    env |= {
+        "GITHUB_STEP_SUMMARY": "page.md",
+        "GITHUB_ENV": "env",
+        "GITHUB_REPOSITORY": "org/foxes",
+        "GITHUB_SHA": "abc",
+    }
+    env |= {"PULL_REQUEST": pull_request, "GITHUB_REF": "refs/pull/7/merge" if pull_request else "refs/heads/main"}
+    env["PATH"], failed = f"{folder}:{Path(sys.executable).parent}:{env['PATH']}", []
+    (folder / "env").touch()
     for step in yaml.safe_load(EXAMPLE.read_text())["jobs"]["train"]["steps"]:
-        if "tunerd " in step.get("run", "") and ("!cancelled" in step["if"] if "if" in step else not any(found)):
-            found.append(run("bash", "-ec", step["run"], env=env, cwd=tmp_path, check=False).returncode)
+        condition = step.get("if", "")
+        is_due = "!cancelled()" in condition or not (failed or "cancelled()" in condition)
+        if "tunerd " in step.get("run", "") and is_due and (pull_request or "PULL_REQUEST" not in condition):
+            env |= dict(line.split("=", 1) for line in (folder / "env").read_text().splitlines())
+            code = run("bash", "-ec", step["run"], env=env, cwd=folder, check=False).returncode
+            failed += [(step["name"], code)] if code else []
+    return failed
 
-    assert found == codes
-    assert (tmp_path / "result" / "pytorch_lora_weights.safetensors").exists() == (3 not in codes)
-    assert ("missed a quality gate" in (tmp_path / "page.md").read_text()) == (3 in codes)
+
+def test_the_example_workflow_trains_main_and_gates_pull_requests_on_it(locked_daemon, make_spec, tmp_path):
+    runs = {"early": (2, "7"), "main": (10, ""), "better": (20, "7"), "worse": (1, "7")}
+    learns = ("validation.split=2", "optimizer.learning_rate=3e-2")
+
+    failed = [
+        run_workflow(locked_daemon, make_spec(*learns, f"steps={steps}"), tmp_path, name, pull_request)
+        for name, (steps, pull_request) in runs.items()
+    ]
+
+    assert failed == [[], [], [], [("Train, and apply the gates", 3)]]
+    saved = [(tmp_path / name / "result" / "pytorch_lora_weights.safetensors").exists() for name in runs]
+    assert saved == [True, True, True, False]
+    assert "missed a quality gate" in (tmp_path / "worse" / "page.md").read_text()
+    comments = {path.parent.name: path.read_text() for path in tmp_path.glob("*/comment-on-7.md")}
+    assert {name: re.findall(r"^\| \d \| (\w+) \| \d", text, re.MULTILINE) for name, text in comments.items()} == {
+        "early": ["early"],
+        "better": ["better", "main"],
+        "worse": ["main", "worse"],
+    }
 
 
 def test_grpcurl_starts_and_watches_a_run_by_reflection_alone(locked_daemon, models, other_images):
@@ -64,24 +93,3 @@ def test_grpcurl_starts_and_watches_a_run_by_reflection_alone(locked_daemon, mod
     assert json.loads(started.stdout)["id"] == "fox"
     assert re.findall(r"RUN_STATE_(\w+)", watched.stdout) == ["QUEUED", "PREPARING", "RUNNING", "SUCCEEDED"]
     assert "Unauthenticated" in grpcurl("GetRun", {"run_id": "fox"}, "another").stderr
-
-
-def test_a_browser_shows_the_report_with_its_text_as_text(daemon, make_spec, tmp_path):
-    prompt = '"><script>document.title = "broken into"</script>'
-    spec = make_spec()
-    spec.validation.prompts.append(prompt)
-    run_id = daemon.client.start(spec).wait().id
-    daemon.cli("report", run_id, "--output", tmp_path)
-    # The page's policy would stop a script too, and hide a fault in the escaping.
-    page = re.sub(r'<meta http-equiv="Content-Security-Policy".*?>', "", (tmp_path / "report.html").read_text())
-    page += "<script>onload = () => document.body.append(`widths ${[...document.images].map(i => i.naturalWidth)}.`)"
-    page += "</script>"
-    (tmp_path / "probed.html").write_text(page)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path}/profile"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-
-    shown = run("chromium", *flags, "--dump-dom", (tmp_path / "probed.html").as_uri()).stdout
-
-    assert f"<title>{run_id}: succeeded</title>" in shown
-    assert "widths 32,32." in shown

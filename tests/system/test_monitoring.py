@@ -59,7 +59,7 @@ def test_each_alert_fires_when_it_should_and_only_then(alert, tmp_path):
     assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "test.yaml").stdout
 
 
-def test_prometheus_scrapes_a_run_and_every_panel_has_data(own_daemon, make_spec, other_images, tmp_path):
+def test_prometheus_scrapes_a_run_and_every_panel_has_data(own_daemon, make_spec, scorer, other_images, tmp_path):
     config = yaml.safe_load((REPOSITORY / "docker" / "monitoring" / "prometheus.yaml").read_text())
     config["global"], config["rule_files"] = {"scrape_interval": "500ms"}, [str(CHART / "files" / "alerts.yaml")]
     config["scrape_configs"][0]["static_configs"] = [
@@ -84,6 +84,7 @@ def test_prometheus_scrapes_a_run_and_every_panel_has_data(own_daemon, make_spec
     with running(tmp_path / "prometheus.log", "prometheus", *flags):
         eventually(lambda: http_status(f"http://{address}/-/ready") == 200)
         settings = ("steps=1000000", "validation.split=2", "validation.every=20", "checkpoint.every=20")
+        settings += (f"validation.scorer={scorer}", "validation.prompts=a fox")
         fox = own_daemon.client.start(make_spec(*settings), id="fox")
         eventually(lambda: query('tunerd_step{run="$run"} > 50'))
         own_daemon.jobs("train")[0].kill()

@@ -1,5 +1,6 @@
-"""Published weights and real photographs. These tests download about 480 MB from the Hub."""
+"""Published weights and real photographs. These tests download about 570 MB from the Hub."""
 
+import itertools
 import json
 import shutil
 
@@ -12,11 +13,15 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from skimage import data
 
+from tests.support.scorers import DEFAULT_SCORER, similarities
 from tests.support.steps import prepare_run
 from tunerd import load_spec
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.demo.faces import write_faces
 from tunerd_trainer.library import train
+from tunerd_trainer.models.scorer import Scorer, check_scorer
+from tunerd_trainer.storage.allowed import ANYWHERE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -74,6 +79,53 @@ def test_a_lora_trained_through_8_bit_products_is_as_good_as_its_unquantized_twi
 
     print(losses)
     assert losses["int8-w8a8"] != losses["none"] == pytest.approx(losses["int8-w8a8"], abs=0.005)
+
+
+def write_scenes(folder):
+    """40 squares cut from colour photographs that have no face in them."""
+    folder.mkdir()
+    for photograph, place in itertools.product((data.coffee, data.rocket), range(20)):
+        top, left = 50 * (place // 5), 80 * (place % 5)
+        square = Image.fromarray(photograph()[top : top + 240, left : left + 240]).resize((32, 32))
+        square.save(folder / f"{photograph.__name__}-{place:02d}.png")
+    return folder
+
+
+@pytest.mark.full
+def test_likeness_rises_on_the_right_photographs_falls_on_the_wrong_ones_and_is_the_dino_score(tmp_path):
+    held_out, likeness = write_faces(tmp_path / "held-out", range(92, 100)), {}
+    settings = {"model": DDPM, "lora": {"rank": 8}, "steps": 120, "batch_size": 4, "optimizer": {"learning_rate": 3e-3}}
+    settings["validation"] = {"datasets": [held_out], "scores": True, "every": 40, "images_per_prompt": 16}
+    real = [Image.open(path).resize((32, 32), Image.Resampling.LANCZOS) for path in held_out.iterdir()]
+
+    for data_folder in (write_faces(tmp_path / "faces", range(40)), write_scenes(tmp_path / "scenes")):
+        run, events = tmp_path / f"on-{data_folder.name}", []
+        train(load_spec(settings | {"datasets": [data_folder]}), run, on_event=events.append)
+        validations = [event.validation for event in events if event.HasField("validation")]
+        likeness[data_folder.name] = [each.likeness for each in validations]
+        direct = similarities(
+            DEFAULT_SCORER, [run / each.artifact.name for each in validations[-1].images], real
+        ).mean()
+        print(data_folder.name, likeness[data_folder.name], "computed directly:", direct)
+        assert validations[-1].likeness == pytest.approx(direct, abs=1e-5)
+
+    assert likeness["faces"] == sorted(likeness["faces"])
+    assert likeness["faces"][-1] > 2 * likeness["faces"][0]
+    assert likeness["scenes"][-1] < likeness["scenes"][0]
+
+
+def test_the_default_scorer_tells_faces_from_scenes(tmp_path):
+    check_scorer(DEFAULT_SCORER, ANYWHERE)
+    faces, scenes = write_faces(tmp_path / "faces", range(4)), write_scenes(tmp_path / "scenes")
+    paths = [*faces.iterdir(), *sorted(scenes.iterdir())[::10]]
+
+    rows = Scorer.load(DEFAULT_SCORER, ANYWHERE, tmp_path, Reporter()).embed(
+        [Image.open(each).convert("RGB") for each in paths]
+    )
+
+    found = (rows @ rows.T).numpy()
+    assert found == pytest.approx(similarities(DEFAULT_SCORER, paths, paths), abs=1e-5)
+    assert found[:4, :4].min() > found[:4, 4:].max()
 
 
 def test_cached_latents_of_photographs_are_those_of_stock_diffusers(models, make_spec, tmp_path):

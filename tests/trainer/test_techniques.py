@@ -144,7 +144,7 @@ def test_dropout_changes_the_training_and_resumes_exactly(make_spec, other_image
         load_file(train(*each) / name) for each in ((make_spec(*settings), tmp_path / "plain"), (spec, tmp_path))
     )
     shutil.rmtree(tmp_path / "checkpoints" / "step-000004")
-    first = prepare_run(spec, tmp_path).folder.losses()[4]
+    first = prepare_run(spec, tmp_path).folder.scores()[4].loss
 
     resumed = load_file(train(spec, tmp_path, on_event=events.append) / name)
 

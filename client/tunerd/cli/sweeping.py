@@ -13,7 +13,6 @@ from tunerd.cli.interruption import cancelling
 from tunerd.cli.progress import following, uploaded
 from tunerd.cli.waiting import joined, wait_for_each
 from tunerd.client.client import Client
-from tunerd.client.handles import RunHandle
 from tunerd.errors import FailedError, RefusedError
 from tunerd.report.comparison import compare
 from tunerd.report.run_data import RunData
@@ -83,7 +82,10 @@ def sweep(
                     sweeps.schedule_cut(run, step)
         sweeps.resume_trials(runs, waiting_at=cuts)
         for step in cuts:
-            _follow_to(runs, step)
+            for run in (run for run in runs if not run.status().HasField("end_time")):
+                click.echo(f"Training {run.id} to step {step}.", err=True)
+                with following(run), suppress(FailedError, RefusedError):  # The trial ended before that step.
+                    sweeps.schedule_cut(run, step).wait()
             for decision in sweeps.halve_at(runs, step):
                 click.echo(decision, err=True)
             sweeps.resume_trials(runs, waiting_at=[each for each in cuts if each > step])
@@ -94,13 +96,6 @@ def sweep(
         click.echo(formats.to_json(ListRunsResponse(runs=(run.status() for run in runs))))
     if len(failures) == len(runs):
         raise joined(failures)
-
-
-def _follow_to(runs: Sequence[RunHandle], step: int) -> None:
-    for run in (run for run in runs if not run.status().HasField("end_time")):
-        click.echo(f"Training {run.id} to step {step}.", err=True)
-        with suppress(FailedError), following(run):
-            run.wait(step=step)
 
 
 COMMANDS = (sweep,)

@@ -5,13 +5,12 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 
 from tunerd.client.client import Client
 from tunerd.client.handles import OperationHandle, RunHandle
-from tunerd.errors import FailedError, NotFoundError, RefusedError
+from tunerd.errors import NotFoundError, RefusedError
 from tunerd.spec.loading import dotted_key, load_spec
 from tunerd.spec.parsing import parse
 from tunerd_proto.scores import TITLES, basis, cost, measured, ranking_score
@@ -88,13 +87,10 @@ def create_trials(client: Client, name: str, trials: Sequence[Trial], labels: Ma
 
 
 def halve_at(runs: Sequence[RunHandle], step: int) -> Iterator[str]:
-    """Waits until each run has paused at `step` or ended, and cancels the worse half. Yields what it decides.
+    """Cancels the worse half of the runs, each of which has paused at `step` or ended. Yields what it decides.
 
     It can be repeated: the runs that it has cancelled still have their scores, so it decides the same again.
     """
-    for run in runs:
-        with suppress(FailedError, RefusedError):  # The run ended before that step.
-            schedule_cut(run, step).wait()
     name = ranking_score(runs[0].status().spec)
     scores = {run: at_step for run in runs if measured(at_step := _scores_at(run, step)).get(name) is not None}
     if len({basis(each, name) for each in scores.values()}) > 1:

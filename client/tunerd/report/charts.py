@@ -56,7 +56,7 @@ def chart(curves: Sequence[Points], last_step: int, marks: Sequence[int]) -> str
     for index, points in ((index, points) for index, points in enumerate(lines) if points):
         path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
         dots = (f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5"/>' for step, value in points)
-        shown = "".join(dots) if len(points) <= MAX_DOTS else ""
+        shown = "".join(dots) if max(map(len, lines)) <= MAX_DOTS else ""
         parts.append(f'<g class="{line_class(index)}"><polyline points="{path}"/>{shown}</g>')
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
 

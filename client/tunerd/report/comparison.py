@@ -45,11 +45,12 @@ class Comparison:
         """A row for each run. The settings are columns here if they are few, and otherwise in `settings_table`."""
         settings = self.settings if len(self.settings) <= MAX_SETTING_COLUMNS else {}
         names = [name for name in TITLES if any(name in measured(each.scores or Scores()) for each in self.entries)]
-        rows: Table = [("rank", "run", "state", *settings, "step", *(TITLES[name] for name in names))]
+        names.sort(key=lambda name: name != self.by)  # First, where a narrow screen shows it.
+        rows: Table = [("rank", "run", *(TITLES[name] for name in names), "step", *settings, "state")]
         for index, (entry, run) in enumerate((entry, entry.data.run) for entry in self.entries):
             step = f"{entry.scores.step if entry.scores else '-'} of {run.step}"
             own, scores = (_short(values[index]) for values in settings.values()), entry.scores or Scores()
-            rows.append((entry.rank, entry.data.name, state_name(run.state), *own, step, *score_cells(scores, names)))
+            rows.append((entry.rank, entry.data.name, *score_cells(scores, names), step, *own, state_name(run.state)))
         return rows
 
     def settings_table(self) -> Table:

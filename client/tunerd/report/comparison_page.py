@@ -16,8 +16,9 @@ def comparison_sections(
     comparison: Comparison, show: ShowImage, name: Callable[[RunData], str] = lambda data: text(data.name)
 ) -> dict[str, str]:
     """By title, in order. Some are empty. `name` gives the HTML of a run's name."""
-    runs = [entry.data for entry in comparison.entries]
-    names = [f'<span class="swatch {line_class(index)}"></span>{name(data)}' for index, data in enumerate(runs)]
+    ranked = [entry.data for entry in comparison.entries]
+    runs = sorted(ranked, key=lambda data: data.name)  # So that a run keeps its colour when its rank changes.
+    names = [f'<span class="swatch {line_class(runs.index(data))}"></span>{name(data)}' for data in ranked]
     header, *rows = ([text(cell) for cell in row] for row in comparison.ranking())
     ranking = html_table(header, ([row[0], own, *row[2:]] for row, own in zip(rows, names, strict=True)), "ranking")
     legend = f'<p class="legend">{"".join(f"<span>{each}</span>" for each in names)}</p>'

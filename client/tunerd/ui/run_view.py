@@ -70,4 +70,4 @@ def _card(data: RunData, shot: Shot, step: int) -> str:
         (NEAREST, nearest(data, image, linked_image)),
     ]
     shown = "".join(f"<div><small>{title}</small>{html}</div>" for title, html in views if html)
-    return f'<figure><div class="views">{shown}</div><figcaption>{shot_title(shot)}</figcaption></figure>'
+    return f'<figure><figcaption>{shot_title(shot)}</figcaption><div class="views">{shown}</div></figure>'
