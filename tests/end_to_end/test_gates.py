@@ -225,3 +225,20 @@ def test_a_gate_requires_doing_no_worse_than_another_run_on_the_same_images(daem
     worse.resume()
     assert worse.wait().outcome.gates[0].passed
     assert problem_of(daemon.client.start, make_spec(*LEARNS, gate)).code == "RUN_NOT_FOUND"
+
+
+def test_a_gate_on_a_run_that_the_database_has_lost_is_missed(own_daemon, make_spec):
+    own_daemon.client.start(make_spec("validation.split=2"), id="main").wait()
+    run = own_daemon.client.start(
+        make_spec("validation.split=2", "gates.no_worse_than=main"), paused=True, labels={"a": "b"}
+    )
+    pausing = run.pause_at(2)
+    run.resume()
+    pausing.wait()
+    own_daemon.stop()
+    (own_daemon.state / "tunerd.db").unlink()
+    own_daemon.start()
+
+    assert run.resume().labels == {"a": "b"}
+
+    assert "no longer has the result of run main" in problem_of(run.wait).reason

@@ -35,6 +35,8 @@ def test_a_stored_state_folder_opens_and_its_runs_resume(version, tmp_path):
         assert {run.id: run.last_sequence for run in client.list()} == events
         assert len(list(client.run("finished").watch())) == events["finished"]
         assert len(client.run("finished").save_images(tmp_path / "images")) == 2
+        assert client.run("finished").status().kept_steps == [4, 8]
+        assert [each.step for each in client.run("finished").validations()] == [0, 8]
         # One begins at step 0 and one at a checkpoint. Each has the finished run's swap and update still to come.
         for run_id in ("paused", "halfway"):
             client.run(run_id).resume()

@@ -78,7 +78,7 @@ def test_values_may_have_commas_and_each_combination_is_a_trial():
         (["--vary=lora.rank=2,2.0"], "Two trials are the same"),
         (["--vary=lora.rank=2,"], "empty value"),
         (["--vary=lora.rank=2,4", "--halve-at=3"], "validation.every=3"),
-        (["--vary=lora.rank=2,4", "--set=export.path=s3://bucket/a"], "same export.path"),
+        (["--vary=lora.rank=2,4", "--vary=export.path=s3://bucket/a,s3://bucket/b"], "same export.path"),
         (["--vary=lora.rank=2,4", "--label=a b=c"], "cannot be a label's key"),
         ([f"--vary={key}=1,2,3,4,5,6,7" for key in ("seed", "steps", "batch_size")], "limit is 256"),
     ],
@@ -156,7 +156,7 @@ def test_new_photos_that_change_the_held_out_set_are_noticed(daemon, make_spec, 
     compared = json.loads(daemon.cli("compare", before.id, elsewhere.id, after.id, "--json").stdout)
 
     assert before.history().held_out_files == named_before != after.history().held_out_files
-    assert ([each["rank"] for each in compared["runs"]], compared["best"]) == (["A1", "A2", "B1"], None)
+    assert ([each["rank"] for each in compared["runs"]], compared["best"]) == (["A1", "A1", "B1"], None)
     for path in set(named_before) ^ set(after.history().held_out_files):
         assert path.rpartition("/")[2] in " ".join(compared["notes"])
     daemon.cli("report", before.id, "--output", tmp_path)
@@ -177,3 +177,28 @@ def test_curves_are_the_means_of_the_steps_and_count_a_redone_step_once(daemon, 
     assert (history.steps, len(steps) > 100) == (100, True)
     assert history.series[0].values == pytest.approx([fmean(losses[start : start + 15]) for start in range(0, 100, 15)])
     assert history.series[0].steps == [8, 23, 38, 53, 68, 83, 95.5]
+
+
+def test_halving_drops_the_trials_that_diverged(daemon, spec_file, name):
+    rates = "--vary=optimizer.learning_rate=1e20,1e-3,1e30,1e-2"
+
+    result = daemon.cli("sweep", spec_file, *SETTINGS, f"--id={name}", rates, "--halve-at=2")
+
+    assert [run_id for run_id, state in states(daemon, name).items() if state == RUN_STATE_SUCCEEDED] == [
+        f"{name}-4",
+        f"{name}-2",
+    ]
+    assert f"Not ranked: {name}-1, {name}-3. No trained step has" in result.stdout
+
+
+def test_a_run_that_missed_a_gate_is_not_recommended_whatever_the_order_of_the_ids(daemon, make_spec, scorer):
+    scored = (f"validation.scorer={scorer}", "validation.drift_prompts=a fox", "validation.best_by=likeness")
+    gated = daemon.client.start(make_spec(*JUDGED, "optimizer.learning_rate=1e-2", "gates.max_validation_loss=0"))
+    (plain := daemon.client.start(make_spec(*JUDGED, *scored))).wait()
+    assert problem_of(gated.wait).code == "GATE_MISSED"
+
+    forward, backward = (daemon.cli("compare", *ids).stdout for ids in ([gated.id, plain.id], [plain.id, gated.id]))
+
+    assert "missed max_validation_loss" in next(line for line in forward.splitlines() if line.startswith("1 "))
+    assert f"tunerd download {plain.id} " in forward.splitlines()[-1] == backward.splitlines()[-1]
+    assert "held-out loss are 2, 4, 6, 8." in daemon.cli("compare", gated.id, "--step=3").stdout

@@ -60,11 +60,13 @@ def test_the_live_page_follows_steers_and_compares_runs(page, daemon, make_spec,
         assert download.value.path().read_bytes() == first.download(tmp_path, step=5)[0].read_bytes()
 
         page.get_by_label("Prompt").fill("an owl & a #fox")
+        page.get_by_role("button", name="Try on step 5").click()
+        expect(page.locator("#answer")).to_contain_text("Validated step 5:")
         page.get_by_role("button", name="Pause").click()
         expect(page.locator("h1")).to_have_text("first paused")
         paused = first.status()
         page.get_by_role("button", name="Validate").click()
-        expect(page.locator("#answer")).to_contain_text(f"Validated step {paused.step:,}")
+        expect(page.locator("#answer")).to_contain_text(f"Validated step {paused.step:,}:")
         expect(page.locator(".cards figcaption")).to_contain_text(["an owl & a #fox"])
         assert (paused.state, second.wait().step, page.title()) == (RUN_STATE_PAUSED, 4, "first")
         page.get_by_role("button", name="Resume").click()
@@ -91,3 +93,14 @@ def test_the_report_shows_its_text_as_text(page, daemon, make_spec, tmp_path):
 
     assert (page.title(), page.locator("img").count()) == (f"{run_id}: succeeded", 2)
     assert fits_and_has_its_images(page)
+
+
+def test_the_live_page_says_when_the_daemon_is_away_and_recovers(page, own_daemon):
+    with live_page(own_daemon) as url:
+        page.goto(url)
+
+        own_daemon.stop()
+        expect(page.locator("#trouble")).to_contain_text("Fix:", timeout=30_000)  # A client would retry for 60 s.
+        own_daemon.start()
+
+        expect(page.locator("#trouble")).to_be_hidden()

@@ -20,7 +20,7 @@ from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.library import check, train
 from tunerd_trainer.models.scorer import Scorer, check_scorer
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.validation.gates import has_plateaued
+from tunerd_trainer.run.validation.gates import has_plateaued, worse_than_base
 from tunerd_trainer.spec.weights_budget import thinned
 from tunerd_trainer.storage.allowed import ANYWHERE
 
@@ -42,9 +42,14 @@ def scored(make_spec, scorer, photos):
     return make
 
 
+def faults_in(events):
+    """A tiny random model need not get more like its photos."""
+    return [each for each in warnings_of(events) if each.code != "NO_IMPROVEMENT"]
+
+
 def trained(spec, folder):
     train(spec, folder, on_event=(events := []).append)
-    return [event.validation for event in events if event.HasField("validation")], warnings_of(events)
+    return [event.validation for event in events if event.HasField("validation")], faults_in(events)
 
 
 def files(folder, images):
@@ -174,7 +179,7 @@ def test_a_photo_that_is_gone_leaves_the_scores_as_they_were(scored, photos, tmp
     train(scored(), tmp_path / "run", on_event=remove_photos)
 
     last = [event.validation for event in events if event.HasField("validation")][-1]
-    assert (last.likeness, last.copying, warnings_of(events)) == (calm.likeness, calm.copying, [])
+    assert (last.likeness, last.copying, faults_in(events)) == (calm.likeness, calm.copying, [])
     assert [each.nearest.name for each in last.images] == [each.nearest.name for each in calm.images]
 
 
@@ -235,3 +240,40 @@ def test_a_full_budget_keeps_the_newest_step_and_spreads_the_others(validations,
 
 def test_many_steps_are_listed_briefly():
     assert steps_text([7, *range(50, 1000, 50), 975, 990]) == "7, 50 to 950 every 50, 975, 990"
+
+
+def test_a_storage_fault_while_the_nearest_images_are_read_changes_no_score(scored, tmp_path, monkeypatch):
+    train(scored("validation.every=2"), tmp_path / "calm")
+    monkeypatch.setattr("tunerd_trainer.run.validation.scoring.read_targets", lambda *arguments: 1 / 0)
+
+    _, warnings = trained(scored("validation.every=2"), tmp_path / "faulty")
+
+    assert RunFolder(tmp_path / "faulty").scores() == RunFolder(tmp_path / "calm").scores()
+    assert [each.code for each in warnings] == ["SCORING_FAILED"] * 3
+
+
+def test_kept_weights_leave_the_disk_that_checkpoints_and_the_export_need(make_spec, tmp_path, monkeypatch):
+    settings = ("steps=40", "validation.prompts=a fox", "validation.every=1", "checkpoint={every: 10, keep: 3}")
+    train(make_spec(*settings, "checkpoint.weights_budget=0"), tmp_path / "bare", cache=tmp_path / "cache")
+
+    def used(folder):
+        files = {file.stat().st_ino: file.stat().st_size for file in folder.rglob("*.safetensors")}
+        return sum(files.values())
+
+    run, real = tmp_path / "run", shutil.disk_usage
+    disk = used(tmp_path / "bare") + 3 * RunFolder(tmp_path / "bare").checkpoints()[0].size_bytes
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: real(path)._replace(free=disk - used(run)) if path == run else real(path)
+    )
+    train(make_spec(*settings), run, cache=tmp_path / "cache", on_event=(events := []).append)
+
+    assert {each.code for each in warnings_of(events)} == {"WEIGHTS_NOT_KEPT"}
+    assert (RunFolder(run).steps_with_weights()[:2], used(run) <= disk) == ([1, 2], True)
+
+
+def test_a_result_that_is_less_like_the_subject_than_the_base_model_gets_a_warning():
+    base, result = Scores(step=0, likeness=0.4), Scores(step=9, likeness=0.3)
+    spec = RunSpec(validation={"best_by": "likeness"})
+
+    assert [each.code for each in worse_than_base(result, base, spec)] == ["NO_IMPROVEMENT"]
+    assert not list(worse_than_base(Scores(step=9, likeness=0.5), base, spec))

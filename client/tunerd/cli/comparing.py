@@ -12,7 +12,7 @@ from tunerd.client.client import Client
 from tunerd.client.output_folders import opened_runs
 from tunerd.report.comparison import STEP_TITLES, Comparison
 from tunerd.report.comparison import compare as compare_runs
-from tunerd.report.files import write_comparison
+from tunerd.report.files import PAGE_SUFFIXES, write_comparison
 from tunerd.report.run_data import RunData
 from tunerd_proto.scores import TITLES
 from tunerd_proto.text import inert, one_line, state_name
@@ -22,7 +22,9 @@ from tunerd_proto.text import inert, one_line, state_name
 @click.argument("names", metavar="ID...", nargs=-1)
 @options.label_option("Also compare every run with this label; repeatable.")
 @options.with_client
-@click.option("--by", type=click.Choice(list(TITLES)), help="The score to rank by. Default: validation.best_by.")
+@click.option(
+    "--by", type=click.Choice(list(TITLES)), help="The score to rank by. Default: most runs' validation.best_by."
+)
 @click.option(
     "--step",
     type=options.step_or_name(*STEP_TITLES),
@@ -56,6 +58,8 @@ def compare(
     """
     if not names and not labels:
         raise click.UsageError("Give the ids of runs, or --label KEY=VALUE.")
+    if output and output.suffix.lower() not in ("", *PAGE_SUFFIXES) and not output.is_dir():
+        raise click.UsageError(f"--output must be NAME.html or a folder, such as {output.with_suffix('.html')}.")
     wanted = list(dict.fromkeys([*names, *(options.labelled(client, labels) if labels else ())]))
     with opened_runs(client, wanted) as found:
         runs = {each.name: RunData(each.name, each.handle) for each in found}
@@ -79,7 +83,8 @@ def ui(client: Client, port: int, as_json: bool) -> None:
     from tunerd.ui.server import PageServer  # Here, to keep the other commands' start quick.
 
     next(client.list(states=["running"]), None)  # Fail now if the daemon cannot be reached.
-    with PageServer(client, port) as server, suppress(KeyboardInterrupt):
+    impatient = Client(client.server, reconnect_seconds=0)  # So that the page says at once that the daemon is away.
+    with impatient, PageServer(impatient, port) as server, suppress(KeyboardInterrupt):
         click.echo(json.dumps({"url": server.url}) if as_json else server.url)
         click.echo("Open this address in a browser. Ctrl-C stops the page, and not the runs.", err=True)
         server.serve_forever()
@@ -95,7 +100,7 @@ def _as_text(comparison: Comparison) -> str:
     notes = list(comparison.notes())
     if (winner := comparison.winner) and winner.scores and winner.scores.step in winner.data.run.kept_steps:
         fetch = f"tunerd download {shlex.quote(winner.data.name)} FOLDER --step {winner.scores.step}"
-        notes.append(f"Ranked {comparison.caption}. To fetch the first: {fetch}")
+        notes.append(f"Ranked {comparison.caption}. To fetch {winner.data.name}: {fetch}")
     parts = (formats.table(settings), formats.table([header, *rows]), "\n".join(map(one_line, notes)))
     return "\n\n".join(filter(None, parts))
 

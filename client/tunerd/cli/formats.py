@@ -69,7 +69,9 @@ def run_table(runs: Sequence[Run]) -> str:
 
     rows = [["ID", "STATE", "STEP", "HELD-OUT LOSS", "MEAN LOSS", "MODEL", "DEVICE", "AGE"], *map(row, runs)]
     optional = {
-        "LIKENESS": [f"{run.last_scores.likeness:.4f}" if run.last_scores.HasField("likeness") else "" for run in runs],
+        "LAST LIKENESS": [
+            f"{run.last_scores.likeness:.4f}" if run.last_scores.HasField("likeness") else "" for run in runs
+        ],
         "LABELS": [labels_text(run.labels) for run in runs],
     }
     for title, cells in optional.items():

@@ -42,12 +42,17 @@ def point_to_state(output: Path, state_dir: Path, run_id: str) -> None:
 def training_daemon(state_dir: Path, metrics_listen: str) -> Iterator[str]:
     """The private daemon of `train`. Its address is in the state folder, for the commands that read the run."""
     state_dir.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
+    with ExitStack() as daemon:
         with _sole_starter(state_dir):
-            address = stack.enter_context(private_daemon(state_dir, metrics_listen, with_nodes=True))
-            (state_dir / ADDRESS).write_text(address)
-        stack.callback((state_dir / ADDRESS).unlink, missing_ok=True)
-        yield address
+            address = daemon.enter_context(private_daemon(state_dir, metrics_listen, with_nodes=True))
+            (state_dir / ADDRESS).write_text(f"{_identity(state_dir)} {address}")
+        try:
+            yield address
+        finally:
+            # The daemon owns the folder until it has saved the run. The folder is missing if it was moved meanwhile.
+            with suppress(FileNotFoundError), _sole_starter(state_dir):
+                (state_dir / ADDRESS).unlink(missing_ok=True)
+                daemon.close()
 
 
 @contextmanager
@@ -104,10 +109,16 @@ def _reading_daemon(state_dir: Path) -> Iterator[tuple[Client, bool]]:
 def _training_address(state_dir: Path) -> str:
     """A killed `train` leaves its address behind, and another user could then make a socket of that name."""
     with suppress(OSError, ValueError):
-        address = (state_dir / ADDRESS).read_text()
+        identity, _, address = (state_dir / ADDRESS).read_text().partition(" ")
         socket = Path(address.removeprefix("unix:"))
-        return address if socket.stat().st_uid == os.geteuid() and accepts(str(socket)) else ""
+        if identity == _identity(state_dir) and socket.stat().st_uid == os.geteuid() and accepts(str(socket)):
+            return address
     return ""
+
+
+def _identity(folder: Path) -> str:
+    """Tells a folder from its copy, which has the same address in it."""
+    return f"{folder.stat().st_dev}:{folder.stat().st_ino}"
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -12,7 +12,6 @@ from tunerd.client.client import Client
 from tunerd.client.handles import OperationHandle, RunHandle
 from tunerd.errors import NotFoundError, RefusedError
 from tunerd.spec.loading import dotted_key, load_spec
-from tunerd.spec.parsing import parse
 from tunerd_proto.scores import TITLES, basis, cost, measured, ranking_score
 from tunerd_proto.v1 import RUN_STATE_PAUSED, Problem, Run, RunSpec, Scores
 
@@ -36,16 +35,19 @@ def plan_trials(name: str, spec: RunSpec, variations: Sequence[str]) -> list[Tri
         raise RefusedError("A key is varied twice. Give all its values in one --vary KEY=A,B.")
     if (count := math.prod(map(len, varied.values()))) > MAX_TRIALS:
         raise RefusedError(f"The sweep has {count:,} trials, and the limit is {MAX_TRIALS}. Vary fewer values.")
-    if spec.export.path and "export.path" not in varied:
-        reason = "Every trial would write its result to the same export.path."
-        fix = "--set export.path=null, and publish the trial that you pick with `tunerd download ID URL`."
-        raise RefusedError(problems=[Problem(code="EXPORT_TAKEN", field="export.path", reason=reason, fix=fix)])
     trials: list[Trial] = []
     for number, combination in enumerate(product(*varied.values()), 1):
         values = dict(zip(varied, combination, strict=True))
-        own = load_spec(spec, [f"{key}={text}" for key, text in values.items()])
+        try:
+            own = load_spec(spec, [f"{key}={text}" for key, text in values.items()])
+        except RefusedError as error:
+            raise RefusedError(error.summary.replace("--set", "--vary"), error.problems) from None
         if twin := next((each for each in trials if each.spec == own), None):
             raise RefusedError(f"Two trials are the same: {_text(twin.values)}, and {_text(values)}.")
+        if own.export.path and any(each.spec.export.path == own.export.path for each in trials):
+            reason = "Several trials would write their results to the same export.path."
+            fix = "--set export.path=null, and publish the trial that you pick with `tunerd download ID URL`."
+            raise RefusedError(problems=[Problem(code="EXPORT_TAKEN", field="export.path", reason=reason, fix=fix)])
         trials.append(Trial(f"{name}-{number}", own, values))
     return trials
 
@@ -86,22 +88,27 @@ def create_trials(client: Client, name: str, trials: Sequence[Trial], labels: Ma
         raise
 
 
-def halve_at(runs: Sequence[RunHandle], step: int) -> Iterator[str]:
-    """Cancels the worse half of the runs, each of which has paused at `step` or ended. Yields what it decides.
+def halve_at(runs: Sequence[RunHandle], step: int, tell: Callable[[str], None]) -> list[RunHandle]:
+    """Cancels the worse half of the runs, each of which has paused at `step` or ended. Returns the others.
 
     It can be repeated: the runs that it has cancelled still have their scores, so it decides the same again.
     """
-    name = ranking_score(runs[0].status().spec)
-    scores = {run: at_step for run in runs if measured(at_step := _scores_at(run, step)).get(name) is not None}
-    if len({basis(each, name) for each in scores.values()}) > 1:
-        yield f"No trial is stopped at step {step}: their {TITLES[name]} was measured on different images or prompts."
-        return
-    ranked = sorted(scores, key=lambda run: cost(scores[run], name))
-    for run in ranked[math.ceil(len(ranked) / 2) :]:
-        if not run.status().HasField("end_time"):
-            run.cancel()
-            best, own = (measured(scores[each])[name] for each in (ranked[0], run))
-            yield f"Stopped {run.id} at step {step}: its {TITLES[name]} is {own:.4f}, and the best is {best:.4f}."
+    name, scores = ranking_score(runs[0].status().spec), {run: _scores_at(run, step) for run in runs}
+    # A run that failed, or whose images were not finite, is the worst. One that only the scorer failed is spared.
+    unscored = [run for run in runs if name not in measured(scores[run])]
+    spared = [run for run in unscored if any(each.step == step for each in run.validations())]
+    bases = {basis(each, name) for each in scores.values() if name in measured(each)}
+    if len(bases) != 1:
+        why = "they measured it on different images or prompts" if bases else "none has measured it"
+        tell(f"No trial is stopped at step {step} for its {TITLES[name]}, since {why}.")
+        return list(runs)
+    ranked = sorted((run for run in runs if run not in spared), key=lambda run: cost(scores[run], name))
+    weakest, best = ranked[math.ceil(len(ranked) / 2) :], measured(scores[ranked[0]])[name]
+    for run in (run for run in weakest if not run.status().HasField("end_time")):
+        run.cancel()
+        own = "unknown, as its validation failed" if run in unscored else f"{measured(scores[run])[name]:.4f}"
+        tell(f"Stopped {run.id} at step {step}: its {TITLES[name]} is {own}. The best is {best:.4f}.")
+    return [run for run in runs if run not in weakest]
 
 
 def schedule_cut(run: RunHandle, step: int) -> OperationHandle:
@@ -123,6 +130,8 @@ def _scores_at(run: RunHandle, step: int) -> Scores:
 
 def _parse_variation(variation: str) -> tuple[str, list[str]]:
     """Returns the key, and each value as the text of an override."""
+    from tunerd.spec.parsing import parse  # Here, so that commands without a spec need not import YAML.
+
     key, _, text = variation.partition("=")
     if not dotted_key(key) or not text.strip():
         raise RefusedError(f"--vary {variation} must be KEY=A,B, such as --vary optimizer.learning_rate=1e-4,3e-4")

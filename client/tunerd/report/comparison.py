@@ -8,11 +8,15 @@ from functools import cached_property
 from tunerd.report.differences import differing_settings
 from tunerd.report.run_data import RunData
 from tunerd.report.tables import Table, score_cells
-from tunerd_proto.scores import TITLES, basis, best_of, cost, measured, ranking_score
-from tunerd_proto.text import state_name
-from tunerd_proto.v1 import Scores
+from tunerd_proto.scores import TITLES, basis, best_of, comparable, cost, measured, ranking_score
+from tunerd_proto.text import state_name, steps_text
+from tunerd_proto.v1 import Run, Scores
 
 MAX_SETTING_COLUMNS, MAX_CELL, MAX_NAMED_FILES = 3, 48, 4
+OTHER_CAUSES = {
+    "loss": "the held-out images' contents, captions or size, or in the objective",
+    "drift": "their drift prompts or scorer",
+}
 STEP_TITLES = {"best": "each at its best step", "last": "each at its last scores", "result": "each at its result"}
 
 
@@ -35,7 +39,10 @@ class Comparison:
 
     @property
     def winner(self) -> Entry | None:
-        return self.entries[0] if self.entries[0].rank == "1" else None
+        """The first that missed no gate. None unless it was ranked against all the runs that have the score."""
+        ranked = [entry for entry in self.entries if entry.rank.isdecimal()]
+        is_contest = len(ranked) > 1 or len(self.entries) == 1
+        return next((entry for entry in ranked if is_contest and not _missed_gates(entry.data.run)), None)
 
     @cached_property
     def settings(self) -> dict[str, list[str]]:
@@ -50,7 +57,7 @@ class Comparison:
         for index, (entry, run) in enumerate((entry, entry.data.run) for entry in self.entries):
             step = f"{entry.scores.step if entry.scores else '-'} of {run.step}"
             own, scores = (_short(values[index]) for values in settings.values()), entry.scores or Scores()
-            rows.append((entry.rank, entry.data.name, *score_cells(scores, names), step, *own, state_name(run.state)))
+            rows.append((entry.rank, entry.data.name, *score_cells(scores, names), step, *own, _state(run)))
         return rows
 
     def settings_table(self) -> Table:
@@ -61,10 +68,16 @@ class Comparison:
 
     def notes(self) -> Iterator[str]:
         """Why runs are not ranked, and what else a reader could be misled by."""
-        if unranked := [entry.data.name for entry in self.entries if entry.rank == "-"]:
-            asks = "validation.split" if self.by == "loss" else "validation.scores"
-            yield f"Not ranked, for lack of a {TITLES[self.by]} there: {', '.join(unranked)}. It needs {asks}."
-        for name in dict.fromkeys((self.by, "loss", "likeness")):
+        unranked: dict[str, list[str]] = {}
+        for entry in (entry for entry in self.entries if entry.rank == "-"):
+            unranked.setdefault(_why_unranked(entry.data, self.by), []).append(entry.data.name)
+        yield from (f"Not ranked: {', '.join(names)}. {why}" for why, names in unranked.items())
+        if (winner := self.winner) and winner.scores and self.by in ("loss", "likeness"):
+            pair = comparable([*winner.data.history.scores[:1], winner.scores], self.by)
+            if len(pair) == 2 and not pair[0].step and cost(pair[0], self.by) < cost(pair[1], self.by):
+                base = measured(pair[0])[self.by]
+                yield f"{winner.data.name} does not beat the base model, whose {TITLES[self.by]} is {base:.4f}."
+        for name in dict.fromkeys((self.by, "loss", "likeness", "drift")):
             first, *others = _sets(self.entries, name) or [[]]
             if others:
                 effect = "so they are ranked only within each set" if name == self.by else "so do not compare it"
@@ -76,15 +89,44 @@ class Comparison:
 
 
 def compare(runs: Sequence[RunData], by: str = "", step: int | str = "best") -> Comparison:
-    """`by` is by default what the first run's `best` goes by. `step` is a number or one of STEP_TITLES."""
-    by = by or ranking_score(runs[0].run.spec)
+    """`by` is by default what most of the runs' `best` goes by. `step` is a number or one of STEP_TITLES."""
+    by = by or _usual_score(runs)
     entries = [Entry(data, _scores_at(data, by, step)) for data in runs]
     sets, ranked = _sets(entries, by), []
     for number, members in enumerate(sets):
         prefix = "" if len(sets) == 1 else chr(ord("A") + number % 26) * (1 + number // 26)
-        ordered = sorted(members, key=lambda entry: cost(entry.scores or Scores(), by))
-        ranked += [replace(entry, rank=f"{prefix}{place}") for place, entry in enumerate(ordered, 1)]
+        costs = [cost(entry.scores or Scores(), by) for entry in members]
+        for own, entry in sorted(zip(costs, members, strict=True), key=lambda pair: pair[0]):
+            ranked.append(replace(entry, rank=f"{prefix}{1 + sum(other < own for other in costs)}"))
     return Comparison(by, step, ranked + [entry for entry in entries if not _has(entry, by)])
+
+
+def _usual_score(runs: Sequence[RunData]) -> str:
+    """Does not depend on the runs' order: a tie goes to the score that more of them have."""
+
+    def support(name: str) -> tuple[int, int]:
+        have = [data.run for data in runs if name in measured(data.run.last_scores)]
+        return sum(ranking_score(run.spec) == name for run in have), len(have)
+
+    return max(TITLES, key=support)
+
+
+def _why_unranked(data: RunData, by: str) -> str:
+    validation = data.run.spec.validation
+    if not (validation.split or validation.datasets if by == "loss" else validation.scores):
+        return f"The {TITLES[by]} needs {'held-out images' if by == 'loss' else 'validation.scores'}."
+    steps = [each.step for each in data.history.scores if each.step and cost(each, by) < math.inf]
+    if not steps:
+        return f"No trained step has a {TITLES[by]}."
+    return f"The steps with a {TITLES[by]} are {steps_text(steps)}."
+
+
+def _missed_gates(run: Run) -> list[str]:
+    return [gate.name for gate in run.outcome.gates if not gate.passed]
+
+
+def _state(run: Run) -> str:
+    return f"missed {', '.join(missed)}" if (missed := _missed_gates(run)) else state_name(run.state)
 
 
 def _scores_at(data: RunData, by: str, step: int | str) -> Scores | None:
@@ -117,8 +159,7 @@ def _difference(first: RunData, other: RunData, name: str) -> str:
         return " ".join(f"Only {data.name} holds out {_some(names)}." for data, names in only)
     if name == "loss" and not (ours and theirs):
         return f"An earlier tunerd did not record what {(other if ours else first).name} held out."
-    causes = "the held-out images' contents, captions or size, or in the objective"
-    return f"{first.name} and {other.name} differ in {causes if name == 'loss' else 'their images, prompts or scorer'}."
+    return f"{first.name} and {other.name} differ in {OTHER_CAUSES.get(name, 'their images, prompts or scorer')}."
 
 
 def _some(names: Sequence[str]) -> str:

@@ -17,6 +17,7 @@ from tunerd.report.run_data import RunData
 from tunerd_proto.v1 import Artifact
 
 REPORT_FILES, COMPARISON_FILES = ("report.html", "summary.md"), ("comparison.html", "comparison.md")
+PAGE_SUFFIXES = (".html", ".htm")
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
@@ -31,7 +32,7 @@ def write_comparison(comparison: Comparison, target: Path, *, force: bool = Fals
     """`target` is the page's file if it ends in .html, and otherwise a folder for the page and the summary."""
     body = heading("Comparison", comparison.caption) + sections_html(comparison_sections(comparison, _Embedder()))
     page = document("Comparison", body, POLICY)
-    if target.suffix.lower() in (".html", ".htm"):
+    if target.suffix.lower() in PAGE_SUFFIXES:
         return _write({target: page}, force)
     texts = (page, comparison_summary(comparison))
     return _write({target / name: each for name, each in zip(COMPARISON_FILES, texts, strict=True)}, force)

@@ -46,7 +46,7 @@ def held_out_names(data: RunData) -> list[str]:
 
 def score_cells(scores: Scores, names: list[str]) -> list[str]:
     values = measured(scores)
-    return [f"{values[name]:#.4g}" if name in values else "-" for name in names]
+    return [f"{values[name]:.{5 if name == 'loss' else 4}f}" if name in values else "-" for name in names]
 
 
 def _overview(data: RunData) -> Table:

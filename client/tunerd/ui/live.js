@@ -72,7 +72,8 @@ async function post(form, button) {
   answer.className = "";
   answer.textContent = `${button.textContent}…`;
   try {
-    const response = await fetch(button.formAction, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+    const body = new URLSearchParams(new FormData(form, button));
+    const response = await fetch(button.formAction, { method: "POST", body });
     if (!response.ok) throw new Error(await response.text());
     const result = await response.json();
     if (result.file) Object.assign(document.createElement("a"), { href: result.file, download: "" }).click();

@@ -34,7 +34,7 @@ def _runs(client: Client, query: Query) -> str:
     )
     queued = html_table(["run", "state", "step", "device", "priority"], queue_rows, "ranking")
     listed = html_table(
-        ["", "run", "state", "step", "best", "model", "labels"], map(_row, runs[:MAX_LISTED]), "ranking"
+        ["", "run", "state", "best", "step", "model", "labels"], map(_row, runs[:MAX_LISTED]), "ranking"
     )
     more = f"<p>These are the newest {MAX_LISTED}. Choose a label for others.</p>" if runs[MAX_LISTED:] else ""
     chosen = f' <small>with {text(", ".join(query.all("label")))}; <a href="./">show all</a></small>' if labels else ""
@@ -56,9 +56,9 @@ def _queue_order(run: Run) -> tuple[bool, int, int]:
 def _row(run: Run) -> list[str]:
     tick = f'<input type="checkbox" name="run" value="{text(run.id)}" aria-label="{text(run.id)}">'
     name = ranking_score(run.spec)
-    best = f"{TITLES[name]} {measured(run.best)[name]:.4f} at {run.best.step:,}" if run.HasField("best") else ""
+    best = f"{measured(run.best)[name]:.4f} {TITLES[name]}, at {run.best.step:,}" if run.HasField("best") else ""
     model = text(f"{run.family} {run.spec.method}")
-    return [tick, run_link(run.id), _state(run), _progress(run), best, model, _labels(run.labels)]
+    return [tick, run_link(run.id), _state(run), best, _progress(run), model, _labels(run.labels)]
 
 
 def _state(run: Run) -> str:

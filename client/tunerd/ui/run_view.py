@@ -22,7 +22,7 @@ def run_view(data: RunData, wanted_step: int | None) -> str:
 <form method="post">{run_field}{live("controls", _controls(run))}</form>
 <form method="post" class="prompt">{run_field}
 <input name="prompt" aria-label="Prompt" placeholder="A prompt; leave it empty for the spec's">
-{button("Validate", "validate")}</form>
+{button("Validate", "validate")}{live("earlier", _earlier_step_button(run, step), "span")}</form>
 <p id="answer" role="status"></p>
 {live("top", sections_html(top))}
 <div id="slider" hidden><h2>Validation images</h2><input type="range" min="0" aria-label="Step"></div>
@@ -47,6 +47,13 @@ def _controls(run: Run) -> str:
             button("Download", "export", enabled=bool(run.kept_steps)),
         ]
     )
+
+
+def _earlier_step_button(run: Run, step: int | None) -> str:
+    """Tries the prompt on the step that the slider shows."""
+    if step == run.step or step not in run.kept_steps:
+        return ""
+    return f'<button formaction="validate" name="step" value="{step}">Try on step {step:,}</button>'
 
 
 def _pictures(data: RunData, step: int, steps: list[int], run_field: str) -> str:

@@ -285,7 +285,7 @@ class Run(_message.Message):
 
     @_builtins.property
     def best(self) -> Global___Scores:
-        """The best of `kept_steps`, by `validation.best_by`. Unset if none has that score."""
+        """The best of `checkpoints`, by `validation.best_by`. Unset if none has that score."""
 
     @_builtins.property
     def last_scores(self) -> Global___Scores:

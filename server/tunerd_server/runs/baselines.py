@@ -1,8 +1,10 @@
 """The gate `no_worse_than`, which the daemon evaluates because only it knows the other run."""
 
+import math
+
 from tunerd_proto.internal import RunRecord
 from tunerd_proto.scores import TITLES, basis, measured, ranking_score
-from tunerd_proto.v1 import Event, Problem, RunSpec, Scores
+from tunerd_proto.v1 import Event, GateResult, Problem, RunSpec, Scores
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.store.database import Store
 from tunerd_trainer.core.journal import spec_at
@@ -32,24 +34,28 @@ def remember_baseline(record: RunRecord, spec: RunSpec, store: Store) -> None:
             record.baselines[run_id].CopyFrom(scores)
 
 
-def emit_with_baseline(ledger: Ledger, event: Event) -> None:
+def emit_with_baseline(ledger: Ledger, store: Store, event: Event) -> None:
     """Adds the gate to a worker's outcome. At the first validation, warns if the gate is bound to be missed."""
     record = ledger.record
-    if not record.baselines or event.WhichOneof("kind") not in ("outcome", "validation"):
-        ledger.emit(event)
-        return
-    spec = spec_at(record.recipe, event.step)
-    baseline = record.baselines.get(spec.gates.no_worse_than)
-    if baseline and event.HasField("outcome"):
-        event.outcome.gates.append(baseline_result(event.outcome.scores, baseline, spec))
+    if event.HasField("outcome") and (spec := spec_at(record.recipe, event.step)).gates.no_worse_than:
+        event.outcome.gates.append(_gate_result(record, event.outcome.scores, spec, store))
     ledger.emit(event)
-    is_first = event.HasField("validation") and event.validation.step == event.step == record.recipe.first_step
-    scores = ledger.run.last_scores
-    is_measured = ranking_score(spec) in measured(scores)
-    if baseline and is_first and is_measured and (obstacle := baseline_obstacle(scores, baseline, spec)):
-        fix = f"Use that run's validation settings, or: tunerd update {ledger.run.id} --set {KEY}=null"
-        reason = f"The gate will be missed, since {obstacle}."
-        ledger.emit(Event(warning=Problem(code="NOT_COMPARABLE", field=KEY, reason=reason, fix=fix)))
+    if event.HasField("validation") and event.validation.step == event.step == record.recipe.first_step:
+        spec, scores = ledger.run.spec, ledger.run.last_scores
+        baseline = record.baselines.get(spec.gates.no_worse_than)
+        if baseline and ranking_score(spec) in measured(scores) and (why := baseline_obstacle(scores, baseline, spec)):
+            fix = f"Use that run's validation settings, or: tunerd update {ledger.run.id} --set {KEY}=null"
+            reason = f"The gate will be missed, since {why}."
+            ledger.emit(Event(warning=Problem(code="NOT_COMPARABLE", field=KEY, reason=reason, fix=fix)))
+
+
+def _gate_result(record: RunRecord, scores: Scores, spec: RunSpec, store: Store) -> GateResult:
+    try:
+        remember_baseline(record, spec, store)  # A run that was rebuilt from its checkpoints has lost it.
+    except ProblemError:
+        obstacle = f"the daemon no longer has the result of run {spec.gates.no_worse_than}"
+        return GateResult(name="no_worse_than", limit=math.nan, value=math.nan, obstacle=obstacle)
+    return baseline_result(scores, record.baselines[spec.gates.no_worse_than], spec)
 
 
 def _refusal(code: str, reason: str) -> ProblemError:

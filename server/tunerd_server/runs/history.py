@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from array import array
 from bisect import bisect_left
 from collections import Counter
@@ -15,6 +16,7 @@ from tunerd_server.store.database import Store
 
 # Each series' name, and its field in a step's report.
 SERIES = {"training_loss": "loss", "learning_rate": "learning_rate", "gradient_norm": "gradient_norm"}
+REQUESTED_IMAGE = re.compile(r"validations/step-\d+-")
 EVENTS_PER_PAGE, MAX_REMEMBERED_RUNS = 2000, 64
 MAX_SCORES, MAX_WARNINGS, MAX_WARNING_LENGTH, MAX_NAME_LENGTH = 5000, 20, 2000, 1000
 
@@ -43,9 +45,8 @@ class EventIndex:
             for field, values in self.values.items():
                 values.append(getattr(report, field))
         elif event.HasField("validation"):
-            self.validations[event.validation.step, event.sequence if event.validation.on_request else 0] = (
-                self.sequence
-            )
+            on_request = _with_origin(event).validation.on_request
+            self.validations[event.validation.step, event.sequence if on_request else 0] = event.sequence
         elif event.HasField("warning"):
             self.warnings[event.warning.reason[:MAX_WARNING_LENGTH]] += 1
 
@@ -78,7 +79,7 @@ class Histories:
         """The validation events after this sequence number. Those of steps that were rolled back are left out."""
         found = (await self._index(ledger)).validations.items()
         wanted = sorted(each for (step, _), each in found if each > after and step <= ledger.record.furthest_step)
-        return (event for sequence in wanted for event in self._store.events(ledger.run.id, sequence - 1, 1))
+        return (_with_origin(event) for each in wanted for event in self._store.events(ledger.run.id, each - 1, 1))
 
     async def _index(self, ledger: Ledger) -> EventIndex:
         self._indexes[ledger] = index = self._indexes.pop(ledger, None) or EventIndex()
@@ -90,6 +91,13 @@ class Histories:
             if len(events) < EVENTS_PER_PAGE:
                 return index
             await asyncio.sleep(0)  # Lets other calls through.
+
+
+def _with_origin(event: Event) -> Event:
+    """In the events of 0.1.0, only the name of its images' folder tells that a validation was requested."""
+    if any(REQUESTED_IMAGE.match(image.artifact.name) for image in event.validation.images[:1]):
+        event.validation.on_request = True
+    return event
 
 
 def _series(name: str, steps: Sequence[int], values: Sequence[float], max_points: int) -> Series:

@@ -172,6 +172,8 @@ class Ledger:
                 if not event.step_done.skipped:
                     steps = event.step - self.record.recipe.first_step if run.HasField("mean_loss") else 1
                     run.mean_loss += (event.step_done.loss - run.mean_loss) / min(steps, MEAN_LOSS_STEPS)
+                if event.step <= self.record.furthest_step and event.step in run.kept_steps:
+                    self._outdate_exports(event.step)
                 run.skipped_steps += event.step_done.skipped and event.step > self.record.furthest_step
             case "revision_scheduled":
                 run.revisions.append(event.revision_scheduled)
@@ -200,3 +202,10 @@ class Ledger:
             case "warning":
                 run.ClearField("progress")  # The phase that failed will not finish.
         self.record.furthest_step = max(self.record.furthest_step, run.step)
+
+    def _outdate_exports(self, step: int) -> None:
+        """The step has been redone after a crash, which on CUDA can give other weights."""
+        own = self.folder.export(step).relative_to(self.folder.root).as_posix()
+        self.record.outdated_exports.extend(
+            each for each in self.folder.export_folders() if f"{each}-".startswith(f"{own}-")
+        )

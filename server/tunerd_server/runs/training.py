@@ -292,7 +292,7 @@ class Training:
             await ledger.stored()
             # Redo a validation that a stop interrupted, but not one that may have killed the last worker.
             train = Train(validate_if_due=not last_failure and run.last_validation.step < run.step)
-            self._worker, emit = workers.main, partial(emit_with_baseline, ledger)
+            self._worker, emit = workers.main, partial(emit_with_baseline, ledger, self._resources.store)
             try:
                 await workers.train(self._jobs.complete(Job(train=train, device=device)), emit)
             finally:

@@ -15,7 +15,7 @@ from tunerd_trainer.core.files import require_known_format
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RETRY_SECONDS = 1
 
 SCHEMA = f"""
@@ -51,7 +51,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         self._db = sqlite3.connect(path, isolation_level=None)
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        self._is_outdated = 0 < version < FORMAT_VERSION
+        self._stored_version = version
         require_known_format(path, version, FORMAT_VERSION)
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA cache_spill = OFF")  # So that only a commit can meet a full disk.
@@ -60,12 +60,12 @@ class Store:
         if version == 0:
             self._db.executescript(SCHEMA)
 
-    def migrate(self, upgrade: Callable[[RunRecord], None]) -> None:
-        """If an earlier release wrote the database, passes every run through `upgrade` and stores them atomically."""
-        if self._is_outdated:
+    def migrate(self, upgrade: Callable[[RunRecord, int], None]) -> None:
+        """If the database has an earlier format, passes each run and that format to `upgrade`, and stores them all."""
+        if 0 < self._stored_version < FORMAT_VERSION:
             records = [record for _, record in self.runs()]
             for record in records:
-                upgrade(record)
+                upgrade(record, self._stored_version)
             with self.transaction():
                 for record in records:
                     self.put_run(record)

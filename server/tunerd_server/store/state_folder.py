@@ -51,14 +51,21 @@ def _set_aside_database(state_dir: Path) -> None:
     log.error("The database is damaged. It is kept as %s, and the runs are rebuilt from their checkpoints.", aside)
 
 
-def _upgrade(runs_dir: Path, record: RunRecord) -> None:
-    """Upgrades a run's record from database format 1."""
-    run, folder = record.run, RunFolder(runs_dir / record.run.id)
+def _upgrade(runs_dir: Path, record: RunRecord, version: int) -> None:
+    """Format 3 added a run's kept steps, its best step and its place in the queue."""
+    folder = RunFolder(runs_dir / record.run.id)
+    if version == 1:
+        _upgrade_from_1(record, folder)
+    show_saved(record.run, folder)
+    record.run.queue_time.FromNanoseconds(record.ticket)
+
+
+def _upgrade_from_1(record: RunRecord, folder: RunFolder) -> None:
+    run = record.run
     migrate_recipe(record.recipe, folder)
     for revision in run.revisions:
         migrate_revision(revision, folder)
     run.spec.CopyFrom(spec_at(record.recipe, record.furthest_step))
-    show_saved(run, folder)
     if any(problem.code == "NOT_FINITE" and not problem.field for problem in run.problems):
         note_divergence(folder, Divergence(run.step, last_applied_step=run.step - FORMAT_1_MAX_SKIPS))
     record.outdated_exports.extend(folder.export_folders())

@@ -28,7 +28,7 @@ class Scorer:
 
     @classmethod
     def load(cls, path: str, allowed: AllowedPaths, cache: Path, reporter: Reporter) -> "Scorer":
-        files = fetch_scorer(path, allowed)
+        files = fetch_scorer(path, allowed, reporter)
         model, loaded = transformers.AutoModel.from_pretrained(
             files[0].parent,
             dtype=torch.float32,

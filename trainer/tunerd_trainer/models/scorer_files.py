@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.models.repositories import Repository, find_repository
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import AllowedPaths
@@ -34,17 +35,17 @@ def fetch_scorer_configs(path: str, allowed: AllowedPaths) -> Path:
     return _fetch_configs(repository)
 
 
-def fetch_scorer(path: str, allowed: AllowedPaths) -> list[Path]:
+def fetch_scorer(path: str, allowed: AllowedPaths, reporter: Reporter) -> list[Path]:
     """Returns the weights' files. Contacts the Hub only if some file is not on disk."""
     with suppress(ProblemError):
-        return _fetch_all(find_repository(path, KEY, allowed, offline=True))
-    return _fetch_all(find_repository(path, KEY, allowed, offline=False))
+        return _fetch_all(find_repository(path, KEY, allowed, offline=True), reporter)
+    return _fetch_all(find_repository(path, KEY, allowed, offline=False), reporter)
 
 
-def _fetch_all(repository: Repository) -> list[Path]:
+def _fetch_all(repository: Repository, reporter: Reporter) -> list[Path]:
     names = _weight_files(repository)
     _fetch_configs(repository)
-    return [repository.fetch(name) for name in names]
+    return [repository.fetch(name, lambda done: reporter.idle()) for name in names]
 
 
 def _weight_files(repository: Repository) -> list[str]:

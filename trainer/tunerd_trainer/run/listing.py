@@ -12,7 +12,7 @@ def show_saved(run: Run, folder: RunFolder) -> None:
     run.checkpoints.extend(folder.checkpoints())
     run.kept_steps.extend(folder.kept_steps())
     scores = folder.scores()
-    if best := best_of((scores[step] for step in run.kept_steps if step in scores), ranking_score(run.spec)):
+    if best := best_of((scores[each.step] for each in run.checkpoints if each.step in scores), ranking_score(run.spec)):
         run.best.CopyFrom(best)
     if reached := [step for step in scores if step <= run.step]:
         run.last_scores.CopyFrom(scores[reached[-1]])

@@ -52,7 +52,7 @@ def pin(job: Job, reporter: Reporter) -> PinnedModel:
         require_matching_vae(recipe.spec, allowed, may_download=True)
     if not earlier and recipe.spec.validation.scores:
         with suppress(ProblemError, OSError):  # Each validation tries again, and warns.
-            fetch_scorer(recipe.spec.validation.scorer, allowed)
+            fetch_scorer(recipe.spec.validation.scorer, allowed, reporter)
     return model
 
 
@@ -104,7 +104,8 @@ def validate(job: Job, request: Generate, reporter: Reporter) -> Validation:
         restore_weights(method_of(spec).weights(modules), verified_result(folder.kept(step), ema=bool(spec.ema.decay)))
     validation, _ = scoring.validate(modules, step, request, spec_at(job.recipe, saved).validation, job.recipe)
     if step and not folder.weights(step).exists():  # The checkpoint is removed once the run trains on.
-        keep_weights(folder, step, job.recipe, saved_weights(folder.checkpoint(step)), reporter)
+        whole = max(each.size_bytes for each in folder.checkpoints())
+        keep_weights(folder, step, job.recipe, saved_weights(folder.checkpoint(step)), whole, reporter)
     return validation
 
 

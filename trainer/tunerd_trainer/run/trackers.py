@@ -45,7 +45,11 @@ class Trackers:
 
     def _log_validation(self, name: str, tracker: Any, event: Event) -> None:
         validation = event.validation
-        if scores := {f"validation/{name}": value for name, value in measured(validation).items()}:
+        # A requested validation may have other prompts, and so image scores that do not belong on the run's curves.
+        values = {
+            name: each for name, each in measured(validation).items() if name == "loss" or not validation.on_request
+        }
+        if scores := {f"validation/{name}": value for name, value in values.items()}:
             tracker.log(scores, step=validation.step)
         for path in (self._folder / image.artifact.name for image in validation.images):
             with Image.open(path) as image:

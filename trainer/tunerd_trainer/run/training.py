@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tunerd_proto.internal import Job, RankCommand, Recipe
-from tunerd_proto.v1 import RUN_STATE_RUNNING, Event, Outcome, Problem
+from tunerd_proto.v1 import RUN_STATE_RUNNING, Event, Outcome, Scores
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.data.cache import Cache
@@ -31,6 +31,7 @@ from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.loop import run_loop
 from tunerd_trainer.run.revisions import plan_of
 from tunerd_trainer.run.validation.evaluator import Evaluator
+from tunerd_trainer.run.validation.gates import worse_than_base
 from tunerd_trainer.run.validation.held_out import write_held_out_names
 from tunerd_trainer.run.validation.scoring import Scoring
 
@@ -85,9 +86,8 @@ def train_to_the_end(steps: StepRunner, scoring: Scoring, control: ControlChanne
         if not math.isfinite(outcome.loss if outcome.HasField("loss") else evaluator.loss_after_last_step()):
             note_divergence(folder, Divergence(step, last_applied_step=step))
             raise not_finite(f"The weights after step {step} give a loss that is not finite.", spec)
-    if outcome.HasField("base_loss") and outcome.loss > outcome.base_loss:
-        reason = f"The result's held-out loss, {outcome.loss:.6g}, is above the base model's, {outcome.base_loss:.6g}."
-        reporter.warn(Problem(code="NO_IMPROVEMENT", reason=reason))
+    for warning in worse_than_base(outcome.scores, folder.scores().get(0, Scores()), spec):
+        reporter.warn(warning)
     reporter.event(Event(step=step, outcome=outcome))
     return outcome
 

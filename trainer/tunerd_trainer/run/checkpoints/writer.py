@@ -76,8 +76,8 @@ class CheckpointWriter:
     def keep_weights(self) -> None:
         """Keeps this step's weights, without the optimizer's state. Returns once they are on disk."""
         self.wait()
-        snapshot = self._with_heartbeat(weights_of(self._state))
-        keep_weights(self._folder, self._state.steps_done, self._recipe(), snapshot, self._reporter)
+        snapshot, whole = self._with_heartbeat(weights_of(self._state)), snapshot_of(self._state)
+        keep_weights(self._folder, self._state.steps_done, self._recipe(), snapshot, whole.size, self._reporter)
 
     def wait(self) -> None:
         if self._writing:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from tunerd_proto.internal import Generate, Recipe
-from tunerd_proto.scores import best_of, measured, ranking_score
+from tunerd_proto.scores import TITLES, best_of, comparable, measured, ranking_score
 from tunerd_proto.v1 import Event, Outcome, RunSpec, Scores, Validation
 from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.core.journal import prompts_in, spec_at
@@ -156,6 +156,13 @@ class Evaluator:
         scores = Scores(step=self._state.steps_done, basis={name: each[:BASIS_LENGTH] for name, each in basis.items()})
         for name, value in values.items():
             setattr(scores, name, value)
+        name, earlier = (
+            ranking_score(self._state.spec),
+            [each for each in self._scores.values() if each.step < scores.step],
+        )
+        if name in values and (before := comparable(earlier, name)) and not comparable([before[-1], scores], name)[1:]:
+            notice = f"The {TITLES[name]} is now measured on other prompts or images, so the best step is chosen anew."
+            self._reporter.event(Event(notice=notice))
         self._scores[scores.step] = scores
         self._folder.write_scores(self._scores.values())
 

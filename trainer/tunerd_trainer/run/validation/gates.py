@@ -53,13 +53,22 @@ def baseline_obstacle(scores: Scores, baseline: Scores, spec: RunSpec) -> str:
     return f"run {spec.gates.no_worse_than} measured its {TITLES[name]} with {other}"
 
 
+def worse_than_base(result: Scores, base: Scores, spec: RunSpec) -> Iterator[Problem]:
+    for name in ("loss", "likeness") if ranking_score(spec) == "likeness" else ("loss",):
+        if len(comparable([base, result], name)) == 2 and cost(result, name) > cost(base, name):
+            ours, theirs, side = measured(result)[name], measured(base)[name], "above" if name == "loss" else "below"
+            reason = f"The result's {TITLES[name]}, {ours:.6g}, is {side} the base model's, {theirs:.6g}."
+            yield Problem(code="NO_IMPROVEMENT", reason=reason)
+
+
 def missed_gates(outcome: Outcome, spec: RunSpec) -> Iterator[Problem]:
     for gate in (gate for gate in outcome.gates if not gate.passed):
-        fix = (
-            f"Train for another length or relax gates.{gate.name}. Then train again, or use `tunerd update` and resume."
-        )
+        relax = "raise gates.tolerance" if gate.name == "no_worse_than" else f"relax gates.{gate.name}"
+        fix = f"Raise steps or {relax}. Then train again, or use `tunerd update` and resume."
         if gate.obstacle:
             fix = f"Remove that cause or gates.{gate.name}. Then train again, or use `tunerd update` and resume."
+        elif gate.name in ("max_drift", "max_copying"):  # These grow with training.
+            fix = f"Download an earlier step with --step. Or {relax}, and train again or resume."
         yield Problem(code="GATE_MISSED", field=f"gates.{gate.name}", reason=_why_missed(gate, outcome, spec), fix=fix)
 
 

@@ -61,12 +61,16 @@ class Scoring:
                 drifted = self._paths(validation.drift_images or validation.images)
                 if not step and self.lacks_base_images:
                     _link_into(self._base_folder, drifted)
+        nearest: list[Sample] = []
         with self._reporting(f"The images of step {step} were not scored"):
             scorer = Scorer.load(settings.scorer, self.allowed, self.cache, self.validator.reporter)
-            basis |= self._compare_with_real_images(validation, scorer, recipe, folder / "nearest")
+            basis, nearest = self._compare_with_real_images(validation, scorer, recipe)
             if drifted:
                 validation.drift = self._drift(scorer, drifted)
                 basis["drift"] = key_of(scorer.digest, *settings.drift_prompts)
+        if nearest:
+            with self._reporting(f"The nearest training images are not shown at step {step}"):
+                self._copy_nearest(validation.images, nearest, folder / "nearest")
         validation.seconds += time.perf_counter() - started
         return validation, basis
 
@@ -88,8 +92,9 @@ class Scoring:
         return (now - before).square().sum(1).mean().item() / 2  # 1 - cosine, but exactly 0 for equal images.
 
     def _compare_with_real_images(
-        self, validation: Validation, scorer: Scorer, recipe: Recipe, folder: Path
-    ) -> dict[str, str]:
+        self, validation: Validation, scorer: Scorer, recipe: Recipe
+    ) -> tuple[dict[str, str], list[Sample]]:
+        """Fills in likeness and copying. Returns their bases, and the nearest training sample of each image."""
         validator, limit = self.validator, recipe.spec.validation.max_scored_images
         real = RealImages(scorer, validator.folder, validator.storage, limit, validator.reporter)
         revisions = _trained_revisions(recipe, validation.step)
@@ -97,28 +102,27 @@ class Scoring:
         # The reference stays the same through swaps, so that the run's steps can be ranked.
         subject = real.embedded(recipe.held_out) if recipe.HasField("held_out") else _subject(trained[0], revisions[0])
         generated = self._embed(scorer, self._paths(validation.images))
-        validation.likeness = (generated @ subject.embeddings.T).mean().item()
         similarities, rows = (generated @ torch.cat([each.embeddings for each in trained]).T).max(1)
-        validation.copying = similarities.max().item()
         samples = [sample for each in trained for sample in each.samples]
-        self._attach_nearest(validation.images, [samples[row] for row in rows], similarities.tolist(), folder)
+        for image, row, similarity in zip(validation.images, rows.tolist(), similarities.tolist(), strict=True):
+            image.nearest.name, image.nearest.similarity = str(samples[row].target.location), similarity
+        validation.likeness = (generated @ subject.embeddings.T).mean().item()
+        validation.copying = similarities.max().item()
         prompts = sorted({image.prompt for image in validation.images})
-        return {
+        basis = {
             "likeness": key_of(scorer.digest, subject.digest, *prompts),
             "copying": key_of(scorer.digest, *(each.digest for each in trained), *prompts),
         }
+        return basis, [samples[row] for row in rows]
 
-    def _attach_nearest(
-        self, images: Sequence[ValidationImage], nearest: Sequence[Sample], similarities: Sequence[float], folder: Path
-    ) -> None:
+    def _copy_nearest(self, images: Sequence[ValidationImage], nearest: Sequence[Sample], folder: Path) -> None:
         paths = [folder / path.name for path in self._paths(images)]
         with write_folder(folder) as draft:
             for path, crop in zip(paths, read_targets(self.validator.storage, nearest), strict=True):
                 if crop:
                     crop.thumbnail((NEAREST_SIDE, NEAREST_SIDE))
                     crop.save(draft / path.name, icc_profile=None)
-        for image, sample, similarity, path in zip(images, nearest, similarities, paths, strict=True):
-            image.nearest.name, image.nearest.similarity = str(sample.target.location), similarity
+        for image, path in zip(images, paths, strict=True):
             if path.exists():
                 image.nearest.artifact.CopyFrom(self.validator.folder.artifact(path))
 
