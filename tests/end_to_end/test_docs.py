@@ -43,7 +43,8 @@ def follow(daemon, hub, models, scorer, tmp_path):
         for kind, text in found:
             result = subprocess.run(programs[kind], input=text, cwd=tmp_path, env=env, capture_output=True, text=True)
             assert result.returncode == 0, result.stderr
-            assert kind != "sh" or "import" in text or "warn" not in result.stderr.lower(), result.stderr
+            said = re.sub("Warning: The result's likeness.*", "", result.stderr)  # The tiny model learns no fox.
+            assert kind != "sh" or "import" in text or "warn" not in said.lower(), result.stderr
 
     yield follow
     daemon.cancel_all()

@@ -282,3 +282,24 @@ def test_a_full_disk_holds_the_run_until_there_is_room(daemon, make_spec, tmp_pa
     assert small.weights(run) == daemon.weights(daemon.client.start(spec))
     assert [event.step for event in events_of(run, "step_done")] == list(range(1, 301))
     small.close()
+
+
+def test_a_death_in_a_validation_neither_moves_a_pause_nor_leaves_a_stale_export(
+    inject, faulty_daemon, make_spec, tmp_path
+):
+    inject(segfault_validating_after=6)
+    settings = ("steps=8", "batch_size=1", "validation.prompts=a fox", "validation.every=2", "checkpoint.every=0")
+    run = faulty_daemon.client.start(make_spec(*settings), paused=True)
+    halfway, pausing = run.pause_at(4, hold=True), run.pause_at(6)
+    run.resume()
+    halfway.wait()
+    shutil.rmtree(faulty_daemon.state / "runs" / run.id / "checkpoints")  # So that the death loses every step.
+    run.download(tmp_path, step=2)
+    run.resume()
+
+    pausing.wait()
+
+    assert (run.status().step, run.status().last_validation.step, run.status().attempt) == (6, 6, 2)
+    run.download(tmp_path, step=2)
+    run.cancel()
+    assert [event.export.step for event in events_of(run, "export")] == [2, 2]

@@ -164,24 +164,3 @@ def test_the_reading_commands_take_the_output_of_train_while_it_runs_and_after(s
     assert json.loads(tunerd("status", "long", "--json"))["step"] == stopped["step"]
     refused = cli("status", "./picked", cwd=tmp_path, env=NO_DAEMON)
     assert (refused.returncode, "is not the output of `tunerd train`" in refused.stderr) == (2, True)
-
-
-def test_a_worker_that_dies_in_a_validation_neither_moves_a_pause_nor_leaves_a_stale_export(
-    daemon, make_spec, tmp_path
-):
-    slow = "validation={prompts: a fox, every: 2, inference_steps: 150}"
-    run = daemon.client.start(make_spec(*PICTURED, slow), paused=True)
-    pausing = run.pause_at(6)
-    run.resume()
-    eventually(lambda: 2 in run.status().kept_steps)
-    run.download(tmp_path, step=2)
-    run.wait(step=6)
-    for job in daemon.jobs("train"):
-        job.kill()
-
-    pausing.wait()
-
-    assert (run.status().step, run.status().last_validation.step, run.status().attempt) == (6, 6, 2)
-    run.download(tmp_path, step=2)
-    run.cancel()
-    assert [event.export.step for event in events_of(run, "export")] == [2, 2]

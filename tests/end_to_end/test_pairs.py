@@ -23,7 +23,11 @@ FEATURES = {
     "recomputing": {"": [], "recomputed": ["gradient_checkpointing=always"]},
     "ema": {"": [], "ema": ["ema.decay=0.9"]},
     "objective": {"": [], "huber": ["objective={loss: huber, noise_offset: 0.1}"]},
-    "images": {"": [], "drawn": ["validation.prompts=a fox"]},
+    "images": {
+        "": [],
+        "drawn": ["validation.prompts=a fox"],
+        "scored": ["validation.prompts=a fox", "validation.drift_prompts=an owl"],
+    },
     "held out": {"": [], "gated": ["validation.split=1", "gates.max_validation_loss=99", "early_stopping.patience=99"]},
     "tracker": {"": [], "tracked": ["tracking.trackers=tensorboard"]},
     "export": {"": [], "narrowed": ["export.dtype=bf16"]},
@@ -80,12 +84,13 @@ def cases(features):
 
 
 @pytest.fixture
-def spec_for(daemon, s3, make_spec):
+def spec_for(daemon, s3, scorer, make_spec):
     def spec_for(case, images, *more):
         path = f"s3://{s3.bucket(images)}/data" if case["data"] == "s3" else images
         settings = [each for feature, value in case.items() for each in FEATURES[feature][value]]
         settings += [f"datasets[0].conditioning={path}"] * (case["method"] == "controlnet")
-        periodic = ("validation.every=4", "checkpoint.every=3")
+        settings += [f"validation.scorer={scorer}"] * (case["images"] == "scored")
+        periodic = ("validation.every=4", "checkpoint={every: 3, weights_budget: 100MB}")
         spec = make_spec(*settings, *periodic, f"datasets[0].path={path}", *more, family=case["family"])
         return daemon.client.upload(spec) if case["data"] == "uploaded" else spec
 
@@ -153,6 +158,7 @@ def traces_of(case, run, daemon, processes, exported):
         "processes": processes > 1,
         "ema": any(key.endswith("/ema") for key in state),
         "drawn": bool(status.last_validation.images) and status.last_validation.step == status.step,
+        "scored": run.status().last_scores.HasField("drift"),
         "gated": [gate.passed for gate in status.outcome.gates] == [True],
         "tracked": any(b"train/loss" in path.read_bytes() for path in folder.glob("tensorboard/*")),
         "narrowed": {tensor.dtype for tensor in exported} == {torch.bfloat16} and case["precision"] != "pure-bf16",
@@ -196,7 +202,7 @@ def test_features_together_train_export_and_end_on_the_bits_of_a_calm_twin(
     traces = traces_of(case, run, daemon, processes, exported)
     asked = {name: name in case.values() for name in traces} | {name: case[name] for name in ("method", "data")}
     asked |= {"processes": bool(case["processes"]), "narrowed": bool(case["export"]) and not asked["pure-bf16"]}
-    assert traces == asked
+    assert traces == asked | {"drawn": bool(case["images"])}
 
 
 def is_a_weight(name):

@@ -40,6 +40,9 @@ def sabotage():
             ctypes.string_at(0)
         if self.training and calls > faults.get("hang_after", calls):
             threading.Event().wait()
+        if not self.training and calls == faults.get("segfault_validating_after"):
+            Path(os.environ["TUNERD_TEST_FAULTS"]).write_text("{}")  # Only once.
+            ctypes.string_at(0)
         load = len(hidden_states) * hidden_states.shape[-1] / (2 if self.is_gradient_checkpointing else 1)
         if load > faults.get("training_room" if self.training else "validation_room", load):
             torch.empty(2**60, dtype=torch.uint8)
