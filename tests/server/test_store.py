@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 
 from tunerd_proto.v1.run_pb2 import Event
-from tunerd_server.store.database import Store
+from tunerd_server.store.database import FORMAT_VERSION, Store
 from tunerd_trainer.problems import ProblemError
 
 
@@ -25,7 +25,9 @@ def test_what_the_disk_refuses_is_seen_meanwhile_and_stored_later(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    sqlite3.connect(tmp_path / "db").execute("PRAGMA user_version = 3").connection.close()
+    sqlite3.connect(tmp_path / "db").execute(f"PRAGMA user_version = {FORMAT_VERSION + 1}").connection.close()
 
-    with pytest.raises(ProblemError, match=r"has format 3, and this tunerd reads up to 2\. Upgrade"):
+    with pytest.raises(
+        ProblemError, match=rf"has format {FORMAT_VERSION + 1}, and this tunerd reads up to {FORMAT_VERSION}\. Upgrade"
+    ):
         Store(tmp_path / "db")
