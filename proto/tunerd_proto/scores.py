@@ -16,6 +16,10 @@ def ranking_score(spec: RunSpec) -> str:
     return spec.validation.best_by or "loss"
 
 
+def holds_out(spec: RunSpec) -> bool:
+    return bool(spec.validation.datasets or spec.validation.split)
+
+
 def measured(scores: Scores | Validation) -> dict[str, float]:
     return {field.name: value for field, value in scores.ListFields() if field.name in TITLES}
 
@@ -41,6 +45,11 @@ def best_of(history: Iterable[Scores], name: str) -> Scores | None:
     """The earliest trained step with the best score. The base model is not a candidate."""
     trained = (each for each in comparable(history, name) if each.step and cost(each, name) < math.inf)
     return min(trained, key=lambda each: cost(each, name), default=None)
+
+
+def is_worse(result: Scores, base: Scores, name: str) -> bool:
+    """False unless both have the score, on the same basis."""
+    return len(comparable([base, result], name)) == 2 and cost(result, name) > cost(base, name)
 
 
 def scores_text(scores: Scores | Validation) -> str:

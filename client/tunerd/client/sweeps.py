@@ -12,7 +12,7 @@ from tunerd.client.client import Client
 from tunerd.client.handles import OperationHandle, RunHandle
 from tunerd.errors import NotFoundError, RefusedError
 from tunerd.spec.loading import dotted_key, load_spec
-from tunerd_proto.scores import TITLES, basis, cost, measured, ranking_score
+from tunerd_proto.scores import TITLES, basis, cost, holds_out, measured, ranking_score
 from tunerd_proto.v1 import RUN_STATE_PAUSED, Problem, Run, RunSpec, Scores
 
 LABEL, MAX_TRIALS, MAX_LABEL_VALUE = "sweep", 256, 256
@@ -164,7 +164,7 @@ def _name_fix(name: str) -> str:
 
 def _cut_problems(spec: RunSpec, cuts: Sequence[int]) -> Iterator[Problem]:
     validation = spec.validation
-    if cuts and not (validation.scores or validation.split or validation.datasets):
+    if cuts and not (validation.scores or holds_out(spec)):
         reason, fix = "--halve-at needs a score to rank by.", "--set validation.scores=true, or hold out some images."
         yield Problem(code="NOTHING_HELD_OUT", reason=reason, fix=fix)
     for step in cuts:

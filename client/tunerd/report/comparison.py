@@ -8,7 +8,7 @@ from functools import cached_property
 from tunerd.report.differences import differing_settings
 from tunerd.report.run_data import RunData
 from tunerd.report.tables import Table, score_cells
-from tunerd_proto.scores import TITLES, basis, best_of, comparable, cost, measured, ranking_score
+from tunerd_proto.scores import TITLES, basis, best_of, cost, holds_out, is_worse, measured, ranking_score
 from tunerd_proto.text import state_name, steps_text
 from tunerd_proto.v1 import Run, Scores
 
@@ -73,10 +73,10 @@ class Comparison:
             unranked.setdefault(_why_unranked(entry.data, self.by), []).append(entry.data.name)
         yield from (f"Not ranked: {', '.join(names)}. {why}" for why, names in unranked.items())
         if (winner := self.winner) and winner.scores and self.by in ("loss", "likeness"):
-            pair = comparable([*winner.data.history.scores[:1], winner.scores], self.by)
-            if len(pair) == 2 and not pair[0].step and cost(pair[0], self.by) < cost(pair[1], self.by):
-                base = measured(pair[0])[self.by]
-                yield f"{winner.data.name} does not beat the base model, whose {TITLES[self.by]} is {base:.4f}."
+            base = next((each for each in winner.data.history.scores if not each.step), Scores())
+            if is_worse(winner.scores, base, self.by):
+                value = measured(base)[self.by]
+                yield f"{winner.data.name} does not beat the base model, whose {TITLES[self.by]} is {value:.4f}."
         for name in dict.fromkeys((self.by, "loss", "likeness", "drift")):
             first, *others = _sets(self.entries, name) or [[]]
             if others:
@@ -112,8 +112,7 @@ def _usual_score(runs: Sequence[RunData]) -> str:
 
 
 def _why_unranked(data: RunData, by: str) -> str:
-    validation = data.run.spec.validation
-    if not (validation.split or validation.datasets if by == "loss" else validation.scores):
+    if not (holds_out(data.run.spec) if by == "loss" else data.run.spec.validation.scores):
         return f"The {TITLES[by]} needs {'held-out images' if by == 'loss' else 'validation.scores'}."
     steps = [each.step for each in data.history.scores if each.step and cost(each, by) < math.inf]
     if not steps:

@@ -13,7 +13,7 @@ from tunerd_server.runs.event_text import summarise_update
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
-from tunerd_server.runs.states import ACTIVE, require_state
+from tunerd_server.runs.states import ACTIVE, require_state, require_step_ahead
 from tunerd_server.runs.training import Training
 from tunerd_trainer.core.journal import data_at, length_of, length_problems, spec_at, texts_in, timeline, total_steps
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
@@ -78,9 +78,7 @@ class Changes:
         async with self._training.editing_journal() as first_free:
             require_state(ledger.run, operation.kind)
             change.step = operation.step if operation.HasField("step") else first_free
-            if change.step < first_free:
-                fix = f"Choose step {first_free} or later, or give no step."
-                raise refusal("STEP_PASSED", f"The run is already past step {change.step}.", fix, field="at_step")
+            require_step_ahead(change.step, first_free)
             self._require_reachable(change)
             with ledger.change():
                 when = f" at step {operation.step}" if operation.HasField("step") else ""

@@ -3,7 +3,7 @@
 from tunerd_proto.internal import Command, OperationRecord
 from tunerd_proto.v1 import RUN_STATE_PAUSED, RUN_STATE_RUNNING
 from tunerd_server.runs.ledger import Ledger
-from tunerd_server.runs.states import ENDED, require_state
+from tunerd_server.runs.states import ENDED, require_state, require_step_ahead
 from tunerd_server.runs.training import Training
 from tunerd_trainer.problems import ProblemError, refusal
 
@@ -13,9 +13,7 @@ async def reserve_pause(record: OperationRecord, ledger: Ledger, training: Train
     step, run = record.pause.at_step, ledger.run
     async with training.editing_journal() as first_free:
         require_state(run, "pause")
-        if step < first_free:
-            fix = f"Choose step {first_free} or later, or give no step."
-            raise refusal("STEP_PASSED", f"The run is already past step {step}.", fix, field="at_step")
+        require_step_ahead(step, first_free)
         if 0 < run.total_steps <= step:
             reason = f"The run ends at step {run.total_steps}, so it cannot pause at step {step}."
             raise refusal("STEP_PASSED", reason, "Choose an earlier step.", field="at_step")

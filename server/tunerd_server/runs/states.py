@@ -30,3 +30,10 @@ def require_state(run: Run, request: str) -> None:
         states = f"{', '.join(others)} or {last}"
         reason = f"Run {run.id} is {state_name(run.state)}, and {request} needs a run that is {states}."
         raise refusal("WRONG_STATE", reason, f"Cancel it first: tunerd cancel {run.id}" if request == "delete" else "")
+
+
+def require_step_ahead(step: int, first_free: int) -> None:
+    """For a request's `at_step`. `first_free` is the first step that the run has not begun."""
+    if step < first_free:
+        fix = f"Choose step {first_free} or later, or give no step."
+        raise refusal("STEP_PASSED", f"The run is already past step {step}.", fix, field="at_step")

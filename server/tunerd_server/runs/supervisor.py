@@ -6,6 +6,7 @@ from collections.abc import Collection, Coroutine, Sequence
 from contextlib import suppress
 
 from tunerd_proto.internal import Command, Generate, Job, OperationRecord, RunRecord
+from tunerd_proto.scores import holds_out
 from tunerd_proto.v1 import DataChanges, DatasetSpec, Event, ExportRunRequest, Problem, Validation, run_pb2
 from tunerd_server.runs.changes import Changes
 from tunerd_server.runs.checkpoints import kept_step, last_step_before_divergence, newest_checkpoint, reading_step
@@ -113,7 +114,7 @@ class Supervisor:
         prompts = record.validate.prompts
         if not prompts:
             prompts.extend(prompts_in(self.run.spec.validation))
-        if not prompts and not self.run.spec.validation.datasets and not self.run.spec.validation.split:
+        if not prompts and not holds_out(self.run.spec):
             raise refusal("REQUIRED", "The spec has no validation prompts.", "Give one with --prompt.", field="prompts")
         if problems := list(prompt_problems(prompts, "prompts")):
             raise ProblemError(problems)

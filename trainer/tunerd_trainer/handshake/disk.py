@@ -8,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from tunerd_proto.scores import holds_out
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Estimate, Problem, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
@@ -15,7 +16,6 @@ from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.data.cache_use import bytes_cached_for
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.problems import ProblemError, fixable, refusal
-from tunerd_trainer.spec.scores import holds_out
 from tunerd_trainer.spec.weights_budget import weights_budget
 
 # For the length of a caption that is cached without padding. English has about four bytes in a token.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tunerd_proto.scores import IMAGE_SCORES, ranking_score
+from tunerd_proto.scores import IMAGE_SCORES, holds_out, ranking_score
 from tunerd_proto.v1 import Problem, RunSpec
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.models.layout import Layout
@@ -40,10 +40,6 @@ def fill_scores(spec: RunSpec, layout: Layout | None) -> None:
         validation.max_scored_images = DEFAULT_SCORED_IMAGES
     if layout and layout.family.takes_text and not validation.drift_prompts:
         validation.drift_prompts.extend(DRIFT_PROMPTS)
-
-
-def holds_out(spec: RunSpec) -> bool:
-    return bool(spec.validation.datasets or spec.validation.split)
 
 
 def score_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:

@@ -156,15 +156,16 @@ class Evaluator:
         scores = Scores(step=self._state.steps_done, basis={name: each[:BASIS_LENGTH] for name, each in basis.items()})
         for name, value in values.items():
             setattr(scores, name, value)
-        name, earlier = (
-            ranking_score(self._state.spec),
-            [each for each in self._scores.values() if each.step < scores.step],
-        )
-        if name in values and (before := comparable(earlier, name)) and not comparable([before[-1], scores], name)[1:]:
-            notice = f"The {TITLES[name]} is now measured on other prompts or images, so the best step is chosen anew."
-            self._reporter.event(Event(notice=notice))
+        self._announce_new_basis(scores)
         self._scores[scores.step] = scores
         self._folder.write_scores(self._scores.values())
+
+    def _announce_new_basis(self, scores: Scores) -> None:
+        name = ranking_score(self._state.spec)
+        earlier = comparable((each for each in self._scores.values() if each.step < scores.step), name)
+        if earlier and name in measured(scores) and earlier[-1] not in comparable([earlier[-1], scores], name):
+            notice = f"The {TITLES[name]} is now measured on other prompts or images, so the best step is chosen anew."
+            self._reporter.event(Event(notice=notice))
 
     @cached_property
     def _loss_basis(self) -> str:

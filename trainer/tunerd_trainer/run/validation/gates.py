@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from tunerd_proto.scores import TITLES, basis, comparable, cost, measured, ranking_score
+from tunerd_proto.scores import TITLES, basis, comparable, cost, is_worse, measured, ranking_score
 from tunerd_proto.v1 import GateResult, GatesSpec, Outcome, Problem, RunSpec, Scores
 from tunerd_trainer.spec.scores import GATE_SCORES
 
@@ -55,7 +55,7 @@ def baseline_obstacle(scores: Scores, baseline: Scores, spec: RunSpec) -> str:
 
 def worse_than_base(result: Scores, base: Scores, spec: RunSpec) -> Iterator[Problem]:
     for name in ("loss", "likeness") if ranking_score(spec) == "likeness" else ("loss",):
-        if len(comparable([base, result], name)) == 2 and cost(result, name) > cost(base, name):
+        if is_worse(result, base, name):
             ours, theirs, side = measured(result)[name], measured(base)[name], "above" if name == "loss" else "below"
             reason = f"The result's {TITLES[name]}, {ours:.6g}, is {side} the base model's, {theirs:.6g}."
             yield Problem(code="NO_IMPROVEMENT", reason=reason)

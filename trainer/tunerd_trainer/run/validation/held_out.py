@@ -12,8 +12,8 @@ MAX_NAMES = 1000
 
 
 def write_held_out_names(recipe: Recipe, folder: RunFolder) -> None:
-    names = [str(view.sample.target.location) for view in held_out_views(recipe, folder)[:MAX_NAMES]]
-    if names and not folder.held_out_names.exists():
+    if recipe.HasField("held_out") and not folder.held_out_names.exists():
+        names = [str(view.sample.target.location) for view in held_out_views(recipe, folder)[:MAX_NAMES]]
         with suppress(OSError):  # Only reports need it.
             write_file(folder.held_out_names, json.dumps(names).encode())
 

@@ -158,7 +158,9 @@ def _trained_revisions(recipe: Recipe, step: int) -> list[DatasetRevision]:
 def _subject(trained: Embedded, revision: DatasetRevision) -> Embedded:
     """Leaves out DreamBooth's class images."""
     is_class = [bool(revision.datasets[sample.dataset].prior_preservation) for sample in trained.samples]
-    rows = [row for row, skipped in enumerate(is_class) if not skipped or all(is_class)]
+    if all(is_class):
+        return trained
+    rows = [row for row, skipped in enumerate(is_class) if not skipped]
     return Embedded([trained.samples[row] for row in rows], trained.embeddings[rows])
 
 
