@@ -21,6 +21,7 @@ from tunerd_trainer.spec import values
 
 MAX_STEPS, MAX_ROUNDS_OF_FIXES = 3, 3
 NAMED_FAILURES = {"NOT_FINITE", "GATE_MISSED"}
+SCORED = ["validation.prompts=a fox", "validation.scorer={scorer}"]
 # What makes a key take effect.
 CONTEXTS = {
     "objective.min_snr_gamma": ["family=sd"],
@@ -38,7 +39,11 @@ CONTEXTS = {
     "optimizer.min_learning_rate": ["optimizer.schedule=linear"],
     "validation": ["validation.prompts=a fox"],
     "validation.guidance_rescale": ["family=sd"],
+    "validation.max_scored_images": SCORED,
     "gates": ["validation.split=1"],
+    "gates.min_likeness": SCORED,
+    "gates.max_drift": SCORED,
+    "gates.max_copying": SCORED,
     "early_stopping": ["validation.split=1", "validation.every=1", "early_stopping.patience=2"],
 }
 LIMITS = values.RANGES | {
@@ -82,11 +87,11 @@ def any_value(key):
     return within | st.sampled_from(edges) | whole
 
 
-def spec_with(numbers, optimizer, make_spec):
+def spec_with(numbers, optimizer, make_spec, scorer):
     runs = [each for key in numbers for start, own in CONTEXTS.items() if key.startswith(start) for each in own]
     family = next((each.removeprefix("family=") for each in runs if each.startswith("family=")), "sd3")
     settings = [f"{key}={[value, value] if KEYS[key].is_repeated else value}" for key, value in numbers.items()]
-    others = [each for each in runs if not each.startswith("family=")]
+    others = [each.format(scorer=scorer) for each in runs if not each.startswith("family=")]
     return make_spec("steps=2", f"optimizer.name={optimizer}", *others, *settings, family=family)
 
 
@@ -135,16 +140,16 @@ SOME_KEYS = st.lists(st.sampled_from(sorted(set(KEYS) - {"processes"})), min_siz
     numbers=SOME_KEYS.flatmap(lambda keys: st.fixed_dictionaries({key: any_value(key) for key in keys})),
     optimizer=st.sampled_from(["adamw", "lion", "adafactor", "prodigy"]),
 )
-def test_any_numbers_are_refused_with_a_fix_or_train(numbers, optimizer, make_spec, cache):
-    assert_keeps_the_promise(spec_with(numbers, optimizer, make_spec), cache)
+def test_any_numbers_are_refused_with_a_fix_or_train(numbers, optimizer, make_spec, scorer, cache):
+    assert_keeps_the_promise(spec_with(numbers, optimizer, make_spec, scorer), cache)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("key", sorted(set(KEYS) - {"processes"}))
-def test_every_edge_of_every_key(key, make_spec, cache):
+def test_every_edge_of_every_key(key, make_spec, scorer, cache):
     for optimizer in ["adamw", "lion", "adafactor", "prodigy"] if key.startswith("optimizer.") else ["adamw"]:
         for value in edges_of(key):
-            assert_keeps_the_promise(spec_with({key: value}, optimizer, make_spec), cache)
+            assert_keeps_the_promise(spec_with({key: value}, optimizer, make_spec, scorer), cache)
 
 
 @pytest.mark.parametrize(
