@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tunerd_proto.scores import holds_out
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Problem, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
@@ -44,7 +45,7 @@ def select(
     problems: list[Problem] = []
     if isinstance(held_out, RunSpec):
         spec, validation = held_out, held_out.validation
-        seen = _all_identities(ancestry.trained if validation.split or validation.datasets else ())
+        seen = _all_identities(ancestry.trained if holds_out(spec) else ())
         others = [scanner.scan(each, "validation.datasets", index) for index, each in enumerate(validation.datasets)]
         given = [sample for each in others for sample in each.samples]
         problems += _seen_problems(others, seen)
