@@ -1,6 +1,7 @@
-"""Kills the worker, the preparer, the zygote and the daemon at random while runs swap data and change settings.
+"""Kills the worker, the preparer, the zygote and the daemon at random, and pre-empts and drains the runs, while they
+swap data and change settings.
 
-    python -m benchmarks.soak [--kills 200] [--seed 0]
+    python -m benchmarks.soak [--kills 1000] [--seed 0]
 
 Every run must end on the bits of an undisturbed twin that has the same changes at the same steps.
 """
@@ -12,6 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -24,7 +26,8 @@ from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED
 
 KILLS_A_RUN = 25
 # The last two cost the libraries' imports, so they are rarer.
-VICTIMS = {"worker": 55, "preparer": 20, "checkpointing worker": 17, "zygote": 2, "daemon": 6}
+VICTIMS = {"worker": 30, "preparer": 13, "checkpointing worker": 11, "pre-empted worker": 8, "zygote": 1, "daemon": 3}
+STOPS = {"pre-emption": 29, "drain": 5}
 
 
 class Soak:
@@ -60,7 +63,12 @@ class Soak:
                 change("swap", self.new_data())
             if self.random.random() < 0.4:
                 change("update", {"optimizer.learning_rate": self.random.uniform(1e-4, 1e-2)})
-            self.kill(victim, run)
+            if victim in STOPS:
+                self.stop(victim, run, spec)
+            elif victim == "pre-empted worker":
+                self.kill_while_preempted(run, spec)
+            else:
+                self.kill(victim, run)
         self.advance(run)
         for _, _, operation in changes:
             with suppress(FailedError):
@@ -90,6 +98,42 @@ class Soak:
                 run.wait(step=run.status().step + self.random.randint(3, 8))
         if run.status().state == RUN_STATE_FAILED:
             run.resume()
+
+    def stop(self, how, run, spec):
+        """Counts only if the run's events say that it gave up its device. It must then come back by itself."""
+        client, seen = self.daemon.client, self.holding(run).last_sequence
+        if how == "drain":
+            client.drain()
+            client.drain(undo=True)
+        else:
+            self.preempt(spec)
+        last = run.status().last_sequence
+        events = islice(run.watch(after=seen), last - seen)
+        self.kills[how] += any("It resumes by itself" in event.notice for event in events)
+
+    def kill_while_preempted(self, run, spec):
+        """The worker dies at about the time that it is told to save."""
+        self.holding(run)
+        workers = eventually(lambda: self.daemon.jobs("train") or not self.holding(run))
+
+        def kill():
+            time.sleep(self.random.uniform(0, 0.02))
+            with suppress(psutil.NoSuchProcess):
+                workers[0].kill()
+                self.kills["pre-empted worker"] += 1
+
+        self.preempt(spec, kill)
+
+    def preempt(self, spec, meanwhile=lambda: None):
+        urgent = self.daemon.client.start(load_spec(spec, ["steps=2"]), paused=True, priority=1, preempt=True)
+        urgent.resume()
+        meanwhile()
+        urgent.wait()
+        urgent.delete()
+
+    def holding(self, run):
+        eventually(lambda: run.status().device or (run.status().state == RUN_STATE_FAILED and not run.resume()))
+        return run.status()
 
     def kill(self, victim, run):
         daemon = self.daemon
@@ -126,7 +170,7 @@ class Soak:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
@@ -134,12 +178,11 @@ def main():
         try:
             soak = Soak(daemon, models.build("sd3", Path(work, "model")), Path(work), arguments.seed)
             while (left := arguments.kills - soak.kills.total()) > 0:
-                outcomes.append(
-                    soak.one_run(soak.random.choices(list(VICTIMS), VICTIMS.values(), k=min(left, KILLS_A_RUN)))
-                )
+                odds = VICTIMS | STOPS
+                outcomes.append(soak.one_run(soak.random.choices(list(odds), odds.values(), k=min(left, KILLS_A_RUN))))
         finally:
             daemon.close()
-    print(f"{sum(outcomes)} of {len(outcomes)} runs ended on their twin's bits, after these kills: {dict(soak.kills)}")
+    print(f"{sum(outcomes)} of {len(outcomes)} runs ended on their twin's bits, after: {dict(soak.kills)}")
     return not all(outcomes)
 
 

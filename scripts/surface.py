@@ -8,6 +8,7 @@ import click
 import tunerd
 from tunerd.cli import tunerd as cli
 from tunerd_server.__main__ import main as serve
+from tunerd_server.restore import main as restore
 from tunerd_server.telemetry.gpus import GpuCollector
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_trainer.models.families import FAMILIES
@@ -22,12 +23,12 @@ def commands(group=cli, name="tunerd"):
         if isinstance(command, click.Group):
             yield from commands(command, f"{name} {word}")
         else:
-            yield f"{name} {word}", serve if word == "serve" else command
+            yield f"{name} {word}", {"serve": serve, "restore": restore}.get(word, command)
 
 
 def metrics():
     """Each one's name, type, labels and meaning."""
-    (exported := Metrics()).watch_disk(Path())
+    exported = Metrics()
     for metric in (each for each in exported.registry._collector_to_names if hasattr(each, "_labelnames")):
         (family,) = metric.describe()
         name = f"{family.name}_total" if family.type == "counter" else family.name

@@ -15,6 +15,7 @@ from tunerd_server.serve import serve
 from tunerd_server.settings import Settings
 from tunerd_server.telemetry.logs import start_logging
 from tunerd_server.telemetry.redaction import Redactor
+from tunerd_server.tenants.retention import KeepRule, label_rule
 from tunerd_trainer.problems import ProblemError
 
 
@@ -27,6 +28,16 @@ class Location(click.ParamType[str]):
         if not (path := value.strip()) or ("://" in path and not path.startswith(("s3://", "hf://"))):
             self.fail(f"{value!r} is neither a folder nor an s3:// or hf:// prefix.")
         return os.path.expanduser(path)  # noqa: PTH111
+
+
+class LabelRule(click.ParamType[KeepRule]):
+    name, envvar_list_splitter = "rule", ","
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> KeepRule:
+        try:
+            return label_rule(value)
+        except ValueError as error:
+            self.fail(str(error))
 
 
 FILE = click.Path(path_type=Path, dir_okay=False)
@@ -50,6 +61,8 @@ COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
 )
 @click.option("--token-file", type=FILE, help="File of full-access tokens, one per line.")
 @click.option("--read-token-file", type=FILE, help="File of read-only tokens, one per line.")
+@click.option("--tenants", type=FILE, help="YAML file of the teams that share the daemon. Needs --token-file.")
+@click.option("--node-secret-file", type=FILE, help="The secret that nodes prove. Default: one in the state folder.")
 @click.option("--tls-cert", type=FILE, help="Serve TLS with this PEM certificate chain.")
 @click.option("--tls-key", type=FILE, help="The certificate's private key.")
 @click.option("--tls-client-ca", type=FILE, help="Accept only clients with a certificate signed by this CA.")
@@ -64,10 +77,16 @@ COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
 @click.option("--stall-timeout", **TIME, default="30m", help="Kill a job that reports nothing for this long.")
 @click.option("--keep-runs", type=click.IntRange(0), metavar="N", help="Delete ended runs beyond the newest N.")
 @click.option("--keep-runs-for", **TIME, help="Delete runs this long after they end, such as 7d.")
+@click.option(
+    "--keep-labelled",
+    type=LabelRule(),
+    multiple=True,
+    help="Retention for the runs with a label, such as ci=true:3d, sweep:20 or stage=prod:forever. Can be repeated.",
+)
 @click.option("--cache-size", **SIZE, help="Cache limit, such as 200GB. Only what no run needs is pruned.")
 @click.option("--max-upload", **SIZE, default="100GB", help="Maximum size of an uploaded dataset.")
 @click.option("--max-queue", **COUNT, default=1000, help="Maximum number of runs that have not ended.")
-@click.option("--max-streams", **COUNT, default=1000, help="Maximum number of open streams and waits.")
+@click.option("--max-streams", **COUNT, default=1000, help="Maximum number of open streams and waits, for each tenant.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="Format of the daemon's log.")
 @click.option("--stop-with-stdin", is_flag=True, hidden=True, help="Stop when standard input closes.")
 @click.option("--pause-runs", is_flag=True, hidden=True, help="Pause the interrupted runs, instead of resuming them.")
@@ -75,7 +94,7 @@ def main(log_format: str, **flags: Any) -> None:
     """Run the daemon.
 
     On SIGTERM or Ctrl-C the daemon saves the runs that are training; the next start resumes them. Each flag has an
-    environment variable: --state-dir is TUNERD_STATE_DIR, and TUNERD_ALLOW_PATH is a comma-separated list. With
+    environment variable: --state-dir is TUNERD_STATE_DIR, and a repeated flag's is a comma-separated list. With
     PET_NODE_RANK above 0, this command serves no API and runs training processes for node 0.
 
     \b

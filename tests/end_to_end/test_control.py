@@ -141,7 +141,7 @@ def test_cancel_ends_even_a_frozen_worker_and_what_waited_for_it(daemon, running
         cancels = [threads.submit(running.cancel) for _ in range(2)]
 
     assert [cancel.result().state for cancel in cancels] == [run_pb2.RUN_STATE_CANCELLED] * 2
-    assert not daemon.jobs()
+    assert not daemon.jobs("train")
     with pytest.raises(FailedError, match="cancelled"):
         swap.wait()
     with pytest.raises(FailedError, match="was cancelled at step"):

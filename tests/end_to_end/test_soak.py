@@ -1,11 +1,12 @@
 import pytest
 
-from benchmarks.soak import VICTIMS, Soak
+from benchmarks.soak import STOPS, VICTIMS, Soak
 
 
 @pytest.mark.full
 def test_a_short_soak(own_daemon, models, tmp_path):
     soak = Soak(own_daemon, models["sd3"], tmp_path, seed=1)
 
-    assert soak.one_run([*VICTIMS, "preparer", "worker", "checkpointing worker"])
-    assert soak.kills.total() >= 6
+    assert soak.one_run([*VICTIMS, *STOPS, "preparer", "worker", "checkpointing worker"])
+    assert soak.kills.total() >= 9
+    assert soak.kills["pre-emption"] == soak.kills["drain"] == 1

@@ -9,16 +9,14 @@ from functools import partial
 
 import pytest
 
+from tests.support.in_process import boot
 from tunerd_proto.internal.job_pb2 import Job, Result
 from tunerd_proto.internal.stored_pb2 import OperationRecord
 from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.v1.capabilities_pb2 import Device, Machine
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_QUEUED
 from tunerd_server.jobs.launcher import Launcher
-from tunerd_server.runs.daemon import Daemon
-from tunerd_server.runs.resources import Resources
 from tunerd_server.store.database import Store
-from tunerd_server.telemetry.metrics import Metrics
 from tunerd_trainer.problems import refusal
 
 
@@ -63,28 +61,28 @@ class PretendGpus(Launcher):
 def test_a_swap_takes_a_spare_gpu_else_room_on_its_own_else_a_loan(
     count, has_room, encodings, attempts, launcher, make_spec, other_images, tmp_path
 ):
-    gpus, store = PretendGpus(launcher, count, has_room), Store(tmp_path / "db")
+    gpus = PretendGpus(launcher, count, has_room)
 
     async def scenario():
-        daemon = Daemon(Resources(tmp_path, store, gpus, Metrics()))
+        runs = boot(tmp_path, gpus)[0].workspaces["admin"]
         spec = make_spec("device=cuda", "precision=fp32", "steps=1000000")
         for run_id in ("run", "next")[: 3 - count]:
-            await daemon.once(
+            await runs.once(
                 "create",
                 run_id,
                 "",
-                partial(daemon.create, api.CreateRunRequest(spec=spec, run_id=run_id, priority=int(run_id == "next"))),
+                partial(runs.create, api.CreateRunRequest(spec=spec, run_id=run_id, priority=int(run_id == "next"))),
             )
-            await daemon.supervisor("run").ledger.until(lambda: daemon.supervisor("run").run.device)
-        supervisor = daemon.supervisor("run")
+            await runs.supervisor("run").ledger.until(lambda: runs.supervisor("run").run.device)
+        supervisor = runs.supervisor("run")
         await supervisor.ledger.until(lambda: supervisor.run.step >= 2)
         request = api.SwapDatasetsRequest(datasets=[{"path": str(other_images)}])
-        await daemon.once("swap", "run", "swap", supervisor.swap, OperationRecord(swap=request))
-        await supervisor.ledger.until(lambda: daemon.operation("swap").state >= OPERATION_STATE_SUCCEEDED)
-        await daemon.stop(0)
+        await runs.once("swap", "run", "swap", supervisor.swap, OperationRecord(swap=request))
+        await supervisor.ledger.until(lambda: runs.operation("swap").state >= OPERATION_STATE_SUCCEEDED)
+        await runs.stop(0)
         return supervisor.run
 
-    run = asyncio.run(scenario())
+    run, store = asyncio.run(scenario()), Store(tmp_path / "tunerd.db")
 
     assert (gpus.encodings, run.attempt, run.dataset_revision) == (encodings, attempts, 2)
     events = store.events("run", 0, 10**6)
@@ -101,15 +99,15 @@ def test_a_run_and_its_swap_encode_on_all_of_its_gpus(has_room, launcher, make_s
     gpus = PretendGpus(launcher, 3, has_room)
 
     async def scenario():
-        daemon = Daemon(Resources(tmp_path, Store(tmp_path / "db"), gpus, Metrics()))
+        runs = boot(tmp_path, gpus)[0].workspaces["admin"]
         spec = make_spec("device=cuda", "precision=fp32", "steps=1000000", "processes=3", "batch_size=3")
-        await daemon.once("create", "run", "", partial(daemon.create, api.CreateRunRequest(spec=spec, run_id="run")))
-        supervisor = daemon.supervisor("run")
+        await runs.once("create", "run", "", partial(runs.create, api.CreateRunRequest(spec=spec, run_id="run")))
+        supervisor = runs.supervisor("run")
         await supervisor.ledger.until(lambda: supervisor.run.step)
         request = api.SwapDatasetsRequest(datasets=[{"path": str(other_images)}])
-        await daemon.once("swap", "run", "swap", supervisor.swap, OperationRecord(swap=request))
-        await supervisor.ledger.until(lambda: daemon.operation("swap").state >= OPERATION_STATE_SUCCEEDED)
-        await daemon.stop(0)
+        await runs.once("swap", "run", "swap", supervisor.swap, OperationRecord(swap=request))
+        await supervisor.ledger.until(lambda: runs.operation("swap").state >= OPERATION_STATE_SUCCEEDED)
+        await runs.stop(0)
         return supervisor.run
 
     run, cards = asyncio.run(scenario()), ["cuda:0", "cuda:1", "cuda:2"]
@@ -122,16 +120,14 @@ def test_a_run_and_its_swap_encode_on_all_of_its_gpus(has_room, launcher, make_s
 
 def test_two_gpus_train_two_runs_at_once(launcher, make_spec, tmp_path):
     async def scenario():
-        daemon = Daemon(Resources(tmp_path, Store(tmp_path / "db"), PretendGpus(launcher, 2, True), Metrics()))
+        runs = boot(tmp_path, PretendGpus(launcher, 2, True))[0].workspaces["admin"]
         spec = make_spec("device=cuda", "steps=1000000")
         for run_id in "abc":
-            await daemon.once(
-                "create", run_id, "", partial(daemon.create, api.CreateRunRequest(spec=spec, run_id=run_id))
-            )
-        for supervisor in map(daemon.supervisor, "ab"):
+            await runs.once("create", run_id, "", partial(runs.create, api.CreateRunRequest(spec=spec, run_id=run_id)))
+        for supervisor in map(runs.supervisor, "ab"):
             await supervisor.ledger.until(lambda run=supervisor.run: run.step)
-        devices = [daemon.supervisor(run_id).run.device for run_id in "abc"]
-        await daemon.stop(0)
+        devices = [runs.supervisor(run_id).run.device for run_id in "abc"]
+        await runs.stop(0)
         return devices
 
     assert asyncio.run(scenario()) == ["cuda:0", "cuda:1", ""]

@@ -5,7 +5,19 @@ import sys
 
 import click
 
-from tunerd.cli import comparing, control, data, importing, local, reading, starting, sweeping, waiting
+from tunerd.cli import (
+    comparing,
+    control,
+    data,
+    importing,
+    local,
+    operating,
+    reading,
+    standing,
+    starting,
+    sweeping,
+    waiting,
+)
 from tunerd.errors import TunerdError
 from tunerd_proto.text import inert
 from tunerd_proto.version import VERSION
@@ -23,7 +35,7 @@ def tunerd() -> None:
     """
 
 
-for module in (comparing, control, data, importing, reading, local, starting, sweeping, waiting):
+for module in (comparing, control, data, importing, reading, local, operating, standing, starting, sweeping, waiting):
     for command in module.COMMANDS:
         tunerd.add_command(command)
 

@@ -32,22 +32,25 @@ from tunerd_proto.v1 import (
 @options.timeout_option
 @click.option("--hold", is_flag=True, help="Keep the device and the loaded model.")
 @options.at_step_option
-def pause(run: RunHandle, hold: bool, at_step: int | None, timeout: float | None, as_json: bool) -> None:
+@options.reason_option
+def pause(run: RunHandle, hold: bool, at_step: int | None, reason: str, timeout: float | None, as_json: bool) -> None:
     """Save a run and free its device.
 
     \b
     tunerd pause fox --hold
     """
     if at_step is not None:
-        formats.show(run.pause_at(at_step, hold=hold).status(), as_json, f"{run.id} will pause at step {at_step}.")
+        accepted = run.pause_at(at_step, hold=hold, reason=reason).status()
+        formats.show(accepted, as_json, f"{run.id} will pause at step {at_step}.")
         return
-    paused = run.pause(hold=hold, timeout=timeout)
+    paused = run.pause(hold=hold, timeout=timeout, reason=reason)
     formats.show(paused, as_json, formats.run_line(paused))
 
 
 @click.command()
 @options.with_run
-def resume(run: RunHandle, as_json: bool) -> None:
+@options.reason_option
+def resume(run: RunHandle, reason: str, as_json: bool) -> None:
     """Queue a paused or failed run again, from its newest checkpoint.
 
     The run keeps the data that it last scanned. If the files have changed since, a warning says how; `swap` uses them.
@@ -55,7 +58,7 @@ def resume(run: RunHandle, as_json: bool) -> None:
     \b
     tunerd resume fox
     """
-    resumed = run.resume()
+    resumed = run.resume(reason=reason)
     formats.show(resumed, as_json, formats.run_line(resumed))
     with suppress(TunerdError):  # The resume succeeded, and the run's events report any unreadable files.
         if summary := run.compare_data().summary:
@@ -66,7 +69,8 @@ def resume(run: RunHandle, as_json: bool) -> None:
 @click.command()
 @options.with_runs
 @click.option("--no-save", is_flag=True, help="Stop at once, and lose the steps since the last checkpoint.")
-def cancel(runs: list[RunHandle], labels: dict[str, str], no_save: bool, as_json: bool) -> None:
+@options.reason_option
+def cancel(runs: list[RunHandle], labels: dict[str, str], no_save: bool, reason: str, as_json: bool) -> None:
     """Save runs and stop them permanently. Their checkpoints are kept.
 
     Of several runs, those that have ended are left as they are.
@@ -78,7 +82,7 @@ def cancel(runs: list[RunHandle], labels: dict[str, str], no_save: bool, as_json
     found, is_one = {run: run.status() for run in runs}, len(runs) == 1 and not labels
     for run in sorted(runs, key=lambda run: bool(found[run].device)):  # Or a queued one would get the freed device.
         try:
-            found[run] = run.cancel(save=not no_save)
+            found[run] = run.cancel(save=not no_save, reason=reason)
         except RefusedError:
             found[run] = run.status()
             if is_one or not found[run].HasField("end_time"):
@@ -94,10 +98,11 @@ def _cancelled_line(run: Run) -> str:
 
 @click.command()
 @options.with_runs
-def delete(runs: list[RunHandle], labels: dict[str, str], as_json: bool) -> None:
+@options.reason_option
+def delete(runs: list[RunHandle], labels: dict[str, str], reason: str, as_json: bool) -> None:
     """Remove runs that are paused or have ended, with their checkpoints, images and exports.
 
-    If one of them is unknown or still active, none is removed.
+    If one of them is unknown, pinned or still active, none is removed.
 
     \b
     tunerd delete fox
@@ -105,11 +110,17 @@ def delete(runs: list[RunHandle], labels: dict[str, str], as_json: bool) -> None
     """
     found = [run.status() for run in runs] if runs[1:] else []
     if active := " ".join(run.id for run in found if run.state != RUN_STATE_PAUSED and not run.HasField("end_time")):
-        reason, fix = f"Nothing was deleted, since these runs are active: {active}.", f"First: tunerd cancel {active}"
-        raise RefusedError(problems=[Problem(code="WRONG_STATE", reason=reason, fix=fix)])
+        raise _nothing_deleted("WRONG_STATE", f"active: {active}", f"cancel {active}")
+    if pinned := " ".join(run.id for run in found if run.pinned):
+        raise _nothing_deleted("RUN_PINNED", f"pinned: {pinned}", f"unpin {pinned}")
     for run in runs:
-        run.delete()
+        run.delete(reason=reason)
     formats.show(Empty(), as_json, f"Deleted {', '.join(run.id for run in runs)}.")
+
+
+def _nothing_deleted(code: str, why: str, command: str) -> RefusedError:
+    reason = f"Nothing was deleted, since these runs are {why}."
+    return RefusedError(problems=[Problem(code=code, reason=reason, fix=f"First: tunerd {command}")])
 
 
 @click.command()
@@ -132,8 +143,16 @@ def checkpoint(run: RunHandle, timeout: float | None, as_json: bool) -> None:
 @options.with_client
 @options.at_step_option
 @click.option("--wait", is_flag=True, help="Return only once the run trains on the new data.")
+@options.reason_option
 def swap(
-    client: Client, run_id: str, spec: RunSpec, upload: bool, at_step: int | None, wait: bool, as_json: bool
+    client: Client,
+    run_id: str,
+    spec: RunSpec,
+    upload: bool,
+    at_step: int | None,
+    wait: bool,
+    reason: str,
+    as_json: bool,
 ) -> None:
     """Switch a run to the datasets in SPEC, which needs no key but `datasets:`.
 
@@ -148,7 +167,7 @@ def swap(
     if upload:
         run.status()  # Fail on a wrong id before uploading.
         spec = uploaded(client, RunSpec(datasets=spec.datasets))
-    _change(run, lambda: run.swap(spec, at_step=at_step), at_step, wait, as_json)
+    _change(run, lambda: run.swap(spec, at_step=at_step, reason=reason), at_step, wait, as_json)
 
 
 @click.command()
@@ -156,13 +175,16 @@ def swap(
 @options.set_option
 @options.at_step_option
 @click.option("--wait", is_flag=True, help="Return only once the change is applied.")
-def update(run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait: bool, as_json: bool) -> None:
+@options.reason_option
+def update(
+    run: RunHandle, overrides: tuple[str, ...], at_step: int | None, wait: bool, reason: str, as_json: bool
+) -> None:
     """Change a run's learning rate, length, validation, checkpoints, gates or dataset weights.
 
     \b
     tunerd update fox --set optimizer.learning_rate=5e-5 --at-step 500
     """
-    _change(run, lambda: run.update(overrides, at_step=at_step), at_step, wait, as_json)
+    _change(run, lambda: run.update(overrides, at_step=at_step, reason=reason), at_step, wait, as_json)
 
 
 @click.command()

@@ -54,7 +54,7 @@ def inspect(client: Client, spec: RunSpec, upload: bool, sheet: Path | None, for
 @with_client
 @click.option("--prune", is_flag=True, help="Remove every cache entry that no run needs.")
 def cache(client: Client, prune: bool, as_json: bool) -> None:
-    """Show the size of the daemon's cache.
+    """Show the size of the daemon's cache, and the space that each tenant and the largest runs take.
 
     \b
     tunerd cache --prune
@@ -63,7 +63,7 @@ def cache(client: Client, prune: bool, as_json: bool) -> None:
     for warning in usage.warnings:
         click.echo(f"Warning: {describe(warning, multiline=True)}", err=True)
     removed = f"Removed {format_bytes(usage.removed_bytes)}.\n" if prune else ""
-    formats.show(usage, as_json, removed + _usage_table(usage))
+    formats.show(usage, as_json, removed + "\n\n".join([_usage_table(usage), *_users_tables(usage)]))
 
 
 def _sections(found: Inspection) -> Iterator[str]:
@@ -110,6 +110,22 @@ def _usage_table(usage: CacheUsage) -> str:
     ]
     limit = f"\nThe limit is {format_bytes(usage.limit_bytes)}." if usage.HasField("limit_bytes") else ""
     return formats.table([("KIND", "FILES", "SIZE", "NEEDED"), *cells]) + limit
+
+
+def _users_tables(usage: CacheUsage) -> Iterator[str]:
+    tenants = [
+        (
+            each.tenant,
+            *map(format_bytes, (each.runs_bytes, each.cache_bytes)),
+            format_bytes(each.limit_bytes) if each.HasField("limit_bytes") else "-",
+        )
+        for each in usage.tenants
+    ]
+    yield formats.table([("TENANT", "RUNS", "CACHE", "LIMIT"), *tenants])
+    if runs := [
+        (each.run_id, format_bytes(each.size_bytes), format_bytes(each.needed_cache_bytes)) for each in usage.runs
+    ]:
+        yield formats.table([("LARGEST RUNS", "OWN FILES", "CACHE NEEDED"), *runs])
 
 
 COMMANDS = (inspect, cache)

@@ -12,8 +12,8 @@ from google.protobuf.message import Message
 
 from tunerd_proto.scores import TITLES, measured, ranking_score, scores_text
 from tunerd_proto.text import describe, inert, labels_text, one_line, state_name, steps_text, to_yaml
-from tunerd_proto.units import format_memory
-from tunerd_proto.v1 import Capabilities, Checkpoint, CheckSpecResponse, Run, run_pb2
+from tunerd_proto.units import format_duration, format_memory
+from tunerd_proto.v1 import Capabilities, Checkpoint, CheckSpecResponse, QueuePlace, Run, RunAction, run_pb2
 from tunerd_proto.version import VERSION
 
 CHANGE_STATES = {
@@ -21,6 +21,17 @@ CHANGE_STATES = {
     run_pb2.OPERATION_STATE_SCHEDULED: "scheduled",
     run_pb2.OPERATION_STATE_SUCCEEDED: "applied",
     run_pb2.OPERATION_STATE_FAILED: "failed",
+}
+ACTION_TITLES = {
+    "create": "created",
+    "pause": "paused",
+    "resume": "resumed",
+    "cancel": "cancelled",
+    "swap": "swapped",
+    "update": "updated",
+    "prioritize": "prioritized",
+    "pin": "pin set",
+    "unpin": "pin removed",
 }
 
 
@@ -42,29 +53,31 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(max(seconds, 0)), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours >= 48:
-        return f"{hours // 24}d"
-    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
-
-
 def steps_of(run: Run) -> str:
     return f"{run.step}/{run.total_steps or '?'}"
 
 
 def run_line(run: Run) -> str:
     held = f", holding {run.device}" if run.state == run_pb2.RUN_STATE_PAUSED and run.device else ""
-    return f"{run.id} is {state_name(run.state)} at step {steps_of(run)}{held}."
+    queue = f" {queue_text(run.queue)}" if run.HasField("queue") else ""
+    return f"{run.id} is {state_name(run.state)} at step {steps_of(run)}{held}.{queue}"
+
+
+def queue_text(queue: QueuePlace) -> str:
+    wait = f", about {format_duration(max(1, queue.wait_seconds))} to wait" if queue.HasField("wait_seconds") else ""
+    return f"Place {queue.place:,} in the queue{wait}. {queue.reason}" if queue.place else queue.reason
+
+
+def priority_of(run: Run) -> str:
+    return f"{run.priority}{', and pre-empts lower ones' if run.preempt else ''}"
 
 
 def run_table(runs: Sequence[Run]) -> str:
-    """The last two columns are shown only if some run has a value for them."""
+    """The last columns are shown only if some run has a value for them."""
 
     def row(run: Run) -> list[str]:
         loss = f"{run.mean_loss:.4f}" if run.HasField("mean_loss") else "-"
-        age, model = duration(time.time() - run.create_time.seconds), f"{run.family} {run.spec.method}"
+        age, model = format_duration(time.time() - run.create_time.seconds), f"{run.family} {run.spec.method}"
         return [run.id, state_name(run.state), steps_of(run), _held_out_loss(run), loss, model, run.device or "-", age]
 
     rows = [["ID", "STATE", "STEP", "HELD-OUT LOSS", "MEAN LOSS", "MODEL", "DEVICE", "AGE"], *map(row, runs)]
@@ -72,6 +85,9 @@ def run_table(runs: Sequence[Run]) -> str:
         "LAST LIKENESS": [
             f"{run.last_scores.likeness:.4f}" if run.last_scores.HasField("likeness") else "" for run in runs
         ],
+        "PRIORITY": [str(run.priority or "") for run in runs],
+        "PLACE": [str(run.queue.place or "") for run in runs],
+        "PINNED": ["yes" if run.pinned else "" for run in runs],
         "LABELS": [labels_text(run.labels) for run in runs],
     }
     for title, cells in optional.items():
@@ -96,8 +112,14 @@ def run_details(run: Run) -> str:
         ("model", f"{spec.model.path} ({run.family}, {spec.method}, {spec.precision})"),
         ("step", steps_of(run)),
     ]
+    if run.HasField("queue"):
+        rows.append(("queue", queue_text(run.queue)))
+    if run.priority or run.preempt:
+        rows.append(("priority", priority_of(run)))
+    if run.pinned:
+        rows.append(("pinned", "yes, so it cannot be deleted"))
     if run.HasField("last_step"):
-        left = f", about {duration(last.seconds * (run.total_steps - run.step))} left" if run.device else ""
+        left = f", about {format_duration(last.seconds * (run.total_steps - run.step))} left" if run.device else ""
         rows.append(("last step", f"loss {last.loss:.4f}, lr {last.learning_rate:.2e}, {last.seconds:.2f} s{left}"))
     if run.HasField("progress"):
         rows.append(("working on", f"{run.progress.phase} {run.progress.done:,}/{run.progress.total:,}"))
@@ -140,8 +162,14 @@ def run_details(run: Run) -> str:
     for gate in run.outcome.gates:
         result = "passed" if gate.passed else "missed"
         rows.append(("gate", f"{gate.name} {gate.limit:.4g}: {result} with {gate.value:.4f}"))
+    rows += [(ACTION_TITLES.get(action.kind, action.kind), _action(action)) for action in run.actions]
     waiting = [f"Waiting: {describe(run.waiting_for, multiline=True)}"] if run.HasField("waiting_for") else []
     return "\n".join([table(rows), *waiting, *(describe(problem, multiline=True) for problem in run.problems)])
+
+
+def _action(action: RunAction) -> str:
+    detail, reason = f": {action.detail}" if action.detail else "", f' ("{action.reason}")' if action.reason else ""
+    return f"{action.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} by {action.principal}{detail}{reason}"
 
 
 def _checkpoint(checkpoint: Checkpoint, run: Run) -> str:
@@ -189,9 +217,9 @@ def check_report(checked: CheckSpecResponse) -> str:
     memory = table((name, format_memory(size).rjust(13)) for name, size in sizes.items() if size)
     findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
     if estimate.step_seconds:
-        step = f"{estimate.step_seconds:.2g}s" if estimate.step_seconds < 10 else duration(estimate.step_seconds)
+        step = f"{estimate.step_seconds:.2g}s" if estimate.step_seconds < 10 else format_duration(estimate.step_seconds)
         how = f"on {estimate.timed_as}, {'uncompiled' if checked.spec.compile == 'never' else 'compiled'}"
-        whole = f"{duration(max(1, estimate.run_seconds))} for the run without its start-up and validations"
+        whole = f"{format_duration(max(1, estimate.run_seconds))} for the run without its start-up and validations"
         findings.append(f"Estimated, not measured: {how}, {step} for a step, and {whole}.")
     findings += checked.suggestions
     return "".join(f"# {line}\n" for line in findings) + to_yaml(checked.spec)

@@ -27,7 +27,7 @@ def cancelling(*runs: RunHandle) -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN)
         for run in reversed(runs):  # The queued ones first, so that none gets the freed device.
             with suppress(RefusedError):  # The run has ended, or was never created.
-                run.cancel()
+                run.cancel(reason="A command with --cancel-on-exit was stopped, or timed out.")
                 click.echo(f"Cancelled {run.id}.", err=True)
         raise
 

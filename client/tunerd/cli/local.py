@@ -86,8 +86,8 @@ def train(
         ):
             earlier = pause_earlier_runs(client, run_id)
             if not force:  # Refuse now, and not after hours of training.
-                exported = {each.sha256 for each in client.run(run_id).artifacts("exports/")} if earlier else set()
-                require_replaceable(result_files_in(output, spec.method), exported)
+                exported = client.run(run_id).artifacts("exports/", with_pruned=True) if earlier else ()
+                require_replaceable(result_files_in(output, spec.method), {each.sha256 for each in exported})
             run, seen = start_or_resume(client, spec, run_id, earlier, keep_data=keep_data)
             point_to_state(output, state_dir, run_id)
             with following(run, after=seen) as screen:

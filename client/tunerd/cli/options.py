@@ -18,9 +18,15 @@ from tunerd_proto.v1 import Problem
 Callback = Callable[..., None]
 
 STEP = click.IntRange(0, 2**31 - 1)
+PRIORITY = click.IntRange(-(10**6), 10**6)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
 SERVER_HELP = f"The daemon's address. Default: TUNERD_SERVER, or {DEFAULT_SERVER}. The token comes from TUNERD_TOKEN."
+
+
+def _valid_text(text: str) -> str:
+    return text.encode(errors="replace").decode()  # A terminal in another encoding gives bytes that are not UTF-8.
+
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the API's message as JSON.")
 set_option = click.option(
@@ -37,8 +43,11 @@ keep_data_option = click.option(
 at_step_option = click.option(
     "--at-step", type=STEP, metavar="N", help="Apply the change after N steps; return once it is accepted."
 )
+reason_option = click.option(
+    "--reason", type=_valid_text, default="", metavar="TEXT", help="Why, for the run's status and the audit trail."
+)
 priority_option = click.option(
-    "--priority", type=click.IntRange(-(10**6), 10**6), default=0, metavar="N", help="Higher values get a device first."
+    "--priority", type=PRIORITY, default=0, metavar="N", help="Higher values get a device first."
 )
 timeout_option = click.option(
     "--timeout", type=seconds, metavar="TIME", help="Stop waiting after this long, such as 90s or 2h, with exit code 5."

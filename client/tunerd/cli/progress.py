@@ -8,11 +8,10 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TextIO
 
-from tunerd.cli.formats import duration
 from tunerd.client.client import Client
 from tunerd.client.handles import RunHandle
 from tunerd.errors import FailedError, TunerdError
-from tunerd_proto.units import format_bytes
+from tunerd_proto.units import format_bytes, format_duration
 from tunerd_proto.v1 import RUN_STATE_FAILED, Event, Progress, RunSpec
 
 LINE_INTERVAL_SECONDS = 10
@@ -192,4 +191,4 @@ def checking() -> Iterator[None]:
 
 
 def _eta(seconds: float) -> str:
-    return f"  ETA {duration(seconds)}" if seconds >= 1 else ""
+    return f"  ETA {format_duration(seconds)}" if seconds >= 1 else ""

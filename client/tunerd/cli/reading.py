@@ -74,14 +74,17 @@ def check(client: Client, spec: RunSpec, upload: bool, assume_device: str, as_js
     type=click.Choice(list(STATES), case_sensitive=False),
     help="List only the runs in this state; repeatable.",
 )
+@click.option("--tenant", default="", metavar="NAME", help="For the admin: list only this tenant's runs.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only the ids.")
-def list_runs(client: Client, labels: dict[str, str], states: tuple[str, ...], quiet: bool, as_json: bool) -> None:
+def list_runs(
+    client: Client, labels: dict[str, str], states: tuple[str, ...], tenant: str, quiet: bool, as_json: bool
+) -> None:
     """List the runs, newest first.
 
     \b
     tunerd list --label sweep=rates --state succeeded
     """
-    found = ListRunsResponse(runs=client.list(labels=labels, states=states))
+    found = ListRunsResponse(runs=client.list(labels=labels, states=states, tenant=tenant))
     if quiet and not as_json:
         click.echo("".join(f"{run.id}\n" for run in found.runs), nl=False)
     else:

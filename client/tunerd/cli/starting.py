@@ -13,6 +13,7 @@ from tunerd.cli.options import (
     keep_data_option,
     label_option,
     priority_option,
+    reason_option,
     set_option,
     timeout_option,
     upload_option,
@@ -23,6 +24,7 @@ from tunerd.client.client import Client
 from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError, TimedOutError
 from tunerd.spec.loading import load_spec
+from tunerd_proto.text import inert
 from tunerd_proto.v1 import RUN_STATE_CANCELLED, RUN_STATE_FAILED, RUN_STATE_PAUSED, Problem, RunSpec
 
 BUSY_SECONDS = 1
@@ -52,6 +54,8 @@ def _origin(text: str) -> Origin:
 )
 @keep_data_option
 @priority_option
+@click.option("--preempt", is_flag=True, help="If no device is free, pause runs of lower priority. They resume later.")
+@reason_option
 @label_option("A label for `list`, `wait`, `compare` and others to select the run by; repeatable.")
 @click.option("--paused", is_flag=True, help="Create the run paused, to schedule changes before its first step.")
 @click.option("--wait", is_flag=True, help="Show progress until the run ends.")
@@ -66,6 +70,8 @@ def start(
     keep_data: bool,
     upload: bool,
     priority: int,
+    preempt: bool,
+    reason: str,
     labels: dict[str, str],
     paused: bool,
     wait: bool,
@@ -101,6 +107,8 @@ def start(
                 # The daemon creates the run even if this command dies during the check. A paused run takes no device.
                 paused=paused or cancel_on_exit,
                 priority=priority,
+                preempt=preempt,
+                reason=reason,
                 labels=labels,
                 origin=origin,
                 keep_data=keep_data,
@@ -123,6 +131,8 @@ def start(
             run.resume()
         if not as_json:
             click.echo(run.id)
+        if (status := run.status()).HasField("queue"):
+            click.echo(inert(formats.run_line(status)), err=True)
         if wait:
             with following(run, after=seen):
                 _wait(run, timeout)

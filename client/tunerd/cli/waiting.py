@@ -11,12 +11,8 @@ from tunerd.cli.interruption import cancelling
 from tunerd.cli.progress import following
 from tunerd.client.handles import RunHandle
 from tunerd.errors import FailedError, GateError, TimedOutError
+from tunerd_proto.text import inert
 from tunerd_proto.v1 import RUN_STATE_PAUSED, RUN_STATE_QUEUED, ListRunsResponse
-
-WAIT_REASONS = {
-    RUN_STATE_QUEUED: "The run is waiting for its model's download or a device; `tunerd list` shows which are busy.",
-    RUN_STATE_PAUSED: "The run is waiting for `tunerd resume {}`.",
-}
 
 
 @click.command()
@@ -60,9 +56,9 @@ def wait_for_each(
         try:
             with following(run):
                 found = run.status()
-                why = WAIT_REASONS.get(found.state, "").format(run.id)
-                if why or (runs[1:] and not found.HasField("end_time")):
-                    click.echo(f"{formats.run_line(found)} {why}".strip(), err=True)
+                why = f"The run is waiting for `tunerd resume {run.id}`." if found.state == RUN_STATE_PAUSED else ""
+                if why or found.state == RUN_STATE_QUEUED or (runs[1:] and not found.HasField("end_time")):
+                    click.echo(inert(f"{formats.run_line(found)} {why}".strip()), err=True)
                 run.wait(step=step, timeout=None if timeout is None else max(deadline - time.monotonic(), 0.5))
         except FailedError as error:
             failures.append(error)

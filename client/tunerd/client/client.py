@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Self
 
+from tunerd.client.backups import save_backup
 from tunerd.client.connection import Connection
 from tunerd.client.credentials import Credentials
 from tunerd.client.downloads import OnBytes
@@ -77,6 +79,15 @@ class Client:
             return self._connection.call(self._stub.PruneCache, api.PruneCacheRequest())
         return self._connection.call(self._stub.GetCacheUsage, api.GetCacheUsageRequest())
 
+    def drain(self, *, undo: bool = False, reason: str = "", timeout: float | None = None) -> api.DrainResponse:
+        """For the admin: saves every run, and keeps them all queued until `undo`. Returns once no device is in use."""
+        return self._connection.call(self._stub.Drain, api.DrainRequest(undo=undo, reason=reason), timeout)
+
+    def backup(self, file: str | os.PathLike[str], *, force: bool = False) -> Path:
+        """For the admin: saves every tenant's runs in a file for `tunerd restore`. Only `force` replaces a file."""
+        save_backup(self._connection, path := Path(file), force=force)
+        return path
+
     def start(
         self,
         spec: SpecSource,
@@ -89,15 +100,19 @@ class Client:
         lease_seconds: float = 0,
         request_id: str = "",
         labels: Mapping[str, str] | None = None,
+        preempt: bool = False,
+        reason: str = "",
     ) -> RunHandle:
         """Checks the spec and queues the run. Calls with the same `request_id` all return the same run.
 
         `origin` is a run's id and one of its kept steps, at which the new run begins: a step, "best" or "last".
         The datasets are read as they are now, unless `keep_data`. For `lease_seconds`, see `RunHandle.renew_lease`.
+        With `preempt`, the run pauses runs of lower `priority` if no device is free.
         """
         request = api.CreateRunRequest(spec=load_spec(spec), run_id=id, paused=paused, priority=priority, labels=labels)
         request.request_id = request_id or new_request_id()
         request.keep_data, request.lease_seconds = keep_data, lease_seconds
+        request.preempt, request.reason = preempt, reason
         if origin:
             request.origin.run_id, request.origin.step = origin[0], self.run(origin[0]).checkpoint_step(origin[1])
         return self.run(self._connection.call(self._stub.CreateRun, request).id)
@@ -109,10 +124,15 @@ class Client:
     def operation(self, id: str) -> OperationHandle:
         return OperationHandle(self._connection, id)
 
-    def list(self, *, labels: Mapping[str, str] | None = None, states: Iterable[str] = ()) -> Iterator[Run]:
-        """The runs that have all of `labels` and are in one of `states`, such as "running". Newest first."""
+    def list(
+        self, *, labels: Mapping[str, str] | None = None, states: Iterable[str] = (), tenant: str = ""
+    ) -> Iterator[Run]:
+        """The runs that have all of `labels` and are in one of `states`, such as "running". Newest first.
+
+        The admin gets every tenant's runs, unless `tenant` names one.
+        """
         request = api.ListRunsRequest(
-            labels=labels, states=map(_state, [states] if isinstance(states, str) else states)
+            labels=labels, tenant=tenant, states=map(_state, [states] if isinstance(states, str) else states)
         )
         for page in self._connection.pages(self._stub.ListRuns, request):
             yield from page.runs

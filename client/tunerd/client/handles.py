@@ -127,36 +127,50 @@ class RunHandle:
             request.offset += len(chunk.data)
             yield chunk.data
 
-    def pause(self, *, hold: bool = False, timeout: float | None = None) -> Run:
+    def pause(self, *, hold: bool = False, timeout: float | None = None, reason: str = "") -> Run:
         """Returns once the run is saved and its device is free. With `hold` it keeps the device and the model."""
-        request = self._request(api.PauseRunRequest, hold=hold)
+        request = self._request(api.PauseRunRequest, hold=hold, reason=reason)
         self._handle(self._connection.call(self._stub.PauseRun, request)).wait(timeout=timeout)
         return self.status()
 
-    def pause_at(self, step: int, *, hold: bool = False, request_id: str = "") -> OperationHandle:
+    def pause_at(self, step: int, *, hold: bool = False, request_id: str = "", reason: str = "") -> OperationHandle:
         """Has the run pause once exactly `step` steps are done. Returns once that is accepted."""
-        request = self._request(api.PauseRunRequest, hold=hold, at_step=step)
+        request = self._request(api.PauseRunRequest, hold=hold, at_step=step, reason=reason)
         request.request_id = request_id or request.request_id
         return self._handle(self._connection.call(self._stub.PauseRun, request))
 
-    def resume(self) -> Run:
-        return self._connection.call(self._stub.ResumeRun, self._request(api.ResumeRunRequest))
+    def resume(self, *, reason: str = "") -> Run:
+        return self._connection.call(self._stub.ResumeRun, self._request(api.ResumeRunRequest, reason=reason))
 
-    def cancel(self, *, save: bool = True) -> Run:
+    def cancel(self, *, save: bool = True, reason: str = "") -> Run:
         """Without `save`, the run stops at once, and the steps since its last checkpoint are lost."""
-        request = self._request(api.CancelRunRequest, no_save=not save)
+        request = self._request(api.CancelRunRequest, no_save=not save, reason=reason)
         return self._connection.call(self._stub.CancelRun, request)
 
     def renew_lease(self, seconds: float) -> None:
         """The daemon cancels the run unless this is called again within `seconds`. 0 ends the lease."""
         self._connection.call(self._stub.RenewLease, api.RenewLeaseRequest(run_id=self.id, seconds=seconds))
 
-    def delete(self) -> None:
-        self._connection.call(self._stub.DeleteRun, self._request(api.DeleteRunRequest))
+    def delete(self, *, reason: str = "") -> None:
+        self._connection.call(self._stub.DeleteRun, self._request(api.DeleteRunRequest, reason=reason))
 
-    def swap(self, datasets: DatasetsSource, *, at_step: int | None = None) -> OperationHandle:
+    def set_priority(self, priority: int, *, preempt: bool | None = None, reason: str = "") -> Run:
+        """`preempt` says whether the run pauses runs of lower priority to get a device. Default: unchanged."""
+        request = self._request(api.SetPriorityRequest, priority=priority, preempt=preempt, reason=reason)
+        return self._connection.call(self._stub.SetPriority, request)
+
+    def pin(self, *, reason: str = "") -> Run:
+        """Keeps the run from being deleted, by retention or by `delete`, until `unpin`."""
+        return self._connection.call(self._stub.PinRun, self._request(api.PinRunRequest, reason=reason))
+
+    def unpin(self, *, reason: str = "") -> Run:
+        return self._connection.call(self._stub.PinRun, self._request(api.PinRunRequest, unpin=True, reason=reason))
+
+    def swap(self, datasets: DatasetsSource, *, at_step: int | None = None, reason: str = "") -> OperationHandle:
         """Returns once the swap is accepted. The run keeps training while the new data is prepared."""
-        request = self._request(api.SwapDatasetsRequest, datasets=load_datasets(datasets), at_step=at_step)
+        request = self._request(
+            api.SwapDatasetsRequest, datasets=load_datasets(datasets), at_step=at_step, reason=reason
+        )
         return self._handle(self._connection.call(self._stub.SwapDatasets, request))
 
     def compare_data(self, datasets: DatasetsSource = ()) -> DataChanges:
@@ -165,14 +179,19 @@ class RunHandle:
         return self._connection.call(self._stub.CompareDatasets, request)
 
     def update(
-        self, changes: Mapping[str, Any] | Iterable[str], *, at_step: int | None = None, reopen: bool = False
+        self,
+        changes: Mapping[str, Any] | Iterable[str],
+        *,
+        at_step: int | None = None,
+        reopen: bool = False,
+        reason: str = "",
     ) -> OperationHandle:
         """Changes settings, such as `{"optimizer.learning_rate": 1e-5}`. Returns once that is accepted.
 
         With `reopen`, a run that has succeeded can be given more steps, and is then paused.
         """
         spec, keys = load_update([changes] if isinstance(changes, str) else changes)
-        request = self._request(api.UpdateRunRequest, spec=spec, at_step=at_step, reopen=reopen)
+        request = self._request(api.UpdateRunRequest, spec=spec, at_step=at_step, reopen=reopen, reason=reason)
         request.update_mask.paths.extend(keys)
         return self._handle(self._connection.call(self._stub.UpdateRun, request))
 
@@ -257,8 +276,8 @@ class RunHandle:
             require_replaceable(places, self._checksums("validations/"))
         return download_files(self._connection, self.id, places)
 
-    def artifacts(self, prefix: str = "") -> Iterator[Artifact]:
-        request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix)
+    def artifacts(self, prefix: str = "", *, with_pruned: bool = False) -> Iterator[Artifact]:
+        request = api.ListArtifactsRequest(run_id=self.id, prefix=prefix, with_pruned=with_pruned)
         for page in self._connection.pages(self._stub.ListArtifacts, request):
             yield from page.artifacts
 
@@ -270,7 +289,7 @@ class RunHandle:
         return None if which is None else self.checkpoint_step(which)
 
     def _checksums(self, prefix: str) -> set[str]:
-        return {artifact.sha256 for artifact in self.artifacts(prefix)}
+        return {artifact.sha256 for artifact in self.artifacts(prefix, with_pruned=True)}
 
     def _export_or_find(self, step: int | None, options: ExportSpec) -> Export:
         """A read-only token cannot make an export, but may fetch one that exists."""

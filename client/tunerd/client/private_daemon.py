@@ -18,7 +18,7 @@ from tunerd_proto.v1 import Problem
 SERVER_MODULES = ("torch", "diffusers", "transformers", "peft", "prometheus_client", "grpc_health", "grpc_reflection")
 POLL_SECONDS = 0.05
 SHARED_DAEMON_VARIABLES = tuple(
-    f"TUNERD_{name}" for name in ("TOKEN", "READ_TOKEN", "TLS_", "ALLOW_PATH", "KEEP_RUNS", "LOG_")
+    f"TUNERD_{name}" for name in ("TOKEN", "READ_TOKEN", "TLS_", "ALLOW_PATH", "KEEP_", "LOG_", "TENANTS")
 )
 
 

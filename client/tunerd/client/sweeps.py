@@ -105,7 +105,7 @@ def halve_at(runs: Sequence[RunHandle], step: int, tell: Callable[[str], None]) 
     ranked = sorted((run for run in runs if run not in spared), key=lambda run: cost(scores[run], name))
     weakest, best = ranked[math.ceil(len(ranked) / 2) :], measured(scores[ranked[0]])[name]
     for run in (run for run in weakest if not run.status().HasField("end_time")):
-        run.cancel()
+        run.cancel(reason=f"Its sweep was halved at step {step}.")
         own = "unknown, as its validation failed" if run in unscored else f"{measured(scores[run])[name]:.4f}"
         tell(f"Stopped {run.id} at step {step}: its {TITLES[name]} is {own}. The best is {best:.4f}.")
     return [run for run in runs if run not in weakest]

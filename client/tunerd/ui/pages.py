@@ -49,8 +49,8 @@ def _runs(client: Client, query: Query) -> str:
     return _page("tunerd", body)
 
 
-def _queue_order(run: Run) -> tuple[bool, int, int]:
-    return run.state == RUN_STATE_QUEUED, -run.priority, run.queue_time.ToNanoseconds()
+def _queue_order(run: Run) -> tuple[bool, int, int, int]:
+    return run.state == RUN_STATE_QUEUED, -run.priority, run.queue.place, run.queue_time.ToNanoseconds()
 
 
 def _row(run: Run) -> list[str]:

@@ -56,10 +56,11 @@ class Job(_message.Message):
     CHECK_SCORER_FIELD_NUMBER: _builtins.int
     ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     LAUNCH_FIELD_NUMBER: _builtins.int
+    ACCOUNTS_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """The folder of the run's revisions, checkpoints, images and exports."""
     cache_folder: _builtins.str
-    """The folder of the cache that all runs share."""
+    """The folder of the cache that all of the tenant's runs share."""
     device: _builtins.str
     """The device to use, such as `cuda:0`."""
     reserved_bytes: _builtins.int
@@ -116,7 +117,7 @@ class Job(_message.Message):
 
     @_builtins.property
     def prune(self) -> Global___Prune:
-        """Measure the cache, and shrink it."""
+        """Measure the tenants' files, and shrink their caches."""
 
     @_builtins.property
     def name_images(self) -> _spec_pb2.DatasetSpec:
@@ -132,11 +133,15 @@ class Job(_message.Message):
 
     @_builtins.property
     def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The daemon's `--allow-path`s. With none, any path may be read."""
+        """The tenant's allowed paths. With none, any path may be read."""
 
     @_builtins.property
     def launch(self) -> Global___Launch:
         """For training in several processes: how this machine's share of them is started."""
+
+    @_builtins.property
+    def accounts(self) -> Global___TenantAccounts:
+        """Replaces the daemon's own credentials. Unset for the admin."""
 
     def __init__(
         self,
@@ -167,16 +172,55 @@ class Job(_message.Message):
         check_scorer: _builtins.bool = ...,
         allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
         launch: Global___Launch | None = ...,
+        accounts: Global___TenantAccounts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "generate", "export", "probe", "dry_run", "list_datasets", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae", "check_scorer"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class TenantAccounts(_message.Message):
+    """A tenant's accounts with other services. It names the files with the secrets, so that no message carries one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HUB_CACHE_FIELD_NUMBER: _builtins.int
+    HUB_TOKEN_FILE_FIELD_NUMBER: _builtins.int
+    AWS_CREDENTIALS_FILE_FIELD_NUMBER: _builtins.int
+    S3_ENDPOINT_FIELD_NUMBER: _builtins.int
+    WANDB_KEY_FILE_FIELD_NUMBER: _builtins.int
+    hub_cache: _builtins.str
+    """The folder for its downloads from the Hub."""
+    hub_token_file: _builtins.str
+    """The file with its Hub token; empty if it has none."""
+    aws_credentials_file: _builtins.str
+    """Its AWS credentials file; empty if it has none."""
+    s3_endpoint: _builtins.str
+    """Its S3 endpoint; empty for the daemon's."""
+    wandb_key_file: _builtins.str
+    """The file with its Weights & Biases key; empty if it has none."""
+    def __init__(
+        self,
+        *,
+        hub_cache: _builtins.str = ...,
+        hub_token_file: _builtins.str = ...,
+        aws_credentials_file: _builtins.str = ...,
+        s3_endpoint: _builtins.str = ...,
+        wandb_key_file: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aws_credentials_file", b"aws_credentials_file", "hub_cache", b"hub_cache", "hub_token_file", b"hub_token_file", "s3_endpoint", b"s3_endpoint", "wandb_key_file", b"wandb_key_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TenantAccounts: _TypeAlias = TenantAccounts  # noqa: Y015
 
 @_typing.final
 class Publish(_message.Message):
@@ -316,27 +360,35 @@ Global___RankCommand: _TypeAlias = RankCommand  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
-    """A node's first message when it connects to node 0. Node 0 answers with a `Job`, to train or to exit.
-    The node then sends `Report`s; an empty one means that the node has been told to stop.
+    """A node's answer to the random bytes that node 0 sends first. Node 0 replies with a proof of its own, and later with a
+    `Job`, to train or to exit. The node then sends `Report`s; an empty one means that the node has been told to stop.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NODE_RANK_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    CHALLENGE_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
     node_rank: _builtins.int
     """The node's rank, from 1."""
     version: _builtins.str
     """Its version of tunerd."""
+    challenge: _builtins.bytes
+    """Random bytes, over which node 0 must prove the secret."""
+    proof: _builtins.bytes
+    """Proves that the node has the secret."""
     def __init__(
         self,
         *,
         node_rank: _builtins.int = ...,
         version: _builtins.str = ...,
+        challenge: _builtins.bytes = ...,
+        proof: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_rank", b"node_rank", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge", "node_rank", b"node_rank", "proof", b"proof", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,41 +450,113 @@ Global___DatasetListing: _TypeAlias = DatasetListing  # noqa: Y015
 
 @_typing.final
 class Prune(_message.Message):
-    """A request to measure or prune the cache."""
+    """A request to measure the tenants' files, and to prune their caches."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    USERS_FIELD_NUMBER: _builtins.int
+    OWNERS_FIELD_NUMBER: _builtins.int
     TARGET_BYTES_FIELD_NUMBER: _builtins.int
-    SPARE_AFTER_FIELD_NUMBER: _builtins.int
-    UPLOADING_SINCE_FIELD_NUMBER: _builtins.int
+    FIND_NEEDED_FIELD_NUMBER: _builtins.int
     target_bytes: _builtins.int
-    """Remove entries that no user needs, least recently used first, down to this size. Unset: remove nothing."""
-    spare_after: _builtins.int
-    """Keep entries used since this time, in nanoseconds: work that `users` does not describe may need them."""
-    uploading_since: _builtins.int
-    """When the oldest upload under way began, or else now."""
+    """Remove entries that no run needs, least recently used first, until all the caches together are this small."""
+    find_needed: _builtins.bool
+    """Find out what the runs need even if nothing has to be removed, which takes much longer."""
     @_builtins.property
-    def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheUser]:
-        """The runs that may still train."""
+    def owners(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheOwner]:
+        """One for each tenant."""
 
     def __init__(
         self,
         *,
-        users: _abc.Iterable[Global___CacheUser] | None = ...,
+        owners: _abc.Iterable[Global___CacheOwner] | None = ...,
         target_bytes: _builtins.int | None = ...,
-        spare_after: _builtins.int = ...,
-        uploading_since: _builtins.int = ...,
+        find_needed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "target_bytes", b"target_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "spare_after", b"spare_after", "target_bytes", b"target_bytes", "uploading_since", b"uploading_since", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes", "find_needed", b"find_needed", "owners", b"owners", "target_bytes", b"target_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__target_bytes: _TypeAlias = _typing.Literal["target_bytes"]  # noqa: Y015
     _WhichOneofArgType__target_bytes: _TypeAlias = _typing.Literal["_target_bytes", b"_target_bytes"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__target_bytes) -> _WhichOneofReturnType__target_bytes | None: ...
 
 Global___Prune: _TypeAlias = Prune  # noqa: Y015
+
+@_typing.final
+class CacheOwner(_message.Message):
+    """One tenant's files."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CACHE_FOLDER_FIELD_NUMBER: _builtins.int
+    RUNS_FOLDER_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    SPARE_AFTER_FIELD_NUMBER: _builtins.int
+    UPLOADING_SINCE_FIELD_NUMBER: _builtins.int
+    MAX_BYTES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    cache_folder: _builtins.str
+    """Its cache."""
+    runs_folder: _builtins.str
+    """The folder that has its runs' folders."""
+    spare_after: _builtins.int
+    """Keep entries used since this time, in nanoseconds: work that `users` does not describe may need them."""
+    uploading_since: _builtins.int
+    """When its oldest upload under way began, or else now."""
+    max_bytes: _builtins.int
+    """Also remove entries until its cache and its runs together are this small."""
+    @_builtins.property
+    def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheUser]:
+        """Its runs that may still train."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The models, adapters and scorers that any of its runs names, as their specs write them."""
+
+    def __init__(
+        self,
+        *,
+        cache_folder: _builtins.str = ...,
+        runs_folder: _builtins.str = ...,
+        users: _abc.Iterable[Global___CacheUser] | None = ...,
+        spare_after: _builtins.int = ...,
+        uploading_since: _builtins.int = ...,
+        max_bytes: _builtins.int | None = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_bytes", b"_max_bytes", "max_bytes", b"max_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_bytes", b"_max_bytes", "cache_folder", b"cache_folder", "max_bytes", b"max_bytes", "models", b"models", "runs_folder", b"runs_folder", "spare_after", b"spare_after", "uploading_since", b"uploading_since", "users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_bytes: _TypeAlias = _typing.Literal["max_bytes"]  # noqa: Y015
+    _WhichOneofArgType__max_bytes: _TypeAlias = _typing.Literal["_max_bytes", b"_max_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_bytes) -> _WhichOneofReturnType__max_bytes | None: ...
+
+Global___CacheOwner: _TypeAlias = CacheOwner  # noqa: Y015
+
+@_typing.final
+class Pruned(_message.Message):
+    """The result of a `Prune`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def usages(self) -> _containers.RepeatedCompositeFieldContainer[_data_pb2.CacheUsage]:
+        """For each owner, its cache and all of its runs."""
+
+    def __init__(
+        self,
+        *,
+        usages: _abc.Iterable[_data_pb2.CacheUsage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["usages", b"usages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pruned: _TypeAlias = Pruned  # noqa: Y015
 
 @_typing.final
 class CacheUser(_message.Message):
@@ -444,10 +568,13 @@ class CacheUser(_message.Message):
     RUN_FOLDER_FIELD_NUMBER: _builtins.int
     FROM_STEP_FIELD_NUMBER: _builtins.int
     COMING_FIELD_NUMBER: _builtins.int
+    FULL_ID_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """Its folder."""
     from_step: _builtins.int
     """The earliest step from which it may resume."""
+    full_id: _builtins.str
+    """Its name in a command."""
     @_builtins.property
     def recipe(self) -> _stored_pb2.Recipe:
         """The run."""
@@ -463,10 +590,11 @@ class CacheUser(_message.Message):
         run_folder: _builtins.str = ...,
         from_step: _builtins.int = ...,
         coming: _abc.Iterable[_spec_pb2.DatasetSpec] | None = ...,
+        full_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "from_step", b"from_step", "recipe", b"recipe", "run_folder", b"run_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "from_step", b"from_step", "full_id", b"full_id", "recipe", b"recipe", "run_folder", b"run_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -811,7 +939,7 @@ class Result(_message.Message):
     DRY_RUN_FIELD_NUMBER: _builtins.int
     LISTING_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
-    CACHE_FIELD_NUMBER: _builtins.int
+    PRUNED_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     DATA_CHANGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -851,7 +979,7 @@ class Result(_message.Message):
         """From `inspect`."""
 
     @_builtins.property
-    def cache(self) -> _data_pb2.CacheUsage:
+    def pruned(self) -> Global___Pruned:
         """From `prune`."""
 
     @_builtins.property
@@ -874,15 +1002,15 @@ class Result(_message.Message):
         dry_run: Global___DryRun | None = ...,
         listing: Global___DatasetListing | None = ...,
         inspection: _data_pb2.Inspection | None = ...,
-        cache: _data_pb2.CacheUsage | None = ...,
+        pruned: Global___Pruned | None = ...,
         names: _service_pb2.ListTableImagesResponse | None = ...,
         data_changes: _run_pb2.DataChanges | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "pruned", b"pruned", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "pruned", b"pruned", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "cache", "names", "data_changes"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "pruned", "names", "data_changes"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

@@ -358,6 +358,7 @@ class OperationRecord(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     PAUSE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     DIVERGED_STEP_FIELD_NUMBER: _builtins.int
     number: _builtins.int
@@ -392,6 +393,10 @@ class OperationRecord(_message.Message):
     def cancel(self) -> _service_pb2.CancelRunRequest:
         """A cancel."""
 
+    @_builtins.property
+    def priority(self) -> _service_pb2.SetPriorityRequest:
+        """A change of priority."""
+
     def __init__(
         self,
         *,
@@ -402,14 +407,15 @@ class OperationRecord(_message.Message):
         update: _service_pb2.UpdateRunRequest | None = ...,
         pause: _service_pb2.PauseRunRequest | None = ...,
         cancel: _service_pb2.CancelRunRequest | None = ...,
+        priority: _service_pb2.SetPriorityRequest | None = ...,
         number: _builtins.int = ...,
         diverged_step: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "export", b"export", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "export", b"export", "operation", b"operation", "pause", b"pause", "priority", b"priority", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "diverged_step", b"diverged_step", "export", b"export", "number", b"number", "operation", b"operation", "pause", b"pause", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "diverged_step", b"diverged_step", "export", b"export", "number", b"number", "operation", b"operation", "pause", b"pause", "priority", b"priority", "request", b"request", "swap", b"swap", "update", b"update", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["swap", "validate", "export", "update", "pause", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["swap", "validate", "export", "update", "pause", "cancel", "priority"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 

@@ -275,6 +275,8 @@ class CacheUsage(_message.Message):
     LIMIT_BYTES_FIELD_NUMBER: _builtins.int
     REMOVED_BYTES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    TENANTS_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
     limit_bytes: _builtins.int
     """The daemon's `--cache-size`; unset if it has none."""
     removed_bytes: _builtins.int
@@ -287,6 +289,14 @@ class CacheUsage(_message.Message):
     def warnings(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why some files count as needed although they may not be, such as a run whose needs cannot be determined."""
 
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedCompositeFieldContainer[Global___TenantUsage]:
+        """The caller's own tenant; for the admin, every tenant."""
+
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunUsage]:
+        """The 20 runs that take the most space, the largest first."""
+
     def __init__(
         self,
         *,
@@ -294,16 +304,84 @@ class CacheUsage(_message.Message):
         limit_bytes: _builtins.int | None = ...,
         removed_bytes: _builtins.int = ...,
         warnings: _abc.Iterable[_run_pb2.Problem] | None = ...,
+        tenants: _abc.Iterable[Global___TenantUsage] | None = ...,
+        runs: _abc.Iterable[Global___RunUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "limit_bytes", b"limit_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "limit_bytes", b"limit_bytes", "parts", b"parts", "removed_bytes", b"removed_bytes", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "limit_bytes", b"limit_bytes", "parts", b"parts", "removed_bytes", b"removed_bytes", "runs", b"runs", "tenants", b"tenants", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__limit_bytes: _TypeAlias = _typing.Literal["limit_bytes"]  # noqa: Y015
     _WhichOneofArgType__limit_bytes: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit_bytes) -> _WhichOneofReturnType__limit_bytes | None: ...
 
 Global___CacheUsage: _TypeAlias = CacheUsage  # noqa: Y015
+
+@_typing.final
+class TenantUsage(_message.Message):
+    """The disk space that one tenant takes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    RUNS_BYTES_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    LIMIT_BYTES_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Its name."""
+    runs_bytes: _builtins.int
+    """Its runs' checkpoints, weights, images, logs and results."""
+    cache_bytes: _builtins.int
+    """Its cache, extra exports included."""
+    limit_bytes: _builtins.int
+    """Its `max_disk`; unset if it has none."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        runs_bytes: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
+        limit_bytes: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "limit_bytes", b"limit_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes", "cache_bytes", b"cache_bytes", "limit_bytes", b"limit_bytes", "runs_bytes", b"runs_bytes", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__limit_bytes: _TypeAlias = _typing.Literal["limit_bytes"]  # noqa: Y015
+    _WhichOneofArgType__limit_bytes: _TypeAlias = _typing.Literal["_limit_bytes", b"_limit_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__limit_bytes) -> _WhichOneofReturnType__limit_bytes | None: ...
+
+Global___TenantUsage: _TypeAlias = TenantUsage  # noqa: Y015
+
+@_typing.final
+class RunUsage(_message.Message):
+    """The disk space that one run takes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    NEEDED_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run."""
+    size_bytes: _builtins.int
+    """The size of its folder, which deleting the run frees."""
+    needed_cache_bytes: _builtins.int
+    """The cache files that it needs, which other runs may need too."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        needed_cache_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needed_cache_bytes", b"needed_cache_bytes", "run_id", b"run_id", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunUsage: _TypeAlias = RunUsage  # noqa: Y015
 
 @_typing.final
 class CachePart(_message.Message):
@@ -316,7 +394,7 @@ class CachePart(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     NEEDED_BYTES_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """`latents`, `texts`, `uploads`, `scans` or `other`."""
+    """`latents`, `texts`, `uploads`, `scans`, `models` (a tenant's downloads from the Hub), `exports` or `other`."""
     files: _builtins.int
     """How many there are."""
     size_bytes: _builtins.int

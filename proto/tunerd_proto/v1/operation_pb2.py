@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from tunerd_proto.v1 import run_pb2 as tunerd__proto_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunerd_proto/v1/operation.proto\x12\ttunerd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19tunerd_proto/v1/run.proto\"\x8b\x03\n\tOperation\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.tunerd.v1.OperationState\x12$\n\x08problems\x18\x05 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\x04step\x18\x0b \x01(\x05H\x01\x88\x01\x01\x12.\n\x08revision\x18\x07 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevisionH\x00\x12+\n\nvalidation\x18\x08 \x01(\x0b\x32\x15.tunerd.v1.ValidationH\x00\x12+\n\ncheckpoint\x18\t \x01(\x0b\x32\x15.tunerd.v1.CheckpointH\x00\x12#\n\x06\x65xport\x18\n \x01(\x0b\x32\x11.tunerd.v1.ExportH\x00\x42\x08\n\x06resultB\x07\n\x05_stepb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftunerd_proto/v1/operation.proto\x12\ttunerd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19tunerd_proto/v1/run.proto\"\xae\x03\n\tOperation\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.tunerd.v1.OperationState\x12$\n\x08problems\x18\x05 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\x04step\x18\x0b \x01(\x05H\x01\x88\x01\x01\x12\x11\n\tprincipal\x18\x0c \x01(\t\x12\x0e\n\x06reason\x18\r \x01(\t\x12.\n\x08revision\x18\x07 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevisionH\x00\x12+\n\nvalidation\x18\x08 \x01(\x0b\x32\x15.tunerd.v1.ValidationH\x00\x12+\n\ncheckpoint\x18\t \x01(\x0b\x32\x15.tunerd.v1.CheckpointH\x00\x12#\n\x06\x65xport\x18\n \x01(\x0b\x32\x11.tunerd.v1.ExportH\x00\x42\x08\n\x06resultB\x07\n\x05_stepb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,5 +34,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tunerd_proto.v1.operation_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OPERATION']._serialized_start=107
-  _globals['_OPERATION']._serialized_end=502
+  _globals['_OPERATION']._serialized_end=537
 # @@protoc_insertion_point(module_scope)

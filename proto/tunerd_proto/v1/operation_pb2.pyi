@@ -33,6 +33,8 @@ class Operation(_message.Message):
     PROBLEMS_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
@@ -42,13 +44,17 @@ class Operation(_message.Message):
     run_id: _builtins.str
     """The run that it acts on."""
     kind: _builtins.str
-    """What was asked: `create`, `pause`, `resume`, `cancel`, `delete`, `swap`, `update`, `validate`, `checkpoint` or
-    `export`.
+    """What was asked: `create`, `pause`, `resume`, `cancel`, `delete`, `swap`, `update`, `validate`, `checkpoint`,
+    `export`, `prioritize`, `pin` or `unpin`.
     """
     state: _run_pb2.OperationState.ValueType
     """The operation's current state."""
     step: _builtins.int
     """For a swap, an update or a pause at a step: the steps done when it takes effect. Unset until it is scheduled."""
+    principal: _builtins.str
+    """Who asked for it, as in `RunAction`."""
+    reason: _builtins.str
+    """The request's `reason`."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why it failed. Empty unless it is FAILED."""
@@ -83,6 +89,8 @@ class Operation(_message.Message):
         problems: _abc.Iterable[_run_pb2.Problem] | None = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         step: _builtins.int | None = ...,
+        principal: _builtins.str = ...,
+        reason: _builtins.str = ...,
         revision: _run_pb2.DatasetRevision | None = ...,
         validation: _run_pb2.Validation | None = ...,
         checkpoint: _run_pb2.Checkpoint | None = ...,
@@ -90,7 +98,7 @@ class Operation(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "checkpoint", b"checkpoint", "create_time", b"create_time", "export", b"export", "result", b"result", "revision", b"revision", "step", b"step", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "checkpoint", b"checkpoint", "create_time", b"create_time", "export", b"export", "id", b"id", "kind", b"kind", "problems", b"problems", "result", b"result", "revision", b"revision", "run_id", b"run_id", "state", b"state", "step", b"step", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "checkpoint", b"checkpoint", "create_time", b"create_time", "export", b"export", "id", b"id", "kind", b"kind", "principal", b"principal", "problems", b"problems", "reason", b"reason", "result", b"result", "revision", b"revision", "run_id", b"run_id", "state", b"state", "step", b"step", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
     _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015

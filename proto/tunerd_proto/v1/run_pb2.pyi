@@ -179,8 +179,15 @@ class Run(_message.Message):
     BEST_FIELD_NUMBER: _builtins.int
     LAST_SCORES_FIELD_NUMBER: _builtins.int
     QUEUE_TIME_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    ACTIONS_FIELD_NUMBER: _builtins.int
+    PREEMPT_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    RUN_SECONDS_FIELD_NUMBER: _builtins.int
+    STATE_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The name that the caller chose, or one that the daemon made."""
+    """The name that the caller chose, or one that the daemon made. The admin sees a tenant's run as `TENANT:ID`."""
     state: Global___RunState.ValueType
     """The run's current state."""
     family: _builtins.str
@@ -207,6 +214,14 @@ class Run(_message.Message):
     """The base model's held-out loss, once it has been measured."""
     mean_loss: _builtins.float
     """A moving average of the training loss, over about the last 100 steps."""
+    tenant: _builtins.str
+    """The tenant that the run belongs to: `admin`, unless the daemon has `--tenants`."""
+    preempt: _builtins.bool
+    """True if the run may pause runs of lower priority to get a device."""
+    pinned: _builtins.bool
+    """True if the run cannot be deleted, whether by a caller or by retention."""
+    run_seconds: _builtins.float
+    """How long the run has held its devices, over all attempts. A tenant's `max_run_time` limits this."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec in force, with every default filled in and the swaps and updates so far applied."""
@@ -293,7 +308,19 @@ class Run(_message.Message):
 
     @_builtins.property
     def queue_time(self) -> _timestamp_pb2.Timestamp:
-        """When the run was last started or resumed. Among runs of one priority, the earliest gets a device first."""
+        """When the run was last started or resumed. Among a tenant's runs of one priority, the earliest gets a device first."""
+
+    @_builtins.property
+    def actions(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunAction]:
+        """Who started and changed the run, oldest first. Of more than 50: the first, and the latest."""
+
+    @_builtins.property
+    def queue(self) -> Global___QueuePlace:
+        """Set while the run is QUEUED and cannot have a device yet."""
+
+    @_builtins.property
+    def state_time(self) -> _timestamp_pb2.Timestamp:
+        """When the run entered its state."""
 
     def __init__(
         self,
@@ -333,10 +360,17 @@ class Run(_message.Message):
         best: Global___Scores | None = ...,
         last_scores: Global___Scores | None = ...,
         queue_time: _timestamp_pb2.Timestamp | None = ...,
+        tenant: _builtins.str = ...,
+        actions: _abc.Iterable[Global___RunAction] | None = ...,
+        preempt: _builtins.bool = ...,
+        queue: Global___QueuePlace | None = ...,
+        pinned: _builtins.bool = ...,
+        run_seconds: _builtins.float = ...,
+        state_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "base_loss", b"base_loss", "best", b"best", "create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_scores", b"last_scores", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "queue_time", b"queue_time", "spec", b"spec", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "base_loss", b"base_loss", "best", b"best", "create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_scores", b"last_scores", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "queue", b"queue", "queue_time", b"queue_time", "spec", b"spec", "state_time", b"state_time", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "attempt", b"attempt", "base_loss", b"base_loss", "best", b"best", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "kept_steps", b"kept_steps", "labels", b"labels", "last_scores", b"last_scores", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "priority", b"priority", "problems", b"problems", "progress", b"progress", "queue_time", b"queue_time", "revisions", b"revisions", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "actions", b"actions", "attempt", b"attempt", "base_loss", b"base_loss", "best", b"best", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "kept_steps", b"kept_steps", "labels", b"labels", "last_scores", b"last_scores", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "pinned", b"pinned", "preempt", b"preempt", "priority", b"priority", "problems", b"problems", "progress", b"progress", "queue", b"queue", "queue_time", b"queue_time", "revisions", b"revisions", "run_seconds", b"run_seconds", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "state_time", b"state_time", "step", b"step", "tenant", b"tenant", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__base_loss: _TypeAlias = _typing.Literal["base_loss"]  # noqa: Y015
     _WhichOneofArgType__base_loss: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss"]  # noqa: Y015
@@ -348,6 +382,78 @@ class Run(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_loss) -> _WhichOneofReturnType__mean_loss | None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class RunAction(_message.Message):
+    """Something that a caller, or the daemon itself, did to a run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    principal: _builtins.str
+    """The caller's tenant, with the name of its token or certificate if that has one, as in `vision/ci`; or `tunerd`."""
+    kind: _builtins.str
+    """The kind of its `Operation`, such as `create` or `cancel`."""
+    detail: _builtins.str
+    """What was changed, such as `optimizer.learning_rate = 5e-05`. Empty if the kind says it all."""
+    reason: _builtins.str
+    """The request's `reason`."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """When it was accepted."""
+
+    def __init__(
+        self,
+        *,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        principal: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "kind", b"kind", "principal", b"principal", "reason", b"reason", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunAction: _TypeAlias = RunAction  # noqa: Y015
+
+@_typing.final
+class QueuePlace(_message.Message):
+    """Where a run stands in the queue."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLACE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    place: _builtins.int
+    """1 if the run is the next to get a device of its kind."""
+    reason: _builtins.str
+    """What it waits for, as a sentence. It names no run of another tenant."""
+    wait_seconds: _builtins.float
+    """An estimate from the remaining steps of the runs ahead, if no more urgent run arrives. Unset if it is not known."""
+    def __init__(
+        self,
+        *,
+        place: _builtins.int = ...,
+        reason: _builtins.str = ...,
+        wait_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "place", b"place", "reason", b"reason", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
+
+Global___QueuePlace: _TypeAlias = QueuePlace  # noqa: Y015
 
 @_typing.final
 class Scores(_message.Message):
@@ -873,22 +979,26 @@ class Artifact(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
+    PRUNED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A relative path, such as `exports/step-001000/pytorch_lora_weights.safetensors`."""
     size_bytes: _builtins.int
     """Its length."""
     sha256: _builtins.str
     """The SHA-256 of its bytes when it was written, in hexadecimal."""
+    pruned: _builtins.bool
+    """True if the file was in an extra export that has been pruned. Exporting its step writes it again."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
         sha256: _builtins.str = ...,
+        pruned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pruned", b"pruned", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

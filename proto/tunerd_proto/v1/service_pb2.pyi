@@ -161,6 +161,8 @@ class CreateRunRequest(_message.Message):
     KEEP_DATA_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    PREEMPT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit. Generated if empty."""
     paused: _builtins.bool
@@ -168,11 +170,15 @@ class CreateRunRequest(_message.Message):
     request_id: _builtins.str
     """Makes a retry safe."""
     priority: _builtins.int
-    """A run with a higher priority gets a device first, but never pre-empts another run. Default 0."""
+    """A run with a higher priority gets a device first. Default 0."""
     keep_data: _builtins.bool
     """With `origin`: train on that run's images and captions as it scanned them, not as they are now."""
     lease_seconds: _builtins.float
     """Give the run a lease of this length from the start, as RenewLease does. Default: none."""
+    preempt: _builtins.bool
+    """If no device is free, pause runs of lower priority. They go back to the queue, and resume by themselves."""
+    reason: _builtins.str
+    """Why, for the run's `actions` and the audit trail. Up to 500 characters."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """What to train."""
@@ -199,10 +205,12 @@ class CreateRunRequest(_message.Message):
         keep_data: _builtins.bool = ...,
         lease_seconds: _builtins.float = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        preempt: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_data", b"keep_data", "labels", b"labels", "lease_seconds", b"lease_seconds", "origin", b"origin", "paused", b"paused", "priority", b"priority", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_data", b"keep_data", "labels", b"labels", "lease_seconds", b"lease_seconds", "origin", b"origin", "paused", b"paused", "preempt", b"preempt", "priority", b"priority", "reason", b"reason", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -461,10 +469,13 @@ class ListRunsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most runs to return. Default 100, at most 1,000. A page of large specs has fewer, to stay within 4 MiB."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    tenant: _builtins.str
+    """List only this tenant's runs. Default: all that the caller may see."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """List only the runs that have all of these labels."""
@@ -480,10 +491,11 @@ class ListRunsRequest(_message.Message):
         page_token: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         states: _abc.Iterable[_run_pb2.RunState.ValueType] | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "states", b"states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -657,6 +669,7 @@ class PauseRunRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     AT_STEP_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
@@ -665,6 +678,8 @@ class PauseRunRequest(_message.Message):
     """Keep the device and the loaded model, so that validation and resuming are immediate."""
     at_step: _builtins.int
     """Pause once exactly this many steps are done, after any validation of that step. Default: now."""
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
     def __init__(
         self,
         *,
@@ -672,10 +687,11 @@ class PauseRunRequest(_message.Message):
         request_id: _builtins.str = ...,
         hold: _builtins.bool = ...,
         at_step: _builtins.int | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "hold", b"hold", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "hold", b"hold", "reason", b"reason", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_step: _TypeAlias = _typing.Literal["at_step"]  # noqa: Y015
     _WhichOneofArgType__at_step: _TypeAlias = _typing.Literal["_at_step", b"_at_step"]  # noqa: Y015
@@ -691,19 +707,23 @@ class ResumeRunRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
     """Makes a retry safe."""
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -718,22 +738,26 @@ class CancelRunRequest(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     NO_SAVE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
     """Makes a retry safe."""
     no_save: _builtins.bool
     """Stop at once, and lose the steps since the last checkpoint."""
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
         no_save: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_save", b"no_save", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_save", b"no_save", "reason", b"reason", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -801,23 +825,101 @@ class DeleteRunRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
     """Makes a retry safe."""
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeleteRunRequest: _TypeAlias = DeleteRunRequest  # noqa: Y015
+
+@_typing.final
+class SetPriorityRequest(_message.Message):
+    """The request of SetPriority."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    PREEMPT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run."""
+    request_id: _builtins.str
+    """Makes a retry safe."""
+    priority: _builtins.int
+    """The new priority."""
+    preempt: _builtins.bool
+    """As in CreateRunRequest. Default: unchanged."""
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        preempt: _builtins.bool | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_preempt", b"_preempt", "preempt", b"preempt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempt", b"_preempt", "preempt", b"preempt", "priority", b"priority", "reason", b"reason", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__preempt: _TypeAlias = _typing.Literal["preempt"]  # noqa: Y015
+    _WhichOneofArgType__preempt: _TypeAlias = _typing.Literal["_preempt", b"_preempt"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__preempt) -> _WhichOneofReturnType__preempt | None: ...
+
+Global___SetPriorityRequest: _TypeAlias = SetPriorityRequest  # noqa: Y015
+
+@_typing.final
+class PinRunRequest(_message.Message):
+    """The request of PinRun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    UNPIN_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run."""
+    request_id: _builtins.str
+    """Makes a retry safe."""
+    unpin: _builtins.bool
+    """Lift the protection instead."""
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        unpin: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "request_id", b"request_id", "run_id", b"run_id", "unpin", b"unpin"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PinRunRequest: _TypeAlias = PinRunRequest  # noqa: Y015
 
 @_typing.final
 class SwapDatasetsRequest(_message.Message):
@@ -829,6 +931,7 @@ class SwapDatasetsRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     DATASETS_FIELD_NUMBER: _builtins.int
     AT_STEP_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
@@ -837,6 +940,8 @@ class SwapDatasetsRequest(_message.Message):
     """Switch once this many steps are done; the run waits there if the data is not ready. Default: as soon as it is
     ready.
     """
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
         """The datasets that replace the run's. A dataset with no resolution takes that of the run's first dataset."""
@@ -848,10 +953,11 @@ class SwapDatasetsRequest(_message.Message):
         request_id: _builtins.str = ...,
         datasets: _abc.Iterable[_spec_pb2.DatasetSpec] | None = ...,
         at_step: _builtins.int | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "datasets", b"datasets", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "datasets", b"datasets", "reason", b"reason", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_step: _TypeAlias = _typing.Literal["at_step"]  # noqa: Y015
     _WhichOneofArgType__at_step: _TypeAlias = _typing.Literal["_at_step", b"_at_step"]  # noqa: Y015
@@ -871,6 +977,7 @@ class UpdateRunRequest(_message.Message):
     UPDATE_MASK_FIELD_NUMBER: _builtins.int
     AT_STEP_FIELD_NUMBER: _builtins.int
     REOPEN_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     request_id: _builtins.str
@@ -879,6 +986,8 @@ class UpdateRunRequest(_message.Message):
     """Apply the update once this many steps are done. Default: from the next step."""
     reopen: _builtins.bool
     """Allow the update to lengthen a run that has succeeded. The run then becomes PAUSED."""
+    reason: _builtins.str
+    """Why, as in CreateRunRequest."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The new values. A masked field that is unset here goes back to its default."""
@@ -899,10 +1008,11 @@ class UpdateRunRequest(_message.Message):
         update_mask: _field_mask_pb2.FieldMask | None = ...,
         at_step: _builtins.int | None = ...,
         reopen: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "reopen", b"reopen", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "reason", b"reason", "reopen", b"reopen", "request_id", b"request_id", "run_id", b"run_id", "spec", b"spec", "update_mask", b"update_mask"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_step: _TypeAlias = _typing.Literal["at_step"]  # noqa: Y015
     _WhichOneofArgType__at_step: _TypeAlias = _typing.Literal["_at_step", b"_at_step"]  # noqa: Y015
@@ -1074,6 +1184,7 @@ class ListArtifactsRequest(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    WITH_PRUNED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     prefix: _builtins.str
@@ -1082,6 +1193,8 @@ class ListArtifactsRequest(_message.Message):
     """The most artifacts to return. Default 100, at most 1,000."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    with_pruned: _builtins.bool
+    """Also list the artifacts that are `pruned`, which cannot be downloaded."""
     def __init__(
         self,
         *,
@@ -1089,10 +1202,11 @@ class ListArtifactsRequest(_message.Message):
         prefix: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        with_pruned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "prefix", b"prefix", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "prefix", b"prefix", "run_id", b"run_id", "with_pruned", b"with_pruned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1375,3 +1489,68 @@ class PruneCacheRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PruneCacheRequest: _TypeAlias = PruneCacheRequest  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    """The request of Drain."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNDO_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    undo: _builtins.bool
+    """End the drain instead, so that the runs go on."""
+    reason: _builtins.str
+    """Why, for the audit trail and for the `queue` of every waiting run. Up to 500 characters."""
+    def __init__(
+        self,
+        *,
+        undo: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "undo", b"undo"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    """The result of Drain."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTIVE_RUNS_FIELD_NUMBER: _builtins.int
+    active_runs: _builtins.int
+    """The runs that are queued, preparing or training."""
+    def __init__(
+        self,
+        *,
+        active_runs: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_runs", b"active_runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
+class BackupRequest(_message.Message):
+    """The request of Backup."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackupRequest: _TypeAlias = BackupRequest  # noqa: Y015

@@ -40,7 +40,8 @@ class TunerServiceStub:
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
-    NO_SIDE_EFFECTS.
+    NO_SIDE_EFFECTS. A tenant's token reaches only that tenant's runs, operations, uploads and cache. The admin names a
+    tenant's run or operation as `TENANT:ID`.
     """
 
     def __init__(self, channel):
@@ -124,6 +125,16 @@ class TunerServiceStub:
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.DeleteRunRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.SetPriority = channel.unary_unary(
+                '/tunerd.v1.TunerService/SetPriority',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.SetPriorityRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_run__pb2.Run.FromString,
+                _registered_method=True)
+        self.PinRun = channel.unary_unary(
+                '/tunerd.v1.TunerService/PinRun',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.PinRunRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_run__pb2.Run.FromString,
+                _registered_method=True)
         self.SwapDatasets = channel.unary_unary(
                 '/tunerd.v1.TunerService/SwapDatasets',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.SerializeToString,
@@ -204,6 +215,16 @@ class TunerServiceStub:
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.PruneCacheRequest.SerializeToString,
                 response_deserializer=tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/tunerd.v1.TunerService/Drain',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.DrainRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.DrainResponse.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/tunerd.v1.TunerService/Backup',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.BackupRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.Chunk.FromString,
+                _registered_method=True)
 
 
 class TunerServiceServicer:
@@ -216,7 +237,8 @@ class TunerServiceServicer:
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
-    NO_SIDE_EFFECTS.
+    NO_SIDE_EFFECTS. A tenant's token reaches only that tenant's runs, operations, uploads and cache. The admin names a
+    tenant's run or operation as `TENANT:ID`.
     """
 
     def GetCapabilities(self, request, context):
@@ -320,7 +342,21 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteRun(self, request, context):
-        """Removes a run that is paused or has ended, with all its files.
+        """Removes a run that is paused or has ended, with all its files. Refuses a pinned run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPriority(self, request, context):
+        """Changes the priority of a run that has not succeeded or been cancelled, and whether it pre-empts others.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PinRun(self, request, context):
+        """Protects a run from retention and from DeleteRun, or lifts that protection.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -427,7 +463,7 @@ class TunerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetCacheUsage(self, request, context):
-        """Measures the cache.
+        """Measures the cache, and the space that each tenant and the largest runs take.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -435,6 +471,21 @@ class TunerServiceServicer:
 
     def PruneCache(self, request, context):
         """Removes everything that no run needs from the cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """For the admin only. Saves every run, and returns once no device is in use. The runs wait in the queue, also over a
+        restart, until the drain is undone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """For the admin only. Streams a tar archive of every tenant's runs and uploads, for `tunerd restore`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -518,6 +569,16 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.DeleteRunRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
+            'SetPriority': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPriority,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.SetPriorityRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_run__pb2.Run.SerializeToString,
+            ),
+            'PinRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.PinRun,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.PinRunRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_run__pb2.Run.SerializeToString,
+            ),
             'SwapDatasets': grpc.unary_unary_rpc_method_handler(
                     servicer.SwapDatasets,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.SwapDatasetsRequest.FromString,
@@ -598,6 +659,16 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.PruneCacheRequest.FromString,
                     response_serializer=tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.SerializeToString,
             ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.DrainRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.DrainResponse.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.BackupRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.Chunk.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tunerd.v1.TunerService', rpc_method_handlers)
@@ -616,7 +687,8 @@ class TunerService:
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
-    NO_SIDE_EFFECTS.
+    NO_SIDE_EFFECTS. A tenant's token reaches only that tenant's runs, operations, uploads and cache. The admin names a
+    tenant's run or operation as `TENANT:ID`.
     """
 
     @staticmethod
@@ -1014,6 +1086,60 @@ class TunerService:
             '/tunerd.v1.TunerService/DeleteRun',
             tunerd__proto_dot_v1_dot_service__pb2.DeleteRunRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPriority(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/SetPriority',
+            tunerd__proto_dot_v1_dot_service__pb2.SetPriorityRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_run__pb2.Run.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PinRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/PinRun',
+            tunerd__proto_dot_v1_dot_service__pb2.PinRunRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_run__pb2.Run.FromString,
             options,
             channel_credentials,
             insecure,
@@ -1446,6 +1572,60 @@ class TunerService:
             '/tunerd.v1.TunerService/PruneCache',
             tunerd__proto_dot_v1_dot_service__pb2.PruneCacheRequest.SerializeToString,
             tunerd__proto_dot_v1_dot_data__pb2.CacheUsage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/Drain',
+            tunerd__proto_dot_v1_dot_service__pb2.DrainRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tunerd.v1.TunerService/Backup',
+            tunerd__proto_dot_v1_dot_service__pb2.BackupRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.Chunk.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,7 +41,8 @@ class TunerServiceStub:
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
-    NO_SIDE_EFFECTS.
+    NO_SIDE_EFFECTS. A tenant's token reaches only that tenant's runs, operations, uploads and cache. The admin names a
+    tenant's run or operation as `TENANT:ID`.
     """
 
     @_typing.overload
@@ -81,7 +82,11 @@ class TunerServiceStub:
     behind.
     """
     DeleteRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _empty_pb2.Empty]
-    """Removes a run that is paused or has ended, with all its files."""
+    """Removes a run that is paused or has ended, with all its files. Refuses a pinned run."""
+    SetPriority: _grpc.UnaryUnaryMultiCallable[_service_pb2.SetPriorityRequest, _run_pb2.Run]
+    """Changes the priority of a run that has not succeeded or been cancelled, and whether it pre-empts others."""
+    PinRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.PinRunRequest, _run_pb2.Run]
+    """Protects a run from retention and from DeleteRun, or lifts that protection."""
     SwapDatasets: _grpc.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
     CompareDatasets: _grpc.UnaryUnaryMultiCallable[_service_pb2.CompareDatasetsRequest, _run_pb2.DataChanges]
@@ -115,9 +120,15 @@ class TunerServiceStub:
     ListTableImages: _grpc.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]
     """Lists the files that an uploaded table names, so that only those need to be uploaded."""
     GetCacheUsage: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]
-    """Measures the cache."""
+    """Measures the cache, and the space that each tenant and the largest runs take."""
     PruneCache: _grpc.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]
     """Removes everything that no run needs from the cache."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_service_pb2.DrainRequest, _service_pb2.DrainResponse]
+    """For the admin only. Saves every run, and returns once no device is in use. The runs wait in the queue, also over a
+    restart, until the drain is undone.
+    """
+    Backup: _grpc.UnaryStreamMultiCallable[_service_pb2.BackupRequest, _service_pb2.Chunk]
+    """For the admin only. Streams a tar archive of every tenant's runs and uploads, for `tunerd restore`."""
 
 @_typing.type_check_only
 class TunerServiceAsyncStub(TunerServiceStub):
@@ -130,7 +141,8 @@ class TunerServiceAsyncStub(TunerServiceStub):
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
-    NO_SIDE_EFFECTS.
+    NO_SIDE_EFFECTS. A tenant's token reaches only that tenant's runs, operations, uploads and cache. The admin names a
+    tenant's run or operation as `TENANT:ID`.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -167,7 +179,11 @@ class TunerServiceAsyncStub(TunerServiceStub):
     behind.
     """
     DeleteRun: _aio.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Removes a run that is paused or has ended, with all its files."""
+    """Removes a run that is paused or has ended, with all its files. Refuses a pinned run."""
+    SetPriority: _aio.UnaryUnaryMultiCallable[_service_pb2.SetPriorityRequest, _run_pb2.Run]  # type: ignore[assignment]
+    """Changes the priority of a run that has not succeeded or been cancelled, and whether it pre-empts others."""
+    PinRun: _aio.UnaryUnaryMultiCallable[_service_pb2.PinRunRequest, _run_pb2.Run]  # type: ignore[assignment]
+    """Protects a run from retention and from DeleteRun, or lifts that protection."""
     SwapDatasets: _aio.UnaryUnaryMultiCallable[_service_pb2.SwapDatasetsRequest, _operation_pb2.Operation]  # type: ignore[assignment]
     """Prepares other datasets while the run trains, then switches to them between two steps."""
     CompareDatasets: _aio.UnaryUnaryMultiCallable[_service_pb2.CompareDatasetsRequest, _run_pb2.DataChanges]  # type: ignore[assignment]
@@ -201,9 +217,15 @@ class TunerServiceAsyncStub(TunerServiceStub):
     ListTableImages: _aio.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]  # type: ignore[assignment]
     """Lists the files that an uploaded table names, so that only those need to be uploaded."""
     GetCacheUsage: _aio.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
-    """Measures the cache."""
+    """Measures the cache, and the space that each tenant and the largest runs take."""
     PruneCache: _aio.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
     """Removes everything that no run needs from the cache."""
+    Drain: _aio.UnaryUnaryMultiCallable[_service_pb2.DrainRequest, _service_pb2.DrainResponse]  # type: ignore[assignment]
+    """For the admin only. Saves every run, and returns once no device is in use. The runs wait in the queue, also over a
+    restart, until the drain is undone.
+    """
+    Backup: _aio.UnaryStreamMultiCallable[_service_pb2.BackupRequest, _service_pb2.Chunk]  # type: ignore[assignment]
+    """For the admin only. Streams a tar archive of every tenant's runs and uploads, for `tunerd restore`."""
 
 class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Starts, steers and watches fine-tunes.
@@ -215,7 +237,8 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
     A request with a field that this daemon does not know is refused; the metadata `tunerd-version` names the client.
 
     A token goes in the metadata, as `authorization: Bearer TOKEN`. A read-only token may call the RPCs marked
-    NO_SIDE_EFFECTS.
+    NO_SIDE_EFFECTS. A tenant's token reaches only that tenant's runs, operations, uploads and cache. The admin names a
+    tenant's run or operation as `TENANT:ID`.
     """
 
     @_abc_1.abstractmethod
@@ -340,7 +363,23 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.DeleteRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Removes a run that is paused or has ended, with all its files."""
+        """Removes a run that is paused or has ended, with all its files. Refuses a pinned run."""
+
+    @_abc_1.abstractmethod
+    def SetPriority(
+        self,
+        request: _service_pb2.SetPriorityRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_pb2.Run, _abc.Awaitable[_run_pb2.Run]]:
+        """Changes the priority of a run that has not succeeded or been cancelled, and whether it pre-empts others."""
+
+    @_abc_1.abstractmethod
+    def PinRun(
+        self,
+        request: _service_pb2.PinRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_pb2.Run, _abc.Awaitable[_run_pb2.Run]]:
+        """Protects a run from retention and from DeleteRun, or lifts that protection."""
 
     @_abc_1.abstractmethod
     def SwapDatasets(
@@ -464,7 +503,7 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.GetCacheUsageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_data_pb2.CacheUsage, _abc.Awaitable[_data_pb2.CacheUsage]]:
-        """Measures the cache."""
+        """Measures the cache, and the space that each tenant and the largest runs take."""
 
     @_abc_1.abstractmethod
     def PruneCache(
@@ -473,5 +512,23 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_data_pb2.CacheUsage, _abc.Awaitable[_data_pb2.CacheUsage]]:
         """Removes everything that no run needs from the cache."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _service_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_service_pb2.DrainResponse, _abc.Awaitable[_service_pb2.DrainResponse]]:
+        """For the admin only. Saves every run, and returns once no device is in use. The runs wait in the queue, also over a
+        restart, until the drain is undone.
+        """
+
+    @_abc_1.abstractmethod
+    def Backup(
+        self,
+        request: _service_pb2.BackupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_service_pb2.Chunk], _abc.AsyncIterator[_service_pb2.Chunk]]:
+        """For the admin only. Streams a tar archive of every tenant's runs and uploads, for `tunerd restore`."""
 
 def add_TunerServiceServicer_to_server(servicer: TunerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

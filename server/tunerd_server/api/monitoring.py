@@ -1,4 +1,4 @@
-"""The HTTP port: /metrics, and the probes, which need neither a token nor TLS and do not depend on any run."""
+"""The HTTP port: /metrics, and the probes, which need no token and do not depend on any run. It has no TLS."""
 
 import asyncio
 import socket
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
-from prometheus_client import CollectorRegistry, disable_created_metrics, make_wsgi_app
+from prometheus_client import disable_created_metrics, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from tunerd_server.api.listening import cannot_listen, split_address
@@ -31,13 +31,13 @@ class _Server6(_Server):
     address_family = socket.AF_INET6
 
 
-def serve_monitoring(address: str, registry: CollectorRegistry, is_ready: Callable[[], bool]) -> str:
-    """Returns the URL of the metrics."""
+def serve_monitoring(address: str, registry_for: Callable[[str], Any], is_ready: Callable[[], bool]) -> str:
+    """Returns the URL of the metrics. `registry_for` takes a scrape's Authorization header."""
     if address == "off":
         return address
     host, port = split_address(address, "--metrics-listen")
     disable_created_metrics()
-    loop, metrics = asyncio.get_running_loop(), make_wsgi_app(registry)
+    loop = asyncio.get_running_loop()
 
     def is_alive() -> bool:
         """Pings the event loop, since the HTTP thread would answer even if the loop were stuck."""
@@ -46,6 +46,7 @@ def serve_monitoring(address: str, registry: CollectorRegistry, is_ready: Callab
 
     def answer(environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
         if not (probe := {"/healthz": is_alive, "/readyz": is_ready}.get(environ["PATH_INFO"])):
+            metrics = make_wsgi_app(registry_for(environ.get("HTTP_AUTHORIZATION", "")))
             return metrics(environ, start_response)  # type: ignore[no-any-return]
         start_response(status := "200 OK" if probe() else "503 Service Unavailable", [("Content-Type", "text/plain")])
         return [status.encode()]

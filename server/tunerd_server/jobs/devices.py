@@ -1,39 +1,39 @@
 """The queue for devices."""
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from tunerd_proto.v1 import Machine
+from tunerd_server.jobs.claims import Claim, Line
+from tunerd_server.jobs.forecast import forecast
+from tunerd_server.jobs.preemption import victims
+from tunerd_server.jobs.shares import Shares
+from tunerd_server.tenants.limits import time_limit_problem
 from tunerd_trainer.hardware.topology import slots
 
-Rank = tuple[int, ...]
-
-
-@dataclass(eq=False)
-class Claim:
-    kind: str
-    rank: Rank  # The lowest is served first.
-    processes: int = 1  # The claim gets one GPU for each process that runs on this machine.
-    is_ready: bool = True  # If False, devices are only set aside for the claim, and one ahead of it can take them.
-    devices: list[str] = field(default_factory=list)
-    users: int = 0
-    granted: asyncio.Event = field(default_factory=asyncio.Event)
-
-    @property
-    def device(self) -> str:
-        return self.devices[0] if self.devices else ""
+FORECAST_SECONDS = 10  # How long a forecast is reused if the queue stays as it is.
 
 
 class DevicePool:
-    def __init__(self) -> None:
+    def __init__(self, on_use: Callable[[str, float], None] = lambda tenant, device_seconds: None) -> None:
+        self.shares, self._on_use = Shares(), on_use
         self._machine = Machine()
         self._claims: list[Claim] = []
+        self._charged_at = time.monotonic()
+        self._drained, self._suspended = "", dict[str, str]()
+        self._forecast: dict[Claim, tuple[int, float]] = {}
+        self._forecast_at = 0.0
+        self._changed = asyncio.Event()
+
+    @property
+    def is_drained(self) -> bool:
+        return bool(self._drained)
 
     def add(self, machine: Machine) -> None:
         self._machine = machine
-        self._grant()
+        self.reschedule()
 
     @contextmanager
     def use(self, claim: Claim) -> Iterator[Claim]:
@@ -41,29 +41,131 @@ class DevicePool:
         claim.users += 1
         if claim.users == 1:
             self._claims.append(claim)
-            self._grant()
+            self.reschedule()
         try:
             yield claim
         finally:
             claim.users -= 1
             if not claim.users:
+                self._charge()
                 self._claims.remove(claim)
-                self._grant()
+                self.reschedule()
 
     def make_ready(self, claim: Claim) -> None:
         claim.is_ready = True
-        self._grant()
+        self.reschedule()
 
-    def _grant(self) -> None:
+    def drain(self, why: str) -> None:
+        """Evicts every run, and grants nothing more. An empty `why` ends the drain."""
+        self._drained = why
+        self.reschedule()
+
+    def suspend(self, tenant: str, why: str) -> None:
+        """Evicts the tenant's runs, and starts none of them. An empty `why` ends that."""
+        if self._suspended.get(tenant, "") != why:
+            self._suspended[tenant] = why
+            self.reschedule()
+
+    async def until_drained(self) -> None:
+        """Also returns if the drain is ended first."""
+        while self._drained and self.holders():
+            await self._changed.wait()
+
+    def holders(self, kind: str = "") -> list[Claim]:
+        return [claim for claim in self._claims if claim.devices and kind in ("", claim.kind)]
+
+    def why_stopped(self, claim: Claim) -> str:
+        """Why the claim may have no device at present, whatever is free; or an empty string."""
+        return self._drained or (self._suspended.get(claim.tenant.name, "") if claim.evict else "")
+
+    def free_devices(self, kind: str) -> list[str]:
+        taken = {device for claim in self.holders(kind) for device in claim.devices}
+        return [each.id for each in self._machine.devices if each.kind == kind and each.id not in taken]
+
+    def devices_for(self, claim: Claim) -> int:
+        """How many of this machine's devices the claim takes; 0 if the machine has none of its kind."""
+        return min(claim.size, slots(self._machine, claim.kind))
+
+    def place_of(self, claim: Claim) -> tuple[int, float]:
+        """A waiting claim's place among the runs that wait for its kind of device, and the seconds until its turn."""
+        now = time.monotonic()
+        if claim not in self._forecast or now - self._forecast_at > FORECAST_SECONDS:
+            self._forecast, self._forecast_at = {}, now
+            for kind in {each.kind for each in self._claims}:
+                waiting = self._waiting(kind)
+                line = self._line([each for each in waiting if not self.why_stopped(each)])
+                turns = [*forecast(line, self.holders(kind), len(self.free_devices(kind)), self.devices_for)]
+                turns += forecast(
+                    self._line([each for each in waiting if self.why_stopped(each)]), (), 0, self.devices_for
+                )
+                runs = (turn for turn in turns if turn[0].evict)
+                self._forecast |= {each: (place, wait) for place, (each, wait) in enumerate(runs, 1)}
+        place, wait = self._forecast[claim]
+        return place, max(0, wait - (now - self._forecast_at))
+
+    def tick(self) -> None:
+        """Call it every second or so. It counts the devices' time, and evicts the runs that may not keep theirs."""
+        self._charge()
+        for claim in self.holders():
+            if problem := time_limit_problem(claim.tenant, claim.run):
+                self._evict(claim, problem.reason)
+            elif why := self.why_stopped(claim):
+                self._evict(claim, why)
+
+    def reschedule(self) -> None:
         """No claim passes an earlier one of its kind, or small runs could keep a large one waiting for ever."""
-        taken, blocked = {device for claim in self._claims for device in claim.devices}, set()
-        for claim in sorted((claim for claim in self._claims if not claim.devices), key=lambda claim: claim.rank):
-            free = [each.id for each in self._machine.devices if each.kind == claim.kind and each.id not in taken]
-            count = 1 if claim.kind == "cpu" else min(claim.processes, slots(self._machine, claim.kind))
-            if claim.kind in blocked or not 0 < count <= len(free):
-                blocked.add(claim.kind)
+        self.tick()
+        for kind in {claim.kind for claim in self._claims}:
+            waiting = [claim for claim in self._waiting(kind) if not self.why_stopped(claim)]
+            if not (free := self.free_devices(kind)) and not any(claim.run.preempt for claim in waiting):
                 continue
-            taken.update(free[:count])
-            if claim.is_ready:
-                claim.devices = free[:count]
-                claim.granted.set()
+            line = self._line(waiting)
+            while (claim := line.head()) and 0 < (count := self.devices_for(claim)) <= len(free):
+                line.start(claim)
+                waiting.remove(claim)
+                if claim.is_ready:
+                    claim.devices = free[:count]
+                    claim.granted.set()
+                del free[:count]
+            if not any(holder.is_leaving for holder in self.holders(kind)):
+                self._preempt_for_one(waiting, line, len(free))
+        self._forecast = {}
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _preempt_for_one(self, waiting: list[Claim], line: Line, free: int) -> None:
+        """A run does not pre-empt while one of higher priority waits, since that one would get the device."""
+        for claim in waiting:
+            claim.has_preempted = False
+        head = line.head()
+        for claim in sorted(
+            (each for each in waiting if each.run.preempt and each.evict and each.is_ready), key=line.rank
+        ):
+            if head and claim.run.priority < head.run.priority:
+                return
+            if chosen := victims(claim, self.holders(claim.kind), self.devices_for(claim) - free, line.excess(claim)):
+                claim.has_preempted = True
+                for victim in chosen:
+                    victim.preempted_by = claim
+                    who = f"run {claim.run.id}" if claim.tenant.name == victim.tenant.name else "another tenant's run"
+                    self._evict(victim, f"Pre-empted by {who}, of priority {claim.run.priority}.")
+                return
+
+    def _evict(self, claim: Claim, why: str) -> None:
+        if claim.evict and not claim.is_leaving:
+            claim.is_leaving = True
+            claim.evict(claim, why)
+
+    def _charge(self) -> None:
+        seconds, self._charged_at = (now := time.monotonic()) - self._charged_at, now
+        for claim in self.holders():
+            self.shares.add(claim.tenant.name, seconds * claim.size)
+            self._on_use(claim.tenant.name, seconds * claim.size)
+            if claim.evict:
+                claim.run.run_seconds += seconds
+
+    def _waiting(self, kind: str) -> list[Claim]:
+        return [claim for claim in self._claims if claim.kind == kind and not claim.devices]
+
+    def _line(self, waiting: list[Claim]) -> Line:
+        return Line(waiting, self.holders(), self.shares.recent())

@@ -1,8 +1,10 @@
 """The main loop of nodes above 0. They serve no API and store nothing."""
 
 import asyncio
+import hmac
 import logging
 from contextlib import closing, suppress
+from pathlib import Path
 
 from tunerd_proto.internal import Hello, Job, Report, Result
 from tunerd_proto.version import VERSION
@@ -10,21 +12,22 @@ from tunerd_server.jobs.framing import frame, receive_frame
 from tunerd_server.jobs.launcher import Launcher, first_of
 from tunerd_server.jobs.network import keep_alive, own_address
 from tunerd_server.nodes.cluster import Cluster
+from tunerd_server.nodes.secret import CHALLENGE_BYTES, new_challenge, proof, read_node_secret
 from tunerd_trainer.problems import ProblemError
 
 log = logging.getLogger(__name__)
 
 STOPPED_EXIT_CODE = 143
-RETRY_SECONDS = 0.25
+RETRY_SECONDS, ANSWER_SECONDS = 0.25, 30
 NO_STALL_TIMEOUT = 10**9  # Only rank 0 reports progress, and node 0 watches it for stalls.
 
 
-async def run_member_node(cluster: Cluster, stop: asyncio.Event, stop_deadline: float) -> int:
+async def run_member_node(cluster: Cluster, secret_file: Path, stop: asyncio.Event, stop_deadline: float) -> int:
     """Returns the exit code."""
     node_0 = f"{cluster.address}:{cluster.port}"
     log.info("Node %d of %d: looking for node 0 at %s.", cluster.node_rank, cluster.nodes, node_0)
     with closing(Launcher(NO_STALL_TIMEOUT)) as launcher:
-        while offer := await first_of(_next_job(cluster), _stopped(stop)):
+        while offer := await first_of(_next_job(cluster, secret_file), _stopped(stop)):
             job, reader, writer = offer
             with closing(writer):
                 if not job.HasField("train"):
@@ -38,17 +41,42 @@ async def run_member_node(cluster: Cluster, stop: asyncio.Event, stop_deadline: 
     return STOPPED_EXIT_CODE
 
 
-async def _next_job(cluster: Cluster) -> tuple[Job, asyncio.StreamReader, asyncio.StreamWriter] | None:
-    hello = Hello(node_rank=cluster.node_rank, version=VERSION)
+async def _next_job(
+    cluster: Cluster, secret_file: Path
+) -> tuple[Job, asyncio.StreamReader, asyncio.StreamWriter] | None:
+    last_warning = ""
     while True:
         with suppress(OSError):
             reader, writer = await asyncio.open_connection(cluster.address, cluster.port)
             keep_alive(writer)
-            writer.write(frame(hello))
-            if (data := await receive_frame(reader)) is not None:
+            if warning := await _authenticate(cluster.node_rank, secret_file, reader, writer):
+                if warning != last_warning:
+                    log.warning("%s Trying again.", last_warning := warning)
+            elif (data := await receive_frame(reader)) is not None:
                 return Job.FromString(data), reader, writer
             writer.close()
         await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _authenticate(
+    rank: int, secret_file: Path, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> str:
+    """Returns what went wrong, or an empty string. A job names files to read and write, so node 0 proves itself too."""
+    hello = Hello(node_rank=rank, version=VERSION, challenge=new_challenge())
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            challenges = await reader.readexactly(CHALLENGE_BYTES) + hello.challenge
+            secret = read_node_secret(secret_file)  # Only now, since node 0 makes the file when it starts.
+            hello.proof = proof(secret, rank, challenges)
+            writer.write(frame(hello))
+            answer = await reader.readexactly(len(hello.proof))
+    except ProblemError as error:
+        return f"{error.problems[0].reason} Every node needs node 0's --state-dir, or the same --node-secret-file."
+    except (TimeoutError, asyncio.IncompleteReadError):
+        return (
+            f"Node 0 did not accept this node. It needs the same version, the same {secret_file} and a rank of its own."
+        )
+    return "" if hmac.compare_digest(answer, proof(secret, 0, challenges)) else "Node 0 did not prove the secret."
 
 
 async def _train(launcher: Launcher, job: Job, writer: asyncio.StreamWriter) -> None:

@@ -1,10 +1,12 @@
 """Node 0's connections to the other nodes. Each connection carries one job, and closing it ends that job."""
 
 import asyncio
+import hmac
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from google.protobuf.message import DecodeError
@@ -15,6 +17,7 @@ from tunerd_proto.version import VERSION
 from tunerd_server.jobs.framing import frame, receive_frame
 from tunerd_server.jobs.network import keep_alive, listening_host
 from tunerd_server.nodes.cluster import Cluster
+from tunerd_server.nodes.secret import new_challenge, proof, read_node_secret
 from tunerd_trainer.problems import ProblemError, refusal
 
 log = logging.getLogger(__name__)
@@ -49,10 +52,10 @@ class Node:
 
 
 class NodeRegistry:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, secret_file: Path) -> None:
+        self._cluster, self._secret_file, self._secret = cluster, secret_file, b""
         self._idle: dict[int, Node] = {}
-        self._version_errors: dict[int, str] = {}
+        self._refusals: dict[int, str] = {}
         self._joined = asyncio.Condition()
         self._turn = asyncio.Lock()
 
@@ -61,6 +64,7 @@ class NodeRegistry:
         if (cluster := self._cluster).nodes < 2:
             yield
             return
+        self._secret = read_node_secret(self._secret_file)
         try:
             server = await asyncio.start_server(self._greet, listening_host(cluster.address), cluster.port)
         except OSError as error:
@@ -82,7 +86,7 @@ class NodeRegistry:
         async with self._turn:
             reported = None
             while absent := await self._absent(count):
-                fix = " ".join(self._version_errors[rank] for rank in absent if rank in self._version_errors)
+                fix = " ".join(self._refusals[rank] for rank in absent if rank in self._refusals)
                 reason = f"These nodes are not connected: {', '.join(map(str, absent))}."
                 problem = Problem(code="NODES_ABSENT", reason=reason, fix=fix or "Start them; the run then continues.")
                 if problem != reported:
@@ -111,20 +115,29 @@ class NodeRegistry:
         return absent()
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        hello = Hello()
+        """Until a caller has proved the secret, it is sent only random bytes, and nothing that it says is believed."""
+        hello, challenge = Hello(), new_challenge()
+        writer.write(challenge)
         with suppress(TimeoutError, DecodeError):
             async with asyncio.timeout(CONNECT_SECONDS):
                 hello = Hello.FromString(await receive_frame(reader, MAX_HELLO_BYTES) or b"")
-        rank = hello.node_rank
+        rank, challenges = hello.node_rank, challenge + hello.challenge
         is_taken = rank in self._idle and self._idle[rank].is_connected
         if is_taken or not 0 < rank < self._cluster.nodes:
             writer.close()
+        elif not hmac.compare_digest(hello.proof, proof(self._secret, rank, challenges)):
+            fix = f"Node {rank} did not prove the secret. It needs tunerd {VERSION}, and node 0's {self._secret_file}."
+            if self._refusals.get(rank) != fix:
+                log.warning("%s It called from %s.", fix, (writer.get_extra_info("peername") or "?")[0])
+            self._refusals[rank] = fix
+            writer.close()
         elif hello.version != VERSION:
-            self._version_errors[rank] = f"Node {rank} has tunerd {hello.version}; install {VERSION} there."
+            self._refusals[rank] = f"Node {rank} has tunerd {hello.version}; install {VERSION} there."
             writer.close()
         else:
             keep_alive(writer)
-            self._version_errors.pop(rank, None)
+            writer.write(proof(self._secret, 0, challenges))
+            self._refusals.pop(rank, None)
             self._idle[rank] = Node(rank, reader, writer)
             log.info("Node %d is ready.", rank)
             async with self._joined:

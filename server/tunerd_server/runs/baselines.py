@@ -3,6 +3,7 @@
 import math
 
 from tunerd_proto.internal import RunRecord
+from tunerd_proto.names import full_id
 from tunerd_proto.scores import TITLES, basis, measured, ranking_score
 from tunerd_proto.v1 import Event, GateResult, Problem, RunSpec, Scores
 from tunerd_server.runs.ledger import Ledger
@@ -44,7 +45,7 @@ def emit_with_baseline(ledger: Ledger, store: Store, event: Event) -> None:
         spec, scores = ledger.run.spec, ledger.run.last_scores
         baseline = record.baselines.get(spec.gates.no_worse_than)
         if baseline and ranking_score(spec) in measured(scores) and (why := baseline_obstacle(scores, baseline, spec)):
-            fix = f"Use that run's validation settings, or: tunerd update {ledger.run.id} --set {KEY}=null"
+            fix = f"Use that run's validation settings, or: tunerd update {full_id(ledger.run)} --set {KEY}=null"
             reason = f"The gate will be missed, since {why}."
             ledger.emit(Event(warning=Problem(code="NOT_COMPARABLE", field=KEY, reason=reason, fix=fix)))
 

@@ -1,109 +1,135 @@
-"""Receives uploads, and keeps the cache within --cache-size without pruning what the runs still need."""
+"""Keeps the caches within --cache-size and each tenant within its `max_disk`, without pruning what runs need."""
 
 import asyncio
 import logging
-import os
+import math
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from tunerd_proto.internal import Job, Prune
+from tunerd_proto.names import qualified
 from tunerd_proto.text import describe
-from tunerd_proto.v1 import CacheUsage, UploadFilesRequest, run_pb2
-from tunerd_server.runs.resources import Resources
-from tunerd_trainer.data.cache_use import cache_lock, mark_used
-from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.storage.uploads import Receiver, Uploads
+from tunerd_proto.units import format_bytes
+from tunerd_proto.v1 import CachePart, CacheUsage
+from tunerd_server.runs.daemon import Daemon
+from tunerd_server.runs.disk_use import FREE_SPACE, Measurement, measure
+from tunerd_server.runs.extra_exports import GRACE_SECONDS
+from tunerd_server.runs.workspace import Workspace
+from tunerd_trainer.problems import ProblemError
 
 log = logging.getLogger(__name__)
 
-MAX_CHECKSUMS, RUNS_PER_PAGE = 50_000, 100
-MAX_PAUSE_SECONDS = 600
+MAX_LISTED_RUNS = 20
+# Training grows a run's folder with no event to say so, and an extra export's grace period runs out unseen.
+BUSY_SECONDS, IDLE_SECONDS = GRACE_SECONDS / 2, 600
+METRICS_SECONDS = 10
 
 
 class CacheManager:
-    def __init__(self, resources: Resources, limit_bytes: int | None, max_upload: int) -> None:
-        self._resources, self._limit_bytes, self._max_upload = resources, limit_bytes, max_upload
-        self._uploads, self._pruning = Uploads(resources.cache_dir), asyncio.Lock()
-        self._stream_starts: list[int] = []
+    def __init__(self, daemon: Daemon, limit_bytes: float = math.inf) -> None:
+        self._host, self._everyone, self._limit_bytes = daemon.host, list(daemon.workspaces.values()), limit_bytes
+        self._has_exports_in_use = False
 
-    async def missing(self, sums: Sequence[str], total_bytes: int) -> list[str]:
-        def find_missing() -> list[str]:
-            with cache_lock(self._resources.cache_dir):
-                return [sha256 for sha256 in sums if not mark_used(self._uploads.stored(sha256))]
+    @property
+    def has_limits(self) -> bool:
+        return min(self._limit_bytes, *(each.tenant.max_disk for each in self._everyone)) < math.inf
 
-        self._require_within_limit(total_bytes)
-        if len(sums) > MAX_CHECKSUMS:
-            raise refusal("OUT_OF_RANGE", f"Ask about at most {MAX_CHECKSUMS:,} files at once.", field="sha256")
-        return await asyncio.to_thread(find_missing)
+    async def usage(self, workspaces: Sequence[Workspace]) -> CacheUsage:
+        return self._summed(await self._measure(workspaces, find_needed=True))
 
-    async def receive(self, pieces: AsyncIterator[UploadFilesRequest]) -> None:
-        size = 0
-        self._stream_starts.append(started := time.time_ns())
-        try:
-            with Receiver(self._uploads) as receiver:
-                async for piece in pieces:
-                    self._require_within_limit(size := size + len(piece.data))
-                    await asyncio.to_thread(receiver.add, piece.sha256, piece.data)
-            await asyncio.to_thread(os.sync)  # Once, since a flush for each small file would take most of the time.
-        finally:
-            # An upload may outlast its first files' grace period. The delay gives the client time to mark them again.
-            delay = (time.time_ns() - started) / 1e9
-            asyncio.get_running_loop().call_later(delay, self._stream_starts.remove, started)
+    async def prune_all(self, workspaces: Sequence[Workspace]) -> CacheUsage:
+        return self._summed(await self._measure(workspaces, find_needed=True, prune_to=0, spare_exports_in_use=False))
 
-    async def prune(self, target_bytes: int | None) -> CacheUsage:
-        """With no target, only measures the cache."""
-        async with self._pruning:
-            request = await self._prune_request(target_bytes)
-            job = Job(cache_folder=str(self._resources.cache_dir), prune=request)
-            usage = (await self._resources.launcher.run(job)).cache
-        if self._limit_bytes is not None:
-            usage.limit_bytes = self._limit_bytes
-        return usage
-
-    async def keep_within_limit(self) -> None:
-        changed, last_warning = self._resources.cache_use_changed, ""
-        while (limit := self._limit_bytes) is not None:
+    async def keep_within_limits(self) -> None:
+        """With no limit, this only measures, for the metrics."""
+        changed, last_warning = self._host.disk_use_changed, ""
+        with suppress(ProblemError):  # The daemon is about to stop for it.
+            await self._host.machine()
+        while True:
             changed.clear()
-            started, warning = time.monotonic(), ""
-            try:
-                usage = await self.prune(limit)
-                if sum(part.size_bytes for part in usage.parts) > limit:
-                    why = " ".join(map(describe, usage.warnings)) or "everything in it is in use."
-                    warning = f"The cache is over --cache-size: {why}"
-            except (ProblemError, OSError) as error:
-                warning = f"The cache cannot be pruned: {error}"
-            if warning not in ("", last_warning):
+            started = time.monotonic()
+            if (warning := await self._prune_to_limits()) not in ("", last_warning):
                 log.warning(warning)
-            last_warning = warning
-            await asyncio.sleep(min(time.monotonic() - started, MAX_PAUSE_SECONDS))  # At most half of one core.
+            last_warning, took = warning, time.monotonic() - started
+            # At most half of one core for the limits, and a twentieth for the metrics alone.
+            await asyncio.sleep(min(took if self.has_limits else max(20 * took, METRICS_SECONDS), IDLE_SECONDS))
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), MAX_PAUSE_SECONDS)
+                is_busy = self._host.devices.holders() or self._has_exports_in_use
+                await asyncio.wait_for(changed.wait(), max(BUSY_SECONDS, 10 * took) if is_busy else IDLE_SECONDS)
 
-    async def _prune_request(self, target_bytes: int | None) -> Prune:
-        """Lists what the runs need. Work that is in no journal yet is protected by `spare_after`, its start time."""
-        store, before = self._resources.store, 2**62
-        request = Prune(target_bytes=target_bytes, spare_after=time.time_ns())
-        request.uploading_since = min(self._stream_starts, default=request.spare_after)
-        while rows := list(store.runs(before, RUNS_PER_PAGE)):
-            before = rows[-1][0]
-            for _, record in rows:
-                run, pending = record.run, store.pending_operations(record.run.id)
-                unready = [each for each in pending if each.operation.state == run_pb2.OPERATION_STATE_ACCEPTED]
-                for each in unready:
-                    request.spare_after = min(request.spare_after, each.operation.create_time.ToNanoseconds())
-                if unready or run.state not in (run_pb2.RUN_STATE_SUCCEEDED, run_pb2.RUN_STATE_CANCELLED):
-                    request.users.add(
-                        recipe=record.recipe,
-                        run_folder=str(self._resources.runs_dir / run.id),
-                        # If the newest checkpoint is damaged, the run goes on from the one before it.
-                        from_step=run.checkpoints[-2].step if run.checkpoints[1:] else record.recipe.first_step,
-                        coming=[dataset for each in unready for dataset in each.swap.datasets],
-                    )
-            await asyncio.sleep(0)
-        return request
+    async def _prune_to_limits(self) -> str:
+        """Returns a warning for the log, or an empty string."""
+        try:
+            found = await self._measure(self._everyone, prune_to=self._limit_bytes)
+        except (ProblemError, OSError) as error:
+            return f"The cache cannot be measured or pruned: {error}"
+        self._has_exports_in_use = any(extra.is_in_use for each in found.values() for extra in each.extra_exports)
+        for workspace, measured in found.items():
+            tenant, used = workspace.tenant, measured.runs_bytes + sum(each.size_bytes for each in measured.usage.parts)
+            if tenant.max_disk < math.inf:
+                why = f"Tenant {tenant.name} is over its max_disk of {format_bytes(tenant.max_disk)}. {FREE_SPACE}"
+                self._host.devices.suspend(tenant.name, why if used > tenant.max_disk else "")
+        if sum(each.cache_bytes for each in found.values()) <= self._limit_bytes:
+            return ""
+        why = " ".join(describe(warning) for each in found.values() for warning in each.usage.warnings)
+        return f"The cache is over --cache-size: {why or 'everything in it is in use.'}"
 
-    def _require_within_limit(self, size: int) -> None:
-        if size > self._max_upload:
-            reason = f"The upload is larger than the daemon's limit of {self._max_upload:,} bytes."
-            raise refusal("UPLOAD_TOO_LARGE", reason, "Put the data in S3, or raise the daemon's --max-upload.")
+    async def _measure(
+        self,
+        workspaces: Sequence[Workspace],
+        *,
+        find_needed: bool = False,
+        prune_to: float | None = None,
+        spare_exports_in_use: bool = True,
+    ) -> dict[Workspace, Measurement]:
+        disks = [each.resources.disk for each in workspaces]
+        measured = await measure(self._host, disks, find_needed=find_needed, prune_to=prune_to)
+        found = dict(zip(workspaces, measured, strict=True))
+        if prune_to is not None:
+            await _prune_exports(found, prune_to, spare_exports_in_use)
+        self._host.metrics.fleet.show_disk_use({each.tenant.name: self._summed({each: found[each]}) for each in found})
+        return found
+
+    def _summed(self, found: Mapping[Workspace, Measurement]) -> CacheUsage:
+        """A tenant sees its runs under their own ids, and is not told the limit that it shares with the others."""
+        total, parts, runs = CacheUsage(), dict[str, CachePart](), []
+        is_for_admin = any(each.tenant.is_admin for each in found)
+        for workspace, measured in found.items():
+            tenant, usage = workspace.tenant, measured.usage
+            exports = [
+                CachePart(files=len(each.artifacts), size_bytes=each.size_bytes) for each in measured.extra_exports
+            ]
+            for kind, part in (*((each.kind, each) for each in usage.parts), *(("exports", each) for each in exports)):
+                summed = parts.setdefault(kind, CachePart(kind=kind))
+                summed.files += part.files
+                summed.size_bytes += part.size_bytes
+                summed.needed_bytes += part.needed_bytes
+            total.removed_bytes += usage.removed_bytes
+            total.warnings.extend(usage.warnings)
+            limit = int(tenant.max_disk) if tenant.max_disk < math.inf else None
+            total.tenants.add(
+                tenant=tenant.name, runs_bytes=measured.runs_bytes, cache_bytes=measured.cache_bytes, limit_bytes=limit
+            )
+            runs += [(run, qualified(tenant.name, run.run_id) if is_for_admin else run.run_id) for run in usage.runs]
+        total.parts.extend(sorted(parts.values(), key=lambda part: part.kind == "other"))
+        for run, name in sorted(runs, key=lambda each: -each[0].size_bytes - each[0].needed_cache_bytes)[
+            :MAX_LISTED_RUNS
+        ]:
+            total.runs.add(run_id=name, size_bytes=run.size_bytes, needed_cache_bytes=run.needed_cache_bytes)
+        if is_for_admin and self._limit_bytes < math.inf:
+            total.limit_bytes = int(self._limit_bytes)
+        return total
+
+
+async def _prune_exports(found: Mapping[Workspace, Measurement], target_bytes: float, spare_in_use: bool) -> None:
+    """Removes extra exports, the least recently used first, while the caches or their tenant take too much."""
+    extras = [(extra, workspace) for workspace, measured in found.items() for extra in measured.extra_exports]
+    excess = sum(each.cache_bytes for each in found.values()) - target_bytes
+    for extra, workspace in sorted(extras, key=lambda each: each[0].used):
+        measured = found[workspace]
+        if excess > 0 or measured.runs_bytes + measured.cache_bytes > workspace.tenant.max_disk:
+            with suppress(ProblemError):  # The run has been deleted meanwhile.
+                if await workspace.supervisor(extra.run_id).exports.prune(extra, spare_in_use=spare_in_use):
+                    excess -= extra.size_bytes
+                    measured.extra_exports.remove(extra)
+                    measured.usage.removed_bytes += extra.size_bytes

@@ -26,7 +26,7 @@ from tunerd_trainer.spec.updates import MIXING_KEY, PROMPT_KEYS, check_update, r
 class Changes:
     def __init__(self, ledger: Ledger, jobs: Jobs, training: Training, resources: Resources) -> None:
         self._ledger, self._jobs, self._training, self._handshake = ledger, jobs, training, resources.handshake
-        self._store = resources.store
+        self._store, self._host, self._access = resources.store, resources.host, resources.access
         # Both locks are first come, first served. An update that leaves the data alone does not wait for a swap.
         self._update_lock, self._data_lock = asyncio.Lock(), asyncio.Lock()
 
@@ -124,6 +124,7 @@ class Changes:
                 validation = change.settings.validation
                 await self._jobs.encode_prompts(texts_in(validation), validation.negative_prompt)
             if {*PROMPT_KEYS, "validation.resolution"} & set(change.keys):
+                await self._jobs.pin_model_if_lost()
                 await self._dry_run([], change)
             if mixes or lengthens:
                 await locks.enter_async_context(self._data_lock)
@@ -141,8 +142,8 @@ class Changes:
                     return
 
     async def _settings(self, request: UpdateRunRequest, step: int) -> Change:
-        recipe, machine = self._ledger.recipe(), await self._handshake.machine()
-        layout = await asyncio.to_thread(layout_for, recipe)
+        recipe, machine = self._ledger.recipe(), await self._host.machine()
+        layout = await asyncio.to_thread(layout_for, recipe, self._access.allowed())
         change = check_update(spec_at(recipe, step), request.spec, request.update_mask.paths, machine, layout)
         change.step = step
         return change
@@ -168,7 +169,7 @@ class Changes:
             recipe.spec.model.ClearField("offloaded_blocks")
         elif offloaded := max((each.relief.offloaded_blocks for each in recipe.journal.changes), default=0):
             recipe.spec.model.offloaded_blocks = offloaded
-        estimate = (await self._handshake.dry_run(recipe, await self._handshake.machine())).estimate
+        estimate = (await self._handshake.dry_run(recipe, await self._host.machine())).estimate
         run.estimate.activations_bytes = max(run.estimate.activations_bytes, estimate.activations_bytes)
         run.estimate.validation_peak_bytes = max(run.estimate.validation_peak_bytes, estimate.validation_peak_bytes)
 

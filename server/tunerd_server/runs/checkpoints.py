@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from tunerd_proto.names import full_id
 from tunerd_proto.v1 import RUN_STATE_RUNNING, Checkpoint, Run
 from tunerd_server.runs.ledger import Ledger
 from tunerd_trainer.problems import ProblemError, refusal
@@ -13,7 +14,7 @@ MAX_LISTED_STEPS = 20
 
 def newest_checkpoint(run: Run) -> Checkpoint:
     if not run.checkpoints:
-        fix = f"Take one with: tunerd checkpoint {run.id}" if run.state == RUN_STATE_RUNNING else ""
+        fix = f"Take one with: tunerd checkpoint {full_id(run)}" if run.state == RUN_STATE_RUNNING else ""
         raise refusal("NO_CHECKPOINT", f"Run {run.id} has not saved a checkpoint yet.", fix)
     return run.checkpoints[-1]
 
@@ -50,7 +51,13 @@ def reading_step(ledger: Ledger, step: int | None) -> Iterator[int]:
     """Locks a kept step and yields it. Lists the disk, since the worker removes old checkpoints as it trains."""
     folder, run = ledger.folder, ledger.run
     for _ in range(2):  # The newest may be replaced between the listing and the lock, but then its successor is there.
-        on_disk = Run(id=run.id, state=run.state, checkpoints=folder.checkpoints(), kept_steps=folder.kept_steps())
+        on_disk = Run(
+            id=run.id,
+            tenant=run.tenant,
+            state=run.state,
+            checkpoints=folder.checkpoints(),
+            kept_steps=folder.kept_steps(),
+        )
         with folder.reading(found := kept_step(on_disk, step)) as is_there:
             if is_there:
                 yield found

@@ -10,7 +10,7 @@ from tunerd_server.jobs.encoding import encode_in_shares
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_trainer.core.journal import latest_revision, record_first_scan
-from tunerd_trainer.models.pinning import is_quick_to_pin
+from tunerd_trainer.models.pinning import has_configs, is_quick_to_pin
 from tunerd_trainer.problems import ProblemError
 
 MAX_TRIES, MAX_OUTAGE_TRIES = 4, 25  # 25 tries take about ten minutes.
@@ -54,13 +54,12 @@ class Retries:
 
 class Jobs:
     def __init__(self, ledger: Ledger, resources: Resources) -> None:
-        self._ledger, self._resources, self._launcher = ledger, resources, resources.launcher
+        self._ledger, self._resources, self._launcher = ledger, resources, resources.host.launcher
         self._pinning, self._first_scan = asyncio.Lock(), asyncio.Lock()
 
     def complete(self, task: Job) -> Job:
-        """Adds the run's recipe, unless the task has its own, and its folders."""
-        job = Job(run_folder=str(self._ledger.folder.root), cache_folder=str(self._resources.cache_dir))
-        job.allowed_paths.extend(self._resources.allowed.roots)
+        """Adds the run's recipe, unless the task has its own, its folders and its tenant's access."""
+        job = self._resources.access.granted(Job(run_folder=str(self._ledger.folder.root)))
         if not task.HasField("recipe"):
             job.recipe.CopyFrom(self._ledger.recipe())
         job.MergeFrom(task)
@@ -87,9 +86,14 @@ class Jobs:
             with self._ledger.change():
                 self._ledger.record.recipe.model.CopyFrom(result.model)
 
+    async def pin_model_if_lost(self) -> None:
+        """For work that needs only the model's configs, which a restored state folder may not have yet."""
+        if not has_configs(self._ledger.record.recipe.model):
+            await self.pin_model()
+
     async def is_quick_to_pin(self) -> bool:
-        resources = self._resources
-        return await asyncio.to_thread(is_quick_to_pin, self._ledger.recipe(), resources.cache_dir, resources.allowed)
+        access = self._resources.access
+        return await asyncio.to_thread(is_quick_to_pin, self._ledger.recipe(), access.cache_dir, access.allowed())
 
     async def pin_model_or_wait(self) -> bool:
         """Returns False if it only waited for another run to pin the same model. Both then requeue together."""
@@ -99,7 +103,7 @@ class Jobs:
             return False
         pinning[path] = asyncio.Event()
         try:
-            async with self._resources.fetching:
+            async with self._resources.host.fetching:
                 await self.pin_model()
         finally:
             pinning.pop(path).set()
@@ -121,6 +125,7 @@ class Jobs:
         """Compares `datasets` (by default the run's own) with the latest revision. Tries once, and emits no event."""
         if not self._ledger.run.revisions:
             return DataChanges()
+        await self.pin_model_if_lost()
         revision = DatasetRevision(datasets=datasets or latest_revision(self._ledger.journal).datasets)
         return (await self._launcher.run(self.complete(Job(compare=revision)), self._ledger.folder.log)).data_changes
 
@@ -130,5 +135,5 @@ class Jobs:
 
     async def encode_prompts(self, prompts: Sequence[str], negative_prompt: str = "") -> None:
         await self.pin_model()
-        async with self._resources.prompt_encoding:
+        async with self._resources.host.prompt_encoding:
             await self.run(Job(encode=Encode(prompts=prompts, negative_prompt=negative_prompt)), ["cpu"])

@@ -2,13 +2,25 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 
 from tunerd_proto.artifacts import files_of
 from tunerd_proto.internal import OperationRecord, Recipe, RunRecord
-from tunerd_proto.v1 import OPERATION_STATE_FAILED, OPERATION_STATE_SUCCEEDED, Event, Problem, RunState
+from tunerd_proto.names import full_id
+from tunerd_proto.v1 import (
+    OPERATION_STATE_FAILED,
+    OPERATION_STATE_SUCCEEDED,
+    RUN_STATE_PREPARING,
+    RUN_STATE_QUEUED,
+    Event,
+    Problem,
+    RunAction,
+    RunState,
+)
+from tunerd_server.runs.actions import action_of, add_action
 from tunerd_server.runs.event_text import event_text
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ENDED
@@ -32,9 +44,10 @@ class Ledger:
     def __init__(self, record: RunRecord, resources: Resources) -> None:
         self.record, self.run, self.journal = record, record.run, record.recipe.journal
         self.folder = RunFolder(resources.runs_dir / self.run.id)
-        self._store, self._metrics = resources.store, resources.metrics
-        self._changed, self._cache_use_changed = asyncio.Event(), resources.cache_use_changed
-        self._deleted = False
+        self.run.tenant = resources.tenant.name
+        self._store, self._metrics, self._audit = resources.store, resources.host.metrics, resources.host.audit
+        self._disk_use_changed, self._retention_changed = resources.host.disk_use_changed, resources.retention_changed
+        self._changed, self._deleted = asyncio.Event(), False
 
     def recipe(self) -> Recipe:
         return deepcopy(self.record.recipe)
@@ -74,11 +87,14 @@ class Ledger:
                 self.run.last_warning.CopyFrom(event)
             self._store.add_event(self.run.id, event)
         self._metrics.observe(self.run, event)
-        if event.WhichOneof("kind") in ("state", "revision_scheduled"):
-            self._cache_use_changed.set()
+        if event.WhichOneof("kind") in ("state", "revision_scheduled", "export"):
+            self._disk_use_changed.set()
+        if event.state in ENDED:
+            self._retention_changed.set()
         if (kind := event.WhichOneof("kind")) in ("state", "warning", "waiting_for", "outcome"):
             level = logging.WARNING if kind in ("warning", "waiting_for") else logging.INFO
-            log.log(level, "%s: %s", self.run.id, event.message, extra={"run": self.run.id, "step": event.step})
+            name = full_id(self.run)
+            log.log(level, "%s: %s", name, event.message, extra={"run": name, "step": event.step})
         with suppress(OSError), self.folder.log.open("a") as file:  # Best effort: the database has the events.
             file.write(f"{event.time.ToDatetime():%Y-%m-%dT%H:%M:%SZ} {event.message}\n")
 
@@ -92,6 +108,19 @@ class Ledger:
         del self.run.problems[:]
         self.run.problems.extend(problems)
         self.emit(Event(state=state, step=self.run.step if state in ENDED else saved))
+
+    def free_devices(self) -> None:
+        with self.change():
+            self.run.device = ""
+        self._metrics.show_devices(self.run)
+
+    def note(self, action: RunAction) -> None:
+        """Records who did something to the run, and why."""
+        with self.change():
+            add_action(self.run, action)
+        self._audit.change(
+            action.principal, action.kind, run=full_id(self.run), detail=action.detail, reason=action.reason
+        )
 
     def show_recipe(self) -> None:
         self.run.spec.CopyFrom(spec_at(self.record.recipe, self.record.furthest_step))
@@ -115,6 +144,8 @@ class Ledger:
     def put(self, record: OperationRecord) -> None:
         operation = record.operation
         with self.change():
+            if not self._store.operation(operation.id):
+                self.note(action_of(record, self.run))
             self._store.put_operation(record)
             for change in self.run.changes:
                 if change.operation_id == operation.id:
@@ -122,6 +153,8 @@ class Ledger:
                     if operation.HasField("step"):
                         change.step = operation.step
             self.show_recipe()
+        if self.run.state in ENDED:  # Retention spares a run while a request is under way, or while it is pinned.
+            self._retention_changed.set()
 
     def settle(self, record: OperationRecord, problems: Iterable[Problem] = ()) -> None:
         operation = record.operation
@@ -144,13 +177,14 @@ class Ledger:
         with self.change():
             self._store.delete_run(self.run.id)
             self._deleted = True
-        self._metrics.forget(self.run.id)
-        self._cache_use_changed.set()
+        self._metrics.forget(full_id(self.run))
+        self._disk_use_changed.set()
 
     def _apply(self, event: Event) -> None:
         run = self.run
         match event.WhichOneof("kind"):
             case "state":
+                self._start_timing(event.state)
                 run.state, run.step = event.state, event.step
                 run.ClearField("progress")
                 run.ClearField("end_time")
@@ -202,6 +236,13 @@ class Ledger:
             case "warning":
                 run.ClearField("progress")  # The phase that failed will not finish.
         self.record.furthest_step = max(self.record.furthest_step, run.step)
+
+    def _start_timing(self, state: RunState.ValueType) -> None:
+        run = self.run
+        if (run.state, state) == (RUN_STATE_QUEUED, RUN_STATE_PREPARING):
+            self._metrics.fleet.observe_wait(run.tenant, time.time() - run.state_time.ToNanoseconds() / 1e9)
+        if state != run.state or not run.HasField("state_time"):
+            run.state_time.GetCurrentTime()
 
     def _outdate_exports(self, step: int) -> None:
         """The step has been redone after a crash, which on CUDA can give other weights."""

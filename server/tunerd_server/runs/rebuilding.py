@@ -33,6 +33,7 @@ def rebuild_run(run_id: str, resources: Resources) -> None:
     run = Run(id=run_id, family=recipe.model.family, step=step, dataset_revision=revision)
     run.revisions.extend(change.revision for change in changes if change.HasField("revision"))
     run.labels.update(read_labels(folder))
+    run.pinned = folder.pin.exists()
     for scores in list(folder.scores().values())[-1:]:
         run.last_validation.CopyFrom(Validation(step=scores.step, loss=measured(scores).get("loss")))
     run.create_time.GetCurrentTime()

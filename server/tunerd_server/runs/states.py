@@ -1,5 +1,6 @@
 """Which requests each state of a run allows."""
 
+from tunerd_proto.names import full_id
 from tunerd_proto.text import state_name
 from tunerd_proto.v1 import Run, run_pb2
 from tunerd_trainer.problems import refusal
@@ -12,6 +13,7 @@ ALLOWED = {
     "resume": (run_pb2.RUN_STATE_PAUSED, run_pb2.RUN_STATE_FAILED),
     "cancel": (*ACTIVE, run_pb2.RUN_STATE_PAUSED),
     "delete": (run_pb2.RUN_STATE_PAUSED, *ENDED),
+    "prioritize": (*ACTIVE, run_pb2.RUN_STATE_PAUSED, run_pb2.RUN_STATE_FAILED),
     "swap": (*ACTIVE, run_pb2.RUN_STATE_PAUSED, run_pb2.RUN_STATE_FAILED),
     "update": (*ACTIVE, run_pb2.RUN_STATE_PAUSED, run_pb2.RUN_STATE_FAILED),
 }
@@ -23,13 +25,14 @@ def require_state(run: Run, request: str) -> None:
         has_finished = run.state == run_pb2.RUN_STATE_SUCCEEDED
         length = f"epochs={2 * run.spec.epochs:g}" if run.spec.epochs else f"steps={2 * run.total_steps}"
         longer = f" --set {length}" if run.step >= run.total_steps else ""
-        fix = f"To go on from it: tunerd start --from {run.id}@last{longer}" if run.checkpoints else ""
+        fix = f"To go on from it: tunerd start --from {full_id(run)}@last{longer}" if run.checkpoints else ""
         raise refusal("WRONG_STATE", f"Run {run.id} {'has finished' if has_finished else 'was cancelled'}.", fix)
     if run.state not in ALLOWED[request]:
         *others, last = map(state_name, ALLOWED[request])
         states = f"{', '.join(others)} or {last}"
         reason = f"Run {run.id} is {state_name(run.state)}, and {request} needs a run that is {states}."
-        raise refusal("WRONG_STATE", reason, f"Cancel it first: tunerd cancel {run.id}" if request == "delete" else "")
+        fix = f"Cancel it first: tunerd cancel {full_id(run)}" if request == "delete" else ""
+        raise refusal("WRONG_STATE", reason, fix)
 
 
 def require_step_ahead(step: int, first_free: int) -> None:

@@ -6,8 +6,20 @@ from collections.abc import Collection, Coroutine, Sequence
 from contextlib import suppress
 
 from tunerd_proto.internal import Command, Generate, Job, OperationRecord, RunRecord
+from tunerd_proto.names import DAEMON, full_id
 from tunerd_proto.scores import holds_out
-from tunerd_proto.v1 import DataChanges, DatasetSpec, Event, ExportRunRequest, Problem, Validation, run_pb2
+from tunerd_proto.v1 import (
+    DataChanges,
+    DatasetSpec,
+    Event,
+    ExportRunRequest,
+    Problem,
+    QueuePlace,
+    RunAction,
+    Validation,
+    run_pb2,
+)
+from tunerd_server.jobs.claims import Claim
 from tunerd_server.runs.changes import Changes
 from tunerd_server.runs.checkpoints import kept_step, last_step_before_divergence, newest_checkpoint, reading_step
 from tunerd_server.runs.exports import Exports
@@ -15,10 +27,13 @@ from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.lease import Lease
 from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.pausing import pause_at_step, reserve_pause
+from tunerd_server.runs.queue_place import queue_place
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.training import Training
+from tunerd_server.tenants.limits import require_queue_room, time_limit_problem
 from tunerd_trainer.core.choices import ADAPTERS
+from tunerd_trainer.core.files import write_file
 from tunerd_trainer.core.journal import prompts_in, specs_of
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
@@ -29,6 +44,7 @@ from tunerd_trainer.spec.warnings import unused_text_warnings
 log = logging.getLogger(__name__)
 
 MAX_OPERATIONS = 100
+EVICTION_RETRY_SECONDS = 30
 
 
 class Supervisor:
@@ -36,13 +52,13 @@ class Supervisor:
         self.ledger = Ledger(record, resources)
         self.run = self.ledger.run
         self._jobs = Jobs(self.ledger, resources)
-        self._exports = Exports(self.ledger, self._jobs, resources.store)
+        self.exports = Exports(self.ledger, self._jobs, resources.store)
         self._lease = Lease(self.ledger, lambda: self._in_background(self._cancel_for_lease()))
-        self._training = Training(self.ledger, self._jobs, self._exports, resources, self._on_finished)
+        self._training = Training(self.ledger, self._jobs, self.exports, resources, self._on_finished, self._on_evicted)
         self._changes = Changes(self.ledger, self._jobs, self._training, resources)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._background: set[asyncio.Task[None]] = set()  # Tasks that belong to no operation.
-        self._stopped, self._allowed, self._handshake = False, resources.allowed, resources.handshake
+        self._stopped, self._resources = False, resources
 
     def start(self, *, paused: bool = False) -> None:
         """Restarts the training and the operations that the stored state says are in progress."""
@@ -85,6 +101,10 @@ class Supervisor:
 
     async def resume(self, record: OperationRecord) -> None:
         require_state(self.run, "resume")
+        if problem := time_limit_problem(self._resources.tenant, self.run):
+            raise ProblemError([problem])
+        if self.run.state in ENDED:
+            require_queue_room(self._resources.tenant, self._resources.store.count_unended())
         await self._training.resume(record)
         if self.run.revisions:
             self._in_background(self._warn_of_changed_data())
@@ -92,16 +112,42 @@ class Supervisor:
     async def cancel(self, record: OperationRecord) -> None:
         await self._cancel(save=not record.cancel.no_save, record=record)
 
+    async def prioritize(self, record: OperationRecord) -> None:
+        require_state(self.run, "prioritize")
+        with self.ledger.change():
+            self.run.priority = record.priority.priority
+            if record.priority.HasField("preempt"):
+                self.run.preempt = record.priority.preempt
+            self.ledger.settle(record)
+        self._resources.host.devices.reschedule()
+
+    async def pin(self, record: OperationRecord) -> None:
+        write_file(self.ledger.folder.pin, b"")
+        self.run.pinned = True
+        self.ledger.settle(record)
+
+    async def unpin(self, record: OperationRecord) -> None:
+        self.ledger.folder.pin.unlink(missing_ok=True)
+        self.run.pinned = False
+        self.ledger.settle(record)
+
+    def queue_place(self) -> QueuePlace | None:
+        if (claim := self._training.queued_claim) and claim.users and claim.ticket == self.ledger.record.ticket:
+            return queue_place(claim, self._resources.host.devices)
+        is_pinning = self.run.spec.model.path in self._resources.pinning
+        return QueuePlace(reason="Its model is being downloaded or hashed. It keeps its place.") if is_pinning else None
+
     def renew_lease(self, seconds: float) -> None:
         self._lease.renew(seconds)
 
     async def compare_datasets(self, datasets: Sequence[DatasetSpec]) -> DataChanges:
         if datasets:
-            await self._handshake.check_swap(datasets, self.ledger.recipe())
+            await self._resources.handshake.check_swap(datasets, self.ledger.recipe())
         return await self._jobs.compare(datasets)
 
     async def swap(self, record: OperationRecord) -> None:
         self._require_room()
+        await self._resources.disk.require_room(0, "a swap")
         await self._changes.accept_swap(record)
         self._spawn(record)
 
@@ -111,6 +157,7 @@ class Supervisor:
         self._spawn(record)
 
     async def validate(self, record: OperationRecord) -> None:
+        await self._resources.disk.require_room(0, "a validation")
         prompts = record.validate.prompts
         if not prompts:
             prompts.extend(prompts_in(self.run.spec.validation))
@@ -141,7 +188,7 @@ class Supervisor:
         if problems := list(option_problems(export_options(spec, request.export), spec, FAMILIES[self.run.family])):
             raise ProblemError(problems)
         if request.export.path:
-            self._allowed.require(request.export.path, "export.path")
+            self._resources.access.allowed().require(request.export.path, "export.path")
         if not request.HasField("step") and (
             result := self.run.outcome.step or last_step_before_divergence(self.ledger)
         ):
@@ -176,6 +223,29 @@ class Supervisor:
         self.ledger.emit(Event(warning=Problem(code="LEASE_EXPIRED", reason=reason, fix="The run is cancelled.")))
         with suppress(ProblemError):  # The run has ended meanwhile.
             await self._cancel(save=True)
+            self.ledger.note(RunAction(principal=DAEMON, kind="cancel", reason=reason))
+
+    def _on_evicted(self, claim: Claim, why: str) -> None:
+        if not self._stopped:
+            self._in_background(self._give_up(claim, why))
+
+    async def _give_up(self, claim: Claim, why: str) -> None:
+        host = self._resources.host
+        try:
+            has_left = await self._training.give_up(claim, why)
+        except ProblemError as error:
+            cause = error.problems[0]
+            reason = f"The run must free its device, but keeps it, since it cannot be saved: {cause.reason}"
+            self.ledger.emit(Event(warning=Problem(code=cause.code, reason=reason, fix=cause.fix)))
+            await asyncio.sleep(EVICTION_RETRY_SECONDS)
+            claim.is_leaving, claim.preempted_by = False, None
+            host.devices.reschedule()
+            return
+        if has_left and claim.preempted_by:
+            host.metrics.fleet.observe_preemption(self.run.tenant)
+            host.audit.change(DAEMON, "preempt", run=full_id(self.run), detail=f"for {full_id(claim.preempted_by.run)}")
+        elif has_left:
+            host.audit.change(DAEMON, "stop", run=full_id(self.run), reason=why)
 
     async def _warn_of_changed_data(self) -> None:
         try:
@@ -224,7 +294,7 @@ class Supervisor:
                     saved = answer.event.checkpoint if answer else newest_checkpoint(self.run)
                     operation.checkpoint.CopyFrom(saved)
                 case "export":
-                    operation.export.CopyFrom(await self._exports.export(_step_of(record.export), record.export.export))
+                    operation.export.CopyFrom(await self.exports.export(_step_of(record.export), record.export.export))
         except ProblemError as error:
             self.ledger.settle(record, error.problems)
         except Exception as error:

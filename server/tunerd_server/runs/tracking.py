@@ -44,7 +44,7 @@ async def tracking(ledger: Ledger, jobs: Jobs, resources: Resources, out_of_time
 
     async def track() -> None:
         try:
-            async with resources.launcher.launch(ledger.folder.log) as process:
+            async with resources.host.launcher.launch(ledger.folder.log) as process:
                 process.send(jobs.complete(Job(track=Run(id=ledger.run.id, create_time=ledger.run.create_time))))
                 await first_of(process.result(ledger.emit), feed(process))
         except ProblemError as error:

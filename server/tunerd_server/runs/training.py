@@ -11,7 +11,7 @@ from functools import partial
 from tunerd_proto.internal import Command, Encode, Job, OperationRecord, Report, Result, Train
 from tunerd_proto.v1 import Event, ExportSpec, Problem, Progress, run_pb2
 from tunerd_proto.version import VERSION
-from tunerd_server.jobs.devices import Claim, Rank
+from tunerd_server.jobs.claims import Claim, Evict
 from tunerd_server.jobs.encoding import MAX_CPU_SHARES
 from tunerd_server.jobs.launcher import Process, first_of
 from tunerd_server.runs.baselines import emit_with_baseline
@@ -22,6 +22,7 @@ from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.tracking import tracking
 from tunerd_server.runs.worker_group import start_workers
+from tunerd_server.tenants.limits import require_devices_allowed, time_limit_problem
 from tunerd_trainer.core.choices import COMFORTABLE_SHARE
 from tunerd_trainer.core.journal import prompts_of
 from tunerd_trainer.handshake.check import process_problems
@@ -31,21 +32,24 @@ from tunerd_trainer.run.validation.gates import missed_gates
 
 log = logging.getLogger(__name__)
 
-# In the device queue, a run's side jobs come before its training, which may be about to wait for one of them.
-SIDE_JOB, TRAINING = 0, 1
-# A run that lends its device to one of its own side jobs gets the device back before any other run.
-FIRST_IN_LINE: Rank = ()
 PING_SECONDS, FROZEN_SECONDS = 1, 10
 
 
 class Training:
     def __init__(
-        self, ledger: Ledger, jobs: Jobs, exports: Exports, resources: Resources, on_finished: Callable[[], None]
+        self,
+        ledger: Ledger,
+        jobs: Jobs,
+        exports: Exports,
+        resources: Resources,
+        on_finished: Callable[[], None],
+        on_evicted: Evict,
     ) -> None:
-        self._exports = exports
+        self._exports, self._on_evicted = exports, on_evicted
         self._ledger, self._jobs, self._resources, self._on_finished = ledger, jobs, resources, on_finished
         self._task: asyncio.Task[None] | None = None
         self._claim: Claim | None = None
+        self.queued_claim: Claim | None = None  # The same, from before the run is ready to use the devices.
         self._worker: Process | None = None
         self._fenced_step = 0
         self._stopping, self._editing = asyncio.Lock(), asyncio.Lock()
@@ -69,7 +73,7 @@ class Training:
                 self.start()
                 self._ledger.settle(record)
 
-    def start(self, rank: Rank | None = None) -> None:
+    def start(self, *, goes_first: bool = False) -> None:
         if self._worker and self.is_held:
             self._worker.send(Command(release=True))
             self._ledger.enter(run_pb2.RUN_STATE_RUNNING)
@@ -77,7 +81,7 @@ class Training:
         self.kill()  # A held worker that has just died may not be cleaned up yet.
         self._ledger.run.device = ""
         self._ledger.enter(run_pb2.RUN_STATE_QUEUED)
-        self._task = asyncio.create_task(self._run_to_end(self._task, rank))
+        self._task = asyncio.create_task(self._run_to_end(self._task, goes_first))
 
     def kill(self) -> None:
         """Cancels the training task, which then changes no more state. `wait` returns once its process has exited."""
@@ -120,6 +124,28 @@ class Training:
                 if hold and not self.is_held:
                     ledger.emit(Event(notice="No model was loaded, so the device is not held."))
 
+    async def give_up(self, claim: Claim, why: str) -> bool:
+        """Saves the run and frees the claim's devices. The run is queued again, unless it has used up its time.
+
+        Returns False if the run had left them already. If it cannot be saved, this raises and the run keeps training.
+        """
+        ledger = self._ledger
+        async with self._stopping:
+            if claim is self._claim:
+                await self._save_and_hold()
+            if claim is not self._claim or ledger.run.state in ENDED:
+                return False
+            await self._stop()
+            is_active = ledger.run.state in ACTIVE
+            if is_active and (problem := time_limit_problem(claim.tenant, ledger.run)):
+                ledger.enter(run_pb2.RUN_STATE_FAILED, [problem])
+                return True
+            then = "It resumes by itself when it gets a device." if is_active else "It no longer holds its device."
+            ledger.emit(Event(notice=f"{why} The run is saved. {then}"))
+            if is_active:
+                self.start()
+            return True
+
     async def ask(self, command: Command) -> Report | None:
         """Has the worker carry out a command, once there is one. None if the run is neither active nor held."""
         run = self._ledger.run
@@ -153,7 +179,7 @@ class Training:
 
     async def run_beside(self, task: Job) -> Result:
         """Runs a job on a spare device; else beside the worker, if there is room; else in the worker's place."""
-        pool, run = self._resources.devices, self._ledger.run
+        pool, run = self._resources.host.devices, self._ledger.run
 
         async def on(devices: list[str], reserved_bytes: int = 0) -> Result:
             job = Job(reserved_bytes=reserved_bytes)
@@ -162,7 +188,7 @@ class Training:
 
         if run.spec.device == "cpu":
             return await on(["cpu"])
-        with pool.use(self._new_claim(SIDE_JOB)) as spare:
+        with pool.use(self._new_claim()) as spare:
             if spare.device:
                 return await on(spare.devices)
         if self._claim and self._claim.device and task.HasField("encode"):
@@ -173,15 +199,15 @@ class Training:
                 except ProblemError as error:
                     if error.problems[0].code not in ("NO_ROOM", "OUT_OF_MEMORY"):
                         raise
-        with pool.use(self._new_claim(SIDE_JOB)) as claim:
+        with pool.use(self._new_claim()) as claim:
             async with self._stopping:
                 if not claim.device and self._claim and self._claim.device:
                     self._ledger.emit(Event(notice=f"Lending {self._claim.device} to another job of this run."))
-                    claim.rank, claim.processes = FIRST_IN_LINE, run.spec.processes  # Keep all the run's devices.
+                    claim.goes_first, claim.processes = True, run.spec.processes  # Keep all the run's devices.
                     await self._save_and_hold()
                     await self._stop()
                     if run.state in ACTIVE:
-                        self.start(FIRST_IN_LINE)
+                        self.start(goes_first=True)
             await claim.granted.wait()
             return await on(claim.devices)
 
@@ -193,16 +219,16 @@ class Training:
         self.kill()
         await self.wait()
 
-    def _new_claim(self, role: int, rank: Rank | None = None) -> Claim:
+    def _new_claim(self) -> Claim:
         run = self._ledger.run
-        return Claim(run.spec.device, (-run.priority, self._ledger.record.ticket, role) if rank is None else rank)
+        return Claim(run.spec.device, self._resources.tenant, run, self._ledger.record.ticket)
 
-    async def _run_to_end(self, earlier: asyncio.Task[None] | None, rank: Rank | None) -> None:
+    async def _run_to_end(self, earlier: asyncio.Task[None] | None, goes_first: bool) -> None:
         ledger = self._ledger
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
         try:
-            await self._queue_and_train(rank)
+            await self._queue_and_train(goes_first)
             missed = list(missed_gates(ledger.run.outcome, ledger.run.spec))
             await self._exports.export(ledger.run.outcome.step, ExportSpec() if missed else ledger.run.spec.export)
         except ProblemError as error:
@@ -219,29 +245,36 @@ class Training:
                 self._on_finished()
                 ledger.enter(run_pb2.RUN_STATE_FAILED if missed else run_pb2.RUN_STATE_SUCCEEDED, missed)
 
-    async def _queue_and_train(self, rank: Rank | None) -> None:
+    async def _queue_and_train(self, goes_first: bool) -> None:
         ledger = self._ledger
         async with AsyncExitStack() as after_release:
             try:
-                async with self._queued(rank) as claim:
+                async with self._queued(goes_first) as claim:
                     self._claim = claim
                     await claim.granted.wait()
                     trackers = tracking(ledger, self._jobs, self._resources, self._out_of_time)
                     await after_release.enter_async_context(trackers)
                     await self._train_with_retries(claim.devices)
             finally:
-                with ledger.change():
-                    self._claim, ledger.run.device = None, ""
+                self._claim = None
+                ledger.free_devices()
 
     @asynccontextmanager
-    async def _queued(self, rank: Rank | None) -> AsyncIterator[Claim]:
-        """A run whose model must be downloaded or hashed lets other runs use the devices, but keeps its rank."""
-        pool, run, has_pinned = self._resources.devices, self._ledger.run, False
+    async def _queued(self, goes_first: bool) -> AsyncIterator[Claim]:
+        """A run whose model must be downloaded or hashed lets other runs use the devices, but keeps its place."""
+        pool, run, has_pinned = self._resources.host.devices, self._ledger.run, False
         # Download first: in the Hub's cache alone, another variant of the weights could be mistaken for the wanted one.
         if run.estimate.download_bytes and not self._ledger.record.recipe.model.files:
             has_pinned = await self._jobs.pin_model_or_wait()
         while True:
-            claim = replace(self._new_claim(TRAINING, rank), processes=run.spec.processes, is_ready=False)
+            claim = replace(
+                self._new_claim(),
+                processes=run.spec.processes,
+                evict=self._on_evicted,
+                goes_first=goes_first,
+                is_ready=False,
+            )
+            self.queued_claim = claim
             with pool.use(claim):
                 # Awaited even after pinning, so that the runs that waited for one download all queue before any starts.
                 if await self._jobs.is_quick_to_pin() or has_pinned:
@@ -269,7 +302,8 @@ class Training:
 
     async def _attempt(self, devices: list[str], last_failure: str) -> None:
         ledger, run, device = self._ledger, self._ledger.run, devices[0]
-        machine = await (handshake := self._resources.handshake).machine()
+        handshake, machine = self._resources.handshake, await self._resources.host.machine()
+        require_devices_allowed(self._resources.tenant, run.spec)  # The limit may have been lowered since.
         if problems := process_problems(run.spec, machine):  # The daemon was restarted with fewer devices.
             problems[0].fix = "Restart the daemon with enough devices and resume, or use `tunerd start --from`."
             raise ProblemError(problems)

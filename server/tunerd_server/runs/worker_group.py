@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
-from tunerd_proto.internal import Command, Job, Launch
+from tunerd_proto.internal import Command, Job, Launch, TenantAccounts
 from tunerd_proto.v1 import Event
 from tunerd_server.jobs.launcher import Process
 from tunerd_server.jobs.network import LOOPBACK, listener, own_address
@@ -51,22 +51,24 @@ class WorkerGroup:
 @asynccontextmanager
 async def start_workers(resources: Resources, ledger: Ledger, devices: Sequence[str]) -> AsyncIterator[WorkerGroup]:
     spec, launch = ledger.run.spec, None
-    local = local_processes(spec, await resources.handshake.machine())
-    async with resources.node_registry.take(spec.processes // local - 1, ledger.emit) as nodes:
+    local = local_processes(spec, await resources.host.machine())
+    async with resources.host.node_registry.take(spec.processes // local - 1, ledger.emit) as nodes:
         if spec.processes > 1:
             address = own_address(nodes[0].writer) if nodes else LOOPBACK
             launch = Launch(address=address, own_address=address, nodes=1 + len(nodes))
             launch.devices.extend(["cpu"] * local if spec.device == "cpu" else devices)
-            launch.timeout_seconds = resources.launcher.stall_seconds
+            launch.timeout_seconds = resources.host.launcher.stall_seconds
             with listener(launch.address) as free:
                 launch.port = free.getsockname()[1]
-        async with resources.launcher.launch(ledger.folder.log) as main:
+        async with resources.host.launcher.launch(ledger.folder.log) as main:
             yield WorkerGroup(main, nodes, launch)
 
 
 def _job_for(node: Node, job: Job) -> Job:
     theirs = deepcopy(job)
     theirs.launch.node_rank = node.rank
+    if job.HasField("accounts"):  # Only rank 0 reaches the Hub or S3, and only node 0 has the files.
+        theirs.accounts.CopyFrom(TenantAccounts(hub_cache=job.accounts.hub_cache))
     if job.recipe.spec.device == "cuda":  # No other run uses that node.
         theirs.launch.devices[:] = [f"cuda:{index}" for index in range(len(job.launch.devices))]
     return theirs

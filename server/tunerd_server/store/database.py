@@ -5,13 +5,14 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from tunerd_proto.internal import OperationRecord, RunRecord
 from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, Artifact, Event
-from tunerd_trainer.core.files import require_known_format
+from tunerd_trainer.core.files import require_known_format, writing
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def is_damaged(path: Path) -> bool:
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self._db = sqlite3.connect(path, isolation_level=None)
+        self._path, self._db = path, sqlite3.connect(path, isolation_level=None)
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         self._stored_version = version
         require_known_format(path, version, FORMAT_VERSION)
@@ -61,8 +62,9 @@ class Store:
             self._db.executescript(SCHEMA)
 
     def migrate(self, upgrade: Callable[[RunRecord, int], None]) -> None:
-        """If the database has an earlier format, passes each run and that format to `upgrade`, and stores them all."""
+        """If the database has an earlier format, copies it, and then has `upgrade` change each run from that format."""
         if 0 < self._stored_version < FORMAT_VERSION:
+            self._keep_copy()
             records = [record for _, record in self.runs()]
             for record in records:
                 upgrade(record, self._stored_version)
@@ -70,6 +72,12 @@ class Store:
                 for record in records:
                     self.put_run(record)
                 self._write(f"PRAGMA user_version = {FORMAT_VERSION}", ())
+
+    def _keep_copy(self) -> None:
+        kept = self._path.with_name(f"{self._path.name}.format-{self._stored_version}")
+        with writing(kept) as file, closing(sqlite3.connect(file.name)) as copy:
+            self._db.backup(copy)
+        log.info("Migrating the database to format %d. It is kept as it was in %s.", FORMAT_VERSION, kept)
 
     def close(self) -> None:
         self.flush()
@@ -117,7 +125,10 @@ class Store:
     def put_run(self, record: RunRecord) -> None:
         values = (record.run.end_time.ToNanoseconds(), record.SerializeToString(), record.run.id)
         if not self._write("UPDATE runs SET ended = ?, record = ? WHERE id = ?", values):
-            self._write("INSERT INTO runs (ended, record, id) VALUES (?, ?, ?)", values)
+            # Numbered by the time, so that several tenants' runs can be listed in one order.
+            number = "max(?, (SELECT coalesce(max(number), 0) + 1 FROM runs))"
+            query = f"INSERT INTO runs (number, ended, record, id) VALUES ({number}, ?, ?, ?)"
+            self._write(query, (time.time_ns() // 1000, *values))
 
     def run(self, run_id: str) -> RunRecord | None:
         row = self._db.execute("SELECT record FROM runs WHERE id = ?", (run_id,)).fetchone()
@@ -132,6 +143,9 @@ class Store:
         query = "SELECT number, record FROM runs WHERE number < ? ORDER BY number DESC LIMIT ?"
         with closing(self._db.execute(query, (before, limit))) as rows:
             yield from ((number, RunRecord.FromString(blob)) for number, blob in rows)
+
+    def run_ids(self) -> list[str]:
+        return [run_id for (run_id,) in self._db.execute("SELECT id FROM runs ORDER BY number")]
 
     def runs_with_work(self) -> list[str]:
         sql = "SELECT id FROM runs WHERE NOT ended OR id IN (SELECT run FROM operations WHERE NOT done) ORDER BY number"
@@ -152,6 +166,28 @@ class Store:
         self._write("DELETE FROM runs WHERE id = ?", (run_id,))
         for table in ("events", "operations", "artifacts"):
             self._write(f"DELETE FROM {table} WHERE run = ?", (run_id,))
+
+    def copy_run(self, source: "Store", run_id: str) -> None:
+        """Copies all of a run's rows, as they were committed at one moment."""
+        self._db.execute("PRAGMA synchronous = OFF")
+        self._db.execute("ATTACH ? AS source", (str(source._path),))
+        with self._db:
+            self._db.execute("BEGIN")
+            self._db.execute("INSERT INTO runs SELECT * FROM source.runs WHERE id = ?", (run_id,))
+            for table, order in (("events", "sequence"), ("operations", "rowid"), ("artifacts", "name")):
+                query = f"INSERT INTO {table} SELECT * FROM source.{table} WHERE run = ? ORDER BY {order}"
+                self._db.execute(query, (run_id,))
+        self._db.execute("DETACH source")
+
+    def has_only_names(self, is_id: Callable[[str], object], is_file_name: Callable[[str], object]) -> bool:
+        """Whether every id and artifact name is valid, in the columns and in the messages alike."""
+        runs, operations = (self._db.execute(f"SELECT id, record FROM {table}") for table in ("runs", "operations"))
+        artifacts = self._db.execute("SELECT name, artifact FROM artifacts")
+        return (
+            all(is_id(name) and name == RunRecord.FromString(blob).run.id for name, blob in runs)
+            and all(is_id(name) and name == OperationRecord.FromString(blob).operation.id for name, blob in operations)
+            and all(is_file_name(name) and name == Artifact.FromString(blob).name for name, blob in artifacts)
+        )
 
     def add_event(self, run_id: str, event: Event) -> None:
         self._write("INSERT INTO events VALUES (?, ?, ?)", (run_id, event.sequence, event.SerializeToString()))
@@ -185,6 +221,18 @@ class Store:
     def delete_artifacts(self, run_id: str, prefix: str) -> None:
         self._write("DELETE FROM artifacts WHERE run = ? AND instr(name, ?) = 1", (run_id, prefix))
 
-    def artifacts(self, run_id: str, prefix: str, after: str = "", limit: int = -1) -> list[Artifact]:
-        query = "SELECT artifact FROM artifacts WHERE run = ? AND instr(name, ?) = 1 AND name > ? ORDER BY name LIMIT ?"
-        return [Artifact.FromString(blob) for (blob,) in self._db.execute(query, (run_id, prefix, after, limit))]
+    def mark_pruned(self, run_id: str, artifacts: Iterable[Artifact]) -> None:
+        """The rows stay, since a client knows a file as the run's own by its checksum."""
+        with self.transaction():
+            for each in artifacts:
+                self.put_artifacts(
+                    run_id, [Artifact(name=each.name, size_bytes=each.size_bytes, sha256=each.sha256, pruned=True)]
+                )
+
+    def artifacts(
+        self, run_id: str, prefix: str, after: str = "", limit: int | None = None, *, with_pruned: bool = False
+    ) -> list[Artifact]:
+        query = "SELECT artifact FROM artifacts WHERE run = ? AND instr(name, ?) = 1 AND name > ? ORDER BY name"
+        with closing(self._db.execute(query, (run_id, prefix, after))) as rows:
+            found = (Artifact.FromString(blob) for (blob,) in rows)
+            return list(islice((each for each in found if with_pruned or not each.pruned), limit))

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tunerd_proto.internal import RunRecord
 from tunerd_server.store.database import Store, is_damaged
+from tunerd_server.store.layout import StateFolder
+from tunerd_trainer.core.files import remove_partials
 from tunerd_trainer.core.journal import spec_at
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.divergence import Divergence, note_divergence
@@ -20,34 +22,50 @@ from tunerd_trainer.run.migration import migrate_recipe, migrate_revision
 
 log = logging.getLogger(__name__)
 
-DATABASE = "tunerd.db"
 FORMAT_1_MAX_SKIPS = 5  # In format 1, a run failed after this many skipped steps in a row.
 
 
 @contextmanager
-def own_state(state_dir: Path) -> Iterator[Store]:
+def own_state(state: StateFolder) -> Iterator[None]:
     with ExitStack() as stack:
-        try:
-            state_dir.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((state_dir / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if is_damaged(state_dir / DATABASE):
-                _set_aside_database(state_dir)
-            store = stack.enter_context(closing(Store(state_dir / DATABASE)))
-            store.migrate(partial(_upgrade, state_dir / "runs"))
-        except BlockingIOError as error:
-            fix = "Stop that daemon, or use another --state-dir."
-            raise refusal("STATE_IN_USE", f"Another daemon is using {state_dir}.", fix) from error
-        except (OSError, sqlite3.Error) as error:
-            reason, fix = f"{state_dir} cannot be used: {error}.", "Fix that, or use another --state-dir."
-            raise refusal("STATE_UNUSABLE", reason, fix) from error
+        with usable(state):
+            state.root.mkdir(parents=True, exist_ok=True)
+            try:
+                fcntl.flock(stack.enter_context(state.lock.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                fix = "Stop that daemon, or use another --state-dir."
+                raise refusal("STATE_IN_USE", f"Another daemon is using {state.root}.", fix) from error
+            remove_partials(state.root)
+        yield
+
+
+@contextmanager
+def open_store(state: StateFolder, tenant: str) -> Iterator[Store]:
+    """The caller must own the state folder."""
+    with ExitStack() as stack:
+        with usable(state):
+            (path := state.database(tenant)).parent.mkdir(exist_ok=True)
+            if is_damaged(path):
+                _set_aside(path)
+            store = stack.enter_context(closing(Store(path)))
+            store.migrate(partial(_upgrade, state.runs(tenant)))
         yield store
 
 
-def _set_aside_database(state_dir: Path) -> None:
-    aside = f"{DATABASE}.damaged-{time.time_ns()}"
+@contextmanager
+def usable(state: StateFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        reason, fix = f"{state.root} cannot be used: {error}.", "Fix that, or use another --state-dir."
+        raise refusal("STATE_UNUSABLE", reason, fix) from error
+
+
+def _set_aside(database: Path) -> None:
+    aside = f"{database.name}.damaged-{time.time_ns()}"
     for ending in ("-wal", "-shm", ""):
-        if (file := state_dir / f"{DATABASE}{ending}").exists():
-            file.rename(state_dir / f"{aside}{ending}")
+        if (file := Path(f"{database}{ending}")).exists():
+            file.rename(database.with_name(f"{aside}{ending}"))
     log.error("The database is damaged. It is kept as %s, and the runs are rebuilt from their checkpoints.", aside)
 
 

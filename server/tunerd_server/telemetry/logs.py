@@ -17,7 +17,7 @@ class _Formatter(logging.Formatter):
         if not self._is_json:
             return text
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        about = {name: getattr(record, name) for name in ("run", "step") if hasattr(record, name)}
+        about = {name: getattr(record, name) for name in ("run", "step", "audit") if hasattr(record, name)}
         return json.dumps({"time": time, "level": record.levelname.lower(), "message": text, **about})
 
 

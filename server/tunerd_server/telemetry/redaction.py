@@ -11,9 +11,12 @@ MIN_SECRET_LENGTH = 8  # A shorter one would be found within ordinary words.
 
 
 class Redactor:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], secrets: Iterable[str] = ()) -> None:
         values = (value.strip() for name, value in environment.items() if SECRET_NAME.search(name))
-        self._secrets = [value for value in values if len(value) >= MIN_SECRET_LENGTH]
+        self._secrets = [value for value in (*values, *secrets) if len(value) >= MIN_SECRET_LENGTH]
+
+    def including(self, *secrets: str) -> "Redactor":
+        return Redactor({}, (*self._secrets, *secrets))
 
     def text(self, text: str) -> str:
         for secret in self._secrets:

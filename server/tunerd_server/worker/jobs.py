@@ -23,6 +23,7 @@ from tunerd_proto.v1 import ListTableImagesResponse
 from tunerd_server.jobs.framing import frame, read_frame
 from tunerd_server.telemetry.logs import start_logging
 from tunerd_server.telemetry.redaction import Redactor
+from tunerd_server.worker.accounts import use_accounts
 from tunerd_server.worker.failures import failure_of
 from tunerd_server.worker.launch import join, run_processes, shared_lock
 from tunerd_trainer.core.files import key_of
@@ -79,6 +80,10 @@ def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[obje
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Optimizers, the compiler and accelerate would start CUDA on card 0.
     send, control = _sender(channel, sending), ControlChannel(job.recipe.journal)
     try:
+        if job.HasField("accounts"):
+            use_accounts(job.accounts)
+            start_logging("plain", Redactor(os.environ))  # Now with the tenant's secrets.
+            send = _sender(channel, sending)
         ranks, job.device = join(job.launch) if job.HasField("launch") else (SINGLE_PROCESS, job.device)
         if job.HasField("track"):
             _track(job, channel, send)
@@ -158,7 +163,7 @@ def _run_task(job: Job, control: ControlChannel, reporter: Reporter, ranks: Rank
         case "inspect":
             return Result(inspection=inspect(recipe, cache, reporter, allowed, contact_sheet=job.inspect.contact_sheet))
         case "prune":
-            return Result(cache=prune(job.prune, cache, reporter))
+            return Result(pruned=prune(job.prune, reporter))
     return Result()
 
 

@@ -76,6 +76,16 @@ def write_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Yields a temporary folder beside `path`. If the process is killed, `remove_partials` deletes it."""
+    (scratch := _partial_name(path)).mkdir(parents=True)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)

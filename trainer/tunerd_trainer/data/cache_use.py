@@ -4,15 +4,21 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
-from tunerd_proto.v1 import RunSpec
+from tunerd_proto.dataset_files import paths_of
+from tunerd_proto.internal import Recipe
+from tunerd_proto.v1 import DatasetSpec, RunSpec
 from tunerd_trainer.core.files import key_of, write_file
+from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.storage import uploads
 
 LATENTS, TEXTS, SCANS = "latents", "texts", "scans"
+MODELS = "models"  # A tenant's cache also has its downloads from the Hub.
+TENANT_PREFIX = "@"  # A tenant's runs and cache are in folders such as @vision, within the admin's.
 # New files are never pruned: an upload precedes the run that uses it, and a file being written has no owner yet.
 GRACE_NANOSECONDS = 3600 * 10**9
 SAMPLED_ENTRIES = 200
@@ -36,6 +42,17 @@ def cache_lock(cache: Path, *, to_remove: bool = False) -> Iterator[None]:
     with (cache / "lock").open("a+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if to_remove else fcntl.LOCK_SH)
         yield
+
+
+def uploads_of(recipe: Recipe, coming: Iterable[DatasetSpec], cache: Path) -> Iterator[Path]:
+    """The uploaded files of a run's datasets, and of those in `coming`, its swaps that are not yet prepared."""
+    scanned = (dataset for change in recipe.journal.changes for dataset in change.revision.datasets)
+    datasets = (*recipe.spec.datasets, *recipe.spec.validation.datasets, *scanned, *coming)
+    edited = (path for edit in recipe.spec.validation.edits for path in edit.references)
+    for path in {*(path for dataset in datasets for path in paths_of(dataset).values()), *edited}:
+        if path.startswith(uploads.SCHEME):
+            with suppress(ProblemError):  # The upload was already removed.
+                yield from uploads.Uploads(cache).stored_for(path)
 
 
 def note_cached(spec: RunSpec, cache: Path, entries: Collection[Path]) -> None:

@@ -11,7 +11,7 @@ from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.handshake.dataset_listing import quick_listing
 from tunerd_trainer.hardware.topology import MAX_PROCESSES, possible_processes, slots
 from tunerd_trainer.models.layout import LORA_ALIASES, LORA_FILES, TEXT_PREFIXES, Layout
-from tunerd_trainer.models.pinning import layout_of
+from tunerd_trainer.models.pinning import has_configs, layout_of
 from tunerd_trainer.models.scorer_files import fetch_scorer_configs
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, fixable, refusal
@@ -51,6 +51,7 @@ class Checked:
     download_bytes: int
     copied_bytes: int  # The size of the base model's files that an exported pipeline copies.
     data_may_be_elsewhere: bool
+    hub_cache: str | None  # None for this process's own.
 
     def with_listing(self, listing: DatasetListing) -> "Checked":
         if problems := _blocking_problems(listing, self.data_may_be_elsewhere):
@@ -89,7 +90,9 @@ def check_rules(
     recipe = _unpinned(spec, source)
     copied = [part for part in layout.family.parts if part != layout.family.denoiser or spec.method != "full"]
     sizes = (source.bytes_to_fetch(), source.bytes_of(*copied) if spec.method in PIPELINE_METHODS else 0)
-    return Checked(recipe, layout, machine, device, listing, warnings, *sizes, data_may_be_elsewhere)
+    return Checked(
+        recipe, layout, machine, device, listing, warnings, *sizes, data_may_be_elsewhere, allowed.hub.cache_dir
+    )
 
 
 def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths) -> Recipe:
@@ -108,10 +111,11 @@ def check_swap(
     datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths
 ) -> tuple[DatasetListing, list[Problem]]:
     """Fills in the defaults of the datasets of a swap. Returns their listing and warnings, or raises."""
+    layout = layout_for(recipe, allowed)
     for dataset in datasets:
         if reference_count(dataset) and not dataset.HasField("reference_resolution"):
-            dataset.reference_resolution = layout_for(recipe).edit_side(recipe.spec)
-    fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout := layout_for(recipe))
+            dataset.reference_resolution = layout.edit_side(recipe.spec)
+    fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout)
     listing = quick_listing(RunSpec(datasets=datasets), allowed)
     problems = [*dataset_problems(datasets, layout.canvas), *control_problems(datasets, recipe.spec.method)]
     problems += reference_problems(datasets, layout)
@@ -120,8 +124,8 @@ def check_swap(
     return listing, list(dataset_warnings(datasets, layout))
 
 
-def layout_for(recipe: Recipe) -> Layout:
-    return layout_of(recipe.model) if recipe.model.files else find_model(recipe.spec).layout
+def layout_for(recipe: Recipe, allowed: AllowedPaths) -> Layout:
+    return layout_of(recipe.model) if has_configs(recipe.model) else find_model(recipe.spec, allowed).layout
 
 
 def _unread_weight_warnings(source: ModelSource) -> Iterator[Problem]:

@@ -32,7 +32,7 @@ def full_listing(spec: RunSpec, storage: Storage) -> DatasetListing:
 def quick_listing(spec: RunSpec, allowed: AllowedPaths) -> DatasetListing:
     """Lists only the datasets that take milliseconds and little memory: small local folders with no table."""
     datasets = _datasets_of(spec)
-    quick = {field: each for field, each in datasets.items() if _is_quick(each.path) and not role_folders(each)}
+    quick = {field: each for field, each in datasets.items() if _is_quick(each, allowed)}
     found = _list(quick, Storage(Path(os.devnull), allowed))  # It reads no upload, so needs no cache.
     found.partial = len(quick) < len(datasets) or bool(spec.export.path or spec.validation.edits)
     return found
@@ -43,8 +43,12 @@ def _datasets_of(spec: RunSpec) -> dict[str, DatasetSpec]:
     return {f"{key}[{index}]": each for key, datasets in lists.items() for index, each in enumerate(datasets)}
 
 
-def _is_quick(path: str) -> bool:
-    if not path.startswith("/") or "\0" in path or os.path.isfile(path):  # noqa: PTH113
+def _is_quick(dataset: DatasetSpec, allowed: AllowedPaths) -> bool:
+    if not (path := dataset.path).startswith("/") or "\0" in path or role_folders(dataset):
+        return False
+    if not allowed.allows(path):  # It is refused at once, so that the answer tells nothing of what is there.
+        return True
+    if os.path.isfile(path):  # noqa: PTH113
         return False
     names = few_names(path, QUICK_FILES)
     return names is not None and not any(name.lower().endswith(TABLE_SUFFIXES) for name in names)

@@ -43,7 +43,7 @@ def estimate_disk(spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per
 
 def check_disk(spec: RunSpec, estimate: Estimate, checked: Checked, cache: Path) -> Iterator[Problem]:
     """Raises if the run cannot work. Yields a warning if only the weights of its validated steps lack room."""
-    free, own = _free_after_download(estimate.download_bytes, cache), _run_bytes(spec, estimate)
+    free, own = _free_after_download(estimate.download_bytes, cache, checked.hub_cache), _run_bytes(spec, estimate)
     if estimate.disk_bytes <= free:
         return
     weights = _kept_weights_bytes(spec, estimate, checked)
@@ -77,9 +77,9 @@ def _run_bytes(spec: RunSpec, estimate: Estimate, keep: int = 0) -> int:
     return (most if spec.HasField("epochs") else min(taken, most)) * estimate.checkpoint_bytes + estimate.export_bytes
 
 
-def _free_after_download(download: int, cache: Path) -> int:
+def _free_after_download(download: int, cache: Path, hub_cache: str | None) -> int:
     """The free space on the cache's disk, which the Hub's cache may share. Refuses a model that does not fit."""
-    ours, hubs = (_nearest_folder(path) for path in (cache, Path(constants.HF_HUB_CACHE)))
+    ours, hubs = (_nearest_folder(path) for path in (cache, Path(hub_cache or constants.HF_HUB_CACHE)))
     if download and download > (free := shutil.disk_usage(hubs).free):
         reason = f"Downloading the model needs {format_bytes(download)}, but {hubs} has {format_bytes(free)} free."
         fix = "Free some space, or give the daemon an HF_HOME on a larger disk."

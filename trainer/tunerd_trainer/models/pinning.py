@@ -66,6 +66,11 @@ def path_in(model: PinnedModel, name: str) -> Path:
     return Path(model.places.get(name) or Path(model.folder, name))
 
 
+def has_configs(model: PinnedModel) -> bool:
+    """False before the model is pinned, and once the Hub's cache has lost it, as on the machine of a restore."""
+    return bool(model.files) and all(path_in(model, name).is_file() for name in model.files if name.endswith(".json"))
+
+
 def layout_of(model: PinnedModel) -> Layout:
     return read_layout(model.folder, model.files, partial(path_in, model))
 

@@ -18,14 +18,14 @@ from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.models.family_facts import Shapes
 from tunerd_trainer.models.layout import INDEX
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.storage.allowed import AllowedPaths
+from tunerd_trainer.storage.allowed import OWN_ACCOUNT, AllowedPaths, HubAccount
 
 HUB_TIMEOUT_SECONDS = 20
 MAX_HEADER_BYTES = 2**25
 LFS_POINTER, LFS_POINTER_BYTES = b"version https://git-lfs.", 1024
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-TOKEN_FIX = "set HF_TOKEN in the daemon's environment to the token of an account that has access."
+TOKEN_FIX = "set HF_TOKEN in the daemon's environment, or a tenant's hub_token_file, to a token that has access."
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,14 @@ class Repository:
     commit: str = ""
     folder: Path | None = None  # Set if all the files are on disk.
     outage: ProblemError | None = None  # Set if the Hub was unreachable, so that only cached files are listed.
+    account: HubAccount = OWN_ACCOUNT
 
     def fetch(self, name: str, on_bytes: Callable[[int], None] = lambda done: None) -> Path:
         if self.folder:
             return self.folder / name
         try:
             with _hub_errors(self.path, self.commit, self.key):
-                return Path(hf_hub_download(self.path, name, revision=self.commit, tqdm_class=_silent_bar(on_bytes)))
+                return _download(self.path, name, self.commit, self.account, on_bytes)
         except RuntimeError as error:  # Xet's transfers have no exception of their own.
             if is_disk_full(error):
                 raise
@@ -59,7 +60,7 @@ class Repository:
             raise refusal("HUB_UNREACHABLE", reason, fix, field=self.key) from error
 
     def bytes_to_fetch(self, name: str) -> int:
-        is_on_disk = self.folder or isinstance(try_to_load_from_cache(self.path, name, revision=self.commit), str)
+        is_on_disk = self.folder or _cached(self.path, name, self.commit, self.account)
         return 0 if is_on_disk else self.sizes[name]
 
     def refuse_lfs_pointer(self, name: str) -> None:
@@ -78,7 +79,8 @@ class Repository:
             if self.folder:
                 return _header_of(self.folder / self.file)
             with _hub_errors(self.path, self.commit, self.key):
-                header = HfApi().parse_safetensors_file_metadata(self.path, self.file, revision=self.commit)
+                hub = HfApi(token=self.account.token)
+                header = hub.parse_safetensors_file_metadata(self.path, self.file, revision=self.commit)
             shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
             return FileHeader(
                 shapes, dict(header.metadata), {name: each.dtype for name, each in header.tensors.items()}
@@ -90,8 +92,8 @@ class Repository:
 
 def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str = "", offline: bool) -> Repository:
     """Finds a folder, a file or a Hub repository. Uses the local Hub cache if `offline` or the Hub is unreachable."""
-    local = Path(path)
-    if local.is_absolute() or path.startswith(".") or ".." in local.parts or local.exists():
+    local, account = Path(path), allowed.hub
+    if local.is_absolute() or path.startswith(".") or ".." in local.parts or (allowed.allows(path) and local.exists()):
         return _on_disk(path, key, allowed)
     *names, file = path.split("/", 2) if path.rstrip("/").count("/") > 1 else (path, "")
     repo, revision = "/".join(names), revision or "main"
@@ -100,22 +102,23 @@ def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str
         with _hub_errors(repo, revision, key):
             if offline:
                 raise errors.OfflineModeIsEnabled("this lookup is offline")
-            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=HUB_TIMEOUT_SECONDS)
+            hub = HfApi(token=account.token)
+            info = hub.model_info(repo, revision=revision, files_metadata=True, timeout=HUB_TIMEOUT_SECONDS)
             sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
             # Fetching by the revision's name makes the Hub's cache remember its commit.
             for name in [] if file else [name for name in markers if name in sizes][:1]:
-                hf_hub_download(repo, name, revision=revision, tqdm_class=_silent_bar(lambda done: None))
+                _download(repo, name, revision, account, lambda done: None)
     except ProblemError as error:
         for name in markers if error.retryable else ():
             with suppress(ValueError):  # Not a valid repository id.
-                if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
-                    snapshot = Path(cached).parents[name.count("/")]
+                if cached := _cached(repo, name, revision, account):
+                    snapshot = cached.parents[name.count("/")]
                     sizes = _sizes_in(snapshot) | ({file: 0} if file else {})
                     return Repository(repo, key, sizes, file, snapshot.name, snapshot, error)
         raise
     if file and file not in sizes:
         raise refusal("MODEL_NOT_FOUND", f"{repo} has no file {file}.", "Check the spelling.", field=key)
-    return Repository(repo, key, sizes, file, info.sha or revision)
+    return Repository(repo, key, sizes, file, info.sha or revision, account=account)
 
 
 def remove_abandoned_downloads(repository: Repository) -> None:
@@ -125,6 +128,18 @@ def remove_abandoned_downloads(repository: Repository) -> None:
         lock = repo.parent / ".locks" / repo.name / f"{partial.name.partition('.')[0]}.lock"
         with suppress(OSError), FileLock(lock, timeout=0):  # A live download holds the lock.
             partial.unlink()
+
+
+def _download(repo: str, name: str, revision: str, account: HubAccount, on_bytes: Callable[[int], None]) -> Path:
+    bar, token = _silent_bar(on_bytes), account.token
+    return Path(
+        hf_hub_download(repo, name, revision=revision, token=token, cache_dir=account.cache_dir, tqdm_class=bar)
+    )
+
+
+def _cached(repo: str, name: str, revision: str, account: HubAccount) -> Path | None:
+    found = try_to_load_from_cache(repo, name, revision=revision, cache_dir=account.cache_dir)
+    return Path(found) if isinstance(found, str) else None
 
 
 def _on_disk(path: str, key: str, allowed: AllowedPaths) -> Repository:

@@ -35,6 +35,11 @@ class RunFolder:
         return self.root / "labels.json"
 
     @property
+    def pin(self) -> Path:
+        """Exists while the run is pinned, for when the database is lost."""
+        return self.root / "pinned"
+
+    @property
     def held_out_names(self) -> Path:
         """For the daemon, which cannot read a manifest."""
         return self.root / "revisions" / "held-out.json"

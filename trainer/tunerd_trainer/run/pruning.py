@@ -1,20 +1,34 @@
-"""Measures the cache, and removes the entries that no run needs."""
+"""Measures the tenants' caches and runs, and removes the cache entries that no run needs."""
 
+import heapq
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from tunerd_proto.dataset_files import paths_of
-from tunerd_proto.internal import CacheUser, Prune
+from huggingface_hub import scan_cache_dir
+
+from tunerd_proto.internal import CacheOwner, CacheUser, Prune, Pruned
 from tunerd_proto.v1 import CachePart, CacheUsage
 from tunerd_trainer.core.files import PARTIAL_SUFFIX
 from tunerd_trainer.core.journal import prompts_of
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.cache import Cache, has_control
-from tunerd_trainer.data.cache_use import GRACE_NANOSECONDS, LATENTS, SCANS, TEXTS, cache_lock
+from tunerd_trainer.data.cache_use import (
+    GRACE_NANOSECONDS,
+    LATENTS,
+    MODELS,
+    SCANS,
+    TENANT_PREFIX,
+    TEXTS,
+    cache_lock,
+    uploads_of,
+)
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.folder import RunFolder
@@ -31,62 +45,128 @@ ENTRY = re.compile(
 
 
 class CachedFile(NamedTuple):
+    """A model from the Hub counts as one file, whose path is its repository's id."""
+
     used: int
     size: int
     kind: str
     path: str
 
+    @property
+    def name(self) -> str:
+        return self.path.casefold() if self.kind == MODELS else self.path.rpartition("/")[2]
 
-def prune(request: Prune, cache: Path, reporter: Reporter) -> CacheUsage:
-    """Removes the least recently used files first. Skips finding the needed ones if the target is already met."""
-    files = sorted(_cached_files(cache, reporter))
-    excess = sum(file.size for file in files) - request.target_bytes if request.HasField("target_bytes") else 0
-    users = request.users if excess > 0 or not request.HasField("target_bytes") else ()
-    usage, needed = CacheUsage(), set[str]()
-    for user in users:
-        try:
-            needed.update(path.name for path in _needed_paths(user, cache, reporter))
-        except ProblemError as error:
+
+def prune(request: Prune, reporter: Reporter) -> Pruned:
+    """Removes the least recently used files first, whichever tenant they belong to."""
+    caches = [_MeasuredCache(owner, reporter) for owner in request.owners]
+    target = request.target_bytes if request.HasField("target_bytes") else math.inf
+    excess = sum(cache.size for cache in caches) - target
+    for cache in caches:
+        if request.find_needed or excess > 0 or cache.excess > 0:
+            cache.find_needed(reporter)
+    oldest_first = heapq.merge(*(zip(cache.files, repeat(cache)) for cache in caches), key=lambda each: each[0])
+    for file, cache in oldest_first:
+        reporter.idle()
+        excess -= cache.count_or_remove(file, daemon_needs_room=excess > 0)
+    return Pruned(usages=[cache.usage() for cache in caches])
+
+
+class _MeasuredCache:
+    def __init__(self, owner: CacheOwner, reporter: Reporter) -> None:
+        self._owner, self._folder = owner, Path(owner.cache_folder)
+        self.files = sorted([*_cached_files(self._folder, reporter), *_cached_models(self._folder)])
+        self._run_sizes = _run_sizes(Path(owner.runs_folder), reporter)
+        self.size = sum(file.size for file in self.files)
+        limit = owner.max_bytes if owner.HasField("max_bytes") else math.inf
+        self.excess = self.size + sum(self._run_sizes.values()) - limit
+        self._needed = {"/".join(path.casefold().split("/")[:2]) for path in owner.models}
+        self._needed_bytes: dict[str, int] = {}
+        self._usage, self._parts = CacheUsage(), {kind: CachePart(kind=kind) for kind in (*KINDS, OTHER)}
+
+    def find_needed(self, reporter: Reporter) -> None:
+        sizes = {file.name: file.size for file in self.files}
+        for user in self._owner.users:
             run_id = Path(user.run_folder).name
-            reason = f"No latents or embeddings are pruned. Run {run_id} cannot be read: {error.problems[0].reason}"
-            fix = f"Restore the run's files, or delete the run with: tunerd delete {run_id}"
-            usage.warnings.add(code="CACHE_IN_DOUBT", reason=reason, fix=fix)
-    kept_kinds = (OTHER, LATENTS, TEXTS) if usage.warnings else (OTHER,)
-    grace = request.uploading_since - GRACE_NANOSECONDS
-    parts = {kind: CachePart(kind=kind) for kind in (*KINDS, OTHER)}
-    for file in reporter.track("prune", files):
-        has_grace = file.kind == uploads.KIND or file.path.endswith(PARTIAL_SUFFIX)
-        spare_after = min(request.spare_after, grace) if has_grace else request.spare_after
-        stays = file.kind in kept_kinds or file.used >= spare_after or file.path.rpartition("/")[2] in needed
-        if not stays and usage.removed_bytes < excess and _remove_unless_used(file, cache):
-            usage.removed_bytes += file.size
-        else:
-            parts[file.kind].files += 1
-            parts[file.kind].size_bytes += file.size
-            parts[file.kind].needed_bytes += file.size if stays else 0
-    usage.parts.extend(parts.values())
-    return usage
+            try:
+                names = {path.name for path in _needed_paths(user, self._folder, reporter)}
+            except ProblemError as error:
+                reason = f"No latents or embeddings are pruned. Run {run_id} cannot be read: {error.problems[0].reason}"
+                fix = f"Restore the run's files, or delete the run with: tunerd delete {user.full_id}"
+                self._usage.warnings.add(code="CACHE_IN_DOUBT", reason=reason, fix=fix)
+            else:
+                self._needed |= names
+                self._needed_bytes[run_id] = sum(sizes.get(name, 0) for name in names)
+
+    def count_or_remove(self, file: CachedFile, *, daemon_needs_room: bool) -> int:
+        """Returns the bytes that were freed."""
+        stays, needs_room = self._keeps(file), daemon_needs_room or self._usage.removed_bytes < self.excess
+        if needs_room and not stays and _remove_unless_used(file, self._folder):
+            self._usage.removed_bytes += file.size
+            return file.size
+        if file.kind not in self._parts:
+            self._parts[file.kind] = CachePart(kind=file.kind)
+        part = self._parts[file.kind]
+        part.files += 1
+        part.size_bytes += file.size
+        part.needed_bytes += file.size if stays else 0
+        return 0
+
+    def usage(self) -> CacheUsage:
+        self._usage.parts.extend(self._parts.values())
+        for run_id, size in self._run_sizes.items():
+            self._usage.runs.add(run_id=run_id, size_bytes=size, needed_cache_bytes=self._needed_bytes.get(run_id, 0))
+        return self._usage
+
+    def _keeps(self, file: CachedFile) -> bool:
+        kept_kinds = (OTHER, LATENTS, TEXTS) if self._usage.warnings else (OTHER,)
+        spare_after = self._owner.spare_after
+        if file.kind in (uploads.KIND, MODELS) or file.path.endswith(PARTIAL_SUFFIX):
+            spare_after = min(spare_after, self._owner.uploading_since - GRACE_NANOSECONDS)
+        return file.kind in kept_kinds or file.used >= spare_after or file.name in self._needed
 
 
 def _cached_files(cache: Path, reporter: Reporter) -> Iterator[CachedFile]:
-    for folder, _, names in os.walk(cache):
+    for folder, subfolders, names in os.walk(cache):
         reporter.idle()
-        within = Path(folder).relative_to(cache).as_posix()
+        if (within := Path(folder).relative_to(cache).as_posix()) == ".":
+            subfolders[:] = [
+                name for name in subfolders if not name.startswith(TENANT_PREFIX) and cache / name != _models_in(cache)
+            ]
         for name in names:
             with suppress(FileNotFoundError):
                 stat, entry = os.lstat(path := f"{folder}/{name}"), ENTRY.fullmatch(f"{within}/{name}")
                 yield CachedFile(stat.st_mtime_ns, stat.st_size, entry["kind"] if entry else OTHER, path)
 
 
+def _models_in(cache: Path) -> Path | None:
+    """The admin's models are in HF_HOME, which other programs share, so tunerd leaves them alone."""
+    return cache / MODELS if cache.name.startswith(TENANT_PREFIX) and (cache / MODELS).is_dir() else None
+
+
+def _cached_models(cache: Path) -> Iterator[CachedFile]:
+    for repo in scan_cache_dir(folder).repos if (folder := _models_in(cache)) else ():
+        yield CachedFile(int(repo.last_modified * 1e9), repo.size_on_disk, MODELS, repo.repo_id)
+
+
+def _run_sizes(runs: Path, reporter: Reporter) -> dict[str, int]:
+    """A checkpoint that a run shares with its parent through hard links counts once."""
+    sizes, seen = {}, set[int]()
+    for run in sorted(run for run in runs.glob("*/") if not run.name.startswith((".", TENANT_PREFIX))):
+        sizes[run.name] = 0
+        for folder, _, names in os.walk(run):
+            reporter.idle()
+            for name in names:
+                with suppress(FileNotFoundError):
+                    if (stat := os.lstat(f"{folder}/{name}")).st_ino not in seen:
+                        seen.add(stat.st_ino)
+                        sizes[run.name] += stat.st_size
+    return sizes
+
+
 def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
     recipe = user.recipe
-    scanned = (dataset for change in recipe.journal.changes for dataset in change.revision.datasets)
-    datasets = (*recipe.spec.datasets, *recipe.spec.validation.datasets, *scanned, *user.coming)
-    edited = (path for edit in recipe.spec.validation.edits for path in edit.references)
-    for path in {*(path for dataset in datasets for path in paths_of(dataset).values()), *edited}:
-        if path.startswith(uploads.SCHEME):
-            with suppress(ProblemError):  # The upload was already removed.
-                yield from uploads.Uploads(cache).stored_for(path)
+    yield from uploads_of(recipe, user.coming, cache)
     if not recipe.model.files:
         return
     entries, folder = Cache.of(cache, recipe), RunFolder(Path(user.run_folder))
@@ -100,8 +180,17 @@ def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[
 
 
 def _remove_unless_used(file: CachedFile, cache: Path) -> bool:
+    if file.kind == MODELS:
+        return _remove_model(file.path, cache)
     with cache_lock(cache, to_remove=True), suppress(FileNotFoundError):
         if (path := Path(file.path)).lstat().st_mtime_ns != file.used:
             return False
         path.unlink()
+    return True
+
+
+def _remove_model(repo_id: str, cache: Path) -> bool:
+    found = scan_cache_dir(cache / MODELS)
+    only = replace(found, repos=frozenset(repo for repo in found.repos if repo.repo_id == repo_id))
+    only.delete_revisions(*(revision.commit_hash for repo in only.repos for revision in repo.revisions)).execute()
     return True

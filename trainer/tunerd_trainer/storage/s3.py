@@ -14,7 +14,7 @@ BLOCK_BYTES = 8 * 2**20
 SHA256_KEY = "tunerd-sha256"  # In an object's metadata.
 # botocore's attempts within each of s3fs's five. Unlike those of s3fs, they also cover server errors.
 RETRIES = {"total_max_attempts": 3, "mode": "standard"}
-SETTINGS = "the daemon's AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+SETTINGS = "the daemon's AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a tenant's own settings"
 
 
 class S3(Backend):
