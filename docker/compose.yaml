@@ -38,6 +38,7 @@ services:
       - ./monitoring/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/tunerd.yaml:ro
       - ./monitoring/grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/tunerd.yaml:ro
       - ./chart/files/dashboard.json:/etc/grafana/dashboards/tunerd.json:ro
+      - ./chart/files/fleet.json:/etc/grafana/dashboards/tunerd-fleet.json:ro
     ports: ["127.0.0.1:3000:3000"]
     restart: unless-stopped
 

@@ -1,8 +1,16 @@
-# One sharded fine-tune on two machines of eight GPUs, as an indexed Job. Every pod runs the same command.
-# The share needs working locks and fsync, and uid 65532 must be able to write to it: fsGroup may not apply.
+# One sharded fine-tune on two machines of eight GPUs: a Job for node 0, and an indexed Job for the other nodes.
+# Only node 0 opens the database, so only it has the block volume that SQLite needs.
 apiVersion: v1
 kind: PersistentVolumeClaim
-metadata: {name: flux}
+metadata: {name: flux-database}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: 5Gi}}
+---
+# For the checkpoints, the cache, the model and the result. uid 65532 must be able to write to it: fsGroup may not apply.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: flux-shared}
 spec:
   accessModes: [ReadWriteMany]
   resources: {requests: {storage: 1Ti}}
@@ -20,33 +28,28 @@ data:
     batch_size: 32
     export: s3://models/catalogue
 ---
-# It gives pod 0 the name flux-0.flux.
 apiVersion: v1
 kind: Service
-metadata: {name: flux}
+metadata: {name: flux-first}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
-  selector: {batch.kubernetes.io/job-name: flux}
+  selector: {batch.kubernetes.io/job-name: flux-first}
 ---
-# What the nodes say to each other is not authenticated, so nothing else may reach them.
+# A node proves a secret to join, but NCCL's and torch's own connections prove nothing. So nothing else may reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: flux}
 spec:
-  podSelector: {matchLabels: {batch.kubernetes.io/job-name: flux}}
-  ingress: [{from: [{podSelector: {matchLabels: {batch.kubernetes.io/job-name: flux}}}]}]
+  podSelector: {matchLabels: {run: flux}}
+  ingress: [{from: [{podSelector: {matchLabels: {run: flux}}}]}]
 ---
+# This Job's result is the run's.
 apiVersion: batch/v1
 kind: Job
-metadata: {name: flux}
+metadata: {name: flux-first}
 spec:
-  completionMode: Indexed
-  completions: 2
-  parallelism: 2
   backoffLimit: 4
-  # A pod that starts after pod 0 has finished would wait for it for ever.
-  successPolicy: {rules: [{succeededIndexes: "0"}]}
   podFailurePolicy:
     rules:
       # Being told to stop is neither success nor a failed try.
@@ -55,9 +58,9 @@ spec:
       # A refused spec, or a missed gate, would be the same again.
       - {action: FailJob, onExitCodes: {operator: In, values: [2, 3]}}
   template:
+    metadata: {labels: {run: flux}}
     spec:
       restartPolicy: Never
-      subdomain: flux
       terminationGracePeriodSeconds: 600
       automountServiceAccountToken: false
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
@@ -69,13 +72,12 @@ spec:
       containers:
         - name: train
           image: tunerd
-          args: [train, /etc/spec/spec.yaml, --output=/var/lib/tunerd/out, --report=/var/lib/tunerd/report]
+          args: [train, /etc/spec/spec.yaml, --state-dir=/state, --output=/var/lib/tunerd/out, --report=/var/lib/tunerd/report]
           env:
             - {name: PET_NNODES, value: "2"}
             - {name: PET_NPROC_PER_NODE, value: auto}
-            - {name: PET_MASTER_ADDR, value: flux-0.flux}
-            - name: PET_NODE_RANK
-              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+            - {name: PET_MASTER_ADDR, value: flux-first}
+            - {name: PET_NODE_RANK, value: "0"}
             - {name: TUNERD_STOP_DEADLINE, value: 590s}
           # HF_TOKEN, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
           envFrom: [{secretRef: {name: flux-keys}}]
@@ -87,12 +89,72 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: state, mountPath: /var/lib/tunerd}
             - {name: spec, mountPath: /etc/spec, readOnly: true}
+            - {name: database, mountPath: /state}
+            - {name: shared, mountPath: /state/runs, subPath: runs}
+            - {name: shared, mountPath: /state/cache, subPath: cache}
+            - {name: shared, mountPath: /var/lib/tunerd}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - {name: state, persistentVolumeClaim: {claimName: flux}}
         - {name: spec, configMap: {name: flux}}
+        - {name: database, persistentVolumeClaim: {claimName: flux-database}}
+        - {name: shared, persistentVolumeClaim: {claimName: flux-shared}}
+        - {name: tmp, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory}}
+---
+# Its pods exit when node 0 has finished. One that starts after that waits for ever, so delete this Job with the first.
+apiVersion: batch/v1
+kind: Job
+metadata: {name: flux-others}
+spec:
+  completionMode: Indexed
+  # Both are one less than PET_NNODES.
+  completions: 1
+  parallelism: 1
+  backoffLimit: 4
+  podFailurePolicy:
+    rules:
+      # Being told to stop is neither success nor a failed try.
+      - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
+      - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
+      # Wrong settings would be the same again.
+      - {action: FailJob, onExitCodes: {operator: In, values: [2]}}
+  template:
+    metadata: {labels: {run: flux}}
+    spec:
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 600
+      automountServiceAccountToken: false
+      tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: train
+          image: tunerd
+          command: [tini, --, sh, -c, "PET_NODE_RANK=`expr $JOB_COMPLETION_INDEX + 1` exec tunerd serve --state-dir=/state"]
+          env:
+            - {name: PET_NNODES, value: "2"}
+            - {name: PET_NPROC_PER_NODE, value: auto}
+            - {name: PET_MASTER_ADDR, value: flux-first}
+            - {name: TUNERD_STOP_DEADLINE, value: 590s}
+          resources:
+            requests: {cpu: "32"}
+            limits: {memory: 512Gi, nvidia.com/gpu: 8}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: shared, mountPath: /state/runs, subPath: runs}
+            - {name: shared, mountPath: /state/cache, subPath: cache}
+            - {name: shared, mountPath: /var/lib/tunerd}
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: shared, persistentVolumeClaim: {claimName: flux-shared}}
         - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}

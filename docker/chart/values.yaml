@@ -42,7 +42,13 @@ secrets:
 # The folders and s3:// prefixes that specs may name. Uploads and Hub models are always allowed.
 allowPaths: [/data]
 
-# The daemon's other flags, without their dashes, such as `cache-size: 300GB` or `keep-runs-for: 30d`.
+# The teams that share the daemon, with the keys of docs/teams.md. `secret` names a Secret that has the tenant's `token`,
+# and any other `*_file` is a key of that Secret. For example:
+#   vision: {secret: vision-keys, hub_token_file: hub-token, allow_paths: [/data/vision], max_devices: 2}
+tenants: {}
+
+# The daemon's other flags, without their dashes, such as `keep-runs-for: 30d` or `keep-labelled: ["ci=true:3d"]`.
+# `cache-size` is 40% of storage.size unless it is given here.
 flags:
   log-format: json
 
@@ -64,14 +70,14 @@ networkPolicy:
   enabled: true
   # Who may reach the API. Default: the pods of the release's namespace.
   apiFrom: [{podSelector: {}}]
-  # Who may reach /metrics, which needs no token. Default: the pods of any namespace.
+  # Who may reach /metrics. Default: the pods of any namespace.
   metricsFrom: [{namespaceSelector: {}}]
 
 monitoring:
-  # These two need the Prometheus operator.
+  # These two need the Prometheus operator. With tenants, Prometheus sends `read-token`, which must then be one line.
   serviceMonitor: false
   prometheusRule: false
-  # A ConfigMap for Grafana's dashboard sidecar.
+  # A ConfigMap with both dashboards, for Grafana's sidecar.
   dashboard: false
   # The labels by which the operator selects them.
   labels: {}

@@ -6,7 +6,7 @@ import math
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, closing
 from functools import partial
 from typing import cast
 
@@ -138,11 +138,9 @@ def _redactor(tenants: Sequence[Tenant]) -> Redactor:
 
 
 def _registry_for(metrics: Metrics, tokens: Tokens | None, authorization: str) -> CollectorRegistry:
-    """With tenants, only the admin's tokens get the series that name runs."""
-    with suppress(ProblemError):
-        if not tokens or tokens.caller(authorization).tenant == ADMIN:
-            return metrics.registry
-    return metrics.fleet_only()
+    """With tenants, only the admin's tokens get the series that name runs. Raises for an unknown token."""
+    is_admin = not tokens or (authorization and tokens.caller(authorization).tenant == ADMIN)
+    return metrics.registry if is_admin else metrics.fleet_only()
 
 
 def _log_notes(daemon: Daemon, settings: Settings) -> None:

@@ -1,5 +1,6 @@
 """Two launchers on loopback, as two machines that share a file system."""
 
+import hmac
 import json
 import os
 import socket
@@ -14,8 +15,9 @@ from google.protobuf.json_format import MessageToDict
 from tests.conftest import DEVICE
 from tests.support.daemon import TUNERD, Daemon, cli, events_of, eventually, first_event, is_gone
 from tunerd import RefusedError
-from tunerd_proto.internal.job_pb2 import Hello
-from tunerd_server.jobs.framing import frame
+from tunerd_proto.internal.job_pb2 import Hello, Job
+from tunerd_proto.version import VERSION
+from tunerd_server.jobs.framing import frame, read_frame
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="nodes on one machine would share its GPUs")
 
@@ -108,16 +110,42 @@ def test_a_run_waits_for_its_nodes_and_outlives_their_loss(make_spec, node_env, 
         assert [event.warning.reason for event in events_of(run, "warning")] == ["Node 1 was lost."] * 2
 
 
-@pytest.mark.full
-def test_a_node_of_another_version_is_turned_away_and_named(make_spec, node_env, tmp_path):
-    with closing(Daemon(tmp_path, env=node_env(0))) as daemon:
+@pytest.mark.slow
+def test_a_node_is_told_nothing_until_it_proves_the_secret_and_has_the_same_version(make_spec, node_env, tmp_path):
+    def call(secret, version=VERSION, replayed=None):
         with socket.create_connection(("127.0.0.1", int(node_env(0)["PET_MASTER_PORT"]))) as node:
-            node.sendall(frame(Hello(node_rank=1, version="0.0.1")))
-            assert node.recv(1) == b""
+            challenge = node.recv(32, socket.MSG_WAITALL)
+            proof = replayed or hmac.digest(secret, b"1:" + challenge + bytes(32), "sha256")
+            node.sendall(frame(Hello(node_rank=1, version=version, challenge=bytes(32), proof=proof)))
+            return proof, node.recv(32, socket.MSG_WAITALL)
 
-        run = daemon.client.start(make_spec())
+    with closing(Daemon(tmp_path, env=node_env(0))) as daemon:
+        file, run = daemon.state / "runs" / ".node-secret", daemon.client.start(make_spec())
+        first_event(run, "waiting_for")
 
-        assert first_event(run, "waiting_for").waiting_for.fix.startswith("Node 1 has tunerd 0.0.1; install ")
+        assert call(b"a guess at the secret")[1] == b""
+        eventually(lambda: "Node 1 did not prove the secret" in run.status().waiting_for.fix)
+        proof, answer = call(file.read_bytes(), "0.0.1")
+        assert answer == call(b"", replayed=proof)[1] == b""
+        call(file.read_bytes(), "0.0.1")
+        eventually(lambda: run.status().waiting_for.fix.startswith("Node 1 has tunerd 0.0.1; install "))
+        assert len(call(file.read_bytes())[1]) == 32
+        assert file.stat().st_mode & 0o077 == 0
+
+
+def test_a_node_takes_no_job_from_a_node_0_that_does_not_prove_the_secret(node_env, launch, tmp_path):
+    (tmp_path / "secret").write_text("the secret of the real nodes")
+    with socket.create_server(("127.0.0.1", int(node_env(0)["PET_MASTER_PORT"]))) as impostor:
+        node = launch(node_env(1), "serve", "--node-secret-file", tmp_path / "secret")
+        with impostor.accept()[0] as connection:
+            connection.sendall(bytes(32))
+            hello = read_frame(connection)
+            connection.sendall(Hello.FromString(hello).proof + frame(Job(leave=0)))
+        impostor.accept()[0].close()  # It calls again, and so has not obeyed.
+
+    assert node.poll() is None
+    assert b"real nodes" not in hello
+    assert "Node 0 did not prove the secret" in (tmp_path / "node-1.log").read_text()
 
 
 @pytest.mark.parametrize(

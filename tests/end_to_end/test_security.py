@@ -84,6 +84,7 @@ def test_every_rpc_with_no_token_a_wrong_one_the_read_only_one_and_the_full_one(
             assert {code_of(channel, method, token) for method in methods} == {grpc.StatusCode.UNAUTHENTICATED}
         as_reader = {method.name: code_of(channel, method, f"bearer {READ}") for method in methods}
         assert not {code_of(channel, method, f"Bearer {FULL}") for method in methods} & set(DENIALS)
+        locked.client.drain(undo=True)
         with pytest.raises(grpc.RpcError, match="needs a token"):
             ProtoReflectionDescriptorDatabase(channel).get_services()
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())

@@ -1,8 +1,10 @@
 """State folders that earlier releases wrote must open whole."""
 
 import json
+import sqlite3
 import sys
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,11 +19,17 @@ from tunerd_server.store.database import FORMAT_VERSION
 STORED = Path(__file__).parents[1] / "stored"
 
 
+def rows_of(database):
+    with closing(sqlite3.connect(database)) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0], list(db.iterdump())
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the stored paths go through /proc")
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_state_folder_opens_and_its_runs_resume(version, tmp_path):
     with tarfile.open(STORED / f"format-{version}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+    stored = rows_of(tmp_path / "state" / "tunerd.db")
     daemon = Daemon(tmp_path)
     client = daemon.client
 
@@ -33,6 +41,9 @@ def test_a_stored_state_folder_opens_and_its_runs_resume(version, tmp_path):
     try:
         events = json.loads((tmp_path / "events.json").read_text())
         assert {run.id: run.last_sequence for run in client.list()} == events
+        assert {run.tenant for run in client.list()} == {"admin"}
+        copies = [rows_of(path) for path in daemon.state.glob("tunerd.db.format-*")]
+        assert copies == ([(version, stored[1])] if version < FORMAT_VERSION else [])
         assert len(list(client.run("finished").watch())) == events["finished"]
         assert len(client.run("finished").save_images(tmp_path / "images")) == 2
         assert client.run("finished").status().kept_steps == [4, 8]

@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tunerd import Client
+from tunerd import Client, Credentials
+from tunerd_server.store.layout import StateFolder
 
 TUNERD = (sys.executable, "-m", "tunerd")
 
@@ -92,13 +93,22 @@ class Daemon:
                     found.append(child)
         return found
 
-    def cli(self, *arguments, cwd=None):
-        return cli(*arguments, env={"TUNERD_SERVER": self.address, "TUNERD_TOKEN": self._token}, cwd=cwd)
+    def cli(self, *arguments, cwd=None, tenant=None):
+        token = token_of(tenant) if tenant else self._token
+        return cli(*arguments, env={"TUNERD_SERVER": self.address, "TUNERD_TOKEN": token}, cwd=cwd)
+
+    def scrape(self, token=None):
+        token = self._token if token is None else token
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        with urllib.request.urlopen(urllib.request.Request(self.metrics_url, headers=headers)) as response:
+            return response.read().decode()
+
+    def audit(self, name="changes"):
+        return [json.loads(line) for line in (self.state / "audit" / f"{name}.jsonl").read_text().splitlines()]
 
     def metrics(self):
         """{(name, *label values in the order of their names): value}"""
-        with urllib.request.urlopen(self.metrics_url) as response:
-            families = text_string_to_metric_families(response.read().decode())
+        families = text_string_to_metric_families(self.scrape())
         return {
             (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
             for family in families
@@ -107,9 +117,41 @@ class Daemon:
 
     def weights(self, run):
         """The bytes of a finished run's last checkpoint."""
-        step = run.wait().step
-        folder = self.state / "runs" / run.id / "checkpoints" / f"step-{step:06d}"
+        ended = run.wait()
+        runs = StateFolder(self.state).runs(ended.tenant)
+        folder = runs / ended.id.rpartition(":")[2] / "checkpoints" / f"step-{ended.step:06d}"
         return (folder / "weights.safetensors").read_bytes() + (folder / "optimizer.safetensors").read_bytes()
+
+
+def token_of(tenant):
+    return f"the-{tenant}-token"
+
+
+class TeamDaemon(Daemon):
+    """`tenants` has each one's keys but for its token file. `client` is the admin's."""
+
+    def __init__(self, folder, tenants, *flags, env=()):
+        self._folder, self._clients = folder, {}
+        self.configure(tenants)
+        flags = ("--token-file=admin.token", "--tenants=tenants.yaml", *flags)
+        super().__init__(folder, *flags, env=env, credentials=Credentials(token_of("admin")))
+
+    def configure(self, tenants):
+        """Takes effect at the next start."""
+        for name in ("admin", *tenants):
+            (self._folder / f"{name}.token").write_text(f"{token_of(name)}  # name: ci\n")
+        listed = {name: {"token_file": f"{name}.token", **keys} for name, keys in tenants.items()}
+        (self._folder / "tenants.yaml").write_text(json.dumps({"tenants": listed}, default=str))
+
+    def of(self, tenant):
+        if tenant not in self._clients:
+            self._clients[tenant] = Client(self.address, credentials=Credentials(token_of(tenant)))
+        return self._clients[tenant]
+
+    def close(self):
+        for client in self._clients.values():
+            client.close()
+        super().close()
 
 
 class FaultyDaemon(Daemon):

@@ -19,7 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.serves_weights = threading.Event()  # While it is clear, a download of weights hangs.
         self.serves_weights.set()
         self.private, self.pushed, self.denied = {}, {}, set()
-        self.account = {}
+        self.account, self.readers, self.authorizations = {}, {}, []  # `readers`: the one token for a private repo.
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -29,6 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/(.+))?", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         repo, revision = (info or file).groups()[:2] if info or file else (None, None)
+        hub.authorizations.append(authorization := self.headers.get("Authorization"))
         if hub.down:
             self.answer(503)
         elif path == "/api/whoami-v2":
@@ -37,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
             is_there = check[1] in hub.repos or check[1] in hub.private
             status = 403 if check[1] in hub.denied else 200 if is_there else 404
             self.answer(status, **{"X-Error-Code": "RepoNotFound"} if status == 404 else {})
-        elif repo not in hub.repos:
+        elif repo not in hub.repos or (repo in hub.readers and authorization != f"Bearer {hub.readers[repo]}"):
             self.answer(404, **{"X-Error-Code": "RepoNotFound"})
         elif revision not in (None, "main", COMMIT):
             self.answer(404, **{"X-Error-Code": "RevisionNotFound"})

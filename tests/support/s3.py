@@ -1,6 +1,7 @@
 """moto's S3 server on the loopback address, with a switch for each of its faults."""
 
 import logging
+import re
 import threading
 import uuid
 
@@ -21,7 +22,7 @@ class S3Server:
         url = f"http://127.0.0.1:{self._server.server_port}"
         self.env = KEYS | {"AWS_ENDPOINT_URL": url}
         self.fault = lambda method, path: None  # Gives the status with which a request fails.
-        self.requests = []
+        self.requests, self.key_ids = [], []
         self.client = boto3.client(
             "s3", "us-east-1", endpoint_url=url, aws_access_key_id="test", aws_secret_access_key="test"
         )
@@ -42,6 +43,7 @@ class S3Server:
 
     def _answer(self, environ, start_response):
         self.requests.append(request := (environ["REQUEST_METHOD"], environ["PATH_INFO"]))
+        self.key_ids += re.findall(r"Credential=([^/]+)", environ.get("HTTP_AUTHORIZATION", ""))
         if not (status := self.fault(*request)):
             return self._moto(environ, start_response)
         start_response(f"{status} Fault", [("Content-Type", "application/xml")])

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import yaml
@@ -7,13 +6,15 @@ import yaml
 from tests.support.certificates import write_certificates
 from tests.support.daemon import eventually
 from tests.support.programs import CHART, REPOSITORY, free_port, run, running
+from tunerd_proto.units import byte_count
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 
 EVERYTHING = {
     "secrets": {"hasReadToken": True, "tls": "tls", "clientCa": "clients", "hub": "hub"},
     "allowPaths": ["/data", "s3://pictures"],
-    "flags": {"cache-size": "300GB", "keep-runs": 1000000},
+    "flags": {"cache-size": "300GB", "keep-runs": 1000000, "keep-labelled": ["ci=true:3d", "sweep:20"]},
+    "tenants": {"red_1": {"secret": "red", "allow_paths": ["/data/red"], "max_queue": 1000000, "may_preempt": True}},
     "env": [{"name": "TUNERD_MAX_QUEUE", "value": "5"}],
     "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
     "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": True}],
@@ -133,10 +134,39 @@ def test_an_api_server_accepts_the_example_job(apply, example):
     assert accepted.returncode == 0, accepted.stderr
 
 
+def test_only_one_pod_of_the_nodes_example_has_the_database_and_no_shared_volume_has_it():
+    objects = list(yaml.safe_load_all((REPOSITORY / "examples" / "kubernetes-nodes.yaml").read_text()))
+    modes = {each["metadata"]["name"]: each["spec"]["accessModes"] for each in objects if "Claim" in each["kind"]}
+
+    def modes_by_mount(job):
+        pod = job["spec"]["template"]["spec"]
+        claims = {each["name"]: each.get("persistentVolumeClaim", {}).get("claimName") for each in pod["volumes"]}
+        return {each["mountPath"]: modes.get(claims[each["name"]]) for each in pod["containers"][0]["volumeMounts"]}
+
+    first, others = (modes_by_mount(each) for each in objects if each["kind"] == "Job")
+
+    assert (first["/state"], others.get("/state")) == (["ReadWriteOnce"], None)
+    assert all(job[f"/state/{name}"] == ["ReadWriteMany"] for job in (first, others) for name in ("runs", "cache"))
+
+
+@pytest.mark.parametrize(
+    ("values", "size"),
+    [({}, 200 * 2**30), ({"storage": {"size": "1.5T"}}, 600 * 10**9), ({"flags": {"cache-size": "1GB"}}, 10**9)],
+)
+def test_the_chart_bounds_the_cache(values, size):
+    (container,) = only("StatefulSet", rendered(values))["spec"]["template"]["spec"]["containers"]
+
+    assert [byte_count(each.partition("=")[2]) for each in container["args"] if "--cache-size" in each] == [size]
+
+
 def test_the_chart_carries_the_dashboard_and_the_alerts_whole():
     objects = rendered(EVERYTHING)
 
-    assert only("ConfigMap", objects)["data"]["tunerd.json"] == (CHART / "files" / "dashboard.json").read_text()
+    (dashboards,) = (each["data"] for each in objects if each["metadata"]["name"] == "tunerd-dashboard")
+    assert [*dashboards.values()] == [(CHART / "files" / name).read_text() for name in ("dashboard.json", "fleet.json")]
+    assert (
+        only("ServiceMonitor", objects)["spec"]["endpoints"][0]["authorization"]["credentials"]["key"] == "read-token"
+    )
     assert only("PrometheusRule", objects)["spec"] == yaml.safe_load((CHART / "files" / "alerts.yaml").read_text())
     wanted = only("ServiceMonitor", objects)["spec"]["selector"]["matchLabels"].items()
     services = [each for each in objects if each["kind"] == "Service" and wanted <= each["metadata"]["labels"].items()]
@@ -150,6 +180,8 @@ def test_the_chart_carries_the_dashboard_and_the_alerts_whole():
         ({"allowPaths": []}, "allowPaths"),
         ({"flags": {"no-auth": True}}, "no-auth"),
         ({"secrets": {"clientCa": "clients"}}, "needs secrets.tls"),
+        ({"tenants": {"red": {}}}, "secret"),
+        ({"tenants": {"red": {"secret": "red"}}, "monitoring": {"serviceMonitor": True}}, "needs secrets.hasReadToken"),
     ],
 )
 def test_bad_values_are_refused(values, message):
@@ -157,7 +189,7 @@ def test_bad_values_are_refused(values, message):
 
 
 def test_the_daemon_starts_with_the_very_arguments_and_environment_of_the_chart(containers, data_volume, tmp_path):
-    pod = only("StatefulSet", rendered(EVERYTHING))["spec"]["template"]["spec"]
+    pod = only("StatefulSet", objects := rendered(EVERYTHING))["spec"]["template"]["spec"]
     (container,), certificates = pod["containers"], write_certificates(tmp_path / "certificates")
     (certificates / "token").write_text("the-full-token")
     (certificates / "read-token").write_text("the-read-token")
@@ -166,10 +198,15 @@ def test_the_daemon_starts_with_the_very_arguments_and_environment_of_the_chart(
     options = ["--network=none", user, data_volume, f"--volume={certificates}:/client:ro"]
     options += [f"--env={each['name']}={each.get('value', 'hf_from_a_secret')}" for each in container["env"]]
     options += [f"--env={link}" for link in SERVICE_LINKS]
-    for volume in (volume for volume in pod["volumes"] if "secret" in volume):
+    contents = {name: {key: (certificates / key).read_text() for key in each} for name, each in keys.items()}
+    contents |= {each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "ConfigMap"}
+    contents["red"] = {"token": "the-red-token"}
+    for volume in (volume for volume in pod["volumes"] if "secret" in volume or "configMap" in volume):
         (folder := tmp_path / volume["name"]).mkdir()
-        for key in keys[volume["secret"]["secretName"]]:
-            shutil.copy(certificates / key, folder)
+        for key, text in contents[
+            volume["secret"]["secretName"] if "secret" in volume else volume["configMap"]["name"]
+        ].items():
+            (folder / key).write_text(text)
         (mount,) = (each["mountPath"] for each in container["volumeMounts"] if each["name"] == volume["name"])
         options.append(f"--volume={folder}:{mount}:ro")
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
@@ -193,5 +230,7 @@ def test_the_daemon_starts_with_the_very_arguments_and_environment_of_the_chart(
     client += [f"TUNERD_SERVER=127.0.0.1:{ports['grpc']}", "TUNERD_TOKEN=the-read-token"]
     assert containers.execute(daemon, "tunerd", "capabilities", env=client).returncode == 0
     assert containers.execute(daemon, "tunerd", "cache", "--prune", env=client).returncode == 4
+    usage = containers.execute(daemon, "tunerd", "cache", "--json", env=[*client[:-1], "TUNERD_TOKEN=the-red-token"])
+    assert [each["tenant"] for each in json.loads(usage.stdout)["tenants"]] == ["red_1"]
     assert containers.stop(daemon) == 0
     assert {json.loads(line)["level"] for line in containers.log(daemon).splitlines()} == {"info"}

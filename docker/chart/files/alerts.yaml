@@ -54,6 +54,29 @@ groups:
           summary: Run {{ $labels.run }} waits for data for over a fifth of each step.
           description: >-
             Put the state folder on a faster disk, or give the daemon more cores.
+      - alert: TunerdRunFailed
+        expr: tunerd_run_state{state="failed"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} has failed.
+          description: >-
+            `tunerd status {{ $labels.run }}` gives the cause and the fix. `tunerd resume` goes on from its last checkpoint.
+      - alert: TunerdLongQueue
+        expr: max without (run) (tunerd_queued_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A run has waited for a device on {{ $labels.instance }} for over an hour.
+          description: >-
+            `tunerd list --state queued` has the runs, and `tunerd status` what each waits for. The daemon may still be drained.
+      - alert: TunerdTenantLowDisk
+        expr: (tunerd_runs_bytes + sum without (kind) (tunerd_cache_bytes{kind=~"uploads|models"})) / tunerd_tenant_disk_limit_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} takes over 90% of its max_disk. At the limit, its runs are stopped.
+          description: >-
+            `tunerd cache` shows its largest runs. Delete some, give it keep_runs, or raise the limit.
       - alert: TunerdLowDisk
         expr: tunerd_disk_free_bytes / tunerd_disk_size_bytes < 0.1
         for: 5m

@@ -13,3 +13,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{/* The rest of the volume is for the runs and the Hub's models. */}}
+{{- define "tunerd.cacheSize" -}}
+{{- $number := regexFind "^[0-9.]+" .Values.storage.size -}}
+{{- printf "%.3f%sB" (mulf $number 0.4) (trimPrefix $number .Values.storage.size) -}}
+{{- end }}

@@ -13,7 +13,12 @@ spec:
       {{- include "tunerd.selector" . | nindent 6 }}
       app.kubernetes.io/component: metrics
   endpoints:
-    - {port: metrics, interval: 15s}
+    - port: metrics
+      interval: 15s
+      {{- if .Values.tenants }}
+      {{- if not .Values.secrets.hasReadToken }}{{ fail "with tenants, monitoring.serviceMonitor needs secrets.hasReadToken" }}{{ end }}
+      authorization: {credentials: {name: {{ quote .Values.secrets.token }}, key: read-token}}
+      {{- end }}
 {{- end }}
 {{- if .Values.monitoring.prometheusRule }}
 ---
@@ -33,4 +38,5 @@ metadata:
   labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }}
 data:
   tunerd.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+  tunerd-fleet.json: {{ .Files.Get "files/fleet.json" | toJson }}
 {{- end }}

@@ -16,7 +16,8 @@ spec:
   template:
     metadata:
       labels: {{- include "tunerd.labels" . | nindent 8 }}
-      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+      # The daemon reads the tenants when it starts, so a change to them replaces the pod.
+      annotations: {{ merge (dict "checksum/tenants" (toJson .Values.tenants | sha256sum)) .Values.podAnnotations | toJson }}
     spec:
       terminationGracePeriodSeconds: {{ int .Values.gracePeriodSeconds }}
       automountServiceAccountToken: false
@@ -56,8 +57,16 @@ spec:
             {{- range .Values.allowPaths }}
             - {{ printf "--allow-path=%s" . | quote }}
             {{- end }}
-            {{- range $flag, $value := .Values.flags }}
+            {{- if .Values.tenants }}
+            - --tenants=/etc/tunerd/tenants/tenants.yaml
+            {{- end }}
+            {{- if not (or (hasKey .Values.flags "cache-size") (contains "TUNERD_CACHE_SIZE" (toJson .Values.env))) }}
+            - --cache-size={{ include "tunerd.cacheSize" . }}
+            {{- end }}
+            {{- range $flag, $values := .Values.flags }}
+            {{- range $value := ternary $values (list $values) (kindIs "slice" $values) }}
             - {{ printf "--%s=%v" $flag (ternary $value (int $value) (kindIs "string" $value)) | quote }}
+            {{- end }}
             {{- end }}
           env:
             {{- with $secrets.hub }}
@@ -90,6 +99,12 @@ spec:
             - {name: {{ kebabcase $key }}, mountPath: /etc/tunerd/{{ kebabcase $key }}, readOnly: true}
             {{- end }}
             {{- end }}
+            {{- if .Values.tenants }}
+            - {name: tenants, mountPath: /etc/tunerd/tenants, readOnly: true}
+            {{- end }}
+            {{- range $name, $_ := .Values.tenants }}
+            - {name: tenant-{{ sha256sum $name | trunc 12 }}, mountPath: /etc/tunerd/tenant/{{ $name }}, readOnly: true}
+            {{- end }}
             {{- range .Values.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -100,6 +115,12 @@ spec:
         {{- with get $secrets $key }}
         - {name: {{ kebabcase $key }}, secret: {secretName: {{ quote . }}, defaultMode: 288}}
         {{- end }}
+        {{- end }}
+        {{- if .Values.tenants }}
+        - {name: tenants, configMap: {name: {{ include "tunerd.name" . }}-tenants}}
+        {{- end }}
+        {{- range $name, $tenant := .Values.tenants }}
+        - {name: tenant-{{ sha256sum $name | trunc 12 }}, secret: {secretName: {{ quote $tenant.secret }}, defaultMode: 288}}
         {{- end }}
         {{- range .Values.volumes }}
         - {{ toJson . }}

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
@@ -11,6 +12,7 @@ from prometheus_client import disable_created_metrics, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from tunerd_server.api.listening import cannot_listen, split_address
+from tunerd_trainer.problems import ProblemError
 
 PATIENCE_SECONDS = 5
 
@@ -45,10 +47,14 @@ def serve_monitoring(address: str, registry_for: Callable[[str], Any], is_ready:
         return answered.wait(PATIENCE_SECONDS)
 
     def answer(environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
-        if not (probe := {"/healthz": is_alive, "/readyz": is_ready}.get(environ["PATH_INFO"])):
-            metrics = make_wsgi_app(registry_for(environ.get("HTTP_AUTHORIZATION", "")))
-            return metrics(environ, start_response)  # type: ignore[no-any-return]
-        start_response(status := "200 OK" if probe() else "503 Service Unavailable", [("Content-Type", "text/plain")])
+        status = "401 Unauthorized"
+        if probe := {"/healthz": is_alive, "/readyz": is_ready}.get(environ["PATH_INFO"]):
+            status = "200 OK" if probe() else "503 Service Unavailable"
+        else:
+            with suppress(ProblemError):
+                metrics = make_wsgi_app(registry_for(environ.get("HTTP_AUTHORIZATION", "")))
+                return metrics(environ, start_response)  # type: ignore[no-any-return]
+        start_response(status, [("Content-Type", "text/plain")])
         return [status.encode()]
 
     try:
