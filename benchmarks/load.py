@@ -1,14 +1,17 @@
-"""How the daemon answers with many watchers, with a long history, and for the curves of a long run.
+"""How the daemon answers with many watchers, with a long history, for the curves of a long run, and with many tenants.
 
 python -m benchmarks.load
 """
 
 import asyncio
 import multiprocessing
+import random
 import statistics
 import tempfile
 import time
 import urllib.request
+from contextlib import closing
+from itertools import cycle, islice
 from pathlib import Path
 
 import grpc
@@ -20,16 +23,16 @@ from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
 from tunerd_server.store.database import Store
 
 WATCHERS, RUNS, EVENTS_A_RUN, SECONDS = 100, 1000, 1000, 6
-LONG_RUN_STEPS = 100_000
+LONG_RUN_STEPS, TENANTS = 100_000, 20
 
 
-def watch_and_scrape(address, metrics_url, run_id, after, ready):
+def watch_and_scrape(address, metrics_url, run_id, after, token, ready):
     """In a process of its own. Each watcher has its own connection, and the first never reads."""
 
     async def watch(index):
         channel = grpc.aio.insecure_channel(address, options=[("grpc.use_local_subchannel_pool", 1)])
         call = TunerServiceStub(channel).WatchRun(
-            api.WatchRunRequest(run_id=run_id, after_sequence=after if index else 0)
+            api.WatchRunRequest(run_id=run_id, after_sequence=after if index else 0), metadata=headers.items()
         )
         await call.read()
         started.append(index)
@@ -39,7 +42,9 @@ def watch_and_scrape(address, metrics_url, run_id, after, ready):
 
     async def scrape():
         while True:
-            await asyncio.to_thread(lambda: urllib.request.urlopen(metrics_url).read())
+            await asyncio.to_thread(
+                lambda: urllib.request.urlopen(urllib.request.Request(metrics_url, headers=headers)).read()
+            )
             if len(started) == WATCHERS:
                 ready.set()
             await asyncio.sleep(1)
@@ -47,7 +52,7 @@ def watch_and_scrape(address, metrics_url, run_id, after, ready):
     async def both():
         await asyncio.gather(scrape(), *map(watch, range(WATCHERS)))
 
-    started = []
+    started, headers = [], {"authorization": f"Bearer {token}"}
     asyncio.run(both())
 
 
@@ -66,17 +71,17 @@ def summary(times):
     return f"median {statistics.median(times):.1f} ms, p99 {statistics.quantiles(times, n=100)[98]:.1f} ms"
 
 
-def with_watchers(daemon, run):
+def with_watchers(daemon, run, status, token=""):
     rates, times = {False: [], True: []}, {False: [], True: []}
     context = multiprocessing.get_context("spawn")
     for watched in (False, True) * 3:
         if watched:
             ready = context.Event()
-            arguments = (daemon.address, daemon.metrics_url, run.id, run.status().last_sequence, ready)
+            arguments = (daemon.address, daemon.metrics_url, run.id, run.status().last_sequence, token, ready)
             (watchers := context.Process(target=watch_and_scrape, args=arguments)).start()
             ready.wait()
         step, started = run.status().step, time.perf_counter()
-        times[watched] += latencies(run.status)
+        times[watched] += latencies(status)
         rates[watched].append((run.status().step - step) / (time.perf_counter() - started))
         if watched:
             watchers.kill()
@@ -143,6 +148,25 @@ def with_long_run(daemon):
     print(f"the live page of a run of {LONG_RUN_STEPS:,} steps: at first {', then '.join(found)}")
 
 
+def with_tenants(folder, spec):
+    """One run trains, and the others are queued behind it. Each call asks, as its tenant, for a run drawn at random."""
+    from tests.support.daemon import TeamDaemon, token_of
+
+    keys = {"allow_paths": [spec.model.path, spec.datasets[0].path], "max_devices": 1, "max_disk": "1TB"}
+    tenants, draw = {f"team-{number}": keys for number in range(TENANTS)}, random.Random(0)
+    with closing(TeamDaemon(folder, tenants, "--cache-size=1TB", env={"OMP_NUM_THREADS": "1"})) as daemon:
+        runs = [daemon.of(tenant).start(spec) for tenant in islice(cycle(tenants), RUNS)]
+        runs[0].wait(step=20)
+        assert sorted(run.queue.place for run in daemon.client.list()) == list(range(RUNS))
+        print(f"{TENANTS} tenants, {RUNS:,} runs that have not ended:")
+        with_watchers(
+            daemon, daemon.client.run(f"team-0:{runs[0].id}"), lambda: draw.choice(runs).status(), token_of("admin")
+        )
+        print(
+            f"the daemon holds {daemon.process.memory_info().rss / 1e6:.0f} MB and exports {len(daemon.metrics()):,} series"
+        )
+
+
 def main():
     # Here, so that the watchers' process does not import torch.
     from tests.support import models
@@ -160,11 +184,13 @@ def main():
             )
             run = daemon.client.start(spec)
             run.wait(step=20)
-            with_watchers(daemon, run)
+            with_watchers(daemon, run, run.status)
             with_history(daemon, run.cancel(), spec)
             with_long_run(daemon)
         finally:
             daemon.close()
+        (teams := Path(work, "teams")).mkdir()
+        with_tenants(teams, spec)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tunerd_trainer.problems import ProblemError
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
-@click.argument("archive", metavar="FILE", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("archive", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "--state-dir", type=click.Path(file_okay=False, path_type=Path), required=True, help="A new or an empty folder."
 )

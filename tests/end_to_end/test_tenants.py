@@ -13,7 +13,7 @@ from tunerd import Client, Credentials, FailedError, NotFoundError, RefusedError
 from tunerd_proto.v1 import RUN_STATE_FAILED, RUN_STATE_QUEUED
 from tunerd_proto.v1 import service_pb2 as api
 
-METHODS = api.DESCRIPTOR.services_by_name["TunerService"].methods
+SERVICE = api.DESCRIPTOR.services_by_name["TunerService"]
 RED_HUB, DAEMONS_HUB = "hf_the_red_hub_token", "hf_the_daemons_hub_token"
 
 
@@ -101,7 +101,7 @@ def test_every_rpc_answers_the_wrong_tenant_as_if_the_run_did_not_exist(prefix, 
     unreal = (f"{prefix}absent-run", f"{prefix}absent-request", checksum[::-1])
     succeeded = set()
 
-    for method in METHODS:
+    for method in SERVICE.methods:
         answers = [
             answer(daemon, "bare", method, request_about(method, before.spec, *each, artifact))
             for each in (real, unreal)
@@ -131,10 +131,13 @@ def test_an_upload_cannot_be_reached_by_its_checksum_or_as_a_baseline_or_through
         (f"datasets[0].path={daemon.state}/runs/@red/secret-run/validations", "outside the daemon's allowed paths"),
         ("gates.no_worse_than=secret-run", "no run named"),
         ("gates.no_worse_than=red:secret-run", "no run named"),
-        ("model.path=state/runs/@red", "neither a folder nor an accessible model"),  # It exists in the daemon's folder.
     ):
         with pytest.raises(RefusedError, match=words):
             blue.check(make_spec(override, "validation.split=2"))
+    relative = make_spec()
+    relative.model.path = "state/runs/@red/secret-run"  # It exists, from the folder in which the daemon runs.
+    _, details = answer(daemon, "blue", SERVICE.methods_by_name["CheckSpec"], api.CheckSpecRequest(spec=relative))
+    assert "neither a folder nor an accessible model" in details
     assert [(each.tenant, each.runs_bytes) for each in daemon.of("bare").cache().tenants] == [("bare", 0)]
 
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tunerd_proto.v1 import Device, Machine, Run
+from tunerd_server.jobs import shares
 from tunerd_server.jobs.claims import Claim
 from tunerd_server.jobs.devices import DevicePool
 from tunerd_server.runs.queue_place import queue_place
@@ -101,7 +102,7 @@ def test_a_tenant_at_its_limit_keeps_no_other_waiting_and_is_told_why():
     [
         (ADMIN, 1, 5, {"new"}),
         (ADMIN, 2, 5, {"new", "old"}),
-        (ADMIN, 3, 5, {"wide", "old"}),
+        (ADMIN, 3, 5, {"wide", "new"}),
         (ADMIN, 4, 5, {"new", "old", "wide"}),
         (ADMIN, 3, 1, set()),  # Pausing the two of lower priority would not be enough.
         (ADMIN, 1, 0, set()),
@@ -152,6 +153,7 @@ def test_the_forecast_is_what_then_happens(queue):
     with pytest.MonkeyPatch.context() as patch:
         now = [0.0]
         patch.setattr(time, "monotonic", lambda: now[0])
+        patch.setattr(shares, "HALF_LIFE_SECONDS", math.inf)
         cards, started = Cards(3), {}
         for number, (tenant, gpus, priority) in enumerate(queue):  # No two sets of runs take equally long.
             cards.join(str(number), tenant, gpus, seconds=2**number, priority=priority)

@@ -29,7 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/(.+))?", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         repo, revision = (info or file).groups()[:2] if info or file else (None, None)
-        hub.authorizations.append(authorization := self.headers.get("Authorization"))
+        authorization = self.headers.get("Authorization")
+        hub.authorizations += [] if path == "/api/agent-harnesses" else [authorization]  # The client's own lookup.
         if hub.down:
             self.answer(503)
         elif path == "/api/whoami-v2":

@@ -91,7 +91,9 @@ class Line:
         self._queues[claim.tenant.name].popleft()
         self.held[claim.tenant.name] += claim.size
 
-    def finish(self, claim: Claim, seconds: float) -> None:
-        name = claim.tenant.name
-        self.held[name] -= claim.size
-        self._usage[name] = self._usage.get(name, 0) + seconds * claim.size
+    def finish(self, claim: Claim) -> None:
+        self.held[claim.tenant.name] -= claim.size
+
+    def pass_time(self, seconds: float) -> None:
+        for name, devices in (+self.held).items():
+            self._usage[name] = self._usage.get(name, 0) + seconds * devices

@@ -17,8 +17,11 @@ def forecast(
     while True:
         claim = line.head()
         if running and not (claim and devices_for(claim) <= free):
-            now, _, ended = heapq.heappop(running)
-            line.finish(ended, ended.seconds_left)
+            end, _, ended = heapq.heappop(running)
+            if end > now:
+                line.pass_time(end - now)
+            now = end
+            line.finish(ended)
             free += devices_for(ended)
             continue
         if not claim or not 0 < devices_for(claim) <= free:

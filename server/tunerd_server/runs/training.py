@@ -262,9 +262,10 @@ class Training:
     @asynccontextmanager
     async def _queued(self, goes_first: bool) -> AsyncIterator[Claim]:
         """A run whose model must be downloaded or hashed lets other runs use the devices, but keeps its place."""
-        pool, run, has_pinned = self._resources.host.devices, self._ledger.run, False
+        pool, run = self._resources.host.devices, self._ledger.run
+        has_pinned = self._resources.tenant.is_removed  # Such a run only waits, and may read no model meanwhile.
         # Download first: in the Hub's cache alone, another variant of the weights could be mistaken for the wanted one.
-        if run.estimate.download_bytes and not self._ledger.record.recipe.model.files:
+        if run.estimate.download_bytes and not (has_pinned or self._ledger.record.recipe.model.files):
             has_pinned = await self._jobs.pin_model_or_wait()
         while True:
             claim = replace(

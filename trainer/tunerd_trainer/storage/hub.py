@@ -71,5 +71,5 @@ def _hub(destination: str, seconds: float) -> Iterator[tuple[HfApi, str]]:
 
 
 def _denied(repo: str, why: str) -> ProblemError:
-    fix = "Give the daemon an HF_TOKEN, or the tenant a hub_token_file, that may write there."
+    fix = "Give the daemon an HF_TOKEN that may write there. A tenant needs its own, in hub_token_file."
     return refusal("PUSH_FAILED", f"{repo} cannot be written: {why}.", fix)
