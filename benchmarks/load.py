@@ -123,9 +123,12 @@ def with_history(daemon, template, spec):
     print(
         f"{RUNS:,} ended runs, {RUNS * EVENTS_A_RUN:,} events: status {summary(status)}; a page of 100 {summary(page)}"
     )
-    print(
-        f"the daemon holds {daemon.process.memory_info().rss / 1e6:.0f} MB and exports {len(daemon.metrics())} series"
-    )
+    print_size(daemon)
+
+
+def print_size(daemon):
+    megabytes, series = daemon.process.memory_info().rss / 1e6, len(daemon.metrics())
+    print(f"the daemon holds {megabytes:.0f} MB and exports {series:,} series")
 
 
 def with_long_run(daemon):
@@ -162,9 +165,7 @@ def with_tenants(folder, spec):
         with_watchers(
             daemon, daemon.client.run(f"team-0:{runs[0].id}"), lambda: draw.choice(runs).status(), token_of("admin")
         )
-        print(
-            f"the daemon holds {daemon.process.memory_info().rss / 1e6:.0f} MB and exports {len(daemon.metrics()):,} series"
-        )
+        print_size(daemon)
 
 
 def main():
