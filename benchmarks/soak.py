@@ -109,7 +109,7 @@ class Soak:
             self.preempt(spec)
         last = run.status().last_sequence
         events = islice(run.watch(after=seen), last - seen)
-        self.kills[how] += any("It resumes by itself" in event.notice for event in events)
+        self.kills[how] += any("resumes by itself" in event.notice for event in events)
 
     def kill_while_preempted(self, run, spec):
         """The worker dies at about the time that it is told to save."""

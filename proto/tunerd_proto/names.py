@@ -17,6 +17,10 @@ def qualified(tenant: str, own_id: str) -> str:
     return own_id if tenant in ("", ADMIN) else f"{tenant}{SEPARATOR}{own_id}"
 
 
+def is_admin(principal: str) -> bool:
+    return principal.partition("/")[0] == ADMIN
+
+
 def full_id(run: Run) -> str:
     """For a run as the daemon stores it. Logs, metrics and suggested commands use this name."""
     return qualified(run.tenant, run.id)

@@ -40,7 +40,7 @@ from tunerd_server.telemetry.audit import AuditTrail
 from tunerd_server.telemetry.gpus import GpuCollector
 from tunerd_server.telemetry.metrics import Metrics
 from tunerd_server.telemetry.redaction import Redactor
-from tunerd_server.tenants.file import read_tenants, require_apart
+from tunerd_server.tenants.file import daemons_own_files, read_tenants, require_apart
 from tunerd_server.tenants.tenant import Tenant, read_secret
 from tunerd_trainer.problems import ProblemError, refusal
 
@@ -125,7 +125,7 @@ def _tenants(settings: Settings, state: StateFolder) -> list[Tenant]:
             fix = "Give --token-file, with the admin's token, and leave out --no-auth."
             raise refusal("BAD_TENANTS", "With --tenants, every caller is known by a token.", fix)
         tenants += read_tenants(settings.tenants, admin.retention)
-        secrets = [*filter(None, (settings.tls_key, settings.node_secret_file))]
+        secrets = [*filter(None, (settings.tls_key, settings.node_secret_file)), *daemons_own_files()]
         secrets += [path for tenant in tenants for path in tenant.secret_files]
         require_apart(tenants[1:], [state.root, state.runs(ADMIN), state.cache(ADMIN)], secrets)
     listed = {tenant.name for tenant in tenants}

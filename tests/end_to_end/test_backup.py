@@ -32,6 +32,7 @@ def test_runs_that_trained_during_the_backup_end_on_the_same_bits_elsewhere(
         busy.swap([{"path": other_images}], at_step=390).wait(applied=False)
         busy.wait(step=5)
         assert daemon.cli("backup", tmp_path / "refused.tar", tenant="red").returncode == 4
+        (daemon.state / "audit" / "changes.jsonl.1.gz").write_bytes(b"what logrotate leaves")
         for _ in range(5):  # Each meets the run's checkpoints at another moment.
             daemon.client.backup(tmp_path / "backup.tar", force=True)
         again = daemon.cli("backup", tmp_path / "backup.tar")
@@ -52,6 +53,7 @@ def test_runs_that_trained_during_the_backup_end_on_the_same_bits_elsewhere(
     assert not [name for name in names if "busy/checkpoints/step-000400" in name]
     with closing(TeamDaemon(new, tenants, env=env)) as daemon:
         done, busy, paused = daemon.of("red").run("done"), daemon.of("red").run("busy"), daemon.client.run("paused")
+        assert not daemon.client.cache().warnings
         assert list(done.watch()) == events
         assert done.download(tmp_path / "result-2")[0].read_bytes() == result.read_bytes()
         assert done.download(tmp_path / "extra-2", step=2)[0].read_bytes() == extra.read_bytes()

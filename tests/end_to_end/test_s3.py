@@ -163,3 +163,18 @@ def test_a_run_outlasts_an_outage_of_more_tries_than_a_crash_gets(daemon, s3, ma
     assert list(islice(warnings, 4)) == ["STORAGE_UNREACHABLE"] * 4
     s3.fault = lambda method, path: None
     assert run.wait().step == 4
+
+
+def test_a_run_replaces_the_objects_of_its_own_export_that_has_been_pruned(daemon, s3, make_spec):
+    path = f"s3://{s3.bucket()}/out"
+    run = daemon.client.start(make_spec(f"export.path={path}"), paused=True)
+    paused = run.pause_at(2)
+    run.resume()
+    paused.wait()
+    run.export_to(path)
+    daemon.client.cache(prune=True)
+    assert not list(run.artifacts("exports/"))
+
+    run.resume()
+
+    assert run.wait().step == 4

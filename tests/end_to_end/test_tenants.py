@@ -294,3 +294,14 @@ def test_tenants_need_an_admin_token(tmp_path):
     result = cli("serve", "--state-dir", tmp_path / "state", "--tenants", tmp_path / "tenants.yaml")
 
     assert (result.returncode, "Give --token-file" in result.stderr) == (2, True)
+
+
+def test_no_tenant_may_be_allowed_the_daemons_hub_cache(tmp_path):
+    for name in ("admin", "red"):
+        (tmp_path / name).write_text(token_of(name))
+    (tmp_path / "tenants.yaml").write_text("tenants: {red: {token_file: red, allow_paths: models}}")
+    flags = ("--state-dir=state", "--token-file=admin", "--tenants=tenants.yaml")
+
+    result = cli("serve", *flags, env={"HF_HOME": str(tmp_path / "models" / "hf")}, cwd=tmp_path)
+
+    assert (result.returncode, "would let the tenant read in" in result.stderr) == (2, True)

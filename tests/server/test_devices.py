@@ -177,3 +177,42 @@ def test_no_wait_is_given_behind_a_run_whose_end_is_unknown_but_a_time_limit_bou
 
         assert cards.pool.place_of(cards.claims["next"]) == (1, wait)
         assert "endless" not in queue_place(cards.claims["next"], cards.pool).reason
+
+
+def test_a_run_does_not_preempt_behind_its_own_tenants_run_that_is_over_the_limit():
+    cards, limited = Cards(2), Tenant("red", max_devices=2, may_preempt=True)
+    cards.join("own", limited, priority=9)
+    cards.join("other", BLUE)
+    cards.join("wide", limited, gpus=2, priority=10)
+
+    cards.join("urgent", limited, priority=5, preempt=True)
+
+    assert not cards.evicted
+
+
+def test_each_urgent_run_pauses_one_run_however_slowly_and_in_whatever_order_they_are_saved():
+    cards = Cards(3)
+    for name in ("a", "b", "c"):
+        cards.join(name, BLUE)
+    cards.join("first", RED, priority=1, preempt=True, prioritized_by_admin=True)
+    cards.join("second", priority=2, preempt=True)
+    assert list(cards.evicted) == ["c", "b"]
+
+    cards.leave("c")
+    cards.leave("b")
+
+    assert (list(cards.evicted), set(cards.running())) == (["c", "b"], {"a", "first", "second"})
+
+
+def test_a_run_is_evicted_at_its_time_limit_unless_it_has_done_its_last_step(clock):
+    cards, limited = Cards(2), Tenant("red", max_run_time=60)
+    cards.join("finishing", limited, seconds=5, step=5)
+    cards.join("training", limited, seconds=5, step=4)
+    clock[0] += 59
+    cards.pool.tick()
+    assert not cards.evicted
+
+    clock[0] += 1
+    cards.pool.tick()
+
+    assert list(cards.evicted) == ["training"]

@@ -50,7 +50,7 @@ def refused(tmp_path):
 
 def test_a_whole_archive_is_restored_but_never_over_anything(archive_with, tmp_path):
     (tmp_path / "backup.tar").write_bytes(archive_with("runs/fox/references/né.png"))
-    (tmp_path / "state" / "lost+found").mkdir(parents=True)
+    (tmp_path / "state" / "runs" / "lost+found").mkdir(parents=True)
 
     assert restore(tmp_path / "backup.tar", StateFolder(tmp_path / "state")) == {"admin": 1}
 

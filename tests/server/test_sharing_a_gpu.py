@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.in_process import boot
+from tests.support.in_process import ADMIN, boot
 from tunerd_proto.internal.job_pb2 import Job, Result
 from tunerd_proto.internal.stored_pb2 import OperationRecord
 from tunerd_proto.v1 import service_pb2 as api
@@ -131,3 +131,27 @@ def test_two_gpus_train_two_runs_at_once(launcher, make_spec, tmp_path):
         return devices
 
     assert asyncio.run(scenario()) == ["cuda:0", "cuda:1", ""]
+
+
+@pytest.mark.slow
+def test_a_run_that_preempts_lends_the_gpu_to_its_own_waiting_swap(launcher, make_spec, other_images, tmp_path):
+    async def scenario():
+        daemon, service = boot(tmp_path, PretendGpus(launcher, 1, True))
+        runs = daemon.workspaces["admin"]
+        await service.CreateRun(
+            api.CreateRunRequest(spec=make_spec("device=cuda", "steps=1000000"), run_id="low"), ADMIN
+        )
+        await service.WaitRun(api.WaitRunRequest(run_id="low", step=1), ADMIN)
+        await service.CreateRun(api.CreateRunRequest(spec=make_spec("device=cuda"), run_id="urgent"), ADMIN)
+        swap = api.SwapDatasetsRequest(run_id="urgent", datasets=[{"path": str(other_images)}], at_step=3)
+        await service.SwapDatasets(swap, ADMIN)
+        while len(daemon.host.devices._claims) < 3:  # The swap's own.
+            await daemon.host.devices._changed.wait()
+        await service.SetPriority(api.SetPriorityRequest(run_id="urgent", priority=1, preempt=True), ADMIN)
+        ended = await asyncio.wait_for(service.WaitRun(api.WaitRunRequest(run_id="urgent"), ADMIN), 120)
+        await runs.stop(0)
+        return ended
+
+    ended = asyncio.run(scenario())
+
+    assert (ended.step, ended.dataset_revision, list(ended.problems)) == (4, 2, [])

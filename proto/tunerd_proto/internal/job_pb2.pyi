@@ -230,6 +230,7 @@ class Publish(_message.Message):
 
     EXPORT_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    PRUNED_SHA256_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def export(self) -> _run_pb2.Export:
         """Its files."""
@@ -238,15 +239,20 @@ class Publish(_message.Message):
     def options(self) -> _spec_pb2.ExportSpec:
         """Its format and its destination."""
 
+    @_builtins.property
+    def pruned_sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The checksums of the run's pruned exports, whose objects at the destination it may replace."""
+
     def __init__(
         self,
         *,
         export: _run_pb2.Export | None = ...,
         options: _spec_pb2.ExportSpec | None = ...,
+        pruned_sha256: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "options", b"options", "pruned_sha256", b"pruned_sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,9 @@
 """The HTTP port: /metrics, and the probes, which need no token and do not depend on any run. It has no TLS."""
 
 import asyncio
+import gc
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -15,6 +17,10 @@ from tunerd_server.api.listening import cannot_listen, split_address
 from tunerd_trainer.problems import ProblemError
 
 PATIENCE_SECONDS = 5
+# A scrape of 1,000 runs computes for a tenth of a second in its thread. An RPC waits for the GIL after each of its
+# system calls, and by default for 5 ms each time.
+SWITCH_SECONDS = 0.0002
+GC_THRESHOLD = 100_000  # Above the objects that such a scrape holds at once, which would set off full collections.
 
 
 class _Handler(WSGIRequestHandler):
@@ -39,6 +45,8 @@ def serve_monitoring(address: str, registry_for: Callable[[str], Any], is_ready:
         return address
     host, port = split_address(address, "--metrics-listen")
     disable_created_metrics()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.set_threshold(GC_THRESHOLD)
     loop = asyncio.get_running_loop()
 
     def is_alive() -> bool:

@@ -180,7 +180,6 @@ class Service:
         return Empty()
 
     async def SetPriority(self, request: api.SetPriorityRequest, caller: Caller) -> Run:
-        require_priority_allowed(self._own(caller).tenant, request.priority)
         await self._change(Supervisor.prioritize, request, caller, OperationRecord(priority=request))
         return self._run(request, caller)
 

@@ -23,7 +23,7 @@ class Claim:
     goes_first: bool = False  # For a run that lends its devices to its own job, and then takes them back.
     has_preempted: bool = False  # Runs are being paused for this claim, so it is next among those of its priority.
     is_ready: bool = True  # If False, devices are only set aside for the claim, and one ahead of it can take them.
-    is_leaving: bool = False  # It has been evicted, and is saving.
+    is_leaving: bool = False  # It has been evicted and is saving, or has just failed to.
     preempted_by: "Claim | None" = None
     devices: list[str] = field(default_factory=list)
     users: int = 0
@@ -76,6 +76,9 @@ class Line:
         """A tenant that is at its limit of devices is passed over, and keeps no other tenant waiting."""
         heads = (queue[0] for queue in self._queues.values() if queue)
         return min((each for each in heads if not within_limits or self.excess(each) <= 0), key=self.rank, default=None)
+
+    def first_of(self, tenant: Tenant) -> Claim:
+        return self._queues[tenant.name][0]
 
     def rank(self, claim: Claim) -> tuple[object, ...]:
         name = claim.tenant.name

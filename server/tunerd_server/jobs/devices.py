@@ -13,7 +13,7 @@ from tunerd_server.jobs.shares import Shares
 from tunerd_server.tenants.limits import time_limit_problem
 from tunerd_trainer.hardware.topology import slots
 
-FORECAST_SECONDS = 10  # How long a forecast is reused if the queue stays as it is.
+FORECAST_REUSE = 1000  # While the queue stays as it is, a forecast is reused for this many times as long as it took.
 
 
 class DevicePool:
@@ -24,7 +24,7 @@ class DevicePool:
         self._charged_at = time.monotonic()
         self._drained, self._suspended = "", dict[str, str]()
         self._forecast: dict[Claim, tuple[int, float]] = {}
-        self._forecast_at = 0.0
+        self._forecast_at = self._forecast_until = 0.0
         self._changed = asyncio.Event()
 
     @property
@@ -89,7 +89,7 @@ class DevicePool:
     def place_of(self, claim: Claim) -> tuple[int, float]:
         """A waiting claim's place among the runs that wait for its kind of device, and the seconds until its turn."""
         now = time.monotonic()
-        if claim not in self._forecast or now - self._forecast_at > FORECAST_SECONDS:
+        if claim not in self._forecast or now > self._forecast_until:
             self._forecast, self._forecast_at = {}, now
             for kind in {each.kind for each in self._claims}:
                 waiting = self._waiting(kind)
@@ -100,6 +100,7 @@ class DevicePool:
                 )
                 runs = (turn for turn in turns if turn[0].evict)
                 self._forecast |= {each: (place, wait) for place, (each, wait) in enumerate(runs, 1)}
+            self._forecast_until = now + FORECAST_REUSE * (time.monotonic() - now)
         place, wait = self._forecast[claim]
         return place, max(0, wait - (now - self._forecast_at))
 
@@ -117,7 +118,9 @@ class DevicePool:
         self.tick()
         for kind in {claim.kind for claim in self._claims}:
             waiting = [claim for claim in self._waiting(kind) if not self.why_stopped(claim)]
-            if not (free := self.free_devices(kind)) and not any(claim.run.preempt for claim in waiting):
+            if not (free := self.free_devices(kind)) and not any(
+                claim.run.preempt or claim.has_preempted for claim in waiting
+            ):
                 continue
             line = self._line(waiting)
             while (claim := line.head()) and 0 < (count := self.devices_for(claim)) <= len(free):
@@ -127,29 +130,32 @@ class DevicePool:
                     claim.devices = free[:count]
                     claim.granted.set()
                 del free[:count]
-            if not any(holder.is_leaving for holder in self.holders(kind)):
-                self._preempt_for_one(waiting, line, len(free))
+            self._preempt(kind, waiting, line, len(free))
         self._forecast = {}
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _preempt_for_one(self, waiting: list[Claim], line: Line, free: int) -> None:
+    def _preempt(self, kind: str, waiting: list[Claim], line: Line, free: int) -> None:
         """A run does not pre-empt while one of higher priority waits, since that one would get the device."""
+        holders, head = self.holders(kind), line.head()
         for claim in waiting:
-            claim.has_preempted = False
-        head = line.head()
-        for claim in sorted(
-            (each for each in waiting if each.run.preempt and each.evict and each.is_ready), key=line.rank
-        ):
-            if head and claim.run.priority < head.run.priority:
-                return
-            if chosen := victims(claim, self.holders(claim.kind), self.devices_for(claim) - free, line.excess(claim)):
-                claim.has_preempted = True
-                for victim in chosen:
-                    victim.preempted_by = claim
-                    who = f"run {claim.run.id}" if claim.tenant.name == victim.tenant.name else "another tenant's run"
-                    self._evict(victim, f"Pre-empted by {who}, of priority {claim.run.priority}.")
-                return
+            claim.has_preempted = any(each.preempted_by is claim for each in holders)
+        urgent = (
+            each for each in waiting if each.run.preempt and each.evict and each.is_ready and not each.has_preempted
+        )
+        for claim in sorted(urgent, key=line.rank):
+            if any(each and each.run.priority > claim.run.priority for each in (head, line.first_of(claim.tenant))):
+                continue
+            # A run that is being saved for a claim which no longer needs its devices will do for this one.
+            available = [
+                each
+                for each in holders
+                if not each.is_leaving or (each.preempted_by and each.preempted_by not in waiting)
+            ]
+            for victim in victims(claim, available, self.devices_for(claim) - free, line.excess(claim)):
+                claim.has_preempted, victim.preempted_by = True, claim
+                who = f"run {claim.run.id}" if claim.tenant.name == victim.tenant.name else "another tenant's run"
+                self._evict(victim, f"Pre-empted by {who}, of priority {claim.run.priority}.")
 
     def _evict(self, claim: Claim, why: str) -> None:
         if claim.evict and not claim.is_leaving:

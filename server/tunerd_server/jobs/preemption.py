@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from tunerd_server.jobs.claims import Claim
 
 
+def preempts_any_tenant(claim: Claim) -> bool:
+    return claim.tenant.is_admin or claim.tenant.may_preempt or claim.run.prioritized_by_admin
+
+
 def may_preempt(claim: Claim, holder: Claim) -> bool:
-    is_allowed = claim.tenant.is_admin or claim.tenant.may_preempt or claim.tenant.name == holder.tenant.name
+    is_allowed = preempts_any_tenant(claim) or claim.tenant.name == holder.tenant.name
     return is_allowed and holder.evict is not None and holder.run.priority < claim.run.priority
 
 
@@ -23,7 +27,7 @@ def victims(claim: Claim, holders: Sequence[Claim], missing: int, excess: float)
     chosen = [each for each in holders if may_preempt(claim, each)]
     if not is_enough(chosen):
         return []
-    for spared in sorted(chosen, key=lambda each: (-each.run.priority, each.ticket)):
+    for spared in sorted(chosen, key=lambda each: (each.is_leaving, -each.run.priority, each.ticket)):
         if is_enough(rest := [each for each in chosen if each is not spared]):
             chosen = rest
     return chosen

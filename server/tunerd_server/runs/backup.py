@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tunerd_proto.internal import RunRecord
 from tunerd_server.runs.extra_exports import export_folder_of, is_extra
-from tunerd_server.store.archive import CHUNK_BYTES, ArchiveWriter
+from tunerd_server.store.archive import CHUNK_BYTES, STATE_FILE, ArchiveWriter
 from tunerd_server.store.database import Store
 from tunerd_server.store.layout import StateFolder
 from tunerd_trainer.core.files import PARTIAL_NAME, link_or_copy, scratch_folder
@@ -51,7 +51,7 @@ def _archive(state: StateFolder, tenants: Sequence[str]) -> Generator[bytes, Non
             with closing(Store(state.database(tenant))) as source, closing(Store(scratch / "copy.db")) as target:
                 yield from _runs(archive, state, tenant, source, target)
             yield from archive.add(state.database(tenant).relative_to(state.root).as_posix(), scratch / "copy.db")
-    yield from _members(archive, sorted(state.audit.glob("*.jsonl*")), state.root)
+    yield from _members(archive, sorted(state.audit.glob("*")), state.root)
     yield from archive.end()
 
 
@@ -143,4 +143,5 @@ def _is_whole(name: str) -> bool:
 def _members(archive: ArchiveWriter, paths: Iterable[Path], root: Path) -> Iterator[bytes]:
     for path in paths:
         with suppress(FileNotFoundError):  # An ended run's upload may have been pruned.
-            yield from archive.add(path.relative_to(root).as_posix(), path)
+            if STATE_FILE.fullmatch(name := path.relative_to(root).as_posix()):  # Or a restore would refuse it all.
+                yield from archive.add(name, path)

@@ -7,6 +7,7 @@ from copy import deepcopy
 from itertools import takewhile
 
 from tunerd_proto.internal import Change, Encode, Job, OperationRecord, Recipe
+from tunerd_proto.names import full_id
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Event, Operation, Problem, UpdateRunRequest, run_pb2
 from tunerd_server.runs.baselines import remember_baseline
 from tunerd_server.runs.event_text import summarise_update
@@ -247,7 +248,7 @@ class Changes:
         last = run.total_steps if allowed_at_end and (is_reserved or run.state not in ACTIVE) else run.total_steps - 1
         if run.total_steps and change.step > last:
             reason = f"The run ends at step {run.total_steps}, so a change at step {change.step} would do nothing."
-            raise refusal("STEP_PASSED", reason, f"Add steps first: tunerd update {run.id} --set steps=N")
+            raise refusal("STEP_PASSED", reason, f"Add steps first: tunerd update {full_id(run)} --set steps=N")
         first = self._ledger.journal.changes[:1] if "steps" in change.keys else []
         if problems := [each for data in first for each in length_problems(change.settings, data.revision.samples)]:
             raise ProblemError(problems)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tunerd_proto.internal import CacheOwner, Job, Prune, RunRecord
@@ -125,7 +125,7 @@ async def measure(
 
     The extra exports are left to the caller. They get only the room that the other files leave.
     """
-    async with host.measuring:
+    async with nullcontext() if prune_to is None else host.pruning:
         needs = [await disk.needs() for disk in disks]
         request = Prune(owners=[owner for owner, _ in needs], find_needed=find_needed)
         if prune_to is not None:

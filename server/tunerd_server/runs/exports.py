@@ -38,7 +38,10 @@ class Exports:
             export.path = options.path
             with self.reading(export.folder):
                 async with self._publishing:
-                    await self._jobs.run(Job(publish=Publish(export=export, options=options), device="cpu"))
+                    request = Publish(export=export, options=options)
+                    known = self._store.artifacts(self._ledger.run.id, "exports/", with_pruned=True)
+                    request.pruned_sha256.extend(each.sha256 for each in known if each.pruned)
+                    await self._jobs.run(Job(publish=request, device="cpu"))
             self._ledger.emit(Event(export=export))
         return export
 

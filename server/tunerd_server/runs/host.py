@@ -32,7 +32,7 @@ class Host:
         self.fetching = asyncio.Semaphore(4)  # Otherwise a long queue would start all its downloads at once.
         self.probing, self.dry_running = asyncio.Lock(), asyncio.Semaphore(2)
         self.listing, self.inspecting = asyncio.Semaphore(4), asyncio.Semaphore(2)
-        self.measuring = asyncio.Lock()
+        self.pruning = asyncio.Lock()
         self._describing = asyncio.create_task(self._describe(cluster))
 
     async def machine(self) -> Machine:

@@ -6,7 +6,7 @@ from tunerd_proto.names import full_id
 from tunerd_proto.v1 import RUN_STATE_PAUSED, QueuePlace
 from tunerd_server.jobs.claims import Claim
 from tunerd_server.jobs.devices import DevicePool
-from tunerd_server.jobs.preemption import may_preempt
+from tunerd_server.jobs.preemption import may_preempt, preempts_any_tenant
 
 MAX_NAMED = 4
 
@@ -24,7 +24,7 @@ def queue_place(claim: Claim, pool: DevicePool) -> QueuePlace | None:
 def _reason(claim: Claim, place: int, pool: DevicePool) -> str:
     tenant, holders = claim.tenant, pool.holders(claim.kind)
     if claim.has_preempted:
-        return "It has pre-empted a run of lower priority, which is being saved."
+        return "It has pre-empted a run of lower priority, which is being saved or is finishing a job."
     held = sum(each.size for each in pool.holders() if each.tenant.name == tenant.name)
     if held and held + claim.size > tenant.max_devices:
         return f"Tenant {tenant.name} uses {held} of the {tenant.max_devices} devices that it may have at once."
@@ -57,6 +57,6 @@ def _hint(claim: Claim, holders: list[Claim]) -> str:
     if not run.preempt and any(may_preempt(claim, each) for each in holders):
         return f" To pause a run of lower priority: tunerd priority {full_id(run)} {run.priority} --preempt"
     if run.preempt and not any(may_preempt(claim, each) for each in holders):
-        whose = "" if claim.tenant.is_admin or claim.tenant.may_preempt else " of its own tenant"
+        whose = "" if preempts_any_tenant(claim) else " of its own tenant"
         return f" It can pre-empt only runs{whose} that have a lower priority."
     return ""

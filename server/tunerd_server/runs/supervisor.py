@@ -6,7 +6,7 @@ from collections.abc import Collection, Coroutine, Sequence
 from contextlib import suppress
 
 from tunerd_proto.internal import Command, Generate, Job, OperationRecord, RunRecord
-from tunerd_proto.names import DAEMON, full_id
+from tunerd_proto.names import DAEMON, full_id, is_admin
 from tunerd_proto.scores import holds_out
 from tunerd_proto.v1 import (
     DataChanges,
@@ -31,7 +31,7 @@ from tunerd_server.runs.queue_place import queue_place
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.training import Training
-from tunerd_server.tenants.limits import require_queue_room, time_limit_problem
+from tunerd_server.tenants.limits import require_priority_allowed, require_queue_room, time_limit_problem
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.core.files import write_file
 from tunerd_trainer.core.journal import prompts_in, specs_of
@@ -114,8 +114,10 @@ class Supervisor:
 
     async def prioritize(self, record: OperationRecord) -> None:
         require_state(self.run, "prioritize")
+        if not (by_admin := is_admin(record.operation.principal)) and record.priority.priority > self.run.priority:
+            require_priority_allowed(self._resources.tenant, record.priority.priority)
         with self.ledger.change():
-            self.run.priority = record.priority.priority
+            self.run.priority, self.run.prioritized_by_admin = record.priority.priority, by_admin
             if record.priority.HasField("preempt"):
                 self.run.preempt = record.priority.preempt
             self.ledger.settle(record)
@@ -237,8 +239,10 @@ class Supervisor:
             cause = error.problems[0]
             reason = f"The run must free its device, but keeps it, since it cannot be saved: {cause.reason}"
             self.ledger.emit(Event(warning=Problem(code=cause.code, reason=reason, fix=cause.fix)))
+            claim.preempted_by = None  # Another run may do in its place.
+            host.devices.reschedule()
             await asyncio.sleep(EVICTION_RETRY_SECONDS)
-            claim.is_leaving, claim.preempted_by = False, None
+            claim.is_leaving = False
             host.devices.reschedule()
             return
         if has_left and claim.preempted_by:

@@ -140,8 +140,8 @@ class Training:
             if is_active and (problem := time_limit_problem(claim.tenant, ledger.run)):
                 ledger.enter(run_pb2.RUN_STATE_FAILED, [problem])
                 return True
-            then = "It resumes by itself when it gets a device." if is_active else "It no longer holds its device."
-            ledger.emit(Event(notice=f"{why} The run is saved. {then}"))
+            then = "resumes by itself when it gets a device" if is_active else "no longer holds its device"
+            ledger.emit(Event(notice=f"{why} The run {then}."))
             if is_active:
                 self.start()
             return True
@@ -200,16 +200,22 @@ class Training:
                     if error.problems[0].code not in ("NO_ROOM", "OUT_OF_MEMORY"):
                         raise
         with pool.use(self._new_claim()) as claim:
-            async with self._stopping:
-                if not claim.device and self._claim and self._claim.device:
-                    self._ledger.emit(Event(notice=f"Lending {self._claim.device} to another job of this run."))
-                    claim.goes_first, claim.processes = True, run.spec.processes  # Keep all the run's devices.
-                    await self._save_and_hold()
-                    await self._stop()
-                    if run.state in ACTIVE:
-                        self.start(goes_first=True)
-            await claim.granted.wait()
+            while not claim.device:
+                await self._lend_to(claim)
+                # A run that pre-empts another gets its device ahead of this job, and may then wait for the job.
+                await first_of(claim.granted.wait(), self._ledger.until(lambda: self._claim and self._claim.device))
             return await on(claim.devices)
+
+    async def _lend_to(self, claim: Claim) -> None:
+        run = self._ledger.run
+        async with self._stopping:
+            if not claim.device and self._claim and self._claim.device:
+                self._ledger.emit(Event(notice=f"Lending {self._claim.device} to another job of this run."))
+                claim.goes_first, claim.processes = True, run.spec.processes  # Keep all the run's devices.
+                await self._save_and_hold()
+                await self._stop()
+                if run.state in ACTIVE:
+                    self.start(goes_first=True)
 
     async def _save_and_hold(self) -> bool:
         running = self._ledger.run.state == run_pb2.RUN_STATE_RUNNING

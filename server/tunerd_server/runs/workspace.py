@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tunerd_proto.internal import OperationRecord, Recipe, RunRecord
-from tunerd_proto.names import ID, full_id, qualified
+from tunerd_proto.names import ID, full_id, is_admin, qualified
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import CheckSpecResponse, CreateRunRequest, Event, Operation, Run, RunSpec, run_pb2
 from tunerd_server.runs.baselines import remember_baseline
@@ -114,6 +114,7 @@ class Workspace:
         require_lease_length(request.lease_seconds, "lease_seconds")
         require_valid_labels(request.labels)
         checked, stored = await (self._fork if request.HasField("origin") else self._new_run)(request, run_id)
+        stored.run.prioritized_by_admin = is_admin(record.operation.principal)
         supervisor = Supervisor(stored, self.resources)
         ledger = supervisor.ledger
         with ledger.change():

@@ -3,18 +3,27 @@
 import hashlib
 import json
 import os
+import re
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from tunerd_proto.names import ADMIN, ID, TENANT_NAME
 from tunerd_proto.version import VERSION
 from tunerd_trainer.core.files import require_known_format
+from tunerd_trainer.data.cache_use import TENANT_PREFIX
 from tunerd_trainer.problems import ProblemError, refusal
 
 FORMAT_VERSION = 1
 HEADER, CHECKSUM = "tunerd-backup.json", "tunerd-backup.sha256"
 CHUNK_BYTES = 2**20
+OF_TENANT = rf"({TENANT_PREFIX}{TENANT_NAME.pattern}/)?"
+STATE_FILE = re.compile(
+    rf"tunerd\.db|tenants/(?!{ADMIN}\.){TENANT_NAME.pattern}\.db|audit/[a-z]+\.jsonl(\.\d+)?"
+    rf"|runs/{OF_TENANT}{ID.pattern}/.+|cache/{OF_TENANT}uploads/[0-9a-f]{{2}}/[0-9a-f]{{64}}",
+    re.DOTALL,
+)
 
 
 class ArchiveWriter:
@@ -49,7 +58,7 @@ class ArchiveWriter:
         yield bytes(-size % tarfile.BLOCKSIZE)
 
 
-def extract(archive: Path, folder: Path, is_expected: Callable[[str], object]) -> None:
+def extract(archive: Path, folder: Path) -> None:
     """Writes only regular files, only below `folder`, and no more bytes than the archive has."""
     digest = hashlib.sha256()
     try:
@@ -63,7 +72,7 @@ def extract(archive: Path, folder: Path, is_expected: Callable[[str], object]) -
                     return
                 digest.update(_identity(member))
                 if number:
-                    _write(member, file, folder / _checked_name(archive, member.name, is_expected), digest.update)
+                    _write(member, file, folder / _checked_name(archive, member.name), digest.update)
                 else:
                     digest.update(_checked_header(archive, member.name, file))
     except (tarfile.TarError, EOFError, ValueError, OverflowError, MemoryError, RecursionError) as error:
@@ -86,8 +95,8 @@ def _checked_header(archive: Path, name: str, file: IO[bytes]) -> bytes:
     return data
 
 
-def _checked_name(archive: Path, name: str, is_expected: Callable[[str], object]) -> str:
-    if not stays_within(name) or not is_expected(name):
+def _checked_name(archive: Path, name: str) -> str:
+    if not stays_within(name) or not STATE_FILE.fullmatch(name):
         raise damaged(archive, f"{name[:200]!r} in it is not a file of a state folder")
     return name
 

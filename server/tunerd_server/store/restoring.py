@@ -10,23 +10,16 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from tunerd_proto.internal import RunRecord
-from tunerd_proto.names import ADMIN, ID, TENANT_NAME
+from tunerd_proto.names import ADMIN, ID
 from tunerd_server.store.archive import damaged, extract, stays_within
 from tunerd_server.store.database import Store, is_damaged
 from tunerd_server.store.layout import StateFolder
 from tunerd_server.store.state_folder import own_state
 from tunerd_trainer.core.files import scratch_folder
-from tunerd_trainer.data.cache_use import TENANT_PREFIX
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.listing import show_saved
 
-OF_TENANT = rf"({TENANT_PREFIX}{TENANT_NAME.pattern}/)?"
-STATE_FILE = re.compile(
-    rf"tunerd\.db|tenants/(?!{ADMIN}\.){TENANT_NAME.pattern}\.db|audit/[a-z]+\.jsonl(\.\d+)?"
-    rf"|runs/{OF_TENANT}{ID.pattern}/.+|cache/{OF_TENANT}uploads/[0-9a-f]{{2}}/[0-9a-f]{{64}}",
-    re.DOTALL,
-)
 SHA256_OR_NONE = re.compile(r"([0-9a-f]{64})?")
 
 
@@ -37,11 +30,9 @@ def restore(archive: Path, state: StateFolder) -> dict[str, int]:
     try:
         with own_state(state), scratch_folder(state.root / "restore") as scratch:
             _require_empty(state)  # Again, now that no daemon can start.
-            extract(archive, (draft := StateFolder(scratch)).root, STATE_FILE.fullmatch)
+            extract(archive, (draft := StateFolder(scratch)).root)
             counts = {tenant: _prepare(archive, draft, tenant) for tenant in (ADMIN, *draft.stored_tenants())}
-            os.sync()
-            for path in sorted(scratch.iterdir(), key=lambda path: path == draft.database(ADMIN)):
-                shutil.move(path, state.root)
+            _move_contents(draft, state)
             return counts
     finally:
         with suppress(OSError):
@@ -49,10 +40,26 @@ def restore(archive: Path, state: StateFolder) -> dict[str, int]:
                 shutil.rmtree(state.root)
 
 
+def _move_contents(draft: StateFolder, state: StateFolder) -> None:
+    """The admin's database goes last. `runs` and `cache` may exist, as the mount points of other disks."""
+    with suppress(FileNotFoundError):
+        draft.audit.chmod(0o700)
+    for path in sorted(draft.root.iterdir(), key=lambda path: path == draft.database(ADMIN)):
+        if (target := state.root / path.name).is_dir():
+            for entry in sorted(path.iterdir()):
+                shutil.move(entry, target)
+        else:
+            path.rename(target)
+    os.sync()
+
+
 def _require_empty(state: StateFolder) -> None:
-    found = (path.name for path in state.root.glob("*") if not path.name.startswith(".restore."))
-    if taken := sorted(set(found) - {"lost+found", state.lock.name}):
-        reason = f"{state.root} is not empty: it has {taken[0]}. A restore never replaces anything."
+    mount_points = [folder for folder in (state.runs(ADMIN), state.cache(ADMIN)) if folder.is_dir()]
+    found = {path for folder in (state.root, *mount_points) for path in folder.glob("*")} - {state.lock, *mount_points}
+    if taken := sorted(path for path in found if not path.name.startswith((".restore.", "lost+found"))):
+        reason = (
+            f"{state.root} is not empty: it has {taken[0].relative_to(state.root)}. A restore never replaces anything."
+        )
         raise refusal("FOLDER_TAKEN", reason, "Give a new or an empty folder as --state-dir.")
 
 

@@ -1,6 +1,7 @@
 """Reads and checks the file that --tenants names."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import constants
 
 from tunerd_proto.names import ADMIN, DAEMON, TENANT_NAME
 from tunerd_proto.strict_yaml import StrictLoader
@@ -51,6 +53,13 @@ def require_apart(tenants: Sequence[Tenant], state_folders: Sequence[Path], secr
     """A tenant that could name the state folder or a secret in a spec could read it, as a dataset or a caption."""
     if problems := [each for tenant in tenants for each in _exposures(tenant, state_folders, secrets)]:
         raise ProblemError(problems)
+
+
+def daemons_own_files() -> list[Path]:
+    """Where libraries keep the daemon's own credentials, and the models that those have fetched."""
+    named = map(os.environ.get, ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"))
+    paths = (constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH, "~/.aws", "~/.netrc", *filter(None, named))
+    return [Path(os.path.expanduser(path)) for path in paths]  # noqa: PTH111
 
 
 def _exposures(tenant: Tenant, state_folders: Sequence[Path], secrets: Sequence[Path]) -> Iterator[Problem]:

@@ -2,7 +2,7 @@
 
 from tunerd_proto.names import full_id
 from tunerd_proto.units import format_duration
-from tunerd_proto.v1 import Problem, Run, RunSpec
+from tunerd_proto.v1 import RUN_STATE_PAUSED, Problem, Run, RunSpec
 from tunerd_server.tenants.tenant import Tenant
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 
@@ -26,7 +26,9 @@ def require_devices_allowed(tenant: Tenant, spec: RunSpec) -> None:
 
 
 def time_limit_problem(tenant: Tenant, run: Run) -> Problem | None:
-    if run.run_seconds < tenant.max_run_time:
+    """A run that has done its last step is left to finish, unless it is paused there with its devices."""
+    is_finishing = 0 < run.total_steps <= run.step and not (run.state == RUN_STATE_PAUSED and run.device)
+    if run.run_seconds < tenant.max_run_time or is_finishing:
         return None
     reason = f"The run has had its devices for {format_duration(tenant.max_run_time)}, its tenant's max_run_time."
     fix = f"To go on in a new run: tunerd start --from {full_id(run)}@last. Or have the limit raised, and resume."

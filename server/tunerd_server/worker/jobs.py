@@ -157,7 +157,7 @@ def _run_task(job: Job, control: ControlChannel, reporter: Reporter, ranks: Rank
         case "export":
             return Result(export=stages.export(job, job.export.step, job.export.export, reporter))
         case "publish":
-            stages.publish(job, job.publish.export, job.publish.options, reporter)
+            stages.publish(job, job.publish, reporter)
         case "name_images":
             return Result(names=ListTableImagesResponse(names=name_images(Storage(cache, allowed), job.name_images)))
         case "inspect":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from tunerd_proto.internal import Encode, Job, RankCommand, Recipe, Report
+from tunerd_proto.internal import Encode, Job, Publish, RankCommand, Recipe, Report
 from tunerd_proto.scores import with_stored_scores
 from tunerd_proto.v1 import CheckSpecResponse, Event, RunSpec
 from tunerd_trainer.core.files import key_of, write_file
@@ -69,7 +69,7 @@ def train(
     if missed := list(missed_gates(outcome, spec)):
         raise ProblemError(missed)
     if options.path:
-        stages.publish(job, exported, options, reporter)
+        stages.publish(job, Publish(export=exported, options=options), reporter)
     return root / exported.folder
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -97,6 +98,9 @@ def find_repository(path: str, key: str, allowed: AllowedPaths, *, revision: str
         return _on_disk(path, key, allowed)
     *names, file = path.split("/", 2) if path.rstrip("/").count("/") > 1 else (path, "")
     repo, revision = "/".join(names), revision or "main"
+    if account.cache_dir:
+        with suppress(OSError, ValueError):  # Keeps a tenant's copy from being pruned before its run is stored.
+            os.utime(Path(account.cache_dir, repo_folder_name(repo_id=repo, repo_type="model")))
     markers = [file] if file else [INDEX, "config.json"]
     try:
         with _hub_errors(repo, revision, key):

@@ -11,7 +11,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import scan_cache_dir
+from huggingface_hub import CachedRepoInfo, scan_cache_dir
 
 from tunerd_proto.internal import CacheOwner, CacheUser, Prune, Pruned
 from tunerd_proto.v1 import CachePart, CacheUsage
@@ -29,7 +29,7 @@ from tunerd_trainer.data.cache_use import (
     cache_lock,
     uploads_of,
 )
-from tunerd_trainer.models.pinning import layout_of
+from tunerd_trainer.models.pinning import has_configs, layout_of
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import remaining_views
@@ -146,7 +146,12 @@ def _models_in(cache: Path) -> Path | None:
 
 def _cached_models(cache: Path) -> Iterator[CachedFile]:
     for repo in scan_cache_dir(folder).repos if (folder := _models_in(cache)) else ():
-        yield CachedFile(int(repo.last_modified * 1e9), repo.size_on_disk, MODELS, repo.repo_id)
+        yield CachedFile(_last_use(repo), repo.size_on_disk, MODELS, repo.repo_id)
+
+
+def _last_use(repo: CachedRepoInfo) -> int:
+    """Each check of a spec that names the repository marks its folder."""
+    return max(int(repo.last_modified * 1e9), repo.repo_path.stat().st_mtime_ns)
 
 
 def _run_sizes(runs: Path, reporter: Reporter) -> dict[str, int]:
@@ -167,7 +172,7 @@ def _run_sizes(runs: Path, reporter: Reporter) -> dict[str, int]:
 def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
     recipe = user.recipe
     yield from uploads_of(recipe, user.coming, cache)
-    if not recipe.model.files:
+    if not has_configs(recipe.model):
         return
     entries, folder = Cache.of(cache, recipe), RunFolder(Path(user.run_folder))
     for prompt in PromptImages(recipe, folder, layout_of(recipe.model), Storage(cache)).to_encode(prompts_of(recipe)):
@@ -181,7 +186,7 @@ def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[
 
 def _remove_unless_used(file: CachedFile, cache: Path) -> bool:
     if file.kind == MODELS:
-        return _remove_model(file.path, cache)
+        return _remove_model(file, cache)
     with cache_lock(cache, to_remove=True), suppress(FileNotFoundError):
         if (path := Path(file.path)).lstat().st_mtime_ns != file.used:
             return False
@@ -189,8 +194,9 @@ def _remove_unless_used(file: CachedFile, cache: Path) -> bool:
     return True
 
 
-def _remove_model(repo_id: str, cache: Path) -> bool:
+def _remove_model(model: CachedFile, cache: Path) -> bool:
     found = scan_cache_dir(cache / MODELS)
-    only = replace(found, repos=frozenset(repo for repo in found.repos if repo.repo_id == repo_id))
+    unused = (repo for repo in found.repos if (repo.repo_id, _last_use(repo)) == (model.path, model.used))
+    only = replace(found, repos=frozenset(unused))
     only.delete_revisions(*(revision.commit_hash for repo in only.repos for revision in repo.revisions)).execute()
-    return True
+    return bool(only.repos)

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tunerd_proto.internal import Encode, Generate, Job, PinnedModel, RankCommand, Scanned
+from tunerd_proto.internal import Encode, Generate, Job, PinnedModel, Publish, RankCommand, Scanned
 from tunerd_proto.v1 import DataChanges, DatasetRevision, Export, ExportSpec, Outcome, Validation
 from tunerd_trainer.core.journal import MAX_STEPS, spec_at
 from tunerd_trainer.core.reporter import Reporter
@@ -119,10 +119,10 @@ def export(job: Job, step: int, options: ExportSpec, reporter: Reporter) -> Expo
     return Export(step=step, folder=written.relative_to(folder.root).as_posix(), artifacts=artifacts)
 
 
-def publish(job: Job, exported: Export, options: ExportSpec, reporter: Reporter) -> None:
-    """Writes an export to `options.path`, on S3 or the Hub."""
-    AllowedPaths(job.allowed_paths).require(options.path)
-    publish_export(job.recipe, Path(job.run_folder), exported, options, reporter)
+def publish(job: Job, request: Publish, reporter: Reporter) -> None:
+    """Writes an export to its destination, on S3 or the Hub."""
+    AllowedPaths(job.allowed_paths).require(request.options.path)
+    publish_export(job.recipe, Path(job.run_folder), request, reporter)
 
 
 def validator_of(job: Job, reporter: Reporter) -> Validator:

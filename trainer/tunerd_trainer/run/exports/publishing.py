@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from tunerd_proto.dataset_files import sha256_of
-from tunerd_proto.internal import Recipe
-from tunerd_proto.v1 import Export, ExportSpec
+from tunerd_proto.internal import Publish, Recipe
+from tunerd_proto.v1 import ExportSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.models.methods.lora_export import COMFYUI_FILE, LORA_FILE
 from tunerd_trainer.problems import ProblemError, refusal
@@ -17,8 +17,9 @@ from tunerd_trainer.storage.interface import HUB_SCHEME
 from tunerd_trainer.storage.s3 import S3
 
 
-def publish_export(recipe: Recipe, root: Path, export: Export, options: ExportSpec, reporter: Reporter) -> None:
-    """Copies an export from the run's folder, `root`, to `options.path`."""
+def publish_export(recipe: Recipe, root: Path, request: Publish, reporter: Reporter) -> None:
+    """Copies an export from the run's folder, `root`, to the request's destination."""
+    export, options = request.export, request.options
     destination = options.path.rstrip("/")
     files = {each.name.removeprefix(f"{export.folder}/"): root / each.name for each in export.artifacts}
     if destination.startswith(HUB_SCHEME):
@@ -30,7 +31,7 @@ def publish_export(recipe: Recipe, root: Path, export: Export, options: ExportSp
     for name in () if options.force else files:
         found = remote.marked_sha256(f"{destination}/{name}")
         ours = (sha256_of(path) for path in root.glob(f"exports/step-*/{name}"))  # The run's other exports.
-        if found not in (None, sums[name]) and found not in ours:
+        if found is not None and found not in (sums[name], *request.pruned_sha256) and found not in ours:
             raise ProblemError([export_taken(f"{destination}/{name}")])
     # A pipeline's index goes last, so that a reader who finds it also finds every part.
     for name in reporter.track("publish", sorted(files, key=lambda name: ("/" not in name, name))):
