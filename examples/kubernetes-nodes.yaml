@@ -55,8 +55,8 @@ spec:
       # Being told to stop is neither success nor a failed try.
       - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
       - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
-      # A refused spec, or a missed gate, would be the same again.
-      - {action: FailJob, onExitCodes: {operator: In, values: [2, 3]}}
+      # The run has failed, was refused or missed a gate, and node 0 has told the others to exit.
+      - {action: FailJob, onExitCodes: {operator: In, values: [1, 2, 3]}}
   template:
     metadata: {labels: {run: flux}}
     spec:
@@ -118,8 +118,8 @@ spec:
       # Being told to stop is neither success nor a failed try.
       - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
       - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
-      # Wrong settings would be the same again.
-      - {action: FailJob, onExitCodes: {operator: In, values: [2]}}
+      # Node 0 has ended without a result, or this node's settings are wrong.
+      - {action: FailJob, onExitCodes: {operator: In, values: [1, 2]}}
   template:
     metadata: {labels: {run: flux}}
     spec:

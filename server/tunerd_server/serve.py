@@ -104,6 +104,8 @@ async def _run_daemon(settings: Settings, state: StateFolder, cluster: Cluster, 
         upkeep = [asyncio.create_task(run_housekeeping(daemon))]
         if cache.has_limits or metrics_url != "off":
             upkeep.append(asyncio.create_task(cache.keep_within_limits()))
+        for task in upkeep:
+            task.add_done_callback(_log_failure)
         await stop.wait()
         for task in upkeep:
             task.cancel()
@@ -151,6 +153,13 @@ def _log_notes(daemon: Daemon, settings: Settings) -> None:
     for tenant in (each.tenant for each in daemon.workspaces.values() if each.tenant.is_removed):
         log.warning(
             "Tenant %s is not in --tenants. Its runs do not train, and only the admin reaches them.", tenant.name
+        )
+
+
+def _log_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        log.error(
+            "The daemon's upkeep has stopped, so its limits are not enforced. Restart it.", exc_info=task.exception()
         )
 
 

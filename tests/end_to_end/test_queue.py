@@ -48,6 +48,18 @@ def test_a_held_run_gives_its_device_to_an_urgent_one_and_stays_paused(daemon, m
     assert (held.status().state, held.status().device, held.status().step) == (RUN_STATE_PAUSED, "", step)
 
 
+def test_a_run_that_cannot_be_saved_is_not_preempted(daemon, make_spec):
+    long = daemon.client.start(make_spec("steps=100000", "checkpoint.every=0"))
+    long.wait(step=1)
+    (daemon.state / "runs" / long.id / "checkpoints").write_text("in the way")
+
+    urgent = daemon.client.start(make_spec(), priority=1, preempt=True)
+
+    warned = next(each for each in long.watch(timeout=120) if "keeps it, since it cannot be saved" in each.message)
+    assert long.wait(step=warned.step + 5).attempt == 1
+    assert urgent.status().state == RUN_STATE_QUEUED
+
+
 def test_a_new_priority_changes_the_order_at_once(daemon, make_spec):
     long = daemon.client.start(make_spec("steps=100000"))
     long.wait(step=1)

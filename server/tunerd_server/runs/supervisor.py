@@ -6,7 +6,7 @@ from collections.abc import Collection, Coroutine, Sequence
 from contextlib import suppress
 
 from tunerd_proto.internal import Command, Generate, Job, OperationRecord, RunRecord
-from tunerd_proto.names import DAEMON, full_id, is_admin
+from tunerd_proto.names import DAEMON, is_admin
 from tunerd_proto.scores import holds_out
 from tunerd_proto.v1 import (
     DataChanges,
@@ -22,6 +22,7 @@ from tunerd_proto.v1 import (
 from tunerd_server.jobs.claims import Claim
 from tunerd_server.runs.changes import Changes
 from tunerd_server.runs.checkpoints import kept_step, last_step_before_divergence, newest_checkpoint, reading_step
+from tunerd_server.runs.eviction import evict
 from tunerd_server.runs.exports import Exports
 from tunerd_server.runs.jobs import Jobs
 from tunerd_server.runs.lease import Lease
@@ -44,7 +45,6 @@ from tunerd_trainer.spec.warnings import unused_text_warnings
 log = logging.getLogger(__name__)
 
 MAX_OPERATIONS = 100
-EVICTION_RETRY_SECONDS = 30
 
 
 class Supervisor:
@@ -229,27 +229,7 @@ class Supervisor:
 
     def _on_evicted(self, claim: Claim, why: str) -> None:
         if not self._stopped:
-            self._in_background(self._give_up(claim, why))
-
-    async def _give_up(self, claim: Claim, why: str) -> None:
-        host = self._resources.host
-        try:
-            has_left = await self._training.give_up(claim, why)
-        except ProblemError as error:
-            cause = error.problems[0]
-            reason = f"The run must free its device, but keeps it, since it cannot be saved: {cause.reason}"
-            self.ledger.emit(Event(warning=Problem(code=cause.code, reason=reason, fix=cause.fix)))
-            claim.preempted_by = None  # Another run may do in its place.
-            host.devices.reschedule()
-            await asyncio.sleep(EVICTION_RETRY_SECONDS)
-            claim.is_leaving = False
-            host.devices.reschedule()
-            return
-        if has_left and claim.preempted_by:
-            host.metrics.fleet.observe_preemption(self.run.tenant)
-            host.audit.change(DAEMON, "preempt", run=full_id(self.run), detail=f"for {full_id(claim.preempted_by.run)}")
-        elif has_left:
-            host.audit.change(DAEMON, "stop", run=full_id(self.run), reason=why)
+            self._in_background(evict(claim, why, self.ledger, self._training, self._resources.host))
 
     async def _warn_of_changed_data(self) -> None:
         try:
