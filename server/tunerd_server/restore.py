@@ -20,13 +20,14 @@ from tunerd_trainer.problems import ProblemError
     "--state-dir", type=click.Path(file_okay=False, path_type=Path), required=True, help="A new or an empty folder."
 )
 def main(archive: Path, state_dir: Path) -> None:
-    """Make a state folder from the file that `tunerd backup` wrote. No daemon is needed.
+    """Make a state folder from the file that `tunerd backup` wrote. FILE may be - for standard input.
 
     A daemon that is started on the folder resumes the runs that were active, from their checkpoints.
 
     \b
     tunerd restore tunerd.tar --state-dir /data/tunerd
     """
+    archive = Path("/dev/stdin") if str(archive) == "-" else archive
     try:
         counts = restore(archive, StateFolder(state_dir.expanduser().absolute()))
     except ProblemError as error:

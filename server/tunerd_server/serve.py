@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry
 from tunerd_proto.names import ADMIN
 from tunerd_proto.v1 import RUN_STATE_SUCCEEDED
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer, add_TunerServiceServicer_to_server
-from tunerd_server.api.callers import Tokens
+from tunerd_server.api.callers import UNKNOWN_CALLER, Tokens
 from tunerd_server.api.interceptor import Interceptor
 from tunerd_server.api.listening import bind
 from tunerd_server.api.monitoring import serve_monitoring
@@ -86,7 +86,7 @@ async def _run_daemon(settings: Settings, state: StateFolder, cluster: Cluster, 
             interceptor.admit_only_own_user(address)
         cache_size = math.inf if settings.cache_size is None else settings.cache_size
         metrics.fleet.watch_disk(state.root, cache_size)
-        registry_for = partial(_registry_for, metrics, tokens if settings.tenants else None)
+        registry_for = partial(_registry_for, metrics, audit, tokens if settings.tenants else None)
         metrics_url = serve_monitoring(
             settings.metrics_listen, registry_for, lambda: started.is_set() and not stop.is_set()
         )
@@ -139,9 +139,15 @@ def _redactor(tenants: Sequence[Tenant]) -> Redactor:
     return Redactor(os.environ, map(read_secret, files))
 
 
-def _registry_for(metrics: Metrics, tokens: Tokens | None, authorization: str) -> CollectorRegistry:
-    """With tenants, only the admin's tokens get the series that name runs. Raises for an unknown token."""
-    is_admin = not tokens or (authorization and tokens.caller(authorization).tenant == ADMIN)
+def _registry_for(
+    metrics: Metrics, audit: AuditTrail, tokens: Tokens | None, authorization: str, peer: str
+) -> CollectorRegistry | None:
+    """With tenants, only the admin's tokens get the series that name runs. An unknown token gets nothing."""
+    try:
+        is_admin = not tokens or (authorization and tokens.caller(authorization).tenant == ADMIN)
+    except ProblemError as error:
+        audit.denial(UNKNOWN_CALLER.principal, "scrape", error.problems[0].code, peer=peer)
+        return None
     return metrics.registry if is_admin else metrics.fleet_only()
 
 
@@ -150,7 +156,11 @@ def _log_notes(daemon: Daemon, settings: Settings) -> None:
         log.info("A scrape gets the series of single runs only with a token from --read-token-file or --token-file.")
     if daemon.host.devices.is_drained:
         log.warning("The daemon is drained, so no run starts until: tunerd drain --undo")
-    for tenant in (each.tenant for each in daemon.workspaces.values() if each.tenant.is_removed):
+    tenants = [each.tenant for each in daemon.workspaces.values()]
+    for tenant in tenants:
+        for path in (path for path in tenant.allow_paths if "://" not in path and not os.path.exists(path)):  # noqa: PTH110
+            log.warning("Tenant %s is allowed %s, which does not exist.", tenant.name, path)
+    for tenant in (tenant for tenant in tenants if tenant.is_removed):
         log.warning(
             "Tenant %s is not in --tenants. Its runs do not train, and only the admin reaches them.", tenant.name
         )

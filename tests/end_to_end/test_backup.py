@@ -35,6 +35,7 @@ def test_runs_that_trained_during_the_backup_end_on_the_same_bits_elsewhere(
         (daemon.state / "audit" / "changes.jsonl.1.gz").write_bytes(b"what logrotate leaves")
         for _ in range(5):  # Each meets the run's checkpoints at another moment.
             daemon.client.backup(tmp_path / "backup.tar", force=True)
+        assert daemon.cli("backup", "-", cwd=tmp_path).returncode == 2
         again = daemon.cli("backup", tmp_path / "backup.tar")
         weights, events = daemon.weights(busy), list(done.watch())
         assert not list(daemon.state.rglob(".backup*"))

@@ -74,7 +74,7 @@ def test_a_tenant_over_its_disk_is_refused_and_stopped_and_goes_on_once_there_is
 ):
     hub.repos["all/sized"], env = models["sd3"], {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url}
     limit = size_of(models["sd3"]) + 5 * 10**6
-    tenants = {"red": {"allow_paths": [models["sd3"], images], "max_disk": limit}}
+    tenants = {"red": {"allow_paths": [models["sd3"], images], "max_disk": f"{limit}B"}}
     with closing(TeamDaemon(tmp_path, tenants, env=env)) as daemon:
         red, runs, cache = daemon.of("red"), daemon.state / "runs" / "@red", daemon.state / "cache" / "@red"
         (old := red.start(make_spec("model.path=all/sized"), id="old")).wait()

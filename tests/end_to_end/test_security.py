@@ -97,7 +97,7 @@ def test_every_rpc_with_no_token_a_wrong_one_the_read_only_one_and_the_full_one(
 
 def test_a_read_only_token_fetches_a_result_and_a_report_and_is_told_why_it_cannot_delete(locked, spec_with, tmp_path):
     run_id = locked.client.start(spec_with()).wait().id
-    env = {"TUNERD_SERVER": locked.address, "TUNERD_TOKEN": f"{READ}\n"}
+    env = {"TUNERD_SERVER": locked.address, "TUNERD_TOKEN": f"{READ}  # name: ci\n"}
 
     results = [
         cli(*command, env=env, cwd=tmp_path)

@@ -152,7 +152,13 @@ def test_two_tenants_use_the_same_ids_and_the_admin_reaches_both(daemon, secret_
     assert daemon.client.run("blue:secret-run").update({"steps": 6}).wait(applied=False).run_id == "blue:secret-run"
     assert daemon.client.run("red:secret-run").download(tmp_path)
     with pytest.raises(RefusedError, match="--id red:NAME"):
-        daemon.client.start(make_spec("steps=8"), origin=("red:secret-run", 4))
+        daemon.client.start(make_spec("steps=8"), origin=("red:secret-run", 4), id="mine")
+    assert daemon.client.start(make_spec("steps=8"), origin=("red:secret-run", 4), paused=True).status().tenant == "red"
+    with pytest.raises(RefusedError, match="no tenant named 'rde'"):
+        daemon.client.start(make_spec(), id="rde:fox")
+    with pytest.raises(RefusedError, match="admin's uploads are not blue's"):
+        daemon.client.start(daemon.client.upload(make_spec()), id="blue:fox")
+    assert daemon.audit("denials")[-1]["run"] == "blue:fox"
     fork = daemon.cli("start", "--from", "red:secret-run@4", "--id", "red:fork", "--set", "steps=6", "--wait")
     assert (fork.stdout, daemon.of("red").run("fork").status().step) == ("red:fork\n", 6)
     blues.delete()
@@ -206,7 +212,7 @@ def test_a_tenant_keeps_to_its_priority_its_queue_and_its_time(daemon, make_spec
     run = small.start(spec, paused=True)
     with pytest.raises(RefusedError, match="priorities up to 5"):
         run.set_priority(6)
-    with pytest.raises(RefusedError, match="Tenant small has 1 runs"):
+    with pytest.raises(RefusedError, match="Tenant small is at its limit"):
         small.start(spec)
 
     run.resume()
@@ -221,7 +227,7 @@ def test_a_tenant_keeps_to_its_priority_its_queue_and_its_time(daemon, make_spec
     assert daemon.metrics()["tunerd_run_failures_total", "TIME_LIMIT", "small"] == 1
 
 
-def test_a_waiting_tenant_and_an_anonymous_scrape_learn_no_name_and_cannot_preempt(daemon, make_spec):
+def test_a_waiting_tenant_and_an_anonymous_scrape_learn_no_name_and_only_the_admin_preempts(daemon, make_spec):
     daemon.of("red").start(make_spec("steps=1000000"), id="secret-long").wait(step=1)
 
     urgent = daemon.of("blue").start(make_spec(), priority=1000, preempt=True)
@@ -235,6 +241,12 @@ def test_a_waiting_tenant_and_an_anonymous_scrape_learn_no_name_and_cannot_preem
     assert daemon.metrics()["tunerd_run_device", "cpu", "red:secret-long", "red"] == 1
     with pytest.raises(urllib.error.HTTPError, match="401"):
         daemon.scrape("a-wrong-token")
+    assert daemon.audit("denials")[-1]["action"] == "scrape"
+
+    as_admin = daemon.client.run(f"blue:{urgent.id}")
+    assert "run red:secret-long has cpu" in as_admin.set_priority(1).queue.reason  # That gives it no new right.
+    as_admin.set_priority(1, preempt=True)
+    assert urgent.wait(timeout=120).step == 4
 
 
 def test_each_change_and_denial_is_recorded_once_with_no_secret(daemon, make_spec, spec_file):

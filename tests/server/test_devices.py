@@ -194,7 +194,7 @@ def test_each_urgent_run_pauses_one_run_however_slowly_and_in_whatever_order_the
     cards = Cards(3)
     for name in ("a", "b", "c"):
         cards.join(name, BLUE)
-    cards.join("first", RED, priority=1, preempt=True, prioritized_by_admin=True)
+    cards.join("first", RED, priority=1, preempt=True, preempt_by_admin=True)
     cards.join("second", priority=2, preempt=True)
     assert list(cards.evicted) == ["c", "b"]
 

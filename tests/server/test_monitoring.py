@@ -31,7 +31,7 @@ def test_each_card_is_found_by_its_uuid_and_one_that_is_lost_costs_no_other(monk
 def test_a_daemon_whose_loop_is_stuck_is_not_alive(monkeypatch):
     async def statuses():
         url = monitoring.serve_monitoring(
-            "127.0.0.1:0", lambda authorization: CollectorRegistry(), lambda: False
+            "127.0.0.1:0", lambda *scrape: CollectorRegistry(), lambda: False
         ).removesuffix("metrics")
         found = [await asyncio.to_thread(http_status, url + probe) for probe in ("readyz", "healthz")]
         monkeypatch.setattr(monitoring, "PATIENCE_SECONDS", 0.1)

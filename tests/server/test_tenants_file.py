@@ -55,6 +55,7 @@ def test_the_file_is_read_however_it_was_saved_with_paths_from_its_folder(encodi
         ("max_disk", "max_disks", "Did you mean max_disk?"),
         ("keep_runs: 3", "max_disk: 1GB", "line 8: max_disk is given twice"),
         ("12h", "12", "has no unit"),
+        ("1.5 GiB", "500", "has no unit"),
         ("keep_runs: 3", "keep_runs:", "leave the key out"),
         ("keep_runs: 3", "keep_runs: -1", "at least 0"),
         ('"007"', "admin", "cannot be a tenant's name"),

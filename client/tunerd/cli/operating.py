@@ -45,6 +45,8 @@ def backup(client: Client, file: Path, force: bool, as_json: bool) -> None:
     \b
     tunerd backup tunerd.tar
     """
+    if str(file) == "-":
+        raise click.UsageError("A backup needs a file, since it starts again if the daemon restarts. Give its name.")
     size = client.backup(file, force=force).stat().st_size
     formats.show(Artifact(name=str(file), size_bytes=size), as_json, f"Saved {file} ({format_bytes(size)})")
 

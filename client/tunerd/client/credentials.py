@@ -28,7 +28,8 @@ class Credentials:
         return cls(*(os.environ.get(f"TUNERD_{name}", "") for name in ("TOKEN", "CA_FILE", "CERT_FILE", "KEY_FILE")))
 
     def metadata(self) -> list[tuple[str, str]]:
-        if not re.fullmatch(r"[!-~]*", token := self.token.strip()):  # gRPC's own error would leak it.
+        token = re.sub(r"\s#.*", "", self.token).strip()  # A line of a token file may end in a comment.
+        if not re.fullmatch(r"[!-~]*", token):  # gRPC's own error would leak it.
             raise RefusedError("The token contains a space, a line break or a non-ASCII character. Check TUNERD_TOKEN.")
         return [("authorization", f"Bearer {token}")] if token else []
 

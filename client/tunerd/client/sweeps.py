@@ -82,10 +82,13 @@ def create_trials(client: Client, name: str, trials: Sequence[Trial], labels: Ma
             own = {key: text[:MAX_LABEL_VALUE] for key, text in trial.values.items() if NAME.fullmatch(key)}
             own = {**own, **labels, LABEL: name}
             created.append(client.start(trial.spec, id=trial.id, paused=True, priority=priority, labels=own))
-    except RefusedError:
+    except RefusedError as error:
         for run in created:
-            run.delete()
-        raise
+            run.delete(reason=f"Not all the trials of sweep {name} could be created.")
+        if not created:
+            raise
+        summary = f"Trial {len(created) + 1} of {len(trials)} was refused, so the ones before it were removed again."
+        raise type(error)(summary, error.problems) from None
 
 
 def halve_at(runs: Sequence[RunHandle], step: int, tell: Callable[[str], None]) -> list[RunHandle]:

@@ -186,7 +186,7 @@ class Run(_message.Message):
     PINNED_FIELD_NUMBER: _builtins.int
     RUN_SECONDS_FIELD_NUMBER: _builtins.int
     STATE_TIME_FIELD_NUMBER: _builtins.int
-    PRIORITIZED_BY_ADMIN_FIELD_NUMBER: _builtins.int
+    PREEMPT_BY_ADMIN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that the caller chose, or one that the daemon made. The admin sees a tenant's run as `TENANT:ID`."""
     state: Global___RunState.ValueType
@@ -223,8 +223,10 @@ class Run(_message.Message):
     """True if the run cannot be deleted, whether by a caller or by retention."""
     run_seconds: _builtins.float
     """How long the run has held its devices, over all attempts. A tenant's `max_run_time` limits this."""
-    prioritized_by_admin: _builtins.bool
-    """True if the admin, and not the run's tenant, last set `priority` and `preempt`. It may then pre-empt any tenant."""
+    preempt_by_admin: _builtins.bool
+    """True if the admin turned `preempt` on, and the tenant has set no priority since. The run may then pre-empt any
+    tenant's runs.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec in force, with every default filled in and the swaps and updates so far applied."""
@@ -370,11 +372,11 @@ class Run(_message.Message):
         pinned: _builtins.bool = ...,
         run_seconds: _builtins.float = ...,
         state_time: _timestamp_pb2.Timestamp | None = ...,
-        prioritized_by_admin: _builtins.bool = ...,
+        preempt_by_admin: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "base_loss", b"base_loss", "best", b"best", "create_time", b"create_time", "end_time", b"end_time", "estimate", b"estimate", "last_scores", b"last_scores", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "progress", b"progress", "queue", b"queue", "queue_time", b"queue_time", "spec", b"spec", "state_time", b"state_time", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "actions", b"actions", "attempt", b"attempt", "base_loss", b"base_loss", "best", b"best", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "kept_steps", b"kept_steps", "labels", b"labels", "last_scores", b"last_scores", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "pinned", b"pinned", "preempt", b"preempt", "prioritized_by_admin", b"prioritized_by_admin", "priority", b"priority", "problems", b"problems", "progress", b"progress", "queue", b"queue", "queue_time", b"queue_time", "revisions", b"revisions", "run_seconds", b"run_seconds", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "state_time", b"state_time", "step", b"step", "tenant", b"tenant", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss", "_mean_loss", b"_mean_loss", "actions", b"actions", "attempt", b"attempt", "base_loss", b"base_loss", "best", b"best", "changes", b"changes", "checkpoints", b"checkpoints", "create_time", b"create_time", "dataset_revision", b"dataset_revision", "device", b"device", "device_name", b"device_name", "end_time", b"end_time", "estimate", b"estimate", "family", b"family", "id", b"id", "kept_steps", b"kept_steps", "labels", b"labels", "last_scores", b"last_scores", "last_sequence", b"last_sequence", "last_step", b"last_step", "last_validation", b"last_validation", "last_warning", b"last_warning", "mean_loss", b"mean_loss", "origin", b"origin", "outcome", b"outcome", "pinned", b"pinned", "preempt", b"preempt", "preempt_by_admin", b"preempt_by_admin", "priority", b"priority", "problems", b"problems", "progress", b"progress", "queue", b"queue", "queue_time", b"queue_time", "revisions", b"revisions", "run_seconds", b"run_seconds", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "state_time", b"state_time", "step", b"step", "tenant", b"tenant", "total_steps", b"total_steps", "versions", b"versions", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__base_loss: _TypeAlias = _typing.Literal["base_loss"]  # noqa: Y015
     _WhichOneofArgType__base_loss: _TypeAlias = _typing.Literal["_base_loss", b"_base_loss"]  # noqa: Y015

@@ -30,6 +30,9 @@ class Caller:
         return f"{self.tenant}/{self.name[:MAX_NAME]}" if self.name else self.tenant
 
 
+UNKNOWN_CALLER = Caller(tenant="?", may_write=False)
+
+
 class Tokens:
     """If no tenant has a token file, every caller is the admin."""
 
@@ -43,9 +46,7 @@ class Tokens:
         for file in self._files:
             for digest in file.names:
                 if other := next((each for each in self._having(digest) if each.tenant != file.tenant), None):
-                    reason = (
-                        f"{file.path} and {other.path} have a token in common, so it would be two tenants' at once."
-                    )
+                    reason = f"Tenants {file.tenant} and {other.tenant} have a token in common, in {file.path}."
                     raise refusal("BAD_TOKEN_FILE", reason, "Give each its own: openssl rand -hex 32")
 
     def caller(self, authorization: str) -> Caller:

@@ -22,7 +22,7 @@ from tunerd_proto.error_codes import kind_of
 from tunerd_proto.names import SEPARATOR, qualified
 from tunerd_proto.v1.service_pb2 import DESCRIPTOR, WaitOperationRequest
 from tunerd_proto.version import VERSION
-from tunerd_server.api.callers import Caller, Tokens, bearer_token
+from tunerd_server.api.callers import UNKNOWN_CALLER, Caller, Tokens, bearer_token
 from tunerd_server.api.peers import is_own_user
 from tunerd_server.api.statuses import status_of
 from tunerd_server.telemetry.audit import AuditTrail
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 
 SERVICE = DESCRIPTOR.services_by_name["TunerService"]
 MAX_REASON = 500
-UNKNOWN_CALLER = Caller(tenant="?", may_write=False)
 DENIAL_STATUSES = ("UNAUTHENTICATED", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED")
 
 Handler = Any

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
@@ -14,7 +13,6 @@ from prometheus_client import disable_created_metrics, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from tunerd_server.api.listening import cannot_listen, split_address
-from tunerd_trainer.problems import ProblemError
 
 PATIENCE_SECONDS = 5
 # A scrape of 1,000 runs computes for a tenth of a second in its thread. An RPC waits for the GIL after each of its
@@ -39,8 +37,8 @@ class _Server6(_Server):
     address_family = socket.AF_INET6
 
 
-def serve_monitoring(address: str, registry_for: Callable[[str], Any], is_ready: Callable[[], bool]) -> str:
-    """Returns the URL of the metrics. `registry_for` takes a scrape's Authorization header."""
+def serve_monitoring(address: str, registry_for: Callable[[str, str], Any], is_ready: Callable[[], bool]) -> str:
+    """Returns the URL of the metrics. `registry_for` takes a scrape's Authorization header and address."""
     if address == "off":
         return address
     host, port = split_address(address, "--metrics-listen")
@@ -58,10 +56,8 @@ def serve_monitoring(address: str, registry_for: Callable[[str], Any], is_ready:
         status = "401 Unauthorized"
         if probe := {"/healthz": is_alive, "/readyz": is_ready}.get(environ["PATH_INFO"]):
             status = "200 OK" if probe() else "503 Service Unavailable"
-        else:
-            with suppress(ProblemError):
-                metrics = make_wsgi_app(registry_for(environ.get("HTTP_AUTHORIZATION", "")))
-                return metrics(environ, start_response)  # type: ignore[no-any-return]
+        elif registry := registry_for(environ.get("HTTP_AUTHORIZATION", ""), environ["REMOTE_ADDR"]):
+            return make_wsgi_app(registry)(environ, start_response)  # type: ignore[no-any-return]
         start_response(status, [("Content-Type", "text/plain")])
         return [status.encode()]
 

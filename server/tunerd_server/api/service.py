@@ -19,7 +19,7 @@ from tunerd_proto.v1 import service_pb2 as api
 from tunerd_proto.version import VERSION
 from tunerd_server.api.callers import Caller
 from tunerd_server.api.pages import MAX_PAGE_BYTES, file_chunks, page_number, page_size
-from tunerd_server.api.views import list_runs, operation_for, run_for
+from tunerd_server.api.views import admins_uploads, list_runs, operation_for, placed_request, run_for
 from tunerd_server.runs.backup import stream_backup
 from tunerd_server.runs.baselines import find_baseline
 from tunerd_server.runs.cache_manager import CacheManager
@@ -71,17 +71,10 @@ class Service:
 
     async def CreateRun(self, request: api.CreateRunRequest, caller: Caller) -> Run:
         require_priority_allowed(self._own(caller).tenant, request.priority)
-        workspace, request.run_id = self._daemon.locate(request.run_id, caller.tenant)
-        if request.HasField("origin"):
-            parents, parent_id = self._daemon.locate(request.origin.run_id, caller.tenant)
-            if parents is not workspace:
-                reason = (
-                    f"A run can start only from a run of its own tenant, and {parent_id} is {parents.tenant.name}'s."
-                )
-                raise refusal("BAD_ID", reason, f"Give it an id in that tenant: --id {parents.tenant.name}:NAME")
-            request.origin.run_id = parent_id
+        workspace, request = placed_request(self._daemon, caller, request)
         create, record = partial(workspace.create, request), _record(request, caller)
-        operation = await workspace.once("create", request.run_id, request.request_id, create, record)
+        with admins_uploads(caller, workspace):
+            operation = await workspace.once("create", request.run_id, request.request_id, create, record)
         return run_for(caller, workspace, workspace.supervisor(operation.run_id).run)
 
     async def GetRun(self, request: api.GetRunRequest, caller: Caller) -> Run:
@@ -188,7 +181,8 @@ class Service:
         return self._run(request, caller)
 
     async def SwapDatasets(self, request: api.SwapDatasetsRequest, caller: Caller) -> Operation:
-        return await self._change(Supervisor.swap, request, caller, OperationRecord(swap=request))
+        with admins_uploads(caller, self._locate(request, caller)[0]):
+            return await self._change(Supervisor.swap, request, caller, OperationRecord(swap=request))
 
     async def CompareDatasets(self, request: api.CompareDatasetsRequest, caller: Caller) -> DataChanges:
         return await self._supervisor(request, caller).compare_datasets(request.datasets)

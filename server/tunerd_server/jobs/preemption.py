@@ -6,7 +6,7 @@ from tunerd_server.jobs.claims import Claim
 
 
 def preempts_any_tenant(claim: Claim) -> bool:
-    return claim.tenant.is_admin or claim.tenant.may_preempt or claim.run.prioritized_by_admin
+    return claim.tenant.is_admin or claim.tenant.may_preempt or claim.run.preempt_by_admin
 
 
 def may_preempt(claim: Claim, holder: Claim) -> bool:

@@ -19,7 +19,7 @@ from tunerd_proto.v1 import (
 from tunerd_server.jobs.claims import Claim
 from tunerd_server.runs.access import Access
 from tunerd_server.runs.host import Host
-from tunerd_server.tenants.limits import require_devices_allowed, time_limit_warnings
+from tunerd_server.tenants.limits import require_devices_allowed
 from tunerd_trainer.core.files import write_file
 from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap
 from tunerd_trainer.handshake.result import check_result
@@ -64,7 +64,6 @@ class Handshake:
         cache = None if assume_device else self._cache
         accepted = await asyncio.to_thread(check_result, checked, dry_run, cache, is_fork=is_fork)
         accepted.skipped_checks.extend(skipped)
-        accepted.warnings.extend(time_limit_warnings(self._access.tenant, accepted.estimate.run_seconds))
         return accepted
 
     async def check_swap(self, datasets: Sequence[DatasetSpec], recipe: Recipe) -> list[Problem]:

@@ -11,17 +11,17 @@ from tunerd_server.jobs.preemption import may_preempt, preempts_any_tenant
 MAX_NAMED = 4
 
 
-def queue_place(claim: Claim, pool: DevicePool) -> QueuePlace | None:
+def queue_place(claim: Claim, pool: DevicePool, *, for_admin: bool = False) -> QueuePlace | None:
     """None if the claim has its devices, or is about to get them."""
     if claim.devices:
         return None
     place, wait = pool.place_of(claim)
-    if not (reason := pool.why_stopped(claim) or _reason(claim, place, pool)):
+    if not (reason := pool.why_stopped(claim) or _reason(claim, place, pool, for_admin)):
         return None
     return QueuePlace(place=place, reason=reason, wait_seconds=wait if wait < math.inf else None)
 
 
-def _reason(claim: Claim, place: int, pool: DevicePool) -> str:
+def _reason(claim: Claim, place: int, pool: DevicePool, for_admin: bool) -> str:
     tenant, holders = claim.tenant, pool.holders(claim.kind)
     if claim.has_preempted:
         return "It has pre-empted a run of lower priority, which is being saved or is finishing a job."
@@ -33,7 +33,7 @@ def _reason(claim: Claim, place: int, pool: DevicePool) -> str:
         return f"The daemon has found no {claim.kind} device."
     if not holders:
         return ""
-    in_use = ", ".join(_holding(each, claim) for each in holders[:MAX_NAMED]) + (
+    in_use = ", ".join(_holding(each, claim, for_admin) for each in holders[:MAX_NAMED]) + (
         ", and more" if holders[MAX_NAMED:] else ""
     )
     ahead = "" if place == 1 else f", behind {place - 1:,} other {'run' if place == 2 else 'runs'}"
@@ -41,13 +41,13 @@ def _reason(claim: Claim, place: int, pool: DevicePool) -> str:
     return f"It waits for {devices}{ahead}: {in_use}.{_hint(claim, holders)}"
 
 
-def _holding(holder: Claim, claim: Claim) -> str:
-    if holder.tenant.name != claim.tenant.name and not claim.tenant.is_admin:
+def _holding(holder: Claim, claim: Claim, for_admin: bool) -> str:
+    if holder.tenant.name != claim.tenant.name and not for_admin:
         who = "another tenant"
     elif not holder.run.id:
         who = "a check"
     else:
-        name = holder.run.id if holder.tenant.name == claim.tenant.name else full_id(holder.run)
+        name = full_id(holder.run) if for_admin else holder.run.id
         who = f"{'paused run' if holder.run.state == RUN_STATE_PAUSED else 'run'} {name}"
     return f"{who} has {','.join(holder.devices)}"
 

@@ -113,13 +113,15 @@ class Supervisor:
         await self._cancel(save=not record.cancel.no_save, record=record)
 
     async def prioritize(self, record: OperationRecord) -> None:
-        require_state(self.run, "prioritize")
-        if not (by_admin := is_admin(record.operation.principal)) and record.priority.priority > self.run.priority:
-            require_priority_allowed(self._resources.tenant, record.priority.priority)
+        request, run, by_admin = record.priority, self.run, is_admin(record.operation.principal)
+        require_state(run, "prioritize")
+        if not by_admin and request.priority > run.priority:
+            require_priority_allowed(self._resources.tenant, request.priority)
         with self.ledger.change():
-            self.run.priority, self.run.prioritized_by_admin = record.priority.priority, by_admin
-            if record.priority.HasField("preempt"):
-                self.run.preempt = record.priority.preempt
+            run.priority = request.priority
+            if request.HasField("preempt"):
+                run.preempt = run.preempt_by_admin = request.preempt
+            run.preempt_by_admin &= by_admin
             self.ledger.settle(record)
         self._resources.host.devices.reschedule()
 
@@ -133,9 +135,9 @@ class Supervisor:
         self.run.pinned = False
         self.ledger.settle(record)
 
-    def queue_place(self) -> QueuePlace | None:
+    def queue_place(self, *, for_admin: bool) -> QueuePlace | None:
         if (claim := self._training.queued_claim) and claim.users and claim.ticket == self.ledger.record.ticket:
-            return queue_place(claim, self._resources.host.devices)
+            return queue_place(claim, self._resources.host.devices, for_admin=for_admin)
         is_pinning = self.run.spec.model.path in self._resources.pinning
         return QueuePlace(reason="Its model is being downloaded or hashed. It keeps its place.") if is_pinning else None
 

@@ -24,7 +24,7 @@ from tunerd_server.runs.rebuilding import rebuild_run
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import require_state
 from tunerd_server.runs.supervisor import Supervisor
-from tunerd_server.tenants.limits import require_queue_room
+from tunerd_server.tenants.limits import require_queue_room, time_limit_warnings
 from tunerd_trainer.core.files import discard, remove_partials, write_folder
 from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.problems import refusal
@@ -99,13 +99,15 @@ class Workspace:
         return operation
 
     async def check(
-        self, spec: RunSpec, assume_device: str = "", *, is_fork: bool = False, keep_data: bool = False
+        self, spec: RunSpec, assume_device: str = "", *, fork_step: int | None = None, keep_data: bool = False
     ) -> CheckSpecResponse:
-        checked = await self.handshake.check(spec, assume_device, is_fork=is_fork, keep_data=keep_data)
+        """The handshake, and then the tenant's limits that depend on its estimate."""
+        checked = await self.handshake.check(spec, assume_device, is_fork=fork_step is not None, keep_data=keep_data)
+        estimate = checked.estimate
         if not assume_device:
-            await self.resources.disk.require_room(
-                checked.estimate.disk_bytes + checked.estimate.download_bytes, "the run"
-            )
+            await self.resources.disk.require_room(estimate.disk_bytes + estimate.download_bytes, "the run")
+        seconds = estimate.run_seconds - (fork_step or 0) * estimate.step_seconds
+        checked.warnings.extend(time_limit_warnings(self.tenant, seconds))
         return checked
 
     async def create(self, request: CreateRunRequest, record: OperationRecord) -> None:
@@ -114,7 +116,7 @@ class Workspace:
         require_lease_length(request.lease_seconds, "lease_seconds")
         require_valid_labels(request.labels)
         checked, stored = await (self._fork if request.HasField("origin") else self._new_run)(request, run_id)
-        stored.run.prioritized_by_admin = is_admin(record.operation.principal)
+        stored.run.preempt_by_admin = request.preempt and is_admin(record.operation.principal)
         supervisor = Supervisor(stored, self.resources)
         ledger = supervisor.ledger
         with ledger.change():
@@ -168,7 +170,7 @@ class Workspace:
             require_before_divergence(origin, step)
             parent = origin.recipe()
             spec = with_stored_targets(with_parents_commit(request.spec, parent), parent.spec)
-            checked = await self.check(spec, is_fork=True, keep_data=request.keep_data)
+            checked = await self.check(spec, fork_step=step, keep_data=request.keep_data)
             stored = self._record_of(request, checked, run_id)
             stored.run.origin.CopyFrom(request.origin)
             inherit(stored, parent, step, keep_data=request.keep_data)

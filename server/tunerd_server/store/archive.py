@@ -83,7 +83,7 @@ def extract(archive: Path, folder: Path) -> None:
 
 
 def damaged(archive: Path, why: str) -> ProblemError:
-    fix = "Give a file just as `tunerd backup` wrote it."
+    fix = "Give a file just as `tunerd backup` wrote it. For a compressed one: gunzip -c FILE | tunerd restore - ..."
     return refusal("BACKUP_DAMAGED", f"{archive} cannot be restored: {why}. Nothing was written.", fix)
 
 

@@ -105,7 +105,7 @@ def _reader(key: str, folder: Path) -> Callable[[Any], Any]:
         "s3_endpoint": _endpoint,
         "max_devices": partial(_whole_number, 1),
         "max_queue": partial(_whole_number, 1),
-        "max_disk": byte_count,
+        "max_disk": _size_with_unit,
         "max_run_time": _time_with_unit,
         "max_priority": partial(_whole_number, 0),
         "may_preempt": _boolean,
@@ -138,6 +138,12 @@ def _time_with_unit(text: str) -> float:
     if text[-1].isdigit():
         raise ValueError(f"{text!r} has no unit. Give a time such as 90s, 30m, 12h or 7d.")
     return seconds(text)
+
+
+def _size_with_unit(text: str) -> int:
+    if text[-1].isdigit():
+        raise ValueError(f"{text!r} has no unit. Give a size such as 500GB or 1.5TiB.")
+    return byte_count(text)
 
 
 def _boolean(text: str) -> bool:

@@ -15,7 +15,7 @@ def require_priority_allowed(tenant: Tenant, priority: int) -> None:
 
 def require_queue_room(tenant: Tenant, unended: int) -> None:
     if unended >= tenant.max_queue:
-        reason = f"Tenant {tenant.name} has {unended:,} runs that have not ended, which is its limit."
+        reason = f"Tenant {tenant.name} is at its limit of runs that have not ended: {tenant.max_queue:,}."
         raise refusal("QUEUE_FULL", reason, "Wait, cancel a run, or have the tenant's max_queue raised.")
 
 
