@@ -13,15 +13,14 @@ from typing import cast
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client import CollectorRegistry
 
 from tunerd_proto.names import ADMIN
 from tunerd_proto.v1 import RUN_STATE_SUCCEEDED
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceServicer, add_TunerServiceServicer_to_server
-from tunerd_server.api.callers import UNKNOWN_CALLER, Tokens
+from tunerd_server.api.callers import Tokens
 from tunerd_server.api.interceptor import Interceptor
 from tunerd_server.api.listening import bind
-from tunerd_server.api.monitoring import serve_monitoring
+from tunerd_server.api.monitoring import scraped_registry, serve_monitoring
 from tunerd_server.api.service import Service
 from tunerd_server.jobs.launcher import Launcher
 from tunerd_server.nodes.cluster import Cluster
@@ -86,7 +85,7 @@ async def _run_daemon(settings: Settings, state: StateFolder, cluster: Cluster, 
             interceptor.admit_only_own_user(address)
         cache_size = math.inf if settings.cache_size is None else settings.cache_size
         metrics.fleet.watch_disk(state.root, cache_size)
-        registry_for = partial(_registry_for, metrics, audit, tokens if settings.tenants else None)
+        registry_for = partial(scraped_registry, metrics, audit, tokens if settings.tenants else None)
         metrics_url = serve_monitoring(
             settings.metrics_listen, registry_for, lambda: started.is_set() and not stop.is_set()
         )
@@ -137,18 +136,6 @@ def _tenants(settings: Settings, state: StateFolder) -> list[Tenant]:
 def _redactor(tenants: Sequence[Tenant]) -> Redactor:
     files = (path for tenant in tenants for path in (tenant.hub_token_file, tenant.wandb_key_file) if path)
     return Redactor(os.environ, map(read_secret, files))
-
-
-def _registry_for(
-    metrics: Metrics, audit: AuditTrail, tokens: Tokens | None, authorization: str, peer: str
-) -> CollectorRegistry | None:
-    """With tenants, only the admin's tokens get the series that name runs. An unknown token gets nothing."""
-    try:
-        is_admin = not tokens or (authorization and tokens.caller(authorization).tenant == ADMIN)
-    except ProblemError as error:
-        audit.denial(UNKNOWN_CALLER.principal, "scrape", error.problems[0].code, peer=peer)
-        return None
-    return metrics.registry if is_admin else metrics.fleet_only()
 
 
 def _log_notes(daemon: Daemon, settings: Settings) -> None:

@@ -26,6 +26,10 @@ def test_runs_that_trained_during_the_backup_end_on_the_same_bits_elsewhere(
         done.wait()
         result, extra = (done.download(tmp_path / name, step=step)[0] for name, step in (("result", 4), ("extra", 2)))
         daemon.client.start(make_spec(), id="paused", paused=True).pin()
+        halfway = red.start(red.upload(make_spec(*settings)), id="halfway", paused=True)
+        pausing = halfway.pause_at(2)
+        halfway.resume()
+        pausing.wait()
         busy = red.start(
             red.upload(make_spec(*settings, "steps=400", "checkpoint.every=1", "checkpoint.keep=1")), id="busy"
         )
@@ -45,7 +49,7 @@ def test_runs_that_trained_during_the_backup_end_on_the_same_bits_elsewhere(
     restored = cli("restore", tmp_path / "backup.tar", "--state-dir", new / "state")
 
     assert (again.returncode, "--force" in again.stderr, (tmp_path / "refused.tar").exists()) == (2, True, False)
-    assert (restored.returncode, restored.stdout[:16]) == (0, "Restored 3 runs.")
+    assert (restored.returncode, restored.stdout[:16]) == (0, "Restored 4 runs.")
     assert (tmp_path / "backup.tar").stat().st_mode & 0o077 == 0
     with tarfile.open(tmp_path / "backup.tar") as tar:
         names = tar.getnames()

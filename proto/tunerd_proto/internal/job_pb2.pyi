@@ -575,12 +575,15 @@ class CacheUser(_message.Message):
     FROM_STEP_FIELD_NUMBER: _builtins.int
     COMING_FIELD_NUMBER: _builtins.int
     FULL_ID_FIELD_NUMBER: _builtins.int
+    ONLY_UPLOADS_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """Its folder."""
     from_step: _builtins.int
     """The earliest step from which it may resume."""
     full_id: _builtins.str
     """Its name in a command."""
+    only_uploads: _builtins.bool
+    """True if the run has encoded nothing into this cache, as after a restore."""
     @_builtins.property
     def recipe(self) -> _stored_pb2.Recipe:
         """The run."""
@@ -597,10 +600,11 @@ class CacheUser(_message.Message):
         from_step: _builtins.int = ...,
         coming: _abc.Iterable[_spec_pb2.DatasetSpec] | None = ...,
         full_id: _builtins.str = ...,
+        only_uploads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "from_step", b"from_step", "full_id", b"full_id", "recipe", b"recipe", "run_folder", b"run_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "from_step", b"from_step", "full_id", b"full_id", "only_uploads", b"only_uploads", "recipe", b"recipe", "run_folder", b"run_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -301,6 +301,7 @@ class RunRecord(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     OUTDATED_EXPORTS_FIELD_NUMBER: _builtins.int
     BASELINES_FIELD_NUMBER: _builtins.int
+    AWAITS_MODEL_FIELD_NUMBER: _builtins.int
     furthest_step: _builtins.int
     """The highest step ever reached. Nothing may change before this step, even while the run redoes them after a crash."""
     ticket: _builtins.int
@@ -309,6 +310,8 @@ class RunRecord(_message.Message):
     """The last event that the run's trackers have been given."""
     lease_seconds: _builtins.float
     """The run is cancelled if its lease is not renewed for this long; 0 if it has none."""
+    awaits_model: _builtins.bool
+    """True from a restore until the model is next pinned. Until then, `recipe.model` may have another machine's paths."""
     @_builtins.property
     def run(self) -> _run_pb2.Run:
         """What clients see."""
@@ -336,10 +339,11 @@ class RunRecord(_message.Message):
         lease_seconds: _builtins.float = ...,
         outdated_exports: _abc.Iterable[_builtins.str] | None = ...,
         baselines: _abc.Mapping[_builtins.str, _run_pb2.Scores] | None = ...,
+        awaits_model: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["baselines", b"baselines", "furthest_step", b"furthest_step", "lease_seconds", b"lease_seconds", "outdated_exports", b"outdated_exports", "recipe", b"recipe", "run", b"run", "ticket", b"ticket", "tracked_sequence", b"tracked_sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_model", b"awaits_model", "baselines", b"baselines", "furthest_step", b"furthest_step", "lease_seconds", b"lease_seconds", "outdated_exports", b"outdated_exports", "recipe", b"recipe", "run", b"run", "ticket", b"ticket", "tracked_sequence", b"tracked_sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

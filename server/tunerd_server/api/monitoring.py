@@ -9,10 +9,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
-from prometheus_client import disable_created_metrics, make_wsgi_app
+from prometheus_client import CollectorRegistry, disable_created_metrics, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
+from tunerd_proto.names import ADMIN
+from tunerd_server.api.callers import UNKNOWN_CALLER, Tokens
 from tunerd_server.api.listening import cannot_listen, split_address
+from tunerd_server.telemetry.audit import AuditTrail
+from tunerd_server.telemetry.metrics import Metrics
+from tunerd_trainer.problems import ProblemError
 
 PATIENCE_SECONDS = 5
 # A scrape of 1,000 runs computes for a tenth of a second in its thread. An RPC waits for the GIL after each of its
@@ -35,6 +40,18 @@ class _Server(ThreadingWSGIServer):
 
 class _Server6(_Server):
     address_family = socket.AF_INET6
+
+
+def scraped_registry(
+    metrics: Metrics, audit: AuditTrail, tokens: Tokens | None, authorization: str, peer: str
+) -> CollectorRegistry | None:
+    """With tenants, only the admin's tokens get the series that name runs. An unknown token gets nothing."""
+    try:
+        is_admin = not tokens or (authorization and tokens.caller(authorization).tenant == ADMIN)
+    except ProblemError as error:
+        audit.denial(UNKNOWN_CALLER.principal, "scrape", error.problems[0].code, peer=peer)
+        return None
+    return metrics.registry if is_admin else metrics.fleet_only()
 
 
 def serve_monitoring(address: str, registry_for: Callable[[str, str], Any], is_ready: Callable[[], bool]) -> str:

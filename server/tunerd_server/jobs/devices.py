@@ -90,17 +90,10 @@ class DevicePool:
         """A waiting claim's place among the runs that wait for its kind of device, and the seconds until its turn."""
         now = time.monotonic()
         if claim not in self._forecast or now > self._forecast_until:
-            self._forecast, self._forecast_at = {}, now
+            self._forecast = {}
             for kind in {each.kind for each in self._claims}:
-                waiting = self._waiting(kind)
-                line = self._line([each for each in waiting if not self.why_stopped(each)])
-                turns = [*forecast(line, self.holders(kind), len(self.free_devices(kind)), self.devices_for)]
-                turns += forecast(
-                    self._line([each for each in waiting if self.why_stopped(each)]), (), 0, self.devices_for
-                )
-                runs = (turn for turn in turns if turn[0].evict)
-                self._forecast |= {each: (place, wait) for place, (each, wait) in enumerate(runs, 1)}
-            self._forecast_until = now + FORECAST_REUSE * (time.monotonic() - now)
+                self._forecast |= self._places(kind)
+            self._forecast_at, self._forecast_until = now, now + FORECAST_REUSE * (time.monotonic() - now)
         place, wait = self._forecast[claim]
         return place, max(0, wait - (now - self._forecast_at))
 
@@ -118,9 +111,8 @@ class DevicePool:
         self.tick()
         for kind in {claim.kind for claim in self._claims}:
             waiting = [claim for claim in self._waiting(kind) if not self.why_stopped(claim)]
-            if not (free := self.free_devices(kind)) and not any(
-                claim.run.preempt or claim.has_preempted for claim in waiting
-            ):
+            is_any_urgent = any(each.run.preempt or each.has_preempted for each in waiting)
+            if not (free := self.free_devices(kind)) and not is_any_urgent:
                 continue
             line = self._line(waiting)
             while (claim := line.head()) and 0 < (count := self.devices_for(claim)) <= len(free):
@@ -140,22 +132,26 @@ class DevicePool:
         holders, head = self.holders(kind), line.head()
         for claim in waiting:
             claim.has_preempted = any(each.preempted_by is claim for each in holders)
-        urgent = (
-            each for each in waiting if each.run.preempt and each.evict and each.is_ready and not each.has_preempted
-        )
-        for claim in sorted(urgent, key=line.rank):
+        urgent = (each for each in waiting if each.run.preempt and each.evict and each.is_ready)
+        for claim in sorted((each for each in urgent if not each.has_preempted), key=line.rank):
             if any(each and each.run.priority > claim.run.priority for each in (head, line.first_of(claim.tenant))):
                 continue
             # A run that is being saved for a claim which no longer needs its devices will do for this one.
-            available = [
-                each
-                for each in holders
-                if not each.is_leaving or (each.preempted_by and each.preempted_by not in waiting)
-            ]
+            unpromised = [each for each in holders if each.preempted_by and each.preempted_by not in waiting]
+            available = [*unpromised, *(each for each in holders if not each.is_leaving)]
             for victim in victims(claim, available, self.devices_for(claim) - free, line.excess(claim)):
                 claim.has_preempted, victim.preempted_by = True, claim
                 who = f"run {claim.run.id}" if claim.tenant.name == victim.tenant.name else "another tenant's run"
                 self._evict(victim, f"Pre-empted by {who}, of priority {claim.run.priority}.")
+
+    def _places(self, kind: str) -> dict[Claim, tuple[int, float]]:
+        """The runs that may have no device at present come last."""
+        startable = self._line([each for each in self._waiting(kind) if not self.why_stopped(each)])
+        stopped = self._line([each for each in self._waiting(kind) if self.why_stopped(each)])
+        turns = [*forecast(startable, self.holders(kind), len(self.free_devices(kind)), self.devices_for)]
+        turns += forecast(stopped, (), 0, self.devices_for)
+        runs = ((claim, wait) for claim, wait in turns if claim.evict)
+        return {claim: (place, wait) for place, (claim, wait) in enumerate(runs, 1)}
 
     def _evict(self, claim: Claim, why: str) -> None:
         if claim.evict and not claim.is_leaving:

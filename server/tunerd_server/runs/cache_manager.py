@@ -112,9 +112,8 @@ class CacheManager:
             )
             runs += [(run, qualified(tenant.name, run.run_id) if is_for_admin else run.run_id) for run in usage.runs]
         total.parts.extend(sorted(parts.values(), key=lambda part: part.kind == "other"))
-        for run, name in sorted(runs, key=lambda each: -each[0].size_bytes - each[0].needed_cache_bytes)[
-            :MAX_LISTED_RUNS
-        ]:
+        runs.sort(key=lambda each: -each[0].size_bytes - each[0].needed_cache_bytes)
+        for run, name in runs[:MAX_LISTED_RUNS]:
             total.runs.add(run_id=name, size_bytes=run.size_bytes, needed_cache_bytes=run.needed_cache_bytes)
         if is_for_admin and self._limit_bytes < math.inf:
             total.limit_bytes = int(self._limit_bytes)

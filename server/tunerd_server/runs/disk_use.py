@@ -91,26 +91,17 @@ class DiskUse:
         return owner, sorted(extras, key=lambda each: each.used)
 
     def _add_needs(self, owner: CacheOwner, record: RunRecord, folder: RunFolder) -> None:
-        run, pending = record.run, self._store.pending_operations(record.run.id)
-        model, unready = (
-            run.spec.model,
-            [each for each in pending if each.operation.state == run_pb2.OPERATION_STATE_ACCEPTED],
-        )
-        named = (
-            model.path,
-            model.pipeline,
-            model.vae,
-            model.assistant_lora,
-            run.spec.lora.init,
-            run.spec.validation.scorer,
-        )
-        owner.models.extend(filter(None, named))
+        run, spec, pending = record.run, record.run.spec, self._store.pending_operations(record.run.id)
+        unready = [each for each in pending if each.operation.state == run_pb2.OPERATION_STATE_ACCEPTED]
+        models = (spec.model.path, spec.model.pipeline, spec.model.vae, spec.model.assistant_lora)
+        owner.models.extend(filter(None, (*models, spec.lora.init, spec.validation.scorer)))
         for each in unready:
             owner.spare_after = min(owner.spare_after, each.operation.create_time.ToNanoseconds())
         if unready or run.state not in (run_pb2.RUN_STATE_SUCCEEDED, run_pb2.RUN_STATE_CANCELLED):
             owner.users.add(
                 recipe=record.recipe,
                 run_folder=str(folder.root),
+                only_uploads=record.awaits_model,
                 full_id=qualified(self.tenant.name, run.id),
                 # If the newest checkpoint is damaged, the run goes on from the one before it.
                 from_step=run.checkpoints[-2].step if run.checkpoints[1:] else record.recipe.first_step,

@@ -85,6 +85,7 @@ class Jobs:
             result = await self.run(Job(pin=True))
             with self._ledger.change():
                 self._ledger.record.recipe.model.CopyFrom(result.model)
+                self._ledger.record.awaits_model = False
 
     async def pin_model_if_lost(self) -> None:
         """For work that needs only the model's configs, which a restored state folder may not have yet."""

@@ -79,7 +79,7 @@ def _prepare(archive: Path, draft: StateFolder, tenant: str) -> int:
                 folder.root.mkdir(parents=True, exist_ok=True)
                 folder.log.touch()
                 show_saved(record.run, folder)
-                record.run.device = ""
+                record.run.device, record.awaits_model = "", True
                 store.put_run(record)
     except (sqlite3.DatabaseError, DecodeError, TypeError) as error:
         raise damaged(archive, f"its {path.name} is damaged") from error

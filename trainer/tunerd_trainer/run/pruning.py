@@ -29,7 +29,7 @@ from tunerd_trainer.data.cache_use import (
     cache_lock,
     uploads_of,
 )
-from tunerd_trainer.models.pinning import has_configs, layout_of
+from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import remaining_views
@@ -172,7 +172,7 @@ def _run_sizes(runs: Path, reporter: Reporter) -> dict[str, int]:
 def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[Path]:
     recipe = user.recipe
     yield from uploads_of(recipe, user.coming, cache)
-    if not has_configs(recipe.model):
+    if user.only_uploads or not recipe.model.files:
         return
     entries, folder = Cache.of(cache, recipe), RunFolder(Path(user.run_folder))
     for prompt in PromptImages(recipe, folder, layout_of(recipe.model), Storage(cache)).to_encode(prompts_of(recipe)):
