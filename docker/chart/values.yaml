@@ -74,7 +74,7 @@ networkPolicy:
   metricsFrom: [{namespaceSelector: {}}]
 
 monitoring:
-  # These two need the Prometheus operator. With tenants, Prometheus sends `read-token`, which must then be one line.
+  # These two need the Prometheus operator. With tenants, it sends `read-token`, which must then be just one token.
   serviceMonitor: false
   prometheusRule: false
   # A ConfigMap with both dashboards, for Grafana's sidecar.

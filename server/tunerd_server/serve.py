@@ -143,7 +143,7 @@ def _log_notes(daemon: Daemon, settings: Settings) -> None:
         log.info("A scrape gets the series of single runs only with a token from --read-token-file or --token-file.")
     if daemon.host.devices.is_drained:
         log.warning("The daemon is drained, so no run starts until: tunerd drain --undo")
-    tenants = [each.tenant for each in daemon.workspaces.values()]
+    tenants = [each.tenant for each in daemon.workspaces.values() if not each.tenant.is_admin]
     for tenant in tenants:
         for path in (path for path in tenant.allow_paths if "://" not in path and not os.path.exists(path)):  # noqa: PTH110
             log.warning("Tenant %s is allowed %s, which does not exist.", tenant.name, path)

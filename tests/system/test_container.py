@@ -100,6 +100,6 @@ def test_the_compose_file_is_valid_and_mounts_what_exists(tmp_path):
 
     services = json.loads(resolved.stdout)["services"].values()
     sources = [volume["source"] for each in services for volume in each["volumes"] if volume["type"] == "bind"]
-    assert len(sources) == 6
+    assert len(sources) == 7
     assert all(map(os.path.exists, sources))
     assert {port["host_ip"] for each in services for port in each["ports"]} == {"127.0.0.1"}

@@ -14,7 +14,7 @@ EVERYTHING = {
     "secrets": {"hasReadToken": True, "tls": "tls", "clientCa": "clients", "hub": "hub"},
     "allowPaths": ["/data", "s3://pictures"],
     "flags": {"cache-size": "300GB", "keep-runs": 1000000, "keep-labelled": ["ci=true:3d", "sweep:20"]},
-    "tenants": {"red_1": {"secret": "red", "allow_paths": ["/data/red"], "max_queue": 1000000, "may_preempt": True}},
+    "tenants": {"red_1": {"secret": "red", "allow_paths": ["/data"], "max_queue": 1000000, "may_preempt": True}},
     "env": [{"name": "TUNERD_MAX_QUEUE", "value": "5"}],
     "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
     "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": True}],

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import yaml
 
-from tests.support.daemon import TeamDaemon, eventually
+from tests.support.daemon import TeamDaemon, eventually, token_of
 from tests.support.programs import CHART, REPOSITORY, free_port, http_status, run, running
 
 pytestmark = pytest.mark.system
@@ -85,7 +85,7 @@ def test_prometheus_scrapes_a_run_and_every_panel_has_data(teams, make_spec, sco
         [str(CHART / "files" / "alerts.yaml")],
     )
     config["scrape_configs"][0]["static_configs"] = [{"targets": [urllib.parse.urlsplit(teams.metrics_url).netloc]}]
-    config["scrape_configs"][0]["authorization"] = {"credentials_file": str(tmp_path / "admin.token")}
+    config["scrape_configs"][0]["authorization"] = {"credentials": token_of("admin")}
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
     flags = (
