@@ -37,6 +37,10 @@ def state_name(state: RunState.ValueType) -> str:
     return RunState.Name(state).removeprefix("RUN_STATE_")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def labels_text(labels: Mapping[str, str]) -> str:
     return ", ".join(f"{key}={labels[key]}" for key in sorted(labels))
 

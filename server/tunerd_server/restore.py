@@ -8,7 +8,7 @@ import click
 
 from tunerd_proto.error_codes import kind_of
 from tunerd_proto.names import ADMIN
-from tunerd_proto.text import inert
+from tunerd_proto.text import counted, inert
 from tunerd_server.store.layout import StateFolder
 from tunerd_server.store.restoring import restore
 from tunerd_trainer.problems import ProblemError
@@ -37,7 +37,7 @@ def main(archive: Path, state_dir: Path) -> None:
         sys.exit(inert(f"Error: {archive} cannot be restored into {state_dir}: {error.strerror}."))
     total, tenants = sum(counts.values()), [name for name in counts if name != ADMIN]
     serve = f"tunerd serve --state-dir {shlex.quote(str(state_dir))}"
-    click.echo(f"Restored {total:,} {'run' if total == 1 else 'runs'}. To use them: {serve}")
+    click.echo(f"Restored {counted(total, 'run')}. To use them: {serve}")
     if tenants:
         click.echo(f"Give it a --tenants file with: {', '.join(tenants)}.")
 

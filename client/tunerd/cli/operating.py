@@ -9,6 +9,7 @@ import click
 from tunerd.cli import formats, options
 from tunerd.client.client import Client
 from tunerd.client.private_daemon import server_command
+from tunerd_proto.text import counted
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Artifact
 
@@ -28,7 +29,7 @@ def drain(client: Client, undo: bool, reason: str, timeout: float | None, as_jso
     tunerd drain --undo
     """
     result = client.drain(undo=undo, reason=reason, timeout=timeout)
-    runs = f"{result.active_runs:,} {'run' if result.active_runs == 1 else 'runs'}"
+    runs = counted(result.active_runs, "run")
     drained = f"Drained: no device is in use, with {runs} waiting. To go on: tunerd drain --undo"
     formats.show(result, as_json, f"No longer drained, with {runs} to train." if undo else drained)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunerd_proto.names import ADMIN
-from tunerd_server.tenants.tenant import Tenant
+from tunerd_server.tenants.tenant import Tenant, why_unreadable
 from tunerd_trainer.problems import refusal
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class _TokenFile:
         try:
             lines = self.path.read_text("utf-8-sig").splitlines()
         except (OSError, ValueError) as error:
-            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            why = why_unreadable(error)
             return {}, f"{self.path} cannot be read: {why}."
         names, bad = {}, []
         for number, line in enumerate(lines, 1):

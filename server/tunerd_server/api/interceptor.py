@@ -25,6 +25,7 @@ from tunerd_proto.version import VERSION
 from tunerd_server.api.callers import UNKNOWN_CALLER, Caller, Tokens, bearer_token
 from tunerd_server.api.peers import is_own_user
 from tunerd_server.api.statuses import status_of
+from tunerd_server.store.database import daemon_disk_full
 from tunerd_server.telemetry.audit import AuditTrail
 from tunerd_server.telemetry.fleet import FleetMetrics
 from tunerd_server.telemetry.redaction import Redactor
@@ -179,7 +180,7 @@ def _as_problem_error(error: Exception, method: str) -> ProblemError:
     if isinstance(error, ProblemError):
         return error
     if is_disk_full(error):
-        return refusal("DISK_FULL", "The daemon's disk is full.", "Free some disk space, or delete a run.")
+        return daemon_disk_full()
     log.error("%s failed", method, exc_info=error)
     return ProblemError([problem_from(error, "INTERNAL", "The daemon failed")])
 

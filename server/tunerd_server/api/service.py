@@ -31,6 +31,7 @@ from tunerd_server.runs.states import ACTIVE, ENDED
 from tunerd_server.runs.supervisor import Supervisor
 from tunerd_server.runs.uploading import missing_files, receive_files
 from tunerd_server.runs.workspace import Workspace
+from tunerd_server.store.database import daemon_disk_full
 from tunerd_server.tenants.limits import require_priority_allowed
 from tunerd_trainer.core.journal import spec_at, written_spec_at
 from tunerd_trainer.hardware.known_devices import ASSUMABLE
@@ -288,7 +289,7 @@ class Service:
     async def Backup(self, request: api.BackupRequest, caller: Caller) -> AsyncIterator[api.Chunk]:
         _require_admin(caller, "take a backup")
         if not all(each.store.flush() for each in self._daemon.visible_to(ADMIN)):
-            raise refusal("DISK_FULL", "The daemon's disk is full.", "Free some disk space, or delete a run.")
+            raise daemon_disk_full()
         self._audit.change(caller.principal, "backup")
         async with aclosing(stream_backup(self._daemon.host.state, list(self._daemon.workspaces))) as chunks:
             async for chunk in chunks:

@@ -5,7 +5,7 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from tunerd_proto.scores import measured, ranking_score, scores_text
-from tunerd_proto.text import describe, state_name
+from tunerd_proto.text import counted, describe, state_name
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Checkpoint, DatasetRevision, Event, Outcome, Progress, Run, UpdateRunRequest, run_pb2
 
@@ -42,7 +42,7 @@ def event_text(event: Event, run: Run) -> str:
             validation = event.validation
             scores = f", {scores_text(validation)}" if measured(validation) else ""
             weights = "the starting weights" if validation.step == 0 < run.step else f"step {validation.step}"
-            return f"Validated {weights}: {_count(len(validation.images), 'image')}{scores}."
+            return f"Validated {weights}: {counted(len(validation.images), 'image')}{scores}."
         case "export":
             where = f" to {event.export.path}" if event.export.path else ""
             return f"Exported step {event.export.step}{where}."
@@ -103,9 +103,5 @@ def _revision(revision: DatasetRevision) -> str:
     counts = {"skipped": revision.skipped, "held out": revision.held_out}
     counts["captions truncated"] = revision.truncated_captions
     remarks = "".join(f"; {what}: {number:,}" for what, number in counts.items() if number)
-    contents = f"{_count(revision.images, 'image')} in {_count(revision.buckets, 'bucket')}{remarks}"
+    contents = f"{counted(revision.images, 'image')} in {counted(revision.buckets, 'bucket')}{remarks}"
     return f"Dataset revision {revision.number} ({contents}) takes effect at step {revision.first_step}."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -86,7 +86,8 @@ class Exports:
         try:
             if ledger.run.spec.method in PIPELINE_METHODS:
                 await self._jobs.pin_model()  # Downloads again any file that the Hub's cache has lost.
-            await self._jobs.pin_model_if_lost()
+            else:
+                await self._jobs.pin_model_if_lost()
             job = Job(export=ExportRunRequest(step=step, export=options), device="cpu")
             export = (await self._jobs.run(job)).export
         except ProblemError as error:

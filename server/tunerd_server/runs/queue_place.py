@@ -3,6 +3,7 @@
 import math
 
 from tunerd_proto.names import full_id
+from tunerd_proto.text import counted
 from tunerd_proto.v1 import RUN_STATE_PAUSED, QueuePlace
 from tunerd_server.jobs.claims import Claim
 from tunerd_server.jobs.devices import DevicePool
@@ -36,7 +37,7 @@ def _reason(claim: Claim, place: int, pool: DevicePool, for_admin: bool) -> str:
     in_use = ", ".join(_holding(each, claim, for_admin) for each in holders[:MAX_NAMED]) + (
         ", and more" if holders[MAX_NAMED:] else ""
     )
-    ahead = "" if place == 1 else f", behind {place - 1:,} other {'run' if place == 2 else 'runs'}"
+    ahead = "" if place == 1 else f", behind {counted(place - 1, 'other run')}"
     devices = f"a {claim.kind} device" if needed == 1 else f"{needed} {claim.kind} devices"
     return f"It waits for {devices}{ahead}: {in_use}.{_hint(claim, holders)}"
 

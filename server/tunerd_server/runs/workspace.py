@@ -24,6 +24,7 @@ from tunerd_server.runs.rebuilding import rebuild_run
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import require_state
 from tunerd_server.runs.supervisor import Supervisor
+from tunerd_server.store.database import daemon_disk_full
 from tunerd_server.tenants.limits import require_queue_room, time_limit_warnings
 from tunerd_trainer.core.files import discard, remove_partials, write_folder
 from tunerd_trainer.handshake.memory_sizes import peak_of
@@ -81,7 +82,7 @@ class Workspace:
         operation_id = _checked_id(request_id, "request_id") or secrets.token_hex(8)
         if operation_id not in self._in_flight and not self.store.operation(operation_id):
             if kind not in ("cancel", "delete") and not self.store.flush():
-                raise refusal("DISK_FULL", "The daemon's disk is full.", "Free some disk space, or delete a run.")
+                raise daemon_disk_full()
             record = record or OperationRecord()
             accepted = Operation(id=operation_id, run_id=run_id, kind=kind, state=run_pb2.OPERATION_STATE_ACCEPTED)
             record.operation.MergeFrom(accepted)

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from tunerd_proto.internal import OperationRecord, RunRecord
 from tunerd_proto.v1 import OPERATION_STATE_SUCCEEDED, Artifact, Event
 from tunerd_trainer.core.files import require_known_format, writing
+from tunerd_trainer.problems import ProblemError, refusal
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,10 @@ CREATE TABLE artifacts (run TEXT, name TEXT, artifact BLOB, PRIMARY KEY (run, na
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+
+
+def daemon_disk_full() -> ProblemError:
+    return refusal("DISK_FULL", "The daemon's disk is full.", "Free some disk space, or delete a run.")
 
 
 def is_damaged(path: Path) -> bool:

@@ -17,7 +17,7 @@ from tunerd_proto.strict_yaml import StrictLoader
 from tunerd_proto.units import byte_count, seconds
 from tunerd_proto.v1 import Problem
 from tunerd_server.tenants.retention import KeepRule, Retention, label_rule
-from tunerd_server.tenants.tenant import Tenant
+from tunerd_server.tenants.tenant import Tenant, why_unreadable
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import AllowedPaths
 
@@ -169,6 +169,6 @@ def _secret_file(folder: Path, text: str) -> Path:
     try:
         (path := folder / Path(text).expanduser()).read_text("utf-8")
     except (OSError, ValueError) as error:
-        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        why = why_unreadable(error)
         raise ValueError(f"The file that it names cannot be read: {why}. A relative path starts at {folder}.") from None
     return path

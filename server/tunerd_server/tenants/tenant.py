@@ -48,7 +48,12 @@ def read_secret(path: Path | str) -> str:
     try:
         return Path(path).read_text("utf-8-sig").strip()
     except (OSError, ValueError) as error:
-        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        why = why_unreadable(error)
         raise refusal(
             "BAD_TOKEN_FILE", f"{path} cannot be read: {why}.", "Have the daemon's admin restore it."
         ) from None
+
+
+def why_unreadable(error: OSError | ValueError) -> str | None:
+    """For a file with a secret. A decoding error's own text would quote its bytes."""
+    return error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
