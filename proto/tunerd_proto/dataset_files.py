@@ -10,7 +10,8 @@ from pathlib import Path
 from tunerd_proto.v1 import DatasetSpec, LoraSpec, ModelSpec, RunSpec, ValidationSpec
 
 # The roles that an image can have beside a sample's target image, and the dataset key that names each role's folders.
-CONTROL, REFERENCE = "control", "reference"
+CONTROL, REFERENCE, MASK = "control", "reference", "mask"
+ALPHA = "alpha"  # The target's own alpha channel, as its mask.
 ROLE_KEYS = {CONTROL: "conditioning", REFERENCE: "references"}
 DATASET_PATHS = ("path", "image_folder", *ROLE_KEYS.values())
 URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")

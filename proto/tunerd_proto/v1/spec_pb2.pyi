@@ -54,7 +54,7 @@ class RunSpec(_message.Message):
     EMA_FIELD_NUMBER: _builtins.int
     TRACKING_FIELD_NUMBER: _builtins.int
     method: _builtins.str
-    """What is trained: `lora` (default), `dora`, `full`, `bitfit` (the biases alone) or `controlnet`."""
+    """What is trained: `lora` (default), `dora`, `lokr`, `full`, `bitfit` (the biases alone) or `controlnet`."""
     device: _builtins.str
     """The kind of device: `auto` (default: the fastest kind present), `cuda`, `mps` or `cpu`."""
     precision: _builtins.str
@@ -95,7 +95,7 @@ class RunSpec(_message.Message):
 
     @_builtins.property
     def lora(self) -> Global___LoraSpec:
-        """The adapter's shape. Only for `lora` and `dora`."""
+        """The adapter's shape. Only for `lora`, `dora` and `lokr`."""
 
     @_builtins.property
     def optimizer(self) -> Global___OptimizerSpec:
@@ -228,6 +228,7 @@ class ModelSpec(_message.Message):
     VAE_FIELD_NUMBER: _builtins.int
     ASSISTANT_LORA_FIELD_NUMBER: _builtins.int
     OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
+    CLIP_SKIP_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A Hugging Face Hub id, a folder that contains `model_index.json`, or a single safetensors file, on disk or as
     `OWNER/REPO/FILE` on the Hub. The family is detected.
@@ -241,7 +242,8 @@ class ModelSpec(_message.Message):
     """
     max_text_tokens: _builtins.int
     """The most tokens of a caption that a T5 or a language model encodes. The default is that of the family's diffusers
-    pipeline, or 512 where that has no limit.
+    pipeline, or 512 where that has no limit. For `sd` and `sdxl`, the most that CLIP encodes, in chunks of 75; by
+    default one chunk.
     """
     embedded_guidance: _builtins.float
     """The guidance value that a guidance-distilled model, such as FLUX.1-dev, is given in training. Default 1."""
@@ -267,6 +269,10 @@ class ModelSpec(_message.Message):
     """With `offload`, how many blocks to offload; a number above the model's means all. It affects only speed and
     memory. Default: chosen with `gradient_checkpointing` and `microbatch_size`, for the shortest step that fits.
     """
+    clip_skip: _builtins.int
+    """Which of CLIP's layers gives the text embedding, counted from the end as in kohya's trainer and ComfyUI: 1 is the
+    last. Default: as in the family's pipeline, 1 for `sd` and 2 for `sdxl` and `sd3`.
+    """
     def __init__(
         self,
         *,
@@ -281,11 +287,14 @@ class ModelSpec(_message.Message):
         vae: _builtins.str = ...,
         assistant_lora: _builtins.str = ...,
         offloaded_blocks: _builtins.int | None = ...,
+        clip_skip: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clip_skip", b"_clip_skip", "_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "clip_skip", b"clip_skip", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "assistant_lora", b"assistant_lora", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clip_skip", b"_clip_skip", "_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "assistant_lora", b"assistant_lora", "clip_skip", b"clip_skip", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__clip_skip: _TypeAlias = _typing.Literal["clip_skip"]  # noqa: Y015
+    _WhichOneofArgType__clip_skip: _TypeAlias = _typing.Literal["_clip_skip", b"_clip_skip"]  # noqa: Y015
     _WhichOneofReturnType__embedded_guidance: _TypeAlias = _typing.Literal["embedded_guidance"]  # noqa: Y015
     _WhichOneofArgType__embedded_guidance: _TypeAlias = _typing.Literal["_embedded_guidance", b"_embedded_guidance"]  # noqa: Y015
     _WhichOneofReturnType__max_text_tokens: _TypeAlias = _typing.Literal["max_text_tokens"]  # noqa: Y015
@@ -294,6 +303,8 @@ class ModelSpec(_message.Message):
     _WhichOneofArgType__offload: _TypeAlias = _typing.Literal["_offload", b"_offload"]  # noqa: Y015
     _WhichOneofReturnType__offloaded_blocks: _TypeAlias = _typing.Literal["offloaded_blocks"]  # noqa: Y015
     _WhichOneofArgType__offloaded_blocks: _TypeAlias = _typing.Literal["_offloaded_blocks", b"_offloaded_blocks"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__clip_skip) -> _WhichOneofReturnType__clip_skip | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__embedded_guidance) -> _WhichOneofReturnType__embedded_guidance | None: ...
     @_typing.overload
@@ -316,6 +327,11 @@ class LoraSpec(_message.Message):
     TARGETS_FIELD_NUMBER: _builtins.int
     DROPOUT_FIELD_NUMBER: _builtins.int
     INIT_FIELD_NUMBER: _builtins.int
+    TEXT_ENCODERS_FIELD_NUMBER: _builtins.int
+    TEXT_LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    RSLORA_FIELD_NUMBER: _builtins.int
+    PLUS_RATIO_FIELD_NUMBER: _builtins.int
+    FACTOR_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The rank. Default 16."""
     alpha: _builtins.float
@@ -324,6 +340,22 @@ class LoraSpec(_message.Message):
     """The dropout probability on the adapter's inputs, below 1. Default 0."""
     init: _builtins.str
     """A LoRA's `.safetensors` file to start from, on disk or as `OWNER/REPO/FILE` on the Hub."""
+    text_encoders: _builtins.bool
+    """Also adapt the CLIP text encoders, which then run in every step. Default false."""
+    text_learning_rate: _builtins.float
+    """The peak learning rate of the text encoders' adapters. It follows the same schedule. Default:
+    `optimizer.learning_rate`.
+    """
+    rslora: _builtins.bool
+    """Rank-stabilized LoRA: scale the adapter's output by alpha / sqrt(rank). `alpha` then defaults to sqrt(rank).
+    Default false.
+    """
+    plus_ratio: _builtins.float
+    """LoRA+: the up matrices' learning rate is this many times the down matrices'; 16 is usual. Default 1."""
+    factor: _builtins.int
+    """For `lokr`: the most rows and columns of the small Kronecker factor. Default: the two factors are as near in size
+    as the layer allows.
+    """
     @_builtins.property
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The layers to adapt, by the suffixes of their module names. The default depends on the family."""
@@ -336,23 +368,48 @@ class LoraSpec(_message.Message):
         targets: _abc.Iterable[_builtins.str] | None = ...,
         dropout: _builtins.float | None = ...,
         init: _builtins.str = ...,
+        text_encoders: _builtins.bool | None = ...,
+        text_learning_rate: _builtins.float | None = ...,
+        rslora: _builtins.bool | None = ...,
+        plus_ratio: _builtins.float | None = ...,
+        factor: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_dropout", b"_dropout", "_rank", b"_rank", "alpha", b"alpha", "dropout", b"dropout", "rank", b"rank"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_dropout", b"_dropout", "_factor", b"_factor", "_plus_ratio", b"_plus_ratio", "_rank", b"_rank", "_rslora", b"_rslora", "_text_encoders", b"_text_encoders", "_text_learning_rate", b"_text_learning_rate", "alpha", b"alpha", "dropout", b"dropout", "factor", b"factor", "plus_ratio", b"plus_ratio", "rank", b"rank", "rslora", b"rslora", "text_encoders", b"text_encoders", "text_learning_rate", b"text_learning_rate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_dropout", b"_dropout", "_rank", b"_rank", "alpha", b"alpha", "dropout", b"dropout", "init", b"init", "rank", b"rank", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_dropout", b"_dropout", "_factor", b"_factor", "_plus_ratio", b"_plus_ratio", "_rank", b"_rank", "_rslora", b"_rslora", "_text_encoders", b"_text_encoders", "_text_learning_rate", b"_text_learning_rate", "alpha", b"alpha", "dropout", b"dropout", "factor", b"factor", "init", b"init", "plus_ratio", b"plus_ratio", "rank", b"rank", "rslora", b"rslora", "targets", b"targets", "text_encoders", b"text_encoders", "text_learning_rate", b"text_learning_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
     _WhichOneofReturnType__dropout: _TypeAlias = _typing.Literal["dropout"]  # noqa: Y015
     _WhichOneofArgType__dropout: _TypeAlias = _typing.Literal["_dropout", b"_dropout"]  # noqa: Y015
+    _WhichOneofReturnType__factor: _TypeAlias = _typing.Literal["factor"]  # noqa: Y015
+    _WhichOneofArgType__factor: _TypeAlias = _typing.Literal["_factor", b"_factor"]  # noqa: Y015
+    _WhichOneofReturnType__plus_ratio: _TypeAlias = _typing.Literal["plus_ratio"]  # noqa: Y015
+    _WhichOneofArgType__plus_ratio: _TypeAlias = _typing.Literal["_plus_ratio", b"_plus_ratio"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    _WhichOneofReturnType__rslora: _TypeAlias = _typing.Literal["rslora"]  # noqa: Y015
+    _WhichOneofArgType__rslora: _TypeAlias = _typing.Literal["_rslora", b"_rslora"]  # noqa: Y015
+    _WhichOneofReturnType__text_encoders: _TypeAlias = _typing.Literal["text_encoders"]  # noqa: Y015
+    _WhichOneofArgType__text_encoders: _TypeAlias = _typing.Literal["_text_encoders", b"_text_encoders"]  # noqa: Y015
+    _WhichOneofReturnType__text_learning_rate: _TypeAlias = _typing.Literal["text_learning_rate"]  # noqa: Y015
+    _WhichOneofArgType__text_learning_rate: _TypeAlias = _typing.Literal["_text_learning_rate", b"_text_learning_rate"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__alpha) -> _WhichOneofReturnType__alpha | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dropout) -> _WhichOneofReturnType__dropout | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__factor) -> _WhichOneofReturnType__factor | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__plus_ratio) -> _WhichOneofReturnType__plus_ratio | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rslora) -> _WhichOneofReturnType__rslora | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__text_encoders) -> _WhichOneofReturnType__text_encoders | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__text_learning_rate) -> _WhichOneofReturnType__text_learning_rate | None: ...
 
 Global___LoraSpec: _TypeAlias = LoraSpec  # noqa: Y015
 
@@ -578,9 +635,10 @@ class OptimizerSpec(_message.Message):
     CYCLES_FIELD_NUMBER: _builtins.int
     POWER_FIELD_NUMBER: _builtins.int
     MIN_LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    REWARM_STEPS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The optimizer: `adamw` (default), `adamw-bf16`, `adamw8bit-torchao`, `adamw4bit-torchao`, `adamw8bit-bnb`, `lion`,
-    `adafactor` or `prodigy`.
+    `adafactor`, `prodigy` or `adamw-schedule-free`.
     """
     learning_rate: _builtins.float
     """The peak learning rate. Default 1e-4 for an adapter and 1e-5 for a full fine-tune; a fifth of that for Lion; 1 for
@@ -602,6 +660,10 @@ class OptimizerSpec(_message.Message):
     """The exponent of `polynomial`. Default 2."""
     min_learning_rate: _builtins.float
     """The rate to which the schedule falls. Default 0."""
+    rewarm_steps: _builtins.int
+    """When a run is lengthened and its schedule would make the rate jump up: the steps over which the rate rises from
+    where it was to the new schedule. 0 lets it jump. Default: a tenth of the steps that remain, at most 100.
+    """
     @_builtins.property
     def betas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The decay rates of the two moments. Default 0.9 and 0.999; 0.9 and 0.99 for `adamw-bf16` and `lion`."""
@@ -619,10 +681,11 @@ class OptimizerSpec(_message.Message):
         cycles: _builtins.int | None = ...,
         power: _builtins.float | None = ...,
         min_learning_rate: _builtins.float | None = ...,
+        rewarm_steps: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cycles", b"_cycles", "_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_min_learning_rate", b"_min_learning_rate", "_power", b"_power", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "cycles", b"cycles", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "min_learning_rate", b"min_learning_rate", "power", b"power", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cycles", b"_cycles", "_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_min_learning_rate", b"_min_learning_rate", "_power", b"_power", "_rewarm_steps", b"_rewarm_steps", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "cycles", b"cycles", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "min_learning_rate", b"min_learning_rate", "power", b"power", "rewarm_steps", b"rewarm_steps", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cycles", b"_cycles", "_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_min_learning_rate", b"_min_learning_rate", "_power", b"_power", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "betas", b"betas", "cycles", b"cycles", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "min_learning_rate", b"min_learning_rate", "name", b"name", "power", b"power", "schedule", b"schedule", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cycles", b"_cycles", "_learning_rate", b"_learning_rate", "_max_grad_norm", b"_max_grad_norm", "_min_learning_rate", b"_min_learning_rate", "_power", b"_power", "_rewarm_steps", b"_rewarm_steps", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "betas", b"betas", "cycles", b"cycles", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "min_learning_rate", b"min_learning_rate", "name", b"name", "power", b"power", "rewarm_steps", b"rewarm_steps", "schedule", b"schedule", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cycles: _TypeAlias = _typing.Literal["cycles"]  # noqa: Y015
     _WhichOneofArgType__cycles: _TypeAlias = _typing.Literal["_cycles", b"_cycles"]  # noqa: Y015
@@ -634,6 +697,8 @@ class OptimizerSpec(_message.Message):
     _WhichOneofArgType__min_learning_rate: _TypeAlias = _typing.Literal["_min_learning_rate", b"_min_learning_rate"]  # noqa: Y015
     _WhichOneofReturnType__power: _TypeAlias = _typing.Literal["power"]  # noqa: Y015
     _WhichOneofArgType__power: _TypeAlias = _typing.Literal["_power", b"_power"]  # noqa: Y015
+    _WhichOneofReturnType__rewarm_steps: _TypeAlias = _typing.Literal["rewarm_steps"]  # noqa: Y015
+    _WhichOneofArgType__rewarm_steps: _TypeAlias = _typing.Literal["_rewarm_steps", b"_rewarm_steps"]  # noqa: Y015
     _WhichOneofReturnType__warmup_steps: _TypeAlias = _typing.Literal["warmup_steps"]  # noqa: Y015
     _WhichOneofArgType__warmup_steps: _TypeAlias = _typing.Literal["_warmup_steps", b"_warmup_steps"]  # noqa: Y015
     _WhichOneofReturnType__weight_decay: _TypeAlias = _typing.Literal["weight_decay"]  # noqa: Y015
@@ -648,6 +713,8 @@ class OptimizerSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_learning_rate) -> _WhichOneofReturnType__min_learning_rate | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__power) -> _WhichOneofReturnType__power | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rewarm_steps) -> _WhichOneofReturnType__rewarm_steps | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__warmup_steps) -> _WhichOneofReturnType__warmup_steps | None: ...
     @_typing.overload
@@ -685,6 +752,17 @@ class DatasetSpec(_message.Message):
     REFERENCES_FIELD_NUMBER: _builtins.int
     REFERENCE_COLUMNS_FIELD_NUMBER: _builtins.int
     REFERENCE_RESOLUTION_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
+    MASK_COLUMN_FIELD_NUMBER: _builtins.int
+    ALPHA_MASK_FIELD_NUMBER: _builtins.int
+    SIDECAR_MASKS_FIELD_NUMBER: _builtins.int
+    UNMASKED_WEIGHT_FIELD_NUMBER: _builtins.int
+    CONDITIONING_COLUMN_FIELD_NUMBER: _builtins.int
+    SHUFFLE_TAGS_FIELD_NUMBER: _builtins.int
+    TAG_DROPOUT_FIELD_NUMBER: _builtins.int
+    KEEP_TAGS_FIELD_NUMBER: _builtins.int
+    PRIOR_TARGET_FIELD_NUMBER: _builtins.int
+    GENERATE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder of images, searched recursively, or a CSV, TSV, JSON, JSONL or Parquet table of images and captions.
     It may be an `s3://BUCKET/KEY` or an `upload://` path.
@@ -745,6 +823,36 @@ class DatasetSpec(_message.Message):
     """
     reference_resolution: _builtins.int
     """References are scaled to the area of a square with this side. Default: as in the family's pipeline, 1024."""
+    masks: _builtins.str
+    """A folder with each image's loss mask, under the same name with any extension. White is trained on, and black is not."""
+    mask_column: _builtins.str
+    """The table's column of loss masks, as paths or bytes."""
+    alpha_mask: _builtins.bool
+    """Use each image's alpha channel as its loss mask: opaque pixels are trained on. Default false."""
+    sidecar_masks: _builtins.bool
+    """Whether a file such as `fox-masklabel.png`, as OneTrainer saves it, is the loss mask of `fox.jpg`. Default true."""
+    unmasked_weight: _builtins.float
+    """The least weight of a pixel in the loss, however black its mask is, from 0 to 1. Default 0."""
+    conditioning_column: _builtins.str
+    """For a ControlNet: the table's column of conditioning images, as paths or bytes."""
+    shuffle_tags: _builtins.bool
+    """Shuffle a caption's comma-separated tags each time it is used. The text encoders then run in every step. Default
+    false.
+    """
+    tag_dropout: _builtins.float
+    """The probability, from 0 to 1, that each tag is left out when a caption is used. The text encoders then run in every
+    step. Default 0.
+    """
+    keep_tags: _builtins.int
+    """How many tags at the start of a caption are neither shuffled nor left out, besides one that has the `trigger`.
+    Default 0.
+    """
+    prior_target: _builtins.str
+    """With `prior_preservation`, what the model learns to predict for class images: `images` (default: the usual target),
+    or `base` (the base model's own prediction, for an adapter).
+    """
+    generate: _builtins.int
+    """With `prior_preservation` and in place of `path`: how many class images the base model generates from `caption`."""
     @_builtins.property
     def references(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For an edit model: folders that each have one reference image for each image, under the same name with any
@@ -782,17 +890,34 @@ class DatasetSpec(_message.Message):
         references: _abc.Iterable[_builtins.str] | None = ...,
         reference_columns: _abc.Iterable[_builtins.str] | None = ...,
         reference_resolution: _builtins.int | None = ...,
+        masks: _builtins.str = ...,
+        mask_column: _builtins.str = ...,
+        alpha_mask: _builtins.bool | None = ...,
+        sidecar_masks: _builtins.bool | None = ...,
+        unmasked_weight: _builtins.float | None = ...,
+        conditioning_column: _builtins.str = ...,
+        shuffle_tags: _builtins.bool | None = ...,
+        tag_dropout: _builtins.float | None = ...,
+        keep_tags: _builtins.int | None = ...,
+        prior_target: _builtins.str = ...,
+        generate: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_weight", b"_weight", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "keep_tags", b"keep_tags", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "tag_dropout", b"tag_dropout", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_weight", b"_weight", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "crop", b"crop", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "image_column", b"image_column", "image_folder", b"image_folder", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "sizing", b"sizing", "trigger", b"trigger", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "conditioning_column", b"conditioning_column", "crop", b"crop", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "image_column", b"image_column", "image_folder", b"image_folder", "keep_tags", b"keep_tags", "mask_column", b"mask_column", "masks", b"masks", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "prior_target", b"prior_target", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "sizing", b"sizing", "tag_dropout", b"tag_dropout", "trigger", b"trigger", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__alpha_mask: _TypeAlias = _typing.Literal["alpha_mask"]  # noqa: Y015
+    _WhichOneofArgType__alpha_mask: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask"]  # noqa: Y015
     _WhichOneofReturnType__caption_per_line: _TypeAlias = _typing.Literal["caption_per_line"]  # noqa: Y015
     _WhichOneofArgType__caption_per_line: _TypeAlias = _typing.Literal["_caption_per_line", b"_caption_per_line"]  # noqa: Y015
     _WhichOneofReturnType__flip: _TypeAlias = _typing.Literal["flip"]  # noqa: Y015
     _WhichOneofArgType__flip: _TypeAlias = _typing.Literal["_flip", b"_flip"]  # noqa: Y015
     _WhichOneofReturnType__folder_repeats: _TypeAlias = _typing.Literal["folder_repeats"]  # noqa: Y015
     _WhichOneofArgType__folder_repeats: _TypeAlias = _typing.Literal["_folder_repeats", b"_folder_repeats"]  # noqa: Y015
+    _WhichOneofReturnType__generate: _TypeAlias = _typing.Literal["generate"]  # noqa: Y015
+    _WhichOneofArgType__generate: _TypeAlias = _typing.Literal["_generate", b"_generate"]  # noqa: Y015
+    _WhichOneofReturnType__keep_tags: _TypeAlias = _typing.Literal["keep_tags"]  # noqa: Y015
+    _WhichOneofArgType__keep_tags: _TypeAlias = _typing.Literal["_keep_tags", b"_keep_tags"]  # noqa: Y015
     _WhichOneofReturnType__max_skipped: _TypeAlias = _typing.Literal["max_skipped"]  # noqa: Y015
     _WhichOneofArgType__max_skipped: _TypeAlias = _typing.Literal["_max_skipped", b"_max_skipped"]  # noqa: Y015
     _WhichOneofReturnType__prior_preservation: _TypeAlias = _typing.Literal["prior_preservation"]  # noqa: Y015
@@ -801,14 +926,28 @@ class DatasetSpec(_message.Message):
     _WhichOneofArgType__reference_resolution: _TypeAlias = _typing.Literal["_reference_resolution", b"_reference_resolution"]  # noqa: Y015
     _WhichOneofReturnType__repeats: _TypeAlias = _typing.Literal["repeats"]  # noqa: Y015
     _WhichOneofArgType__repeats: _TypeAlias = _typing.Literal["_repeats", b"_repeats"]  # noqa: Y015
+    _WhichOneofReturnType__shuffle_tags: _TypeAlias = _typing.Literal["shuffle_tags"]  # noqa: Y015
+    _WhichOneofArgType__shuffle_tags: _TypeAlias = _typing.Literal["_shuffle_tags", b"_shuffle_tags"]  # noqa: Y015
+    _WhichOneofReturnType__sidecar_masks: _TypeAlias = _typing.Literal["sidecar_masks"]  # noqa: Y015
+    _WhichOneofArgType__sidecar_masks: _TypeAlias = _typing.Literal["_sidecar_masks", b"_sidecar_masks"]  # noqa: Y015
+    _WhichOneofReturnType__tag_dropout: _TypeAlias = _typing.Literal["tag_dropout"]  # noqa: Y015
+    _WhichOneofArgType__tag_dropout: _TypeAlias = _typing.Literal["_tag_dropout", b"_tag_dropout"]  # noqa: Y015
+    _WhichOneofReturnType__unmasked_weight: _TypeAlias = _typing.Literal["unmasked_weight"]  # noqa: Y015
+    _WhichOneofArgType__unmasked_weight: _TypeAlias = _typing.Literal["_unmasked_weight", b"_unmasked_weight"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__alpha_mask) -> _WhichOneofReturnType__alpha_mask | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__caption_per_line) -> _WhichOneofReturnType__caption_per_line | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__flip) -> _WhichOneofReturnType__flip | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__folder_repeats) -> _WhichOneofReturnType__folder_repeats | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__generate) -> _WhichOneofReturnType__generate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_tags) -> _WhichOneofReturnType__keep_tags | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_skipped) -> _WhichOneofReturnType__max_skipped | None: ...
     @_typing.overload
@@ -817,6 +956,14 @@ class DatasetSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reference_resolution) -> _WhichOneofReturnType__reference_resolution | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repeats) -> _WhichOneofReturnType__repeats | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shuffle_tags) -> _WhichOneofReturnType__shuffle_tags | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sidecar_masks) -> _WhichOneofReturnType__sidecar_masks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tag_dropout) -> _WhichOneofReturnType__tag_dropout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unmasked_weight) -> _WhichOneofReturnType__unmasked_weight | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 

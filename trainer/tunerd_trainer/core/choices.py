@@ -10,7 +10,7 @@ from tunerd_proto.v1 import ModelSpec, RunSpec
 Block = TypeVar("Block")
 
 ALL_BLOCKS = 10_000
-ADAPTERS, TRACKERS = ("lora", "dora"), ("tensorboard", "wandb")
+ADAPTERS, TRACKERS = ("lora", "dora", "lokr"), ("tensorboard", "wandb")
 # These methods train whole layers, so their default learning rate is lower.
 WHOLE_LAYER_METHODS = ("full", "controlnet")
 PIPELINE_METHODS = ("full", "bitfit")  # Their export is a whole pipeline.

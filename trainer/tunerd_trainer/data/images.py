@@ -2,6 +2,7 @@
 
 import io
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -30,12 +31,21 @@ if reads_heic():
 
 def decode(name: str, data: bytes, background: str = "white") -> Image.Image:
     """Returns the image upright, opaque and in sRGB. Raises ValueError if `data` is not a complete image."""
+    return _decoded(name, data, lambda image: _flattened(image, background))
+
+
+def decode_mask(name: str, data: bytes, *, from_alpha: bool) -> Image.Image:
+    """A loss mask in greyscale: the image's alpha channel or its brightness. Transparent pixels are black in both."""
+    return _decoded(name, data, _alpha) if from_alpha else decode(name, data, "black").convert("L")
+
+
+def _decoded(name: str, data: bytes, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     require_decoder(name, data)
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        return _flattened(_upright(image), background)
+        return convert(_upright(image))
     except UnidentifiedImageError as error:
         raise ValueError("the file is not an image in a known format" if data else "the file is empty") from error
     except Image.DecompressionBombError as error:
@@ -67,6 +77,10 @@ def _upright(image: Image.Image) -> Image.Image:
     with suppress(SyntaxError, KeyError, TypeError, struct.error):
         return image.transpose(Image.Transpose[EXIF_TRANSPOSES[image.getexif()[ExifTags.Base.Orientation]]])
     return image
+
+
+def _alpha(image: Image.Image) -> Image.Image:
+    return image.convert("RGBA").getchannel("A") if image.has_transparency_data else Image.new("L", image.size, 255)
 
 
 def _flattened(image: Image.Image, background: str) -> Image.Image:

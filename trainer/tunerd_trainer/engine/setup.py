@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tunerd_proto.v1 import ModelSpec, RunSpec
-from tunerd_trainer.core.choices import offloaded_blocks
+from tunerd_trainer.core.choices import ADAPTERS, offloaded_blocks
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.engine.shards import shard
 from tunerd_trainer.hardware.placement import HOST, Placement
@@ -41,6 +41,13 @@ def set_up(
     method, packs_layers = method_of(spec), _packs_layers(spec.model)
     denoiser = load(method.base_dtype(placement), HOST if packs_layers else placement.device)
     modules = Modules({model.layout.family.denoiser if model else "transformer": denoiser})
+    if model and spec.lora.text_encoders and spec.method in ADAPTERS:
+        load_part = (
+            model.load if placement.device.type != "meta" else lambda part, dtype, _: model.skeleton(part).to(dtype)
+        )
+        modules.update(
+            {part: load_part(part, placement.compute, placement.device) for part in model.layout.family.clip_encoders}
+        )
     assistant = read_assistant(model, denoiser) if model and spec.model.assistant_lora else {}
     method.attach(modules, placement, model)  # Before packing, so that PEFT sees only plain layers.
     if spec.model.offload:

@@ -129,6 +129,8 @@ class FamilyFacts:
     other_parts: tuple[str, ...] = ("vae", "scheduler")  # A family without a VAE trains on pixels.
     # `module:class` for the parts that are loaded as that class, whatever `model_index.json` says.
     part_classes: Mapping[str, str] = field(default_factory=dict)
+    clip_count: int = 0  # How many of the text encoders, from the first, are CLIP models. Only those can be trained.
+    default_clip_skip: int | None = None  # None if the denoiser does not get CLIP's hidden states.
     tokenizer: str = "tokenizer"  # The part that prepares the first text encoder's input.
     last_encoder_is_optional: bool = False  # A pipeline may have been saved without it.
     default_text_tokens: int | None = None  # None where every text encoder is a CLIP.
@@ -176,6 +178,10 @@ class FamilyFacts:
     @property
     def text_encoders(self) -> tuple[str, ...]:
         return self.text_parts[::2]
+
+    @property
+    def clip_encoders(self) -> tuple[str, ...]:
+        return self.text_encoders[: self.clip_count]
 
     @property
     def tokenizers(self) -> tuple[str, ...]:

@@ -7,15 +7,21 @@ from torch import Tensor, nn
 
 from tunerd_trainer.models.offloading import Offloader
 
+TEXT_ENCODER = "text_encoder"  # The start of each text encoder's name, and so of its parameters' checkpoint names.
+
 
 class Modules(nn.ModuleDict):
-    """The denoiser, and then whatever the method adds, such as a ControlNet. The keys are the pipeline's names."""
+    """The denoiser, any text encoders in training, and whatever the method adds, under the pipeline's names."""
 
     offloader: Offloader | None = None  # If the spec has `model.offload`.
 
     @property
     def denoiser(self) -> Any:
         return next(iter(self.values()))
+
+    @property
+    def text_encoders(self) -> dict[str, Any]:
+        return {name: module for name, module in self.items() if name.startswith(TEXT_ENCODER)}
 
     def trained_parameters(self) -> dict[str, Tensor]:
         """Keyed by checkpoint name, which begins with the module's name except for the denoiser's parameters."""

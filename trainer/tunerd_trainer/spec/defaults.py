@@ -108,7 +108,7 @@ def _fill_lora(lora: LoraSpec, layout: Layout | None) -> None:
     if not lora.HasField("rank"):
         lora.rank = DEFAULT_RANK
     if not lora.HasField("alpha"):
-        lora.alpha = max(lora.rank, 1)
+        lora.alpha = max(lora.rank, 1) ** (0.5 if lora.rslora else 1)
     if layout and not lora.targets:
         lora.targets.extend(layout.family.lora_targets)
 

@@ -40,7 +40,7 @@ MIXING_KEY = re.compile(r"datasets\.(\d{1,6})\.(weight|repeats)")
 INHERITED = (
     *(f"model.{name}" for name in ("path", "revision", "pipeline", "vae", "assistant_lora")),
     "method",
-    *(f"lora.{name}" for name in ("rank", "alpha", "targets", "init")),
+    *(f"lora.{name}" for name in ("rank", "alpha", "targets", "init", "text_encoders", "rslora", "factor")),
 )
 
 

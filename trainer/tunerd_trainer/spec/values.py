@@ -30,7 +30,7 @@ MAX_RATE = 1e38  # Near the largest fp32 value.
 
 # The first value of each works everywhere.
 CHOICES: dict[str, tuple[str, ...]] = {
-    "method": ("lora", "dora", "full", "bitfit", "controlnet"),
+    "method": ("lora", "dora", "lokr", "full", "bitfit", "controlnet"),
     "precision": ("fp32", "bf16", "fp16", "pure-bf16"),
     "model.quantization": ("none", *QUANTIZATIONS),
     "model.text_quantization": ("none", *WEIGHT_ONLY),
@@ -70,9 +70,13 @@ RANGES = {
     "model.max_text_tokens": Range(1, 512, 256),
     "model.embedded_guidance": Range(0, 60, 1),
     "model.offloaded_blocks": Range(0, math.inf, 0),
+    "model.clip_skip": Range(1, 100, 2),
     "lora.rank": Range(1, 4096, 16),
     "lora.alpha": Range(0.001, 10_000, 16),
     "lora.dropout": Range(0, 0.9, 0.1),
+    "lora.text_learning_rate": Range(0, MAX_RATE, 5e-5, open_low=True),
+    "lora.plus_ratio": Range(0.01, 1000, 16),
+    "lora.factor": Range(1, 65_536, 8),
     "objective.min_snr_gamma": Range(0, math.inf, 5, open_low=True),
     "objective.noise_offset": Range(0, 1, 0.05),
     "objective.noise_offset_probability": Range(0, 1, 1),
@@ -92,6 +96,7 @@ RANGES = {
     "optimizer.learning_rate": Range(0, MAX_RATE, 1e-4, open_low=True),
     "optimizer.min_learning_rate": Range(0, MAX_RATE, 0),
     "optimizer.warmup_steps": Range(0, math.inf, 0),
+    "optimizer.rewarm_steps": Range(0, math.inf, 0),
     "optimizer.weight_decay": Range(0, 10_000, 0.01),
     "optimizer.max_grad_norm": Range(0, math.inf, 1),
     "optimizer.cycles": Range(1, math.inf, 2),

@@ -33,6 +33,7 @@ FACTS = FamilyFacts(
     published=(DEV,),
     denoiser="transformer",
     text_encoder_count=2,
+    clip_count=1,
     latents=lambda configs: vae_latents(configs, PATCH, native_side=128),
     transformer_blocks=("transformer_blocks", "single_transformer_blocks"),
     default_text_tokens=512,
