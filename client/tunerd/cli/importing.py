@@ -5,13 +5,32 @@ from pathlib import Path
 import click
 
 from tunerd.cli.options import set_option
+from tunerd.errors import RefusedError
 from tunerd.importing.f_lite import import_f_lite
 from tunerd.importing.translation import UNSUPPORTED, Translation
 
 
 @click.group("import")
 def import_() -> None:
-    """Convert another trainer's settings to a spec. Comments in the spec say how each setting was handled."""
+    """Convert another trainer's settings to a spec. Comments in the spec say how each setting was handled.
+
+    If the import loses the model, a dataset or the method, it prints the spec and exits with 2, unless --set supplies
+    what was lost.
+    """
+
+
+@import_.command("ai-toolkit")
+@click.argument("file", type=click.Path(path_type=Path))
+@set_option
+def ai_toolkit(file: Path, overrides: tuple[str, ...]) -> None:
+    """Convert ai-toolkit's YAML or JSON job file.
+
+    \b
+    tunerd import ai-toolkit config/my_lora.yaml > spec.yaml
+    """
+    from tunerd.importing.ai_toolkit import import_ai_toolkit  # Here, so that other commands need not import YAML.
+
+    _show(import_ai_toolkit(file), overrides)
 
 
 @import_.command()
@@ -45,6 +64,8 @@ def _show(translation: Translation, overrides: tuple[str, ...]) -> None:
     for note in translation.notes:
         if note.kind == UNSUPPORTED:
             click.echo(f"Unsupported: {note}", err=True)
+    if losses := translation.losses(overrides):
+        raise RefusedError("The printed spec is not yet the same run.", losses)
 
 
 COMMANDS = (import_,)

@@ -8,20 +8,25 @@ from typing import Any, NamedTuple
 
 from tunerd.errors import RefusedError
 from tunerd.spec.fields import BOOLEANS
-from tunerd.spec.loading import load_spec
+from tunerd.spec.loading import dotted_key, load_spec
 from tunerd_proto.text import one_line, to_yaml
-from tunerd_proto.v1 import RunSpec
+from tunerd_proto.v1 import Problem, RunSpec
 
-UNSUPPORTED, TRANSLATED, NOT_NEEDED = "Unsupported", "Translated", "Not needed here"
+LOST, UNSUPPORTED, TRANSLATED, NOT_NEEDED = "Lost", "Unsupported", "Translated", "Not needed here"
 LORA_SCALE_NOTE = "the adapter starts at the scale in its own file, not at lora_alpha / lora_rank"
 TRACKERS = {"wandb": ["wandb"], "tensorboard": ["tensorboard"], "all": ["tensorboard", "wandb"]}
-SECRET = re.compile(r"secret|token(?!iz)|password|access_key|api_key|webhook|endpoint", re.IGNORECASE)
+SECRET = re.compile(r"secret|token$|password|access_key|api_key|webhook|endpoint", re.IGNORECASE)
+OFF = ("", "none", "false", "0", "0.0", "no", "no_change", "[]", "{}")
 
 
 class Note(NamedTuple):
+    """LOST is for what the spec cannot do without and still be the user's run. `key` is the spec key that makes up for
+    it, if one does."""
+
     kind: str
     setting: str
     text: str
+    key: str = ""
 
     def __str__(self) -> str:
         return one_line(f"{self.setting}: {self.text}")
@@ -37,10 +42,32 @@ class Translation:
 
     def as_yaml(self, overrides: Iterable[str] = ()) -> str:
         lines = [to_yaml(self.spec(overrides))]
-        for kind in (UNSUPPORTED, TRANSLATED, NOT_NEEDED):
+        for kind in (LOST, UNSUPPORTED, TRANSLATED, NOT_NEEDED):
             if notes := [f"#   {note}" for note in self.notes if note.kind == kind]:
                 lines += ["", f"# {kind}", *notes]
         return "\n".join(lines)
+
+    def losses(self, overrides: Sequence[str] = ()) -> list[Problem]:
+        """What the import lost, and no override supplies."""
+        spec, supplied = self.spec(overrides), [dotted_key(each.partition("=")[0]) for each in overrides]
+        lost = [
+            note
+            for note in self.notes
+            if note.kind == LOST and not any(_overlap(dotted_key(note.key), key) for key in supplied)
+        ]
+        if not spec.datasets and not any(note.key.startswith("datasets") for note in lost):
+            lost.append(Note(LOST, "datasets", "the settings name no images to train on", "datasets"))
+        return [Problem(code="INVALID_VALUE", reason=f"{note}.", fix=_fix(note.key, spec)) for note in lost]
+
+
+def _overlap(first: str, second: str) -> bool:
+    """Whether two dotted keys are the same, or one lies under the other."""
+    return f"{first}.".startswith(f"{second}.") or f"{second}.".startswith(f"{first}.")
+
+
+def _fix(key: str, spec: RunSpec) -> str:
+    example = f"datasets.{len(spec.datasets)}.path" if key == "datasets" else key
+    return f"Import again with --set {example}=..., or edit the printed spec." if key else ""
 
 
 class Settings:
@@ -116,6 +143,12 @@ class Settings:
                 self._noted.add(name)
                 self._translation.notes.append(Note(kind, self._shown(name), text))
 
+    def lose(self, name: str, text: str, key: str = "") -> None:
+        """Makes the import fail, unless `--set` gives the spec's `key`. The setting itself need not be given."""
+        self._noted.add(name)
+        shown = self._shown(name) if self.text(name) else self._labels.get(name, name)
+        self._translation.notes.append(Note(LOST, shown, text, key))
+
     def close(self, not_needed: Mapping[str, Sequence[str]], unsupported: Mapping[str, Sequence[str]]) -> None:
         """Notes the remaining settings. Each table maps a reason to patterns of the setting names it applies to."""
         for name in (name for name in self._given if name not in self._noted):
@@ -123,7 +156,8 @@ class Settings:
                 next((why for why, patterns in table.items() if re.fullmatch("|".join(patterns), name)), "")
                 for table in (not_needed, unsupported)
             )
-            if why_not_needed or self.text(name).lower() in ("", "none", "false", "0", "0.0", "no", "no_change", "[]"):
+            # Turning off what is on by default is a choice, which must be translated or reported.
+            if why_not_needed or {self.text(name).lower(), str(self._defaults.get(name)).lower()} <= set(OFF):
                 self.note(NOT_NEEDED, why_not_needed or "turned off", name)
             else:
                 self.note(UNSUPPORTED, why_unsupported or "tunerd has no such setting", name)
@@ -132,6 +166,15 @@ class Settings:
         value = "***" if SECRET.search(name) else self.text(name)[:60]
         shown = f"{self._labels.get(name, name)} = {value or '(empty)'}"
         return shown if name in self._given else f"{shown} (by default)"
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns nested tables into dotted names, so that each nested setting gets a note of its own."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        is_table = isinstance(value, Mapping) and value
+        flat |= flatten(value, f"{prefix}{name}.") if is_table else {f"{prefix}{name}": value}
+    return flat
 
 
 def parse_flags(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
