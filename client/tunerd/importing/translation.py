@@ -57,7 +57,7 @@ class Translation:
         ]
         if not spec.datasets and not any(note.key.startswith("datasets") for note in lost):
             lost.append(Note(LOST, "datasets", "the settings name no images to train on", "datasets"))
-        return [Problem(code="INVALID_VALUE", reason=f"{note}.", fix=_fix(note.key, spec)) for note in lost]
+        return [Problem(code="REQUIRED", reason=f"{note}.", fix=_fix(note.key, spec)) for note in lost]
 
 
 def _overlap(first: str, second: str) -> bool:
