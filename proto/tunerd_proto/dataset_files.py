@@ -12,7 +12,7 @@ from tunerd_proto.v1 import DatasetSpec, LoraSpec, ModelSpec, RunSpec, Validatio
 # The roles that an image can have beside a sample's target image, and the dataset key that names each role's folders.
 CONTROL, REFERENCE, MASK = "control", "reference", "mask"
 ALPHA = "alpha"  # The target's own alpha channel, as its mask.
-ROLE_KEYS = {CONTROL: "conditioning", REFERENCE: "references"}
+ROLE_KEYS = {CONTROL: "conditioning", REFERENCE: "references", MASK: "masks"}
 DATASET_PATHS = ("path", "image_folder", *ROLE_KEYS.values())
 URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 # OWNER/REPO or OWNER/REPO/FILE. Only its ending tells a file on the Hub from a relative path.
@@ -88,8 +88,25 @@ def change_paths(dataset: DatasetSpec, change: Callable[[str], str]) -> None:
 
 def role_folders(dataset: DatasetSpec) -> list[tuple[str, str]]:
     """The role and the path of each folder of images that are paired with the dataset's target images."""
-    controls = [(CONTROL, dataset.conditioning)] if dataset.conditioning else []
-    return [*controls, *((REFERENCE, folder) for folder in dataset.references)]
+    references = ((REFERENCE, folder) for folder in dataset.references)
+    return [each for each in ((CONTROL, dataset.conditioning), *references, (MASK, dataset.masks)) if each[1]]
+
+
+def role_columns(dataset: DatasetSpec) -> list[tuple[str, str]]:
+    """The role and the name of each of the table's columns of paired images."""
+    references = ((REFERENCE, column) for column in dataset.reference_columns)
+    columns = ((CONTROL, dataset.conditioning_column), *references, (MASK, dataset.mask_column))
+    return [(role, column) for role, column in columns if column or role == REFERENCE]
+
+
+def uses_sidecar_masks(dataset: DatasetSpec) -> bool:
+    """A source of masks that the dataset names wins over the files beside its images."""
+    is_allowed = dataset.sidecar_masks or not dataset.HasField("sidecar_masks")
+    return is_allowed and not (dataset.masks or dataset.mask_column or dataset.alpha_mask)
+
+
+def sidecar_mask_of(image: str) -> str:
+    return f"{split_suffix(image)[0]}-masklabel.png"
 
 
 def reference_count(dataset: DatasetSpec) -> int:

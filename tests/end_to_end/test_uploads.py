@@ -159,7 +159,7 @@ def test_only_what_the_dataset_uses_leaves_the_machine(settings, daemon, make_sp
     (data / "000.txt").write_text(caption := f"a fox in {tmp_path}")
     (data / "001.png").rename(data / "001")
     private = ("id_rsa", "train/tax.pdf", "train/notes.txt", "train/pay.csv", "train/pay.parquet", "train/000.psd")
-    for name in (*private, "test/a.png", "train/000-masklabel.png"):
+    for name in (*private, "test/a.png", "train/000-condlabel.png"):
         (file := data.parent / name).parent.mkdir(exist_ok=True)
         file.write_text(f"private {file}")
     (data.parent / "metadata.csv").write_text("file_name,text\ntrain/002.png,a fox\ntest/a.png,an owl")

@@ -1,85 +1,39 @@
 """However a dataset is kept, it gives the same images with the same captions, or says what is wrong."""
 
 import base64
-import csv
 import errno
-import hashlib
 import io
 import itertools
 import json
 import os
 import re
 import unicodedata
-from types import SimpleNamespace
 
-import pyarrow as pa
 import pytest
-from pyarrow import parquet
 
 from tests.support.data import picture
-from tunerd import load_spec
-from tunerd_trainer.core.buckets import Canvas
-from tunerd_trainer.core.reporter import Reporter
+from tests.support.scans import (
+    CAPTIONS,
+    CLEAN,
+    IMAGES,
+    RECORDS,
+    ROWS,
+    A,
+    B,
+    C,
+    beside,
+    contents,
+    delimited,
+    in_parquet,
+    lines,
+    png,
+)
 from tunerd_trainer.data import scanner as examination
 from tunerd_trainer.data.reading import read_crops
 from tunerd_trainer.data.samples import plain_view
-from tunerd_trainer.data.scanner import Scanner
 from tunerd_trainer.problems import ProblemError
-from tunerd_trainer.spec.defaults import fill_datasets
 from tunerd_trainer.storage import local
 from tunerd_trainer.storage.paths import Storage
-
-
-def png(seed, size=(32, 32)):
-    picture(size, seed).save(data := io.BytesIO(), "PNG")
-    return data.getvalue()
-
-
-IMAGES = {f"{name}.png": png(seed) for seed, name in enumerate("abc")}
-A, B, C = IMAGES.values()
-CAPTIONS = ("a fox, red", 'the "caf\xe9" \u2013 at night', "no")
-ROWS = list(zip(IMAGES, CAPTIONS, strict=True))
-RECORDS = [{"image": name, "caption": caption} for name, caption in ROWS]
-CLEAN = [(data, (caption,)) for data, caption in zip(IMAGES.values(), CAPTIONS, strict=True)]
-
-
-def delimited(header=("image", "caption"), rows=ROWS, **dialect):
-    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
-    return text.getvalue()
-
-
-def lines(records):
-    return "".join(json.dumps(record) + "\n" for record in records)
-
-
-def in_parquet(**columns):
-    parquet.write_table(pa.table(columns), data := io.BytesIO(), row_group_size=2)
-    return data.getvalue()
-
-
-def beside(suffix=".txt", encode=str.encode):
-    return IMAGES | {name[0] + suffix: encode(caption) for name, caption in ROWS}
-
-
-@pytest.fixture
-def scan(tmp_path):
-    def scan(files, path="", **settings):
-        for name, content in files.items():
-            (file := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content.encode() if isinstance(content, str) else content)
-        datasets = load_spec({"datasets": [{"path": tmp_path / "data" / path, **settings}]}).datasets
-        fill_datasets(datasets, "32", None)
-        return Scanner(SimpleNamespace(canvas=Canvas(8, 32)), tmp_path / "cache", Reporter()).scan(
-            datasets[0], "datasets", 0
-        )
-
-    return scan
-
-
-def contents(scanned):
-    known = {hashlib.sha256(data).hexdigest(): data for data in IMAGES.values()}
-    return [(known[sample.target.sha256], sample.captions) for sample in scanned.samples]
-
 
 FOLDERS = {
     "txt": beside(),

@@ -21,14 +21,24 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}
     reads_captions = not dataset.caption and dataset.captions not in ("filename", "none")
     suffixes = dataset_files.caption_suffixes(dataset.captions) if reads_captions else ()
+    reads_tables = reads_captions or bool(dataset_files.role_columns(dataset))
 
     def is_read(path: Path) -> bool:
         stem, suffix = split_suffix(str(path))
         is_shard = suffix == ".parquet" and (not images or bool(dataset_files.SHARD.search(path.name)))
-        is_table = (reads_captions or bool(dataset.reference_columns)) and dataset_files.is_metadata_table(path.name)
+        is_table = reads_tables and dataset_files.is_metadata_table(
+            path.name
+        )
         return is_shard or is_table or (suffix in suffixes and folded(stem) in stems)
 
     return [*images, *filter(is_read, paths)], sorted(filter(_is_image, ignored))
+
+
+def sidecar_masks(paths: Iterable[Path]) -> list[Path]:
+    """The masks that OneTrainer saved beside the images among `paths`."""
+    wanted = {folded(dataset_files.sidecar_mask_of(str(path))): path.parent for path in paths if _is_image(path)}
+    beside = (file for folder in sorted(set(wanted.values())) for file in sorted(folder.iterdir()))
+    return [file for file in beside if folded(str(file)) in wanted]
 
 
 def images_in(folder: Path) -> list[Path]:

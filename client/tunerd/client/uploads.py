@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tunerd.client.connection import Connection
 from tunerd.client.downloads import OnBytes
-from tunerd.client.upload_selection import files_named, images_in, is_listed_only, select_files
+from tunerd.client.upload_selection import files_named, images_in, is_listed_only, select_files, sidecar_masks
 from tunerd.errors import RefusedError
-from tunerd_proto.dataset_files import URL, change_paths, paths_of, sha256_of
+from tunerd_proto.dataset_files import URL, change_paths, paths_of, sha256_of, uses_sidecar_masks
 from tunerd_proto.v1 import (
     DatasetSpec,
     FindMissingFilesRequest,
@@ -33,6 +33,7 @@ def upload_data(connection: Connection, spec: RunSpec, on_bytes: OnBytes | None 
         if local := {key: path for key, path in paths_of(dataset).items() if not URL.match(path)}:
             with _reading():
                 paths, ignored = _files_of(connection, dataset) if "path" in local else ([], [])
+                paths += sidecar_masks(paths) if uses_sidecar_masks(dataset) else []
                 whole = [
                     path for key, path in local.items() if key not in ("path", "image_folder") or "path" not in local
                 ]

@@ -7,30 +7,34 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from tunerd_proto.dataset_files import REFERENCE
+from tunerd_proto.dataset_files import ALPHA, MASK, REFERENCE
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, least_size, nearest_bucket
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, decode_text, is_unicode
 from tunerd_trainer.core.threads import map_ahead
-from tunerd_trainer.data.images import PREPROCESSING_VERSION, decode
+from tunerd_trainer.data.images import PREPROCESSING_VERSION, decode, decode_mask
 from tunerd_trainer.data.reading import READING_THREADS, reading_order
 from tunerd_trainer.data.references import reference_geometry
 from tunerd_trainer.data.samples import Asset, Geometry, Sample, are_aligned
 from tunerd_trainer.data.scan_cache import remembered
 from tunerd_trainer.data.sources.captions import cleaned
-from tunerd_trainer.data.sources.entries import Entry, Location, Skip
+from tunerd_trainer.data.sources.entries import Entry, Location, Skip, first_few
 from tunerd_trainer.data.sources.listing import list_dataset, readers
 from tunerd_trainer.data.sources.pairs import noun_of
 from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.problems import ProblemError, fixable
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
 
 MAX_IMAGE_FILE = 2**30
+BLACK_BELOW = 8  # Of 255. Allows for JPEG noise, and catches a mask of the class numbers 0 and 1.
 
 # The values read from a file, or why the file is unusable (str), or why it could not be read this time (OSError).
 Found = list[Any] | str | OSError
+Pair = tuple[str, Entry]  # A role, and the image that has it.
+Source = tuple[Location, Callable[[], bytes]]
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,8 @@ class Scanner:
         bucket_for = cache(partial(nearest_bucket, buckets=buckets_of(dataset, self.layout.canvas)))
         least, clean = least_size(dataset, self.layout.canvas), cache(partial(cleaned, trigger=dataset.trigger))
         shaping, samples = (dataset.crop == "random", dataset.flip, dataset.background), []
-        paired_entries = sorted(
-            {other for entry in entries for _, other in entry.paired}, key=lambda each: reading_order(each.location)
-        )
-        others = dict(zip(paired_entries, self._images(storage, f"{dataset.path} paired", paired_entries), strict=True))
-        for entry, image in zip(entries, self._images(storage, dataset.path, entries), strict=True):
+        others = self._paired_images(storage, dataset, entries)
+        for entry, image in zip(entries, self._images(storage, dataset.path, entries, _image), strict=True):
             try:
                 sha256, width, height = _usable(image)
                 _require_size(source := Size(width, height), *least)
@@ -72,30 +73,49 @@ class Scanner:
                     given = tuple(text.splitlines()) if dataset.caption_per_line else (text,)
                 captions = clean(given) if given or dataset.captions != "none" else (dataset.trigger,)
                 target = Geometry(source, bucket_for(source))
-                paired = [self._paired(dataset, role, other, others[other], target) for role, other in entry.paired]
+                pairs = (self._paired(dataset, *pair, others[pair], target) for pair in _pairs_of(entry, dataset))
+                paired = [asset for asset in pairs if asset]
             except ValueError as error:
                 skips.append(Skip(str(entry.location), str(error)))
             else:
                 assets = (Asset(entry.location, sha256), *paired)
                 samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping))
-        notes = [*listing.notes, *_code_page_notes(texts)]
+        notes = [*listing.notes, *_code_page_notes(texts), *_alpha_notes(dataset, field, samples)]
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 
-    def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset:
-        sha256, *sides = _usable(found, entry.file, noun_of(role))
+    def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset | None:
+        """Returns None for an alpha channel that masks nothing."""
+        sha256, width, height, *extrema = _usable(found, entry.file, noun_of(role))
+        size = Size(width, height)
+        if role == ALPHA and extrema[0] == 255:
+            return None
+        if extrema and extrema[1] < BLACK_BELOW and not dataset.unmasked_weight:
+            state = "the image is wholly transparent" if role == ALPHA else "the image's mask is all black"
+            raise ValueError(f"{state} (at most {extrema[1]} of 255), so no pixel would be trained on")
         if role == REFERENCE:
-            geometry = reference_geometry(self.layout, dataset.reference_resolution, Size(*sides), target)
+            geometry = reference_geometry(self.layout, dataset.reference_resolution, size, target)
             return Asset(entry.location, sha256, role, geometry)
-        if not are_aligned(target.source, size := Size(*sides)):
+        if not are_aligned(target.source, size):
             raise ValueError(
                 f"the image is {target.source}, and its {noun_of(role)}, at {size}, has another aspect ratio"
             )
         return Asset(entry.location, sha256, role)
 
-    def _images(self, storage: Storage, path: str, entries: Sequence[Entry]) -> list[Found]:
+    def _paired_images(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[Pair, Found]:
+        pairs, found = {pair for entry in entries for pair in _pairs_of(entry, dataset)}, {}
+        for role in sorted({role for role, _ in pairs}):
+            own = sorted((pair for pair in pairs if pair[0] == role), key=lambda pair: reading_order(pair[1].location))
+            read = partial(_mask, from_alpha=role == ALPHA) if role in (MASK, ALPHA) else _image
+            images = self._images(storage, f"{dataset.path} {role}", [entry for _, entry in own], read)
+            found.update(zip(own, images, strict=True))
+        return found
+
+    def _images(
+        self, storage: Storage, path: str, entries: Sequence[Entry], read: Callable[[Source], list[Any]]
+    ) -> list[Found]:
         def find(positions: list[int]) -> Iterator[Found]:
             locations = [entries[position].location for position in positions]
-            return self._each("scan", _image, zip(locations, readers(storage, locations), strict=True), positions)
+            return self._each("scan", read, zip(locations, readers(storage, locations), strict=True), positions)
 
         keys = [entry.file.stamp and f"{entry.file.stamp} {entry.row} {entry.column}" for entry in entries]
         return remembered(self.cache, ("images", PREPROCESSING_VERSION, without_upload(path)), keys, find)
@@ -133,10 +153,32 @@ def _too_large(entry: Entry) -> bool:
     return any(not each.column and each.file.size > MAX_IMAGE_FILE for each in entries)
 
 
-def _image(source: tuple[Location, Callable[[], bytes]]) -> list[Any]:
+def _pairs_of(entry: Entry, dataset: DatasetSpec) -> tuple[Pair, ...]:
+    return (*entry.paired, (ALPHA, entry._replace(captions=(), paired=()))) if dataset.alpha_mask else entry.paired
+
+
+def _image(source: Source) -> list[Any]:
     location, read = source
     data = read()
     return [hashlib.sha256(data).hexdigest(), *decode(str(location), data).size]
+
+
+def _mask(source: Source, *, from_alpha: bool) -> list[Any]:
+    """As `_image`, followed by the darkest and the brightest value."""
+    location, read = source
+    mask = decode_mask(str(location), data := read(), from_alpha=from_alpha)
+    return [hashlib.sha256(data).hexdigest(), *mask.size, *mask.getextrema()]
+
+
+def _alpha_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> Iterator[str]:
+    """Refuses a dataset that asks for alpha masks and has none, since its masks were probably lost on export."""
+    opaque = [each.target.location for each in samples if dataset.alpha_mask and each.assets[-1].role != ALPHA]
+    if opaque and len(opaque) == len(samples):
+        reason = f"`alpha_mask` is set, but no usable image in {printable(dataset.path)} has a transparent pixel."
+        raise ProblemError([fixable("DATASET_UNUSABLE", f"{field}.alpha_mask", reason, [f"{field}.alpha_mask=false"])])
+    if opaque:
+        names = first_few([str(location).rpartition("/")[2] for location in opaque])
+        yield f"Images that are trained on whole, since they have no transparent pixel: {names}."
 
 
 def _usable(found: Found, other: File | None = None, what: str = "caption") -> list[Any]:

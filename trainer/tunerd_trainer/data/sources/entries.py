@@ -1,5 +1,6 @@
 """The results of listing a dataset: entries, skipped images and notes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunerd_trainer.storage.interface import File, printable
@@ -28,6 +29,9 @@ class Entry(NamedTuple):
     def location(self) -> Location:
         return Location(self.file.path, self.row, self.column)
 
+    def with_paired(self, role: str, file: File) -> "Entry":
+        return self._replace(paired=(*self.paired, (role, Entry(file, ()))))
+
 
 class Skip(NamedTuple):
     name: str
@@ -38,4 +42,15 @@ class Note(NamedTuple):
     text: str  # Tells the user about something that was assumed or ignored.
 
 
-Finding = Entry | Skip | Note
+class Ignored(NamedTuple):
+    """A file that is not a target. A note names it, unless it is paired with one."""
+
+    file: File
+    note: str
+
+
+Finding = Entry | Skip | Note | Ignored
+
+
+def first_few(names: Sequence[str]) -> str:
+    return printable(", ".join(names[:5])) + (f" and {len(names) - 5:,} more" if names[5:] else "")

@@ -4,12 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, SHARD, caption_suffixes, is_metadata_table, split_suffix
+from tunerd_proto.dataset_files import (
+    IMAGE_SUFFIXES,
+    ROLE_KEYS,
+    SHARD,
+    caption_suffixes,
+    is_metadata_table,
+    role_columns,
+    split_suffix,
+)
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources.captions import caption_in_name
 from tunerd_trainer.data.sources.contents import Contents, contents_of
-from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip
-from tunerd_trainer.data.sources.pairs import is_paired_image
+from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Note, Skip, first_few
+from tunerd_trainer.data.sources.pairs import COLUMN_KEYS, is_paired_image, noun_of
 from tunerd_trainer.data.sources.tables import list_table
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import File, printable
@@ -26,7 +34,7 @@ SEVERAL_FILES = "Images with a .txt and a .caption file, of which the .txt is re
 SEVERAL_TABLES = "Images that several metadata tables list, of which the first is read"
 TABLE_AND_FILE = "Images whose caption file is not read, since a metadata table lists them (see `captions`)"
 OTHER_SPLITS = "Ignored, since they are not in the train split"
-AUXILIARY = "Ignored, since they are another trainer's masks or control images (masks are not applied)"
+AUXILIARY = "Ignored, since they are another trainer's masks or control images (see `masks` and `conditioning`)"
 OTHERS = "Ignored, since they are neither images nor captions"
 UNLESS_NAMED = "Ignored, unless the tables name them"
 NOT_NAMED = "Ignored, since no row of the metadata names them"
@@ -39,13 +47,13 @@ def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[
     contents, notes = contents_of(storage, root, suffixes), NamesByNote(list)
     contents.images = [image for image in contents.images if not is_paired_image(image.path, dataset)]
     notes[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
-    notes[AUXILIARY] += (file.name for file in contents.auxiliary)
+    yield from (Ignored(file, AUXILIARY) for file in contents.auxiliary)
     notes[OTHERS] += (file.name for file in contents.others)
     if not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
         yield from _list_shards(storage, contents.tables, dataset, field)
         notes[UNLESS_NAMED] += (file.name for file in contents.images)
-    elif dataset.reference_columns:
-        yield from _list_with_references(storage, contents, dataset, field, notes)
+    elif role_columns(dataset):
+        yield from _list_with_columns(storage, contents, dataset, field, notes)
     else:
         listed: dict[str, Entry] = {}
         yield from _read_metadata(storage, contents, dataset, field, listed, notes)
@@ -58,19 +66,18 @@ def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[
         ignored = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
         yield from (entry for path, entry in listed.items() if path not in ignored)  # Outside the folder.
     yield from _unread(contents, notes)
-    yield from (Note(f"{text}: {_first_few(list(dict.fromkeys(names)))}.") for text, names in notes.items() if names)
+    yield from (Note(f"{text}: {first_few(list(dict.fromkeys(names)))}.") for text, names in notes.items() if names)
 
 
-def _list_with_references(
+def _list_with_columns(
     storage: Storage, contents: Contents, dataset: DatasetSpec, field: str, notes: NamesByNote
 ) -> Iterator[Finding]:
-    """Only the metadata tables can tell a folder's target images from its references."""
+    """Only the metadata tables can tell a folder's target images from their paired images."""
     if not (tables := [table for table in contents.tables if is_metadata_table(table.name)]):
-        reason = (
-            f"`reference_columns` needs a table, and {printable(dataset.path)} has no metadata.jsonl or metadata.csv."
-        )
-        fix = "Give the table as the dataset's path, or name folders of reference images in `references`."
-        raise refusal("TABLE_COLUMNS", reason, fix, field=f"{field}.reference_columns")
+        key = COLUMN_KEYS[role := role_columns(dataset)[0][0]]
+        reason = f"`{key}` needs a table, and {printable(dataset.path)} has no metadata.jsonl or metadata.csv."
+        fix = f"Give the table as the dataset's path, or name a folder of {noun_of(role)}s in `{ROLE_KEYS[role]}`."
+        raise refusal("TABLE_COLUMNS", reason, fix, field=f"{field}.{key}")
     findings = [each for table in tables for each in list_table(storage, table, dataset, field)]
     entries = [each for each in findings if isinstance(each, Entry)]
     named = {each.file.path for entry in entries for each in (entry, *(other for _, other in entry.paired))}
@@ -144,7 +151,7 @@ def _list_shards(storage: Storage, tables: Sequence[File], dataset: DatasetSpec,
         raise refusal("DATASET_EMPTY", f"{dataset.path} contains no image.", fix, field=f"{field}.path")
     for shard in shards:
         yield from list_table(storage, shard, dataset, field)
-    yield Note(f"Tables read: {_first_few([shard.name for shard in shards])}.")
+    yield Note(f"Tables read: {first_few([shard.name for shard in shards])}.")
 
 
 def _no_captions(images: Sequence[File], tables: Sequence[File], suffix: str, root: str, field: str) -> ProblemError:
@@ -155,7 +162,3 @@ def _no_captions(images: Sequence[File], tables: Sequence[File], suffix: str, ro
     )
     reason = f"None of the {len(images)} images in {root} has a caption."
     return refusal("CAPTIONS_MISSING", reason, printable(fix), field=f"{field}.path")
-
-
-def _first_few(names: Sequence[str]) -> str:
-    return printable(", ".join(names[:5])) + (f" and {len(names) - 5:,} more" if names[5:] else "")

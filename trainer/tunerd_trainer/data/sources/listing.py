@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, role_folders, split_suffix
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, role_folders, split_suffix, uses_sidecar_masks
 from tunerd_proto.v1 import DatasetSpec, Problem
-from tunerd_trainer.data.sources.entries import Entry, Finding, Location, Note, Skip
+from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Location, Note, Skip, first_few
 from tunerd_trainer.data.sources.folders import list_folder
 from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
-from tunerd_trainer.data.sources.pairs import paired
+from tunerd_trainer.data.sources.pairs import paired, with_sidecar_masks
 from tunerd_trainer.data.sources.tables import embedded_images, image_names, list_table
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import printable
@@ -31,6 +31,8 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
         for role, folder in role_folders(dataset):
             findings = paired(storage, findings, dataset, field, role, folder)
         found = list(findings)
+        if uses_sidecar_masks(dataset) and (root := _sidecars_root(storage, found, dataset)):
+            found = list(with_sidecar_masks(storage, found, root))
         for entry in () if reads_heic() else (each for each in found if isinstance(each, Entry)):
             require_decoder(printable(entry.file.path))
     except FileNotFoundError as error:
@@ -47,7 +49,7 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
     return Listing(
         [each for each in found if isinstance(each, Entry)],
         [each for each in found if isinstance(each, Skip)],
-        [each.text for each in found if isinstance(each, Note)],
+        [*_ignored_notes(found), *(each.text for each in found if isinstance(each, Note))],
     )
 
 
@@ -81,6 +83,22 @@ def readers(storage: Storage, locations: Sequence[Location]) -> Iterator[Callabl
             yield from (partial(bytes, data) for data in embedded_images(storage, path, column, rows))
         else:
             yield from (partial(storage.read, path) for _ in rows)
+
+
+def _sidecars_root(storage: Storage, found: Sequence[Finding], dataset: DatasetSpec) -> str:
+    """The folder that may have sidecar masks, or "". A folder that showed none is not listed a second time."""
+    if any(isinstance(each, Ignored) for each in found):
+        return dataset.path.rstrip("/")
+    return (dataset.image_folder or dataset.path.rpartition("/")[0]) if storage.file(dataset.path) else ""
+
+
+def _ignored_notes(found: Sequence[Finding]) -> Iterator[str]:
+    used = {other.file.path for each in found if isinstance(each, Entry) for _, other in each.paired}
+    names: dict[str, list[str]] = {}
+    for each in found:
+        if isinstance(each, Ignored) and each.file.path not in used:
+            names.setdefault(each.note, []).append(each.file.name)
+    return (f"{note}: {first_few(files)}." for note, files in names.items())
 
 
 def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:

@@ -11,12 +11,13 @@ from itertools import islice
 from typing import Any, cast
 from urllib.parse import unquote
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, REFERENCE, SIGNATURE, URL, folded, split_suffix
+from tunerd_proto.dataset_files import IMAGE_SUFFIXES, SIGNATURE, URL, folded, role_columns, split_suffix
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, is_unicode
 from tunerd_trainer.data.sources.captions import caption_in_name
 from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip
 from tunerd_trainer.data.sources.formats import KEYED_ROWS, Table, read_table
+from tunerd_trainer.data.sources.pairs import COLUMN_KEYS, noun_of
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import File, printable
@@ -34,14 +35,14 @@ USUAL_COLUMNS = {
 
 
 def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
-    """Rows that name one image file, and the same references, give one entry with their captions as variants."""
+    """Rows that name one image file, and the same paired images, give one entry with their captions as variants."""
     with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
         image = _column(table, file, "image_column", dataset.image_column, field)
         has_captions = not dataset.caption and dataset.captions not in ("filename", "none")
         caption = _column(table, file, "caption_column", dataset.caption_column, field) if has_captions else ""
-        embeds, references = _embeds(table, image), _reference_columns(table, file, dataset, field)
-        # Embedded targets are read only when they are wanted. References are read, since a cell may be empty.
+        embeds, others = _embeds(table, image), _paired_columns(table, file, dataset, field)
+        # Embedded targets are read only when they are wanted. Paired images are, since a cell may be empty.
         wanted = [column for column in ("" if embeds and dataset.captions != "filename" else image, caption) if column]
         variants: dict[Entry, tuple[str, ...]] = {}
         spellings: dict[File, str] = {}
@@ -52,7 +53,7 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
                 raise ValueError(printable(f"the paths {name} and {spellings[found]} match the same file"))
             return found
 
-        for number, row in table.rows(list(dict.fromkeys([*wanted, *references]))):
+        for number, row in table.rows(list(dict.fromkeys([*wanted, *(column for _, column in others)]))):
             try:
                 if isinstance(row, str):
                     raise ValueError(row)
@@ -60,7 +61,7 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
                 if not embeds and not name and not any(_is_filled(_cell(row, each)) for each in (image, caption)):
                     continue
                 captions = _variants(_cell(row, caption)) if caption else _without_a_column(dataset, name)
-                paired = _references_in(row, references, Entry(file, (), row=number), named)
+                paired = _paired_in(row, others, Entry(file, (), row=number), named)
                 if embeds:
                     yield Entry(file, captions, row=number, column=image, paired=paired)
                 else:
@@ -78,7 +79,8 @@ def image_names(storage: Storage, file: File, dataset: DatasetSpec, field: str) 
     with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
         image = _column(table, file, "image_column", dataset.image_column, field)
-        embeds = {image: _embeds(table, image)} | _reference_columns(table, file, dataset, field)
+        others = _paired_columns(table, file, dataset, field)
+        embeds = {image: _embeds(table, image)} | {column: is_embedded for (_, column), is_embedded in others.items()}
         columns = [column for column in embeds if not embeds[column]]
         rows = (row for _, row in (table.rows(columns) if columns else ()) if not isinstance(row, str))
         names = (_name_in(_cell(row, column)) for row in rows for column in columns)
@@ -103,25 +105,25 @@ def _open(storage: Storage, file: File, code_page: str, image_column: str) -> Ta
     return read_table(storage, file, code_page, lambda column: _normalized(column) in names)
 
 
-def _reference_columns(table: Table, file: File, dataset: DatasetSpec, field: str) -> dict[str, bool]:
-    """Each column of reference images, and whether it embeds them."""
-    columns = (_column(table, file, "reference_columns", given, field) for given in dataset.reference_columns)
-    return {column: _embeds(table, column) for column in columns}
+def _paired_columns(table: Table, file: File, dataset: DatasetSpec, field: str) -> dict[tuple[str, str], bool]:
+    """The role and the name of each column of paired images, and whether it embeds them."""
+    columns = ((role, _column(table, file, COLUMN_KEYS[role], given, field)) for role, given in role_columns(dataset))
+    return {(role, column): _embeds(table, column) for role, column in columns}
 
 
-def _references_in(
-    row: Mapping[str, Any], columns: Mapping[str, bool], in_table: Entry, named: Callable[[str], File]
+def _paired_in(
+    row: Mapping[str, Any], columns: Mapping[tuple[str, str], bool], in_table: Entry, named: Callable[[str], File]
 ) -> tuple[tuple[str, Entry], ...]:
     """`in_table` is the entry of an image that this row embeds, but for its column."""
-    references = []
-    for column, embeds in columns.items():
+    paired = []
+    for (role, column), embeds in columns.items():
         if isinstance(cell := _cell(row, column), list) and len(cell) > 1:
-            raise ValueError(f"its {printable(column)} has several images; give each reference a column of its own")
+            raise ValueError(f"its {printable(column)} has several images; give each a column of its own")
         if _is_filled(cell) and cell == cell:  # pandas writes an empty cell as NaN.
-            references.append(in_table._replace(column=column) if embeds else Entry(named(_name_in(cell)), ()))
-    if columns and not references:
-        raise ValueError("the row has no reference image")
-    return tuple((REFERENCE, each) for each in references)
+            paired.append((role, in_table._replace(column=column) if embeds else Entry(named(_name_in(cell)), ())))
+    if missing := sorted({role for role, _ in columns} - {role for role, _ in paired}):
+        raise ValueError(f"the row has no {noun_of(missing[0])}")
+    return tuple(paired)
 
 
 def _column(table: Table, file: File, key: str, given: str, field: str) -> str:
