@@ -38,11 +38,22 @@ def comfyui_names(family, layer):
     return [f"lora_unet_{flat}", old, f"unet.{old}"]
 
 
-def comfyui_weights(family, denoiser, file):
+def comfyui_text_names(part, layer):
+    """It has a table of CLIP's attention and MLP layers, under the names that they had before transformers 5."""
+    if not (match := re.search(r"encoder\.layers\.\d+\.(mlp\.fc[12]|self_attn\.(q|k|v|out)_proj)$", layer)):
+        return []
+    prefixes = ["lora_te2"] if part == "text_encoder_2" else ["lora_te", "lora_te1"]
+    return [f"{part}.text_model.{match[0]}", *(f"{each}_text_model_{match[0].replace('.', '_')}" for each in prefixes)]
+
+
+def comfyui_weights(family, denoiser, file, **text_encoders):
     """Each patched layer's weight at strength 1, and the keys that ComfyUI would leave unused."""
     tensors, patched = load_file(file), {}
-    for layer, module in denoiser.named_modules():
-        for name in comfyui_names(family, layer):
+    layers = [(layer, module, comfyui_names(family, layer)) for layer, module in denoiser.named_modules()]
+    for part, encoder in text_encoders.items():
+        layers += [(name, each, comfyui_text_names(part, name)) for name, each in encoder.named_modules(prefix=part)]
+    for layer, module, names in layers:
+        for name in names:
             for up, down in (each for each in FACTOR_ENDINGS if name + each[0] in tensors):
                 up, down = (tensors.pop(name + ending).float().flatten(1) for ending in (up, down))
                 scale = tensors.pop(f"{name}.alpha", len(down)) / len(down)

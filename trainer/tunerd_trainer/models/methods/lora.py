@@ -7,8 +7,6 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import LoraLayer
-from torch import nn
 
 from tunerd_proto.v1 import ExportSpec, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
@@ -22,13 +20,15 @@ from tunerd_trainer.models.methods.lora_export import (
     LORA_FILE,
     peft_config,
     pipeline_loads_loras,
+    plain_alpha,
     write_adapter,
 )
 from tunerd_trainer.models.methods.lora_files import Factors, read_lora
 from tunerd_trainer.models.methods.lora_layer import ADAPTER, make_lean, row_norms
 from tunerd_trainer.models.methods.method import CardText, Method, TrainedWeights
+from tunerd_trainer.models.methods.targets import is_targeted, place_of, target_name, targeted_layers
 from tunerd_trainer.models.modules import Modules
-from tunerd_trainer.problems import ProblemError, fixable, refusal
+from tunerd_trainer.problems import ProblemError, fixable
 
 
 class Lora(Method):
@@ -37,13 +37,13 @@ class Lora(Method):
         """Starts out equivalent to the `lora.init` adapter, which may have a lower rank or fewer layers."""
         spec, denoiser, dtype = self.spec, modules.denoiser, placement.trained
         init = read_lora(model, denoiser, "lora.init") if model and spec.lora.init else {}
-        # A small model may lack some of its family's default targets.
-        are_defaults = model is not None and tuple(spec.lora.targets) == model.layout.family.lora_targets
-        targeted = _targeted_layers(denoiser, list(spec.lora.targets), must_all_match=not are_defaults)
         _require_room_for(init, spec)
-        peft.inject_adapter_in_model(peft_config(spec, spec.lora.alpha, targeted), denoiser)
-        make_lean(denoiser)
-        layers: dict[str, Any] = {name: each for name, each in denoiser.named_modules() if isinstance(each, LoraLayer)}
+        places = {name: place_of(modules, name) for name in targeted_layers(modules, spec, model)}
+        for network in modules.values():
+            names = [name for owner, name in places.values() if owner is network]
+            peft.inject_adapter_in_model(peft_config(spec, plain_alpha(spec.lora), names), network)
+        make_lean(modules)
+        layers: dict[str, Any] = {name: network.get_submodule(own) for name, (network, own) in places.items()}
         for index, (name, layer) in enumerate(layers.items()):
             down, up = layer.lora_A.to(dtype)[ADAPTER].weight, layer.lora_B.to(dtype)[ADAPTER].weight
             bound = 1 / math.sqrt(math.prod(down.shape[1:]))  # PEFT's distribution, the same on any device.
@@ -78,8 +78,8 @@ class Lora(Method):
 
 def _require_room_for(init: Mapping[str, Factors], spec: RunSpec) -> None:
     rank = max((len(factors.down) for factors in init.values()), default=0)
-    untargeted = [name for name in init if not f".{name}".endswith(tuple(f".{each}" for each in spec.lora.targets))]
-    targets = ",".join(dict.fromkeys([*spec.lora.targets, *map(_target_name, untargeted)]))
+    untargeted = [name for name in init if not is_targeted(name, spec.lora.targets)]
+    targets = ",".join(dict.fromkeys([*spec.lora.targets, *map(target_name, untargeted)]))
     is_dora = any(each.magnitude is not None for each in init.values())
     needs = [
         (rank > spec.lora.rank, f"has rank {rank}", f"lora.rank={rank}"),
@@ -89,21 +89,3 @@ def _require_room_for(init: Mapping[str, Factors], spec: RunSpec) -> None:
     if unmet := {need: override for is_unmet, need, override in needs if is_unmet}:
         reason = f"{spec.lora.init} does not fit the spec's LoRA settings: it {' and '.join(unmet)}."
         raise ProblemError([fixable("LORA_MISMATCH", "lora.init", reason, list(unmet.values()))])
-
-
-def _targeted_layers(denoiser: nn.Module, targets: list[str], *, must_all_match: bool) -> list[str]:
-    """Only layers match. FLUX.2's `attn.to_out` is a layer in the single blocks, but a list in the double ones."""
-    layers = [name for name, module in denoiser.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in targets}
-    if must_all_match and (unmatched := [target for target in targets if not matches[target]]):
-        choices = ", ".join(sorted(set(map(_target_name, layers))))
-        reason = f"In this model, {' or '.join(unmatched)} matches no linear or convolution layer."
-        raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {choices}.", field="lora.targets")
-    return [name for names in matches.values() for name in names]
-
-
-def _target_name(name: str) -> str:
-    """A layer's name as a target, such as `to_q`, `to_out.0` or `net.0.proj`."""
-    parts = name.split(".")
-    is_in_sequence = len(parts) > 3 and parts[-2].isdigit() and parts[-3] == "net"
-    return ".".join(parts[-3 if is_in_sequence else -2 if parts[-1].isdigit() else -1 :])

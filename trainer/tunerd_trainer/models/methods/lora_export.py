@@ -1,5 +1,6 @@
 """Writes a LoRA or a DoRA with the key names that diffusers, PEFT or ComfyUI expect."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,11 +10,12 @@ import peft
 import torch
 from torch import Tensor
 
-from tunerd_proto.v1 import RunSpec
+from tunerd_proto.v1 import LoraSpec, RunSpec
 from tunerd_trainer.core.buckets import sizes_for
 from tunerd_trainer.core.tensor_files import write_tensors
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.methods.targets import is_text_layer
 
 LORA_FILE, COMFYUI_FILE = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_comfyui.safetensors"
 PEFT_FILE = "adapter_model.safetensors"
@@ -27,13 +29,14 @@ def write_adapter(
 ) -> None:
     """`trained` has PEFT's names, such as `LAYER.lora_A.weight`. `spec` is the one that was in force at `step`."""
     family, metadata = layout.family, _metadata(spec, layout, step)
+    alpha = plain_alpha(spec.lora)
     for file, keys in _key_formats(format, spec.method, family, trained).items():
         if keys == "kohya":
-            tensors = _with_kohya_keys(trained, cast, family, spec.lora.alpha)
+            tensors = _with_kohya_keys(trained, cast, family, alpha)
         else:
             prefix = "base_model.model" if keys == "peft" else family.denoiser
-            tensors = _with_diffusers_keys(trained, cast, prefix, spec.lora.alpha / spec.lora.rank)
-        metadata["ss_network_alpha"] = f"{spec.lora.alpha if keys == 'kohya' else spec.lora.rank:g}"
+            tensors = _with_diffusers_keys(trained, cast, prefix, alpha / spec.lora.rank)
+        metadata["ss_network_alpha"] = f"{alpha if keys == 'kohya' else spec.lora.rank:g}"
         write_tensors(target / file, tensors, lambda name, tensor: tensor, metadata)
         if keys == "peft":
             peft_config(spec, spec.lora.rank, {name.rsplit(".", 2)[0] for name in trained}).save_pretrained(target)
@@ -55,15 +58,28 @@ def _key_formats(format: str, method: str, family: FamilyFacts, names: Collectio
 def _with_diffusers_keys(trained: Mapping[str, Tensor], cast: Cast, prefix: str, scale: float) -> dict[str, Tensor]:
     """The scale is multiplied in, since loaders that find no alpha take it to be the rank."""
     scaled = ((name, tensor.float() * scale if ".lora_B." in name else tensor) for name, tensor in trained.items())
-    return {f"{prefix}.{name.replace('_vector.weight', '_vector')}": cast(name, tensor) for name, tensor in scaled}
+    return {_dotted(name.replace("_vector.weight", "_vector"), prefix): cast(name, tensor) for name, tensor in scaled}
+
+
+def _dotted(name: str, denoiser: str) -> str:
+    """transformers 5 dropped `text_model.` from some CLIP models' names, but files still have it."""
+    return re.sub(r"\.(text_model\.)?", ".text_model.", name, count=1) if is_text_layer(name) else f"{denoiser}.{name}"
+
+
+def kohya_key(layer: str, family: FamilyFacts) -> str:
+    """Where ComfyUI does not know kohya's names for the layers, it gets diffusers' names with kohya's endings."""
+    dotted = _dotted(layer, family.denoiser)
+    part, _, rest = dotted.partition(".")
+    if is_text_layer(layer):
+        part = f"te{family.text_encoders.index(part) + 1}" if family.text_encoder_count > 1 else "te"
+    return f"lora_{part}_{rest.replace('.', '_')}" if family.web_uis and family.web_uis.reads_kohya_keys else dotted
 
 
 def _with_kohya_keys(trained: Mapping[str, Tensor], cast: Cast, family: FamilyFacts, alpha: float) -> dict[str, Tensor]:
-    """Where ComfyUI does not know kohya's names for the layers, it gets diffusers' names with kohya's endings."""
-    tensors, is_flat = {}, family.web_uis and family.web_uis.reads_kohya_keys
+    tensors = {}
     for name, tensor in trained.items():
         layer, kind, _ = name.rsplit(".", 2)
-        key = f"lora_{family.denoiser}_{layer.replace('.', '_')}" if is_flat else f"{family.denoiser}.{layer}"
+        key = kohya_key(layer, family)
         # A DoRA's scales are (out, 1, ...), which is how ComfyUI knows that they are the rows' magnitudes.
         shape = (-1, *[1] * (trained[f"{layer}.lora_B.weight"].ndim - 1)) if "magnitude" in kind else tensor.shape
         tensors[f"{key}.{KOHYA_ENDINGS[kind]}"] = cast(name, tensor.reshape(shape))
@@ -85,12 +101,18 @@ def _metadata(spec: RunSpec, layout: Layout, step: int) -> dict[str, str]:
         "ss_sd_model_name": base,
         "ss_steps": str(step),
         "ss_network_dim": str(spec.lora.rank),
+        "ss_clip_skip": str(spec.model.clip_skip or ""),
     }
     if layout.family.web_uis:
         architecture, version = layout.family.web_uis.tags(layout.denoiser)
         metadata["modelspec.architecture"], metadata["ss_base_model_version"] = f"{architecture}/lora", version
         metadata["ss_v2"] = str(version.startswith("sd_v2"))
     return {key: value for key, value in metadata.items() if value}
+
+
+def plain_alpha(lora: LoraSpec) -> float:
+    """The alpha for which alpha / rank is the adapter's scale, as loaders that know no rsLoRA take it to be."""
+    return lora.alpha * lora.rank**0.5 if lora.rslora else lora.alpha
 
 
 def peft_config(spec: RunSpec, alpha: float, layers: Collection[str]) -> Any:

@@ -61,20 +61,23 @@ def row_norms(layer: Any) -> Tensor:
     return norms.clamp(min=torch.finfo(torch.float32).tiny)  # A pruned row stays zero.
 
 
-def make_lean(denoiser: nn.Module) -> None:
-    for layer in denoiser.modules():
+def make_lean(model: nn.Module) -> None:
+    for layer in model.modules():
         if type(layer) is lora.Linear:
             layer.__class__ = LeanDora if layer.lora_magnitude_vector else LeanLinear
 
 
 @contextmanager
 def adapter_switched_off(model: nn.Module) -> Iterator[None]:
-    """Within the block, `model` behaves as its frozen base model."""
-    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, lora.LoraLayer)]
+    """Within the block, `model` behaves as its frozen base model.
+
+    PEFT's own `enable_adapters` would also change `requires_grad`, which must not happen within a training step.
+    """
+    layers: list[Any] = [layer for layer in model.modules() if getattr(layer, "_disable_adapters", None) is False]
     try:
         for layer in layers:
-            layer.enable_adapters(False)
+            layer._disable_adapters = True
         yield
     finally:
         for layer in layers:
-            layer.enable_adapters(True)
+            layer._disable_adapters = False

@@ -11,6 +11,7 @@ from tunerd_proto.internal import Recipe
 from tunerd_proto.text import to_yaml
 from tunerd_proto.v1 import DatasetSpec, ExportSpec, RunSpec
 from tunerd_trainer.core.journal import spec_at, timeline
+from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.run.exports.usage import usage_code
@@ -43,6 +44,7 @@ def model_card(
         f"# {method_text.title} {_inline(PurePosixPath(path).name)}",
         f"Trained with tunerd. These are {weights}. The base model's licence applies to them.",
         "## Use",
+        _clip_skip(spec, family),
         method_text.advice,
         "" if options.format == "kohya" else _fenced("python", code),
         f"## Base model\n\n{_inline(path)}" + (f" at commit `{spec.model.revision}`" if is_on_hub else ""),
@@ -51,6 +53,12 @@ def model_card(
         f"## Spec\n\nThe settings at step {step}.\n\n{_fenced('yaml', to_yaml(spec))}",
     )
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _clip_skip(spec: RunSpec, family: FamilyFacts) -> str:
+    if not (skip := spec.model.clip_skip) or family.default_clip_skip in (None, skip):
+        return ""
+    return f"It was trained with a CLIP skip of {skip}. In ComfyUI, set CLIP Set Last Layer to -{skip}."
 
 
 def _hide_paths(spec: RunSpec) -> dict[str, str]:

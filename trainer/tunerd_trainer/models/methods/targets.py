@@ -1,0 +1,55 @@
+"""Which layers get an adapter. A layer goes by its checkpoint name: a text encoder's begins with the encoder's name."""
+
+from collections.abc import Collection
+
+from torch import nn
+
+from tunerd_proto.v1 import RunSpec
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.modules import TEXT_ENCODER, Modules
+from tunerd_trainer.problems import refusal
+
+TEXT_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")  # CLIP's attention and MLPs, as in kohya's.
+
+Layer = nn.Linear | nn.Conv2d
+
+
+def layers_of(modules: Modules) -> dict[str, Layer]:
+    """Only layers count. FLUX.2's `attn.to_out` is a layer in the single blocks, but a list in the double ones."""
+    named = [*modules.denoiser.named_modules()]
+    named += (each for part, encoder in modules.text_encoders.items() for each in encoder.named_modules(prefix=part))
+    return {name: layer for name, layer in named if isinstance(layer, Layer)}
+
+
+def place_of(modules: Modules, name: str) -> tuple[nn.Module, str]:
+    """The network that has the named layer, and the layer's name within it."""
+    part, _, rest = name.partition(".")
+    return (modules[part], rest) if is_text_layer(name) else (modules.denoiser, name)
+
+
+def is_text_layer(name: str) -> bool:
+    return name.startswith(TEXT_ENCODER)
+
+
+def is_targeted(name: str, targets: Collection[str]) -> bool:
+    return f".{name}".endswith(tuple(f".{each}" for each in (TEXT_TARGETS if is_text_layer(name) else targets)))
+
+
+def targeted_layers(modules: Modules, spec: RunSpec, model: BaseModel | None) -> list[str]:
+    """The denoiser's come first, so that adapting the text encoders too leaves their initial values as they are."""
+    layers, targets = layers_of(modules), tuple(spec.lora.targets)
+    in_denoiser = [name for name in layers if not is_text_layer(name)]
+    unmatched = [target for target in targets if not any(is_targeted(name, [target]) for name in in_denoiser)]
+    # A small model may lack some of its family's default targets.
+    if unmatched and not (model and targets == model.layout.family.lora_targets):
+        choices = ", ".join(sorted(set(map(target_name, in_denoiser))))
+        reason = f"In this model, {' or '.join(unmatched)} matches no linear or convolution layer."
+        raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {choices}.", field="lora.targets")
+    return [name for name in layers if is_targeted(name, targets)]
+
+
+def target_name(name: str) -> str:
+    """A layer's name as a target, such as `to_q`, `to_out.0` or `net.0.proj`."""
+    parts = name.split(".")
+    is_in_sequence = len(parts) > 3 and parts[-2].isdigit() and parts[-3] == "net"
+    return ".".join(parts[-3 if is_in_sequence else -2 if parts[-1].isdigit() else -1 :])
