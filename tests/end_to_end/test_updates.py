@@ -37,6 +37,7 @@ def test_updates_hold_from_their_steps(daemon, make_spec):
     finished = run.wait()
     peaks, lengths = [1e-3] * 2 + [0.5] * 8, [6] * 4 + [10] * 6
     rates = [peak * (1 - step / length) for step, (peak, length) in enumerate(zip(peaks, lengths, strict=True))]
+    rates[4] = (rates[3] + rates[4]) / 2  # The one step of the rewarm.
     assert [event.step_done.learning_rate for event in events_of(run, "step_done")] == pytest.approx(rates)
     assert [checkpoint.step for checkpoint in finished.checkpoints] == [8, 10]
     assert [event.step for event in events_of(run, "validation")] == [6, 9, 10]

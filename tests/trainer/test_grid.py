@@ -3,7 +3,7 @@ import pytest
 from benchmarks import grid
 from tests.support.models import FAMILIES
 
-FREEZING = ("adamw", "adamw8bit-bnb", "adafactor", "prodigy")
+FREEZING = ("adamw", "adamw8bit-bnb", "adafactor", "prodigy", "adamw-schedule-free")
 ONE_FAMILY = grid.sample(["sd3"], "cpu")
 EVERY_FAMILY = [cell for cell in grid.sample(FAMILIES, "cpu") if cell not in ONE_FAMILY]
 

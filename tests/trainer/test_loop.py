@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.problems import warnings_of
+from tests.support.resuming import interrupt, last_state
 from tests.support.steps import prepare_run
 from tunerd_proto.v1.run_pb2 import Validation
 from tunerd_trainer.core.tensor_files import TYPE_NAMES, write_tensors
@@ -18,19 +19,6 @@ from tunerd_trainer.run.checkpoints.snapshot import Snapshot
 from tunerd_trainer.run.validation.validator import Validator
 
 SETTINGS = ("steps=7", "checkpoint.every=2", "optimizer.schedule=cosine", "optimizer.warmup_steps=2")
-
-
-def last_state(folder):
-    return {path.name: path.read_bytes() for path in (folder / "checkpoints" / "step-000007").glob("*.safetensors")}
-
-
-def interrupt(spec, folder, step):
-    def on_event(event):
-        if event.HasField("step_done") and event.step == step:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        train(spec, folder, on_event=on_event)
 
 
 @pytest.mark.parametrize("settings", [("method=lora",), ("method=full", "precision=fp16")], ids=str)

@@ -26,9 +26,7 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     def is_read(path: Path) -> bool:
         stem, suffix = split_suffix(str(path))
         is_shard = suffix == ".parquet" and (not images or bool(dataset_files.SHARD.search(path.name)))
-        is_table = reads_tables and dataset_files.is_metadata_table(
-            path.name
-        )
+        is_table = reads_tables and dataset_files.is_metadata_table(path.name)
         return is_shard or is_table or (suffix in suffixes and folded(stem) in stems)
 
     return [*images, *filter(is_read, paths)], sorted(filter(_is_image, ignored))

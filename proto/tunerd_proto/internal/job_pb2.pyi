@@ -318,7 +318,7 @@ class RankCommand(_message.Message):
     SHARE_TENSOR_FIELD_NUMBER: _builtins.int
     SHARE_MODULE_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
-    USE_EMA_FIELD_NUMBER: _builtins.int
+    USE_AVERAGE_FIELD_NUMBER: _builtins.int
     ENCODE_FIELD_NUMBER: _builtins.int
     begin: _builtins.int
     """Resume from the checkpoint of this step; at 0, from the base model."""
@@ -328,8 +328,8 @@ class RankCommand(_message.Message):
     """Send your shard of the weights of the module of this name."""
     end: _builtins.bool
     """The run is over."""
-    use_ema: _builtins.bool
-    """Put the EMA in place of the weights, or put them back."""
+    use_average: _builtins.bool
+    """Put the EMA or the schedule-free average in place of the weights, or put them back."""
     @_builtins.property
     def load(self) -> Global___Job:
         """Load this job's denoiser."""
@@ -351,14 +351,14 @@ class RankCommand(_message.Message):
         share_tensor: _builtins.str = ...,
         share_module: _builtins.str = ...,
         end: _builtins.bool = ...,
-        use_ema: _builtins.bool = ...,
+        use_average: _builtins.bool = ...,
         encode: Global___Job | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "encode", b"encode", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "encode", b"encode", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_average", b"use_average"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "encode", b"encode", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_ema", b"use_ema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "encode", b"encode", "end", b"end", "kind", b"kind", "load", b"load", "share_module", b"share_module", "share_tensor", b"share_tensor", "step", b"step", "use_average", b"use_average"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load", "begin", "step", "share_tensor", "share_module", "end", "use_ema", "encode"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["load", "begin", "step", "share_tensor", "share_module", "end", "use_average", "encode"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

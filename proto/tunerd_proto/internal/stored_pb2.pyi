@@ -144,6 +144,7 @@ class Change(_message.Message):
     RELIEF_FIELD_NUMBER: _builtins.int
     CLEARED_KEYS_FIELD_NUMBER: _builtins.int
     DIVERGED_STEP_FIELD_NUMBER: _builtins.int
+    MAY_REWARM_FIELD_NUMBER: _builtins.int
     operation_id: _builtins.str
     """The operation that asked for it, if one did."""
     step: _builtins.int
@@ -154,6 +155,8 @@ class Change(_message.Message):
     """True while it is being prepared: the run waits at `step`."""
     diverged_step: _builtins.int
     """If the run went back to `step` for this change of learning rate: the step at which it had diverged."""
+    may_rewarm: _builtins.bool
+    """False in the updates of earlier releases, whose runs keep the rates that they were trained at."""
     @_builtins.property
     def revision(self) -> _run_pb2.DatasetRevision:
         """The data from then on."""
@@ -187,14 +190,77 @@ class Change(_message.Message):
         relief: _run_pb2.MemoryRelief | None = ...,
         cleared_keys: _abc.Iterable[_builtins.str] | None = ...,
         diverged_step: _builtins.int = ...,
+        may_rewarm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["relief", b"relief", "revision", b"revision", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleared_keys", b"cleared_keys", "diverged_step", b"diverged_step", "keys", b"keys", "number", b"number", "operation_id", b"operation_id", "relief", b"relief", "reserved", b"reserved", "revision", b"revision", "settings", b"settings", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleared_keys", b"cleared_keys", "diverged_step", b"diverged_step", "keys", b"keys", "may_rewarm", b"may_rewarm", "number", b"number", "operation_id", b"operation_id", "relief", b"relief", "reserved", b"reserved", "revision", b"revision", "settings", b"settings", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Change: _TypeAlias = Change  # noqa: Y015
+
+@_typing.final
+class Rewarm(_message.Message):
+    """The rise of the learning rate after a run was lengthened."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_STEP_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    LEVEL_FIELD_NUMBER: _builtins.int
+    first_step: _builtins.int
+    """It begins once this many steps are done."""
+    steps: _builtins.int
+    """The number of steps whose rate is below the schedule's."""
+    level: _builtins.float
+    """The level from which it rises."""
+    def __init__(
+        self,
+        *,
+        first_step: _builtins.int = ...,
+        steps: _builtins.int = ...,
+        level: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_step", b"first_step", "level", b"level", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rewarm: _TypeAlias = Rewarm  # noqa: Y015
+
+@_typing.final
+class SchedulePosition(_message.Message):
+    """Where a run's learning-rate schedule stood in one step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LENGTH_FIELD_NUMBER: _builtins.int
+    LEVEL_FIELD_NUMBER: _builtins.int
+    REWARM_FIELD_NUMBER: _builtins.int
+    length: _builtins.int
+    """The run's length in steps."""
+    level: _builtins.float
+    """The step's rate, on a scale from `min_learning_rate` (0) to `learning_rate` (1)."""
+    @_builtins.property
+    def rewarm(self) -> Global___Rewarm:
+        """The latest rewarm, which may be over."""
+
+    def __init__(
+        self,
+        *,
+        length: _builtins.int = ...,
+        level: _builtins.float = ...,
+        rewarm: Global___Rewarm | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rewarm", b"rewarm"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "level", b"level", "rewarm", b"rewarm"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SchedulePosition: _TypeAlias = SchedulePosition  # noqa: Y015
 
 @_typing.final
 class Recipe(_message.Message):
@@ -211,6 +277,7 @@ class Recipe(_message.Message):
     INHERITED_MANIFESTS_FIELD_NUMBER: _builtins.int
     PARENT_JOURNAL_FIELD_NUMBER: _builtins.int
     PARENT_HELD_OUT_FIELD_NUMBER: _builtins.int
+    PARENT_POSITION_FIELD_NUMBER: _builtins.int
     first_step: _builtins.int
     """The step of the parent run's checkpoint from which this run started, or 0."""
     parent_held_out: _builtins.str
@@ -245,6 +312,10 @@ class Recipe(_message.Message):
         `journal`, and the sample order continues.
         """
 
+    @_builtins.property
+    def parent_position(self) -> Global___SchedulePosition:
+        """The parent run's schedule in the last step before `first_step`."""
+
     def __init__(
         self,
         *,
@@ -257,10 +328,11 @@ class Recipe(_message.Message):
         inherited_manifests: _abc.Iterable[_builtins.str] | None = ...,
         parent_journal: Global___Journal | None = ...,
         parent_held_out: _builtins.str = ...,
+        parent_position: Global___SchedulePosition | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "journal", b"journal", "model", b"model", "parent_journal", b"parent_journal", "spec", b"spec", "written", b"written"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "journal", b"journal", "model", b"model", "parent_journal", b"parent_journal", "parent_position", b"parent_position", "spec", b"spec", "written", b"written"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_step", b"first_step", "held_out", b"held_out", "inherited_manifests", b"inherited_manifests", "journal", b"journal", "model", b"model", "parent_held_out", b"parent_held_out", "parent_journal", b"parent_journal", "spec", b"spec", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_step", b"first_step", "held_out", b"held_out", "inherited_manifests", b"inherited_manifests", "journal", b"journal", "model", b"model", "parent_held_out", b"parent_held_out", "parent_journal", b"parent_journal", "parent_position", b"parent_position", "spec", b"spec", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -21,7 +21,7 @@ from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.handshake.check import layout_for
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.run.divergence import latest_step_before, noted_divergence
-from tunerd_trainer.spec.updates import MIXING_KEY, PROMPT_KEYS, check_update, reweighted
+from tunerd_trainer.spec.updates import MIXING_KEY, PROMPT_KEYS, RATES, check_update, reweighted
 
 
 class Changes:
@@ -93,7 +93,7 @@ class Changes:
     def _rewind_for(self, change: Change, record: OperationRecord) -> bool:
         """A new learning rate must apply from before the run diverged, or the divergence would be replayed."""
         ledger, operation = self._ledger, record.operation
-        changes_rate = any(key.startswith("optimizer.") for key in change.keys)
+        changes_rate = any(key in RATES for key in change.keys)
         if ledger.run.state in ACTIVE or not changes_rate or not (divergence := noted_divergence(ledger.folder)):
             return False
         good_step = latest_step_before(divergence, ledger.record.recipe, ledger.folder)

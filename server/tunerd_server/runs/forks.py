@@ -10,6 +10,7 @@ from tunerd_trainer.core.files import link_or_copy, write_folder
 from tunerd_trainer.core.journal import data_at, length_of, length_problems, timeline, total_steps
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.spec.rewarm import position_after
 from tunerd_trainer.spec.updates import inheritance_problems
 
 
@@ -28,6 +29,7 @@ def inherit(record: RunRecord, parent: Recipe, step: int, *, keep_data: bool) ->
         raise ProblemError(problems)
     record.run.step = record.furthest_step = recipe.first_step = step
     recipe.model.CopyFrom(parent.model)
+    recipe.parent_position.CopyFrom(position_after(parent, step))
     # A parent that has yet to scan its own data still has the history of the run that it began from.
     history = parent.parent_journal if parent.HasField("parent_journal") else parent.journal
     _inherit_length(recipe, history)

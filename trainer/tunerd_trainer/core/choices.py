@@ -45,6 +45,8 @@ class OptimizerFacts:
     adapter_rate: float = 1e-4
     full_rate: float = 1e-5
     works_on_shards: bool = False  # Each element's update and state depend only on that element.
+    has_group_rates: bool = True  # Groups of weights may have different learning rates.
+    averages_weights: bool = False  # Its result is an average, and not the weights at which it trains.
 
 
 OPTIMIZERS = {
@@ -58,7 +60,11 @@ OPTIMIZERS = {
         "torch-optimi", _copies(1, 2), True, betas=(0.9, 0.99), adapter_rate=2e-5, full_rate=2e-6, works_on_shards=True
     ),
     "adafactor": OptimizerFacts("torch", _factored, betas=()),
-    "prodigy": OptimizerFacts("prodigyopt", _copies(4), adapter_rate=1, full_rate=1),
+    "prodigy": OptimizerFacts("prodigyopt", _copies(4), adapter_rate=1, full_rate=1, has_group_rates=False),
+    # Twice AdamW's rates, since the average of a steady path goes half as far as its end.
+    "adamw-schedule-free": OptimizerFacts(
+        "torch", _copies(2), adapter_rate=2e-4, full_rate=2e-5, works_on_shards=True, averages_weights=True
+    ),
 }
 
 

@@ -8,14 +8,14 @@ class Ema:
     """Stored in fp32, since a narrower dtype would round the small updates away."""
 
     def __init__(self, weights: dict[str, Tensor], decay: float) -> None:
-        self._weights, self._decay = weights, decay
+        self._decay = decay
         self.tensors = {name: weight.detach().to(torch.float32, copy=True) for name, weight in weights.items()}
 
     @torch.no_grad()
-    def update(self, steps_done: int) -> None:
+    def update(self, latest: dict[str, Tensor], steps_done: int) -> None:
         """`steps_done` excludes this step. The decay warms up, so that the initial weights are soon forgotten."""
         share = 1 - min(self._decay, (1 + steps_done) / (10 + steps_done)) if steps_done else 1
-        weights, emas = list(self._weights.values()), list(self.tensors.values())
+        weights, emas = [latest[name] for name in self.tensors], list(self.tensors.values())
         if weights[0].dtype == torch.float32:
             torch._foreach_lerp_(emas, weights, share)
         else:

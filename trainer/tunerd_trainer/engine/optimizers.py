@@ -1,9 +1,9 @@
-"""Builds each optimizer from its own library, which is imported only if it is used."""
+"""Builds each optimizer that a spec can name. A library is imported only if it is used."""
 
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
@@ -14,16 +14,19 @@ from torch.optim import Optimizer
 
 from tunerd_proto.v1 import OptimizerSpec
 from tunerd_trainer.core.imports import import_bitsandbytes, import_torchao
+from tunerd_trainer.engine.schedule_free import ScheduleFreeAdamW
 
 
-def build_optimizer(spec: OptimizerSpec, weights: list[Tensor]) -> Optimizer:
+def build_optimizer(spec: OptimizerSpec, weights: list[Tensor], *more_groups: list[Tensor]) -> Optimizer:
     settings = {"lr": spec.learning_rate, "weight_decay": spec.weight_decay, "betas": tuple(spec.betas)}
     optimizer: Optimizer = BUILDERS[spec.name](weights, **settings)
+    for group in more_groups:
+        optimizer.add_param_group({"params": group})
     return optimizer
 
 
-def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
-    for group in optimizer.param_groups:
+def set_learning_rates(optimizer: Optimizer, rates: Sequence[float]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if isinstance(group["lr"], Tensor):  # A compiled optimizer would be compiled again for each new number.
             group["lr"].fill_(rate)
         else:
@@ -67,4 +70,5 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "lion": partial(_optimi, "Lion"),
     "adafactor": _adafactor,
     "prodigy": _prodigy,
+    "adamw-schedule-free": ScheduleFreeAdamW,
 }

@@ -10,19 +10,22 @@ from torch import Tensor
 from tunerd_proto.v1 import StepReport
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.data.microbatches import Microbatch
-from tunerd_trainer.engine.optimizers import set_learning_rate
+from tunerd_trainer.engine.optimizers import set_learning_rates
 from tunerd_trainer.engine.passes import accumulate
 from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.hardware.machine import seed_libraries
 
 
-def optimizer_step(state: TrainState, share: Sequence[Microbatch], learning_rate: float) -> StepReport:
-    """`share` is this process's part of the batch.
+def optimizer_step(
+    state: TrainState, share: Sequence[Microbatch], learning_rate: float, text_ratio: float = 1
+) -> StepReport:
+    """`share` is this process's part of the batch. The text encoders' rate is `text_ratio` times `learning_rate`.
 
     The weights stay as they were if the loss or the gradient is not finite, or on `DoesNotFitError`.
     """
     max_norm, device = state.spec.optimizer.max_grad_norm, state.placement.device
-    set_learning_rate(state.optimizer, learning_rate)
+    rates = [learning_rate * group.ratio * (text_ratio if group.is_text else 1) for group in state.groups]
+    set_learning_rates(state.optimizer, rates)
     # Dropout must differ between the processes, and the optimizer's stochastic rounding must not.
     seeds = generator(state.spec.seed, Purpose.LIBRARIES, state.steps_done).integers(2**62, size=2).tolist()
     while True:
@@ -39,7 +42,7 @@ def optimizer_step(state: TrainState, share: Sequence[Microbatch], learning_rate
             if finite:
                 state.optimizer.step()
             if finite and state.ema:
-                state.ema.update(state.steps_done)
+                state.ema.update(state.parameters | state.averages, state.steps_done)
             state.optimizer.zero_grad()
             state.scaler.update()
             # Under fp16, an overflow only means that the loss scale was too high. It is lower now, so redo the batch.

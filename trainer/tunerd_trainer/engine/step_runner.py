@@ -20,19 +20,28 @@ from tunerd_trainer.hardware.machine import peak_memory
 from tunerd_trainer.models.compilation import CompiledBlocks
 from tunerd_trainer.models.family import Family
 from tunerd_trainer.models.modules import blocks_of
+from tunerd_trainer.spec.optimizer import text_peak_rate
+from tunerd_trainer.spec.rewarm import rewarm_at
 from tunerd_trainer.spec.schedules import learning_rate
 
 
 class StepRunner:
     def __init__(
-        self, state: TrainState, family: Family, batches: BatchLoader, journal: Journal, reporter: Reporter
+        self, state: TrainState, family: Family, batches: BatchLoader, recipe: Recipe, reporter: Reporter
     ) -> None:
         self.state, self._family, self._batches, self._reporter = state, family, batches, reporter
-        self.oom_recovery = OomRecovery(state, journal, reporter)
+        self.oom_recovery = OomRecovery(state, recipe.journal, reporter)
+        self._start = Recipe(spec=state.spec, first_step=recipe.first_step, parent_position=recipe.parent_position)
         self._compiled: CompiledBlocks | None = None
 
     def close(self) -> None:
         self._batches.close()
+
+    def recipe_with(self, journal: Journal) -> Recipe:
+        """The parts of the run's recipe that decide a step's settings and learning rate."""
+        recipe = Recipe(journal=journal)
+        recipe.MergeFrom(self._start)
+        return recipe
 
     def warm_up(self) -> None:
         """Compiles on the same shapes at every start, since a graph's first shapes decide its kernels and rounding."""
@@ -51,14 +60,16 @@ class StepRunner:
     def step(self, journal: Journal) -> StepReport:
         state, step, started = self.state, self.state.steps_done, time.perf_counter()
         state.ranks.broadcast_command(RankCommand(step=journal))
-        spec, data = spec_at(Recipe(spec=state.spec, journal=journal), step), data_at(journal, step)
+        recipe = self.recipe_with(journal)
+        spec, data = spec_at(recipe, step), data_at(journal, step)
         length, requested = length_of(spec, journal), time.perf_counter()
         share = self._batches.get(step, data)
         waited = time.perf_counter() - requested
         if step + 1 < length:
             self._batches.prefetch(step + 1, data)
-        rate = learning_rate(spec.optimizer, step, length)
-        report = self._retrying(share, partial(optimizer_step, state, learning_rate=rate))
+        rate = learning_rate(spec.optimizer, step, length, rewarm_at(recipe, step))
+        text_ratio = text_peak_rate(spec) / spec.optimizer.learning_rate
+        report = self._retrying(share, partial(optimizer_step, state, learning_rate=rate, text_ratio=text_ratio))
         report.seconds, report.data_wait_seconds = time.perf_counter() - started, waited
         report.memory_peak_bytes = peak_memory(state.placement.device)
         return report

@@ -59,7 +59,8 @@ def fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool, offloaded_block
     learned = sum(map(math.prod, shapes)) * trained
     state = int(sum(OPTIMIZERS[spec.optimizer.name].state_bytes(shape, trained) for shape in shapes))
     state += 4 * sum(map(math.prod, shapes)) if spec.ema.decay else 0
-    set_aside = learned if spec.ema.decay else 0  # The trained weights, while validation uses the EMA.
+    has_average = spec.ema.decay or OPTIMIZERS[spec.optimizer.name].averages_weights
+    set_aside = learned if has_average else 0  # The trained weights, while validation uses their average.
     blocks = spread_evenly(counts.block_weights, offloaded_blocks)
     on_host = [Weights(each, 0).bytes(compute, spec.model.quantization) for each in blocks]
     offloaded, buffers = sum(on_host), OFFLOAD_BUFFERS * max(on_host, default=0)

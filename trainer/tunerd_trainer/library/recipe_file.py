@@ -16,10 +16,9 @@ from tunerd_trainer.run.divergence import go_back, latest_step_before, noted_div
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.migration import migrate_recipe
 from tunerd_trainer.run.validation.gates import has_plateaued
-from tunerd_trainer.spec.updates import GATES, LENGTH
+from tunerd_trainer.spec.updates import GATES, LENGTH, RATES, REWARM
 
 FILE = "recipe.json"
-RATES = ("optimizer.learning_rate", "optimizer.min_learning_rate")
 # The run keeps what the handshake chose at its start, which depends on its length, the device and tunerd's version.
 PLANNED = ("compile", "microbatch_size", "gradient_checkpointing", "sharding", "model.offloaded_blocks")
 
@@ -60,7 +59,7 @@ def _apply_changed_settings(recipe: Recipe, written: RunSpec, spec: RunSpec, fol
     divergence = noted_divergence(folder) if set(changed) & set(RATES) else None
     step = latest_step_before(divergence, recipe, folder) if divergence else folder.saved_step()
     length = length_of(spec, recipe.journal)
-    changeable = (*GATES, *(LENGTH if length >= step else ()), *(RATES if length > step else ()))
+    changeable = (*GATES, REWARM, *(LENGTH if length >= step else ()), *(RATES if length > step else ()))
     if frozen := [key for key in changed if key not in changeable]:
         reason = f"{folder.root} contains a run whose spec differs in: {', '.join(frozen)}."
         raise refusal("SPEC_CHANGED", reason, "Restore those settings, or use another folder.")
@@ -71,9 +70,9 @@ def _apply_changed_settings(recipe: Recipe, written: RunSpec, spec: RunSpec, fol
             if later.HasField("revision"):
                 later.revision.first_step = step
     if changed:
-        keys = (*GATES, *LENGTH, *RATES)
+        keys = (*GATES, *LENGTH, REWARM, *(key for key in RATES if key in old | new))
         change = recipe.journal.changes.add(step=step, number=len(recipe.journal.changes), settings=spec, keys=keys)
-        change.diverged_step = divergence.step if divergence else 0
+        change.diverged_step, change.may_rewarm = divergence.step if divergence else 0, True
 
 
 def _settings(spec: RunSpec) -> dict[str, object]:

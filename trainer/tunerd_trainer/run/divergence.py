@@ -11,6 +11,7 @@ from tunerd_trainer.core.files import remove_folder, write_file
 from tunerd_trainer.core.journal import spec_at, timeline
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.spec.optimizer import TEXT_RATE, text_peak_rate, trains_text_encoders
 
 # Weights trained at more than this multiple of the default learning rate count as ruined, even if they are finite.
 MAX_RATE_FACTOR = 100
@@ -23,9 +24,12 @@ class Divergence:
 
 
 def not_finite(reason: str, spec: RunSpec) -> ProblemError:
-    optimizer = spec.optimizer
-    lower = min(optimizer.learning_rate / 10, default_rate(optimizer.name, spec.method))
-    problem = fixable("NOT_FINITE", "", reason, rate_overrides(lower, optimizer.min_learning_rate))
+    optimizer, default = spec.optimizer, default_rate(spec.optimizer.name, spec.method)
+    overrides = rate_overrides(min(optimizer.learning_rate / 10, default), optimizer.min_learning_rate)
+    if trains_text_encoders(spec) and (text_rate := spec.lora.text_learning_rate):
+        is_same = text_rate == optimizer.learning_rate
+        overrides.append(f"{TEXT_RATE}=null" if is_same else f"{TEXT_RATE}={min(text_rate / 10, default):g}")
+    problem = fixable("NOT_FINITE", "", reason, overrides)
     problem.fix = (
         f"Lower the learning rate with {problem.fix} and train again, or pass that to `tunerd update` and resume. "
         "The run then rolls back to a checkpoint from before it diverged."
@@ -53,8 +57,9 @@ def latest_step_before(divergence: Divergence, recipe: Recipe, folder: RunFolder
     # If the run was already rolled back and got no further than before, go back further.
     limits += [each.step - 1 for each in changes if each.diverged_step >= divergence.step]
     for step in reversed([recipe.first_step, *(each.step for each in changes)]):
-        optimizer = spec_at(recipe, step).optimizer
-        if optimizer.learning_rate <= MAX_RATE_FACTOR * default_rate(optimizer.name, recipe.spec.method):
+        spec = spec_at(recipe, step)
+        highest = max(spec.optimizer.learning_rate, text_peak_rate(spec))
+        if highest <= MAX_RATE_FACTOR * default_rate(spec.optimizer.name, spec.method):
             break
         limits.append(step)
     usable = [each.step for each in folder.checkpoints() if each.step <= min(limits)]

@@ -1,6 +1,6 @@
 """The training loop. Only rank 0 runs it."""
 
-from tunerd_proto.internal import Command, Journal, Recipe
+from tunerd_proto.internal import Command, Journal
 from tunerd_proto.v1 import Event, RunSpec
 from tunerd_trainer.core.journal import data_at, length_of, spec_at, timeline
 from tunerd_trainer.core.reporter import Reporter
@@ -10,6 +10,7 @@ from tunerd_trainer.run.control import ControlChannel
 from tunerd_trainer.run.divergence import Divergence, not_finite, note_divergence
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.validation.evaluator import Evaluator
+from tunerd_trainer.spec.rewarm import rewarm_notice
 from tunerd_trainer.spec.schedules import is_due
 
 MAX_SKIPS_IN_A_ROW = 5
@@ -32,11 +33,14 @@ def run_loop(
             _execute(turn, control, checkpoints, evaluator)
             continue
 
-        spec = spec_at(Recipe(spec=state.spec, journal=turn), state.steps_done)
+        recipe = steps.recipe_with(turn)
+        spec = spec_at(recipe, state.steps_done)
         length = length_of(spec, turn)
         revision = _announce_changes(turn, state.steps_done, revision, reporter)
         if state.steps_done >= length or evaluator.should_stop_early(spec):
             return spec, state.steps_done < length
+        if notice := rewarm_notice(recipe, state.steps_done):
+            reporter.event(Event(step=state.steps_done, notice=notice))
 
         report, step = steps.step(turn), state.steps_done
         report.checkpoint_wait_seconds = checkpoints.take_waited_seconds()

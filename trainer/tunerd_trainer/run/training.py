@@ -43,7 +43,7 @@ def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Rank
     encoder = CachedEncoder(Cache.of(Path(job.cache_folder), job.recipe))
     plans = partial(plan_of, spec, RunFolder(Path(job.run_folder)))
     batches = BatchLoader(spec, model.family, encoder, plans, ranks.share_of(spec.batch_size), placement)
-    return StepRunner(state, model.family, batches, job.recipe.journal, reporter)
+    return StepRunner(state, model.family, batches, job.recipe, reporter)
 
 
 def train_to_the_end(steps: StepRunner, scoring: Scoring, control: ControlChannel, *, validate_if_due: bool) -> Outcome:
@@ -109,8 +109,8 @@ def follow(ranks: Ranks, device: str, reporter: Reporter) -> None:
             elif command.HasField("share_tensor"):
                 snapshot = snapshot or snapshot_of(state)
                 snapshot.tensors[command.share_tensor].full_tensor()  # type: ignore[attr-defined]
-            elif command.HasField("use_ema"):
-                state.use_ema(command.use_ema)
+            elif command.HasField("use_average"):
+                state.use_average(command.use_average)
             elif command.HasField("step"):
                 snapshot = None
                 steps.step(command.step)

@@ -9,6 +9,7 @@ from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import fixable
+from tunerd_trainer.spec.optimizer import optimizer_problems
 from tunerd_trainer.spec.values import is_given
 
 DIFFUSION_KEYS = ("prediction", "zero_terminal_snr", "min_snr_gamma", "timestep_bias")
@@ -22,6 +23,7 @@ def compatibility_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Pro
     ):
         reason = f"{objective.shift[:80]!r} is neither `resolution` nor a number above 0 and below 1,000."
         yield fixable("UNKNOWN_VALUE", "objective.shift", reason, ["objective.shift=3"])
+    yield from optimizer_problems(spec)
     if not layout:
         return
     family = layout.family

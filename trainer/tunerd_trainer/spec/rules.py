@@ -66,7 +66,7 @@ SHARDING_RULES = tuple(
         ({PRECISION: ["fp16"]}, "each process would have a loss scale of its own"),
         (
             {OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.works_on_shards]},
-            "only adamw, adamw-bf16 and lion update weights elementwise, as shards need",
+            "only adamw, adamw-bf16, adamw-schedule-free and lion update weights elementwise, as shards need",
         ),
     )
 )

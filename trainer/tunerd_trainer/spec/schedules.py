@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
+from tunerd_proto.internal import Rewarm
 from tunerd_proto.v1 import OptimizerSpec
 
-# Each maps progress after the warm-up (0 to 1) to a rate between min_learning_rate (0) and learning_rate (1).
+# Each maps progress after the warm-up (0 to 1) to a level: a rate from min_learning_rate (0) to learning_rate (1).
 SCHEDULES: dict[str, Callable[[float, OptimizerSpec], float]] = {
     "constant": lambda done, spec: 1.0,
     "linear": lambda done, spec: 1 - done,
@@ -17,13 +18,23 @@ SCHEDULES: dict[str, Callable[[float, OptimizerSpec], float]] = {
 CYCLIC_SCHEDULES = ("cosine-with-restarts", "sine")
 
 
-def learning_rate(spec: OptimizerSpec, step: int, total_steps: int) -> float:
+def learning_rate(spec: OptimizerSpec, step: int, total_steps: int, rewarm: Rewarm | None = None) -> float:
     """The rate for the next step, once `step` steps are done. Warm-up starts above 0, so that no batch is wasted."""
-    is_warming = step < spec.warmup_steps
-    done = 0 if is_warming else (step - spec.warmup_steps) / (total_steps - spec.warmup_steps)
-    minimum = spec.min_learning_rate
-    rate = minimum + (spec.learning_rate - minimum) * SCHEDULES[spec.schedule](done, spec)
-    return rate * (step + 1) / spec.warmup_steps if is_warming else rate
+    rate = rate_at_level(spec, level_at(spec, step, total_steps, rewarm))
+    return rate * (step + 1) / spec.warmup_steps if step < spec.warmup_steps else rate
+
+
+def level_at(spec: OptimizerSpec, step: int, total_steps: int, rewarm: Rewarm | None = None) -> float:
+    """A rewarm holds back the level and not the rate, so that a new peak rate still applies at once."""
+    done = 0 if step < spec.warmup_steps else (step - spec.warmup_steps) / (total_steps - spec.warmup_steps)
+    level = SCHEDULES[spec.schedule](done, spec)
+    if not rewarm or step >= rewarm.first_step + rewarm.steps or level <= rewarm.level:
+        return level
+    return rewarm.level + (level - rewarm.level) * (step + 1 - rewarm.first_step) / (rewarm.steps + 1)
+
+
+def rate_at_level(spec: OptimizerSpec, level: float) -> float:
+    return spec.min_learning_rate + (spec.learning_rate - spec.min_learning_rate) * level
 
 
 def is_due(every: int, step: int) -> bool:

@@ -7,22 +7,25 @@ from operator import attrgetter
 
 from tunerd_proto.internal import Change
 from tunerd_proto.v1 import DatasetSpec, GatesSpec, Machine, Problem, RunSpec, ValidationSpec
-from tunerd_trainer.core.choices import ADAPTERS
+from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS
 from tunerd_trainer.core.journal import apply_change
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.spec.datasets import dataset_problems
 from tunerd_trainer.spec.defaults import with_defaults
+from tunerd_trainer.spec.optimizer import TEXT_RATE, optimizer_problems, trains_text_encoders
 from tunerd_trainer.spec.scores import SCORE_KEYS
 from tunerd_trainer.spec.values import is_given, value_problems
 
 LENGTH = ("steps", "epochs")
+RATES = ("optimizer.learning_rate", "optimizer.min_learning_rate", TEXT_RATE)
+REWARM = "optimizer.rewarm_steps"
 GATES = tuple(f"gates.{name}" for name in GatesSpec.DESCRIPTOR.fields_by_name)
 PROMPT_KEYS = {f"validation.{name}" for name in ("prompts", "prompt_library", "negative_prompt")}
 CHANGEABLE = (
-    "optimizer.learning_rate",
+    *RATES,
     *LENGTH,
-    "optimizer.min_learning_rate",
+    REWARM,
     *(
         f"validation.{name}"
         for name in ValidationSpec.DESCRIPTOR.fields_by_name
@@ -59,11 +62,13 @@ def check_update(current: RunSpec, values: RunSpec, keys: Sequence[str], machine
     if updated.validation.scores and not current.validation.scores:
         reason = "The run does not score its images, so it cannot have a gate on likeness, drift or copying."
         raise refusal("CANNOT_CHANGE", reason, "Add the gate with `tunerd start --from`.", field="gates")
-    if problems := list(value_problems(updated, layout)):
+    if is_given(values, TEXT_RATE) and TEXT_RATE in own:
+        _require_own_text_rate(current)
+    if problems := [*value_problems(updated, layout), *optimizer_problems(updated)]:
         raise ProblemError(problems)
     reweighted(current.datasets, values, keys)
     del updated.datasets[:]
-    return Change(settings=updated, keys=sorted(own), cleared_keys=cleared)
+    return Change(settings=updated, keys=sorted(own), cleared_keys=cleared, may_rewarm=True)
 
 
 def reweighted(datasets: Sequence[DatasetSpec], values: RunSpec, keys: Sequence[str]) -> list[DatasetSpec]:
@@ -103,6 +108,16 @@ def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
     if child.export.path and not child.export.force and child.export.path.rstrip("/") == parent.export.path.rstrip("/"):
         reason = "The new run would overwrite its parent run's export."
         yield fixable("EXPORT_TAKEN", "export.path", reason, [f"export.path={child.export.path.rstrip('/')}/fork"])
+
+
+def _require_own_text_rate(spec: RunSpec) -> None:
+    if not trains_text_encoders(spec):
+        reason = "The run does not train its text encoders, so they have no learning rate."
+    elif not OPTIMIZERS[spec.optimizer.name].has_group_rates:
+        reason = f"{spec.optimizer.name} finds one learning rate for all the weights, the text encoders' included."
+    else:
+        return
+    raise refusal("CANNOT_CHANGE", reason, f"Leave out {TEXT_RATE}.", field=TEXT_RATE)
 
 
 def _cannot_change(key: str) -> Problem:

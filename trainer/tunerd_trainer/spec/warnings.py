@@ -12,6 +12,7 @@ from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.compatibility import rescales_guidance
+from tunerd_trainer.spec.optimizer import optimizer_warnings
 from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
 from tunerd_trainer.spec.values import is_given
 from tunerd_trainer.storage.interface import HUB_SCHEME
@@ -21,6 +22,7 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
     for field, (is_used, why) in _uses(spec, layout).items():
         if is_given(spec, field) and not is_used and attrgetter(field)(spec) != 0:
             yield Problem(code="NO_EFFECT", field=field, reason=f"{field} has no effect, since {why}.")
+    yield from optimizer_warnings(spec)
     yield from dataset_warnings(spec.datasets, layout)
     yield from unused_text_warnings(layout.family, _text_settings(spec))
     yield from _other_sizes(layout, "validation.resolution", sizes_for(spec.validation.resolution, layout.canvas))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from tunerd_trainer.core.imports import import_torchao
+from tunerd_trainer.engine.schedule_free import AVERAGE
 from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.hardware.placement import HOST
 
@@ -17,6 +18,9 @@ Read = Callable[[str], Tensor]
 
 # The spec, the step and the machine decide these, so they are not saved in a checkpoint.
 SETTINGS = ("params", "lr", "betas", "beta1", "beta2", "weight_decay", "triton")
+# A schedule-free optimizer's average is saved as the weights, so that every reader of a checkpoint gets the result.
+# The parameter's own value takes the average's place in the optimizer's state, under this key.
+TRAINING_POINT = "training_point"
 
 
 @dataclass(frozen=True)
@@ -57,14 +61,18 @@ def weights_of(state: TrainState) -> Snapshot:
 def snapshot_of(state: TrainState) -> Snapshot:
     """The snapshot shares the state's tensors, so the next step changes it. `copied` gives a stable one."""
     tensors: dict[str, Tensor] = {}
-    optimizer, parameters = state.optimizer, {}
+    optimizer, training_point, parameters = state.optimizer, state.training_point, {}
     for name, parameter in state.parameters.items():
         if parameter in optimizer.state:
+            saved = dict(optimizer.state[parameter])
+            if saved.pop(AVERAGE, None) is not None:
+                saved[TRAINING_POINT] = training_point[name]
             own: dict[str, Tensor] = {}
-            parameters[name] = _encode(optimizer.state[parameter], name, own)
+            parameters[name] = _encode(saved, name, own)
             tensors |= {key: state.distribution.as_saved(name, tensor) for key, tensor in own.items()}
     tensors |= weights_of(state).optimizer_tensors
-    (group,) = optimizer.param_groups  # Prodigy and optimi keep running state here too.
+    # Some optimizers keep running state in their groups. None depends on the group, so a fork may group anew.
+    group = optimizer.param_groups[0]
     values = {
         "parameters": parameters,
         "group": _encode({key: value for key, value in group.items() if key not in SETTINGS}, "group", tensors),
@@ -73,8 +81,9 @@ def snapshot_of(state: TrainState) -> Snapshot:
     return Snapshot(state.weights, tensors, values, state.distribution.fetch)
 
 
+@torch.no_grad()
 def restore_optimizer(state: TrainState, values: dict[str, Any], read: Read) -> None:
-    """`values` are those of a `Snapshot`, and `read` gives its `optimizer_tensors`."""
+    """`values` are those of a `Snapshot`, and `read` gives its `optimizer_tensors`. Restore its weights first."""
     device = next(iter(state.parameters.values())).device
 
     def decode(value: Any) -> Any:
@@ -82,8 +91,13 @@ def restore_optimizer(state: TrainState, values: dict[str, Any], read: Read) -> 
 
     # Not `load_state_dict`, which casts the state to its parameter's dtype.
     for name, saved in values["parameters"].items():
-        state.optimizer.state[state.parameters[name]] = decode(saved)
-    state.optimizer.param_groups[0].update(decode(values["group"]))
+        parameter = state.parameters[name]
+        state.optimizer.state[parameter] = own = decode(saved)
+        if TRAINING_POINT in own:
+            own[AVERAGE] = parameter.clone()
+            parameter.copy_(own.pop(TRAINING_POINT))
+    for group in state.optimizer.param_groups:
+        group.update(decode(values["group"]))
     state.scaler.load_state_dict(values["scaler"])
 
 
