@@ -10,10 +10,10 @@ from tunerd_proto.internal.job_pb2 import Generate, Job
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.data.cache import Cache
-from tunerd_trainer.data.encoder import CachedEncoder
+from tunerd_trainer.data.encoder import encoder_for
 from tunerd_trainer.engine.state import TrainState
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.library import prepare
+from tunerd_trainer.library import prepare, train
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.run import stages
 from tunerd_trainer.run.checkpoints.format import restore
@@ -33,6 +33,7 @@ class PreparedRun:
     model = property(lambda self: BaseModel(self.recipe))
     placement = property(lambda self: Placement.of(self.spec, self.job.device))
     cache = property(lambda self: Cache.of(Path(self.job.cache_folder), self.recipe))
+    encoder = property(lambda self: encoder_for(self.cache, self.model, self.placement))
 
     def changed(self, **fields):
         (job := copy.deepcopy(self.job)).MergeFrom(Job(**fields))
@@ -51,7 +52,7 @@ class PreparedRun:
         return TrainState.load(self.model, self.spec, self.placement)
 
     def batch(self, step=0, encoder=None):
-        spec, encoder = self.spec, encoder or CachedEncoder(self.cache)
+        spec, encoder = self.spec, encoder or self.encoder
         plans = partial(plan_of, spec, self.folder)
         on_host = Placement.of(spec, "cpu")
         with closing(BatchLoader(spec, self.model.family, encoder, plans, range(spec.batch_size), on_host)) as batches:
@@ -75,3 +76,13 @@ def saved_denoiser(spec, folder):
     prepared = prepare_run(spec, folder)
     restore(state := prepared.load_state(), prepared.folder, prepared.folder.saved_step(), prepared.reporter)
     return state.modules.denoiser
+
+
+def trained_bytes(spec, folder, **options):
+    """Trains, and returns the last checkpoint's weights."""
+    train(spec, folder, **options)
+    return (RunFolder(folder).checkpoint(RunFolder(folder).saved_step()) / "weights.safetensors").read_bytes()
+
+
+def single_samples(batch):
+    return [one for microbatch in batch for one in microbatch.split(1)]

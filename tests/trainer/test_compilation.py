@@ -65,7 +65,9 @@ def test_compiled_blocks_give_the_same_gradient_and_no_bucket_needs_a_new_graph(
     prepared = prepare_run(make_spec(*settings, family=family), tmp_path)
     plain, shapes = prepared.load_state(), set()
     prepared.spec.compile = "always"
-    with closing(load_step_runner(prepared.job, prepared.model, prepared.reporter, SINGLE_PROCESS)) as steps:
+    with closing(
+        load_step_runner(prepared.job, prepared.model, prepared.encoder, prepared.reporter, SINGLE_PROCESS)
+    ) as steps:
         steps.warm_up()
     compiled, warm = steps.state, graphs()
 

@@ -80,11 +80,11 @@ def test_an_empty_spec_names_all_that_is_required():
 
 
 def test_settings_without_effect_are_named(make_spec):
-    spec = make_spec("method=full", "lora.rank=4", "model.max_text_tokens=9", "model.revision=v2", family="sdxl")
+    spec = make_spec("method=full", "lora.rank=4", "model.clip_skip=2", "model.revision=v2", family="flux")
 
     assert [warning.field for warning in check_rules(spec, LAPTOP).warnings] == [
         "lora",
-        "model.max_text_tokens",
+        "model.clip_skip",
         "model.revision",
     ]
 

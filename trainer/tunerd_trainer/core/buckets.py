@@ -122,3 +122,9 @@ def _exact(width: int, height: int, canvas: Canvas) -> Size:
         rule = f"this model takes sides that are multiples of {canvas.multiple}, up to {limit}"
         raise ValueError(f"{rule}; the nearest to {size} is {nearest}")
     return size
+
+
+def generated_sizes(spec: RunSpec, canvas: Canvas) -> list[Size]:
+    """The sizes of the validation images, and of the class images that the run generates."""
+    resolutions = (spec.validation.resolution, *(each.resolution for each in spec.datasets if each.generate))
+    return [size for resolution in resolutions for size in sizes_for(resolution, canvas)]

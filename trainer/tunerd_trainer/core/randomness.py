@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     VIEW = 9
     SPLIT = 10
     NOISE_OFFSET = 11
+    TAGS = 12
 
 
 def generator(seed: int, purpose: Purpose, major: int = 0, minor: int = 0) -> np.random.Generator:

@@ -13,12 +13,14 @@ from tunerd_proto.dataset_files import CONTROL
 from tunerd_proto.internal import Recipe
 from tunerd_trainer.core.buckets import crop_of
 from tunerd_trainer.core.files import key_of, write_file
+from tunerd_trainer.core.text_settings import encodes_captions_live
 from tunerd_trainer.data.cache_use import LATENTS, TEXTS, mark_used
+from tunerd_trainer.data.generated import INFERENCE_STEPS, is_generated
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
-from tunerd_trainer.data.samples import Crop, View
+from tunerd_trainer.data.samples import MASK_ROLES, Crop, View
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.models.pinning import layout_of
-from tunerd_trainer.problems import ProblemError, refusal
+from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.problems import refusal
 
 CHECKSUM_BYTES = 4
 ON_HOST = "host"  # Replaces the device kind in the key of a text that the CPU encoded in fp32 for a GPU run.
@@ -41,12 +43,16 @@ class Cache:
     device_kind: str
     image_encoder: str
     text_encoder: str
+    image_generator: str
+    latent_factor: int
     text_depends_on_references: bool
     drops_captions: bool
+    has_captions: bool  # False if the run encodes them as it trains.
 
     @classmethod
     def of(cls, folder: Path, recipe: Recipe) -> "Cache":
-        spec, layout, placement = recipe.spec, layout_of(recipe.model), Placement.of(recipe.spec, "cpu")
+        spec, family, placement = recipe.spec, BaseModel(recipe).family, Placement.of(recipe.spec, "cpu")
+        layout = family.layout
 
         def digests(*parts: str) -> list[tuple[str, str]]:
             return [(name, recipe.model.files[name]) for name in layout.files_of(*parts)]
@@ -55,14 +61,23 @@ class Cache:
         encoding = (layout.family.name, layout.family.text_encoding_version)
         text = (*encoding, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
         image_key = key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32)
-        text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32)
+        text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32, *family.text_settings())
+        sampling = (INFERENCE_STEPS, layout.distilled(spec.model.path), spec.objective.prediction)
+        denoiser = (digests(layout.family.denoiser, "scheduler"), spec.model.quantization)
+        generator_key = key_of(text_key, denoiser, sampling, spec.objective.zero_terminal_snr)
         sees_references = bool(layout.family.references and layout.family.references.reach_text_encoder)
-        return cls(folder, spec.device, image_key, text_key, sees_references, spec.caption_dropout > 0)
+        captions = (sees_references, spec.caption_dropout > 0, not encodes_captions_live(spec))
+        return cls(folder, spec.device, image_key, text_key, generator_key, layout.latents.factor, *captions)
 
     def image(self, crop: Crop) -> Path:
-        """A control image is stored as pixels, so its key names no encoder. The others are stored as latents."""
-        is_control = crop.asset.role == CONTROL
-        encoding = (CONTROL, PREPROCESSING_VERSION) if is_control else (self.image_encoder, self.device_kind)
+        """A control image is stored as pixels, and a mask at the latents' size. The others are stored as latents."""
+        encoding: tuple[object, ...] = (self.image_encoder, self.device_kind)
+        if crop.asset.role == CONTROL:
+            encoding = (CONTROL, PREPROCESSING_VERSION)
+        elif crop.asset.role in MASK_ROLES:
+            encoding = (crop.asset.role, PREPROCESSING_VERSION, self.latent_factor)
+        elif is_generated(crop.asset):
+            encoding += (self.image_generator,)
         return self._entry(LATENTS, *encoding, *_identity(crop))
 
     def format_1_entry(self, view: View) -> Path:
@@ -84,6 +99,8 @@ class Cache:
 
     def prompts_for(self, view: View) -> list[Prompt]:
         """The view's caption and, for caption dropout, the empty one."""
+        if not self.has_captions:
+            return []
         references = view.references()
         empty = self.prompt_of("", references if self.drops_captions else ())
         return [empty, self.prompt_of(view.caption, references)]
@@ -109,11 +126,6 @@ def _is_setting(value: object) -> bool:
 
 def has_control(view: View) -> bool:
     return any(asset.role == CONTROL for asset in view.sample.assets)
-
-
-def not_finite(source: str) -> ProblemError:
-    fix = "Use --set precision=bf16 or fp32. If the run already uses one of those, the model's encoder is damaged."
-    return refusal("ENCODING_NOT_FINITE", f"{source} encodes to values that are not finite.", fix)
 
 
 def write_entry(path: Path, tensors: dict[str, Tensor]) -> None:

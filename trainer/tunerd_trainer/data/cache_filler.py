@@ -1,7 +1,7 @@
 """Fills the cache. An entry's bits never depend on which other entries are encoded, nor on which process does it."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, starmap
@@ -12,21 +12,21 @@ from PIL.Image import Image
 
 from tunerd_proto.dataset_files import CONTROL
 from tunerd_proto.units import format_memory
-from tunerd_trainer.core.imports import no_warnings
 from tunerd_trainer.core.reporter import Reporter
-from tunerd_trainer.core.tensor_files import is_finite
 from tunerd_trainer.core.threads import map_ahead
-from tunerd_trainer.data.cache import ON_HOST, Cache, Entry, Prompt, not_finite, read_verified, write_entry
+from tunerd_trainer.data.cache import ON_HOST, Cache, Entry, Prompt, read_verified, write_entry
 from tunerd_trainer.data.cache_use import cache_lock, mark_used
+from tunerd_trainer.data.generated import is_generated
 from tunerd_trainer.data.image_batches import Row, batch_size_for
-from tunerd_trainer.data.image_encoding import control_entry, latent_entries
+from tunerd_trainer.data.image_encoding import control_entry, latent_entries, mask_entry
 from tunerd_trainer.data.reading import read_in_order
-from tunerd_trainer.data.samples import Crop, View
+from tunerd_trainer.data.samples import MASK_ROLES, Crop, View
 from tunerd_trainer.data.shares import CAPTIONS, IMAGES, LOADING, WHOLE, Share
 from tunerd_trainer.hardware.machine import free_memory, release_memory
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.text_encoder_memory import count_text_encoders
+from tunerd_trainer.models.text_encoders import TextPipeline
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.paths import Storage
 
@@ -43,6 +43,7 @@ class CacheFiller:
     model: BaseModel
     placement: Placement
     reporter: Reporter
+    generate: Callable[[Iterable[Crop]], Iterator[tuple[Crop, Image]]]  # Gives the pixels of generated class images.
     share: Share = WHOLE
 
     def fill(
@@ -86,28 +87,12 @@ class CacheFiller:
         """True if the CPU encodes for a run whose own device is busy training."""
         return self.placement.device.type == "cpu" and self.cache.device_kind != "cpu"
 
-    @torch.no_grad()
     def _encode_texts(self, texts: dict[Path, Prompt]) -> None:
-        model, placement = self.model, self.placement
-        names = self.reporter.track(LOADING, model.layout.family.text_parts)
-        if self._encodes_for_a_gpu:  # Most CPUs are many times slower in half precision.
-            parts = {name: model.load_mapped(name, torch.float32) for name in names}
-        else:
-            settings = (model.family.spec.text_quantization, placement.compute, placement.device)
-            parts = {name: model.load_text_part(name, *settings) for name in names}
-        pipeline = model.family.pipeline(**parts)
+        model, track = self.model, partial(self.reporter.track, LOADING)
+        pipeline = TextPipeline.load(model, self.placement, track, in_fp32=self._encodes_for_a_gpu)
 
         def encode(path: Path, prompt: Prompt, references: list[Image]) -> list[Entry]:
-            with no_warnings():  # The warnings are about truncated captions, which the scan has already counted.
-                encoded = model.family.encode_edit(pipeline, prompt.text, references)
-            if self._encodes_for_a_gpu:
-                encoded |= {
-                    name: each.to(placement.compute) for name, each in encoded.items() if each.is_floating_point()
-                }
-            encoded = {name: each.cpu() for name, each in encoded.items()}
-            if not all(map(is_finite, encoded.values())):
-                raise not_finite(f"The caption {prompt.text!r}")
-            return [(path, encoded)]
+            return [(path, pipeline.encode(prompt.text, references))]
 
         # A family that takes no text has empty entries, and no work to report.
         reporter = self.reporter if model.layout.family.takes_text else Reporter()
@@ -127,18 +112,24 @@ class CacheFiller:
     def _encode_images(self, crops: dict[Path, Crop]) -> None:
         vae = self.model.load("vae", self.placement.image_encoder, self.placement.device)
         controls = {crop: path for path, crop in crops.items() if crop.asset.role == CONTROL}
-        others = {crop: path for path, crop in crops.items() if crop.asset.role != CONTROL}
+        masks = {crop: path for path, crop in crops.items() if crop.asset.role in MASK_ROLES}
+        others = {crop: path for path, crop in crops.items() if crop not in controls and crop not in masks}
         latents = latent_entries(self._rows(others), partial(self.model.family.encode_image, vae), self.placement)
         pixels = ([control_entry(row)] for row in self._rows(controls))
-        _store(chain(latents, pixels), self.reporter, IMAGES, len(crops))
+        weights = ([mask_entry(row, self.cache.latent_factor)] for row in self._rows(masks))
+        _store(chain(latents, pixels, weights), self.reporter, IMAGES, len(crops))
 
     def _rows(self, entries: dict[Crop, Path]) -> Iterator[Row]:
-        for crop, image in read_in_order(Storage(self.cache.folder), entries):
+        generated = [crop for crop in entries if is_generated(crop.asset)]
+        read = read_in_order(Storage(self.cache.folder), (crop for crop in entries if not is_generated(crop.asset)))
+        for crop, image in chain(read, self.generate(generated) if generated else ()):
             self.reporter.idle()  # Many large files may be read before a batch is full.
             yield Row(entries[crop], crop, image)
 
-    def _require_room(self, texts: Collection[Prompt], crops: Iterable[Crop], reserved_bytes: int) -> None:
+    def _require_room(self, texts: Collection[Prompt], crops: Collection[Crop], reserved_bytes: int) -> None:
         """Estimates the memory first, since an OOM here could kill the run that is training on the same device."""
+        if any(is_generated(crop.asset) for crop in crops):
+            raise refusal("NO_ROOM", "Generating class images needs a second copy of the denoiser.")
         family, text_bytes = self.model.family, 0
         if texts:
             references = ([crop.bucket for crop in prompt.references] for prompt in texts)

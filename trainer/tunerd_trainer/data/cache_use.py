@@ -78,5 +78,14 @@ def bytes_cached_for(spec: RunSpec, cache: Path) -> int:
 def _note_of(spec: RunSpec, cache: Path) -> Path:
     model = spec.model
     encoders = (model.path, model.revision, model.pipeline, model.vae, model.max_text_tokens, model.text_quantization)
-    key = key_of("cached", encoders, spec.device, spec.precision, spec.tf32, *spec.datasets)
+    key = key_of(
+        "cached",
+        encoders,
+        model.clip_skip,
+        spec.lora.text_encoders,
+        spec.device,
+        spec.precision,
+        spec.tf32,
+        *spec.datasets,
+    )
     return cache / "encoded" / key

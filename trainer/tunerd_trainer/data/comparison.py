@@ -2,13 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 
-from tunerd_proto.dataset_files import CONTROL
+from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.v1 import DataChanges, DatasetRevision
-from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.samples import TARGET, Sample
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.storage.interface import printable, without_upload
 
+# The keys that change how a dataset's samples are used, and not the samples themselves.
+USE_KEYS = (
+    *("repeats", "weight", "prior_preservation", "prior_target", "unmasked_weight"),
+    *("shuffle_tags", "tag_dropout", "keep_tags"),
+)
 Scan = tuple[DatasetRevision, Sequence[Sample]]
 
 
@@ -33,7 +39,7 @@ def data_changes(old: Scan, new: Scan) -> DataChanges:
         listed = " and ".join(filter(None, (", ".join(counts[:-1]), counts[-1])))
         changes.summary = f"{listed} {'file' if counts[-1].startswith('1 ') else 'files'} in {paths}"
     elif _mixing(old[0]) != _mixing(new[0]):
-        changes.summary = f"other repeats or weights for {paths}"
+        changes.summary = f"other repeats, weights or tag settings for {paths}"
     return changes
 
 
@@ -45,7 +51,7 @@ def held_out_differs(held_out: Sequence[Sample], given: Sequence[Sample], *, has
 
 def _place(sample: Sample) -> tuple[object, ...]:
     """A table may pair one target with several references, each pair a sample of its own."""
-    locations = (asset.location for asset in sample.assets if asset.role != CONTROL)
+    locations = (asset.location for asset in sample.assets if asset.role in (TARGET, REFERENCE))
     return sample.dataset, *((without_upload(each.path), each.row) for each in locations)
 
 
@@ -54,4 +60,4 @@ def _content(sample: Sample) -> Sample:
 
 
 def _mixing(revision: DatasetRevision) -> list[tuple[object, ...]]:
-    return [(each.repeats, each.HasField("weight"), each.weight, each.prior_preservation) for each in revision.datasets]
+    return [(each.HasField("weight"), *attrgetter(*USE_KEYS)(each)) for each in revision.datasets]

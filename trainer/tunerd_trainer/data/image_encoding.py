@@ -6,15 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunerd_trainer.data.cache import Entry, not_finite
+from tunerd_trainer.data.cache import Entry
 from tunerd_trainer.data.image_batches import ImageBatch, Row, batches_of
 from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.text_encoders import not_finite
 
 EncodeImage = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def control_entry(row: Row) -> Entry:
     return row.entry, {"pixels": torch.from_numpy(np.array(row.image)).permute(2, 0, 1).contiguous()}
+
+
+def mask_entry(row: Row, latent_factor: int) -> Entry:
+    """Each latent pixel's weight is the mean of the mask over the pixels that it stands for."""
+    pixels = torch.from_numpy(np.array(row.image, dtype=np.float32))
+    return row.entry, {"mask": torch.nn.functional.avg_pool2d(pixels[None], latent_factor) / 255}
 
 
 def latent_entries(rows: Iterable[Row], encode: EncodeImage, placement: Placement) -> Iterator[list[Entry]]:

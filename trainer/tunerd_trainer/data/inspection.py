@@ -6,14 +6,15 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-from tunerd_proto.dataset_files import CONTROL
+from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
 from tunerd_trainer.core.buckets import Size, crop_loss
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.contact_sheet import draw_contact_sheet
+from tunerd_trainer.data.generated import is_generated
 from tunerd_trainer.data.mixing import epoch_counts
-from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.samples import TARGET, Sample
 from tunerd_trainer.data.scanner import ScannedDataset, Scanner
 from tunerd_trainer.data.selection import select
 from tunerd_trainer.data.truncation import truncated
@@ -36,6 +37,7 @@ def inspect(
         losses.setdefault(sample.bucket, []).append(crop_loss(sample.source, sample.bucket))
     skips = (SkippedImage(name=skip.name, reason=skip.reason) for each in scanned for skip in each.skips)
     cut = truncated(model, trained, cache, reporter)
+    on_disk = [sample for sample in trained if not is_generated(sample.target)]
     inspection = Inspection(
         images=len(trained),
         held_out=len(selection.held_out),
@@ -54,7 +56,7 @@ def inspect(
         truncations=[Truncation(tokens=tokens, captions=len(cut[tokens])) for tokens in sorted(cut)],
         notes=[f"{each.field}: {note}" for each in scanned for note in each.notes],
         problems=selection.problems,
-        contact_sheet=draw_contact_sheet(Storage(cache), trained) if contact_sheet and trained else b"",
+        contact_sheet=draw_contact_sheet(Storage(cache), on_disk) if contact_sheet and on_disk else b"",
     )
     counts = iter(epoch_counts(revision) if revision.samples else ())
     for each in scanned:
@@ -72,7 +74,7 @@ def _duplicates(scanned: Sequence[ScannedDataset]) -> Iterator[Duplicates]:
     for each in scanned:
         by_bytes: dict[tuple[str, ...], list[Sample]] = {}
         for sample in each.samples:
-            hashes = tuple(asset.sha256 for asset in sample.assets if asset.role != CONTROL)
+            hashes = tuple(asset.sha256 for asset in sample.assets if asset.role in (TARGET, REFERENCE))
             by_bytes.setdefault(hashes, []).append(sample)
         for same in by_bytes.values():
             if len(same := same[: max(room, 0)]) > 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from tunerd_trainer.data.samples import View
 from tunerd_trainer.hardware.placement import PRECISIONS, Placement
 from tunerd_trainer.models.family import DenoiserInput, Family, Text, text_length
 from tunerd_trainer.models.family_facts import FamilyFacts
-from tunerd_trainer.models.objectives import Example
+from tunerd_trainer.models.objectives import Array, Example
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,33 @@ class Microbatch:
     targets: Tensor
     weights: Tensor  # Each sample's weight in the step's loss.
     huber_delta: float = 0  # 0 means squared error.
+    masks: Tensor | None = None  # Each latent pixel's weight in its sample's loss: (batch, 1, height, width).
+    targets_base: bool = False  # The base model's prediction takes the place of `targets`.
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
-        return replace(self, inputs=self.inputs.map(change), targets=change(self.targets), weights=change(self.weights))
+        masks = None if self.masks is None else change(self.masks)
+        inputs, targets, weights = self.inputs.map(change), change(self.targets), change(self.weights)
+        return replace(self, inputs=inputs, targets=targets, weights=weights, masks=masks)
 
     def split(self, size: int) -> list["Microbatch"]:
         parts = (slice(start, start + size) for start in range(0, len(self.targets), size))
-        return [
-            replace(self, inputs=self.inputs.rows(rows), targets=self.targets[rows], weights=self.weights[rows])
-            for rows in parts
-        ]
+        return [replace(self.map(itemgetter(rows)), inputs=self.inputs.rows(rows)) for rows in parts]
 
     def to(self, placement: Placement) -> "Microbatch":
         moved = self.map(lambda tensor: tensor.to(placement.device, non_blocking=True))
         latents, *references = (each.to(placement.compute) for each in (moved.inputs.latents, *moved.inputs.references))
         return replace(moved, inputs=replace(moved.inputs, latents=latents, references=tuple(references)))
+
+
+@dataclass(frozen=True)
+class EncodedImages:
+    """All the images of one sample."""
+
+    mean: Array  # Of the target's latents.
+    std: Array
+    paired: dict[str, Tensor]  # A control image's pixels.
+    references: tuple[Tensor, ...]  # As in the pipelines, these latents are the mean, not a sample.
+    mask: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -51,13 +64,13 @@ class Slot:
     view: View
     text: Text
     example: Example
-    paired: dict[str, Tensor]
-    references: tuple[Tensor, ...]
+    images: EncodedImages
     weight: float = 1  # Multiplies `example.weight`.
+    targets_base: bool = False
 
     def shape_signature(self, facts: FamilyFacts) -> tuple[object, ...]:
-        references = tuple(each.shape for each in self.references)
-        return self.view.sample.bucket, facts.text_length_class(text_length(self.text)), references
+        references = tuple(each.shape for each in self.images.references)
+        return self.view.sample.bucket, facts.text_length_class(text_length(self.text)), references, self.targets_base
 
 
 def microbatches_of(
@@ -85,13 +98,22 @@ def _stack(slots: Sequence[Slot], huber_delta: float) -> Microbatch:
         timesteps=torch.tensor([slot.example.timestep for slot in slots], dtype=torch.float32),
         text={name: pad_sequence([slot.text[name][0] for slot in slots], batch_first=True) for name in slots[0].text},
         framing=torch.tensor([_framing(slot.view) for slot in slots], dtype=torch.float32),
-        paired={role: torch.stack([slot.paired[role] for slot in slots]) for role in slots[0].paired},
-        references=tuple(map(torch.stack, zip(*(slot.references for slot in slots), strict=True))),
+        paired={role: torch.stack([slot.images.paired[role] for slot in slots]) for role in slots[0].images.paired},
+        references=tuple(map(torch.stack, zip(*(slot.images.references for slot in slots), strict=True))),
         text_lengths=tuple(text_length(slot.text) for slot in slots),
     )
     targets = torch.from_numpy(np.stack([slot.example.target for slot in slots]))
     weights = torch.tensor([slot.weight * slot.example.weight for slot in slots], dtype=torch.float32)
-    return Microbatch(slots[0].view.sample.bucket, inputs, targets, weights, huber_delta)
+    return Microbatch(
+        slots[0].view.sample.bucket, inputs, targets, weights, huber_delta, _masks(slots), slots[0].targets_base
+    )
+
+
+def _masks(slots: Sequence[Slot]) -> Tensor | None:
+    masks = [slot.images.mask for slot in slots]
+    if (any_mask := next((mask for mask in masks if mask is not None), None)) is None:
+        return None
+    return torch.stack([torch.ones_like(any_mask) if mask is None else mask for mask in masks])
 
 
 def _pinned(microbatch: Microbatch, placement: Placement) -> Microbatch:

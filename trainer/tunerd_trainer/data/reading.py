@@ -6,9 +6,10 @@ from itertools import chain, groupby
 
 from PIL import Image
 
+from tunerd_proto.dataset_files import ALPHA
 from tunerd_trainer.core.threads import map_ahead
-from tunerd_trainer.data.images import decode, framed
-from tunerd_trainer.data.samples import Crop
+from tunerd_trainer.data.images import decode, decode_mask, framed
+from tunerd_trainer.data.samples import MASK_ROLES, Crop
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.data.sources.listing import readers
 from tunerd_trainer.problems import refusal
@@ -43,5 +44,8 @@ def _crop(crops: Sequence[Crop], read: Callable[[], bytes]) -> list[Image.Image]
     if hashlib.sha256(data).hexdigest() != asset.sha256:
         reason = f"{asset.location} must be encoded, but has changed or been removed since the dataset was scanned."
         raise refusal("SOURCE_CHANGED", reason, "Restore the file, or swap the run to the dataset as it is now.")
-    image = decode(str(asset.location), data, crops[0].background)
+    if asset.role in MASK_ROLES:
+        image = decode_mask(str(asset.location), data, from_alpha=asset.role == ALPHA)
+    else:
+        image = decode(str(asset.location), data, crops[0].background)
     return [framed(image, crop) for crop in crops]

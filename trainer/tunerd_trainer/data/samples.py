@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from tunerd_proto.dataset_files import CONTROL, REFERENCE
+from tunerd_proto.dataset_files import ALPHA, CONTROL, MASK, REFERENCE
 from tunerd_trainer.core.buckets import CENTRE, CROP_PLACES, Size, crop_loss
 from tunerd_trainer.data.sources.entries import Location
 
 TARGET = "target"  # The role of the image that the model learns to generate.
+MASK_ROLES = (MASK, ALPHA)
 MAX_MISALIGNMENT = 0.02  # As a fraction of a side. A paired image may be a smaller copy with rounded sides.
 
 
@@ -68,7 +69,7 @@ class View(NamedTuple):
         sample = self.sample
         geometry = asset.geometry or Geometry(sample.source, sample.bucket)
         place = self.place if are_aligned(geometry.source, sample.source) else CENTRE
-        background = "black" if asset.role == CONTROL else sample.background  # As in an edge map.
+        background = "black" if asset.role in (CONTROL, *MASK_ROLES) else sample.background  # As in an edge map.
         return Crop(asset, background, *geometry, place, self.flipped)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tunerd_proto.scores import holds_out
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Problem, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
+from tunerd_trainer.data.generated import generated_samples
 from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.scanner import ScannedDataset, Scanner
@@ -40,7 +41,7 @@ def select(
     ancestry: Ancestry = Ancestry(),
 ) -> Selection:
     """`held_out` is either the held-out samples, or the spec that says how to choose them."""
-    own = [scanner.scan(dataset, "datasets", index) for index, dataset in enumerate(datasets)]
+    own = [_scan(scanner, dataset, index) for index, dataset in enumerate(datasets)]
     usable, others = [sample for each in own for sample in each.samples], []
     problems: list[Problem] = []
     if isinstance(held_out, RunSpec):
@@ -75,6 +76,14 @@ def select(
     problems = unusable or [*problems, *_all_held_out_problems(own, revision.pass_samples), *too_long]
     revision.samples = 0 if too_long else sum(epoch_counts(revision))
     return Selection(own + others, trained, held_out, revision, problems)
+
+
+def _scan(scanner: Scanner, dataset: DatasetSpec, index: int) -> ScannedDataset:
+    if not dataset.generate:
+        return scanner.scan(dataset, "datasets", index)
+    return ScannedDataset(
+        dataset, f"datasets[{index}]", generated_samples(dataset, index, scanner.layout.canvas), [], []
+    )
 
 
 def _identities(sample: Sample) -> tuple[str, ...]:

@@ -37,9 +37,7 @@ def truncated(model: BaseModel, samples: Sequence[Sample], cache: Path, reporter
     layout, distinct = model.layout, {caption for sample in samples for caption in sample.captions}
     cut: dict[int, set[str]] = {}
     for part in layout.family.tokenizers:
-        is_long = part == layout.family.long_tokenizer
-        limit = model.family.spec.max_text_tokens if is_long else layout.configs[part]["model_max_length"]
-        limit -= model.family.template_tokens(partial(tokenizer_of, part))
+        limit = model.family.token_limit(part) - model.family.template_tokens(partial(tokenizer_of, part))
         if captions := [caption for caption in distinct if len(caption.encode()) + EXTRA_TOKENS > limit]:
             tokenizer_files = (sha256_of(model.path(name)) for name in layout.files_of(part))
             subject = ("tokens", samples[0].target.sha256, *tokenizer_files)

@@ -15,6 +15,7 @@ from tunerd_trainer.engine.ranks import is_group_broken
 from tunerd_trainer.hardware.machine import is_out_of_memory
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import DenoiserInput
+from tunerd_trainer.models.methods.lora_layer import adapter_switched_off
 from tunerd_trainer.models.modules import Modules
 
 Denoise = Callable[[Modules, DenoiserInput], Tensor]
@@ -64,11 +65,22 @@ def _backward(loss: Tensor) -> None:
 def weighted_loss(modules: Modules, denoise: Denoise, on_host: Microbatch, placement: Placement) -> Tensor:
     microbatch = on_host.to(placement)
     with placement.autocast():
+        is_prior = microbatch.targets_base
+        targets = _base_prediction(modules, denoise, microbatch.inputs) if is_prior else microbatch.targets
         prediction = denoise(modules, microbatch.inputs)
-    errors = mse_loss(prediction.float(), microbatch.targets, reduction="none")
+    errors = mse_loss(prediction.float(), targets.float(), reduction="none")
     if delta := microbatch.huber_delta:  # The smooth form, 2d(sqrt(e + d^2) - d), without its cancellation.
         errors = 2 * delta * errors / ((errors + delta**2).sqrt() + delta)
+    if microbatch.masks is not None:
+        errors = errors * microbatch.masks
     return (errors.flatten(1).mean(1) * microbatch.weights).sum()
+
+
+@torch.no_grad()
+def _base_prediction(modules: Modules, denoise: Denoise, inputs: DenoiserInput) -> Tensor:
+    """Runs uncompiled, since the blocks are compiled with their adapters on."""
+    with adapter_switched_off(modules), torch.compiler.set_stance("force_eager"):
+        return denoise(modules, inputs)
 
 
 def recompute_first(modules: Modules, blocks: int) -> None:
@@ -85,6 +97,5 @@ def recompute_first(modules: Modules, blocks: int) -> None:
 
 def call_blocks_through(modules: Modules, call: Callable[..., Any]) -> None:
     """Makes diffusers run each checkpointable block as `call(block, *inputs)`."""
-    module: Any
-    for module in modules.values():
+    for module in modules.image_models.values():
         module.enable_gradient_checkpointing(call)

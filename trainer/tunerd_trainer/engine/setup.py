@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from tunerd_proto.v1 import ModelSpec, RunSpec
-from tunerd_trainer.core.choices import ADAPTERS, offloaded_blocks
+from tunerd_trainer.core.choices import offloaded_blocks
+from tunerd_trainer.core.text_settings import trains_text_encoders
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
 from tunerd_trainer.engine.shards import shard
 from tunerd_trainer.hardware.placement import HOST, Placement
@@ -41,13 +42,9 @@ def set_up(
     method, packs_layers = method_of(spec), _packs_layers(spec.model)
     denoiser = load(method.base_dtype(placement), HOST if packs_layers else placement.device)
     modules = Modules({model.layout.family.denoiser if model else "transformer": denoiser})
-    if model and spec.lora.text_encoders and spec.method in ADAPTERS:
-        load_part = (
-            model.load if placement.device.type != "meta" else lambda part, dtype, _: model.skeleton(part).to(dtype)
-        )
-        modules.update(
-            {part: load_part(part, placement.compute, placement.device) for part in model.layout.family.clip_encoders}
-        )
+    if model and trains_text_encoders(spec):
+        for part in model.layout.family.clip_encoders:
+            modules[part] = model.load(part, placement.compute, placement.device)
     assistant = read_assistant(model, denoiser) if model and spec.model.assistant_lora else {}
     method.attach(modules, placement, model)  # Before packing, so that PEFT sees only plain layers.
     if spec.model.offload:
@@ -64,7 +61,7 @@ def _packs_layers(spec: ModelSpec) -> bool:
 
 
 def _pack_onto(modules: Modules, pack: Pack, device: torch.device) -> None:
-    packs = dict.fromkeys(quantizable_layers(modules), pack)
+    packs = dict.fromkeys(quantizable_layers(Modules(modules.image_models)), pack)
     if offloader := modules.offloader:
         offloaded = {layer for block in offloader.offloaded for layer in block.modules()}
         packs |= {name: partial(offloader.pack, pack) for name in packs if modules.get_submodule(name) in offloaded}

@@ -48,7 +48,7 @@ class TrainState:
 
     @classmethod
     def load(cls, model: BaseModel, spec: RunSpec, placement: Placement, ranks: Ranks = SINGLE_PROCESS) -> "TrainState":
-        return cls(load_modules(model, spec, placement, ranks), model.family.denoise, spec, placement, ranks)
+        return cls(load_modules(model, spec, placement, ranks), model.family.predict, spec, placement, ranks)
 
     @property
     def weights(self) -> dict[str, Tensor]:

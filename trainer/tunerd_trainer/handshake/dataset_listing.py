@@ -44,6 +44,8 @@ def _datasets_of(spec: RunSpec) -> dict[str, DatasetSpec]:
 
 
 def _is_quick(dataset: DatasetSpec, allowed: AllowedPaths) -> bool:
+    if dataset.generate:
+        return True
     if not (path := dataset.path).startswith("/") or "\0" in path or role_folders(dataset):
         return False
     if not allowed.allows(path):  # It is refused at once, so that the answer tells nothing of what is there.
@@ -57,6 +59,9 @@ def _is_quick(dataset: DatasetSpec, allowed: AllowedPaths) -> bool:
 def _list(datasets: dict[str, DatasetSpec], storage: Storage) -> DatasetListing:
     found = DatasetListing()
     for field, dataset in datasets.items():
+        if dataset.generate:
+            _count_generated(dataset, found)
+            continue
         try:
             listing = list_dataset(storage, dataset, field)
         except ProblemError as error:
@@ -74,6 +79,13 @@ def _list(datasets: dict[str, DatasetSpec], storage: Storage) -> DatasetListing:
             found.pass_samples.append(min(sum(entry.repeats for entry in listing.entries), MAX_STEPS))
             found.splittable += 0 if dataset.prior_preservation else max(0, len(listing.entries) - 1)
     return found
+
+
+def _count_generated(dataset: DatasetSpec, found: DatasetListing) -> None:
+    count = max(dataset.generate, 0)  # Another check refuses a negative number.
+    found.images, found.captions = found.images + count, found.captions + 1
+    found.latents += count * (1 + dataset.flip)
+    found.pass_samples.append(count)
 
 
 def _sample_captions(entries: Sequence[Entry], storage: Storage) -> tuple[set[str], int]:

@@ -13,6 +13,7 @@ from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Estimate, Problem, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.core.journal import prompts_in
+from tunerd_trainer.core.text_settings import encodes_captions_live
 from tunerd_trainer.data.cache_use import bytes_cached_for
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.problems import ProblemError, fixable, refusal
@@ -29,7 +30,7 @@ def estimate_disk(spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per
     estimate.cached_caption_bytes -= unused_tokens * bytes_per_text_token
     estimate.step_weights_bytes = estimate.export_bytes * (2 if spec.ema.decay else 1)
     estimate.export_bytes = estimate.export_bytes * (2 if spec.method in ADAPTERS else 1) + checked.copied_bytes
-    captions = listing.captions
+    captions = 0 if encodes_captions_live(spec) else listing.captions
     if references and references.reach_text_encoder and checked.layout.largest_references(spec):
         captions = max(captions, listing.latents) + (listing.latents if spec.caption_dropout else 0)
     reached = spec.steps * spec.batch_size or math.inf

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunerd_proto.internal import DryRun, Recipe
 from tunerd_proto.v1 import Machine
-from tunerd_trainer.core.buckets import Size, buckets_in, sizes_for
+from tunerd_trainer.core.buckets import Size, buckets_in, generated_sizes
 from tunerd_trainer.core.choices import ALL_BLOCKS, WEIGHT_ONLY
 from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
 from tunerd_trainer.engine.passes import accumulate, call_blocks_through
@@ -78,7 +78,9 @@ class _Counter:
         resident.model.offload = False  # Offloading changes no pass, so the plan can add it.
         with torch.device("meta"):
             self._modules = set_up(partial(_cast, base), resident, Placement.of(spec, "meta"), model, pack)
-        self._base = replace(self._base, other=self._base.other + assistant_weights(self._modules))
+        clips = (weight for clip in self._modules.text_encoders.values() for weight in clip.parameters())
+        frozen_clip = sum(weight.numel() for weight in clips if not weight.requires_grad)
+        self._base = replace(self._base, other=self._base.other + assistant_weights(self._modules) + frozen_clip)
         self._vae = _cast(model.skeleton("vae"), self._placement.image_decoder)
 
     def counts(self) -> Counts:
@@ -149,7 +151,7 @@ class _Counter:
         return Pass(cache(timeline.peak), before_block, counter.work)
 
     def _validation_peak(self) -> int:
-        size = max(sizes_for(self._spec.validation.resolution, self._model.layout.canvas), key=math.prod)
+        size = max(generated_sizes(self._spec, self._model.layout.canvas), key=math.prod)
         timeline = MemoryTimeline([*self._modules.parameters(), *self._modules.buffers(), *self._vae.parameters()])
         with timeline, torch.no_grad():
             # With and without the prompt.
@@ -172,7 +174,7 @@ class _Counter:
 
     def _denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
         with self._target_autocast():
-            return self._model.family.denoise(modules, inputs)
+            return self._model.family.predict(modules, inputs)
 
     def _checkpoint(self, block: nn.Module, *inputs: Any) -> Any:
         return checkpoint(

@@ -26,6 +26,7 @@ Text = dict[str, Tensor]
 Pipeline = Any
 Vae = Any
 LoadTokenizer = Callable[[], Any]
+TOKEN_IDS = "input_ids"  # In a `Text`, the input of the text encoders that are trained.
 
 
 @dataclass(frozen=True)
@@ -50,24 +51,46 @@ class DenoiserInput:
 
 
 def text_length(text: Text) -> int:
-    return text["prompt_embeds"].shape[1] if text else 0
+    return next((text[name].shape[1] for name in ("prompt_embeds", TOKEN_IDS) if name in text), 0)
 
 
 class Family(ABC):
-    def __init__(self, spec: ModelSpec, layout: Layout) -> None:
-        self.spec, self.layout = spec, layout
+    def __init__(self, spec: ModelSpec, layout: Layout, *, trains_text_encoders: bool = False) -> None:
+        self.spec, self.layout, self.trains_text_encoders = spec, layout, trains_text_encoders
+
+    @property
+    def frozen_text_parts(self) -> tuple[str, ...]:
+        trained = self.layout.family.clip_encoders if self.trains_text_encoders else ()
+        return tuple(part for part in self.layout.family.text_parts if part not in trained)
 
     @abstractmethod
     def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
-        """`pipeline` has only the text parts. The empty caption gives the unconditional embedding for guidance."""
+        """`pipeline` has only `frozen_text_parts`. The empty caption gives the unconditional embedding."""
 
     @abstractmethod
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The largest shapes that `encode_text` gives, without the batch dimension, from the configs."""
+        """The largest shapes that the denoiser gets for a caption, without the batch dimension, from the configs."""
 
     @abstractmethod
     def denoise(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
         """The prediction, in the shape of the latents."""
+
+    def embed_text(self, modules: Modules, text: Text) -> Text:
+        """Completes a batch of `encode_text`'s results, by running the text encoders that are trained."""
+        return text
+
+    def predict(self, modules: Modules, inputs: DenoiserInput) -> Tensor:
+        """The whole forward pass of a step."""
+        return self.denoise(modules, replace(inputs, text=self.embed_text(modules, inputs.text)))
+
+    def text_settings(self) -> tuple[object, ...]:
+        """The family's own settings that change the result of `encode_text`, for the cache's keys."""
+        return ()
+
+    def token_limit(self, tokenizer: str) -> int:
+        """The most tokens of a caption, with its special ones, that are kept from the part named `tokenizer`."""
+        is_long = tokenizer == self.layout.family.long_tokenizer
+        return self.spec.max_text_tokens if is_long else int(self.layout.configs[tokenizer]["model_max_length"])
 
     def encode_edit(self, pipeline: Pipeline, caption: str, references: Sequence[Image]) -> Text:
         """Takes the place of `encode_text` where the facts say that references reach the text encoder."""

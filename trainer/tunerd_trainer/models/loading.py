@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import ObjectiveSpec
 from tunerd_trainer.core.imports import no_warnings
+from tunerd_trainer.core.text_settings import trains_text_encoders
 from tunerd_trainer.hardware.placement import HOST
 from tunerd_trainer.models.deferred_casts import defer_casts
 from tunerd_trainer.models.family import family_class
@@ -37,12 +38,13 @@ class BaseModel:
     def __init__(self, recipe: Recipe) -> None:
         self.path = partial(path_in, recipe.model)
         self.layout = layout_of(recipe.model)
-        self.family = family_class(self.layout.family)(recipe.spec.model, self.layout)
+        trains_text = trains_text_encoders(recipe.spec)
+        self.family = family_class(self.layout.family)(recipe.spec.model, self.layout, trains_text_encoders=trains_text)
 
     def load(self, part: str, dtype: torch.dtype, device: torch.device) -> Any:
         """Weights are cast as they are read, so the host never has a whole model in a wider dtype."""
-        if part not in self.layout.configs:
-            return torch.nn.Module()
+        if part not in self.layout.configs or device.type == "meta":
+            return torch.nn.Module.to(self.skeleton(part), dtype)
         part_class, folder = self._class_of(part), self.path(self.layout.config_name(part)).parent
         with self._reading(part):
             if not issubclass(part_class, torch.nn.Module):

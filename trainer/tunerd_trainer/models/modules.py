@@ -23,6 +23,10 @@ class Modules(nn.ModuleDict):
     def text_encoders(self) -> dict[str, Any]:
         return {name: module for name, module in self.items() if name.startswith(TEXT_ENCODER)}
 
+    @property
+    def image_models(self) -> dict[str, Any]:
+        return {name: module for name, module in self.items() if name not in self.text_encoders}
+
     def trained_parameters(self) -> dict[str, Tensor]:
         """Keyed by checkpoint name, which begins with the module's name except for the denoiser's parameters."""
         prefix = f"{next(iter(self))}."

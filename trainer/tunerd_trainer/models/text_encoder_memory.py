@@ -15,7 +15,9 @@ MLP_COPIES = 4  # A gated MLP has this many of its widest activations at once.
 
 
 def count_text_encoders(model: BaseModel, references: Sequence[Size]) -> TextEncoders:
-    encoders = [model.skeleton(part) for part in model.layout.family.text_encoders]
+    """Text encoders that are trained count among the step's modules instead."""
+    frozen = model.family.frozen_text_parts
+    encoders = [model.skeleton(part) for part in model.layout.family.text_encoders if part in frozen]
     tokens = model.family.spec.max_text_tokens + model.family.added_text_tokens(references) + TEMPLATE_TOKENS
     layers = (encoder.get_parameter(f"{name}.weight") for encoder in encoders for name in quantizable_layers(encoder))
     mask = tokens  # A row of the attention mask.

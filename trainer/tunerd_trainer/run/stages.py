@@ -5,6 +5,7 @@
 
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tunerd_proto.internal import Encode, Generate, Job, PinnedModel, Publish, RankCommand, Scanned
@@ -14,7 +15,7 @@ from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.cache import Cache
 from tunerd_trainer.data.cache_filler import CacheFiller
 from tunerd_trainer.data.cache_use import note_cached
-from tunerd_trainer.data.encoder import CachedEncoder
+from tunerd_trainer.data.encoder import encoder_for
 from tunerd_trainer.data.scanner import Scanner
 from tunerd_trainer.data.shares import Share
 from tunerd_trainer.engine.ranks import SINGLE_PROCESS, Ranks
@@ -29,6 +30,7 @@ from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.checkpoints.format import verified_result
 from tunerd_trainer.run.checkpoints.kept_weights import keep_weights, saved_weights
 from tunerd_trainer.run.checkpoints.snapshot import restore_weights
+from tunerd_trainer.run.class_images import generate_class_images
 from tunerd_trainer.run.control import ControlChannel
 from tunerd_trainer.run.exports.publishing import publish_export
 from tunerd_trainer.run.exports.writing import write_export
@@ -85,7 +87,7 @@ def train(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks = 
     ranks.broadcast_command(RankCommand(load=job))
     reporter.progress("load denoiser", 0, 1)
     validator = validator_of(job, reporter)
-    with closing(load_step_runner(job, validator.model, reporter, ranks)) as steps:
+    with closing(load_step_runner(job, validator.model, validator.encoder, reporter, ranks)) as steps:
         return train_to_the_end(steps, _scoring(job, validator), control, validate_if_due=job.train.validate_if_due)
 
 
@@ -127,8 +129,8 @@ def publish(job: Job, request: Publish, reporter: Reporter) -> None:
 
 def validator_of(job: Job, reporter: Reporter) -> Validator:
     recipe, cache, placement = job.recipe, Path(job.cache_folder), Placement.of(job.recipe.spec, job.device)
-    encoder = CachedEncoder(Cache.of(cache, recipe))
-    return Validator(recipe, _folder(job), BaseModel(recipe), placement, encoder, _storage(job), reporter)
+    encoder = encoder_for(Cache.of(cache, recipe), model := BaseModel(recipe), placement)
+    return Validator(recipe, _folder(job), model, placement, encoder, _storage(job), reporter)
 
 
 def _folder(job: Job) -> RunFolder:
@@ -149,4 +151,5 @@ def _scanner(job: Job, reporter: Reporter) -> Scanner:
 
 def _cache_filler(job: Job, reporter: Reporter) -> CacheFiller:
     cache, placement = Cache.of(Path(job.cache_folder), job.recipe), Placement.of(job.recipe.spec, job.device)
-    return CacheFiller(cache, BaseModel(job.recipe), placement, reporter)
+    generate = partial(generate_class_images, job.recipe, job.device)
+    return CacheFiller(cache, BaseModel(job.recipe), placement, reporter, generate)

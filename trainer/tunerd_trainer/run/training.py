@@ -13,7 +13,7 @@ from tunerd_proto.v1 import RUN_STATE_RUNNING, Event, Outcome, Scores
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.data.cache import Cache
-from tunerd_trainer.data.encoder import CachedEncoder
+from tunerd_trainer.data.encoder import Encoder, encoder_for
 from tunerd_trainer.engine.ranks import Ranks
 from tunerd_trainer.engine.shards import share_module
 from tunerd_trainer.engine.state import TrainState
@@ -36,11 +36,10 @@ from tunerd_trainer.run.validation.held_out import write_held_out_names
 from tunerd_trainer.run.validation.scoring import Scoring
 
 
-def load_step_runner(job: Job, model: BaseModel, reporter: Reporter, ranks: Ranks) -> StepRunner:
+def load_step_runner(job: Job, model: BaseModel, encoder: Encoder, reporter: Reporter, ranks: Ranks) -> StepRunner:
     """Builds this rank's step runner, with the base model's weights. No checkpoint is restored yet."""
     spec, placement = job.recipe.spec, Placement.of(job.recipe.spec, job.device)
     state = TrainState.load(model, spec, placement, ranks)
-    encoder = CachedEncoder(Cache.of(Path(job.cache_folder), job.recipe))
     plans = partial(plan_of, spec, RunFolder(Path(job.run_folder)))
     batches = BatchLoader(spec, model.family, encoder, plans, ranks.share_of(spec.batch_size), placement)
     return StepRunner(state, model.family, batches, job.recipe, reporter)
@@ -101,7 +100,9 @@ def follow(ranks: Ranks, device: str, reporter: Reporter) -> None:
         if not Path(folder).is_dir():
             fix = "Mount the state folder and the models at the same paths on every node."
             raise refusal("STORAGE_NOT_SHARED", f"Process {ranks.rank} cannot see {folder}.", fix)
-    with closing(load_step_runner(job, BaseModel(job.recipe), reporter, ranks)) as steps:
+    model, placement = BaseModel(job.recipe), Placement.of(job.recipe.spec, device)
+    encoder = encoder_for(Cache.of(Path(job.cache_folder), job.recipe), model, placement)
+    with closing(load_step_runner(job, model, encoder, reporter, ranks)) as steps:
         state, snapshot = steps.state, None
         while not (command := ranks.receive_command()).end:
             if command.HasField("share_module"):

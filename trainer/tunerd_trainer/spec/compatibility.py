@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tunerd_proto.v1 import Problem, RunSpec, TimestepBiasSpec
 from tunerd_trainer.core.choices import METHOD_ROLES
+from tunerd_trainer.core.text_settings import trains_text_encoders
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
@@ -38,6 +39,7 @@ def compatibility_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Pro
         yield fixable("WRONG_OBJECTIVE", "objective.zero_terminal_snr", reason, *fixes)
     if is_given(spec, "objective.timestep_bias") and not family.flow:
         yield from _bias_problems(objective.timestep_bias, layout.scheduler.get("num_train_timesteps", 1000))
+    yield from _text_problems(spec, layout)
     if spec.compile == "always" and not family.transformer_blocks:
         reason = f"Only transformer blocks are compiled, and {family.name} has none."
         yield fixable("CANNOT_COMPILE", "compile", reason, ["compile=auto"])
@@ -45,6 +47,17 @@ def compatibility_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Pro
         names = " and ".join(each.name for each in FAMILIES.values() if roles.issubset(each.roles))
         reason = f"The method {spec.method} works with {names}, but this model is {family.name}."
         yield Problem(code="FAMILY_UNSUPPORTED", field="method", reason=reason, fix="Use another model or method.")
+
+
+def _text_problems(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
+    family = layout.family
+    if trains_text_encoders(spec) and not family.clip_count:
+        reason = f"Only CLIP text encoders can be trained, and {family.name} has none."
+        yield fixable("FAMILY_UNSUPPORTED", "lora.text_encoders", reason, ["lora.text_encoders=null"])
+    layers = min((layout.configs[name].get("num_hidden_layers", 12) for name in family.clip_encoders), default=0)
+    if family.default_clip_skip and spec.model.clip_skip > layers:
+        reason = f"clip_skip is {spec.model.clip_skip}, but the text encoder has only {layers} layers."
+        yield fixable("OUT_OF_RANGE", "model.clip_skip", reason, ["model.clip_skip=null"])
 
 
 def _bias_problems(bias: TimestepBiasSpec, timesteps: int) -> Iterator[Problem]:

@@ -54,7 +54,9 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
     _fill_optimizer(spec.optimizer, spec.method)
     _fill_objective(spec.objective, layout)
     _fill_from_device(spec, machine)
-    fill_datasets(spec.datasets, _native_resolution(layout) if layout else "", layout)
+    real = [dataset for dataset in spec.datasets if not dataset.generate]
+    fill_datasets(real, _native_resolution(layout) if layout else "", layout)
+    fill_datasets([each for each in spec.datasets if each.generate], real[0].resolution if real else "", layout)
     fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "", layout)
     for edit in spec.validation.edits:
         edit.references[:] = map(_absolute, list(edit.references))

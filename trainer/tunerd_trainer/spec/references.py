@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from tunerd_proto.dataset_files import reference_count
 from tunerd_proto.v1 import DatasetSpec, Problem, RunSpec
 from tunerd_trainer.core.buckets import MAX_SIDE
+from tunerd_trainer.core.text_settings import varies_tags
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
@@ -13,6 +14,7 @@ from tunerd_trainer.spec.datasets import MAX_DATASETS, path_problems
 from tunerd_trainer.spec.values import MAX_PROMPTS, Range, range_problems
 
 SIDES = Range(16, MAX_SIDE // 2, 1024)
+TAG_KEYS = ("shuffle_tags", "tag_dropout")
 
 
 def reference_problems(datasets: Sequence[DatasetSpec], layout: Layout, key: str = "datasets") -> Iterator[Problem]:
@@ -27,6 +29,9 @@ def reference_problems(datasets: Sequence[DatasetSpec], layout: Layout, key: str
             yield Problem(code="UNKNOWN_VALUE", field=f"{field}.reference_columns", reason=reason, fix=fix)
         if dataset.HasField("reference_resolution"):
             yield from range_problems(f"{field}.reference_resolution", dataset.reference_resolution, SIDES)
+        if varies_tags(dataset) and layout.family.references and layout.family.references.reach_text_encoder:
+            reason = f"{layout.family.name} encodes a caption together with images, so its tags cannot vary by step."
+            yield fixable("FAMILY_UNSUPPORTED", field, reason, [f"{field}.{each}=null" for each in TAG_KEYS])
         name = "reference_columns" if dataset.reference_columns else "references"
         yield from _count_problems(reference_count(dataset), layout.family, f"{field}.{name}")
 

@@ -8,6 +8,7 @@ from tunerd_proto.v1 import DatasetSpec, Machine, Problem, RunSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, sizes_for
 from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS
 from tunerd_trainer.core.journal import prompts_in
+from tunerd_trainer.core.text_settings import trains_text_encoders, varies_tags
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import fixable
@@ -32,6 +33,10 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
         if distilled.assistant_lora:
             fix += f" Or use --set model.assistant_lora={distilled.assistant_lora}"
         yield Problem(code="DISTILLED_MODEL", field="model.path", reason=reason, fix=fix)
+    trains_all = trains_text_encoders(spec) and layout.family.clip_encoders == layout.family.text_encoders
+    if trains_all and spec.model.text_quantization != "none":
+        reason = "model.text_quantization has no effect, since text encoders that are trained are not quantized."
+        yield Problem(code="NO_EFFECT", field="model.text_quantization", reason=reason)
     if spec.batch_size < spec.processes:
         reason = f"batch_size is the total over all {spec.processes} processes, so some of them will get no samples."
         yield fixable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
@@ -46,12 +51,18 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
 def dataset_warnings(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterator[Problem]:
     for index, dataset in enumerate(datasets):
         given = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
+        given |= {"shuffle_tags": dataset.shuffle_tags, "tag_dropout": dataset.tag_dropout}
         fields = {f"datasets[{index}].{name}": value for name, value in given.items()}
         yield from unused_text_warnings(layout.family, fields)
         if dataset.HasField("reference_resolution") and not reference_count(dataset):
             field = f"datasets[{index}].reference_resolution"
             yield Problem(
                 code="NO_EFFECT", field=field, reason=f"{field} has no effect: the dataset has no references."
+            )
+        if dataset.keep_tags and not varies_tags(dataset):
+            field = f"datasets[{index}].keep_tags"
+            yield Problem(
+                code="NO_EFFECT", field=field, reason=f"{field} has no effect: no tags are shuffled or dropped."
             )
         yield from _other_sizes(layout, f"datasets[{index}].resolution", buckets_of(dataset, layout.canvas)[:1])
 
@@ -88,7 +99,10 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
     is_scored = (spec.validation.scores, "validation.scores is not true")
     return {
         "lora": (spec.method in ADAPTERS, f"the method is {spec.method}"),
-        "model.max_text_tokens": (family.default_text_tokens, "the model's text encoders have a fixed length"),
+        "model.max_text_tokens": (family.takes_text, "the model takes no text"),
+        "model.clip_skip": (family.default_clip_skip, "the denoiser does not use CLIP's hidden states"),
+        "lora.text_learning_rate": (spec.lora.text_encoders, "lora.text_encoders is not true"),
+        "lora.factor": (spec.method == "lokr", f"the method is {spec.method}"),
         "model.embedded_guidance": (layout.embeds_guidance, "the model has no guidance embedding"),
         "model.offload": (family.transformer_blocks, "the model has no transformer blocks"),
         "model.offloaded_blocks": (spec.model.offload, "model.offload is false"),

@@ -1,11 +1,24 @@
-"""How the families with a UNet call it, and the ControlNet beside it."""
+"""How Stable Diffusion's families call their UNet, and the ControlNet beside it."""
 
+import math
 from typing import Any
 
 from torch import Tensor
 
-from tunerd_trainer.models.family import DenoiserInput
+from tunerd_trainer.models.families.clip import ClipFamily
+from tunerd_trainer.models.family import DenoiserInput, Pipeline, Text, text_length
 from tunerd_trainer.models.modules import Modules
+
+
+class UNetFamily(ClipFamily):
+    def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
+        """The pipeline needs both prompts at one length. Cross-attention gives the same for a repeated sequence."""
+        length = math.lcm(text_length(text), text_length(negative))
+        text, negative = (
+            each | {"prompt_embeds": each["prompt_embeds"].repeat(1, length // text_length(each), 1)}
+            for each in (text, negative)
+        )
+        return super().sample(pipeline, text, negative, **options)
 
 
 def call_unet(modules: Modules, inputs: DenoiserInput, **more: Any) -> Tensor:

@@ -49,11 +49,11 @@ class RealImages:
         try:
             stored = safetensors.torch.load(path.read_bytes())
         except (FileNotFoundError, safetensors.SafetensorError):
-            write_file(path, safetensors.torch.save(stored := self._embed(manifest)))
+            write_file(path, safetensors.torch.save(stored := self._embed(manifest, revision)))
         return Embedded(list(manifest.take(stored["rows"].tolist())), stored["embeddings"])
 
-    def _embed(self, manifest: Manifest) -> dict[str, Tensor]:
-        wanted, rows, embeddings = self._chosen_rows(manifest), [], []
+    def _embed(self, manifest: Manifest, revision: DatasetRevision) -> dict[str, Tensor]:
+        wanted, rows, embeddings = self._chosen_rows(manifest, revision), [], []
         crops = read_targets(self.storage, list(manifest.take(wanted)))
         batch: list[Image.Image] = []
         for row, crop in zip(self.reporter.track("embed images", wanted), crops, strict=True):
@@ -70,14 +70,16 @@ class RealImages:
             self.reporter.warn(Problem(code="SOURCE_CHANGED", reason=reason))
         return {"rows": torch.tensor(rows), "embeddings": torch.cat(embeddings)}
 
-    def _chosen_rows(self, manifest: Manifest) -> list[int]:
+    def _chosen_rows(self, manifest: Manifest, revision: DatasetRevision) -> list[int]:
         """The limit is per dataset, so that a large dataset does not crowd out a small one."""
         datasets, chosen = manifest.numbers("dataset"), []
-        for rows in (np.flatnonzero(datasets == each) for each in np.unique(datasets)):
+        generated = [index for index, each in enumerate(revision.datasets) if each.generate]  # They have no files.
+        real = datasets[~np.isin(datasets, generated)]
+        for rows in (np.flatnonzero(datasets == each) for each in np.unique(real)):
             count = min(len(rows), self.max_per_dataset)
             chosen += rows[np.arange(count) * len(rows) // count].tolist()
-        if len(chosen) < len(datasets):
-            notice = f"The scores use {len(chosen):,} of {len(datasets):,} images; see validation.max_scored_images."
+        if len(chosen) < len(real):
+            notice = f"The scores use {len(chosen):,} of {len(real):,} images; see validation.max_scored_images."
             self.reporter.event(Event(notice=notice))
         return sorted(chosen)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tunerd_proto.dataset_files import REFERENCE, reference_count, sha256_of
+from tunerd_proto.dataset_files import CONTROL, REFERENCE, reference_count, sha256_of
 from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import DatasetRevision
 from tunerd_trainer.core.buckets import CENTRE, Size
@@ -38,7 +38,8 @@ class PromptImages:
     def control(self, index: int, size: Size) -> Crop:
         """Prompt n gets the control image of held-out sample n or, if none is held out, of training sample n."""
         samples = list(islice(manifest_of(self.folder, self._revision()), index + 1))
-        return plain_view(samples[index % len(samples)]._replace(bucket=size)).crops()[1]
+        crops = plain_view(samples[index % len(samples)]._replace(bucket=size)).crops()
+        return next(crop for crop in crops if crop.asset.role == CONTROL)
 
     def copy_references(self) -> None:
         """Copies those that are missing. Until the run's first validation, it also renews the others."""

@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
-from torch import Tensor
 
 from tunerd_proto.internal import Generate, Recipe
 from tunerd_proto.v1 import ObjectiveSpec, Validation, ValidationImage, ValidationSpec
@@ -29,11 +27,10 @@ from tunerd_trainer.data.microbatches import Slot, microbatches_of
 from tunerd_trainer.data.reading import read_crops
 from tunerd_trainer.data.samples import Crop, View
 from tunerd_trainer.engine.passes import weighted_loss
-from tunerd_trainer.hardware.placement import HOST, Placement
-from tunerd_trainer.models.family import Pipeline
+from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.generation import Generator
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.modules import Modules
-from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import held_out_views
 from tunerd_trainer.run.validation.inputs import PromptImages
@@ -73,26 +70,23 @@ class Validator:
         plain = ObjectiveSpec(prediction=spec.objective.prediction, zero_terminal_snr=spec.objective.zero_terminal_snr)
         objective, total, count = family.objective(plain), torch.zeros((), device=placement.device), 0
         for index, view in enumerate(views):
-            (clean, _, paired, references), slots = encoded_images(encoder, view), []
+            images, slots = encoded_images(encoder, view), []
             text = encoder.caption(view.caption, view.references())
             for band, quantile in enumerate(QUANTILES):
                 # Not the run's seed, for the same reason.
-                noise = generator(0, Purpose.HELD_OUT, index, band).standard_normal(clean.shape, np.float32)
-                slots.append(Slot(view, text, objective.add_noise(clean, noise, quantile), paired, references))
+                noise = generator(0, Purpose.HELD_OUT, index, band).standard_normal(images.mean.shape, np.float32)
+                slots.append(Slot(view, text, objective.add_noise(images.mean, noise, quantile), images))
             for microbatch in microbatches_of(slots, spec.microbatch_size, family.layout.family, placement):
-                total += weighted_loss(modules, family.denoise, microbatch, placement)
+                total += weighted_loss(modules, family.predict, microbatch, placement)
             count += len(slots)
         return total.item() / count if count else None
 
-    @torch.no_grad()
     def write_images(
         self, modules: Modules, folder: Path, prompts: Sequence[str], settings: ValidationSpec
     ) -> list[ValidationImage]:
         """An image's seed depends only on its position in the list, so it has the same noise at every step."""
         model, spec = self.model, self.recipe.spec
-        vae = model.load("vae", self.placement.image_decoder, self.placement.device)
-        scheduler = model.scheduler(spec.objective, settings.timestep_spacing)
-        pipeline = model.family.pipeline(vae=vae, scheduler=scheduler, **dict(modules.items()))
+        sampler = Generator.load(model, modules, self.placement, spec.objective, settings.timestep_spacing)
         copies, first_seed = settings.images_per_prompt or 1, settings.seed if settings.HasField("seed") else spec.seed
         names = {prompt: name for name, prompt in sorted(settings.prompt_library.items(), reverse=True)}
         inputs = PromptImages(self.recipe, self.folder, model.layout, self.storage)
@@ -107,12 +101,9 @@ class Validator:
                 options: dict[str, Any] = {"image": list(shown.values())} if shown else {}
                 if spec.method in METHOD_ROLES:
                     options["image"] = next(read_crops(self.storage, [inputs.control(index, size)]))
-                latents = self._generate(pipeline, Prompt(prompt, references[index]), size, seed, settings, **options)
-                pixels = model.family.decode_image(vae, latents).float().cpu()
-                if not pixels.isfinite().all():
-                    raise refusal("IMAGE_NOT_FINITE", f"The image for {prompt!r} has values that are not finite.")
+                picture = self._generate(sampler, Prompt(prompt, references[index]), size, seed, settings, **options)
                 suffix = (f"-{size}" if len(sizes[index]) > 1 else "") + (f"-{copy + 1}" if copies > 1 else "")
-                VaeImageProcessor().postprocess(pixels)[0].save(draft / (name := f"{stem}{suffix}.png"))
+                picture.save(draft / (name := f"{stem}{suffix}.png"))
                 images[name] = (ValidationImage(prompt=prompt, seed=seed, size=str(size)), list(shown))
         for name, (image, shown_names) in images.items():
             image.artifact.CopyFrom(self.folder.artifact(folder / name))
@@ -128,23 +119,17 @@ class Validator:
         return list(dict.fromkeys(nearest_bucket(references[0].bucket, buckets) for buckets in choices))
 
     def _generate(
-        self, pipeline: Pipeline, prompt: Prompt, size: Size, seed: int, settings: ValidationSpec, **options: Any
-    ) -> Tensor:
+        self, sampler: Generator, prompt: Prompt, size: Size, seed: int, settings: ValidationSpec, **options: Any
+    ) -> Image.Image:
         text, negative = (
-            {
-                name: tensor.to(self.placement.device)
-                for name, tensor in self.encoder.prompt(each, prompt.references).items()
-            }
-            for each in (prompt.text, settings.negative_prompt)
+            self.encoder.prompt(each, prompt.references) for each in (prompt.text, settings.negative_prompt)
         )
-        options |= {"width": size.width, "height": size.height, "num_inference_steps": settings.inference_steps}
+        options["num_inference_steps"] = settings.inference_steps
         if settings.HasField("guidance"):
             options["guidance_scale"] = settings.guidance
         if settings.guidance_rescale and rescales_guidance(self.recipe.spec, self.model.layout.family):
             options["guidance_rescale"] = settings.guidance_rescale
-        with self.placement.autocast():
-            noise = torch.Generator(HOST).manual_seed(seed)
-            return self.model.family.sample(pipeline, text, negative, generator=noise, **options)
+        return sampler.image(prompt.text, text, negative, size, seed, **options)
 
 
 def _write_references(references: Sequence[Crop], folder: Path, stem: str) -> dict[str, Image.Image]:

@@ -3,16 +3,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunerd_trainer.models.families.clip import ClipFamily, Encoders
 from tunerd_trainer.models.families.flux.facts import PATCH
 from tunerd_trainer.models.families.tokens import patchify, positions, unpatchify
-from tunerd_trainer.models.family import DenoiserInput, Family, Pipeline, Text
+from tunerd_trainer.models.family import DenoiserInput, Pipeline, Text
 from tunerd_trainer.models.modules import Modules
 
 
-class Flux(Family):
-    def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
-        tokens, pooled, _ = pipeline.encode_prompt(caption, max_sequence_length=self.spec.max_text_tokens)
-        return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
+class Flux(ClipFamily):
+    def frozen_text(self, pipeline: Pipeline, caption: str) -> Text:
+        return {"prompt_embeds": self.encode_with_t5(pipeline, caption)}
+
+    def example_frozen_text(self, samples: int, dtype: torch.dtype) -> Text:
+        return {"prompt_embeds": torch.zeros(samples, *self.text_shapes()["prompt_embeds"], dtype=dtype)}
+
+    def run_clip(self, encoders: Encoders, text: Text) -> Text:
+        (output,) = self.clip_outputs(encoders, text)
+        return {"prompt_embeds": text["prompt_embeds"], "pooled_prompt_embeds": output.pooler_output}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         configs = self.layout.configs

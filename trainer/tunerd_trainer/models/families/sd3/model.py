@@ -1,22 +1,31 @@
 import torch
 from torch import Tensor
 
-from tunerd_trainer.models.family import DenoiserInput, Family, Pipeline, Text
+from tunerd_trainer.models.families.clip import ClipFamily, Encoders
+from tunerd_trainer.models.family import DenoiserInput, Pipeline, Text
 from tunerd_trainer.models.modules import Modules
 
 
-class SD3(Family):
-    def encode_text(self, pipeline: Pipeline, caption: str) -> Text:
-        if "text_encoder_3" not in self.layout.configs:
-            return self._encode_without_t5(pipeline, caption)
-        tokens, _, pooled, _ = pipeline.encode_prompt(
-            caption, None, None, do_classifier_free_guidance=False, max_sequence_length=self.spec.max_text_tokens
-        )
-        return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
+class SD3(ClipFamily):
+    def frozen_text(self, pipeline: Pipeline, caption: str) -> Text:
+        has_t5 = "text_encoder_3" in self.layout.configs
+        return {"prompt_embeds": self.encode_with_t5(pipeline, caption)} if has_t5 else {}
+
+    def example_frozen_text(self, samples: int, dtype: torch.dtype) -> Text:
+        shape = (samples, self.spec.max_text_tokens, self.layout.denoiser["joint_attention_dim"])
+        return {"prompt_embeds": torch.zeros(shape, dtype=dtype)} if "text_encoder_3" in self.layout.configs else {}
+
+    def run_clip(self, encoders: Encoders, text: Text) -> Text:
+        """Without T5, zeros take the place of its tokens, as in the stock pipeline."""
+        outputs, width = self.clip_outputs(encoders, text), self.layout.denoiser["joint_attention_dim"]
+        clip = self.hidden_states(outputs)
+        t5 = text.get("prompt_embeds", clip.new_zeros(len(clip), self.spec.max_text_tokens, width))
+        tokens = torch.cat([torch.nn.functional.pad(clip, (0, width - clip.shape[-1])), t5], dim=1)
+        return {"prompt_embeds": tokens, "pooled_prompt_embeds": torch.cat([each.text_embeds for each in outputs], -1)}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         configs = self.layout.configs
-        tokens = configs["tokenizer"]["model_max_length"] + self.spec.max_text_tokens
+        tokens = self.chunk_length + self.spec.max_text_tokens
         pooled = configs["text_encoder"]["projection_dim"] + configs["text_encoder_2"]["projection_dim"]
         return {
             "prompt_embeds": (tokens, self.layout.denoiser["joint_attention_dim"]),
@@ -32,18 +41,3 @@ class SD3(Family):
             return_dict=False,
         )[0]
         return prediction
-
-    def _encode_without_t5(self, pipeline: Pipeline, caption: str) -> Text:
-        """Zeros take the place of T5's tokens, as in the stock pipeline, which needs its denoiser to size them."""
-        clips = ((pipeline.tokenizer, pipeline.text_encoder), (pipeline.tokenizer_2, pipeline.text_encoder_2))
-        options = {"padding": "max_length", "max_length": pipeline.tokenizer_max_length, "truncation": True}
-        outputs = [
-            clip(
-                tokenizer(caption, return_tensors="pt", **options).input_ids.to(clip.device), output_hidden_states=True
-            )
-            for tokenizer, clip in clips
-        ]
-        tokens = torch.cat([each.hidden_states[-2] for each in outputs], dim=-1)
-        padding = (0, self.layout.denoiser["joint_attention_dim"] - tokens.shape[-1], 0, self.spec.max_text_tokens)
-        pooled = torch.cat([each.text_embeds for each in outputs], dim=-1)
-        return {"prompt_embeds": torch.nn.functional.pad(tokens, padding), "pooled_prompt_embeds": pooled}
