@@ -110,6 +110,20 @@ def test_a_checkpoint_of_two_processes_goes_on_in_one_and_the_reverse(daemon, ma
     assert losses(first)[:4] + losses(second)[:4] + losses(third) == pytest.approx(losses(whole), rel=1e-4)
 
 
+@either_way
+@pytest.mark.full_unless(way=[WAYS["sharded"]])
+def test_schedule_free_averages_are_those_of_one_process_and_survive_validation_and_a_fork(daemon, make_spec, way):
+    settings = ("optimizer.name=adamw-schedule-free", "steps=6", "checkpoint.every=3", "validation.split=1", *way)
+    spec = make_spec(*settings, "validation.every=2")
+    one = daemon.client.start(make_spec(*settings, "processes=1", "sharding=never"))
+    (two := daemon.client.start(spec)).wait()
+
+    fork = daemon.client.start(make_spec(*settings), origin=(two.id, 3))
+
+    assert daemon.weights(fork) == daemon.weights(two)
+    assert two.wait().last_validation.loss == pytest.approx(one.wait().last_validation.loss, rel=1e-4)
+
+
 def test_shards_that_the_host_cannot_hold_are_streamed_to_the_same_checkpoint(daemon, make_spec):
     spec = make_spec(*WAYS["sharded"], "checkpoint.every=2")
     (copied := daemon.client.start(spec)).wait()
