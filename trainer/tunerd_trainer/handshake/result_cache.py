@@ -17,7 +17,7 @@ from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.spec.defaults import device_for
 
 # Increment this when a change to the probe or the dry run could give the same spec another result.
-VERSION = 10
+VERSION = 11
 
 
 def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
@@ -27,13 +27,14 @@ def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machin
 
 def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     spec, layout = recipe.spec, layout_of(recipe.model)
-    sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens)
+    sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens, spec.model.clip_skip)
     plan = (spec.gradient_checkpointing, spec.processes, spec.sharding)
     shapes = (buckets_in(spec, layout.canvas), spec.validation.resolution, bool(prompts_in(spec.validation)))
     lora_files = [path_in(recipe.model, name) for name in layout.files_of(*LORA_ALIASES)]
     versions = [(path, path.stat().st_ctime_ns) for path in lora_files if path.exists()]
     references = (layout.largest_references(spec), layout.largest_validation_references(spec))
-    trained = (spec.lora.rank, list(spec.lora.targets), bool(spec.lora.dropout), versions, bool(spec.ema.decay))
+    adapter = (spec.lora.rank, spec.lora.factor, list(spec.lora.targets), spec.lora.text_encoders)
+    trained = (adapter, bool(spec.lora.dropout), versions, bool(spec.ema.decay))
     model = (layout.index, layout.configs, recipe.model.denoiser_numbers, trained)
     offload = spec.model.offload and (host_memory_for(spec, machine), offloaded_blocks(spec.model), spec.compile)
     device, speed = device_for(spec, machine) or Device(), (spec.tf32, machine.threads, offload)
