@@ -19,6 +19,35 @@ def import_() -> None:
     """
 
 
+@import_.command(context_settings={"ignore_unknown_options": True})
+@click.argument("words", nargs=-1, required=True, metavar="FILES_OR_COMMAND...")
+@set_option
+def kohya(words: tuple[str, ...], overrides: tuple[str, ...]) -> None:
+    """Convert kohya's TOML files, its flags or a whole training command, or the JSON that the kohya_ss GUI saves.
+
+    \b
+    tunerd import kohya config.toml dataset.toml > spec.yaml
+    tunerd import kohya accelerate launch sdxl_train_network.py --config_file config.toml > spec.yaml
+    """
+    from tunerd.importing.kohya import import_kohya  # Here, so that other commands need not import YAML.
+
+    _show(import_kohya(words), overrides)
+
+
+@import_.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@set_option
+def onetrainer(file: Path, overrides: tuple[str, ...]) -> None:
+    """Convert OneTrainer's saved config or preset, with the concepts and samples that it has or names.
+
+    \b
+    tunerd import onetrainer training_configs/fox.json > spec.yaml
+    """
+    from tunerd.importing.onetrainer import import_onetrainer  # Here, so that other commands need not import YAML.
+
+    _show(import_onetrainer(file), overrides)
+
+
 @import_.command("ai-toolkit")
 @click.argument("file", type=click.Path(path_type=Path))
 @set_option
@@ -61,7 +90,7 @@ def f_lite(flags: tuple[str, ...], overrides: tuple[str, ...]) -> None:
 
 def _show(translation: Translation, overrides: tuple[str, ...]) -> None:
     click.echo(translation.as_yaml(overrides))
-    for note in translation.notes:
+    for note in dict.fromkeys(translation.notes):
         if note.kind == UNSUPPORTED:
             click.echo(f"Unsupported: {note}", err=True)
     if losses := translation.losses(overrides):

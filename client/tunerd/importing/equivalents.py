@@ -19,6 +19,8 @@ OPTIMIZERS = {
     "adamwschedulefree": ("adamw-schedule-free", 0),
     "schedulefreeadamw": ("adamw-schedule-free", 0),
 }
+# The optimizers that can update bf16 weights without losing small steps, by the one that each stands in for.
+FOR_BF16_WEIGHTS = {"adamw": "adamw-bf16", "adamw8bit-bnb": "adamw8bit-torchao", "lion": "lion"}
 # diffusers' and transformers' names for learning-rate schedules.
 SCHEDULES = {
     "constant": "constant",
@@ -41,3 +43,13 @@ def nearest_optimizer(name: str) -> tuple[str, float, bool]:
     if key.startswith(("dadapt", "prodigy")):
         return "prodigy", 0, False
     return ("lion", 0, False) if key.startswith("lion") else ("adamw", 0.01, False)
+
+
+def fixed_options(optimizer: str) -> dict[str, object]:
+    """The options of one of tunerd's optimizers that a spec cannot change, with their values."""
+    if optimizer == "prodigy":
+        return {"decouple": True, "use_bias_correction": True, "safeguard_warmup": True, "d_coef": 1, "d0": 1e-6}
+    if optimizer == "adafactor":
+        relative = dict.fromkeys(("relative_step", "scale_parameter", "warmup_init"), False)
+        return {**relative, "clip_threshold": 1, "decay_rate": -0.8}
+    return {"eps": 1e-8}

@@ -43,26 +43,23 @@ class Translation:
     def as_yaml(self, overrides: Iterable[str] = ()) -> str:
         lines = [to_yaml(self.spec(overrides))]
         for kind in (LOST, UNSUPPORTED, TRANSLATED, NOT_NEEDED):
-            if notes := [f"#   {note}" for note in self.notes if note.kind == kind]:
+            if notes := [f"#   {note}" for note in dict.fromkeys(self.notes) if note.kind == kind]:
                 lines += ["", f"# {kind}", *notes]
         return "\n".join(lines)
 
     def losses(self, overrides: Sequence[str] = ()) -> list[Problem]:
         """What the import lost, and no override supplies."""
         spec, supplied = self.spec(overrides), [dotted_key(each.partition("=")[0]) for each in overrides]
-        lost = [
-            note
-            for note in self.notes
-            if note.kind == LOST and not any(_overlap(dotted_key(note.key), key) for key in supplied)
-        ]
-        if not spec.datasets and not any(note.key.startswith("datasets") for note in lost):
-            lost.append(Note(LOST, "datasets", "the settings name no images to train on", "datasets"))
+        notes = (note for note in dict.fromkeys(self.notes) if note.kind == LOST)
+        lost = [note for note in notes if not any(_supplies(key, dotted_key(note.key)) for key in supplied)]
+        if not any(each.path for each in spec.datasets) and not any(note.key.startswith("datasets") for note in lost):
+            lost.append(Note(LOST, "datasets", "the settings name no images to train on", "datasets.0.path"))
         return [Problem(code="REQUIRED", reason=f"{note}.", fix=_fix(note.key, spec)) for note in lost]
 
 
-def _overlap(first: str, second: str) -> bool:
-    """Whether two dotted keys are the same, or one lies under the other."""
-    return f"{first}.".startswith(f"{second}.") or f"{second}.".startswith(f"{first}.")
+def _supplies(key: str, lost: str) -> bool:
+    """Whether setting `key` makes up for the `lost` one. Of a dataset's keys, only its path does."""
+    return f"{lost}.".startswith(f"{key}.") or (key.startswith(f"{lost}.") and key.endswith(".path"))
 
 
 def _fix(key: str, spec: RunSpec) -> str:
@@ -89,6 +86,12 @@ class Settings:
     def get(self, name: str) -> Any:
         return self._given[name] if self._given.get(name) is not None else self._defaults.get(name)
 
+    def is_given(self, name: str) -> bool:
+        return self._given.get(name) not in (None, "")
+
+    def label(self, name: str) -> str:
+        return self._labels.get(name, name)
+
     def text(self, name: str) -> str:
         return "" if (value := self.get(name)) is None else str(value).strip()
 
@@ -99,8 +102,12 @@ class Settings:
 
     def number(self, name: str) -> float:
         """Returns 0 if the setting is not set."""
+        return self.number_in(name, self.text(name))
+
+    def number_in(self, name: str, text: str) -> float:
+        """`text` is a part of the setting's value."""
         try:
-            number = float("0" if self.text(name).lower() in ("", "none") else self.text(name))
+            number = float("0" if text.lower() in ("", "none") else text)
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
@@ -143,10 +150,22 @@ class Settings:
                 self._noted.add(name)
                 self._translation.notes.append(Note(kind, self._shown(name), text))
 
+    def fixed(self, values: Mapping[str, object]) -> None:
+        """Notes the settings that tunerd has no key for, and always treats as if they had these `values`."""
+        for name, value in values.items():
+            if (
+                self.number(name) == value
+                if type(value) in (int, float)
+                else self.text(name).lower() == str(value).lower()
+            ):
+                self.note(NOT_NEEDED, "tunerd does the same", name)
+            elif self.text(name):
+                self.note(UNSUPPORTED, f"tunerd acts as if this were {value}", name, with_defaults=True)
+
     def lose(self, name: str, text: str, key: str = "") -> None:
         """Makes the import fail, unless `--set` gives the spec's `key`. The setting itself need not be given."""
         self._noted.add(name)
-        shown = self._shown(name) if self.text(name) else self._labels.get(name, name)
+        shown = self._shown(name) if self.text(name) else self.label(name)
         self._translation.notes.append(Note(LOST, shown, text, key))
 
     def close(self, not_needed: Mapping[str, Sequence[str]], unsupported: Mapping[str, Sequence[str]]) -> None:
@@ -164,7 +183,7 @@ class Settings:
 
     def _shown(self, name: str) -> str:
         value = "***" if SECRET.search(name) else self.text(name)[:60]
-        shown = f"{self._labels.get(name, name)} = {value or '(empty)'}"
+        shown = f"{self.label(name)} = {value or '(empty)'}"
         return shown if name in self._given else f"{shown} (by default)"
 
 

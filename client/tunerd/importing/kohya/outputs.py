@@ -1,0 +1,92 @@
+"""Translates what kohya's run saves, samples and logs."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tunerd.errors import RefusedError
+from tunerd.importing.kohya.given import Given
+from tunerd.importing.kohya.optimizer import Length
+from tunerd.importing.kohya.sources import CONFIG_SUFFIXES, Project, read_config
+from tunerd.importing.samples import validation_for
+from tunerd.importing.translation import TRACKERS, TRANSLATED, UNSUPPORTED, Settings, Translation
+from tunerd.spec.parsing import read_text
+
+PROMPT_OPTIONS = {"w": "width", "h": "height", "d": "seed", "s": "sample_steps", "l": "scale", "g": "guidance_scale"}
+PROMPT_OPTIONS |= {"n": "negative_prompt"}
+PROMPT_DEFAULTS = {"width": 512, "height": 512, "sample_steps": 30, "scale": 7.5}
+FLUX_PROMPT_DEFAULTS = PROMPT_DEFAULTS | {"sample_steps": 20, "scale": 1, "guidance_scale": 3.5}
+PROMPT_KEYS = {"seed": "seed", "sample_steps": "inference_steps"}
+
+
+def translate_outputs(translation: Translation, flags: Settings, project: Project, family: str, length: Length) -> None:
+    if _interval(flags, "save", "checkpoint.every", length):
+        flags.keep_checkpoints("save_last_n_epochs")
+    if prompts := _prompts(flags, project):
+        is_flux = family in ("flux", "chroma")
+        samples = [
+            each.settings(translation, {}, FLUX_PROMPT_DEFAULTS if is_flux else PROMPT_DEFAULTS) for each in prompts
+        ]
+        guidance = {"scale": "guidance", "negative_prompt": "negative_prompt"}
+        keys = PROMPT_KEYS | ({"guidance_scale": "guidance"} if family == "flux" else guidance)
+        translation.values.setdefault("validation", {}).update(validation_for(samples, keys))
+        for sample in samples:
+            sample.close({}, {})
+    if not _interval(flags, "sample", "validation.every", length):
+        _interval(flags, "validate", "validation.every", length)
+    dtypes = {"float": "fp32", "fp16": "fp16", "bf16": "bf16"}
+    flags.choose("save_precision", "export.dtype", dtypes, "choose fp32, fp16 or bf16")
+    if "/" in flags.text("huggingface_repo_id"):
+        flags.put("export.path", f"hf://{flags.text('huggingface_repo_id')}", "huggingface_repo_id")
+        flags.put(
+            "export.private", flags.text("huggingface_repo_visibility") != "public", "huggingface_repo_visibility"
+        )
+    if flags.text("log_with"):
+        flags.choose("log_with", "tracking.trackers", TRACKERS, "choose tensorboard or wandb")
+    elif flags.text("logging_dir"):
+        flags.put("tracking.trackers", ["tensorboard"], "logging_dir")
+    if flags.text("log_with") in ("wandb", "all"):
+        flags.copy({"log_tracker_name": "tracking.project", "wandb_run_name": "tracking.name"})
+
+
+def _interval(flags: Settings, task: str, key: str, length: Length) -> bool:
+    """Returns whether the task is periodic."""
+    steps, epochs = f"{task}_every_n_steps", f"{task}_every_n_epochs"
+    if flags.number(epochs) > 0 and length.epoch:
+        flags.put(key, round(flags.number(epochs) * length.epoch), epochs, how="in steps")
+    elif flags.number(steps) > 0:
+        flags.put(key, flags.number(steps), steps)
+    return flags.number(epochs) > 0 or flags.number(steps) > 0
+
+
+def _prompts(flags: Settings, project: Project) -> list[Given]:
+    if file := project.places.find(flags, "sample_prompts"):
+        flags.note(TRANSLATED, "validation.prompts", "sample_prompts")
+    elif flags.text("sample_prompts"):
+        flags.note(UNSUPPORTED, "there is no such file, so no image is generated", "sample_prompts")
+    prompts = _read_prompts(file) if file else _lines(project.prompts)
+    tables = (each if isinstance(each, Mapping) else _with_options(each) for each in prompts)
+    return [Given.of(table, f"sample_prompts[{index}].") for index, table in enumerate(tables)]
+
+
+def _read_prompts(file: Path) -> list[Any]:
+    if file.suffix.lower() not in CONFIG_SUFFIXES:
+        return _lines(read_text(file))
+    match read_config(file):
+        case {"prompt": {"subset": [*subsets], **shared}} if all(isinstance(each, Mapping) for each in subsets):
+            return [shared | each for each in subsets]
+        case [*prompts] if all(isinstance(each, str | Mapping) for each in prompts):
+            return prompts
+    raise RefusedError(f"{file} must be a JSON list of prompts, or TOML with a [[prompt.subset]] for each.")
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
+
+
+def _with_options(line: str) -> dict[str, str]:
+    """Reads a line such as `a fox --w 768 --n blurry`."""
+    prompt, *options = re.split(r"\s--(?=\w)", line)
+    pairs = (option.partition(" ")[::2] for option in options)
+    return {"prompt": prompt} | {PROMPT_OPTIONS.get(letter.lower(), letter): value for letter, value in pairs}

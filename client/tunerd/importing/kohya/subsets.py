@@ -1,0 +1,128 @@
+"""Translates one of kohya's subsets into a dataset."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+from tunerd.errors import RefusedError
+from tunerd.importing.places import Places, images_in, require_no_subfolders
+from tunerd.importing.samples import nearest_side
+from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
+
+NOT_FOUND = "there is no such file or folder on this machine"
+
+
+def translate_subset(subset: Settings, places: Places, key: str, conditioning_key: str) -> int:
+    """Returns its samples in one epoch, or 0 if they cannot be counted.
+
+    `key` is the dataset's own, such as `datasets.0`. `conditioning_key` is what `conditioning_data_dir` is used as.
+    """
+    count = _table(subset, places, key) if subset.text("metadata_file") else _folder(subset, places, key)
+    if (repeats := subset.number("num_repeats")) != 1:
+        subset.put("repeats", repeats, "num_repeats")
+    if conditioning_key and (partner := places.find(subset, "conditioning_data_dir")):
+        subset.put(conditioning_key, str(partner), "conditioning_data_dir")
+    elif conditioning_key and subset.text("conditioning_data_dir"):
+        subset.lose("conditioning_data_dir", NOT_FOUND, f"{key}.{conditioning_key}")
+    for name, ours in {"flip_aug": "flip", "alpha_mask": "alpha_mask", "shuffle_caption": "shuffle_tags"}.items():
+        if subset.flag(name):
+            subset.put(ours, True, name)
+    _size(subset)
+    _tags(subset)
+    return round(count * repeats)
+
+
+def _table(subset: Settings, places: Places, key: str) -> int:
+    if folder := places.find(subset, "image_dir"):
+        subset.put("image_folder", str(folder), "image_dir")
+    elif subset.text("image_dir"):
+        subset.lose("image_dir", NOT_FOUND, f"{key}.image_folder")
+    if not (file := places.find(subset, "metadata_file")):
+        subset.lose("metadata_file", NOT_FOUND, f"{key}.path")
+        return 0
+    subset.put("path", str(file), "metadata_file")
+    try:
+        data = file.read_bytes()
+        return len(data.strip().splitlines() if file.suffix == ".jsonl" else json.loads(data))
+    except (OSError, ValueError, TypeError):
+        subset.lose("metadata_file", "the file cannot be read as kohya's JSON metadata", f"{key}.path")
+        return 0
+
+
+def _folder(subset: Settings, places: Places, key: str) -> int:
+    folder = places.find(subset, "image_dir")
+    images = images_in(folder) if folder else []
+    if not folder or not images:
+        empty = "the folder has no images, and no subfolder with a name such as 10_fox"
+        why = empty if folder else NOT_FOUND if subset.text("image_dir") else "the settings name no images"
+        subset.lose("image_dir", why, f"{key}.path")
+        if subset.text("caption_extension") not in (".txt", ".caption"):
+            subset.put("captions", _extension(subset), "caption_extension")
+        if subset.text("class_tokens"):
+            subset.note(UNSUPPORTED, f"if the images have no caption files, set {key}.caption", "class_tokens")
+        return 0
+    subset.put("path", str(folder), "image_dir")
+    require_no_subfolders(subset, "image_dir", folder, f"{key}.path")
+    _captions(subset, images, key)
+    return len(images)
+
+
+def _extension(subset: Settings) -> str:
+    return f".{subset.text('caption_extension').removeprefix('.')}"
+
+
+def _captions(subset: Settings, images: list[Path], key: str) -> None:
+    """kohya takes an image's caption file, or else the class tokens, or else the empty caption."""
+
+    def count(extension: str) -> int:
+        return sum(Path(f"{image.with_suffix('')}{extension}").is_file() for image in images)
+
+    if captioned := count(_extension(subset)):
+        subset.put("captions", _extension(subset), "caption_extension")
+        if captioned < len(images):
+            why = (
+                f"{len(images) - captioned} of its images have no caption file, and would be skipped; write those files"
+            )
+            subset.lose("image_dir", why, f"{key}.captions")
+    elif subset.text("class_tokens"):
+        subset.put("caption", subset.text("class_tokens"), "class_tokens")
+        if count(".txt"):
+            why = f"kohya ignores the .txt files in {images[0].parent.name}; to use them, add --caption_extension .txt"
+            subset.note(UNSUPPORTED, why, "caption_extension", with_defaults=True)
+    else:
+        why = "no image has such a file, so kohya trains on empty captions; choose `none` for that, or `.txt`"
+        subset.lose("caption_extension", why, f"{key}.captions")
+
+
+def _size(subset: Settings) -> None:
+    if subset.flag("random_crop"):
+        subset.put("crop", "random", "random_crop")
+    if not (text := subset.text("resolution")):
+        return
+    if not (sides := re.fullmatch(r"\[?'?(\d{2,5})'?(?:\s*,\s*'?(\d{2,5})'?)?]?", text)):
+        raise RefusedError(f"{subset.label('resolution')} is {text[:60]}, and must be a side, or a width and a height.")
+    width, height = int(sides[1]), int(sides[2] or sides[1])
+    if subset.flag("enable_bucket"):
+        side = width if width == height else nearest_side(math.sqrt(width * height))
+        subset.put("resolution", side, "resolution", "enable_bucket")
+    else:
+        size = f"{nearest_side(width)}x{nearest_side(height)}"
+        subset.put("resolution", size, "resolution", "enable_bucket")
+        if size != f"{width}x{height}":
+            subset.note(UNSUPPORTED, f"{size} is used, which every family can take", "resolution")
+        subset.note(NOT_NEEDED, "there are no buckets", "bucket_no_upscale")
+
+
+def _tags(subset: Settings) -> None:
+    if dropout := subset.number("caption_tag_dropout_rate"):
+        subset.put("tag_dropout", dropout, "caption_tag_dropout_rate")
+    if subset.number("keep_tokens") and (dropout or subset.flag("shuffle_caption")):
+        subset.put("keep_tags", subset.number("keep_tokens"), "keep_tokens")
+    if subset.flag("enable_wildcard"):
+        subset.put("caption_per_line", True)
+        subset.note(UNSUPPORTED, "a line is picked at random, but {a|b} stays as it is written", "enable_wildcard")
+    if prefix := subset.text("caption_prefix").strip(", "):
+        subset.put("trigger", prefix)
+        subset.note(TRANSLATED, "trigger, which is put before each caption that lacks it", "caption_prefix")
+    subset.fixed({"caption_separator": ",", "network_multiplier": 1})
