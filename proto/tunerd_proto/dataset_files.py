@@ -19,7 +19,8 @@ URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.sft)(/.+\.(safetensors|sft))?")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
 CAPTION_SUFFIXES = (".txt", ".caption")
-TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+USUAL_CAPTION_SUFFIXES = (*CAPTION_SUFFIXES, ".tags", ".cap", ".json")  # The others need the `captions` key.
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow")
 # Image formats that cannot be read. They are reported as skipped, and not ignored like other files.
 UNREAD_SUFFIXES = (".jxl", ".jp2", ".psd", ".exr", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf")
 # Files with these endings are not opened to see whether they are images.
@@ -30,10 +31,21 @@ SIGNATURE_BYTES = 12
 
 JUNK = {"__macosx", "@eadir", "lost+found", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 # As Hugging Face lays out a dataset: a folder for each split, or Parquet files named after it.
-SPLIT = re.compile(r"(?:data/)?(train|test|validation|valid|val|eval)(?:/|[-.\w]*\.parquet$)")
-SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.parquet$")
-# OneTrainer's masks and conditioning images, and ai-toolkit's control images. They are stored among the images.
-AUXILIARY = re.compile(r"-(mask|cond)label\.\w+$|(^|/)_controls/", re.IGNORECASE)
+SPLIT = re.compile(r"(?:data/)?(train|test|validation|valid|val|eval)(?:ing|uation)?(?:/|[-.\w]*\.parquet$)")
+SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.(parquet|arrow)$")
+# A split of any name, as `push_to_hub` and `save_to_disk` write it, in a configuration's folder or not.
+SHARDED_SPLIT = re.compile(r"(\w+)(?:/data)?-\d+-of-\d+(?:-\w+)?\.(?:parquet|arrow)$")
+# Hugging Face's name for a table beside the images, and those in kohya's guide.
+METADATA = re.compile(r"metadata\.\w+|meta_(cap|lat|clean|dd|tags?)(_\w+)?\.json", re.IGNORECASE)
+# The images that kohya's trainer, ai-toolkit, OneTrainer and SimpleTuner generate while they train.
+OLD_SAMPLE = re.compile(
+    r"(^|/)(sample/([^/]*_)?e?\d{6}_\d\d[_.]|samples/\d+__\d{9}_|samples/.*-training-sample-|validation_images/step_\d)"
+)
+# Those, OneTrainer's masks and conditioning images, and ai-toolkit's control images. They lie among the images.
+AUXILIARY = re.compile(rf"-(mask|cond)label\.\w+$|(^|/)_controls/|{OLD_SAMPLE.pattern}", re.IGNORECASE)
+ARCHIVE = re.compile(r"\.(zip|tar|tar\.\w{2,3}|tgz|7z|rar)$", re.IGNORECASE)
+READ_ARCHIVE = re.compile(r"\.(zip|tar)(?=/|$)", re.IGNORECASE)  # These are read in place, as a folder.
+TAR_SHARD = re.compile(r"(^|[-_./])(?!(19|20)\d\d\.|20\d{6}\.)\d{4,}\.tar(\.gz)?$")  # Numbered, and not by a date.
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -47,8 +59,21 @@ def is_junk(name: str) -> bool:
 
 
 def is_metadata_table(name: str) -> bool:
-    stem, suffix = split_suffix(name)
-    return stem.lower() == "metadata" and suffix in TABLE_SUFFIXES
+    return bool(METADATA.fullmatch(name)) and split_suffix(name)[1] in TABLE_SUFFIXES
+
+
+def is_table_shard(name: str) -> bool:
+    """Leaves out the `cache-*.arrow` files that `Dataset.map` writes beside a saved dataset."""
+    return split_suffix(name)[1] == ".parquet" or bool(SHARD.search(name))
+
+
+def is_unread_archive(name: str) -> bool:
+    return bool(ARCHIVE.search(name) and (TAR_SHARD.search(name) or not name.lower().endswith((".zip", ".tar"))))
+
+
+def reads_captions(dataset: DatasetSpec) -> bool:
+    """Whether the captions come from caption files or from a table's column."""
+    return not dataset.caption and dataset.captions not in ("filename", "embedded", "none")
 
 
 def caption_suffixes(captions: str) -> tuple[str, ...]:
@@ -58,7 +83,7 @@ def caption_suffixes(captions: str) -> tuple[str, ...]:
 
 def outside_train_split(names: Sequence[str]) -> set[str]:
     """The `names`, relative to the dataset's folder, that are in another split. Empty if there is no train split."""
-    splits = {name: match[1] for name in names if (match := SPLIT.match(name))}
+    splits = {name: match[1] for name in names if (match := SPLIT.match(name) or SHARDED_SPLIT.search(name))}
     return {name for name, split in splits.items() if split != "train"} if "train" in splits.values() else set()
 
 

@@ -7,10 +7,13 @@ import pytest
 
 from tests.support.daemon import Daemon
 from tests.support.data import write_images
+from tests.support.layouts import LAYOUTS, REFUSED, each, under, zipped
+from tests.support.scans import beside, scan_dataset, write_files
 from tunerd import RefusedError, load_spec
 from tunerd_proto.v1.data_pb2 import UploadedFile, UploadListing
 from tunerd_proto.v1.service_pb2 import UploadFilesRequest
 from tunerd_proto.v1.service_pb2_grpc import TunerServiceStub
+from tunerd_trainer.problems import ProblemError
 
 
 def sha256(data):
@@ -151,6 +154,41 @@ def test_conditioning_images_and_a_tables_image_folder_go_too(daemon, images, ot
 
     assert uploaded.datasets[0].conditioning.startswith("upload://")
     assert daemon.weights(daemon.client.start(uploaded)) == daemon.weights(daemon.client.start(spec))
+
+
+def outcome(dataset, cache):
+    """What a scan decides a run's weights by, or else its refusal."""
+    try:
+        samples = scan_dataset(dataset, cache).samples
+    except ProblemError as error:
+        return [(problem.code, problem.fix) for problem in error.problems]
+    return [([(asset.role, asset.sha256) for asset in each.assets], each.captions, each.repeats) for each in samples]
+
+
+def test_any_layout_gives_the_same_samples_or_the_same_fix_once_uploaded(daemon, make_spec, tmp_path):
+    masked = beside() | {"a-masklabel.png": beside()["b.png"], "t.csv": "image,text\na.png,x"}
+    cases = [
+        *LAYOUTS.values(),
+        *(case[:2] for name, case in REFUSED.items() if name != "a table of another name"),  # It is not sent.
+        (masked, {}),
+        (masked, {"path": "t.csv"}),
+        (under("in", beside()) | {"m.zip": zipped(each("masks/{}.png"))}, {"path": "in", "masks": "m.zip"}),
+        (LAYOUTS["an imagefolder with two image columns"][0], {"caption": "x"}),
+    ]
+    for number, (files, settings) in enumerate(cases):
+        write_files(folder := tmp_path / str(number), files)
+        paths = {key: f"{folder}/{path}" for key, path in ({"path": ""} | settings).items() if key in ("path", "masks")}
+        spec = make_spec(*(f"datasets[0].{key}={value}" for key, value in (settings | paths).items()))
+
+        uploaded = daemon.client.upload(spec).datasets[0]
+
+        assert outcome(uploaded, daemon.state / "cache") == outcome(spec.datasets[0], tmp_path / "cache"), list(files)
+
+
+def test_a_dataset_of_generated_class_images_has_nothing_to_upload(daemon, make_spec):
+    spec = make_spec("datasets[1].generate=2", "datasets[1].caption=a fox", "datasets[1].prior_preservation=1")
+
+    assert daemon.client.upload(spec).datasets[1] == spec.datasets[1]
 
 
 @pytest.mark.parametrize("settings", [[], ["datasets[0].caption=a fox"]])

@@ -28,6 +28,7 @@ from tests.support.scans import (
     lines,
     png,
 )
+from tunerd_trainer.data import scan_files
 from tunerd_trainer.data import scanner as examination
 from tunerd_trainer.data.reading import read_crops
 from tunerd_trainer.data.samples import plain_view
@@ -229,10 +230,10 @@ def test_a_table_that_is_ambiguous_or_damaged_is_refused_with_the_cause(table, m
 
 
 def test_a_rescan_decodes_only_what_changed_even_at_the_same_size_and_time(scan, tmp_path, monkeypatch):
-    decoded, decode, path = [], examination.decode, tmp_path / "data" / "a.txt"
+    decoded, decode, path = [], scan_files.decode, tmp_path / "data" / "a.txt"
     monkeypatch.setattr(local, "SETTLING_NANOSECONDS", -(10**9))
     scan(beside())
-    monkeypatch.setattr(examination, "decode", lambda name, data: decoded.append(data) or decode(name, data))
+    monkeypatch.setattr(scan_files, "decode", lambda name, data: decoded.append(data) or decode(name, data))
     before = path.stat()
     path.with_suffix(".new").write_text("a fox, tan")
     os.utime(path.with_suffix(".new"), ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -1,7 +1,7 @@
 """Selects the local files that make up a dataset."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tunerd_proto.v1 import DatasetSpec
 
 
 def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
-    """For a folder dataset, returns the images and captions that a run reads, and the images that it ignores."""
+    """For a folder dataset, returns the files that a run reads, and those of which the daemon needs only the names."""
     folder = Path(dataset.path)
     files = {path.relative_to(folder).as_posix(): path for path in map(Path, walk_files(str(folder)))}
     outside = dataset_files.outside_train_split(list(files))
@@ -19,17 +19,31 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     paths = [path for path in files.values() if path not in ignored]
     images = list(filter(_is_image, paths))
     stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}
-    reads_captions = not dataset.caption and dataset.captions not in ("filename", "none")
-    suffixes = dataset_files.caption_suffixes(dataset.captions) if reads_captions else ()
-    reads_tables = reads_captions or bool(dataset_files.role_columns(dataset))
+    suffixes = dataset_files.caption_suffixes(dataset.captions) if dataset_files.reads_captions(dataset) else ()
+    archives = [path for path in paths if dataset_files.ARCHIVE.search(path.name)]
+
+    def is_beside_image(path: Path, endings: Sequence[str]) -> bool:
+        stem, suffix = split_suffix(str(path))
+        return suffix in endings and folded(stem) in stems
 
     def is_read(path: Path) -> bool:
-        stem, suffix = split_suffix(str(path))
-        is_shard = suffix == ".parquet" and (not images or bool(dataset_files.SHARD.search(path.name)))
-        is_table = reads_tables and dataset_files.is_metadata_table(path.name)
-        return is_shard or is_table or (suffix in suffixes and folded(stem) in stems)
+        is_shard = dataset_files.SHARD.search(path.name) or (not images and dataset_files.is_table_shard(path.name))
+        return bool(is_shard) or dataset_files.is_metadata_table(path.name) or is_beside_image(path, suffixes)
 
-    return [*images, *filter(is_read, paths)], sorted(filter(_is_image, ignored))
+    # These names let the daemon say what would work, if it finds no captions or no images.
+    hints = [path for path in paths if suffixes and is_beside_image(path, dataset_files.USUAL_CAPTION_SUFFIXES)]
+    hints += (path for path in archives if not images or dataset_files.TAR_SHARD.search(path.name))
+    return [*images, *filter(is_read, paths)], [*sorted(filter(_is_image, ignored)), *hints]
+
+
+def archive_of(path: str) -> Path | None:
+    """The archive that `path` is, or leads into."""
+    ends = (
+        match.end()
+        for pattern in (dataset_files.READ_ARCHIVE, dataset_files.ARCHIVE)
+        for match in pattern.finditer(path)
+    )
+    return next((archive for end in ends if (archive := Path(path[:end])).is_file()), None)
 
 
 def sidecar_masks(paths: Iterable[Path]) -> list[Path]:
@@ -40,6 +54,9 @@ def sidecar_masks(paths: Iterable[Path]) -> list[Path]:
 
 
 def images_in(folder: Path) -> list[Path]:
+    """For a folder within an archive, the archive."""
+    if archive := archive_of(str(folder)):
+        return [archive]
     return list(filter(_is_image, map(Path, walk_files(str(folder)))))
 
 
@@ -50,6 +67,9 @@ def is_listed_only(path: Path) -> bool:
 
 def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
     """The images that a table in `folder` names. For a missing one, any image of that name under `folder`."""
+    if archive := archive_of(str(folder)):
+        yield archive
+        return
     missing = set()
     for name in (name.removeprefix("file://").replace("\\", "/") for name in names if not name.startswith("s3://")):
         if name.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(path := os.path.normpath(folder / name)):  # noqa: PTH113

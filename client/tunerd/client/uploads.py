@@ -10,9 +10,16 @@ from pathlib import Path
 
 from tunerd.client.connection import Connection
 from tunerd.client.downloads import OnBytes
-from tunerd.client.upload_selection import files_named, images_in, is_listed_only, select_files, sidecar_masks
+from tunerd.client.upload_selection import (
+    archive_of,
+    files_named,
+    images_in,
+    is_listed_only,
+    select_files,
+    sidecar_masks,
+)
 from tunerd.errors import RefusedError
-from tunerd_proto.dataset_files import URL, change_paths, paths_of, sha256_of, uses_sidecar_masks
+from tunerd_proto.dataset_files import URL, change_paths, is_unread_archive, paths_of, sha256_of, uses_sidecar_masks
 from tunerd_proto.v1 import (
     DatasetSpec,
     FindMissingFilesRequest,
@@ -63,6 +70,8 @@ def _reading() -> Iterator[None]:
 
 
 def _files_of(connection: Connection, dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
+    if archive := archive_of(dataset.path):  # One that the daemon will refuse by its name is not sent.
+        return ([], [archive]) if is_unread_archive(archive.name) else ([archive], [])
     if not (path := Path(dataset.path)).is_file():
         return select_files(dataset)
     request = ListTableImagesRequest(dataset=dataset)  # Only the daemon can read every kind of table.

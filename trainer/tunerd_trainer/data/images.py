@@ -47,6 +47,8 @@ def _decoded(name: str, data: bytes, convert: Callable[[Image.Image], Image.Imag
             raise Image.DecompressionBombError
         return convert(_upright(image))
     except UnidentifiedImageError as error:
+        if data.startswith(b"version https://git-lfs"):
+            raise ValueError("the file is a Git LFS pointer; run `git lfs pull` in its repository") from error
         raise ValueError("the file is not an image in a known format" if data else "the file is empty") from error
     except Image.DecompressionBombError as error:
         raise ValueError(f"the image has more than {MAX_PIXELS:,} pixels") from error

@@ -1,6 +1,5 @@
 """Opens each image and caption of one dataset. Every image becomes a sample, or is skipped with a reason."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,15 +10,23 @@ from tunerd_proto.dataset_files import ALPHA, MASK, REFERENCE
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, least_size, nearest_bucket
 from tunerd_trainer.core.reporter import Reporter
-from tunerd_trainer.core.text import MAX_CAPTION_FILE, decode_text, is_unicode
+from tunerd_trainer.core.text import is_unicode
 from tunerd_trainer.core.threads import map_ahead
-from tunerd_trainer.data.images import PREPROCESSING_VERSION, decode, decode_mask
+from tunerd_trainer.data.images import PREPROCESSING_VERSION
 from tunerd_trainer.data.reading import READING_THREADS, reading_order
 from tunerd_trainer.data.references import reference_geometry
 from tunerd_trainer.data.samples import Asset, Geometry, Sample, are_aligned
 from tunerd_trainer.data.scan_cache import remembered
+from tunerd_trainer.data.scan_files import (
+    Source,
+    captions_in,
+    read_caption,
+    read_captioned_image,
+    read_image,
+    read_mask,
+)
 from tunerd_trainer.data.sources.captions import cleaned
-from tunerd_trainer.data.sources.entries import Entry, Location, Skip, first_few
+from tunerd_trainer.data.sources.entries import Entry, Skip, first_few
 from tunerd_trainer.data.sources.listing import list_dataset, readers
 from tunerd_trainer.data.sources.pairs import noun_of
 from tunerd_trainer.models.layout import Layout
@@ -34,7 +41,6 @@ BLACK_BELOW = 8  # Of 255. Allows for JPEG noise, and catches a mask of the clas
 # The values read from a file, or why the file is unusable (str), or why it could not be read this time (OSError).
 Found = list[Any] | str | OSError
 Pair = tuple[str, Entry]  # A role, and the image that has it.
-Source = tuple[Location, Callable[[], bytes]]
 
 
 @dataclass(frozen=True)
@@ -64,13 +70,13 @@ class Scanner:
         least, clean = least_size(dataset, self.layout.canvas), cache(partial(cleaned, trigger=dataset.trigger))
         shaping, samples = (dataset.crop == "random", dataset.flip, dataset.background), []
         others = self._paired_images(storage, dataset, entries)
-        for entry, image in zip(entries, self._images(storage, dataset.path, entries, _image), strict=True):
+        for entry, image in zip(entries, self._targets(storage, dataset, entries), strict=True):
             try:
-                sha256, width, height = _usable(image)
+                sha256, width, height, *embedded = _usable(image)
                 _require_size(source := Size(width, height), *least)
                 if isinstance(given := entry.captions, File):
-                    text = _usable(texts[given], given)[0]
-                    given = tuple(text.splitlines()) if dataset.caption_per_line else (text,)
+                    given = captions_in(_usable(texts[given], given)[0], dataset)
+                given = tuple(embedded) or given
                 captions = clean(given) if given or dataset.captions != "none" else (dataset.trigger,)
                 target = Geometry(source, bucket_for(source))
                 pairs = (self._paired(dataset, *pair, others[pair], target) for pair in _pairs_of(entry, dataset))
@@ -101,11 +107,17 @@ class Scanner:
             )
         return Asset(entry.location, sha256, role)
 
+    def _targets(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> list[Found]:
+        if dataset.captions != "embedded" or dataset.caption:
+            return self._images(storage, dataset.path, entries, read_image)
+        read = partial(read_captioned_image, code_page=dataset.encoding)
+        return self._images(storage, f"{dataset.path} captioned {dataset.encoding}", entries, read)
+
     def _paired_images(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[Pair, Found]:
-        pairs, found = {pair for entry in entries for pair in _pairs_of(entry, dataset)}, {}
+        pairs, found = {pair for entry in entries for pair in _pairs_of(entry, dataset)}, dict[Pair, Found]()
         for role in sorted({role for role, _ in pairs}):
             own = sorted((pair for pair in pairs if pair[0] == role), key=lambda pair: reading_order(pair[1].location))
-            read = partial(_mask, from_alpha=role == ALPHA) if role in (MASK, ALPHA) else _image
+            read = partial(read_mask, from_alpha=role == ALPHA) if role in (MASK, ALPHA) else read_image
             images = self._images(storage, f"{dataset.path} {role}", [entry for _, entry in own], read)
             found.update(zip(own, images, strict=True))
         return found
@@ -121,12 +133,8 @@ class Scanner:
         return remembered(self.cache, ("images", PREPROCESSING_VERSION, without_upload(path)), keys, find)
 
     def _caption_files(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[File, Found]:
-        def read(file: File) -> list[Any]:
-            if file.size > MAX_CAPTION_FILE:
-                raise ValueError("the file is over 1 MiB")
-            return list(decode_text(storage.read(file.path), dataset.encoding))
-
         def find(positions: list[int]) -> Iterator[Found]:
+            read = partial(read_caption, storage=storage, code_page=dataset.encoding)
             return self._each("read captions", read, (files[position] for position in positions), positions)
 
         files = [entry.captions for entry in entries if isinstance(entry.captions, File)]
@@ -155,19 +163,6 @@ def _too_large(entry: Entry) -> bool:
 
 def _pairs_of(entry: Entry, dataset: DatasetSpec) -> tuple[Pair, ...]:
     return (*entry.paired, (ALPHA, entry._replace(captions=(), paired=()))) if dataset.alpha_mask else entry.paired
-
-
-def _image(source: Source) -> list[Any]:
-    location, read = source
-    data = read()
-    return [hashlib.sha256(data).hexdigest(), *decode(str(location), data).size]
-
-
-def _mask(source: Source, *, from_alpha: bool) -> list[Any]:
-    """As `_image`, followed by the darkest and the brightest value."""
-    location, read = source
-    mask = decode_mask(str(location), data := read(), from_alpha=from_alpha)
-    return [hashlib.sha256(data).hexdigest(), *mask.size, *mask.getextrema()]
 
 
 def _alpha_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> Iterator[str]:

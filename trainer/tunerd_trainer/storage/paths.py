@@ -3,6 +3,7 @@
 import errno
 import posixpath
 import re
+import threading
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from tunerd_proto.dataset_files import URL, folded, is_junk
+from tunerd_proto.dataset_files import READ_ARCHIVE, URL, folded, is_junk
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage import s3, uploads
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
+from tunerd_trainer.storage.archives import Archive
 from tunerd_trainer.storage.interface import Backend, File, printable
 from tunerd_trainer.storage.local import Local
 
@@ -30,6 +32,8 @@ class Storage:
         self.uploads = uploads.Uploads(cache_folder)
         self._names: dict[str, dict[str, File]] = {}
         self._walked: set[str] = set()
+        self._archives: dict[str, Archive | None] = {}
+        self._opening = threading.Lock()
 
     def file(self, path: str) -> File | None:
         with outages(path):
@@ -38,9 +42,9 @@ class Storage:
     def walk(self, folder: str) -> list[File]:
         """Sorted by relative path, so that the same files give the same run wherever they are stored."""
         with outages(folder):
-            files = self._backend(folder).files(folder, recursive=True)
+            files = self._backend(folder, is_folder=True).files(folder, recursive=True)
         start = len(folder.rstrip("/")) + 1
-        parts = ((unicodedata.normalize("NFC", file.path[start:]).split("/"), file) for file in files)
+        parts = ((path_order(file.path[start:]), file) for file in files)
         return [file for _, file in sorted(each for each in parts if not any(map(is_junk, each[0])))]
 
     def find(self, path: str, root: str) -> File | None:
@@ -65,7 +69,8 @@ class Storage:
             return self._backend(path).read(path)
 
     def _names_in(self, folder: str, root: str) -> dict[str, File]:
-        if root.startswith(s3.SCHEME) and folder.startswith(f"{root}/") and len(self._names) > MAX_REMOTE_LISTINGS:
+        is_slow = root.startswith(s3.SCHEME) or READ_ARCHIVE.search(root)
+        if is_slow and folder.startswith(f"{root}/") and len(self._names) > MAX_REMOTE_LISTINGS:
             if root not in self._walked:  # A request for each of many folders would take hours.
                 self._walked.add(root)
                 self._index_folder(root, recursive=True)
@@ -75,13 +80,27 @@ class Storage:
 
     def _index_folder(self, folder: str, *, recursive: bool) -> None:
         with suppress(OSError, ValueError), outages(folder):
-            for file in sorted(self._backend(folder).files(folder or "/", recursive=recursive)):
+            for file in sorted(self._backend(folder, is_folder=True).files(folder or "/", recursive=recursive)):
                 names = self._names.setdefault(file.path.rpartition("/")[0], {})
                 names.setdefault(folded(file.name), file)
                 names[file.name] = file
 
-    def _backend(self, path: str) -> Backend:
+    def _backend(self, path: str, *, is_folder: bool = False) -> Backend:
         self._allowed.require(path)
+        for match in READ_ARCHIVE.finditer(path):
+            if (is_folder or match.end() < len(path)) and (archive := self._archive(path[: match.end()])):
+                return archive
+        return self._store(path)
+
+    def _archive(self, path: str) -> Archive | None:
+        """Returns None for a folder that is only named like an archive."""
+        with self._opening:
+            if path not in self._archives:
+                file = self._store(path).file(path) if self._allowed.allows(path) else None
+                self._archives[path] = Archive(file, self._store(path).open(path)) if file else None
+            return self._archives[path]
+
+    def _store(self, path: str) -> Backend:
         if path.startswith(s3.SCHEME):
             return self._s3
         return self.uploads if path.startswith(uploads.SCHEME) else Local(self._allowed)
@@ -89,6 +108,10 @@ class Storage:
     @cached_property
     def _s3(self) -> s3.S3:
         return s3.S3()
+
+
+def path_order(path: str) -> list[str]:
+    return unicodedata.normalize("NFC", path).split("/")
 
 
 def joined(folder: str, name: str) -> str:

@@ -19,6 +19,7 @@ class Contents:
     unread_images: list[File] = field(default_factory=list)
     other_splits: list[File] = field(default_factory=list)
     auxiliary: list[File] = field(default_factory=list)
+    archives: list[File] = field(default_factory=list)
     others: list[File] = field(default_factory=list)
     captions: dict[str, list[File]] = field(default_factory=dict)  # By path without suffix, preferred file first.
 
@@ -35,7 +36,8 @@ def contents_of(storage: Storage, root: str, caption_suffixes: Sequence[str]) ->
     outside = names.outside_train_split([file.path[start:] for file in files])
     found.other_splits = [file for file in files if file.path[start:] in outside]
     found.auxiliary = [file for file in files if names.AUXILIARY.search(file.path[start:])]
-    ignored = {*found.other_splits, *found.auxiliary}
+    found.archives = [file for file in files if names.ARCHIVE.search(file.name)]
+    ignored = {*found.other_splits, *found.auxiliary, *found.archives}
     files = [file for file in files if file not in ignored]
     by_suffix: dict[str, list[File]] = {}
     for file in files:
@@ -49,7 +51,7 @@ def contents_of(storage: Storage, root: str, caption_suffixes: Sequence[str]) ->
             found.tables += group
         elif suffix in names.UNREAD_SUFFIXES:
             found.unread_images += group
-        elif suffix not in names.CAPTION_SUFFIXES:
+        else:
             images.update(() if suffix in names.OTHER_SUFFIXES else _images_among(storage, group))
             found.others += (file for file in group if file not in images)
     found.images = [file for file in files if file in images]

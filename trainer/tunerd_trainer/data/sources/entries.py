@@ -1,9 +1,22 @@
-"""The results of listing a dataset: entries, skipped images and notes."""
+"""What a listing is made of: tables as they are read, entries, skipped images and notes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tunerd_trainer.storage.interface import File, printable
+
+Row = tuple[int, Mapping[str, Any] | str]  # The row's number, and its cells or an error message.
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Callable[[Sequence[str]], Iterable[Row]]  # Each row has at least the requested columns.
+    unit: str = "line"
+    encoding: str = "utf-8"
+    is_json: bool = False  # Then each row has all its cells, also those that `columns` lacks.
+    is_by_name: bool = False  # A JSON object whose keys name the images.
 
 
 class Location(NamedTuple):

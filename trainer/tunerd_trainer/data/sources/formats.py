@@ -3,79 +3,51 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
 from tunerd_proto.text import without_duplicate_keys
 from tunerd_trainer.core.text import decode_text
+from tunerd_trainer.data.sources.arrow import SIGNATURES, read_arrow
+from tunerd_trainer.data.sources.entries import Row, Table
 from tunerd_trainer.storage.interface import File
-from tunerd_trainer.storage.paths import Storage, outages
+from tunerd_trainer.storage.paths import Storage
 
-PARQUET_SIGNATURE = b"PAR1"
+LFS_POINTER = "version https://git-lfs.github.com/"
 MAX_TEXT_TABLE = 2**30
-PARQUET_ROWS_AT_ONCE, PARQUET_BUFFER_BYTES = 64, 2**23
 SEPARATORS = (",", "\t", ";", "|")
 HEADER_LINES = 20  # How many lines are searched for the header.
 JSON_START = re.compile(r'\s*((//|#|```).*\s+)?(\{|\[\s*[{\]\["])')
 LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 KEYED_ROWS = 100  # A JSON table's columns are the keys of this many first rows.
 
-Row = tuple[int, Mapping[str, Any] | str]  # The row's number, and its cells or an error message.
 IsImageColumn = Callable[[str], bool]
-
-
-@dataclass(frozen=True)
-class Table:
-    columns: Sequence[str]
-    rows: Callable[[Sequence[str]], Iterable[Row]]  # Each row has at least the requested columns.
-    unit: str = "line"
-    encoding: str = "utf-8"
 
 
 def read_table(storage: Storage, file: File, code_page: str, is_image_column: IsImageColumn) -> Table:
     """This function and the table's `rows` raise ValueError, with the line number if there is one."""
     with storage.open(file.path) as stream:
-        signature = stream.read(len(PARQUET_SIGNATURE))
-    if signature == PARQUET_SIGNATURE:
-        return _parquet(storage, file.path)
+        signature = stream.read(len(SIGNATURES[0]))
+    if signature in SIGNATURES:
+        return read_arrow(storage, file.path, signature)
     if signature.startswith((b"PK\x03", b"\x1f\x8b", b"\xd0\xcf")):
         raise ValueError("the file is an archive or a spreadsheet; unpack it, or save it as CSV")
     if file.size > MAX_TEXT_TABLE:
         raise ValueError("the file is larger than 1 GiB; convert it to Parquet, which has no such limit")
     text, encoding = decode_text(storage.read(file.path), code_page)
+    if text.startswith(LFS_POINTER):
+        raise ValueError("the file is a Git LFS pointer; run `git lfs pull` in its repository")
     parse = _json if JSON_START.match(text) else _delimited
-    table = parse(text, is_image_column)
-    return Table(table.columns, table.rows, table.unit, encoding)
+    return replace(parse(text, is_image_column), encoding=encoding)
 
 
 def _lines(text: str) -> Iterator[str]:
     """Yields lines lazily. `StringIO` would copy the text, at four bytes per character."""
     return (match[0] for match in LINE.finditer(text))
-
-
-def _parquet(storage: Storage, path: str) -> Table:
-    from pyarrow import ArrowException, parquet  # Imported here, to keep the daemon's memory small.
-
-    def rows(columns: Sequence[str]) -> Iterator[Row]:
-        number = 0
-        try:
-            with outages(path), storage.open(path) as stream:
-                reader = parquet.ParquetFile(stream, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
-                for batch in reader.iter_batches(PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False):
-                    yield from enumerate(batch.to_pylist() if columns else [{}] * batch.num_rows, number + 1)
-                    number += batch.num_rows
-        except (ArrowException, OSError) as error:
-            raise ValueError(f"the file is damaged after row {number}: {error}") from error
-
-    try:
-        with outages(path), storage.open(path) as stream:
-            return Table(parquet.read_schema(stream).names, rows, "row")
-    except (ArrowException, OSError) as error:
-        raise ValueError(f"the Parquet file is damaged: {error}") from error
 
 
 def _json(text: str, is_image_column: IsImageColumn) -> Table:
@@ -88,13 +60,13 @@ def _json(text: str, is_image_column: IsImageColumn) -> Table:
                     yield number, f"the line is not JSON ({getattr(error, 'msg', error)})"
 
     try:
-        records = _records(_load(text), is_image_column)
+        records = _records(document := _load(text), is_image_column)
     except json.JSONDecodeError as error:
         if text.lstrip().startswith("[") or not any(map(_is_object, islice(_lines(text), 2))):
             raise ValueError(f"line {error.lineno} is not JSON ({error.msg})") from None
-        return Table(_keys(lines(())), lines)
-    rows = [_json_row(number, record) for number, record in enumerate(records, 1)]
-    return Table(_keys(rows), lambda columns: rows, "item")
+        return Table(_keys(lines(())), lines, is_json=True)
+    rows = [_json_row(number, record) for number, record in enumerate(records or _by_name(document), 1)]
+    return Table(_keys(rows), lambda columns: rows, "item", is_json=True, is_by_name=not records)
 
 
 def _load(text: str) -> Any:
@@ -111,6 +83,7 @@ def _is_object(line: str) -> bool:
 
 
 def _records(document: Any, is_image_column: IsImageColumn) -> list[Any]:
+    """Empty if the document has no list of rows or columns."""
     if isinstance(document, list):
         return document
     lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -126,9 +99,14 @@ def _records(document: Any, is_image_column: IsImageColumn) -> list[Any]:
         if len(lists) > 1:
             raise ValueError("the file has several lists of rows; keep one, with an image and a caption in each row")
         return lists[0]
-    if images is not None:  # JSON Lines, of one line.
-        return [document]
-    return [{"image": key} | (each if isinstance(each, dict) else {"caption": each}) for key, each in document.items()]
+    is_one_row = images is not None and not (isinstance(images, dict) and images.keys() & {"caption", "tags"})
+    return [document] if is_one_row else []  # JSON Lines, of one line.
+
+
+def _by_name(document: Any) -> list[Any]:
+    """{image: caption}, or as kohya and ai-toolkit write it, {image: {"caption": caption}}."""
+    items = document.items() if isinstance(document, dict) else ()
+    return [{"image": key} | (each if isinstance(each, dict) else {"caption": each}) for key, each in items]
 
 
 def _json_row(number: int, record: Any) -> Row:

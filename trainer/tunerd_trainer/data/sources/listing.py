@@ -1,16 +1,26 @@
 """Lists a dataset, and reads what the listing names."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, role_folders, split_suffix, uses_sidecar_masks
+from tunerd_proto.dataset_files import (
+    ARCHIVE,
+    IMAGE_SUFFIXES,
+    change_paths,
+    is_unread_archive,
+    role_folders,
+    split_suffix,
+    uses_sidecar_masks,
+)
 from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Location, Note, Skip, first_few
 from tunerd_trainer.data.sources.folders import list_folder
 from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
 from tunerd_trainer.data.sources.pairs import paired, with_sidecar_masks
+from tunerd_trainer.data.sources.refusals import KOHYA_FOLDER, packed
 from tunerd_trainer.data.sources.tables import embedded_images, image_names, list_table
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import printable
@@ -27,6 +37,7 @@ class Listing:
 def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
     """`dataset` must have its defaults filled in, and `field` is its key in the spec. Raises `ProblemError`."""
     try:
+        dataset = _within_archives(storage, dataset, field)
         findings = _findings(storage, dataset, field)
         for role, folder in role_folders(dataset):
             findings = paired(storage, findings, dataset, field, role, folder)
@@ -49,7 +60,7 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
     return Listing(
         [each for each in found if isinstance(each, Entry)],
         [each for each in found if isinstance(each, Skip)],
-        [*_ignored_notes(found), *(each.text for each in found if isinstance(each, Note))],
+        [*_ignored_notes(found), *dict.fromkeys(each.text for each in found if isinstance(each, Note))],
     )
 
 
@@ -83,6 +94,22 @@ def readers(storage: Storage, locations: Sequence[Location]) -> Iterator[Callabl
             yield from (partial(bytes, data) for data in embedded_images(storage, path, column, rows))
         else:
             yield from (partial(storage.read, path) for _ in rows)
+
+
+def _within_archives(storage: Storage, dataset: DatasetSpec, field: str) -> DatasetSpec:
+    """An archive of a folder stands for that folder, so the paths that name one are extended by it."""
+
+    def entered(path: str) -> str:
+        if path == dataset.image_folder or not ARCHIVE.search(path) or not (archive := storage.file(path)):
+            return path
+        if is_unread_archive(archive.name):
+            raise packed([archive], path, field)
+        tops = {"".join(file.path[len(path) + 1 :].partition("/")[:2]) for file in storage.walk(path)}
+        top = tops.pop() if len(tops) == 1 else ""
+        return f"{path}/{top}" if top.endswith("/") and not KOHYA_FOLDER.match(f"/{top}") else f"{path}/"
+
+    change_paths(within := copy(dataset), entered)
+    return within
 
 
 def _sidecars_root(storage: Storage, found: Sequence[Finding], dataset: DatasetSpec) -> str:

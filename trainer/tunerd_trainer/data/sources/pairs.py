@@ -18,7 +18,7 @@ from tunerd_proto.dataset_files import (
     split_suffix,
 )
 from tunerd_proto.v1 import DatasetSpec
-from tunerd_trainer.data.sources.entries import Entry, Finding, Note, Skip, first_few
+from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Note, Skip, first_few
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
@@ -29,6 +29,10 @@ COLUMN_KEYS = {CONTROL: "conditioning_column", REFERENCE: "reference_columns", M
 CONTROL_LABEL = re.compile(r"[-_.](condlabel|cond|conditioning|control|canny|depth|edges?|line|pose)$")
 MASK_LABEL = re.compile(r"[-_.](masklabel|(sapiens2_)?mask)$")
 LABELS = {CONTROL: CONTROL_LABEL, REFERENCE: CONTROL_LABEL, MASK: MASK_LABEL}
+USUAL_FOLDERS = {
+    MASK: re.compile(r"/masks?/"),
+    CONTROL: re.compile(r"/(conditioning|controls?|canny|depth|edges)([-_ ]images)?/"),
+}
 
 
 class Candidate(NamedTuple):
@@ -47,7 +51,7 @@ def paired(
     if folder != dataset.path.rstrip("/"):
         names = {_stem(each.file.name) for each in found if isinstance(each, Entry)}
         candidates = [_candidate(file, folder, role, _stem(file.name) in names) for file in files]
-    elif candidates := labelled_among(files, folder, role):
+    elif candidates := _labelled_among(files, folder, role):
         labelled = {each.file for each in candidates}
         found = [each for each in found if not isinstance(each, Entry) or each.file not in labelled]
     else:
@@ -92,7 +96,24 @@ def with_sidecar_masks(storage: Storage, findings: Iterable[Finding], root: str)
         yield Note(f"Images that are trained on whole, since they have no -masklabel.png file: {first_few(unmasked)}.")
 
 
-def labelled_among(files: Sequence[File], folder: str, role: str) -> list[Candidate]:
+def unclaimed_partners(images: Sequence[File], root: str) -> Iterator[Ignored]:
+    """The images that are named as the masks, or the control images, of most of the others."""
+    stems = [_stem(image.path[len(root) :]) for image in images]
+    found = {
+        role: {index for index, stem in enumerate(stems) if LABELS[role].search(stem) or folder.search(stem)}
+        for role, folder in USUAL_FOLDERS.items()
+    }
+    suspects = set[int]().union(*found.values())
+    targets = [stem.rpartition("/")[2] for index, stem in enumerate(stems) if suspects and index not in suspects]
+    names = set(targets)
+    for role, indexes in found.items():
+        twins = [index for index in sorted(indexes) if LABELS[role].sub("", stems[index]).rpartition("/")[2] in names]
+        if 2 * len(twins) > len(targets):
+            note = f"Ignored, since they are named as the other images' {noun_of(role)}s (see `{ROLE_KEYS[role]}`)"
+            yield from (Ignored(images[index], note) for index in twins)
+
+
+def _labelled_among(files: Sequence[File], folder: str, role: str) -> list[Candidate]:
     """The images in `folder` whose name is that of another one there, with the role's label."""
     stems = {_stem(file.path[len(folder) :]) for file in files}
     candidates = (_candidate(file, folder, role, False) for file in files if LABELS[role].search(_stem(file.name)))
