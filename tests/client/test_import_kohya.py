@@ -275,6 +275,14 @@ def test_an_import_that_lost_something_fails_until_the_suggested_key_is_set(word
     assert CliRunner().invoke(import_, [*arguments, *overrides]).exit_code == 0
 
 
+def test_a_folder_that_kohya_passes_over_is_left_out(project):
+    write_images(project / "img" / "unsorted", [(32, 32)])
+
+    (dataset,) = imported(FLAGS).spec().datasets
+
+    assert (dataset.path, dataset.repeats) == (str(project / "img/3_sks fox"), 3)
+
+
 def test_images_that_kohya_would_not_train_on_are_not_added_in_silence(project):
     write_images(project / "img" / "3_sks fox" / "rejects", [(32, 32)])
 

@@ -1,6 +1,7 @@
 """Translates kohya's datasets: those of a dataset config, or the folders that its flags name."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,8 @@ from tunerd.errors import RefusedError
 from tunerd.importing.kohya import tables
 from tunerd.importing.kohya.given import Given
 from tunerd.importing.kohya.sources import Project, read_config
-from tunerd.importing.kohya.subsets import translate_subset
-from tunerd.importing.places import Places
+from tunerd.importing.kohya.subsets import numbered_folders, translate_subset
+from tunerd.importing.places import Places, images_in
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Note, Settings, Translation
 
 # kohya sets these for each dataset, and tunerd for the whole run.
@@ -115,16 +116,24 @@ def _folder_subsets(flags: Settings, places: Places) -> Iterator[tuple[Given, Gi
         return
     for name in ("train_data_dir", *(["reg_data_dir"] if flags.text("reg_data_dir") else [])):
         parent = places.find(flags, name)
-        children = sorted(filter(Path.is_dir, parent.iterdir())) if parent and parent.is_dir() else []
-        numbered = [(child, *child.name.partition("_")[::2]) for child in children]
-        numbered = [(child, count, words) for child, count, words in numbered if count.isdecimal() and int(count)]
+        numbered = numbered_folders(parent) if parent else {}
         kind = Given({"is_reg": True}, {"is_reg": flags.label(name)}) if name == "reg_data_dir" else Given()
-        if not numbered:  # The subset keeps the flags' settings, for a folder that --set may give.
+        if not parent or not numbered:  # The subset keeps the flags' settings, for a folder that --set may give.
             yield Given(), kind, _from_flags(flags, {"image_dir": name})
-        for child, count, words in numbered:
+        elif _reads_alike(parent, numbered):
+            own = Given({"num_repeats": 1}, {"num_repeats": f"{parent.name}: num_repeats"})
+            yield Given(), kind, own | _from_flags(flags, {"parent_dir": name})
+        else:
             flags.note(TRANSLATED, "datasets, one for each of its numbered folders", name)
-            own = {"image_dir": str(child), "num_repeats": count, "class_tokens": words}
-            yield Given(), kind, Given.of(own, f"{child.name}: ")
+            for child, count in numbered.items():
+                values = {"image_dir": str(child), "num_repeats": count, "class_tokens": child.name.partition("_")[2]}
+                yield Given(), kind, Given.of(values, f"{child.name}: ")
+
+
+def _reads_alike(parent: Path, numbered: Mapping[Path, int]) -> bool:
+    """Whether tunerd's `folder_repeats` finds in `parent` just the images and repeats that kohya does."""
+    has_no_others = len(images_in(parent, recursive=True)) == sum(len(images_in(child)) for child in numbered)
+    return has_no_others and all(re.fullmatch(r"[1-9]\d{0,2}_.+", child.name) for child in numbered)
 
 
 def _from_flags(flags: Settings, names: Mapping[str, str]) -> Given:

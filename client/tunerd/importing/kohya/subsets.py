@@ -18,7 +18,10 @@ def translate_subset(subset: Settings, places: Places, key: str, conditioning_ke
 
     `key` is the dataset's own, such as `datasets.0`. `conditioning_key` is what `conditioning_data_dir` is used as.
     """
-    count = _table(subset, places, key) if subset.text("metadata_file") else _folder(subset, places, key)
+    if parent := places.find(subset, "parent_dir"):
+        count = _parent(subset, parent)
+    else:
+        count = _table(subset, places, key) if subset.text("metadata_file") else _folder(subset, places, key)
     if (repeats := subset.number("num_repeats")) != 1:
         subset.put("repeats", repeats, "num_repeats")
     if conditioning_key and (partner := places.find(subset, "conditioning_data_dir")):
@@ -31,6 +34,21 @@ def translate_subset(subset: Settings, places: Places, key: str, conditioning_ke
     _size(subset)
     _tags(subset)
     return round(count * repeats)
+
+
+def numbered_folders(parent: Path) -> dict[Path, int]:
+    """The subfolders that have images and a name such as `10_fox`, each with its number of repeats."""
+    numbers = {child: child.name.partition("_")[0] for child in sorted(parent.glob("*")) if images_in(child)}
+    return {child: int(number) for child, number in numbers.items() if number.isdecimal() and int(number)}
+
+
+def _parent(subset: Settings, parent: Path) -> int:
+    """As in kohya, an image with no caption file then gets its folder's name."""
+    subset.put("path", str(parent), "parent_dir", how="whose numbered folders give the repeats")
+    subset.put("captions", _extension(subset), "caption_extension")
+    images = {child: images_in(child) for child in numbered_folders(parent)}
+    _note_unread_captions(subset, [image for each in images.values() for image in each])
+    return sum(len(images[child]) * repeats for child, repeats in numbered_folders(parent).items())
 
 
 def _table(subset: Settings, places: Places, key: str) -> int:
@@ -63,6 +81,7 @@ def _folder(subset: Settings, places: Places, key: str) -> int:
             subset.note(UNSUPPORTED, f"if the images have no caption files, set {key}.caption", "class_tokens")
         return 0
     subset.put("path", str(folder), "image_dir")
+    subset.put("folder_repeats", False)
     require_no_subfolders(subset, "image_dir", folder, f"{key}.path")
     _captions(subset, images, key)
     return len(images)
@@ -74,11 +93,7 @@ def _extension(subset: Settings) -> str:
 
 def _captions(subset: Settings, images: list[Path], key: str) -> None:
     """kohya takes an image's caption file, or else the class tokens, or else the empty caption."""
-
-    def count(extension: str) -> int:
-        return sum(Path(f"{image.with_suffix('')}{extension}").is_file() for image in images)
-
-    if captioned := count(_extension(subset)):
+    if captioned := _count_files(images, _extension(subset)):
         subset.put("captions", _extension(subset), "caption_extension")
         if captioned < len(images):
             why = (
@@ -87,12 +102,20 @@ def _captions(subset: Settings, images: list[Path], key: str) -> None:
             subset.lose("image_dir", why, f"{key}.captions")
     elif subset.text("class_tokens"):
         subset.put("caption", subset.text("class_tokens"), "class_tokens")
-        if count(".txt"):
-            why = f"kohya ignores the .txt files in {images[0].parent.name}; to use them, add --caption_extension .txt"
-            subset.note(UNSUPPORTED, why, "caption_extension", with_defaults=True)
+        _note_unread_captions(subset, images)
     else:
         why = "no image has such a file, so kohya trains on empty captions; choose `none` for that, or `.txt`"
         subset.lose("caption_extension", why, f"{key}.captions")
+
+
+def _count_files(images: list[Path], extension: str) -> int:
+    return sum(Path(f"{image.with_suffix('')}{extension}").is_file() for image in images)
+
+
+def _note_unread_captions(subset: Settings, images: list[Path]) -> None:
+    if _count_files(images, ".txt") and not _count_files(images, _extension(subset)):
+        why = "as in kohya, the .txt files beside the images are not read; to use them, add --caption_extension .txt"
+        subset.note(UNSUPPORTED, why, "caption_extension", with_defaults=True)
 
 
 def _size(subset: Settings) -> None:
