@@ -20,6 +20,7 @@ from tunerd_trainer.spec import datasets as dataset_values
 from tunerd_trainer.spec import values
 
 MAX_STEPS, MAX_ROUNDS_OF_FIXES = 3, 3
+OPTIMIZERS = ["adamw", "lion", "adafactor", "prodigy", "adamw-schedule-free"]
 NAMED_FAILURES = {"NOT_FINITE", "GATE_MISSED"}
 SCORED = ["validation.prompts=a fox", "validation.scorer={scorer}"]
 # What makes a key take effect.
@@ -34,6 +35,7 @@ CONTEXTS = {
     "objective.timestep_bias": ["family=sd"],
     "model.embedded_guidance": ["family=flux"],
     "epochs": ["steps=null"],
+    "lora.text_learning_rate": ["family=sd", "lora.text_encoders=true"],
     "optimizer.cycles": ["optimizer.schedule=sine"],
     "optimizer.power": ["optimizer.schedule=polynomial"],
     "optimizer.min_learning_rate": ["optimizer.schedule=linear"],
@@ -138,7 +140,7 @@ SOME_KEYS = st.lists(st.sampled_from(sorted(set(KEYS) - {"processes"})), min_siz
 @settings(max_examples=25)
 @given(
     numbers=SOME_KEYS.flatmap(lambda keys: st.fixed_dictionaries({key: any_value(key) for key in keys})),
-    optimizer=st.sampled_from(["adamw", "lion", "adafactor", "prodigy"]),
+    optimizer=st.sampled_from(OPTIMIZERS),
 )
 def test_any_numbers_are_refused_with_a_fix_or_train(numbers, optimizer, make_spec, scorer, cache):
     assert_keeps_the_promise(spec_with(numbers, optimizer, make_spec, scorer), cache)
@@ -147,7 +149,7 @@ def test_any_numbers_are_refused_with_a_fix_or_train(numbers, optimizer, make_sp
 @pytest.mark.full
 @pytest.mark.parametrize("key", sorted(set(KEYS) - {"processes"}))
 def test_every_edge_of_every_key(key, make_spec, scorer, cache):
-    for optimizer in ["adamw", "lion", "adafactor", "prodigy"] if key.startswith("optimizer.") else ["adamw"]:
+    for optimizer in OPTIMIZERS if key.startswith(("optimizer.", "lora.plus_ratio", "lora.text")) else ["adamw"]:
         for value in edges_of(key):
             assert_keeps_the_promise(spec_with({key: value}, optimizer, make_spec, scorer), cache)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from peft.optimizers import create_loraplus_optimizer
+from safetensors.torch import load_file
 
 from tests.support.problems import problem_of
 from tests.support.steps import prepare_run
@@ -10,7 +11,7 @@ from tunerd_proto.v1 import OptimizerSpec
 from tunerd_trainer.core.choices import OPTIMIZERS
 from tunerd_trainer.engine.optimizers import build_optimizer, set_learning_rates
 from tunerd_trainer.engine.step import compute_gradient, optimizer_step
-from tunerd_trainer.library import check
+from tunerd_trainer.library import check, train
 from tunerd_trainer.run.checkpoints.snapshot import restore_optimizer, restore_weights, snapshot_of
 
 WITH_GROUP_RATES = [name for name, facts in OPTIMIZERS.items() if facts.has_group_rates]
@@ -30,6 +31,46 @@ def test_lora_plus_is_pefts(make_spec, tmp_path):
         stock.step()
 
     torch.testing.assert_close(state.parameters, twin.parameters)
+
+
+def test_four_rates_follow_the_warm_up_and_the_updates_as_in_a_plain_loop(make_spec, tmp_path):
+    settings = (TEXT, "lora.plus_ratio=4", "optimizer.warmup_steps=2", "optimizer.max_grad_norm=0")
+    peaks = [(1e-3, 3e-4), (1e-3, 3e-4), (2e-3, 3e-4), (2e-3, 5e-3), (4e-3, None)]
+    specs = [
+        make_spec(
+            *settings,
+            f"steps={step + 1}",
+            f"optimizer.learning_rate={peak}",
+            f"lora.text_learning_rate={text_peak or 'null'}",
+            family="sd",
+        )
+        for step, (peak, text_peak) in enumerate(peaks)
+    ]
+    for spec in specs[1:]:
+        train(spec, tmp_path)
+
+    prepared = prepare_run(specs[-1], tmp_path)
+    plain = prepared.load_state()
+    stock = torch.optim.AdamW([{"params": [each]} for each in plain.parameters.values()], weight_decay=0.01, fused=True)
+    for step, (peak, text_peak) in enumerate(peaks):
+        for name, group in zip(plain.parameters, stock.param_groups, strict=True):
+            own_peak = (text_peak or peak) if name.startswith("text_encoder") else peak
+            group["lr"] = own_peak * min(1, (step + 1) / 2) * (4 if "lora_B" in name else 1)
+        compute_gradient(plain, prepared.batch(step))
+        stock.step()
+    saved = load_file(prepared.folder.checkpoint(5) / "weights.safetensors")
+    torch.testing.assert_close(saved, {name: each.detach() for name, each in plain.parameters.items()})
+    assert all(each.any() for name, each in saved.items() if name.startswith("text_encoder"))
+
+
+def test_the_fix_for_a_run_that_its_text_rate_ruined_works(make_spec, tmp_path):
+    settings = (TEXT, "lora.text_learning_rate=1e30", "steps=8", "checkpoint.every=1")
+
+    problem = problem_of(train, make_spec(*settings, family="sd"), tmp_path)
+
+    assert problem.code == "NOT_FINITE"
+    exported = train(make_spec(*settings, *problem.overrides, family="sd"), tmp_path)
+    assert all(each.abs().max() < 100 for each in load_file(exported / "pytorch_lora_weights.safetensors").values())
 
 
 @pytest.mark.parametrize("name", WITH_GROUP_RATES)

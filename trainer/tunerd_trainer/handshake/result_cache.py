@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from tunerd_proto.internal import DryRun, Recipe
 from tunerd_proto.v1 import Device, Machine, RunSpec
-from tunerd_trainer.core.buckets import buckets_in
+from tunerd_trainer.core.buckets import buckets_in, generated_sizes
 from tunerd_trainer.core.choices import offloaded_blocks
 from tunerd_trainer.core.files import key_of
 from tunerd_trainer.core.journal import prompts_in
@@ -29,7 +29,7 @@ def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     spec, layout = recipe.spec, layout_of(recipe.model)
     sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens, spec.model.clip_skip)
     plan = (spec.gradient_checkpointing, spec.processes, spec.sharding)
-    shapes = (buckets_in(spec, layout.canvas), spec.validation.resolution, bool(prompts_in(spec.validation)))
+    shapes = (buckets_in(spec, layout.canvas), generated_sizes(spec, layout.canvas), bool(prompts_in(spec.validation)))
     lora_files = [path_in(recipe.model, name) for name in layout.files_of(*LORA_ALIASES)]
     versions = [(path, path.stat().st_ctime_ns) for path in lora_files if path.exists()]
     references = (layout.largest_references(spec), layout.largest_validation_references(spec))

@@ -16,7 +16,8 @@ from tunerd_trainer.run.divergence import go_back, latest_step_before, noted_div
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.migration import migrate_recipe
 from tunerd_trainer.run.validation.gates import has_plateaued
-from tunerd_trainer.spec.updates import GATES, LENGTH, RATES, REWARM
+from tunerd_trainer.spec.optimizer import REWARM
+from tunerd_trainer.spec.updates import GATES, LENGTH, RATES
 
 FILE = "recipe.json"
 # The run keeps what the handshake chose at its start, which depends on its length, the device and tunerd's version.

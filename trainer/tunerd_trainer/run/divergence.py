@@ -9,9 +9,10 @@ from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import default_rate, rate_overrides
 from tunerd_trainer.core.files import remove_folder, write_file
 from tunerd_trainer.core.journal import spec_at, timeline
+from tunerd_trainer.core.text_settings import trains_text_encoders
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.spec.optimizer import TEXT_RATE, text_peak_rate, trains_text_encoders
+from tunerd_trainer.spec.optimizer import TEXT_RATE, text_peak_rate
 
 # Weights trained at more than this multiple of the default learning rate count as ruined, even if they are finite.
 MAX_RATE_FACTOR = 100

@@ -1,18 +1,15 @@
-"""The learning rates of LoRA+ and of the text encoders: their values, and the settings that they cannot work with."""
+"""The text encoders' learning rate, and the checks of that rate, of LoRA+ and of `rewarm_steps`."""
 
 from collections.abc import Iterator
 
 from tunerd_proto.v1 import Problem, RunSpec
-from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS, default_rate
+from tunerd_trainer.core.choices import OPTIMIZERS, default_rate
+from tunerd_trainer.core.text_settings import trains_text_encoders
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.values import MAX_RATE, is_given
 
-TEXT_RATE, PLUS_RATIO = "lora.text_learning_rate", "lora.plus_ratio"
+TEXT_RATE, PLUS_RATIO, REWARM = "lora.text_learning_rate", "lora.plus_ratio", "optimizer.rewarm_steps"
 PLUS_METHODS = ("lora", "dora")  # LoKr has no up matrix, and LyCORIS gives all of its factors one rate.
-
-
-def trains_text_encoders(spec: RunSpec) -> bool:
-    return spec.method in ADAPTERS and spec.lora.text_encoders
 
 
 def text_peak_rate(spec: RunSpec) -> float:
@@ -35,14 +32,11 @@ def optimizer_problems(spec: RunSpec) -> Iterator[Problem]:
 
 
 def optimizer_warnings(spec: RunSpec) -> Iterator[Problem]:
-    unused = {
-        TEXT_RATE: (spec.method in ADAPTERS and not spec.lora.text_encoders, "lora.text_encoders is not true"),
-        PLUS_RATIO: (spec.method == "lokr" and spec.lora.plus_ratio != 1, "LoKr has no up matrices"),
-        "optimizer.rewarm_steps": (
-            spec.optimizer.schedule == "constant" and spec.optimizer.rewarm_steps,
-            "the schedule is constant",
-        ),
-    }
-    for key, (is_unused, why) in unused.items():
-        if is_unused and is_given(spec, key):
-            yield Problem(code="NO_EFFECT", field=key, reason=f"{key} has no effect, since {why}.")
+    if spec.method == "lokr" and spec.lora.plus_ratio not in (0, 1):
+        yield _no_effect(PLUS_RATIO, "LoKr has no up matrices")
+    if spec.optimizer.schedule == "constant" and spec.optimizer.rewarm_steps:
+        yield _no_effect(REWARM, "the schedule is constant")
+
+
+def _no_effect(key: str, why: str) -> Problem:
+    return Problem(code="NO_EFFECT", field=key, reason=f"{key} has no effect, since {why}.")

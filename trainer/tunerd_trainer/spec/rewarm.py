@@ -10,7 +10,7 @@ from tunerd_proto.v1 import OptimizerSpec, RunSpec
 from tunerd_trainer.core.journal import apply_change, length_of, spec_at, timeline
 from tunerd_trainer.spec.schedules import level_at, rate_at_level
 
-DEFAULT_SHARE, MAX_DEFAULT_STEPS = 10, 100  # By default, a rewarm takes one in so many of the steps that remain.
+MAX_DEFAULT_STEPS = 100
 
 
 def rewarm_at(recipe: Recipe, step: int) -> Rewarm:
@@ -31,7 +31,7 @@ def rewarm_at(recipe: Recipe, step: int) -> Rewarm:
         length = length_of(spec, recipe.journal)
         is_lengthened = 0 < before.length < length and start >= spec.optimizer.warmup_steps
         if is_lengthened and level_at(spec.optimizer, start, length) > before.level:
-            may_rewarm = not changes or any(change.may_rewarm for change in changes)
+            may_rewarm = not changes or any(change.may_rewarm for change in changes)  # A fork starts with no change.
             steps = _rewarm_steps(spec.optimizer, length - start) if may_rewarm else 0
             rewarm = Rewarm(first_step=start, steps=steps, level=before.level)
     return rewarm
@@ -67,4 +67,4 @@ def _position(spec: RunSpec, length: int, step: int, rewarm: Rewarm) -> Schedule
 def _rewarm_steps(spec: OptimizerSpec, remaining: int) -> int:
     if spec.HasField("rewarm_steps"):
         return spec.rewarm_steps
-    return min(ceil(remaining / DEFAULT_SHARE), MAX_DEFAULT_STEPS)
+    return min(ceil(remaining / 10), MAX_DEFAULT_STEPS)

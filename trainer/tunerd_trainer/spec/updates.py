@@ -9,17 +9,17 @@ from tunerd_proto.internal import Change
 from tunerd_proto.v1 import DatasetSpec, GatesSpec, Machine, Problem, RunSpec, ValidationSpec
 from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS
 from tunerd_trainer.core.journal import apply_change
+from tunerd_trainer.core.text_settings import trains_text_encoders
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.spec.datasets import dataset_problems
 from tunerd_trainer.spec.defaults import with_defaults
-from tunerd_trainer.spec.optimizer import TEXT_RATE, optimizer_problems, trains_text_encoders
+from tunerd_trainer.spec.optimizer import REWARM, TEXT_RATE, optimizer_problems
 from tunerd_trainer.spec.scores import SCORE_KEYS
 from tunerd_trainer.spec.values import is_given, value_problems
 
 LENGTH = ("steps", "epochs")
 RATES = ("optimizer.learning_rate", "optimizer.min_learning_rate", TEXT_RATE)
-REWARM = "optimizer.rewarm_steps"
 GATES = tuple(f"gates.{name}" for name in GatesSpec.DESCRIPTOR.fields_by_name)
 PROMPT_KEYS = {f"validation.{name}" for name in ("prompts", "prompt_library", "negative_prompt")}
 CHANGEABLE = (
