@@ -17,7 +17,7 @@ from tunerd_proto.v1.spec_pb2 import RunSpec
 from tunerd_trainer.library import check, train
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.spec import datasets as dataset_values
-from tunerd_trainer.spec import values
+from tunerd_trainer.spec import priors, values
 
 MAX_STEPS, MAX_ROUNDS_OF_FIXES = 3, 3
 OPTIMIZERS = ["adamw", "lion", "adafactor", "prodigy", "adamw-schedule-free"]
@@ -34,6 +34,10 @@ CONTEXTS = {
     "objective.timestep_bias.portion": ["objective.timestep_bias.strategy=earlier"],
     "objective.timestep_bias": ["family=sd"],
     "model.embedded_guidance": ["family=flux"],
+    "model.clip_skip": ["family=sd"],
+    "lora.text_learning_rate": ["lora.text_encoders=true"],
+    "lora.factor": ["method=lokr"],
+    "datasets[0].keep_tags": ["datasets[0].shuffle_tags=true"],
     "epochs": ["steps=null"],
     "lora.text_learning_rate": ["family=sd", "lora.text_encoders=true"],
     "optimizer.cycles": ["optimizer.schedule=sine"],
@@ -52,7 +56,8 @@ LIMITS = values.RANGES | {
     "datasets[0].repeats": dataset_values.REPEATS,
     "datasets[0].weight": dataset_values.WEIGHT,
     "datasets[0].max_skipped": dataset_values.MAX_SKIPPED,
-    "datasets[0].prior_preservation": dataset_values.PRIOR,
+    "datasets[0].prior_preservation": priors.WEIGHT,
+    **{f"datasets[0].{key}": allowed for key, allowed in dataset_values.RANGES.items()},
 }
 
 
