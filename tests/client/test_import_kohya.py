@@ -300,6 +300,7 @@ def test_images_that_kohya_would_not_train_on_are_not_added_in_silence(project):
         ("a.toml", "resolution = '512x512'", "a width and a height"),
         ("a.sh", "python train_db.py --seed $SEED", r"\$SEED"),
         ("a.sh", "python train_db.py --output_name my fox", "quotes"),
+        ("a.toml", "optimizer_args = ['weight_decay 0.1']", "NAME=VALUE"),
         ("a.json", "[]", "no table"),
     ],
 )

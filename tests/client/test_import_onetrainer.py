@@ -95,6 +95,11 @@ def test_a_flow_model_keeps_onetrainers_times_and_its_older_names(imported):
     assert not spec.lora.text_encoders
 
 
+@pytest.mark.parametrize(("changes", "norm"), [({}, 1), ({"clip_grad_norm": None}, 0), ({"clip_grad_norm": 0.5}, 0.5)])
+def test_the_gradient_is_clipped_unless_the_field_is_empty(changes, norm, imported):
+    assert imported(**changes).spec().optimizer.max_grad_norm == norm
+
+
 def test_masks_beside_the_images_are_used_only_in_masked_training(imported):
     (dataset,) = imported(masked_training=False).spec().datasets
 

@@ -90,9 +90,8 @@ def f_lite(flags: tuple[str, ...], overrides: tuple[str, ...]) -> None:
 
 def _show(translation: Translation, overrides: tuple[str, ...]) -> None:
     click.echo(translation.as_yaml(overrides))
-    for note in dict.fromkeys(translation.notes):
-        if note.kind == UNSUPPORTED:
-            click.echo(f"Unsupported: {note}", err=True)
+    for note in translation.notes_of(UNSUPPORTED):
+        click.echo(f"Unsupported: {note}", err=True)
     if losses := translation.losses(overrides):
         raise RefusedError("The printed spec is not yet the same run.", losses)
 

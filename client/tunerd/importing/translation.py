@@ -40,18 +40,27 @@ class Translation:
     def spec(self, overrides: Iterable[str] = ()) -> RunSpec:
         return load_spec(self.values, overrides)
 
-    def as_yaml(self, overrides: Iterable[str] = ()) -> str:
+    def as_yaml(self, overrides: Sequence[str] = ()) -> str:
         lines = [to_yaml(self.spec(overrides))]
         for kind in (LOST, UNSUPPORTED, TRANSLATED, NOT_NEEDED):
-            if notes := [f"#   {note}" for note in dict.fromkeys(self.notes) if note.kind == kind]:
+            if notes := [f"#   {note}" for note in self.notes_of(kind, overrides)]:
                 lines += ["", f"# {kind}", *notes]
         return "\n".join(lines)
 
+    def notes_of(self, kind: str, overrides: Sequence[str] = ()) -> list[Note]:
+        """A lost setting that an override supplies is no longer needed."""
+        keys = [dotted_key(each.partition("=")[0]) for each in overrides]
+        notes = (
+            Note(NOT_NEEDED, note.setting, "--set replaces it")
+            if note.kind == LOST and any(_supplies(key, dotted_key(note.key)) for key in keys)
+            else note
+            for note in dict.fromkeys(self.notes)
+        )
+        return [note for note in notes if note.kind == kind]
+
     def losses(self, overrides: Sequence[str] = ()) -> list[Problem]:
         """What the import lost, and no override supplies."""
-        spec, supplied = self.spec(overrides), [dotted_key(each.partition("=")[0]) for each in overrides]
-        notes = (note for note in dict.fromkeys(self.notes) if note.kind == LOST)
-        lost = [note for note in notes if not any(_supplies(key, dotted_key(note.key)) for key in supplied)]
+        spec, lost = self.spec(overrides), self.notes_of(LOST, overrides)
         if not any(each.path for each in spec.datasets) and not any(note.key.startswith("datasets") for note in lost):
             lost.append(Note(LOST, "datasets", "the settings name no images to train on", "datasets.0.path"))
         return [Problem(code="REQUIRED", reason=f"{note}.", fix=_fix(note.key, spec)) for note in lost]

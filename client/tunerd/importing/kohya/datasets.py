@@ -121,8 +121,7 @@ def _folder_subsets(flags: Settings, places: Places) -> Iterator[tuple[Given, Gi
         if not parent or not numbered:  # The subset keeps the flags' settings, for a folder that --set may give.
             yield Given(), kind, _from_flags(flags, {"image_dir": name})
         elif _reads_alike(parent, numbered):
-            own = Given({"num_repeats": 1}, {"num_repeats": f"{parent.name}: num_repeats"})
-            yield Given(), kind, own | _from_flags(flags, {"parent_dir": name})
+            yield Given(), kind, _from_flags(flags, {"parent_dir": name})
         else:
             flags.note(TRANSLATED, "datasets, one for each of its numbered folders", name)
             for child, count in numbered.items():

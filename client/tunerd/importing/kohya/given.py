@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunerd.errors import RefusedError
 from tunerd.importing.translation import NOT_NEEDED, Note, Settings, Translation, flatten
 
 # Each of these is a list of `name=value` words.
@@ -38,7 +39,9 @@ class Given:
         if name in ARGUMENT_LISTS and value:
             self.replaced += self.take([each for each in self.values if each.startswith(f"{name}.")]).labels.values()
             for word in value if isinstance(value, list) else re.findall(r'[^\s"]+', str(value)):
-                key, _, text = (part.strip() for part in str(word).partition("="))
+                key, equals, text = (part.strip() for part in str(word).partition("="))
+                if not equals:
+                    raise RefusedError(f"{label} has {key[:60]!r}, but each of its items must be NAME=VALUE.")
                 self.add(f"{name}.{key}", f"{label}.{key}", text)
             return
         if (name := SPELLINGS.get(name, name)) in self.values:

@@ -79,15 +79,15 @@ def add_settings(flags: Given, config: Mapping[str, Any], translation: Translati
         elif name != "LoRA_type":
             flags.add(FLAGS.get(name, name.removeprefix("sd3_")), name, value)
     if script.endswith("network"):
-        flags.add("network_module", "LoRA_type", module)
+        flags.add("network_module", "LoRA_type.network_module", module)
         if algorithm:
-            flags.add("network_args.algo", "LoRA_type", algorithm)
+            flags.add("network_args.algo", "LoRA_type.algo", algorithm)
         if fields.number("unet_lr") and not fields.number("text_encoder_lr"):
-            flags.add("network_train_unet_only", "text_encoder_lr", "true")
+            flags.add("network_train_unet_only", "network_train_unet_only (since text_encoder_lr is 0)", "true")
         elif fields.number("text_encoder_lr") and not fields.number("unet_lr"):
-            flags.add("network_train_text_encoder_only", "unet_lr", "true")
+            flags.add("network_train_text_encoder_only", "network_train_text_encoder_only (since unet_lr is 0)", "true")
     if fields.text("lr_scheduler") == "cosine_with_restarts" and "lr_scheduler_num_cycles" not in flags.values:
-        flags.add("lr_scheduler_num_cycles", "epoch", fields.number("epoch") or 1)
+        flags.add("lr_scheduler_num_cycles", "lr_scheduler_num_cycles (from epoch)", fields.number("epoch") or 1)
 
 
 def _derived(fields: Settings) -> dict[str, tuple[str, Any]]:

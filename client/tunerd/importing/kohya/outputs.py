@@ -1,5 +1,6 @@
 """Translates what kohya's run saves, samples and logs."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,7 +33,7 @@ def translate_outputs(translation: Translation, flags: Settings, project: Projec
         keys = PROMPT_KEYS | ({"guidance_scale": "guidance"} if family == "flux" else guidance)
         translation.values.setdefault("validation", {}).update(validation_for(samples, keys))
         for sample in samples:
-            sample.close({}, {})
+            sample.close({}, {"Flux generates with its embedded guidance only": ("scale", "negative_prompt")})
     if not _interval(flags, "sample", "validation.every", length):
         _interval(flags, "validate", "validation.every", length)
     dtypes = {"float": "fp32", "fp16": "fp16", "bf16": "bf16"}
@@ -53,10 +54,10 @@ def translate_outputs(translation: Translation, flags: Settings, project: Projec
 def _interval(flags: Settings, task: str, key: str, length: Length) -> bool:
     """Returns whether the task is periodic."""
     steps, epochs = f"{task}_every_n_steps", f"{task}_every_n_epochs"
-    if flags.number(epochs) > 0 and length.epoch:
-        flags.put(key, round(flags.number(epochs) * length.epoch), epochs, how="in steps")
-    elif flags.number(steps) > 0:
-        flags.put(key, flags.number(steps), steps)
+    intervals = {steps: flags.number(steps), epochs: flags.number(epochs) * length.epoch}
+    if given := [name for name, interval in intervals.items() if interval > 0]:
+        shortest = min(given, key=intervals.__getitem__)
+        flags.put(key, math.ceil(intervals[shortest]), shortest, how="in steps")
     return flags.number(epochs) > 0 or flags.number(steps) > 0
 
 
@@ -88,5 +89,5 @@ def _lines(text: str) -> list[str]:
 def _with_options(line: str) -> dict[str, str]:
     """Reads a line such as `a fox --w 768 --n blurry`."""
     prompt, *options = re.split(r"\s--(?=\w)", line)
-    pairs = (option.partition(" ")[::2] for option in options)
+    pairs = (" ".join(option.split()).partition(" ")[::2] for option in options)
     return {"prompt": prompt} | {PROMPT_OPTIONS.get(letter.lower(), letter): value for letter, value in pairs}

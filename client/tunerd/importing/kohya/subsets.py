@@ -19,11 +19,11 @@ def translate_subset(subset: Settings, places: Places, key: str, conditioning_ke
     `key` is the dataset's own, such as `datasets.0`. `conditioning_key` is what `conditioning_data_dir` is used as.
     """
     if parent := places.find(subset, "parent_dir"):
-        count = _parent(subset, parent)
+        samples = _parent(subset, parent)
     else:
         count = _table(subset, places, key) if subset.text("metadata_file") else _folder(subset, places, key)
-    if (repeats := subset.number("num_repeats")) != 1:
-        subset.put("repeats", repeats, "num_repeats")
+        subset.copy({"num_repeats": "repeats"}, numbers=True)
+        samples = round(count * subset.number("num_repeats"))
     if conditioning_key and (partner := places.find(subset, "conditioning_data_dir")):
         subset.put(conditioning_key, str(partner), "conditioning_data_dir")
     elif conditioning_key and subset.text("conditioning_data_dir"):
@@ -33,7 +33,7 @@ def translate_subset(subset: Settings, places: Places, key: str, conditioning_ke
             subset.put(ours, True, name)
     _size(subset)
     _tags(subset)
-    return round(count * repeats)
+    return samples
 
 
 def numbered_folders(parent: Path) -> dict[Path, int]:

@@ -61,6 +61,7 @@ NOT_NEEDED_REASONS = {
 UNSUPPORTED_REASONS = {
     "text encoders stay frozen in a full fine-tune": ("train_(text_encoder|t5xxl)", "learning_rate_te.?"),
     "the text encoders are trained until the end": ("stop_text_encoder_training",),
+    "T5's padding is treated as the model's diffusers pipeline treats it": ("apply_t5_attn_mask",),
     "T5 is never trained": ("network_args.train_t5xxl", "t5xxl_lr"),
     "every block has the same rank, alpha and rate": ("block_lr", r"network_args\..*(_dims?|_alphas|_lr_weight|_lrs)"),
     "name the layers in lora.targets": (r"network_args\.(preset|train_.*_indices)",),

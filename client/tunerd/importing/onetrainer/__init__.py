@@ -20,6 +20,8 @@ def import_onetrainer(path: Path) -> Translation:
         raise RefusedError(f"{path} is not a OneTrainer config, since it has no model_type. Give the saved config.")
     translation, places = Translation(), Places(path.absolute().parent)
     given, labels = _with_current_names(flatten(saved))
+    if given.get("clip_grad_norm", 1) is None:  # An empty field turns clipping off.
+        given["clip_grad_norm"] = 0
     config = Settings(translation, translation.values, given, tables.DEFAULTS, labels)
     model = translate_model(config, places)
     samples = translate_concepts(translation, config, places)

@@ -73,6 +73,7 @@ DEFAULTS = {
     "learning_rate_scheduler": "CONSTANT",
     "learning_rate_warmup_steps": 200,
     "learning_rate_cycles": 1,
+    "clip_grad_norm": 1,
     "mse_strength": 1,
     "huber_delta": 1,
     "loss_weight_strength": 5,
