@@ -14,7 +14,7 @@ from tunerd.importing.simpletuner import import_simpletuner
 from tunerd.importing.translation import UNSUPPORTED
 
 CONFIG = {"pretrained_model_name_or_path": "acme/base", "max_train_steps": 100, "lr_scheduler": "constant"}
-CONFIG["checkpoints_total_limit"] = 2
+CONFIG |= {"checkpoints_total_limit": 2, "allow_tf32": True}  # Only version 1 has allow_tf32.
 SHELL = r"""
 A=one; export B="$A two" # a comment
 C='$A "kept"'"${B}"\ x
@@ -76,11 +76,7 @@ def test_no_setting_vanishes_and_the_output_is_the_spec(path):
 
     names = list(json.loads(text) if path.suffix == ".json" else read_env(text).variables)
     for backend in json.loads(path.with_name("multidatabackend.json").read_text()):
-        names += (
-            [backend["id"]]
-            if "embeds" in backend.get("dataset_type", "")
-            else [f"{backend['id']}.{key}" for key in backend]
-        )
+        names += (f"{backend['id']}.{key}" for key in backend)
     accounted = {note.setting.partition(" ")[0] for note in translation.notes}
     assert {name for name in names if not name.endswith("_EXTRA_ARGS")} <= accounted
     assert load_spec(yaml.safe_load(translation.as_yaml())) == translation.spec()

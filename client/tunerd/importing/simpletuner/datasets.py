@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunerd.errors import RefusedError
-from tunerd.importing.simpletuner_files import Config
-from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Note, Settings, Translation
+from tunerd.importing.simpletuner.backends import Backend, put_location
+from tunerd.importing.simpletuner.files import Config
+from tunerd.importing.simpletuner.partners import Run, with_partners
+from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings, Translation
+from tunerd.importing.trees import leaves
 
 # A dataset takes these from the run's flags, unless it has its own.
 SHARED = (
     *("resolution", "resolution_type", "minimum_image_size", "aspect_bucket_alignment", "caption_strategy"),
     *("instance_prompt", "prepend_instance_prompt", "only_instance_prompt"),
-    *("parquet_caption_column", "parquet_filename_column"),
+    *("parquet_caption_column", "parquet_filename_column", "disable_multiline_split"),
+    "conditioning_multidataset_sampling",
 )
 DEFAULTS = {"resolution": 1024, "resolution_type": "pixel_area", "caption_strategy": "filename"}
 NOT_NEEDED_REASONS = {
@@ -26,48 +30,64 @@ NOT_NEEDED_REASONS = {
     "read from the daemon's AWS_* variables": ("aws_(region_name|endpoint_url|access_key_id|secret_access_key)",),
     "no image is dropped to fill a batch": ("ignore_epochs",),
     "no caption uses this prompt": ("instance_prompt",),
+    "the captions do not come from a column": (r"(huggingface\.)?caption_column",),
+    "tags are shuffled anew each time": (r"caption_shuffle\.(count|seed|include_original|position_start|split_on)",),
+    "the files are read from a folder": (r"(huggingface\.)?(streaming|num_proc|auto_load)",),
 }
 UNSUPPORTED_REASONS = {
     "buckets follow the images, from 1:4 to 4:1": ("crop_aspect_buckets", "(min|max)imum_aspect_ratio"),
     "give each dataset a `weight`, which is its share of the samples": ("probability",),
-    "captions are used as they are": ("caption_filter_list", r"parquet\.fallback_caption_column"),
+    "captions are used as they are": ("caption_filter_list", r".*fallback_caption_column"),
+    "every image is trained on": (r"(huggingface\.)?filter_func.*", "max_num_samples"),
 }
+PARTNER_NOT_NEEDED_REASONS = NOT_NEEDED_REASONS | {
+    "these images follow those that they belong to": (
+        *("resolution.*", "crop.*", "minimum_image_size", "repeats", "source_dataset_id", "instance_data_dir"),
+    )
+}
+PARTNER_UNSUPPORTED_REASONS = {"the caption is always the target image's": ("caption_strategy",)}
 
 
-def translate_datasets(translation: Translation, config: Config, backends: Any, shared: Mapping[str, Any]) -> None:
-    if not isinstance(backends, list) or not all(isinstance(each, Mapping) for each in backends):
+def translate_datasets(translation: Translation, run: Run, entries: Any) -> None:
+    if not isinstance(entries, list) or not all(isinstance(each, Mapping) for each in entries):
         raise RefusedError("The data backend config must be a list of datasets.")
-    by_id = {str(each.get("id")): each for each in backends}
-    for index, backend in enumerate(backends):
-        name, kind = str(backend.get("id", index)), str(backend.get("dataset_type") or "image")
-        given = {key: value for key, value in backend.items() if key != "parquet"}
-        given |= {f"parquet.{key}": value for key, value in dict(backend.get("parquet") or {}).items()}
-        dataset: dict[str, Any] = {}
-        labels = {key: f"{name}.{key}" for key in (*given, *SHARED)}
-        settings = Settings(translation, dataset, given, DEFAULTS | dict(shared), labels)
-        if settings.flag("disabled") or settings.flag("disable"):
-            translation.notes.append(Note(NOT_NEEDED, name, "the dataset is disabled"))
+    backends = [_backend(translation, run, entry, str(entry.get("id", index))) for index, entry in enumerate(entries)]
+    for backend in backends:
+        settings, kind = backend.settings, backend.settings.text("dataset_type") or "image"
+        if backend.is_disabled:
+            settings.note(NOT_NEEDED, "the dataset is disabled", *backend.names)
         elif kind.endswith("_embeds"):
-            translation.notes.append(Note(NOT_NEEDED, name, "tunerd manages its own cache"))
-            if settings.text("caption_filter_list"):
-                settings.note(UNSUPPORTED, "captions are used as they are", "caption_filter_list")
-        elif kind == "conditioning" and settings.text("conditioning_type") in ("", "controlnet"):
-            translation.notes.append(Note(TRANSLATED, name, "conditioning, which is cropped as its images are"))
-        elif kind not in ("image", "eval") or not (place := _location(config, backend)):
-            why = "only images, in a folder or on S3, can be trained on"
-            translation.notes.append(Note(UNSUPPORTED, name, why))
-        else:
-            settings.put("path", place, "instance_data_dir", "aws_bucket_name", "aws_data_prefix")
-            _captions(settings, config, place)
-            _sizing(settings)
-            _mixing(settings)
-            partner = settings.get("conditioning_data")
-            partner = by_id.get(str(partner[0] if isinstance(partner, list) and len(partner) == 1 else partner))
-            if partner and partner.get("conditioning_type") in (None, "controlnet"):
-                settings.put("conditioning", _location(config, partner), "conditioning_data")
-            settings.close(NOT_NEEDED_REASONS, UNSUPPORTED_REASONS)
+            names = (name for name in backend.names if name != "caption_filter_list")
+            settings.note(NOT_NEEDED, "tunerd manages its own cache", *names)
+        elif kind in ("image", "eval"):
             owner = translation.values.setdefault("validation", {}) if kind == "eval" else translation.values
-            owner.setdefault("datasets", []).append(dataset | {"folder_repeats": False})
+            datasets = owner.setdefault("datasets", [])
+            key = f"{'validation.' if kind == 'eval' else ''}datasets.{len(datasets)}"
+            datasets += _images(backend, run, backends, key)
+        elif kind != "conditioning":
+            settings.lose("dataset_type", "only images can be trained on", "datasets")
+    for backend in backends:  # A conditioning dataset has its notes only once the datasets that use it are done.
+        if backend.settings.text("dataset_type") == "conditioning" and not backend.is_disabled:
+            backend.settings.close(PARTNER_NOT_NEEDED_REASONS, PARTNER_UNSUPPORTED_REASONS)
+        else:
+            backend.settings.close(NOT_NEEDED_REASONS, UNSUPPORTED_REASONS)
+
+
+def _backend(translation: Translation, run: Run, entry: Mapping[str, Any], name: str) -> Backend:
+    given, dataset = leaves(entry), dict[str, Any]()
+    labels = {key: f"{name}.{key}" for key in (*given, *SHARED, "instance_data_dir")}
+    return Backend(name, list(given), Settings(translation, dataset, given, DEFAULTS | run.shared, labels), dataset)
+
+
+def _images(backend: Backend, run: Run, backends: list[Backend], key: str) -> list[dict[str, Any]]:
+    """`key` is the dataset's place in the spec."""
+    if not (place := put_location(backend, run.config, f"{key}.path")):
+        return []
+    _captions(backend.settings, run.config, place)
+    _shuffling(backend.settings)
+    _sizing(backend.settings)
+    _mixing(backend.settings, run.method)
+    return [each | {"folder_repeats": False} for each in with_partners(backend, run, backends, key)]
 
 
 def side_of(resolution: float, unit: str, alignment: float) -> int:
@@ -75,14 +95,6 @@ def side_of(resolution: float, unit: str, alignment: float) -> int:
     if unit != "area":
         return round(resolution)
     return int(max(1, round(math.sqrt(max(resolution, 0) * 1e6) / alignment)) * alignment)
-
-
-def _location(config: Config, backend: Mapping[str, Any]) -> str:
-    kind = str(backend.get("type") or "local").strip().lower()
-    if kind == "aws" and backend.get("aws_bucket_name"):
-        return f"s3://{backend['aws_bucket_name']}/{backend.get('aws_data_prefix') or ''}".rstrip("/")
-    is_local = kind == "local" and backend.get("instance_data_dir")
-    return config.locate(str(backend["instance_data_dir"])) if is_local else ""
 
 
 def _captions(settings: Settings, config: Config, place: str) -> None:
@@ -100,9 +112,20 @@ def _captions(settings: Settings, config: Config, place: str) -> None:
             settings.copy({f"parquet_{theirs}": ours, f"parquet.{theirs}": ours})
     elif strategy == "textfile":
         settings.put("captions", ".txt", "caption_strategy")
-        settings.put("caption_per_line", True)
+        settings.put("caption_per_line", not settings.flag("disable_multiline_split"), "disable_multiline_split")
+    elif strategy == "huggingface":
+        settings.note(TRANSLATED, "the table's captions", "caption_strategy")
+        settings.copy({"huggingface.caption_column": "caption_column", "caption_column": "caption_column"})
     else:
         settings.choose("caption_strategy", "captions", {"filename": "filename"}, "captions come from files or a table")
+
+
+def _shuffling(settings: Settings) -> None:
+    if settings.flag("caption_shuffle.enable") and settings.text("caption_shuffle.split_on") in ("", "comma"):
+        settings.put("shuffle_tags", True, "caption_shuffle.enable")
+        settings.copy({"caption_shuffle.position_start": "keep_tags"}, numbers=True)
+    elif settings.flag("caption_shuffle.enable"):
+        settings.note(UNSUPPORTED, "only tags between commas can be shuffled", "caption_shuffle.enable")
 
 
 def _sizing(settings: Settings) -> None:
@@ -131,11 +154,14 @@ def _sizing(settings: Settings) -> None:
         settings.put("min_size", round(min_size) if unit == "pixel" else f"{megapixels:.6f}", "minimum_image_size")
 
 
-def _mixing(settings: Settings) -> None:
+def _mixing(settings: Settings, method: str) -> None:
     if repeats := settings.number("repeats"):
         settings.put("repeats", repeats + 1, "repeats", how="which counts the first pass too")
     if settings.number("probability") == 1:
         settings.note(NOT_NEEDED, "this is the default", "probability")
     for name in filter(settings.flag, ("is_regularisation_data", "is_regularization_data")):
-        settings.put("prior_preservation", 1, name, how="which makes them half of all samples")
-        settings.note(UNSUPPORTED, "the target is the images themselves, not the base model's output", name)
+        if method in ("lora", "dora", "lokr"):
+            settings.put("prior_preservation", 1, name, how="which makes them half of all samples")
+            settings.put("prior_target", "base")
+        else:
+            settings.note(NOT_NEEDED, "without an adapter, SimpleTuner trains on it as on any dataset", name)

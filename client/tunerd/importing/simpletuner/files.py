@@ -11,6 +11,7 @@ from typing import Any
 from tunerd.errors import RefusedError
 from tunerd.importing.env_file import read_env
 from tunerd.importing.translation import NOT_NEEDED, UNSUPPORTED, Note, parse_flags
+from tunerd.importing.trees import leaves
 from tunerd.spec.parsing import parse, read_text
 
 # The variables whose flag is not simply their name in lower case.
@@ -34,6 +35,7 @@ VARIABLES = {
     "STABLE_DIFFUSION_3": "sd3",
     "STABLE_DIFFUSION_LEGACY": "legacy",
 }
+EXAMPLES = "config/examples/"
 LAUNCHER = ("TRAINING_NUM_PROCESSES", "TRAINING_NUM_MACHINES", "TRAINING_DYNAMO_BACKEND", "ACCELERATE_EXTRA_ARGS")
 # Flags that other SimpleTuner versions spell differently.
 SPELLINGS = {
@@ -51,11 +53,15 @@ SPELLINGS = {
 @dataclass
 class Config:
     folder: Path
+    is_env_file: bool = False
+    written: list[str] = field(default_factory=list)  # The flags' names, as this version spells them.
     flags: dict[str, Any] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
 
     def add(self, name: str, label: str, value: Any) -> None:
+        self.written.append(name)
+        value = "***" if name == "publishing_config" and value else value  # It holds credentials.
         if (name := SPELLINGS.get(name, name)) in self.flags:
             self.notes.append(Note(NOT_NEEDED, self.labels[name], f"a later {label} replaces it"))
         self.flags[name], self.labels[name] = value, label
@@ -67,9 +73,16 @@ class Config:
         found = next((place / given for place in places if (place / given).exists()), None)
         return str(found or (path if may_be_on_hub and re.match(r"\w[\w.-]*/", path) else self.folder / given))
 
+    def find_config(self, path: str) -> Path:
+        """Finds another file of settings. `config/examples` also means the folder that holds the examples."""
+        places = [Path(self.locate(path))]
+        if path.startswith(EXAMPLES):
+            places.append(self.folder.parent / path.removeprefix(EXAMPLES))
+        return next(filter(Path.exists, places), self.folder / Path(path).name)
+
 
 def read_config(path: Path, text: str, parsed: Any) -> Config:
-    config = Config(path.absolute().parent)
+    config = Config(path.absolute().parent, is_env_file=parsed is None)
     if parsed is None:
         _add_env(config, path, text)
         return config
@@ -78,8 +91,8 @@ def read_config(path: Path, text: str, parsed: Any) -> Config:
     for file in (folder / "config.env" for folder in (config.folder.parent, config.folder)):
         if file.is_file():
             _add_env(config, file, read_text(file), launcher_only=True)
-    for label, value in parsed.items():
-        config.add(str(label).lstrip("-").replace("-", "_"), str(label), value)
+    for label, value in leaves(parsed).items():
+        config.add(label.lstrip("-").replace("-", "_"), label, value)
     return config
 
 

@@ -1,0 +1,80 @@
+"""ai-toolkit's defaults, and why the settings that are left after the translation are not in the spec."""
+
+DEFAULTS = {
+    "model.qtype": "qfloat8",
+    "model.qtype_te": "qfloat8",
+    "network.type": "lora",
+    "network.linear": 4,
+    "network.alpha": 1,
+    "network.transformer_only": True,
+    "network.lokr_full_rank": True,
+    "train.steps": 1000,
+    "train.batch_size": 1,
+    "train.dtype": "fp32",
+    "train.train_unet": True,
+    "train.gradient_checkpointing": True,
+    "train.optimizer": "adamw",
+    "train.lr": 1e-6,
+    "train.lr_scheduler": "constant",
+    "train.lr_scheduler_params.num_warmup_steps": 1000,
+    "train.lr_scheduler_params.end_factor": 1,
+    "train.timestep_type": "sigmoid",
+    "train.ema_config.ema_decay": 0.999,
+    "train.reg_weight": 1,
+    "train.diff_output_preservation_multiplier": 1,
+    "train.blank_prompt_preservation_multiplier": 1,
+    "sample.sample_every": 100,
+    "sample.width": 512,
+    "sample.height": 512,
+    "sample.seed": 0,
+    "sample.guidance_scale": 7,
+    "sample.sample_steps": 20,
+    "save.save_every": 1000,
+    "save.max_step_saves_to_keep": 5,
+    "save.dtype": "float16",
+    "logging.project_name": "ai-toolkit",
+}
+
+# tunerd has no key for these, and always acts as if they had these values.
+FIXED = {
+    "sample.network_multiplier": 1,
+    "train.loss_type": "mse",
+    "train.content_or_style": "balanced",
+    "train.min_denoising_steps": 0,
+    "train.max_denoising_steps": 999,
+    "train.num_train_timesteps": 1000,
+    "train.cfg_scale": 1,
+}
+# A reason, and patterns of the settings that it applies to.
+NOT_NEEDED_REASONS = {
+    "only names or classifies the job": ("job", "type", "config", r"meta(\..*)?", "sqlite_db_path"),
+    "give `tunerd train` an --output": (r"(config\.)?training_folder",),
+    "tunerd manages its own cache": (r"train\.(cache_text_embeddings|unload_text_encoder)",),
+    "kernels, devices and what stays in memory are chosen for you": (
+        *(r"(config\.)?device", r"train\.(xformers|sdp|attention_backend|gradient_checkpointing)"),
+        r"model\.(low_vram|layer_offloading_.*|(vae|te)_(device|dtype)|dtype|quantize_kwargs.*)",
+        r"model\.(block_compile|compile_.*|cache_size_limit)",
+    ),
+    "the family is read from the model": (r"model\.is_(?!v_pred).*",),
+    "the model's own noise schedule is used": (r"train\.noise_scheduler", r"sample\.sampler"),
+    "the denoiser is always trained": (r"train\.train_unet",),
+    "the base model is always validated first": (r"train\.(skip|force)_first_sample",),
+    "tunerd chooses the images' format and each prompt's noise": (r"sample\.(walk_seed|format|seed)",),
+    "an adapter is saved as safetensors, and a full model as a diffusers folder": (r"save\.save_format",),
+    "`tunerd watch` and `tunerd logs` show this": ("performance_log_every", r"logging\..*"),
+    "only for video": (r"sample\.(num_frames|fps)", r"train\.(switch_boundary_every|audio_loss_multiplier)"),
+    "no effect with these settings": (
+        *(r"model\.(quantize(_te)?|qtype(_te)?|extras_name_or_path)", r"save\.hf_.*", r"sample\.(neg|prompts)"),
+        r"network\.(linear|rank|(linear_|conv_)?alpha|conv|lokr_.*|old_lokr_format|split_multistage_loras)",
+        r"train\.(ema_config\.ema_decay|reg_weight|(text_encoder_|refiner_|embedding_|adapter_)?lr|train_refiner)",
+        r"train\.(.*_preservation_(multiplier|class)|bypass_guidance_embedding)",
+        r"train\.(differential_guidance_scale|timestep_type)",
+    ),
+}
+UNSUPPORTED_REASONS = {
+    "only CLIP text encoders are trained, and only by an adapter": (r"train\.train_text_encoder",),
+    "a full fine-tune trains the whole denoiser": (r"model\.(only|ignore)_if_contains",),
+    "accuracy recovery adapters are not applied": (r"model\.accuracy_recovery_adapter",),
+    "all prompts are generated alike": (r"sample\.samples\..*",),
+    "hold images out with validation.datasets": (r"train\.validation_config\..*",),
+}
