@@ -7,6 +7,7 @@ from operator import attrgetter
 from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import Device, Estimate, Machine, RunSpec
 from tunerd_trainer.core.choices import ALL_BLOCKS, COMFORTABLE_SHARE, QUANTIZATIONS, pinned_bytes
+from tunerd_trainer.core.text_settings import encodes_captions_live
 from tunerd_trainer.handshake.memory_sizes import Counts, fixed_sizes, host_memory_for, step_peak
 from tunerd_trainer.problems import ProblemError, fixable
 from tunerd_trainer.spec.rules import can_shard
@@ -82,6 +83,10 @@ def _overrides_to_fit(given: RunSpec, device: Device, machine: Machine, counts: 
         change("model.offload", True)
     # Unpacking nf4 moves a fifth of the bytes that quanto's 4 bits do.
     for quantization in ("int8-quanto", "nf4-bnb" if "bitsandbytes" in machine.libraries else "int4-quanto"):
+        # Text encoders that stay on the device come first, since quantizing them does not slow the denoiser.
+        is_resident = encodes_captions_live(spec) and counts.text_encoders.weights.quantizable > 0
+        if not fits() and is_resident and _bits(quantization) < _bits(spec.model.text_quantization):
+            change("model.text_quantization", quantization)
         if not fits() and _bits(quantization) < _bits(spec.model.quantization):
             change("model.quantization", quantization)
         if sizes().text_encoders_bytes > room:
@@ -102,7 +107,9 @@ def _leaner_full_fine_tune(spec: RunSpec, device: Device, counts: Counts, room: 
     sharding_optimizer = "adamw-bf16" if spec.precision == "pure-bf16" else "adamw"
     choices = [(spec.precision, name) for name in (spec.optimizer.name, sharding_optimizer)]
     for precision, name in [*choices, ("pure-bf16", "adamw-bf16")] if device.native_bf16 else choices:
-        attempt = RunSpec(method="full", precision=precision, processes=spec.processes, ema=spec.ema)
+        attempt = RunSpec(
+            method="full", precision=precision, processes=spec.processes, ema=spec.ema, datasets=spec.datasets
+        )
         attempt.optimizer.name = name
         if step_peak(fixed_sizes(attempt, counts, can_shard(attempt))) <= room:
             wanted = {"precision": precision, "optimizer.name": name}

@@ -15,6 +15,7 @@ from tunerd_trainer.core.choices import (
     spread_evenly,
 )
 from tunerd_trainer.core.journal import prompts_in
+from tunerd_trainer.core.text_settings import encodes_captions_live
 from tunerd_trainer.handshake.step_time import Work
 from tunerd_trainer.hardware.known_devices import is_assumed
 from tunerd_trainer.hardware.topology import local_processes
@@ -36,6 +37,10 @@ class Counts:
 
 def samples_per_process(spec: RunSpec) -> int:
     return math.ceil(spec.batch_size / spec.processes)
+
+
+def generates_images(spec: RunSpec) -> bool:
+    return bool(prompts_in(spec.validation)) or any(dataset.generate for dataset in spec.datasets)
 
 
 def step_peak(estimate: Estimate) -> int:
@@ -66,14 +71,15 @@ def fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool, offloaded_block
     offloaded, buffers = sum(on_host), OFFLOAD_BUFFERS * max(on_host, default=0)
     gathered = counts.gathered if is_sharded else 0
     frozen = 0 if spec.method == "full" else counts.base.bytes(compute, spec.model.quantization) - offloaded + buffers
-    weights = frozen + learned // parts + gathered * compute
+    text_encoders = counts.text_encoders.bytes(compute, spec.model.text_quantization)
+    weights = frozen + learned // parts + gathered * compute + (text_encoders if encodes_captions_live(spec) else 0)
     validation = weights + (state + set_aside) // parts + counts.validation
     return Estimate(
         weights_bytes=weights,
         gradients_bytes=learned // parts + gathered * trained,
         optimizer_bytes=state // parts,
-        validation_peak_bytes=validation if prompts_in(spec.validation) else 0,
-        text_encoders_bytes=counts.text_encoders.bytes(compute, spec.model.text_quantization),
+        validation_peak_bytes=validation if generates_images(spec) else 0,
+        text_encoders_bytes=text_encoders,
         checkpoint_bytes=learned + state,
         export_bytes=learned,
         offloaded_bytes=offloaded,

@@ -10,8 +10,8 @@ from tunerd_proto.v1 import Device, Machine, RunSpec
 from tunerd_trainer.core.buckets import buckets_in, generated_sizes
 from tunerd_trainer.core.choices import offloaded_blocks
 from tunerd_trainer.core.files import key_of
-from tunerd_trainer.core.journal import prompts_in
-from tunerd_trainer.handshake.memory_sizes import host_memory_for
+from tunerd_trainer.core.text_settings import encodes_captions_live
+from tunerd_trainer.handshake.memory_sizes import generates_images, host_memory_for
 from tunerd_trainer.models.layout import LORA_ALIASES
 from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.spec.defaults import device_for
@@ -28,8 +28,8 @@ def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machin
 def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     spec, layout = recipe.spec, layout_of(recipe.model)
     sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens, spec.model.clip_skip)
-    plan = (spec.gradient_checkpointing, spec.processes, spec.sharding)
-    shapes = (buckets_in(spec, layout.canvas), generated_sizes(spec, layout.canvas), bool(prompts_in(spec.validation)))
+    plan = (spec.gradient_checkpointing, spec.processes, spec.sharding, encodes_captions_live(spec))
+    shapes = (buckets_in(spec, layout.canvas), generated_sizes(spec, layout.canvas), generates_images(spec))
     lora_files = [path_in(recipe.model, name) for name in layout.files_of(*LORA_ALIASES)]
     versions = [(path, path.stat().st_ctime_ns) for path in lora_files if path.exists()]
     references = (layout.largest_references(spec), layout.largest_validation_references(spec))
