@@ -1,5 +1,8 @@
 """Adapters that are attached and exported without a run, and the weights that adapted layers act with."""
 
+import re
+
+import safetensors
 import torch
 from safetensors.torch import save_file
 from transformers import CLIPPreTrainedModel
@@ -15,6 +18,8 @@ from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.methods.method import TrainedWeights
 from tunerd_trainer.models.modules import Modules
+
+LAYERS = (torch.nn.Linear, torch.nn.Conv2d)
 
 
 def attached(spec):
@@ -37,6 +42,21 @@ def export(model, modules, folder, format="auto"):
     save_file(tensors, file := folder / "checkpoint")
     weights = TrainedWeights(1, file, tensors.__getitem__, ExportSpec(format=format), torch.float32)
     method_of(model.spec).export(weights, model, folder, Reporter(lambda report: None))
+    files = [path.name for path in folder.iterdir()]
+    return method_of(model.spec).card_text(model.layout.family, weights.options, files)
+
+
+def loaded_by(card, pipeline, folder):
+    """The weights that the card's loading code leaves `pipeline` with."""
+    names = {"pipeline": pipeline, "folder": str(folder), "torch": torch, "safetensors": safetensors}
+    exec("\n".join(card.loading), names)
+    layers = modules_of(networks_of(pipeline))
+    plain = {
+        name: each.weight
+        for name, each in layers.items()
+        if type(each) in LAYERS and not re.search(r"base_layer|lo(ra|kr)_", name)
+    }
+    return plain | matrices_of(networks_of(pipeline))
 
 
 def text_encoders_of(pipeline):
@@ -78,6 +98,7 @@ def assert_same_change(found, expected, base, tolerance=1e-3):
         for name in found | expected
     }
     assert any(wanted.norm() > 0 for _, wanted in changes.values())
-    assert [
+    wrong = [
         name for name, (got, wanted) in changes.items() if (got - wanted).norm() > tolerance * wanted.norm() + 1e-4
-    ] == []
+    ]
+    assert not wrong, f"{len(wrong)} layers differ, such as {wrong[0]}"

@@ -40,6 +40,8 @@ def comfyui_names(family, layer):
 
 def comfyui_text_names(part, layer):
     """It has a table of CLIP's attention and MLP layers, under the names that they had before transformers 5."""
+    if layer.endswith(".text_projection"):
+        return [f"lora_te{2 if part == 'text_encoder_2' else 1}_text_projection"]
     if not (match := re.search(r"encoder\.layers\.\d+\.(mlp\.fc[12]|self_attn\.(q|k|v|out)_proj)$", layer)):
         return []
     prefixes = ["lora_te2"] if part == "text_encoder_2" else ["lora_te", "lora_te1"]
@@ -54,16 +56,30 @@ def comfyui_weights(family, denoiser, file, **text_encoders):
         layers += [(name, each, comfyui_text_names(part, name)) for name, each in encoder.named_modules(prefix=part)]
     for layer, module, names in layers:
         for name in names:
-            for up, down in (each for each in FACTOR_ENDINGS if name + each[0] in tensors):
-                up, down = (tensors.pop(name + ending).float().flatten(1) for ending in (up, down))
-                scale = tensors.pop(f"{name}.alpha", len(down)) / len(down)
-                weight = module.weight.detach() + scale * (up @ down).view_as(module.weight)
+            if (change := _change(name, tensors)) is not None:
+                weight = module.weight.detach() + change.view_as(module.weight)
                 if (lengths := tensors.pop(f"{name}.dora_scale", None)) is not None:
-                    assert len(lengths) == len(weight), "it would be taken for the lengths of the columns"
-                    norms = torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
-                    weight *= lengths / norms  # In place, as there, so a scale of another shape raises.
+                    axis = 0 if len(lengths) == len(weight) else 1  # The lengths of the rows, or else of the columns.
+                    others = [each for each in range(weight.ndim) if each != axis]
+                    # In place, as there, so a scale of another shape raises.
+                    weight *= lengths / torch.linalg.vector_norm(weight, dim=others, keepdim=True)
                 patched[layer] = weight
     return patched, list(tensors)
+
+
+def _change(name, tensors):
+    """Takes the tensors that it uses out of `tensors`."""
+
+    def product(up, down):
+        up, down = (tensors.pop(name + ending).float().flatten(1) for ending in (up, down))
+        return tensors.pop(f"{name}.alpha", len(down)) / len(down) * up @ down
+
+    if (small := tensors.pop(f"{name}.lokr_w1", None)) is None:
+        return next((product(*each) for each in FACTOR_ENDINGS if name + each[0] in tensors), None)
+    if (large := tensors.pop(f"{name}.lokr_w2", None)) is None:
+        return torch.kron(small, product(".lokr_w2_a", ".lokr_w2_b"))
+    tensors.pop(f"{name}.alpha", None)  # It has no effect on two full matrices.
+    return torch.kron(small[..., None, None] if large.ndim == 4 else small, large)
 
 
 def metadata_of(file):

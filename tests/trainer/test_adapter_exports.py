@@ -8,6 +8,7 @@ from tests.support.adapters import (
     assert_same_change,
     attached,
     export,
+    loaded_by,
     matrices_of,
     networks_of,
     randomize,
@@ -21,13 +22,13 @@ LORA, COMFYUI = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_comfyu
 
 
 @pytest.mark.parametrize("format", ["auto", "diffusers", "kohya"])
-@pytest.mark.parametrize("method", ["lora", "dora"])
+@pytest.mark.parametrize("method", ["lora", "dora", "lokr"])
 @pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux", "flux-kontext"])
 @pytest.mark.full_unless(family=["sdxl", "flux"], format=["auto"])
 def test_text_encoders_adapters_load_at_their_trained_strength(family, method, format, models, make_spec, tmp_path):
-    spec = make_spec(f"method={method}", "lora={rank: 4, alpha: 3, rslora: true, text_encoders: true}", family=family)
+    spec = make_spec(f"method={method}", "lora={rank: 2, alpha: 3, rslora: true, text_encoders: true}", family=family)
     model, modules = attached(spec)
-    export(model, randomize(modules), tmp_path, format)
+    card = export(model, randomize(modules), tmp_path, format)
     base, trained = stock_pipeline(models[family]), matrices_of(networks_of(modules))
 
     assert {name.partition(".")[0] for name in trained} >= set(text_encoders_of(base))
@@ -37,8 +38,7 @@ def test_text_encoders_adapters_load_at_their_trained_strength(family, method, f
         assert unused == []
         assert_same_change(patched, trained, base)
     if format != "kohya" or (method == "lora" and family in ("sd", "sdxl")):
-        (loaded := stock_pipeline(models[family])).load_lora_weights(tmp_path, weight_name=LORA)
-        assert_same_change(matrices_of(networks_of(loaded)), trained, base)
+        assert_same_change(loaded_by(card, stock_pipeline(models[family]), tmp_path), trained, base)
 
 
 def test_adapting_the_text_encoders_leaves_the_denoisers_first_values(make_spec):
@@ -59,7 +59,7 @@ def test_rslora_scales_by_the_root_of_the_rank(make_spec):
     torch.testing.assert_close(layer(inputs) - layer.base_layer(inputs), 3 / 2 * inputs @ down.T @ up.T)
 
 
-@pytest.mark.parametrize("method", ["lora", "dora"])
+@pytest.mark.parametrize("method", ["lora", "dora", "lokr"])
 def test_switching_off_gives_the_base_model_and_freezes_nothing(method, models, make_spec):
     _, modules = attached(make_spec(f"method={method}", "lora.targets=[to_q, conv1]", family="sd"))
     unet, trained = randomize(modules).denoiser, modules.trained_parameters()

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 from diffusers.utils import convert_state_dict_to_kohya
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tests.support import single_files
 from tests.support.problems import problem_of
@@ -95,20 +95,14 @@ def test_an_export_can_be_started_from(family, models, make_spec, tmp_path):
 
 def test_an_adapter_that_cannot_hold_it_is_refused_with_a_fix_that_works(models, make_spec, tmp_path):
     pipeline, *adapter = stock_adapter(models["sd"], ["to_q", "net.0.proj", "conv1"], use_dora=True)
-    settings = (f"lora.init={in_diffusers_form(pipeline, *adapter, tmp_path)}", "lora.rank=2")
+    settings = (
+        f"lora.init={in_diffusers_form(pipeline, *adapter, tmp_path)}",
+        "method=lora",
+        "lora.rank=2",
+        "lora.targets=[to_k]",
+    )
 
     problem = problem_of(check, make_spec(*settings, family="sd"), tmp_path)
 
     assert [each.partition("=")[0] for each in problem.overrides] == ["lora.rank", "lora.targets", "method"]
     assert_starts_as(pipeline, make_spec(*settings, *problem.overrides, family="sd"), "sd", models["sd"], tmp_path)
-
-
-def test_weights_for_a_text_encoder_get_a_warning_and_those_of_another_model_a_refusal(models, make_spec, tmp_path):
-    file = in_kohyas_form(*stock_adapter(models["sd"]), tmp_path)
-    save_file(load_file(file) | {"lora_te_layer.alpha": torch.ones(())}, both := tmp_path / "both.safetensors")
-
-    (warning,) = check(make_spec(f"lora.init={both}", family="sd"), tmp_path).warnings
-    problem = problem_of(check, make_spec(f"lora.init={file}", family="sdxl"), tmp_path)
-
-    assert (warning.field, warning.code) == ("lora.init", "NO_EFFECT")
-    assert (problem.field, problem.code) == ("lora.init", "LORA_MISMATCH")

@@ -10,7 +10,7 @@ from tunerd_proto.v1 import DatasetSpec, Device, Machine, Problem, RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.handshake.dataset_listing import quick_listing
 from tunerd_trainer.hardware.topology import MAX_PROCESSES, possible_processes, slots
-from tunerd_trainer.models.layout import LORA_ALIASES, LORA_FILES, TEXT_PREFIXES, Layout
+from tunerd_trainer.models.layout import LORA_ALIASES, Layout
 from tunerd_trainer.models.pinning import has_configs, layout_of
 from tunerd_trainer.models.scorer_files import fetch_scorer_configs
 from tunerd_trainer.models.sources import ModelSource, find_model
@@ -19,6 +19,7 @@ from tunerd_trainer.spec.compatibility import compatibility_problems
 from tunerd_trainer.spec.datasets import control_problems, dataset_problems
 from tunerd_trainer.spec.defaults import device_for, fill_datasets, with_defaults
 from tunerd_trainer.spec.exports import export_options, option_problems
+from tunerd_trainer.spec.lora_init import unread_lora_warnings, with_init_defaults
 from tunerd_trainer.spec.references import edit_problems, reference_problems
 from tunerd_trainer.spec.rules import rule_problems
 from tunerd_trainer.spec.values import value_problems
@@ -86,7 +87,7 @@ def check_rules(
     if not source.commit and given.model.revision not in ("", "main"):
         reason = "model.revision has no effect, since the model is not from the Hub."
         warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason=reason))
-    warnings += _unread_weight_warnings(source)
+    warnings += _unread_weight_warnings(spec, source)
     recipe = _unpinned(spec, source)
     copied = [part for part in layout.family.parts if part != layout.family.denoiser or spec.method != "full"]
     sizes = (source.bytes_to_fetch(), source.bytes_of(*copied) if spec.method in PIPELINE_METHODS else 0)
@@ -128,13 +129,8 @@ def layout_for(recipe: Recipe, allowed: AllowedPaths) -> Layout:
     return layout_of(recipe.model) if has_configs(recipe.model) else find_model(recipe.spec, allowed).layout
 
 
-def _unread_weight_warnings(source: ModelSource) -> Iterator[Problem]:
-    for key, (alias, _) in LORA_FILES.items():
-        if alias in source.files and any(
-            name.startswith(TEXT_PREFIXES) for name in source.files[alias][0].header().shapes
-        ):
-            reason = f"The text encoder weights in {key} are ignored, since tunerd does not train text encoders."
-            yield Problem(code="NO_EFFECT", field=key, reason=reason)
+def _unread_weight_warnings(spec: RunSpec, source: ModelSource) -> Iterator[Problem]:
+    yield from unread_lora_warnings(spec, source)
     if source.has_unread_parts:
         reason = "The file has a text encoder or a VAE that diffusers cannot read, so model.pipeline's is used instead."
         yield Problem(code="NO_EFFECT", field="model.path", reason=reason)
@@ -190,7 +186,7 @@ def _find_model(spec: RunSpec, allowed: AllowedPaths, *, offline: bool = False) 
 def _with_implied(given: RunSpec, source: ModelSource) -> RunSpec:
     spec = deepcopy(source.implied)
     spec.MergeFrom(given)
-    return spec
+    return with_init_defaults(spec, source)
 
 
 def _unpinned(spec: RunSpec, source: ModelSource) -> Recipe:

@@ -30,7 +30,7 @@ from tunerd_trainer.models.weight_formats import PACKERS
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.run.checkpoints.snapshot import Snapshot, restore_optimizer, restore_weights, snapshot_of
 
-WIDTH = 64  # Every trained weight is 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
+WIDTH = 64  # Trained matrices are 64 x 64: enough for 8-bit optimizers to quantize, and one shape to compile.
 GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # fp32 allows for TF32.
 PRODUCT_TOLERANCE = {"int8-w8a8": 0.03, "fp8-w8a8": 0.15}  # Added, for the rounding of inputs and gradients.
 PLAIN_ADAMW = OptimizerSpec(name="adamw", betas=(0.9, 0.999))
@@ -68,7 +68,7 @@ def probe(given: RunSpec, placement: Placement) -> None:
         compile=given.compile,
         # For the device, a ControlNet is like a LoRA: trained weights beside frozen ones.
         method="lora" if given.method == "controlnet" else given.method,
-        lora=LoraSpec(rank=WIDTH, alpha=WIDTH, targets=["to_q", "to_v"]),
+        lora=LoraSpec(rank=WIDTH, alpha=WIDTH, factor=1, targets=["to_q", "to_v"]),
         optimizer=OptimizerSpec(
             name=given.optimizer.name, learning_rate=max(1e-3, facts.adapter_rate), betas=facts.betas, max_grad_norm=1
         ),

@@ -1,6 +1,7 @@
 """Static facts about each model family. Reading them needs no torch, so the daemon can check a spec with them."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,10 @@ Shapes = Mapping[str, Sequence[int]]
 # LoRA targets: the attention layers of the image tokens, and of the text tokens where a block has both streams.
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 TEXT_ATTENTION = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+# The layers into which diffusers splits an original's fused attention layer.
+QKV, TEXT_QKV = (tuple(f"attn.{name}" for name in names[:3]) for names in (ATTENTION, TEXT_ATTENTION))
+
+Replacement = str | Callable[[re.Match[str]], str]
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,16 @@ class SingleFile:
 
 
 @dataclass(frozen=True)
+class OriginalNames:
+    """How the layer names of a model's original code, which many LoRA files have, become diffusers' names."""
+
+    # Applied in turn, as by `re.sub`. In a pattern, `.` is no wildcard: it is a dot, or the `_` of kohya's keys.
+    # Several replacements split a fused layer's rows among those layers.
+    rules: Mapping[str, Replacement | tuple[str, ...]] = field(default_factory=dict)
+    swapped: tuple[str, ...] = ()  # The layers that give a shift and then a scale, where diffusers has the reverse.
+
+
+@dataclass(frozen=True)
 class WebUIs:
     """How ComfyUI and similar programs load a family's adapters."""
 
@@ -149,6 +164,7 @@ class FamilyFacts:
     rescales_guidance: bool = False
     controlnet_pipeline: str = ""
     single_file: SingleFile | None = None
+    original_names: Callable[[Config], OriginalNames] = lambda config: OriginalNames()  # From the denoiser's config.
     web_uis: WebUIs | None = None
     has_one_size: bool = False  # Its pipeline generates only squares of the native side.
     usage: Usage = Usage()

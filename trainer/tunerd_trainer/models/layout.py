@@ -18,7 +18,6 @@ LORA_FILES = {
     "model.assistant_lora": ("assistant_lora.safetensors", "assistant_lora.json"),
 }
 LORA_ALIASES = tuple(name for names in LORA_FILES.values() for name in names)
-TEXT_PREFIXES = ("text_encoder", "lora_te")  # The text encoders' keys in a LoRA file begin with these.
 VARIANT = re.compile(r"\.(fp16|bf16)(?=[.-])")
 
 

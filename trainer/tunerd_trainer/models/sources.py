@@ -11,9 +11,10 @@ from tunerd_proto.internal import PinnedModel
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.models.families import FAMILIES
+from tunerd_trainer.models.family_facts import Shapes
 from tunerd_trainer.models.layout import INDEX, LORA_ALIASES, LORA_FILES, SINGLE_FILE, Layout
 from tunerd_trainer.models.pipeline_files import FULL_PRECISION_FIRST, Variants, is_weights, read_layout
-from tunerd_trainer.models.repositories import PEFT_CONFIG, PEFT_WEIGHTS, Repository, find_repository
+from tunerd_trainer.models.repositories import PEFT_CONFIG, PEFT_WEIGHTS, PICKLES, Repository, find_repository
 from tunerd_trainer.models.single_file import contents_of, keys_of
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
@@ -34,6 +35,7 @@ class ModelSource:
     implied: RunSpec  # The settings that a single file's contents decide.
     denoiser_numbers: int
     has_unread_parts: bool  # The single file has parts that `model.pipeline` supplies instead.
+    lora_shapes: Mapping[str, Shapes] = field(repr=False)  # The tensors of each LoRA file, by the spec's key.
 
     def fetch(self, name: str, on_bytes: Callable[[int], None] = lambda done: None) -> Path:
         repository, own_name = self.files[name]
@@ -98,9 +100,11 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
         files |= {f"{part}/{SINGLE_FILE}": (main, main.file) for part in contents.parts}
     if model.vae:
         files = _with_vae(files, find(model.vae, "model.vae"))
+    lora_shapes = {}
     for key in LORA_FILES:
         if path := attrgetter(key)(spec):
-            files |= _lora_files(find(path, key))
+            lora, lora_shapes[key] = _find_lora(path, key, find)
+            files |= _lora_files(lora)
     names = [name for name in files if not chosen or name in chosen or not is_weights(name)]
     variants = _variants(spec) if pipeline.commit else FULL_PRECISION_FIRST
     layout = read_layout(label, names, lambda name: files[name][0].fetch(files[name][1]), variants)
@@ -111,7 +115,8 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
         raise refusal("SHAPE_MISMATCH", reason, "Give a pipeline from the file's family.", field="model.pipeline")
     if model.vae:
         _require_same_latents(layout, pipeline, files)
-    return ModelSource(files, layout, main.commit, implied, numbers, bool(main.file) and contents.has_unread_parts)
+    has_unread_parts = bool(main.file) and contents.has_unread_parts
+    return ModelSource(files, layout, main.commit, implied, numbers, has_unread_parts, lora_shapes)
 
 
 def _pipeline_files(pipeline: Repository) -> Files:
@@ -131,11 +136,21 @@ def _variants(spec: RunSpec) -> Variants:
     return ("fp16", None, "bf16") if spec.precision == "fp16" else ("bf16", "fp16", None)
 
 
+def _find_lora(path: str, key: str, find: Find) -> tuple[Repository, Shapes]:
+    try:
+        if (lora := find(path, key)).file:
+            return lora, lora.header().shapes
+    except ProblemError as error:
+        if not path.endswith(PICKLES) or error.problems[0].code not in ("MODEL_NOT_FOUND", "MODEL_DAMAGED"):
+            raise
+        code = "safetensors.torch.save_file(torch.load(FILE, 'cpu', weights_only=True), 'lora.safetensors')"
+        fix = f"Give a .safetensors file. To convert a pickle, run {code}."
+        raise refusal("MODEL_NOT_FOUND", error.problems[0].reason, fix, field=key) from error
+    fix = f"Set {key} to the LoRA's .safetensors file, on disk or as OWNER/REPO/FILE on the Hub."
+    raise refusal("MODEL_NOT_FOUND", f"{lora.path} is not a file.", fix, field=key)
+
+
 def _lora_files(lora: Repository) -> Files:
-    if not lora.file:
-        fix = f"Set {lora.key} to the LoRA's .safetensors file, on disk or as OWNER/REPO/FILE on the Hub."
-        raise refusal("MODEL_NOT_FOUND", f"{lora.path} is not a file.", fix, field=lora.key)
-    lora.header()
     weights_alias, config_alias = LORA_FILES[lora.key]
     if Path(lora.file).name != PEFT_WEIGHTS:
         return {weights_alias: (lora, lora.file)}

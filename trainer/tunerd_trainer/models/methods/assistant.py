@@ -7,8 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from tunerd_trainer.models.layout import LORA_FILES
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.methods.lora_files import Factors, read_lora, unusable_lora
+from tunerd_trainer.models.lora_contents import method_for, unusable_lora
+from tunerd_trainer.models.methods.lora_files import Factors, read_lora
+from tunerd_trainer.models.methods.targets import layers_of
+from tunerd_trainer.models.modules import Modules
 
 KEY = "model.assistant_lora"
 
@@ -30,10 +34,11 @@ class Assistant(nn.Module):
 
 def read_assistant(model: BaseModel, denoiser: nn.Module) -> dict[str, Factors]:
     """`denoiser` must still have its plain layers."""
-    layers = read_lora(model, denoiser, KEY)
-    if any(factors.magnitude is not None or factors.down.ndim != 2 for factors in layers.values()):
-        raise unusable_lora(model, KEY, "it is a DoRA or adapts convolutions, and must be a LoRA of linear layers")
-    return layers
+    file = read_lora(model, layers_of(Modules({model.layout.family.denoiser: denoiser})), KEY)
+    if method_for(file.stored) != "lora" or any(factors.down.ndim != 2 for factors in file.weights.values()):
+        why = "it is a DoRA or a LoKr, or adapts convolutions"
+        raise unusable_lora(model.path(LORA_FILES[KEY][0]).name, KEY, why, "Give a plain LoRA of linear layers.")
+    return dict(file.weights)
 
 
 def add_assistant(denoiser: nn.Module, layers: Mapping[str, Factors], device: torch.device, dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""Writes a LoRA or a DoRA with the key names that diffusers, PEFT or ComfyUI expect."""
+"""Writes an adapter with the key names that diffusers, PEFT or ComfyUI expect."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -15,11 +15,14 @@ from tunerd_trainer.core.buckets import sizes_for
 from tunerd_trainer.core.tensor_files import write_tensors
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.lora_contents import column_dora_problem
 from tunerd_trainer.models.methods.targets import is_text_layer
+from tunerd_trainer.problems import ProblemError
 
 LORA_FILE, COMFYUI_FILE = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_comfyui.safetensors"
 PEFT_FILE = "adapter_model.safetensors"
 KOHYA_ENDINGS = {"lora_A": "lora_down.weight", "lora_B": "lora_up.weight", "lora_magnitude_vector": "dora_scale"}
+TEXT_PROJECTION = ".text_projection."
 
 Cast = Callable[[str, Tensor], Tensor]
 
@@ -28,8 +31,7 @@ def write_adapter(
     trained: Mapping[str, Tensor], cast: Cast, spec: RunSpec, layout: Layout, step: int, format: str, target: Path
 ) -> None:
     """`trained` has PEFT's names, such as `LAYER.lora_A.weight`. `spec` is the one that was in force at `step`."""
-    family, metadata = layout.family, _metadata(spec, layout, step)
-    alpha = plain_alpha(spec.lora)
+    family, metadata, alpha = layout.family, _metadata(spec, layout, step), plain_alpha(spec.lora)
     for file, keys in _key_formats(format, spec.method, family, trained).items():
         if keys == "kohya":
             tensors = _with_kohya_keys(trained, cast, family, alpha)
@@ -44,47 +46,59 @@ def write_adapter(
 
 def _key_formats(format: str, method: str, family: FamilyFacts, names: Collection[str]) -> dict[str, str]:
     """Maps each file to write to its key format."""
-    if not pipeline_loads_loras(family):
+    if format == "kohya":
+        return {LORA_FILE: "kohya"}
+    if any(name.endswith(".dora_scale") for name in names):  # diffusers would load it without its magnitudes.
+        if format == "diffusers":
+            raise ProblemError([column_dora_problem()])
+        return {COMFYUI_FILE: "kohya"}
+    if not pipeline_loads_loras(family) and method != "lokr":
         return {LORA_FILE: "diffusers", PEFT_FILE: "peft"}
-    if format != "auto" or not family.web_uis:
-        return {LORA_FILE: "kohya" if format == "kohya" else "diffusers"}
-    if method == "lora" and family.web_uis.reads_diffusers_keys:
+    if format == "diffusers" or not (web_uis := family.web_uis):
         return {LORA_FILE: "diffusers"}
-    if method == "lora" and not any(name.startswith(family.web_uis.unconverted_layers) for name in names):
+    if method != "dora" and web_uis.reads_diffusers_keys:
+        if not any(TEXT_PROJECTION in name for name in names):  # ComfyUI knows that layer only by kohya's name.
+            return {LORA_FILE: "diffusers"}
+    elif method != "dora" and not any(name.startswith(web_uis.unconverted_layers) for name in names):
         return {LORA_FILE: "kohya"}
     return {LORA_FILE: "diffusers", COMFYUI_FILE: "kohya"}  # The two differ in the name and shape of a DoRA's scales.
 
 
 def _with_diffusers_keys(trained: Mapping[str, Tensor], cast: Cast, prefix: str, scale: float) -> dict[str, Tensor]:
     """The scale is multiplied in, since loaders that find no alpha take it to be the rank."""
-    scaled = ((name, tensor.float() * scale if ".lora_B." in name else tensor) for name, tensor in trained.items())
-    return {_dotted(name.replace("_vector.weight", "_vector"), prefix): cast(name, tensor) for name, tensor in scaled}
-
-
-def _dotted(name: str, denoiser: str) -> str:
-    """transformers 5 dropped `text_model.` from some CLIP models' names, but files still have it."""
-    return re.sub(r"\.(text_model\.)?", ".text_model.", name, count=1) if is_text_layer(name) else f"{denoiser}.{name}"
-
-
-def kohya_key(layer: str, family: FamilyFacts) -> str:
-    """Where ComfyUI does not know kohya's names for the layers, it gets diffusers' names with kohya's endings."""
-    dotted = _dotted(layer, family.denoiser)
-    part, _, rest = dotted.partition(".")
-    if is_text_layer(layer):
-        part = f"te{family.text_encoders.index(part) + 1}" if family.text_encoder_count > 1 else "te"
-    return f"lora_{part}_{rest.replace('.', '_')}" if family.web_uis and family.web_uis.reads_kohya_keys else dotted
+    tensors = {}
+    for name, tensor in trained.items():
+        # diffusers' loader wants a DoRA's magnitudes without `.weight`, and transformers' loader with it.
+        key = _text_key(name) if is_text_layer(name) else f"{prefix}.{name.replace('_vector.weight', '_vector')}"
+        is_up = name.endswith((".lora_B.weight", ".lokr_w2_a"))
+        tensors[key] = cast(name, tensor.float() * scale if is_up else tensor)
+    return tensors
 
 
 def _with_kohya_keys(trained: Mapping[str, Tensor], cast: Cast, family: FamilyFacts, alpha: float) -> dict[str, Tensor]:
     tensors = {}
     for name, tensor in trained.items():
-        layer, kind, _ = name.rsplit(".", 2)
-        key = kohya_key(layer, family)
+        layer, _, kind = name.removesuffix(".weight").rpartition(".")
+        part, _, rest = (_text_key(layer) if is_text_layer(layer) else f"{family.denoiser}.{layer}").partition(".")
+        prefix = kohya_prefix(part, family)
+        key = f"{prefix}.{rest}" if prefix == part else f"{prefix}_{rest.replace('.', '_')}"
         # A DoRA's scales are (out, 1, ...), which is how ComfyUI knows that they are the rows' magnitudes.
         shape = (-1, *[1] * (trained[f"{layer}.lora_B.weight"].ndim - 1)) if "magnitude" in kind else tensor.shape
-        tensors[f"{key}.{KOHYA_ENDINGS[kind]}"] = cast(name, tensor.reshape(shape))
+        tensors[f"{key}.{KOHYA_ENDINGS.get(kind, kind)}"] = cast(name, tensor.reshape(shape))
         tensors[f"{key}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
     return tensors
+
+
+def kohya_prefix(part: str, family: FamilyFacts) -> str:
+    """Where ComfyUI does not know kohya's names for the layers, it gets diffusers' names with kohya's endings."""
+    if part != family.denoiser:
+        return f"lora_te{family.text_encoders.index(part) + 1}" if family.text_encoder_count > 1 else "lora_te"
+    return f"lora_{part}" if family.web_uis and family.web_uis.reads_kohya_keys else part
+
+
+def _text_key(name: str) -> str:
+    """transformers 5 dropped `text_model.` from some CLIP models' names, but the files' readers still expect it."""
+    return re.sub(r"\.(text_model\.)?encoder\.", ".text_model.encoder.", name)
 
 
 def _metadata(spec: RunSpec, layout: Layout, step: int) -> dict[str, str]:

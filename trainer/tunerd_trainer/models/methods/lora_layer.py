@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tunerd_trainer.models.quantization import PackedLinear
 
 ADAPTER = "default"
+TINY = torch.finfo(torch.float32).tiny
 
 
 class LeanLinear(lora.Linear):  # type: ignore[misc]
@@ -53,12 +54,41 @@ class LeanDora(LeanLinear):
 
 @torch.no_grad()
 def row_norms(layer: Any) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(_merged(*_parts(layer)), dim=1, dtype=torch.float32)
+    return norms.clamp(min=TINY)  # A pruned row stays zero.
+
+
+@torch.no_grad()
+def column_norms(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Of the adapted weight. A convolution's column is all that one input channel is multiplied by."""
+    merged = _merged(weight, down, up, scale).view(*weight.shape[:2], -1)
+    norms: Tensor = torch.linalg.vector_norm(merged, dim=(0, 2), dtype=torch.float32)
+    return norms.clamp(min=TINY)
+
+
+def scale_columns(layer: Any, magnitude: Tensor | None) -> None:
+    """Makes a LoRA layer a DoRA with a magnitude for each column, as OneTrainer and LyCORIS can train it."""
+    _, down, *_ = parts = _parts(layer)
+    start = column_norms(*parts) if magnitude is None else magnitude
+    layer.dora_scale = nn.Parameter(start.to(down, copy=True).view(1, -1, *[1] * (down.ndim - 2)))
+    layer.register_forward_pre_hook(_with_scaled_inputs)
+
+
+def _with_scaled_inputs(layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if layer.disable_adapters:
+        return arguments
+    inputs, scale = arguments[0], layer.dora_scale / column_norms(*_parts(layer)).view_as(layer.dora_scale)
+    return (inputs + inputs * (scale - 1).to(inputs.dtype),)
+
+
+def _parts(layer: Any) -> tuple[Tensor, Tensor, Tensor, float]:
     base = layer.base_layer
     weight = base.unpack() if isinstance(base, PackedLinear) else base.weight
-    down, up = (each[ADAPTER].weight.flatten(1).to(weight.dtype) for each in (layer.lora_A, layer.lora_B))
-    merged = weight.flatten(1).addmm(up, down, alpha=layer.scaling[ADAPTER])
-    norms: Tensor = torch.linalg.vector_norm(merged, dim=1, dtype=torch.float32)
-    return norms.clamp(min=torch.finfo(torch.float32).tiny)  # A pruned row stays zero.
+    return weight, layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, layer.scaling[ADAPTER]
+
+
+def _merged(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    return weight.flatten(1).addmm(up.flatten(1).to(weight), down.flatten(1).to(weight), alpha=scale)
 
 
 def make_lean(model: nn.Module) -> None:

@@ -39,9 +39,10 @@ def targeted_layers(modules: Modules, spec: RunSpec, model: BaseModel | None) ->
     """The denoiser's come first, so that adapting the text encoders too leaves their initial values as they are."""
     layers, targets = layers_of(modules), tuple(spec.lora.targets)
     in_denoiser = [name for name in layers if not is_text_layer(name)]
-    unmatched = [target for target in targets if not any(is_targeted(name, [target]) for name in in_denoiser)]
+    defaults = model.layout.family.lora_targets if model else ()
     # A small model may lack some of its family's default targets.
-    if unmatched and not (model and targets == model.layout.family.lora_targets):
+    required = targets[len(defaults) :] if targets[: len(defaults)] == defaults else targets
+    if unmatched := [target for target in required if not any(is_targeted(name, [target]) for name in in_denoiser)]:
         choices = ", ".join(sorted(set(map(target_name, in_denoiser))))
         reason = f"In this model, {' or '.join(unmatched)} matches no linear or convolution layer."
         raise refusal("LORA_TARGET_UNMATCHED", reason, f"Choose from: {choices}.", field="lora.targets")

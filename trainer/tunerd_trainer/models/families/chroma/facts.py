@@ -1,4 +1,5 @@
 from tunerd_trainer.models.families.flux.facts import MLPS, PATCH
+from tunerd_trainer.models.families.flux.names import FLUX_NAMES
 from tunerd_trainer.models.family_facts import (
     ATTENTION,
     TEXT_ATTENTION,
@@ -28,5 +29,6 @@ FACTS = FamilyFacts(
     distilled=lambda name, index, configs: Distilled(HD) if "flash" in name else None,
     lora_targets=(*ATTENTION, *TEXT_ATTENTION, *MLPS),
     single_file=SingleFile(("distilled_guidance_layer.in_proj.bias",), lambda shapes: HD),
+    original_names=lambda config: FLUX_NAMES,
     web_uis=WebUIs(lambda config: ("chroma", "chroma"), reads_diffusers_keys=True),
 )

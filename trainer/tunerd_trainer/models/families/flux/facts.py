@@ -1,4 +1,5 @@
 from tunerd_trainer.models import family_facts
+from tunerd_trainer.models.families.flux.names import FLUX_NAMES
 from tunerd_trainer.models.family_facts import (
     ATTENTION,
     TEXT_ATTENTION,
@@ -47,5 +48,6 @@ FACTS = FamilyFacts(
         _flux_base,
         {"text_encoder": family_facts.CLIP_L, "text_encoder_2": family_facts.T5},
     ),
+    original_names=lambda config: FLUX_NAMES,
     web_uis=WebUIs(_flux_tags, reads_diffusers_keys=True),
 )

@@ -1,11 +1,13 @@
 import math
 
 from tunerd_trainer.core.buckets import Canvas, Size
+from tunerd_trainer.models.families.flux.names import FLUX_NAMES
 from tunerd_trainer.models.family_facts import (
     ATTENTION,
     TEXT_ATTENTION,
     FamilyFacts,
     Flow,
+    OriginalNames,
     References,
     SingleFile,
     WebUIs,
@@ -23,6 +25,21 @@ def _reference_size(source: Size, side: int, canvas: Canvas) -> Size:
     return Size(*(max(MIN_REFERENCE_SIDE, int(each * scale) // canvas.multiple * canvas.multiple) for each in source))
 
 
+NAMES = OriginalNames(
+    {
+        **FLUX_NAMES.rules,
+        "linear1$": "attn.to_qkv_mlp_proj",
+        "linear2$": "attn.to_out",
+        "img_mlp.0$": "ff.linear_in",
+        "img_mlp.2$": "ff.linear_out",
+        "txt_mlp.0$": "ff_context.linear_in",
+        "txt_mlp.2$": "ff_context.linear_out",
+        "(_modulation(_img|_txt)?).lin$": r"\1.linear",
+        "^time_in.": "time_guidance_embed.timestep_embedder.",
+        "^guidance_in.": "time_guidance_embed.guidance_embedder.",
+    },
+    FLUX_NAMES.swapped,
+)
 FACTS = FamilyFacts(
     name="flux2",
     implementation="flux2.model:Flux2",
@@ -49,5 +66,6 @@ FACTS = FamilyFacts(
         ),
         reads_vae=False,
     ),
+    original_names=lambda config: NAMES,
     web_uis=WebUIs(lambda config: ("flux-2-dev", "flux2"), reads_diffusers_keys=True),
 )

@@ -1,6 +1,25 @@
 from operator import itemgetter
 
-from tunerd_trainer.models.family_facts import FamilyFacts, SingleFile, Usage, vae_latents
+from tunerd_trainer.models.family_facts import FamilyFacts, OriginalNames, SingleFile, Usage, vae_latents
+
+NAMES = OriginalNames(
+    {
+        "^blocks": "transformer_blocks",
+        "cross_attn.q_linear$": "attn2.to_q",
+        "cross_attn.kv_linear$": ("attn2.to_k", "attn2.to_v"),
+        "cross_attn.proj$": "attn2.to_out.0",
+        "attn.qkv$": ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
+        "attn.proj$": "attn1.to_out.0",
+        "mlp.fc1$": "ff.net.0.proj",
+        "mlp.fc2$": "ff.net.2",
+        "^x_embedder": "pos_embed",
+        "^y_embedder.y_proj.fc": "caption_projection.linear_",
+        "^t_embedder.mlp.0$": "adaln_single.emb.timestep_embedder.linear_1",
+        "^t_embedder.mlp.2$": "adaln_single.emb.timestep_embedder.linear_2",
+        "^t_block.1$": "adaln_single.linear",
+        "^final_layer.linear$": "proj_out",
+    }
+)
 
 FACTS = FamilyFacts(
     name="pixart-sigma",
@@ -18,5 +37,6 @@ FACTS = FamilyFacts(
     text_encoding_version=2,
     long_tokenizer="tokenizer",
     single_file=SingleFile(("adaln_single.linear.weight",)),
+    original_names=lambda config: NAMES,
     usage=Usage(switched_off=("clean_caption", "use_resolution_binning")),
 )

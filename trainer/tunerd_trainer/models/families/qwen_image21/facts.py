@@ -4,6 +4,7 @@ from tunerd_trainer.models.family_facts import (
     Distilled,
     FamilyFacts,
     Flow,
+    OriginalNames,
     References,
     SingleFile,
     WebUIs,
@@ -32,6 +33,7 @@ FACTS = FamilyFacts(
     distilled=lambda name, index, configs: Distilled(BASE) if "turbo" in name else None,
     lora_targets=(*ATTENTION, "img_mlp.proj", "img_mlp.gate_layer", "img_mlp.out"),
     single_file=SingleFile(("txt_in.text_norm.weight",), lambda shapes: BASE, reads_vae=False),
+    original_names=lambda config: OriginalNames({"gate_up$": ("gate_layer", "proj")}),
     web_uis=WebUIs(
         lambda config: ("qwen-image-2.1", "qwen_image_2.1"), reads_diffusers_keys=True, reads_kohya_keys=False
     ),

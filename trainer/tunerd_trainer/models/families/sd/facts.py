@@ -1,3 +1,4 @@
+from tunerd_trainer.models.families.unet_names import unet_names
 from tunerd_trainer.models.family_facts import (
     Config,
     FamilyFacts,
@@ -42,5 +43,6 @@ FACTS = FamilyFacts(
         _sd_base,
         {"text_encoder": "cond_stage_model."},
     ),
+    original_names=unet_names,
     web_uis=WebUIs(_sd_tags, reads_diffusers_keys=False, in_automatic1111=True),
 )

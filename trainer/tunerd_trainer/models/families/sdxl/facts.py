@@ -1,3 +1,4 @@
+from tunerd_trainer.models.families.unet_names import unet_names
 from tunerd_trainer.models.family_facts import Distilled, FamilyFacts, SingleFile, WebUIs, downsampling, vae_latents
 
 BASE = "stabilityai/stable-diffusion-xl-base-1.0"
@@ -22,6 +23,7 @@ FACTS = FamilyFacts(
         lambda shapes: BASE,
         {"text_encoder": "conditioner.embedders.0.", "text_encoder_2": "conditioner.embedders.1."},
     ),
+    original_names=unet_names,
     web_uis=WebUIs(
         lambda config: ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
         reads_diffusers_keys=False,

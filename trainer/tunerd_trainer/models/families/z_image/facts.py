@@ -9,6 +9,7 @@ from tunerd_trainer.models.family_facts import (
     FamilyFacts,
     Flow,
     LatentSpec,
+    OriginalNames,
     SingleFile,
     WebUIs,
     vae_latents,
@@ -24,6 +25,13 @@ TURBO = Distilled(
 )
 TURBO_SHIFT = 3
 TEXT_MULTIPLE = 32  # The denoiser fills each caption up to a multiple of this, with a token that it has learned.
+NAMES = OriginalNames(
+    {
+        "attention.qkv$": ("attention.to_q", "attention.to_k", "attention.to_v"),
+        "attention.out$": "attention.to_out.0",
+        "^(x_embedder|final_layer)": r"all_\1.2-1",
+    }
+)
 
 
 def _latents(configs: Configs) -> LatentSpec:
@@ -53,5 +61,6 @@ FACTS = FamilyFacts(
     distilled=_distilled,
     lora_targets=(*ATTENTION, "feed_forward.w1", "feed_forward.w2", "feed_forward.w3"),
     single_file=SingleFile(("cap_pad_token",), unused_keys=("norm_final.weight",)),
+    original_names=lambda config: NAMES,
     web_uis=WebUIs(lambda config: ("z-image", "z_image"), reads_diffusers_keys=True, reads_kohya_keys=False),
 )
