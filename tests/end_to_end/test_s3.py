@@ -11,7 +11,7 @@ from tests.support.problems import problem_of
 from tunerd import FailedError
 
 
-@pytest.mark.parametrize("key", ["data", "data/", "data/captions.csv", "data/embedded.parquet"])
+@pytest.mark.parametrize("key", ["data", "data/", "data/captions.csv", "data/embedded.parquet", "data/all.zip"])
 def test_a_bucket_gives_the_weights_of_the_same_files_on_disk(key, daemon, s3, make_spec, tmp_path):
     local = write_images(tmp_path / "local", seed=len(key) + 100)
     files, remote = sorted(local.glob("*.png")), shutil.copytree(local, tmp_path / "remote")
@@ -20,6 +20,7 @@ def test_a_bucket_gives_the_weights_of_the_same_files_on_disk(key, daemon, s3, m
     parquet.write_table(
         pa.table({"image": [file.read_bytes() for file in files], "text": captions}), remote / "embedded.parquet"
     )
+    shutil.make_archive(remote / "all", "zip", local)
 
     from_s3 = daemon.weights(daemon.client.start(make_spec(f"datasets[0].path=s3://{s3.bucket(remote)}/{key}")))
 

@@ -185,6 +185,15 @@ def test_any_layout_gives_the_same_samples_or_the_same_fix_once_uploaded(daemon,
         assert outcome(uploaded, daemon.state / "cache") == outcome(spec.datasets[0], tmp_path / "cache"), list(files)
 
 
+def test_an_uploaded_zip_with_kohyas_metadata_gives_the_clean_folders_weights(daemon, make_spec, tmp_path):
+    write_files(tmp_path, under("clean", beside()) | {"d.zip": zipped(under("fox", LAYOUTS["kohya's metadata"][0]))})
+    clean, packed = (make_spec(f"datasets[0].path={tmp_path / name}") for name in ("clean", "d.zip"))
+
+    uploaded = daemon.client.upload(packed)
+
+    assert daemon.weights(daemon.client.start(uploaded)) == daemon.weights(daemon.client.start(clean))
+
+
 def test_a_dataset_of_generated_class_images_has_nothing_to_upload(daemon, make_spec):
     spec = make_spec("datasets[1].generate=2", "datasets[1].caption=a fox", "datasets[1].prior_preservation=1")
 

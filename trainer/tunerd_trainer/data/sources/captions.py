@@ -10,6 +10,7 @@ from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.storage.interface import printable
 
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # Left by a captioner whose terminal output was saved.
 INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff\ud800-\udfff]")
 PLACEHOLDER = "[trigger]"  # The same as in ai-toolkit's captions.
 
@@ -22,7 +23,8 @@ def placeholder_problems(captions: Iterable[str], dataset: DatasetSpec, field: s
 
 def cleaned(captions: Iterable[str], trigger: str) -> tuple[str, ...]:
     """The distinct variants, each on one line. Raises ValueError if there is none."""
-    lines = [" ".join(INVISIBLE.sub(" ", unicodedata.normalize("NFC", caption)).split()) for caption in captions]
+    plain = (COLOUR_CODE.sub("", unicodedata.normalize("NFC", caption)) for caption in captions)
+    lines = [" ".join(INVISIBLE.sub(" ", caption).split()) for caption in plain]
     variants = tuple(dict.fromkeys(_triggered(line, trigger) for line in lines if line)) or (trigger,)
     if not variants[0]:
         raise ValueError("the caption is empty")

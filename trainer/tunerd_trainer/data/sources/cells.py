@@ -66,4 +66,4 @@ def caption_with_tags(row: Mapping[str, Any]) -> tuple[str, ...]:
     """The caption, a comma, and the tags. A list of tags is one text, and not a list of variants."""
     tags = ", ".join(variants_in(cell_of(row, "tags"))).strip()
     captions = variants_in(cell_of(row, "caption")) or ("",)
-    return tuple(", ".join(filter(None, (caption.strip(), tags))) for caption in captions)
+    return tuple(", ".join(filter(None, (caption.strip("\0").strip(), tags))) for caption in captions)

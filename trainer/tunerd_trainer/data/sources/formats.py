@@ -36,6 +36,8 @@ def read_table(storage: Storage, file: File, code_page: str, is_image_column: Is
         return read_arrow(storage, file.path, signature)
     if signature.startswith((b"PK\x03", b"\x1f\x8b", b"\xd0\xcf")):
         raise ValueError("the file is an archive or a spreadsheet; unpack it, or save it as CSV")
+    if not signature:
+        raise ValueError("the file is empty")
     if file.size > MAX_TEXT_TABLE:
         raise ValueError("the file is larger than 1 GiB; convert it to Parquet, which has no such limit")
     text, encoding = decode_text(storage.read(file.path), code_page)

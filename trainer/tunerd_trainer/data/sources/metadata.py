@@ -32,7 +32,7 @@ def metadata_tables(contents: Contents) -> list[File]:
     def stage(table: File) -> int:
         return next((index for index, name in enumerate(KOHYA_STAGES) if table.name.lower().startswith(name)), -1)
 
-    return sorted((table for table in contents.tables if is_metadata_table(table.name)), key=stage)
+    return sorted((table for table in contents.tables if table.size and is_metadata_table(table.name)), key=stage)
 
 
 def read_metadata(storage: Storage, contents: Contents, dataset: DatasetSpec, field: str) -> Metadata:
