@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from tests.support.data import picture
 from tests.support.layouts import KOHYA, LAYOUTS, OTHER, PAIRED_ROWS, REFUSED, each, pushed, under, zipped
-from tests.support.scans import CLEAN, IMAGES, A, B, C, beside, contents, lines, scan_dataset
+from tests.support.scans import CAPTIONS, CLEAN, IMAGES, RECORDS, A, B, C, beside, contents, lines, scan_dataset
 from tunerd import load_spec
 from tunerd_trainer.data.reading import read_crops
 from tunerd_trainer.data.samples import plain_view
@@ -87,6 +87,25 @@ def test_one_caption_for_all_does_not_make_targets_of_the_other_images(files, sc
 
     assert contents(scanned) == [(data, ("x",)) for data in (A, B, C)]
     assert [note for note in scanned.notes if note.startswith("Ignored") and ".png" in note]
+
+
+SPLITS = ["train", "Train", "", "test"]
+SPLIT_ROWS = [row | {"split": split} for row, split in zip([*RECORDS, {"image": "d.png"}], SPLITS, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        IMAGES | {"d.png": OTHER, "d.txt": "x", "metadata.jsonl": lines(SPLIT_ROWS)},
+        {"0.parquet": pushed([A, B, C, OTHER], text=[*CAPTIONS, "x"], split=SPLITS)},
+    ],
+    ids=["files", "embedded"],
+)
+def test_the_rows_of_other_splits_are_ignored_and_noted(files, scan):
+    scanned = scan(files)
+
+    assert (contents(scanned), scanned.skips) == (CLEAN, [])
+    assert "`split` column" in "".join(scanned.notes)
 
 
 def test_a_captioned_photo_of_a_mask_is_a_target(scan):

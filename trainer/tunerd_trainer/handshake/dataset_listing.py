@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tunerd_proto.dataset_files import TABLE_SUFFIXES, role_folders
+from tunerd_proto.dataset_files import READ_ARCHIVE, TABLE_SUFFIXES, role_folders
 from tunerd_proto.internal import DatasetListing
 from tunerd_proto.v1 import DatasetSpec, RunSpec
 from tunerd_trainer.core.buckets import CROP_PLACES
@@ -50,7 +50,7 @@ def _is_quick(dataset: DatasetSpec, allowed: AllowedPaths) -> bool:
         return False
     if not allowed.allows(path):  # It is refused at once, so that the answer tells nothing of what is there.
         return True
-    if os.path.isfile(path):  # noqa: PTH113
+    if os.path.isfile(path) or READ_ARCHIVE.search(path):  # noqa: PTH113
         return False
     names = few_names(path, QUICK_FILES)
     return names is not None and not any(name.lower().endswith(TABLE_SUFFIXES) for name in names)

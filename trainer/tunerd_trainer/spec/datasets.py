@@ -67,7 +67,8 @@ def control_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "d
             yield fixable("WRONG_METHOD", given[0], reason, [f"{each}=null" for each in given], [f"method={users[0]}"])
         elif not given and method in users:
             reason = f"The method {method} needs a conditioning image for each image."
-            fix = "Give their folder or, for a table, name their column in `conditioning_column`."
+            column = f"--set {key}[{index}].conditioning_column=conditioning_image"
+            fix = f"Give their folder or, for a table, name their column, as in {column}"
             yield Problem(code="REQUIRED", field=f"{key}[{index}].conditioning", reason=reason, fix=fix)
 
 

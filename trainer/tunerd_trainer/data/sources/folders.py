@@ -21,7 +21,7 @@ from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Note, S
 from tunerd_trainer.data.sources.metadata import metadata_tables, read_metadata, usable_table
 from tunerd_trainer.data.sources.pairs import COLUMN_KEYS, is_paired_image, noun_of, unclaimed_partners
 from tunerd_trainer.data.sources.refusals import KOHYA_FOLDER
-from tunerd_trainer.data.sources.tables import list_table
+from tunerd_trainer.data.sources.tables import IN_OTHER_SPLIT, list_table
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.interface import File, printable
 from tunerd_trainer.storage.paths import Storage
@@ -74,11 +74,12 @@ def _list_images(
     notes[OTHERS] += (table.name for table in metadata.unread)
     notes[SEVERAL_TABLES] += (file.name for file in metadata.contested)
 
-    def has_own_caption(image: File) -> bool:
-        return reads_captions(dataset) and (image.path in listed or bool(contents.captions_of(image)))
+    def is_target_after_all(ignored: Ignored) -> bool:
+        has_caption = ignored.file.path in listed or bool(contents.captions_of(ignored.file))
+        return reads_captions(dataset) and has_caption and ignored.note != IN_OTHER_SPLIT
 
     others = [*metadata.rest, *unclaimed_partners(contents.images, root)]
-    others = [each for each in others if not isinstance(each, Ignored) or not has_own_caption(each.file)]
+    others = [each for each in others if not isinstance(each, Ignored) or not is_target_after_all(each)]
     partners = {each.file.path for each in others if isinstance(each, Ignored)}
     contents.images = [image for image in contents.images if image.path not in partners] or contents.images
     missing = "no row in the metadata" if listed else f"no {' or '.join(suffixes)} file beside it"

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, cast
 
 from tunerd_proto.dataset_files import URL, reads_captions
+from tunerd_proto.text import counted
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import is_unicode
 from tunerd_trainer.data.sources.captions import caption_in_name
@@ -29,6 +30,7 @@ from tunerd_trainer.storage.interface import File, printable
 from tunerd_trainer.storage.paths import Storage, path_order
 
 IN_UNUSED_COLUMN = "Ignored, since only a column that is not used names them"
+IN_OTHER_SPLIT = "Ignored, since the table's `split` column does not say train"
 
 
 def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
@@ -50,11 +52,15 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
         folder = dataset.image_folder.rstrip("/") or file.path.rpartition("/")[0]
         files = NamedFiles(storage, folder, partial(_names, table, [image, *(column for _, column in others)]))
         variants: dict[Entry, tuple[str, ...]] = {}
+        other_splits = _rows_of_other_splits(table)
         for number, row in table.rows(list(dict.fromkeys(wanted))):
             try:
                 if isinstance(row, str):
                     raise ValueError(row)
                 name = name_in(cell_of(row, image))
+                if number in other_splits:
+                    yield from () if embeds else [Ignored(files.find(name), IN_OTHER_SPLIT)]
+                    continue
                 if not embeds and not name and not any(is_filled(cell_of(row, each)) for each in (image, caption)):
                     continue
                 captions = caption_with_tags(row) if adds_tags else _captions_in(row, caption, dataset, name)
@@ -69,6 +75,8 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
         ordered = sorted(variants, key=lambda entry: path_order(entry.file.path))
         yield from (entry._replace(captions=variants[entry]) for entry in ordered)
         yield from _unused(table, [image, *wanted], files, {entry.file for entry in variants})
+    if embeds and other_splits:
+        yield Note(f"{IN_OTHER_SPLIT}: {counted(len(other_splits), 'row')} of {printable(file.name)}.")
     if "tags" in table.columns and caption not in ("", "tags") and not dataset.caption_column:
         use = "follow each caption, as in kohya's trainer" if adds_tags else "are not part of the captions"
         yield Note(f"The table's `tags` {use}. To train on one column alone, name it in `caption_column`.")
@@ -104,6 +112,14 @@ def _open(storage: Storage, file: File, code_page: str, image_column: str) -> Ta
 def _embeds(table: Table, column: str) -> bool:
     cells = (cell for _, row in table.rows([column]) if not isinstance(row, str) and (cell := cell_of(row, column)))
     return any(map(bytes_in, islice(cells, KEYED_ROWS)))
+
+
+def _rows_of_other_splits(table: Table) -> set[int]:
+    """Empty unless a `split` column puts some rows in the train split. A row that leaves it empty is trained on."""
+    rows = table.rows(["split"]) if "split" in table.columns else ()
+    splits = {number: name_in(row.get("split")).lower() for number, row in rows if not isinstance(row, str)}
+    others = {number for number, split in splits.items() if split and not split.startswith("train")}
+    return others if any(split.startswith("train") for split in splits.values()) else set()
 
 
 def _names(table: Table, columns: Sequence[str]) -> list[str]:
