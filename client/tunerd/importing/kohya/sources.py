@@ -1,5 +1,6 @@
 """Collects kohya's settings from its config files and its command line."""
 
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ def read_config(path: Path) -> Any:
     try:
         return parse(text, str(path)) if path.suffix.lower() == ".json" else tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        hint = " Put a Windows path in 'single quotes'." if "\\" in text else ""
+        hint = " Put a Windows path in 'single quotes'." if re.search(r"\\|hex", str(error)) else ""
         raise RefusedError(f"{path}: {error}.{hint}") from None
 
 
