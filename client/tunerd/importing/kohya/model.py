@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tunerd.importing import layers
 from tunerd.importing.places import Places
 from tunerd.importing.translation import LOST, NOT_NEEDED, TRANSLATED, UNSUPPORTED, Note, Settings, Translation
+from tunerd.importing.weights import FULL_MATRIX_RANK
 
 OTHER_FAMILIES = ("lumina", "hunyuan_image", "anima")
 # For each family: the flags that only its scripts have.
@@ -23,7 +24,6 @@ UNET_PRESETS = {
     "unet-transformer-only": layers.UNET_TRANSFORMERS,
     "attn-only": layers.ATTENTION,
 }
-MAX_RANK = 4096
 
 
 class Script(NamedTuple):
@@ -114,9 +114,11 @@ def _network(flags: Settings, family: str) -> None:
     else:
         flags.put("method", method, "network_module", *([name] if is_lycoris else []))
     rank, alpha = flags.number("network_dim"), flags.number("network_alpha")
-    if method == "lokr" and (rank > MAX_RANK or flags.flag("network_args.full_matrix")):
+    if method == "lokr" and (rank > FULL_MATRIX_RANK or flags.flag("network_args.full_matrix")):
         names = ("network_dim", "network_alpha", "network_args.full_matrix")
-        flags.put("lora.rank", MAX_RANK, *names, how="at which neither factor is low-rank, and alpha has no effect")
+        flags.put(
+            "lora.rank", FULL_MATRIX_RANK, *names, how="at which neither factor is low-rank, and alpha has no effect"
+        )
     else:
         flags.put("lora.rank", rank, "network_dim")
         flags.put("lora.alpha", alpha or rank, "network_alpha")

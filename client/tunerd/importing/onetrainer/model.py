@@ -7,10 +7,10 @@ from tunerd.importing import layers
 from tunerd.importing.onetrainer.tables import MODELS, QUANTIZATIONS, Model
 from tunerd.importing.places import Places
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
+from tunerd.importing.weights import FULL_MATRIX_RANK
 
 WHOLE_BLOCKS = ("", "attentions", "transformer_block", "transformer_blocks", "layers")
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
-MAX_RANK = 4096
 
 
 def translate_model(config: Settings, places: Places) -> Model:
@@ -42,7 +42,7 @@ def _adapter(config: Settings, model: Model, places: Places) -> None:
     if config.text("peft_type") == "LOKR":
         config.put("method", "lokr", "training_method", "peft_type")
         if config.flag("lokr_full_matrix"):
-            config.put("lora.rank", MAX_RANK, "lokr_full_matrix", how="at which neither factor is low-rank")
+            config.put("lora.rank", FULL_MATRIX_RANK, "lokr_full_matrix", how="at which neither factor is low-rank")
         else:
             config.copy({"lokr_dim": "lora.rank", "lora_alpha": "lora.alpha"}, numbers=True)
         if config.number("lokr_decompose_factor") > 0:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from tunerd.importing.layers import ATTENTION, JOINT_ATTENTION, JOINT_BLOCKS, JOINT_MLP, MLP
+from tunerd.importing import block_layers
+from tunerd.importing.layers import ATTENTION, MLP
 
 
 class Model(NamedTuple):
@@ -17,13 +18,10 @@ class Model(NamedTuple):
 
 
 BOTH_ATTENTIONS = tuple(f"{block}.{layer}" for block in ("attn1", "attn2") for layer in ATTENTION)
-SINGLE_BLOCKS = ("proj_mlp", "proj_out")
 SD = Model("unet", (*BOTH_ATTENTIONS, *MLP, "proj_in", "proj_out"), clips=1, last_clip_layer=1, is_flow=False)
-SD3 = Model("transformer", JOINT_BLOCKS, text_encoders=3, clips=2, last_clip_layer=2)
-FLUX = Model("transformer", (*JOINT_BLOCKS, *SINGLE_BLOCKS, "norm.linear"), text_encoders=2, clips=1)
-FLUX2_LAYERS = (*JOINT_ATTENTION, "linear_in", "linear_out", "to_qkv_mlp_proj", "attn.to_out")
-QWEN_MLPS = tuple(f"{stream}_mlp.{layer}" for stream in ("img", "txt") for layer in ("net.0.proj", "net.2"))
-Z_IMAGE_LAYERS = (*(f"attention.{layer}" for layer in ATTENTION), *(f"feed_forward.w{number}" for number in "123"))
+SD3 = Model("transformer", block_layers.SD3.all, text_encoders=3, clips=2, last_clip_layer=2)
+FLUX = Model("transformer", block_layers.FLUX.all, text_encoders=2, clips=1)
+Z_IMAGE_LAYERS = (*(f"attention.{layer}" for layer in ATTENTION), *block_layers.Z_IMAGE.feed_forward)
 MODELS = {
     **{f"STABLE_DIFFUSION_{version}": SD for version in ("15", "20", "20_BASE", "21", "21_BASE")},
     "STABLE_DIFFUSION_XL_10_BASE": SD._replace(text_encoders=2, clips=2, last_clip_layer=2),
@@ -31,10 +29,12 @@ MODELS = {
     "STABLE_DIFFUSION_35": SD3,
     "PIXART_SIGMA": Model("transformer", (*BOTH_ATTENTIONS, *MLP), is_flow=False),
     "FLUX_DEV_1": FLUX._replace(embeds_guidance=True, length_setting="text_encoder_2_sequence_length"),
-    "FLUX_2": Model("transformer", FLUX2_LAYERS, embeds_guidance=True, length_setting="text_encoder_sequence_length"),
-    "CHROMA_1": Model("transformer", (*JOINT_ATTENTION, *JOINT_MLP, *SINGLE_BLOCKS)),
-    "QWEN": Model("transformer", (*JOINT_ATTENTION, *QWEN_MLPS)),
-    "KREA_2": Model("transformer", (*ATTENTION, "to_gate", "ff.gate", "ff.up", "ff.down")),
+    "FLUX_2": Model(
+        "transformer", block_layers.FLUX2.all, embeds_guidance=True, length_setting="text_encoder_sequence_length"
+    ),
+    "CHROMA_1": Model("transformer", block_layers.CHROMA.all),
+    "QWEN": Model("transformer", block_layers.QWEN.all),
+    "KREA_2": Model("transformer", block_layers.KREA2.all),
     "Z_IMAGE": Model("transformer", Z_IMAGE_LAYERS),
 }
 DTYPES = {"float_32": "fp32", "float_16": "fp16", "bfloat_16": "bf16"}
