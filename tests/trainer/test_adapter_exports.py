@@ -16,6 +16,7 @@ from tests.support.adapters import (
 )
 from tests.support.stock import denoiser_of, stock_pipeline
 from tests.support.web_uis import comfyui_weights, metadata_of
+from tunerd_trainer.library import train
 from tunerd_trainer.models.methods.lora_layer import adapter_switched_off
 
 LORA, COMFYUI = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_comfyui.safetensors"
@@ -73,7 +74,8 @@ def test_switching_off_gives_the_base_model_and_freezes_nothing(method, models, 
     assert torch.equal(unet(*inputs).sample, before)
 
 
-def test_the_header_gives_the_clip_skip(make_spec, tmp_path):
-    export(*attached(make_spec("model.clip_skip=2", family="sd")), tmp_path)
+def test_the_header_and_the_card_give_the_clip_skip(make_spec, tmp_path):
+    exported = train(make_spec("model.clip_skip=2", "steps=1", family="sd"), tmp_path)
 
-    assert metadata_of(tmp_path / LORA)["ss_clip_skip"] == "2"
+    assert metadata_of(exported / LORA)["ss_clip_skip"] == "2"
+    assert "CLIP Set Last Layer to -2" in (exported / "README.md").read_text()

@@ -62,6 +62,12 @@ def test_each_familys_card_gives_the_validation_image(family, method, make_spec,
     assert_card_gives_the_validation_image(train(spec, tmp_path))
 
 
+def test_a_lokrs_card_merges_it_into_the_denoiser_and_the_text_encoders(make_spec, tmp_path):
+    settings = ("method=lokr", "lora={rank: 2, text_encoders: true}", "validation.resolution=32x32")
+
+    assert_card_gives_the_validation_image(train(make_spec(*SETTINGS, *settings, family="sdxl"), tmp_path))
+
+
 @pytest.mark.parametrize(("precision", "method"), [("bf16", "lora"), ("fp16", "dora"), ("bf16", "bitfit")])
 @pytest.mark.full_unless(family=["flux"])
 def test_the_card_of_a_half_precision_run_generates_an_image(family, precision, method, make_spec, tmp_path):

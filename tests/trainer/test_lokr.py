@@ -18,11 +18,9 @@ from tests.support.adapters import (
 from tests.support.steps import prepare_run
 from tests.support.stock import denoiser_of, stock_pipeline
 from tests.support.web_uis import comfyui_weights
-from tests.trainer.test_cards import SETTINGS, assert_card_gives_the_validation_image
 from tunerd_proto.v1 import LoraSpec, RunSpec
 from tunerd_trainer.engine.step import compute_gradient
 from tunerd_trainer.hardware.placement import HOST, Placement
-from tunerd_trainer.library import train
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.methods import method_of
 from tunerd_trainer.models.modules import Modules
@@ -91,12 +89,6 @@ def test_each_familys_export_loads_at_its_trained_strength(family, rank, models,
     if family in ("z-image", "flux2", "flux2-klein"):
         (loaded := stock_pipeline(models[family])).load_lora_weights(tmp_path, weight_name=LORA)
         assert_same_change(matrices_of(networks_of(loaded)), trained, base)
-
-
-def test_a_runs_card_gives_the_validation_image(make_spec, tmp_path):
-    spec = make_spec(*SETTINGS, "method=lokr", "lora.rank=2", "validation.resolution=32x32", family="sdxl")
-
-    assert_card_gives_the_validation_image(train(spec, tmp_path))
 
 
 @pytest.mark.parametrize(

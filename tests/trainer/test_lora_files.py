@@ -211,7 +211,7 @@ def test_lycoris_lokr_on_a_fused_layer_that_can_be_split(rank, denoiser_weights,
     def lokr(factor):
         torch.manual_seed(0)
         small, up, down = torch.randn(factor, 4), torch.randn(rows // factor, 2), torch.randn(2, columns // 4)
-        own = {"lokr_w1": small, "alpha": torch.tensor(3.0)}
+        own = {"lokr_w1": small, "alpha": torch.tensor(3.0 if rank else 1e10).half()}  # As ai-toolkit saves it.
         own |= {"lokr_w2_a": up, "lokr_w2_b": down} if rank else {"lokr_w2": up @ down}
         change = torch.kron(small, up @ down) * (3 / rank if rank else 1)
         return {f"{kohya(name)[0]}.{kind}": each for kind, each in own.items()}, change

@@ -38,6 +38,10 @@ def test_gradients_that_are_wrong_while_the_loss_is_right(monkeypatch):
     assert "from those in fp32" in failure("model.quantization=int8-torchao")
 
 
+def test_a_lokr_on_offloaded_layers_passes():
+    probe("method=lokr", "model.offload=true", "model.quantization=nf4-bnb")
+
+
 @pytest.mark.parametrize("name", ["int8-w8a8", "fp8-w8a8"])
 def test_an_8_bit_kernel_that_ignores_the_layout_of_the_backward_pass(name, monkeypatch):
     probe(f"model.quantization={name}", "model.offload=true")

@@ -131,7 +131,9 @@ def _other_kind(keys: list[str], refuse: Refuse, *, has_factors: bool) -> Proble
 def _require_one_method(layers: list[FileLayer], refuse: Refuse) -> None:
     for layer in layers:
         kinds, name = layer.keys.keys() - {"alpha", "magnitude", "dora_scale"}, layer.place.name
-        if kinds not in (*LORA_FORMS, *LOKR_FORMS) or any(len(layer.shapes[kind]) < 2 for kind in kinds):
+        if kinds not in (*LORA_FORMS, *LOKR_FORMS) or any(
+            len(layer.shapes[kind]) < 2 or 0 in layer.shapes[kind] for kind in kinds
+        ):
             why = f"its weights for {name} are incomplete ({', '.join(layer.keys.values())})"
             raise refuse(why, "Save or download the file again.")
         if layer.method == "lokr" and layer.keys.keys() & {"magnitude", "dora_scale"}:

@@ -1,6 +1,7 @@
 """Reads the weights of `lora.init` or `model.assistant_lora`, and fits them to the model's layers."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,18 +56,19 @@ def read_lora(model: BaseModel, layers: Mapping[str, Layer], key: str) -> LoraFi
             stored = lora_contents(shapes, model.layout, refuse, with_text=any(map(is_text_layer, layers))).layers
             tensors = {name: file.get_tensor(name).float() for each in stored for name in each.keys.values()}
             metadata = file.metadata() or {}
-        if not_finite := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
-            reason = f"{path} has weights that are not finite, such as {not_finite[0]}."
-            raise refusal("NOT_FINITE", reason, "Give a file from before its training diverged.", field=key)
         configs = _peft_configs(metadata, model, key)
         scales = [_scale(each, tensors, configs.get(each.place.text_encoder, {})) for each in stored]
-    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError, SafetensorError) as error:
         raise refuse(f"it or its config is damaged ({str(error)[:200]})", "Save or download it again.") from error
     label = metadata.get("modelspec.architecture") or metadata.get("ss_base_model_version")
     origin = f". Its header says that it is for {label[:80]}" if label else ""
     weights: dict[str, Factors | Kronecker] = {}
     for each, scale, names in zip(stored, scales, _model_names(stored, layers, refuse, origin), strict=True):
         own, bases = {kind: tensors[name] for kind, name in each.keys.items()}, [layers[name].weight for name in names]
+        own.pop("alpha", None)  # A full-matrix LoKr's is unused, and often so large that fp16 makes it infinite.
+        if not math.isfinite(scale) or not all(tensor.isfinite().all() for tensor in own.values()):
+            reason = f"{path} has weights that are not finite, such as those of {each.place.name}."
+            raise refusal("NOT_FINITE", reason, "Give a file from before its training diverged.", field=key)
         try:
             split = (
                 _kroneckers(each, own, scale, bases, refuse)
