@@ -191,6 +191,7 @@ def test_a_placeholder_is_never_filled_from_the_environment(imported, monkeypatc
     ("text", "cause"),
     [
         ("steps: 3", "not an ai-toolkit job"),
+        ("config: {process: [{type: sd_trainer, trigger_word: '[name]'}]}", "the job has no name"),
         ("config: {process: [{type: slider}]}", "the process is slider"),
         ("config: {process: [{type: sd_trainer, datasets: photos}]}", "`datasets` must be a list"),
         ("config: {process: [{type: sd_trainer, train: {lr: fast}}]}", "train.lr = fast"),

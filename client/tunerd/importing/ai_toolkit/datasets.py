@@ -121,7 +121,8 @@ def _partners(settings: Settings, folders: Folders, controls: list[str], archite
 
 def _resolutions(settings: Settings) -> list[str]:
     is_square = settings.flag("square_crop") or not settings.flag("buckets")
-    sides = as_list(settings.get("resolution")) or [DEFAULTS["resolution"]]
+    given = as_list(settings.get("resolution")) or [DEFAULTS["resolution"]]
+    sides = [settings.number_in("resolution", str(side)) for side in given]
     how = "one dataset for each resolution" if len(sides) > 1 else "resolution"
     settings.note(TRANSLATED, how, "resolution", with_defaults=True)
     settings.note(TRANSLATED, "resolution", *(("square_crop", "buckets") if is_square else ()))

@@ -30,6 +30,8 @@ def read_job(file: Path) -> Job:
     config = job.get("config") if isinstance(job, Mapping) else None
     if not isinstance(config, Mapping) or not _is_list_of_tables(config.get("process")):
         raise RefusedError(f"{file} is not an ai-toolkit job: it must have `config`, with a list `process` under it.")
+    if not config.get("name") and "[name]" in str(config["process"]):
+        raise RefusedError(f"{file} uses [name], but the job has no name. Add `name` under `config`.")
     processes = _with_name(config["process"], str(config.get("name") or ""))
     if not (process := next((each for each in processes if each.get("type") in TRAINERS), None)):
         types = " and ".join(dict.fromkeys(str(each.get("type")) for each in processes)) or "empty"
@@ -62,4 +64,4 @@ def _with_name(value: Any, name: str) -> Any:
         return {key: _with_name(each, name) for key, each in value.items()}
     if isinstance(value, list):
         return [_with_name(each, name) for each in value]
-    return value.replace("[name]", name) if isinstance(value, str) and name else value
+    return value.replace("[name]", name) if isinstance(value, str) else value
