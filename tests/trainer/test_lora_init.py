@@ -1,10 +1,12 @@
 """Starting from a LoRA that something else has written."""
 
+import json
+
 import peft
 import pytest
 import torch
 from diffusers.utils import convert_state_dict_to_kohya
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import single_files
 from tests.support.problems import problem_of
@@ -106,3 +108,16 @@ def test_an_adapter_that_cannot_hold_it_is_refused_with_a_fix_that_works(models,
 
     assert [each.partition("=")[0] for each in problem.overrides] == ["lora.rank", "lora.targets", "method"]
     assert_starts_as(pipeline, make_spec(*settings, *problem.overrides, family="sd"), "sd", models["sd"], tmp_path)
+
+
+def test_a_stored_run_that_passed_over_its_files_text_weights_goes_on_without_them(models, make_spec, tmp_path):
+    file = train(make_spec("lora.text_encoders=true", "steps=1", family="sd"), tmp_path / "first") / LORA
+    train(make_spec(f"lora.init={file}", "lora.text_encoders=false", "steps=1", family="sd"), tmp_path / "run")
+    recipe = json.loads((stored := tmp_path / "run" / "recipe.json").read_text())
+    for spec in ("spec", "written"):  # As stored before the key existed.
+        del recipe[spec]["lora"]["text_encoders"]
+    stored.write_text(json.dumps(recipe))
+
+    exported = train(make_spec(f"lora.init={file}", "steps=2", family="sd"), tmp_path / "run")
+
+    assert {name.split("_")[1] for name in load_file(exported / LORA)} == {"unet"}

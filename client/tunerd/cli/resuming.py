@@ -87,7 +87,8 @@ def _changes_to(client: Client, run: RunHandle, given: RunSpec) -> tuple[dict[st
     asked = _with_stored_defaults(given, last)
     asked.export.force = True  # export.path may already contain this run's own export.
     wanted = client.check(asked).spec
-    old, new, written = (dict(_settings(formats.to_dict(spec))) for spec in (last, wanted, given))
+    unset = {"lora.text_encoders": False}
+    old, new, written = (unset | dict(_settings(formats.to_dict(spec))) for spec in (last, wanted, given))
     ignored = {*EXPORT_OPTIONS, "datasets"} | ({"model.offloaded_blocks"} - written.keys())  # The plan chooses it.
     changed = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     return {key: written.get(key) for key in changed}, wanted if wanted.datasets != last.datasets else None
@@ -164,6 +165,8 @@ def _with_stored_defaults(given: RunSpec, stored: RunSpec) -> RunSpec:
     # The family's default targets may have changed since.
     if (spec.method or "lora") == stored.method and not spec.lora.targets and stored.lora.targets:
         spec.lora.targets.extend(stored.lora.targets)
+    if stored.lora.init and not stored.lora.text_encoders and not spec.lora.HasField("text_encoders"):
+        spec.lora.text_encoders = False  # Or else text encoder weights in lora.init would now imply true.
     for name in ("gradient_checkpointing", "sharding", "compile"):
         if getattr(spec, name) in ("", "auto"):
             setattr(spec, name, getattr(stored, name))

@@ -26,7 +26,7 @@ def stale_files(targets: Collection[Path]) -> Iterator[Path]:
 
 def result_files_in(folder: Path, method: str) -> list[Path]:
     """The files in `folder` that an export of `method` could overwrite, for use before the export exists."""
-    if method in ("", "lora", "dora"):
+    if method in ("", "lora", "dora", "lokr"):
         return [path for path in sorted(folder.glob("*")) if ADAPTER_FILES.fullmatch(path.name)]
     config, weights = ("config.json", "*") if method == "controlnet" else ("model_index.json", "*/*")
     return [*folder.glob(config), *(path for path in sorted(folder.glob(weights)) if MODEL_FILES.fullmatch(path.name))]

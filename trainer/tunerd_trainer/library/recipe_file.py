@@ -78,7 +78,7 @@ def _apply_changed_settings(recipe: Recipe, written: RunSpec, spec: RunSpec, fol
 
 def _settings(spec: RunSpec) -> dict[str, object]:
     """Flattens the spec to keys such as `steps` and `optimizer.name`."""
-    settings: dict[str, object] = {}
+    settings: dict[str, object] = {"lora.text_encoders": False}  # The same as unset.
     for name, value in MessageToDict(spec, preserving_proto_field_name=True).items():
         settings |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
     return settings

@@ -96,6 +96,8 @@ def with_stored_targets(written: RunSpec, stored: RunSpec) -> RunSpec:
     spec = deepcopy(written)
     if (spec.method or "lora") == stored.method and not spec.lora.targets and stored.lora.targets:
         spec.lora.targets.extend(stored.lora.targets)
+    if stored.lora.init and not stored.lora.text_encoders and not spec.lora.HasField("text_encoders"):
+        spec.lora.text_encoders = False  # Or else text encoder weights in lora.init would now imply true.
     return spec
 
 

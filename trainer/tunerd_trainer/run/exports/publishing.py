@@ -54,7 +54,8 @@ def _push(recipe: Recipe, step: int, options: ExportSpec, files: dict[str, Path]
 def _require_no_leftovers(destination: str, names: Collection[str], is_there: Callable[[str], bool]) -> None:
     """An index of old shards, or an old file for ComfyUI, would be loaded in place of the new weights."""
     stale = [f"{name}.index.json" for name in names if name.endswith("model.safetensors")]
-    stale += [COMFYUI_FILE] if LORA_FILE in names and COMFYUI_FILE not in names else []
+    adapters = {LORA_FILE, COMFYUI_FILE}
+    stale += sorted(adapters.difference(names)) if adapters.intersection(names) else []
     if found := next(filter(is_there, stale), None):
         reason = f"{destination} contains {found}, which would make programs load old weights instead of the new ones."
         raise refusal("OUTPUT_TAKEN", reason, "Delete that file, or export to another path.", field="export.path")
