@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from tunerd_proto.v1 import Problem, RunSpec, RunState
+from tunerd_proto.v1 import DatasetSpec, Problem, RunSpec, RunState
 
 # Captions, prompts and names are untrusted, and these characters could control a terminal or a CI log.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -78,3 +78,7 @@ def without_duplicate_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key[:80]!r} is given twice")
     return mapping
+
+
+def dataset_name(dataset: DatasetSpec) -> str:
+    return dataset.path or counted(dataset.generate, "generated class image")

@@ -35,7 +35,6 @@ CONTEXTS = {
     "objective.timestep_bias": ["family=sd"],
     "model.embedded_guidance": ["family=flux"],
     "model.clip_skip": ["family=sd"],
-    "lora.text_learning_rate": ["lora.text_encoders=true"],
     "lora.factor": ["method=lokr"],
     "datasets[0].keep_tags": ["datasets[0].shuffle_tags=true"],
     "epochs": ["steps=null"],

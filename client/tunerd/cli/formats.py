@@ -11,7 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from tunerd_proto.scores import TITLES, measured, ranking_score, scores_text
-from tunerd_proto.text import describe, inert, labels_text, one_line, state_name, steps_text, to_yaml
+from tunerd_proto.text import dataset_name, describe, inert, labels_text, one_line, state_name, steps_text, to_yaml
 from tunerd_proto.units import format_duration, format_memory
 from tunerd_proto.v1 import Capabilities, Checkpoint, CheckSpecResponse, QueuePlace, Run, RunAction, run_pb2
 from tunerd_proto.version import VERSION
@@ -124,7 +124,7 @@ def run_details(run: Run) -> str:
     if run.HasField("progress"):
         rows.append(("working on", f"{run.progress.phase} {run.progress.done:,}/{run.progress.total:,}"))
     for revision in run.revisions:
-        paths = ", ".join(dataset.path for dataset in revision.datasets)
+        paths = ", ".join(map(dataset_name, revision.datasets))
         skipped = f", {revision.skipped} skipped" if revision.skipped else ""
         current = ", current" if revision.number == run.dataset_revision else ""
         contents = f"{paths} ({revision.images:,} images{skipped})"

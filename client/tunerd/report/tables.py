@@ -2,7 +2,7 @@
 
 from tunerd.report.run_data import RunData
 from tunerd_proto.scores import TITLES, measured, ranking_score, scores_text
-from tunerd_proto.text import labels_text, steps_text
+from tunerd_proto.text import dataset_name, labels_text, steps_text
 from tunerd_proto.v1 import Scores
 
 Table = list[tuple[str, ...]]  # The first row is the header.
@@ -22,7 +22,7 @@ def tables_of(data: RunData) -> dict[str, Table]:
         ("revision", "from step", "datasets", "images", "buckets", "skipped", "held out", "captions cut")
     ]
     for each in run.revisions:
-        paths = ", ".join(dataset.path for dataset in each.datasets)
+        paths = ", ".join(map(dataset_name, each.datasets))
         counts = (each.images, each.buckets, each.skipped, each.held_out, each.truncated_captions)
         datasets.append((f"{each.number:,}", f"{each.first_step:,}", paths, *(f"{count:,}" for count in counts)))
     warnings = sorted(history.warnings.items(), key=lambda item: (-item[1], item[0]))

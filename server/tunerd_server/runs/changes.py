@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from tunerd_proto.internal import Change, Encode, Job, OperationRecord, Recipe
 from tunerd_proto.names import full_id
+from tunerd_proto.text import dataset_name
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Event, Operation, Problem, UpdateRunRequest, run_pb2
 from tunerd_server.runs.baselines import remember_baseline
 from tunerd_server.runs.event_text import summarise_update
@@ -37,7 +38,7 @@ class Changes:
         warnings = await self._handshake.check_swap(request.datasets, self._ledger.recipe())
         if request.HasField("at_step"):
             record.operation.step = request.at_step
-        await self._accept(record, f"swap to {', '.join(dataset.path for dataset in request.datasets)}", Change())
+        await self._accept(record, f"swap to {', '.join(map(dataset_name, request.datasets))}", Change())
         for warning in warnings:
             self._ledger.emit(Event(warning=warning))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from tunerd_proto.dataset_files import REFERENCE
+from tunerd_proto.text import dataset_name
 from tunerd_proto.v1 import DataChanges, DatasetRevision
 from tunerd_trainer.data.samples import TARGET, Sample
 from tunerd_trainer.data.sources.entries import Location
@@ -34,7 +35,7 @@ def data_changes(old: Scan, new: Scan) -> DataChanges:
         moved=(arrived & gone).total(),
     )
     kinds = {"new": changes.added, "changed": changes.changed, "removed": changes.removed}
-    paths = printable(", ".join(dict.fromkeys(without_upload(each.path) for each in new[0].datasets)))[:500]
+    paths = printable(", ".join(dict.fromkeys(without_upload(dataset_name(each)) for each in new[0].datasets)))[:500]
     if counts := [f"{count:,} {kind}" for kind, count in kinds.items() if count]:
         listed = " and ".join(filter(None, (", ".join(counts[:-1]), counts[-1])))
         changes.summary = f"{listed} {'file' if counts[-1].startswith('1 ') else 'files'} in {paths}"

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.internal import Recipe
+from tunerd_proto.text import dataset_name
 from tunerd_proto.v1 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
 from tunerd_trainer.core.buckets import Size, crop_loss
 from tunerd_trainer.core.reporter import Reporter
@@ -61,7 +62,7 @@ def inspect(
     counts = iter(epoch_counts(revision) if revision.samples else ())
     for each in scanned:
         sizes = {"images": len(each.samples), "skipped": len(each.skips), "samples": next(counts, 0)}
-        inspection.datasets.add(field=each.field, path=each.dataset.path, **sizes)
+        inspection.datasets.add(field=each.field, path=dataset_name(each.dataset), **sizes)
     return inspection
 
 

@@ -16,7 +16,7 @@ from tunerd_trainer.models.scorer_files import fetch_scorer_configs
 from tunerd_trainer.models.sources import ModelSource, find_model
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.spec.compatibility import compatibility_problems
-from tunerd_trainer.spec.datasets import control_problems, dataset_problems
+from tunerd_trainer.spec.datasets import control_problems, dataset_problems, new_tag_problems
 from tunerd_trainer.spec.defaults import device_for, fill_datasets, with_defaults
 from tunerd_trainer.spec.exports import export_options, option_problems
 from tunerd_trainer.spec.lora_init import unread_lora_warnings, with_init_defaults
@@ -119,7 +119,7 @@ def check_swap(
     fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout)
     listing = quick_listing(RunSpec(datasets=datasets), allowed)
     problems = [*dataset_problems(datasets, layout.canvas), *control_problems(datasets, recipe.spec.method)]
-    problems += reference_problems(datasets, layout)
+    problems += [*reference_problems(datasets, layout), *new_tag_problems(datasets, recipe.spec)]
     if problems := [*problems, *listing.problems]:
         raise ProblemError(problems)
     return listing, list(dataset_warnings(datasets, layout))

@@ -1,4 +1,4 @@
-"""The defaults that the file `lora.init` implies, and warnings about the weights that a run takes from no LoRA file."""
+"""The defaults that the file `lora.init` implies, and warnings about a LoRA file's weights that are passed over."""
 
 from collections import Counter
 from collections.abc import Iterator

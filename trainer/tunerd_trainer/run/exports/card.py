@@ -8,7 +8,7 @@ import yaml
 
 from tunerd_proto.dataset_files import HUB_ID, change_paths, model_paths, paths_of, reference_count
 from tunerd_proto.internal import Recipe
-from tunerd_proto.text import to_yaml
+from tunerd_proto.text import dataset_name, to_yaml
 from tunerd_proto.v1 import DatasetSpec, ExportSpec, RunSpec
 from tunerd_trainer.core.journal import spec_at, timeline
 from tunerd_trainer.models.family_facts import FamilyFacts
@@ -90,7 +90,7 @@ def _data(recipe: Recipe, step: int, is_public: bool) -> list[str]:
     for change in timeline(recipe.journal):
         if change.HasField("revision") and change.step < max(step, 1):
             revision = change.revision
-            paths = ", ".join(_inline(dataset.path) for dataset in revision.datasets)
+            paths = ", ".join(_inline(dataset_name(dataset)) for dataset in revision.datasets)
             datasets = len(revision.datasets) if is_public else paths
             cells = (revision.number, change.step, f"{revision.images:,}", datasets)
             lines.append(f"| {' | '.join(map(str, cells))} | `{revision.manifest_sha256 or 'lost'}` |")
