@@ -76,6 +76,10 @@ def reads_captions(dataset: DatasetSpec) -> bool:
     return not dataset.caption and dataset.captions not in ("filename", "embedded", "none")
 
 
+def reads_subfolders(dataset: DatasetSpec) -> bool:
+    return dataset.subfolders or not dataset.HasField("subfolders")
+
+
 def caption_suffixes(captions: str) -> tuple[str, ...]:
     """The suffixes of caption files, given a dataset's `captions` key."""
     return (captions.lower(),) if captions.startswith(".") else CAPTION_SUFFIXES

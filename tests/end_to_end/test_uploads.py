@@ -171,6 +171,13 @@ def test_any_layout_gives_the_same_samples_or_the_same_fix_once_uploaded(daemon,
         *LAYOUTS.values(),
         *(case[:2] for name, case in REFUSED.items() if name != "a table of another name"),  # It is not sent.
         (masked, {}),
+        (beside() | {"b.txt": "", "d.png": beside()["a.png"]}, {"default_caption": "a fox"}),
+        (beside() | under("rejects", beside()), {"subfolders": False}),
+        (under("rejects", beside()), {"subfolders": False}),
+        (
+            beside() | each("m/{}.png") | {"metadata.csv": "image,text,mask\na.png,x,m/a.png"},
+            {"subfolders": False, "mask_column": "mask"},
+        ),
         (masked, {"path": "t.csv"}),
         (under("in", beside()) | {"m.zip": zipped(each("masks/{}.png"))}, {"path": "in", "masks": "m.zip"}),
         (LAYOUTS["an imagefolder with two image columns"][0], {"caption": "x"}),
@@ -192,6 +199,16 @@ def test_an_uploaded_zip_with_kohyas_metadata_gives_the_clean_folders_weights(da
     uploaded = daemon.client.upload(packed)
 
     assert daemon.weights(daemon.client.start(uploaded)) == daemon.weights(daemon.client.start(clean))
+
+
+def test_images_in_subfolders_that_are_not_read_are_counted_but_not_sent(daemon, make_spec, tmp_path):
+    write_files(tmp_path / "data", beside() | {"rejects/a.png": (private := f"private {tmp_path}")})
+    spec = make_spec(f"datasets[0].path={tmp_path / 'data'}", "datasets[0].subfolders=false")
+
+    found = scan_dataset(daemon.client.upload(spec).datasets[0], daemon.state / "cache")
+
+    assert found.notes == ["Images that are passed over, since `subfolders` is false: 1."]
+    assert not any(private.encode() in path.read_bytes() for path in daemon.state.glob("cache/uploads/*/*"))
 
 
 def test_a_dataset_of_generated_class_images_has_nothing_to_upload(daemon, make_spec):

@@ -33,6 +33,8 @@ def others(scanned):
         ("masks", "mask", "_controls/a.mask.webp"),
         ("conditioning", "control", "_controls/a.depth.jpg"),
         ("conditioning", "control", "a-condlabel.png"),
+        ("conditioning", "control", "other/a_0.png"),
+        ("conditioning", "control", "other/a_0000.png"),
     ],
 )
 def test_a_paired_image_is_found_under_its_usual_names(key, role, name, scan, tmp_path):
@@ -47,6 +49,19 @@ def test_ai_toolkits_controls_are_told_apart_by_their_kind(scan, tmp_path):
 
     assert others(scan(files, **folders)) == [[("control", "a.depth.jpg"), ("mask", "a.mask.webp")]]
     assert "keep one of a.depth.jpg, a.pose.jpg" in scan({"_controls/a.pose.jpg": B}, **folders).skips[0].reason
+
+
+def test_numbered_control_images_pair_only_where_there_is_no_doubt(scan, tmp_path):
+    targets = {f"in/{name}.png": A for name in ("a", "b", "c", "d", "d_0")}
+    controls = {f"other/{name}.png": B for name in ("a_0", "a_1", "b_1", "c", "c_0", "d_0")}
+
+    found = scan(targets | controls, "in", caption="x", conditioning=tmp_path / "data" / "other")
+    (several,) = scan({"one/a.png": A}, "one", caption="x", references=[tmp_path / "data" / "other"]).skips
+
+    assert others(found) == [[("control", "c.png")], [("control", "d_0.png")]]
+    assert [skip.name.rpartition("/")[2] for skip in found.skips] == ["a.png", "b.png", "d.png"]
+    assert "(a_0.png, a_1.png)" in several.reason
+    assert "a folder of its own, list those in `references`, and name it as a.png" in several.reason
 
 
 def test_onetrainers_masks_apply_unless_the_spec_says_otherwise(scan, tmp_path):

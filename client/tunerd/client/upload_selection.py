@@ -16,6 +16,9 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     files = {path.relative_to(folder).as_posix(): path for path in map(Path, walk_files(str(folder)))}
     outside = dataset_files.outside_train_split(list(files))
     ignored = {path for name, path in files.items() if name in outside or dataset_files.AUXILIARY.search(name)}
+    # The paired images that a table's column names may lie in a subfolder, and are read all the same.
+    if not dataset_files.reads_subfolders(dataset) and not dataset_files.role_columns(dataset):
+        ignored |= {path for name, path in files.items() if "/" in name}
     paths = [path for path in files.values() if path not in ignored]
     images = list(filter(_is_image, paths))
     stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}

@@ -351,7 +351,9 @@ class LoraSpec(_message.Message):
     Default false.
     """
     plus_ratio: _builtins.float
-    """LoRA+: the up matrices' learning rate is this many times the down matrices'; 16 is usual. Default 1."""
+    """LoRA+: the up matrices' learning rate is this many times the down matrices'; 16 is usual. Not for `lokr` or
+    Prodigy. Default 1.
+    """
     factor: _builtins.int
     """For `lokr`: the most rows and columns of the small Kronecker factor. Default: the two factors are as near in size
     as the layer allows.
@@ -641,8 +643,8 @@ class OptimizerSpec(_message.Message):
     `adafactor`, `prodigy` or `adamw-schedule-free`.
     """
     learning_rate: _builtins.float
-    """The peak learning rate. Default 1e-4 for an adapter and 1e-5 for a full fine-tune; a fifth of that for Lion; 1 for
-    Prodigy.
+    """The peak learning rate. Default 1e-4 for an adapter and 1e-5 for a full fine-tune; a fifth of that for Lion; twice
+    that for `adamw-schedule-free`; 1 for Prodigy.
     """
     schedule: _builtins.str
     """The rate after the warm-up: `constant` (default), `linear`, `cosine`, `cosine-with-restarts`, `polynomial` or
@@ -763,9 +765,11 @@ class DatasetSpec(_message.Message):
     KEEP_TAGS_FIELD_NUMBER: _builtins.int
     PRIOR_TARGET_FIELD_NUMBER: _builtins.int
     GENERATE_FIELD_NUMBER: _builtins.int
+    DEFAULT_CAPTION_FIELD_NUMBER: _builtins.int
+    SUBFOLDERS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """A folder of images, searched recursively, or a CSV, TSV, JSON, JSONL or Parquet table of images and captions.
-    It may be an `s3://BUCKET/KEY` or an `upload://` path.
+    """A folder of images, searched recursively; a ZIP or tar file of one; or a CSV, TSV, JSON, JSONL, Parquet or Arrow
+    table of images and captions. It may be an `s3://BUCKET/KEY` or an `upload://` path.
     """
     resolution: _builtins.str
     """A side (`1024`) or megapixels (`1.0`) for aspect buckets, or one exact size (`1216x832`). Images are scaled to
@@ -781,9 +785,9 @@ class DatasetSpec(_message.Message):
     sizes.
     """
     captions: _builtins.str
-    """Where captions come from: `auto` (default: the table, or else `.txt` and `.caption` files), `filename`, the
-    extension of the caption files beside the images, such as `.tags`, or `none` (the default for a model that takes no
-    text).
+    """Where captions come from: `auto` (default: the table, or else `.txt` and `.caption` files), `filename`,
+    `embedded` (the description or prompt inside each image file), the extension of the caption files beside the images,
+    such as `.tags`, or `none` (the default for a model that takes no text).
     """
     trigger: _builtins.str
     """A word that replaces `[trigger]` in a caption, and is prepended to each caption that lacks it."""
@@ -853,6 +857,10 @@ class DatasetSpec(_message.Message):
     """
     generate: _builtins.int
     """With `prior_preservation` and in place of `path`: how many class images the base model generates from `caption`."""
+    default_caption: _builtins.str
+    """The caption of an image that has no other, or an empty one."""
+    subfolders: _builtins.bool
+    """Whether the images in the folder's subfolders are read too. Default true."""
     @_builtins.property
     def references(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For an edit model: folders that each have one reference image for each image, under the same name with any
@@ -901,10 +909,12 @@ class DatasetSpec(_message.Message):
         keep_tags: _builtins.int | None = ...,
         prior_target: _builtins.str = ...,
         generate: _builtins.int | None = ...,
+        default_caption: _builtins.str = ...,
+        subfolders: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "keep_tags", b"keep_tags", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "tag_dropout", b"tag_dropout", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "keep_tags", b"keep_tags", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "conditioning_column", b"conditioning_column", "crop", b"crop", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "image_column", b"image_column", "image_folder", b"image_folder", "keep_tags", b"keep_tags", "mask_column", b"mask_column", "masks", b"masks", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "prior_target", b"prior_target", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "sizing", b"sizing", "tag_dropout", b"tag_dropout", "trigger", b"trigger", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "conditioning_column", b"conditioning_column", "crop", b"crop", "default_caption", b"default_caption", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "image_column", b"image_column", "image_folder", b"image_folder", "keep_tags", b"keep_tags", "mask_column", b"mask_column", "masks", b"masks", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "prior_target", b"prior_target", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "sizing", b"sizing", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "trigger", b"trigger", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha_mask: _TypeAlias = _typing.Literal["alpha_mask"]  # noqa: Y015
     _WhichOneofArgType__alpha_mask: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask"]  # noqa: Y015
@@ -930,6 +940,8 @@ class DatasetSpec(_message.Message):
     _WhichOneofArgType__shuffle_tags: _TypeAlias = _typing.Literal["_shuffle_tags", b"_shuffle_tags"]  # noqa: Y015
     _WhichOneofReturnType__sidecar_masks: _TypeAlias = _typing.Literal["sidecar_masks"]  # noqa: Y015
     _WhichOneofArgType__sidecar_masks: _TypeAlias = _typing.Literal["_sidecar_masks", b"_sidecar_masks"]  # noqa: Y015
+    _WhichOneofReturnType__subfolders: _TypeAlias = _typing.Literal["subfolders"]  # noqa: Y015
+    _WhichOneofArgType__subfolders: _TypeAlias = _typing.Literal["_subfolders", b"_subfolders"]  # noqa: Y015
     _WhichOneofReturnType__tag_dropout: _TypeAlias = _typing.Literal["tag_dropout"]  # noqa: Y015
     _WhichOneofArgType__tag_dropout: _TypeAlias = _typing.Literal["_tag_dropout", b"_tag_dropout"]  # noqa: Y015
     _WhichOneofReturnType__unmasked_weight: _TypeAlias = _typing.Literal["unmasked_weight"]  # noqa: Y015
@@ -960,6 +972,8 @@ class DatasetSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shuffle_tags) -> _WhichOneofReturnType__shuffle_tags | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sidecar_masks) -> _WhichOneofReturnType__sidecar_masks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__subfolders) -> _WhichOneofReturnType__subfolders | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tag_dropout) -> _WhichOneofReturnType__tag_dropout | None: ...
     @_typing.overload

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from tunerd_proto.v1 import DatasetSpec
@@ -26,11 +27,14 @@ def read_image(source: Source) -> list[Any]:
     return [hashlib.sha256(data).hexdigest(), *decode(str(location), data).size]
 
 
-def read_captioned_image(source: Source, code_page: str) -> list[Any]:
-    """As `read_image`, followed by the caption in the file's metadata."""
+def read_captioned_image(source: Source, code_page: str, *, is_optional: bool) -> list[Any]:
+    """As `read_image`, followed by the caption in the file's metadata. If it `is_optional`, the file may have none."""
     location, read = source
     data = read()
-    return [*read_image((location, lambda: data)), embedded_caption(data, code_page)]
+    found = read_image((location, lambda: data))
+    with suppress(ValueError) if is_optional else nullcontext():
+        found.append(embedded_caption(data, code_page))
+    return found
 
 
 def read_mask(source: Source, *, from_alpha: bool) -> list[Any]:

@@ -1,6 +1,7 @@
 """Opens each image and caption of one dataset. Every image becomes a sample, or is skipped with a reason."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -67,7 +68,8 @@ class Scanner:
         entries = [entry for entry in listing.entries if not _too_large(entry)]
         texts = self._caption_files(storage, dataset, entries)
         bucket_for = cache(partial(nearest_bucket, buckets=buckets_of(dataset, self.layout.canvas)))
-        least, clean = least_size(dataset, self.layout.canvas), cache(partial(cleaned, trigger=dataset.trigger))
+        least = least_size(dataset, self.layout.canvas)
+        clean = cache(partial(cleaned, trigger=dataset.trigger, default=dataset.default_caption))
         shaping, samples = (dataset.crop == "random", dataset.flip, dataset.background), []
         others = self._paired_images(storage, dataset, entries)
         for entry, image in zip(entries, self._targets(storage, dataset, entries), strict=True):
@@ -77,7 +79,8 @@ class Scanner:
                 if isinstance(given := entry.captions, File):
                     given = captions_in(_usable(texts[given], given)[0], dataset)
                 given = tuple(embedded) or given
-                captions = clean(given) if given or dataset.captions != "none" else (dataset.trigger,)
+                is_textless = dataset.captions == "none" and not (given or dataset.default_caption)
+                captions = (dataset.trigger,) if is_textless else clean(given)
                 target = Geometry(source, bucket_for(source))
                 pairs = (self._paired(dataset, *pair, others[pair], target) for pair in _pairs_of(entry, dataset))
                 paired = [asset for asset in pairs if asset]
@@ -87,6 +90,7 @@ class Scanner:
                 assets = (Asset(entry.location, sha256), *paired)
                 samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping))
         notes = [*listing.notes, *_code_page_notes(texts), *_alpha_notes(dataset, field, samples)]
+        notes += _default_caption_notes(dataset, samples)
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 
     def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset | None:
@@ -110,8 +114,9 @@ class Scanner:
     def _targets(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> list[Found]:
         if dataset.captions != "embedded" or dataset.caption:
             return self._images(storage, dataset.path, entries, read_image)
-        read = partial(read_captioned_image, code_page=dataset.encoding)
-        return self._images(storage, f"{dataset.path} captioned {dataset.encoding}", entries, read)
+        is_optional = bool(dataset.default_caption)
+        read = partial(read_captioned_image, code_page=dataset.encoding, is_optional=is_optional)
+        return self._images(storage, f"{dataset.path} captioned {dataset.encoding} {is_optional}", entries, read)
 
     def _paired_images(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[Pair, Found]:
         pairs, found = {pair for entry in entries for pair in _pairs_of(entry, dataset)}, dict[Pair, Found]()
@@ -167,13 +172,23 @@ def _pairs_of(entry: Entry, dataset: DatasetSpec) -> tuple[Pair, ...]:
 
 def _alpha_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> Iterator[str]:
     """Refuses a dataset that asks for alpha masks and has none, since its masks were probably lost on export."""
-    opaque = [each.target.location for each in samples if dataset.alpha_mask and each.assets[-1].role != ALPHA]
+    opaque = [each for each in samples if dataset.alpha_mask and each.assets[-1].role != ALPHA]
     if opaque and len(opaque) == len(samples):
         reason = f"`alpha_mask` is set, but no usable image in {printable(dataset.path)} has a transparent pixel."
         raise ProblemError([fixable("DATASET_UNUSABLE", f"{field}.alpha_mask", reason, [f"{field}.alpha_mask=false"])])
     if opaque:
-        names = first_few([str(location).rpartition("/")[2] for location in opaque])
-        yield f"Images that are trained on whole, since they have no transparent pixel: {names}."
+        yield f"Images that are trained on whole, since they have no transparent pixel: {_names(opaque)}."
+
+
+def _default_caption_notes(dataset: DatasetSpec, samples: Sequence[Sample]) -> Iterator[str]:
+    with suppress(ValueError):  # Then no sample has it.
+        default = cleaned((), dataset.trigger, dataset.default_caption) if dataset.default_caption else ()
+        if found := [each for each in samples if each.captions == default]:
+            yield f"Images whose caption is `default_caption`: {_names(found)}."
+
+
+def _names(samples: Sequence[Sample]) -> str:
+    return first_few([str(each.target.location).rpartition("/")[2] for each in samples])
 
 
 def _usable(found: Found, other: File | None = None, what: str = "caption") -> list[Any]:

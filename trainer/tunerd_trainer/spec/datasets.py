@@ -89,7 +89,7 @@ def _rival_problems(dataset: DatasetSpec, field: str) -> Iterator[Problem]:
 
 
 def _caption_problems(dataset: DatasetSpec, field: str) -> Iterator[Problem]:
-    for name in ("caption", "trigger"):
+    for name in ("caption", "default_caption", "trigger"):
         if len(getattr(dataset, name)) > MAX_CAPTION:
             reason = f"The {name} is longer than {MAX_CAPTION:,} characters."
             yield Problem(code="OUT_OF_RANGE", field=f"{field}.{name}", reason=reason, fix="Shorten it.")

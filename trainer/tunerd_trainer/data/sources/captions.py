@@ -21,11 +21,10 @@ def placeholder_problems(captions: Iterable[str], dataset: DatasetSpec, field: s
         yield fixable("TRIGGER_MISSING", f"{field}.trigger", reason, [f"{field}.trigger=ohwx"])
 
 
-def cleaned(captions: Iterable[str], trigger: str) -> tuple[str, ...]:
-    """The distinct variants, each on one line. Raises ValueError if there is none."""
-    plain = (COLOUR_CODE.sub("", unicodedata.normalize("NFC", caption)) for caption in captions)
-    lines = [" ".join(INVISIBLE.sub(" ", caption).split()) for caption in plain]
-    variants = tuple(dict.fromkeys(_triggered(line, trigger) for line in lines if line)) or (trigger,)
+def cleaned(captions: Iterable[str], trigger: str, default: str = "") -> tuple[str, ...]:
+    """The distinct variants, each on one line, or else the `default`. Raises ValueError if there is none."""
+    lines = list(filter(None, map(_on_one_line, captions))) or [_on_one_line(default)]
+    variants = tuple(dict.fromkeys(_triggered(line, trigger) if line else trigger for line in lines))
     if not variants[0]:
         raise ValueError("the caption is empty")
     if len(variants) > MAX_VARIANTS:
@@ -33,6 +32,11 @@ def cleaned(captions: Iterable[str], trigger: str) -> tuple[str, ...]:
     if max(map(len, variants)) > MAX_CAPTION:
         raise ValueError(f"the caption is longer than {MAX_CAPTION:,} characters")
     return variants
+
+
+def _on_one_line(caption: str) -> str:
+    plain = COLOUR_CODE.sub("", unicodedata.normalize("NFC", caption))
+    return " ".join(INVISIBLE.sub(" ", plain).split())
 
 
 def _triggered(caption: str, trigger: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tunerd_proto import dataset_files as names
 from tunerd_proto.dataset_files import folded, split_suffix
+from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.paths import Storage
 
@@ -19,9 +20,14 @@ class Contents:
     unread_images: list[File] = field(default_factory=list)
     other_splits: list[File] = field(default_factory=list)
     auxiliary: list[File] = field(default_factory=list)
+    passed_over: list[File] = field(default_factory=list)  # The images in subfolders, if those are not read.
     archives: list[File] = field(default_factory=list)
     others: list[File] = field(default_factory=list)
     captions: dict[str, list[File]] = field(default_factory=dict)  # By path without suffix, preferred file first.
+
+    def ignored_paths(self) -> set[str]:
+        """These are not targets, even if a metadata table lists them."""
+        return {file.path for file in (*self.other_splits, *self.auxiliary, *self.passed_over)}
 
     def captions_of(self, image: File) -> list[File]:
         for stem in (image.path, split_suffix(image.path)[0]) if self.captions else ():
@@ -30,15 +36,21 @@ class Contents:
         return []
 
 
-def contents_of(storage: Storage, root: str, caption_suffixes: Sequence[str]) -> Contents:
+def contents_of(storage: Storage, dataset: DatasetSpec) -> Contents:
+    root, caption_suffixes = dataset.path.rstrip("/"), names.caption_suffixes(dataset.captions)
     files, found = storage.walk(root or "/"), Contents()
     start = len(root) + 1
     outside = names.outside_train_split([file.path[start:] for file in files])
     found.other_splits = [file for file in files if file.path[start:] in outside]
     found.auxiliary = [file for file in files if names.AUXILIARY.search(file.path[start:])]
-    found.archives = [file for file in files if names.ARCHIVE.search(file.name)]
-    ignored = {*found.other_splits, *found.auxiliary, *found.archives}
+    ignored = {*found.other_splits, *found.auxiliary}
     files = [file for file in files if file not in ignored]
+    if not names.reads_subfolders(dataset):
+        below = (file for file in files if "/" in file.path[start:])
+        found.passed_over = [file for file in below if split_suffix(file.name)[1] in names.IMAGE_SUFFIXES]
+        files = [file for file in files if "/" not in file.path[start:]]
+    found.archives = [file for file in files if names.ARCHIVE.search(file.name)]
+    files = [file for file in files if not names.ARCHIVE.search(file.name)]
     by_suffix: dict[str, list[File]] = {}
     for file in files:
         by_suffix.setdefault(split_suffix(file.path)[1], []).append(file)

@@ -46,8 +46,11 @@ NamesByNote = defaultdict[str, list[str]]
 
 def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
     root = dataset.path.rstrip("/")
-    contents, notes = contents_of(storage, root, caption_suffixes(dataset.captions)), NamesByNote(list)
+    contents, notes = contents_of(storage, dataset), NamesByNote(list)
     contents.images = [image for image in contents.images if not is_paired_image(image.path, dataset)]
+    contents.passed_over = [image for image in contents.passed_over if not is_paired_image(image.path, dataset)]
+    if contents.passed_over:
+        yield Note(f"Images that are passed over, since `subfolders` is false: {len(contents.passed_over):,}.")
     notes[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
     notes[OTHERS] += (file.name for file in contents.others)
     notes[ARCHIVES] += (file.name for file in contents.archives)
@@ -87,12 +90,15 @@ def _list_images(
     has_captions = any(entries) or bool(listed)
     if project := refusals.kohya_project(contents, dataset, field, has_captions=has_captions):
         raise project
-    if not has_captions:
+    if not has_captions and not dataset.default_caption:
         raise refusals.no_captions(contents, root, suffixes[0], usable_table(storage, contents, dataset, field), field)
     yield from others
     for image, entry in zip(contents.images, entries, strict=True):
-        yield entry or Skip(printable(image.path), f"the image has {missing}")
-    ignored = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
+        if entry or dataset.default_caption:
+            yield entry or Entry(image, (dataset.default_caption,))
+        else:
+            yield Skip(printable(image.path), f"the image has {missing}")
+    ignored = contents.ignored_paths()
     yield from (entry for path, entry in listed.items() if path not in ignored)  # Outside the folder.
 
 
@@ -128,7 +134,7 @@ def _list_with_columns(
     named = {each.file.path for entry in entries for each in (entry, *(other for _, other in entry.paired))}
     named |= {each.file.path for each in findings if isinstance(each, Ignored)}
     notes[NOT_NAMED] += (image.name for image in contents.images if image.path not in named)
-    ignored = {file.path for file in (*contents.other_splits, *contents.auxiliary)}
+    ignored = contents.ignored_paths()
     yield from (each for each in findings if not isinstance(each, Entry) or each.file.path not in ignored)
 
 

@@ -11,6 +11,7 @@ from tunerd_proto.dataset_files import (
     IMAGE_SUFFIXES,
     change_paths,
     is_unread_archive,
+    reads_subfolders,
     role_folders,
     split_suffix,
     uses_sidecar_masks,
@@ -130,7 +131,10 @@ def _ignored_notes(found: Sequence[Finding]) -> Iterator[str]:
 
 def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
     if not (file := storage.file(dataset.path)):
-        return list_folder(storage, dataset, field)
+        yield from list_folder(storage, dataset, field)
+        return
     if split_suffix(file.name)[1] in IMAGE_SUFFIXES:
         raise refusal("DATASET_NOT_FOUND", f"{dataset.path} is one image.", "Give the folder that contains it.")
-    return list_table(storage, file, dataset, field)
+    if not reads_subfolders(dataset):
+        yield Note("`subfolders` has no effect on a table, whose rows name the images.")
+    yield from list_table(storage, file, dataset, field)

@@ -29,6 +29,7 @@ COLUMN_KEYS = {CONTROL: "conditioning_column", REFERENCE: "reference_columns", M
 CONTROL_LABEL = re.compile(r"[-_.](condlabel|cond|conditioning|control|canny|depth|edges?|line|pose)$")
 MASK_LABEL = re.compile(r"[-_.](masklabel|(sapiens2_)?mask)$")
 LABELS = {CONTROL: CONTROL_LABEL, REFERENCE: CONTROL_LABEL, MASK: MASK_LABEL}
+NUMBER = re.compile(r"_(\d{1,4})$")  # musubi-tuner numbers a target's control images: fox_0.png, fox_1.png.
 USUAL_FOLDERS = {
     MASK: re.compile(r"/masks?/"),
     CONTROL: re.compile(r"/(conditioning|controls?|canny|depth|edges)([-_ ]images)?/"),
@@ -38,7 +39,8 @@ USUAL_FOLDERS = {
 class Candidate(NamedTuple):
     file: File
     stem: str  # The folded path of its target within the role's folder, with a leading slash and no suffix.
-    is_labelled: bool
+    is_labelled: bool = False
+    number: int | None = None
 
 
 def paired(
@@ -67,10 +69,8 @@ def paired(
     for each in found:
         if not isinstance(each, Entry):
             yield each
-        elif len(alike := partners[each]) != 1:
-            count = f"{len(alike)} {noun}s" if alike else f"no {noun}"
-            keep = f"; keep one of {first_few([other.file.name for other in alike])}" if alike else ""
-            yield Skip(str(each.location), f"the image has {count} of the same name in {printable(folder)}{keep}")
+        elif len(alike := partners[each]) != 1 or alike[0].number:  # A lone fox_1.png may be another target's.
+            yield Skip(str(each.location), _why_unpaired(each, alike, role, folder))
         elif _owns(each, alike[0], claims[alike[0]], dataset):
             yield each.with_paired(role, alike[0].file)
         else:
@@ -152,15 +152,35 @@ def _candidate(file: File, folder: str, role: str, has_targets_name: bool) -> Ca
     if not has_targets_name:
         stem = LABELS[role].sub("", stem).replace("/_controls/", "/")
         stem = _stem(stem) if stem.endswith(IMAGE_SUFFIXES) else stem  # As in fox.jpg.png.
+        if stem == own and role != MASK and (number := NUMBER.search(stem)):
+            return Candidate(file, stem[: number.start()], number=int(number[1]))
     return Candidate(file, stem, stem != own)
 
 
 def _partners(entry: Entry, by_name: dict[str, list[Candidate]]) -> list[Candidate]:
-    """Those whose path within their folder is the longest suffix of the target's path, without a label if possible."""
+    """Those whose path within their folder is the longest suffix of the target's path.
+
+    The plain name is preferred to one with a label, and that to one with a number.
+    """
+
+    def closeness(each: Candidate) -> tuple[int, bool, bool]:
+        return len(each.stem), each.number is None, not each.is_labelled
+
     own = _stem(entry.file.path)
     alike = [each for each in by_name.get(_stem(entry.file.name), ()) if own.endswith(each.stem)]
-    best = max(((len(each.stem), not each.is_labelled) for each in alike), default=None)
-    return [each for each in alike if (len(each.stem), not each.is_labelled) == best]
+    best = max(map(closeness, alike), default=None)
+    return [each for each in alike if closeness(each) == best]
+
+
+def _why_unpaired(entry: Entry, alike: Sequence[Candidate], role: str, folder: str) -> str:
+    noun, names = noun_of(role), first_few([each.file.name for each in alike])
+    if not alike:
+        return f"the image has no {noun} of the same name in {printable(folder)}"
+    if alike[0].number is None:
+        return f"the image has {len(alike)} {noun}s of the same name in {printable(folder)}; keep one of {names}"
+    fix = "put each in a folder of its own, list those in `references`," if role == REFERENCE else "keep one,"
+    found = f"the image's {noun}s in {printable(folder)} are numbered ({names}), and a folder holds one for each image"
+    return f"{found}; {fix} and name it as {printable(entry.file.name)}"
 
 
 def _owns(entry: Entry, partner: Candidate, claimants: list[Entry], dataset: DatasetSpec) -> bool:

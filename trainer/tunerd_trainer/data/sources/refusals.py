@@ -91,6 +91,9 @@ def packed(archives: Sequence[File], path: str, field: str) -> ProblemError:
 
 def no_images(contents: Contents, root: str, table: File | None, field: str) -> ProblemError:
     """`table` is one in the folder that names or embeds images."""
+    if count := len(contents.passed_over):
+        reason = f"{printable(root)} has no image of its own, and `subfolders: false` passes over {count:,} below it."
+        return ProblemError([fixable("DATASET_EMPTY", f"{field}.subfolders", reason, [f"{field}.subfolders=true"])])
     endings = Counter(split_suffix(file.name)[1] for file in (*contents.others, *contents.tables))
     kinds = first_few([ending for ending, _ in endings.most_common() if ending])
     reason = f"{printable(root)} contains no image" + (f", only files that end in {kinds}." if kinds else ".")
