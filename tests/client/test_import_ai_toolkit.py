@@ -138,13 +138,22 @@ def test_class_images_and_preserved_outputs_never_get_the_trigger(imported):
     ]
 
 
-@pytest.mark.parametrize(("default", "expected"), [("a bird", ("a bird", "")), ("", ("", "none"))])
-def test_a_folder_without_caption_files_trains_on_the_default_caption(default, expected, imported, tmp_path):
-    (tmp_path / "photos" / "1.txt").unlink()
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"default_caption": "a bird", "trigger_word": "h3ron"}, ("a bird", ".txt")),
+        ({"trigger_word": "h3ron"}, ("h3ron", ".txt")),
+        ({}, ("", "none")),
+    ],
+)
+def test_an_image_without_a_caption_file_gets_the_default_caption_or_the_trigger(given, expected, imported, tmp_path):
+    (tmp_path / "photos" / "2.png").touch()
 
-    (dataset,) = imported(dataset={"default_caption": default}).spec().datasets
+    translation = imported(dataset=given)
 
-    assert (dataset.caption, dataset.captions) == expected
+    (dataset,) = translation.spec().datasets
+    assert (dataset.default_caption, dataset.captions) == expected
+    assert noted(translation, UNSUPPORTED) | noted(translation, LOST) == set()
 
 
 def test_a_turbo_model_keeps_its_assistant_and_its_guidance_means_the_same(imported):

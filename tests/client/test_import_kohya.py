@@ -125,7 +125,7 @@ def test_a_config_and_its_dataset_config_give_the_same_run(project, monkeypatch)
 
     subject, prior = spec.datasets
     assert (subject.path, subject.repeats, subject.resolution) == (str(project / "img/3_sks fox"), 6, "512x768")
-    assert (subject.keep_tags, prior.keep_tags, prior.caption, prior.prior_preservation) == (2, 1, "fox", 1)
+    assert (subject.keep_tags, prior.keep_tags, prior.default_caption, prior.prior_preservation) == (2, 1, "fox", 1)
     # kohya's epoch is the 12 subject samples and as many class samples, in batches of 2 x 3.
     assert (spec.batch_size, spec.steps, spec.checkpoint.every, spec.optimizer.warmup_steps) == (6, 40, 8, 4)
     assert (spec.lora.rank, spec.lora.alpha, spec.lora.plus_ratio, spec.lora.text_learning_rate) == (8, 1, 16, 5e-5)
@@ -283,12 +283,45 @@ def test_a_folder_that_kohya_passes_over_is_left_out(project):
     assert (dataset.path, dataset.repeats) == (str(project / "img/3_sks fox"), 3)
 
 
-def test_images_that_kohya_would_not_train_on_are_not_added_in_silence(project):
-    write_images(project / "img" / "3_sks fox" / "rejects", [(32, 32)])
+@pytest.mark.parametrize(
+    ("subset", "kind", "captions", "default"),
+    [
+        ("caption_extension = '.txt'\nclass_tokens = 'fox'", None, ".txt", "fox"),
+        ("caption_extension = '.txt'\ncaption_prefix = 'sks, '", None, ".txt", "sks"),
+        ("caption_extension = '.txt'", UNSUPPORTED, ".txt", ""),
+        ("class_tokens = 'fox'", UNSUPPORTED, ".caption", "fox"),
+        ("", LOST, "", ""),
+    ],
+)
+def test_an_image_with_no_caption_file_gets_kohyas_caption_or_is_reported(subset, kind, captions, default, project):
+    (project / "img" / "3_sks fox" / "000.txt").unlink()
+    (project / "a.toml").write_text(f"[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'img/3_sks fox'\n{subset}")
 
-    (problem,) = imported(FLAGS).losses()
+    translation = imported("a.toml --pretrained_model_name_or_path acme/base")
 
-    assert "subfolders" in problem.reason
+    (dataset,) = translation.spec().datasets
+    assert (dataset.captions, dataset.default_caption) == (captions, default)
+    kinds = {note.kind for note in translation.notes if "caption_extension" in note.setting} & {UNSUPPORTED, LOST}
+    assert kinds == {kind} - {None}
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "adapted", "frozen", "adapts_text"),
+    [
+        ("train_network.py", "", "to_q conv1 conv_in time_embedding.linear_1", "", True),
+        ("sdxl_train_network.py", "", "to_q conv1 upsamplers.0.conv", "conv_in time_embedding.linear_1", True),
+        ("train_network.py", "conv_dim=0", "to_q conv_shortcut time_emb_proj", "conv1 conv_in", True),
+        ("train_network.py", "preset=full-lin", "proj_in conv_shortcut time_embedding.linear_2", "conv1", True),
+        ("train_network.py", "preset=unet-only", "to_q conv1 conv_out", "", False),
+        ("train_network.py", "preset=unet-transformer-only", "ff.net.2", "time_emb_proj", False),
+        ("train_network.py", "preset=unet-convblock-only", "conv1 conv_in", "to_q time_embedding.linear_1", False),
+    ],
+)
+def test_a_lycoris_preset_gives_its_layers(script, arguments, adapted, frozen, adapts_text):
+    lora = imported(f"{script} {FLAGS} --network_module lycoris.kohya --network_args algo=lokr {arguments}").spec().lora
+
+    assert set(lora.targets) & set(f"{adapted} {frozen}".split()) == set(adapted.split())
+    assert lora.text_encoders == adapts_text
 
 
 @pytest.mark.parametrize(

@@ -129,3 +129,13 @@ def test_what_is_lost_is_made_up_for_by_the_suggested_key(changes, override, imp
 def test_a_value_that_makes_no_sense_is_refused_by_name(changes, imported):
     with pytest.raises(RefusedError, match=next(iter(changes))):
         imported(**changes)
+
+
+@pytest.mark.parametrize(("is_recursive", "interval"), [(False, 6), (True, 8)])
+def test_a_concepts_subfolders_are_read_only_if_it_says_so(is_recursive, interval, imported, tmp_path):
+    write_images(tmp_path / "photos" / "more", [(32, 32)])
+
+    translation = imported([CONCEPTS[0] | {"include_subdirectories": is_recursive}])
+
+    spec = translation.spec()
+    assert (spec.datasets[0].subfolders, spec.validation.every, translation.losses()) == (is_recursive, interval, [])

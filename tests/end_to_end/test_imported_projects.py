@@ -22,6 +22,7 @@ max_train_epochs = 1
 
 def test_a_kohya_project_trains_as_it_is(daemon, models, tmp_path):
     (write_images(tmp_path / "img" / "2_red fox", [(64, 64)] * 3) / "000.txt").unlink()
+    write_images(tmp_path / "img" / "2_red fox" / "rejects", [(64, 64)], seed=77)  # kohya does not look there.
     for caption in write_images(tmp_path / "reg" / "1_fox", [(64, 64)] * 9).glob("*.txt"):
         caption.unlink()
     (tmp_path / "config.toml").write_text(CONFIG)

@@ -6,6 +6,8 @@ import re
 OPTIMIZERS = {
     "adam": ("adamw", 0),
     "adamw": ("adamw", 0.01),
+    "adam8": ("adamw8bit-bnb", 0),
+    "adamw8": ("adamw8bit-bnb", 0.01),
     "adam8bit": ("adamw8bit-bnb", 0),
     "adamw8bit": ("adamw8bit-bnb", 0.01),
     "pagedadamw": ("adamw", 0.01),
@@ -29,6 +31,11 @@ SCHEDULES = {
     "cosine": "cosine",
     "cosine_with_restarts": "cosine-with-restarts",
     "polynomial": "polynomial",
+}
+PRECISIONS = {
+    **dict.fromkeys(("bf16", "bfloat16", "bfloat_16"), "bf16"),
+    **dict.fromkeys(("fp16", "float16", "float_16", "half"), "fp16"),
+    **dict.fromkeys(("fp32", "float32", "float_32", "tfloat_32", "float", "single", "no"), "fp32"),
 }
 
 

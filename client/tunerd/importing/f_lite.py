@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from tunerd.errors import RefusedError
+from tunerd.importing.outputs import put_kept_checkpoints, put_trackers
+from tunerd.importing.training import put_gradient_checkpointing, put_precision, put_schedule
 from tunerd.importing.translation import (
     LORA_SCALE_NOTE,
     NOT_NEEDED,
-    TRACKERS,
     TRANSLATED,
     UNSUPPORTED,
     Settings,
@@ -109,23 +110,21 @@ def _optimizer(flags: Settings) -> None:
     same = {name: f"optimizer.{name}" for name in ("learning_rate", "weight_decay", "max_grad_norm")}
     flags.copy(same | {"num_warmup_steps": "optimizer.warmup_steps", "seed": "seed"}, numbers=True)
     schedules = {name: name for name in ("linear", "cosine", "constant")}
-    flags.choose("lr_scheduler", "optimizer.schedule", schedules, "the rate is constant instead")
-    flags.choose("mixed_precision", "precision", {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}, "choose bf16 or fp16")
-    flags.gradient_checkpointing()
+    put_schedule(flags, "lr_scheduler", schedules)
+    put_precision(flags, "mixed_precision")
+    put_gradient_checkpointing(flags)
 
 
 def _outputs(flags: Settings) -> None:
     flags.copy({"checkpointing_steps": "checkpoint.every", "sample_every": "validation.every"}, numbers=True)
-    flags.keep_checkpoints("checkpoints_total_limit")
+    put_kept_checkpoints(flags, "checkpoints_total_limit")
     flags.put("validation.resolution", 1024)  # This and the steps are hard-coded in F Lite.
     flags.put("validation.inference_steps", 50)
     if Path(flags.text("sample_prompts_file")).is_file():
         flags.copy({"sample_prompts_file": "validation.prompt_library"})
     else:
         flags.note(UNSUPPORTED, "there is no such file, so no image is generated", "sample_prompts_file")
-    flags.choose("report_to", "tracking.trackers", TRACKERS, "choose tensorboard or wandb")
-    if flags.text("report_to") in ("wandb", "all"):
-        flags.copy({"project_name": "tracking.project", "run_name": "tracking.name"})
+    put_trackers(flags, "report_to", "project_name", "run_name")
 
 
 def _dataset(flags: Settings, name: str, *, flip: bool) -> dict[str, Any]:

@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from tunerd.importing.translation import UNSUPPORTED, Settings
-from tunerd_proto.dataset_files import AUXILIARY, HUB_ID, IMAGE_SUFFIXES, is_junk, split_suffix, walk_files
+from tunerd_proto.dataset_files import HUB_ID
 
 HUB_FILE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+)(?:\?.*)?")
 RENAMED_MODELS = {"runwayml/stable-diffusion-v1-5": "stable-diffusion-v1-5/stable-diffusion-v1-5"}
+NOT_FOUND = "there is no such file or folder on this machine"
 PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 
 
 @dataclass(frozen=True)
 class Places:
-    """A trainer's relative paths start where it was run: here, or at or above `folder`, which has its config."""
+    """A trainer's relative paths start where it was run: at or above `folder`, which has its config, or here."""
 
     folder: Path
+
+    def candidates(self, relative: str) -> list[Path]:
+        return [start / relative for start in (self.folder, *self.folder.parents[:3], Path.cwd())]
 
     def find(self, settings: Settings, name: str) -> Path | None:
         """The file or folder that a setting names. If there is a doubt about which is meant, the user is told."""
@@ -25,8 +29,7 @@ class Places:
             return None
         written = PureWindowsPath(os.path.expanduser(text))  # noqa: PTH111  It splits at either slash.
         if not written.anchor:
-            starts = (self.folder, Path.cwd(), *self.folder.parents[:3])
-            found = [start / written.as_posix() for start in starts]
+            found = self.candidates(written.as_posix())
         elif os.path.exists(absolute := Path(written.as_posix())):  # noqa: PTH110  Path.exists raises on a long name.
             return absolute
         else:  # The project may have been moved.
@@ -37,6 +40,13 @@ class Places:
             doubt = "that path is not on this machine" if written.anchor else f"it could also mean {found[1]}"
             settings.note(UNSUPPORTED, f"{found[0]} is used; {doubt}", name, with_defaults=True)
         return next(iter(found), None)
+
+    def put_path(self, settings: Settings, name: str, dataset: str, key: str) -> None:
+        """Gives the `key` of a dataset, such as `datasets.0`, the path in a setting, if it has one."""
+        if found := self.find(settings, name):
+            settings.put(key, str(found), name)
+        elif settings.text(name):
+            settings.lose(name, NOT_FOUND, f"{dataset}.{key}")
 
     def put_weights(self, settings: Settings, name: str, key: str) -> None:
         """Gives the spec's `key` the Hub id or the path in a setting, if it has one."""
@@ -50,19 +60,4 @@ class Places:
         elif found or HUB_ID.fullmatch(text):
             settings.put(key, str(found or RENAMED_MODELS.get(text, text)), name)
         else:
-            settings.lose(name, "there is no such file or folder on this machine", key)
-
-
-def images_in(folder: Path, *, recursive: bool = False) -> list[Path]:
-    """Masks and other auxiliary images are left out."""
-    if not os.access(folder, os.R_OK | os.X_OK) or not folder.is_dir():
-        return []
-    paths = map(Path, walk_files(str(folder))) if recursive else folder.iterdir()
-    images = (path for path in paths if split_suffix(path.name)[1] in IMAGE_SUFFIXES and not is_junk(path.name))
-    return sorted(path for path in images if not AUXILIARY.search(path.as_posix()))
-
-
-def require_no_subfolders(settings: Settings, name: str, folder: Path, key: str) -> None:
-    """For a trainer that passes over subfolders, which tunerd would train on too."""
-    if extra := len(images_in(folder, recursive=True)) - len(images_in(folder)):
-        settings.lose(name, f"tunerd would also train on the {extra} in its subfolders; move those images out", key)
+            settings.lose(name, NOT_FOUND, key)

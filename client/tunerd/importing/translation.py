@@ -14,7 +14,6 @@ from tunerd_proto.v1 import Problem, RunSpec
 
 LOST, UNSUPPORTED, TRANSLATED, NOT_NEEDED = "Lost", "Unsupported", "Translated", "Not needed here"
 LORA_SCALE_NOTE = "the adapter starts at the scale in its own file, not at lora_alpha / lora_rank"
-TRACKERS = {"wandb": ["wandb"], "tensorboard": ["tensorboard"], "all": ["tensorboard", "wandb"]}
 SECRET = re.compile(r"secret|token$|password|access_key|api_key|webhook|endpoint", re.IGNORECASE)
 OFF = ("", "none", "false", "0", "0.0", "no", "no_change", "[]", "{}")
 
@@ -46,6 +45,12 @@ class Translation:
             if notes := [f"#   {note}" for note in self.notes_of(kind, overrides)]:
                 lines += ["", f"# {kind}", *notes]
         return "\n".join(lines)
+
+    def next_dataset(self, *, is_held_out: bool) -> tuple[list[dict[str, Any]], str]:
+        """The list that a new dataset goes into, and the key that it will have, such as `datasets.0`."""
+        owner = self.values.setdefault("validation", {}) if is_held_out else self.values
+        datasets = owner.setdefault("datasets", [])
+        return datasets, f"{'validation.' if is_held_out else ''}datasets.{len(datasets)}"
 
     def notes_of(self, kind: str, overrides: Sequence[str] = ()) -> list[Note]:
         """A lost setting that an override supplies is no longer needed."""
@@ -143,15 +148,12 @@ class Settings:
         elif value:
             self.note(UNSUPPORTED, instead, name)
 
-    def keep_checkpoints(self, name: str) -> None:
-        if self.number(name):
-            self.put("checkpoint.keep", self.number(name), name)
+    def share(self, shared: dict[str, Any], key: str, value: Any, *names: str) -> None:
+        """For a setting that each dataset or prompt has, and a spec has once. `shared` keeps the first value by key."""
+        if shared.setdefault(key, value) == value:
+            self.note(TRANSLATED, key, *names)
         else:
-            self.note(UNSUPPORTED, "the newest 3 are kept, not all; raise checkpoint.keep", name, with_defaults=True)
-
-    def gradient_checkpointing(self) -> None:
-        if self.flag("gradient_checkpointing"):
-            self.put("gradient_checkpointing", "always", "gradient_checkpointing", how="where `auto` may be faster")
+            self.note(UNSUPPORTED, f"the run has one {key}, which is an earlier entry's", *names, with_defaults=True)
 
     def note(self, kind: str, text: str, *names: str, with_defaults: bool = False) -> None:
         for name in names:
@@ -194,15 +196,6 @@ class Settings:
         value = "***" if SECRET.search(name) else self.text(name)[:60]
         shown = f"{self.label(name)} = {value or '(empty)'}"
         return shown if name in self._given else f"{shown} (by default)"
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns nested tables into dotted names, so that each nested setting gets a note of its own."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        is_table = isinstance(value, Mapping) and value
-        flat |= flatten(value, f"{prefix}{name}.") if is_table else {f"{prefix}{name}": value}
-    return flat
 
 
 def parse_flags(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:

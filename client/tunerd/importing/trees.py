@@ -1,19 +1,40 @@
-"""Names each value in nested settings."""
+"""Reads nested settings, and names each value in them."""
 
-from collections.abc import Mapping
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+from tunerd.errors import RefusedError
 
-def leaves(values: Mapping[Any, Any], prefix: str = "", *, into_lists: bool = False) -> dict[str, Any]:
-    """Keys each value by its dotted name. A list of tables is always numbered; with `into_lists`, so is any list."""
+
+def leaves(values: Mapping[Any, Any], *, whole: Collection[str] = (), into_lists: bool = False) -> dict[str, Any]:
+    """Keys each value by its dotted name, so that each gets a note of its own. The names in `whole` are not split.
+
+    A list of tables is always numbered; with `into_lists`, so is any list.
+    """
     flat: dict[str, Any] = {}
     for name, value in values.items():
         is_numbered = isinstance(value, list) and (into_lists or any(isinstance(each, Mapping) for each in value))
-        if value and (is_numbered or isinstance(value, Mapping)):
-            flat |= leaves(dict(enumerate(value)) if is_numbered else value, f"{prefix}{name}.", into_lists=into_lists)
+        if value and name not in whole and (is_numbered or isinstance(value, Mapping)):
+            inner = leaves(dict(enumerate(value)) if is_numbered else value, into_lists=into_lists)
+            flat |= {f"{name}.{key}": each for key, each in inner.items()}
         else:
-            flat[f"{prefix}{name}"] = value
+            flat[str(name)] = value
     return flat
+
+
+def is_list_of_tables(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, Mapping) for each in value)
+
+
+def parse_toml(text: str, origin: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put a Windows path in 'single quotes'." if re.search(r"\\|hex", str(error)) else ""
+        raise RefusedError(f"{origin}: {error}.{hint}") from None
 
 
 def as_list(value: Any) -> list[Any]:

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from tunerd.importing import block_layers
-from tunerd.importing.block_layers import BlockLayers
-from tunerd.importing.layers import ATTENTION
+from tunerd.importing import layers
+from tunerd.importing.layers import ATTENTION, BlockLayers
 
 
 @dataclass(frozen=True)
@@ -22,40 +21,38 @@ class Architecture:
     blocks: Mapping[str, tuple[int, tuple[str, ...]]] = field(default_factory=dict)
 
 
-def _under(module: str, layers: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(f"{module}.{layer}" for layer in layers)
+def _under(module: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{module}.{layer}" for layer in names)
 
 
-JOINT_ATTENTION = _under("attn", block_layers.SD3.attention)
+JOINT_ATTENTION = _under("attn", layers.SD3.attention)
 FLUX_BLOCKS = {
-    "transformer_blocks": (19, JOINT_ATTENTION + block_layers.FLUX.feed_forward + block_layers.MODULATIONS),
+    "transformer_blocks": (19, JOINT_ATTENTION + layers.FLUX.feed_forward + layers.MODULATIONS),
     "single_transformer_blocks": (38, (*_under("attn", ATTENTION[:3]), "proj_mlp", "proj_out", "norm.linear")),
 }
-QWEN_BLOCKS = {"transformer_blocks": (60, JOINT_ATTENTION + block_layers.QWEN.feed_forward + block_layers.QWEN.others)}
-Z_BLOCKS = {
-    "layers": (30, _under("attention", ATTENTION) + block_layers.Z_IMAGE.feed_forward + block_layers.Z_IMAGE.others)
-}
+QWEN_BLOCKS = {"transformer_blocks": (60, JOINT_ATTENTION + layers.QWEN.feed_forward + layers.QWEN.others)}
+Z_BLOCKS = {"layers": (30, _under("attention", ATTENTION) + layers.Z_IMAGE.feed_forward + layers.Z_IMAGE.others)}
 
-UNET = Architecture(block_layers.UNET, shift=0, has_clip=True)
-FLUX = Architecture(block_layers.FLUX, has_clip=True, takes_negative_prompt=False, blocks=FLUX_BLOCKS)
-QWEN = Architecture(block_layers.QWEN, pipeline="Qwen/Qwen-Image", blocks=QWEN_BLOCKS)
-KLEIN = Architecture(block_layers.FLUX2, edits=True)
+UNET = Architecture(layers.UNET, shift=0, has_clip=True)
+FLUX = Architecture(layers.FLUX, has_clip=True, takes_negative_prompt=False, blocks=FLUX_BLOCKS)
+QWEN = Architecture(layers.QWEN, pipeline="Qwen/Qwen-Image", blocks=QWEN_BLOCKS)
+KLEIN = Architecture(layers.FLUX2, edits=True)
 ARCHITECTURES = {
     **dict.fromkeys(("sd1", "sd15", "sd2", "sdxl", "ssd", "vega"), UNET),
-    "pixart_sigma": Architecture(block_layers.PIXART, shift=0),
-    "sd3": Architecture(block_layers.SD3, shift=3, has_clip=True),
+    "pixart_sigma": Architecture(layers.PIXART, shift=0),
+    "sd3": Architecture(layers.SD3, shift=3, has_clip=True),
     **dict.fromkeys(("flux", "flex1"), FLUX),
     "flux_kontext": replace(FLUX, edits=True, pipeline="black-forest-labs/FLUX.1-Kontext-dev"),
-    "chroma": Architecture(block_layers.CHROMA),
-    "f-lite": Architecture(block_layers.F_LITE),
+    "chroma": Architecture(layers.CHROMA),
+    "f-lite": Architecture(layers.F_LITE),
     "qwen_image": QWEN,
     "qwen_image_edit": replace(QWEN, edits=True, pipeline="Qwen/Qwen-Image-Edit"),
     "qwen_image_edit_plus": replace(QWEN, edits=True, pipeline="Qwen/Qwen-Image-Edit-2509"),
     "flux2": replace(KLEIN, takes_negative_prompt=False),
     "flux2_klein_4b": replace(KLEIN, pipeline="black-forest-labs/FLUX.2-klein-base-4B"),
     "flux2_klein_9b": replace(KLEIN, pipeline="black-forest-labs/FLUX.2-klein-base-9B"),
-    "zimage": Architecture(block_layers.Z_IMAGE, shift=3, no_guidance=0, blocks=Z_BLOCKS),
-    "krea2": Architecture(block_layers.KREA2, no_guidance=0),
+    "zimage": Architecture(layers.Z_IMAGE, shift=3, no_guidance=0, blocks=Z_BLOCKS),
+    "krea2": Architecture(layers.KREA2, no_guidance=0),
 }
 UNKNOWN = Architecture(BlockLayers(()))
 # Older files have a switch in place of `arch`. The first one that is on decides.

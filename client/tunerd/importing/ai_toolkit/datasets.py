@@ -7,13 +7,14 @@ from typing import Any
 from tunerd.importing.ai_toolkit.architectures import Architecture
 from tunerd.importing.ai_toolkit.job_file import Job
 from tunerd.importing.ai_toolkit.training import put_batch_size
-from tunerd.importing.places import Places
+from tunerd.importing.folders import images_in, put_caption_files
+from tunerd.importing.places import NOT_FOUND, Places
 from tunerd.importing.translation import TRANSLATED, UNSUPPORTED, Settings, Translation
 from tunerd.importing.trees import as_list
 
 DEFAULTS = {"resolution": 512, "caption_ext": "txt", "buckets": True, "caption_dropout_rate": 0}
 NUMBERED_CONTROLS = ("control_path_1", "control_path_2", "control_path_3")
-CAPTION_KEYS = ("caption", "captions", "trigger", "shuffle_tags", "tag_dropout", "keep_tags")
+CAPTION_KEYS = ("default_caption", "captions", "trigger", "shuffle_tags", "tag_dropout", "keep_tags")
 FIXED = {"network_weight": 1, "loss_multiplier": 1, "scale": 1}  # tunerd always acts as if they had these values.
 NOT_NEEDED_REASONS = {
     "tunerd manages its own cache": ("cache_.*", "load_image_when_caching_latents", "fast_image_size"),
@@ -44,7 +45,7 @@ class Folders:
         if found := self.places.find(self.settings, name):
             return str(found)
         for index in self.indices:
-            self.settings.lose(name, "there is no such folder on this machine", f"datasets.{index}.{key}")
+            self.settings.lose(name, NOT_FOUND, f"datasets.{index}.{key}")
         return self.settings.text(name)
 
 
@@ -58,8 +59,9 @@ def translate_datasets(translation: Translation, run: Settings, job: Job, archit
             sizes = _resolutions(settings)
             folders = Folders(settings, job.places, range(len(datasets), len(datasets) + len(sizes)))
             settings.put("path", folders.find(source, "path"), source)
-            _captions(settings, run, Path(dataset["path"]))
-            _dropout(settings, translation.values)
+            _captions(settings, run, Path(dataset["path"]), f"datasets.{len(datasets)}")
+            rate = settings.number("caption_dropout_rate")
+            settings.share(translation.values, "caption_dropout", rate, "caption_dropout_rate")
             _partners(settings, folders, [name for name in given if name.startswith("control_path")], architecture)
             _mixing(settings, run)
             datasets += (dataset | {"resolution": each, "folder_repeats": False} for each in sizes)
@@ -72,34 +74,22 @@ def translate_datasets(translation: Translation, run: Settings, job: Job, archit
     translation.values["datasets"] = datasets + preserved
 
 
-def _captions(settings: Settings, run: Settings, path: Path) -> None:
-    source = "caption_type" if settings.text("caption_type") else "caption_ext"
-    extension, fallback = f".{settings.text(source).lstrip('.')}", settings.text("default_caption")
-    if path.is_dir() and not any(path.rglob(f"*{extension}")):
-        key, value = ("caption", fallback) if fallback else ("captions", "none")
-        settings.put(key, value, source, "default_caption", how=f"since the folder has no {extension} files")
-    else:
-        if not path.is_file():
-            settings.put("captions", extension, source)
-        if fallback:
-            settings.note(UNSUPPORTED, "an image without a caption file is skipped, and named", "default_caption")
-    if (trigger := settings.text("trigger_word") or run.text("trigger_word")) and not settings.flag("is_reg"):
+def _captions(settings: Settings, run: Settings, path: Path, key: str) -> None:
+    """ai-toolkit puts the trigger before any caption that lacks it, even an empty one."""
+    trigger = "" if settings.flag("is_reg") else settings.text("trigger_word") or run.text("trigger_word")
+    if trigger:
         settings.put("trigger", trigger, "trigger_word")
+    if default := settings.text("default_caption") or trigger:
+        settings.put("default_caption", default, "default_caption")
+    if not path.is_file():
+        source = "caption_type" if settings.text("caption_type") else "caption_ext"
+        put_caption_files(settings, source, images_in(path, recursive=True), key, has_default=bool(default))
     if shuffles := settings.flag("shuffle_tokens"):
         settings.put("shuffle_tags", True, "shuffle_tokens")
     if drops := settings.number("token_dropout_rate"):
         settings.put("tag_dropout", drops, "token_dropout_rate")
     if (shuffles or drops) and settings.number("keep_tokens"):
         settings.copy({"keep_tokens": "keep_tags"}, numbers=True)
-
-
-def _dropout(settings: Settings, spec: dict[str, Any]) -> None:
-    rate = settings.number("caption_dropout_rate")
-    if spec.setdefault("caption_dropout", rate) == rate:
-        settings.note(TRANSLATED, "caption_dropout", "caption_dropout_rate")
-    else:
-        why = f"the run has one caption_dropout, which is the first dataset's {spec['caption_dropout']}"
-        settings.note(UNSUPPORTED, why, "caption_dropout_rate", with_defaults=True)
 
 
 def _partners(settings: Settings, folders: Folders, controls: list[str], architecture: Architecture) -> None:

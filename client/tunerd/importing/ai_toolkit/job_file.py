@@ -7,7 +7,7 @@ from typing import Any
 
 from tunerd.errors import RefusedError
 from tunerd.importing.places import Places
-from tunerd.importing.trees import leaves
+from tunerd.importing.trees import is_list_of_tables, leaves
 from tunerd.spec.parsing import read_file
 
 TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
@@ -28,7 +28,7 @@ class Job:
 def read_job(file: Path) -> Job:
     job = read_file(file)
     config = job.get("config") if isinstance(job, Mapping) else None
-    if not isinstance(config, Mapping) or not _is_list_of_tables(config.get("process")):
+    if not isinstance(config, Mapping) or not is_list_of_tables(config.get("process")):
         raise RefusedError(f"{file} is not an ai-toolkit job: it must have `config`, with a list `process` under it.")
     if not config.get("name") and "[name]" in str(config["process"]):
         raise RefusedError(f"{file} uses [name], but the job has no name. Add `name` under `config`.")
@@ -36,7 +36,7 @@ def read_job(file: Path) -> Job:
     if not (process := next((each for each in processes if each.get("type") in TRAINERS), None)):
         types = " and ".join(dict.fromkeys(str(each.get("type")) for each in processes)) or "empty"
         raise RefusedError(f"{file}: the process is {types}, and only {', '.join(TRAINERS)} can be imported.")
-    if not _is_list_of_tables(datasets := process.pop("datasets", None) or []):
+    if not is_list_of_tables(datasets := process.pop("datasets", None) or []):
         raise RefusedError(f"{file}: `datasets` must be a list, such as `datasets: [{{folder_path: photos}}]`.")
     for section in SECTIONS:
         if not isinstance(process.get(section) or {}, Mapping):
@@ -52,10 +52,6 @@ def _dataset(given: Mapping[str, Any]) -> dict[str, Any]:
     return leaves({name: each for name, each in given.items() if name not in controls}) | leaves(
         controls, into_lists=True
     )
-
-
-def _is_list_of_tables(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, Mapping) for each in value)
 
 
 def _with_name(value: Any, name: str) -> Any:

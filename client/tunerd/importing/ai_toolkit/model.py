@@ -5,7 +5,7 @@ import re
 from tunerd.importing.ai_toolkit.architectures import ARCHITECTURES, FLUX_BLOCKS, SWITCHES, UNKNOWN, Architecture
 from tunerd.importing.ai_toolkit.job_file import Job
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
-from tunerd.importing.weights import quantize
+from tunerd.importing.weights import put_offload, quantize
 
 QUANTIZATIONS = {
     "qfloat8": "fp8-quanto",
@@ -72,7 +72,6 @@ def _memory(settings: Settings, architecture: Architecture) -> None:
             settings.note(TRANSLATED, key, f"model.quantize{suffix}")
             if adapter:
                 settings.note(UNSUPPORTED, "its accuracy recovery adapter is not applied", name)
-    for name in filter(settings.flag, ("model.layer_offloading", "model.auto_memory")):
-        settings.put("model.offload", True, name)
+    put_offload(settings, filter(settings.flag, ("model.layer_offloading", "model.auto_memory")))
     if settings.flag("model.compile"):
         settings.put("compile", "always", "model.compile")

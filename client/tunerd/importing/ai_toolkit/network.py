@@ -1,14 +1,13 @@
 """Translates ai-toolkit's `network` section, which says what is trained."""
 
-from tunerd.importing import block_layers
+from tunerd.importing import layers
 from tunerd.importing.ai_toolkit.architectures import Architecture
 from tunerd.importing.ai_toolkit.job_file import Job
-from tunerd.importing.layers import UNET_RESNETS
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
 from tunerd.importing.trees import as_list
-from tunerd.importing.weights import FULL_MATRIX_RANK
+from tunerd.importing.weights import LYCORIS_METHODS, NO_SUCH_ADAPTER, put_full_matrix
 
-METHODS = {"lora": "lora", "locon": "lora", "lycoris": "lora", "dora": "dora", "lokr": "lokr"}
+METHODS = LYCORIS_METHODS | {"lycoris": "lora", "dora": "dora"}
 OTHER_TRAINED_PARTS = ("adapter", "embedding", "decorator")
 ONLY, IGNORE = "network.network_kwargs.only_if_contains", "network.network_kwargs.ignore_if_contains"
 
@@ -26,7 +25,7 @@ def translate_network(settings: Settings, job: Job, architecture: Architecture) 
         _targets(settings, method, architecture)
         job.places.put_weights(settings, "network.pretrained_lora_path", "lora.init")
     else:
-        settings.lose("network.type", f"tunerd trains only {', '.join(METHODS)}", "method")
+        settings.lose("network.type", NO_SUCH_ADAPTER, "method")
     if settings.flag(name := "train.train_text_encoder") and job.names_under("network") and architecture.has_clip:
         settings.put("lora.text_encoders", True, name, how="for CLIP only")
         settings.copy({"train.text_encoder_lr": "lora.text_learning_rate"}, numbers=True)
@@ -40,23 +39,23 @@ def _shape(settings: Settings, method: str, architecture: Architecture) -> None:
     if method == "lokr" and settings.number("network.lokr_factor") > 0:
         settings.copy({"network.lokr_factor": "lora.factor"}, numbers=True)
     if method == "lokr" and settings.flag("network.lokr_full_rank"):
-        settings.put("lora.rank", FULL_MATRIX_RANK, "network.lokr_full_rank", how="so that both factors are whole")
+        put_full_matrix(settings, "network.lokr_full_rank")
     else:
         settings.copy({rank: "lora.rank"}, numbers=True)
         if architecture.shift:
             settings.note(NOT_NEEDED, "for this model ai-toolkit ignores it, and alpha is the rank", alpha)
         else:
             settings.copy({alpha: "lora.alpha"}, numbers=True)
-    if settings.number("network.dropout"):
+    if settings.number("network.dropout") and method != "lokr":
         settings.put("lora.dropout", settings.number("network.dropout"), "network.dropout")
 
 
 def _targets(settings: Settings, method: str, architecture: Architecture) -> None:
     targets = list(architecture.layers.all)
-    if architecture.layers is block_layers.UNET and (
+    if architecture.layers is layers.UNET and (
         settings.number("network.conv") or (method == "lokr" and settings.flag("network.lokr_full_rank"))
     ):
-        targets += UNET_RESNETS
+        targets += layers.UNET_RESNETS
         settings.note(TRANSLATED, "lora.targets, where convolutions have lora.rank and lora.alpha too", "network.conv")
     only, ignore = (list(map(str, as_list(settings.get(name)))) for name in (ONLY, IGNORE))
     if filters := [name for name, words in ((ONLY, only), (IGNORE, ignore)) if words]:
@@ -79,8 +78,8 @@ def _filtered(architecture: Architecture, only: list[str], ignore: list[str]) ->
         return (not only or any(word in name for word in only)) and not any(word in name for word in ignore)
 
     names_by_layer: dict[str, list[str]] = {}
-    for blocks, (count, layers) in architecture.blocks.items():
-        for layer in layers:
+    for blocks, (count, in_block) in architecture.blocks.items():
+        for layer in in_block:
             names_by_layer.setdefault(layer, []).extend(f"{blocks}.{index}.{layer}" for index in range(count))
     targets: list[str] = []
     for layer, names in names_by_layer.items():

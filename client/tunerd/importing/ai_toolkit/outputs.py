@@ -4,7 +4,10 @@ import re
 
 from tunerd.importing.ai_toolkit.architectures import Architecture
 from tunerd.importing.ai_toolkit.job_file import Job
-from tunerd.importing.ai_toolkit.training import PRECISIONS, put_steps
+from tunerd.importing.ai_toolkit.training import put_steps
+from tunerd.importing.outputs import put_hub_export, put_kept_checkpoints
+from tunerd.importing.samples import split_prompt
+from tunerd.importing.training import put_precision
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
 from tunerd.importing.trees import as_list
 
@@ -38,8 +41,7 @@ def _prompts(settings: Settings, job: Job, architecture: Architecture) -> None:
     texts = texts or [("sample.prompts", str(each)) for each in as_list(settings.get("sample.prompts"))]
     prompts, edits, dropped = [], [], set()
     for name, text in texts:
-        prompt, *written = (each.strip() for each in text.split("--"))
-        prompt, options = prompt.replace("[trigger]", settings.text("trigger_word")), _options(written)
+        prompt, options = split_prompt(text.replace("[trigger]", settings.text("trigger_word")))
         keys = [f"{name.removesuffix('prompt')}{key}" for key in REFERENCES] if items and architecture.edits else []
         files = [str(job.places.find(settings, key) or settings.text(key)) for key in filter(settings.text, keys)]
         if architecture.edits and "ctrl_img" in options:
@@ -58,22 +60,15 @@ def _prompts(settings: Settings, job: Job, architecture: Architecture) -> None:
         settings.note(UNSUPPORTED, f"--{option} is left out, since all prompts are generated alike", name)
 
 
-def _options(written: list[str]) -> dict[str, str]:
-    return {name: value.strip() for name, _, value in (each.partition(" ") for each in written) if name}
-
-
 def translate_saves(settings: Settings) -> None:
     put_steps(settings, "save.save_every", "checkpoint.every")
-    settings.keep_checkpoints("save.max_step_saves_to_keep")
-    settings.choose("save.dtype", "export.dtype", PRECISIONS, "choose bf16, fp16 or fp32")
-    if settings.flag("save.push_to_hub") and "/" in (repository := settings.text("save.hf_repo_id")):
-        settings.put("export.path", f"hf://{repository}", "save.push_to_hub", "save.hf_repo_id")
+    put_kept_checkpoints(settings, "save.max_step_saves_to_keep")
+    put_precision(settings, "save.dtype", "export.dtype")
+    if settings.flag("save.push_to_hub") and put_hub_export(settings, "save.hf_repo_id", "save.push_to_hub"):
         if settings.text("save.hf_private"):
             settings.put("export.private", settings.flag("save.hf_private"), "save.hf_private")
         else:
             settings.note(UNSUPPORTED, "a new repository is private unless export.private is false", "save.hf_repo_id")
-    elif settings.flag("save.push_to_hub"):
-        settings.note(UNSUPPORTED, "no owner is named; set export.path to hf://OWNER/REPO", "save.push_to_hub")
     trackers = ["tensorboard"] if settings.text("log_dir") else []
     if settings.flag("logging.use_wandb"):
         trackers.append("wandb")

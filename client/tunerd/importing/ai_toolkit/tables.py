@@ -14,6 +14,8 @@ DEFAULTS = {
     "train.train_unet": True,
     "train.gradient_checkpointing": True,
     "train.optimizer": "adamw",
+    "train.optimizer_params.use_bias_correction": False,
+    "train.optimizer_params.safeguard_warmup": False,
     "train.lr": 1e-6,
     "train.lr_scheduler": "constant",
     "train.lr_scheduler_params.num_warmup_steps": 1000,
@@ -73,6 +75,7 @@ NOT_NEEDED_REASONS = {
 }
 UNSUPPORTED_REASONS = {
     "only CLIP text encoders are trained, and only by an adapter": (r"train\.train_text_encoder",),
+    "only a LoRA's or a DoRA's inputs can be dropped": (r"network\.dropout",),
     "a full fine-tune trains the whole denoiser": (r"model\.(only|ignore)_if_contains",),
     "accuracy recovery adapters are not applied": (r"model\.accuracy_recovery_adapter",),
     "all prompts are generated alike": (r"sample\.samples\..*",),

@@ -3,15 +3,9 @@
 import math
 
 from tunerd.importing.ai_toolkit.architectures import Architecture
-from tunerd.importing.equivalents import nearest_optimizer
+from tunerd.importing.training import put_gradient_checkpointing, put_optimizer, put_precision
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
 
-PRECISIONS = {
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
-    **dict.fromkeys(("fp32", "float32", "float", "single"), "fp32"),
-}
-OPTIMIZER_SPELLINGS = {"adam8": "adam8bit", "adamw8": "adamw8bit"}
 ACCUMULATION = "train.gradient_accumulation_steps"
 SCHEDULE, SCHEDULE_OPTIONS = "train.lr_scheduler", "train.lr_scheduler_params"
 WEIGHTED = ("train.linear_timesteps", "train.linear_timesteps2")
@@ -23,10 +17,8 @@ def translate_training(settings: Settings, architecture: Architecture) -> None:
         settings.note(UNSUPPORTED, "a step is one batch; set batch_size to the number of images", ACCUMULATION)
     for name in filter(settings.text, ("config.training_seed", "training_seed")):
         settings.copy({name: "seed"}, numbers=True)
-    settings.choose("train.dtype", "precision", PRECISIONS, "choose bf16, fp16 or fp32")
-    if settings.flag("train.gradient_checkpointing"):
-        how = "where `auto` may be faster"
-        settings.put("gradient_checkpointing", "always", "train.gradient_checkpointing", how=how)
+    put_precision(settings, "train.dtype")
+    put_gradient_checkpointing(settings, "train.gradient_checkpointing")
     if settings.flag("train.ema_config.use_ema"):
         decay = "train.ema_config.ema_decay"
         settings.put("ema.decay", settings.number(decay), "train.ema_config.use_ema", decay)
@@ -55,21 +47,15 @@ def put_steps(settings: Settings, name: str, key: str) -> None:
 
 def _optimizer(settings: Settings) -> float:
     """Returns the learning rate."""
-    theirs = settings.text("train.optimizer").lower()
-    ours, decay, is_same = nearest_optimizer(OPTIMIZER_SPELLINGS.get(theirs, theirs))
-    settings.put("optimizer.name", ours, *(["train.optimizer"] if is_same else []))
-    if not is_same:
-        settings.note(UNSUPPORTED, f"{ours} is used instead", "train.optimizer")
+    ours = put_optimizer(settings, "train.optimizer", "train.optimizer_params")
     source = "train.unet_lr" if settings.text("train.unet_lr") else "train.lr"
     rate = settings.number(source)
-    if theirs.startswith("automagic"):
+    if settings.text("train.optimizer").lower().startswith("automagic"):
         settings.note(UNSUPPORTED, "it is only where automagic's rate starts, so tunerd's default is used", source)
     elif ours == "prodigy" and rate < 0.1:
         settings.put("optimizer.learning_rate", rate := 1, source, how="which ai-toolkit raises to 1 for Prodigy")
     else:
         settings.put("optimizer.learning_rate", rate, source)
-    settings.put("optimizer.weight_decay", decay)
-    settings.copy({"train.optimizer_params.weight_decay": "optimizer.weight_decay"}, numbers=True)
     settings.copy({"train.max_grad_norm": "optimizer.max_grad_norm"}, numbers=True)
     if betas := settings.get("train.optimizer_params.betas"):
         settings.put("optimizer.betas", betas, "train.optimizer_params.betas")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tunerd.importing.kohya import tables
 from tunerd.importing.kohya.datasets import translate_datasets
 from tunerd.importing.kohya.model import script_of, translate_model
+from tunerd.importing.kohya.network import translate_network
 from tunerd.importing.kohya.objective import translate_objective
 from tunerd.importing.kohya.optimizer import translate_length, translate_optimizer
 from tunerd.importing.kohya.outputs import translate_outputs
@@ -25,6 +26,8 @@ def import_kohya(words: Sequence[str]) -> Translation:
         return translation
     script = script_of(project.script, flags, translation)
     translate_model(flags, script, project.places)
+    if script.trains == "network":
+        translate_network(flags, script, project.places)
     data = translate_datasets(translation, project, flags, dataset_flags, is_controlnet=script.trains == "controlnet")
     length = translate_length(flags, data)
     translate_optimizer(flags, script, length)

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tunerd.errors import RefusedError
+from tunerd.importing.folders import images_in
 from tunerd.importing.kohya import tables
 from tunerd.importing.kohya.given import Given
 from tunerd.importing.kohya.sources import Project, read_config
 from tunerd.importing.kohya.subsets import numbered_folders, translate_subset
-from tunerd.importing.places import Places, images_in
-from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Note, Settings, Translation
+from tunerd.importing.places import Places
+from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, Note, Settings, Translation
+from tunerd.importing.trees import is_list_of_tables
 
 # kohya sets these for each dataset, and tunerd for the whole run.
 RUN_KEYS = {
@@ -27,7 +29,7 @@ RUN_KEYS = {
 class Data:
     """What the rest of the run needs to know about the datasets."""
 
-    shared: dict[str, float] = field(default_factory=dict)  # By the keys of RUN_KEYS.
+    shared: dict[str, float] = field(default_factory=dict)  # By the spec keys in RUN_KEYS.
     samples: int = 0  # In one of kohya's epochs. 0 if the images could not be counted.
     has_class_images: bool = False
 
@@ -52,9 +54,8 @@ def translate_datasets(
         dataset: dict[str, Any] = {}
         subset = given.settings(translation, dataset, tables.DATASET_DEFAULTS)
         is_held_out = subset.number("validation_split") >= 1
-        owner = translation.values.setdefault("validation", {}) if is_held_out else translation.values
-        key = f"{'validation.' if is_held_out else ''}datasets.{len(owner.setdefault('datasets', []))}"
-        owner["datasets"].append(dataset)
+        datasets, key = translation.next_dataset(is_held_out=is_held_out)
+        datasets.append(dataset)
         is_masked = flags.flag("masked_loss")
         count = translate_subset(subset, places, key, "conditioning" if is_controlnet else "masks" if is_masked else "")
         if is_held_out:
@@ -64,25 +65,17 @@ def translate_datasets(
             subset.put("prior_preservation", subset.number("prior_loss_weight"), "is_reg", "prior_loss_weight")
         else:
             counts.append(count - math.floor(count * subset.number("validation_split")))
-            _share(subset, data)
+            for name, ours in RUN_KEYS.items():
+                subset.share(data.shared, ours, subset.number(name), name)
         subset.close(tables.DATASET_NOT_NEEDED_REASONS, tables.DATASET_UNSUPPORTED_REASONS)
     labels = dict.fromkeys(label for each in layers for given in (defaults, *each) for label in given.labels.values())
     translation.notes += (Note(NOT_NEEDED, label, "each subset has its own") for label in labels if label not in used)
-    for name, key in RUN_KEYS.items():
-        if data.shared.get(name) and name != "batch_size":
-            flags.put(key, data.shared[name])
+    for key, value in data.shared.items():
+        if value and key != "batch_size":
+            flags.put(key, value)
     flags.note(TRANSLATED, "the masks of each dataset that has them", "masked_loss")
     data.samples = sum(counts) * (2 if data.has_class_images else 1) if all(counts) else 0
     return data
-
-
-def _share(subset: Settings, data: Data) -> None:
-    for name, key in RUN_KEYS.items():
-        if data.shared.setdefault(name, subset.number(name)) == subset.number(name):
-            subset.note(TRANSLATED, key, name)
-        else:
-            why = f"the run has one {key}, which follows the first dataset"
-            subset.note(UNSUPPORTED, why, name, with_defaults=True)
 
 
 def _config_subsets(config: Any) -> Iterator[tuple[Given, Given, Given]]:
@@ -101,10 +94,10 @@ def _config_subsets(config: Any) -> Iterator[tuple[Given, Given, Given]]:
 
 def _tables(owner: Any, name: str, label: str) -> list[Mapping[str, Any]]:
     found = owner.get(name) if isinstance(owner, Mapping) else None
-    if not found or not isinstance(found, list) or not all(isinstance(each, Mapping) for each in found):
+    if not found or not is_list_of_tables(found):
         header = "datasets" if name == "datasets" else f"datasets.{name}"
         raise RefusedError(f"{label} has no list of {name}. Start each with [[{header}]], in double brackets.")
-    return found
+    return list(found)
 
 
 def _folder_subsets(flags: Settings, places: Places) -> Iterator[tuple[Given, Given, Given]]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunerd.errors import RefusedError
-from tunerd.importing.translation import NOT_NEEDED, Note, Settings, Translation, flatten
+from tunerd.importing.translation import NOT_NEEDED, Note, Settings, Translation
+from tunerd.importing.trees import leaves
 
 # Each of these is a list of `name=value` words.
 ARGUMENT_LISTS = ("network_args", "optimizer_args", "lr_scheduler_args")
@@ -31,7 +32,7 @@ class Given:
     @classmethod
     def of(cls, table: Mapping[str, Any], prefix: str) -> "Given":
         given = cls()
-        for name, value in flatten(table).items():
+        for name, value in leaves(table).items():
             given.add(name, f"{prefix}{name}", value)
         return given
 

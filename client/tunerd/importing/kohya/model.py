@@ -1,11 +1,9 @@
-"""Translates kohya's base model, and what is trained on it."""
+"""Finds which of kohya's scripts the settings are for, and translates the base model."""
 
 from typing import NamedTuple
 
-from tunerd.importing import layers
 from tunerd.importing.places import Places
-from tunerd.importing.translation import LOST, NOT_NEEDED, TRANSLATED, UNSUPPORTED, Note, Settings, Translation
-from tunerd.importing.weights import FULL_MATRIX_RANK
+from tunerd.importing.translation import LOST, TRANSLATED, UNSUPPORTED, Note, Settings, Translation
 
 OTHER_FAMILIES = ("lumina", "hunyuan_image", "anima")
 # For each family: the flags that only its scripts have.
@@ -15,14 +13,6 @@ FAMILY_FLAGS = {
     "lumina": ("gemma2",),
     "hunyuan_image": ("byt5",),
     "anima": ("qwen3",),
-}
-MODULES = {"networks.lora": "lora", "networks.lora_flux": "lora", "networks.lora_sd3": "lora", "networks.lokr": "lokr"}
-ALGORITHMS = {"lora": "lora", "locon": "lora", "lokr": "lokr"}
-UNET_PRESETS = {
-    "full": (*layers.UNET_TRANSFORMERS, *layers.UNET_RESNETS),
-    "attn-mlp": layers.UNET_TRANSFORMERS,
-    "unet-transformer-only": layers.UNET_TRANSFORMERS,
-    "attn-only": layers.ATTENTION,
 }
 
 
@@ -76,11 +66,7 @@ def translate_model(flags: Settings, script: Script, places: Places) -> None:
     if flags.flag("train_inpainting"):
         flags.lose("train_inpainting", "tunerd cannot train an inpainting model", "model.path")
     _text(flags, script)
-    if script.trains == "network":
-        _network(flags, script.family)
-        _text_encoders(flags, script)
-        _frozen_weights(flags, places)
-    elif script.trains == "controlnet":
+    if script.trains == "controlnet":
         flags.put("method", "controlnet")
     elif script.trains == "model":
         flags.put("method", "full")
@@ -102,91 +88,3 @@ def _text(flags: Settings, script: Script) -> None:
         flags.lose("clip_skip", why, "model.clip_skip")
     elif script.family in ("sd", "unet") and flags.number("clip_skip") > 1:
         flags.copy({"clip_skip": "model.clip_skip"}, numbers=True)
-
-
-def _network(flags: Settings, family: str) -> None:
-    is_lycoris = flags.text("network_module").startswith("lycoris")
-    name = "network_args.algo" if is_lycoris else "network_module"
-    if not (method := (ALGORITHMS if is_lycoris else MODULES).get(flags.text(name).lower())):
-        flags.lose(name, "tunerd has no such adapter; it has lora, dora and lokr", "method")
-    elif method == "lora" and flags.flag("network_args.dora_wd"):
-        flags.put("method", "dora", "network_module", "network_args.algo", "network_args.dora_wd")
-    else:
-        flags.put("method", method, "network_module", *([name] if is_lycoris else []))
-    rank, alpha = flags.number("network_dim"), flags.number("network_alpha")
-    if method == "lokr" and (rank > FULL_MATRIX_RANK or flags.flag("network_args.full_matrix")):
-        names = ("network_dim", "network_alpha", "network_args.full_matrix")
-        flags.put(
-            "lora.rank", FULL_MATRIX_RANK, *names, how="at which neither factor is low-rank, and alpha has no effect"
-        )
-    else:
-        flags.put("lora.rank", rank, "network_dim")
-        flags.put("lora.alpha", alpha or rank, "network_alpha")
-    if method == "lokr" and flags.number("network_args.factor") > 0:
-        flags.copy({"network_args.factor": "lora.factor"}, numbers=True)
-    if flags.flag("network_args.rs_lora"):
-        flags.put("lora.rslora", True, "network_args.rs_lora")
-    ratios = ("network_args.loraplus_unet_lr_ratio", "network_args.loraplus_lr_ratio")
-    if ratio := next(filter(flags.number, ratios), None):
-        flags.copy({ratio: "lora.plus_ratio"}, numbers=True)
-    dropout = next(filter(flags.number, ("network_args.dropout", "network_dropout")), None)
-    if dropout and method != "lokr":
-        flags.put("lora.dropout", flags.number(dropout), dropout, how="which drops the adapter's inputs")
-    _targets(flags, family, is_lycoris=is_lycoris)
-
-
-def _targets(flags: Settings, family: str, *, is_lycoris: bool) -> None:
-    """For Flux and Chroma, tunerd's default layers are kohya's."""
-    if family == "sd3":
-        flags.put("lora.targets", layers.JOINT_BLOCKS)
-    if family not in ("sd", "sdxl", "unet"):
-        flags.fixed({"network_args.train_blocks": "all"})
-        return
-    preset = "full" if flags.number("network_args.conv_dim") else "attn-mlp"
-    if is_lycoris and (preset := flags.text("network_args.preset")) in UNET_PRESETS:
-        flags.note(TRANSLATED, "lora.targets", "network_args.preset")
-    flags.put("lora.targets", UNET_PRESETS.get(preset, layers.UNET_TRANSFORMERS))
-    for ours, own in (("network_dim", "network_args.conv_dim"), ("network_alpha", "network_args.conv_alpha")):
-        if preset != "full":
-            flags.note(NOT_NEEDED, "no 3 x 3 convolution is adapted", own)
-        elif flags.number(own) == flags.number(ours):
-            flags.note(TRANSLATED, "lora.targets", own)
-        else:
-            flags.note(UNSUPPORTED, f"the convolutions are adapted too, but with {ours}", own)
-
-
-def text_rates(flags: Settings) -> list[float]:
-    """The distinct values of `text_encoder_lr`, which may have one for each encoder."""
-    rates = flags.get("text_encoder_lr")
-    texts = map(str, rates) if isinstance(rates, list) else flags.text("text_encoder_lr").split()
-    return list(dict.fromkeys(flags.number_in("text_encoder_lr", text) for text in texts))
-
-
-def adapts_text(flags: Settings, script: Script) -> bool:
-    """kohya adapts the CLIP encoders unless it is told not to. Chroma has none."""
-    is_frozen = flags.flag("network_train_unet_only") or text_rates(flags)[:1] == [0]
-    return script.trains == "network" and script.family != "chroma" and not is_frozen
-
-
-def _text_encoders(flags: Settings, script: Script) -> None:
-    if flags.flag("network_train_text_encoder_only"):
-        why = "tunerd cannot train the text encoders without the denoiser"
-        flags.lose("network_train_text_encoder_only", why, "lora.text_encoders")
-    if not adapts_text(flags, script):
-        flags.note(TRANSLATED, "the text encoders stay frozen", "network_train_unet_only", "text_encoder_lr")
-        return
-    flags.put("lora.text_encoders", True, "network_train_unet_only")
-    if len(text_rates(flags)) > 1:
-        flags.note(UNSUPPORTED, "the CLIP encoders share the first rate, and T5 stays frozen", "text_encoder_lr")
-
-
-def _frozen_weights(flags: Settings, places: Places) -> None:
-    places.put_weights(flags, "network_weights", "lora.init")
-    if flags.text("network_weights") and flags.flag("dim_from_weights"):
-        flags.note(UNSUPPORTED, "set lora.rank and lora.alpha to the file's", "dim_from_weights")
-    if flags.get("base_weights"):
-        flags.lose("base_weights", "tunerd does not merge LoRAs; merge them into the model first", "model.path")
-    if names := list(filter(flags.flag, ("fp8_base", "fp8_base_unet"))):
-        flags.put("model.quantization", "fp8-quanto", *names)
-    if flags.number("blocks_to_swap") > 0:
-        flags.put("model.offload", True, "blocks_to_swap", how="which offloads as many blocks as it must")

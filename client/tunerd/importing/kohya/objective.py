@@ -1,5 +1,6 @@
 """Translates what kohya's scripts predict, at which timesteps, and with which loss."""
 
+from tunerd.importing.training import put_loss
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
 
 
@@ -11,12 +12,9 @@ def translate_objective(flags: Settings, family: str) -> None:
     else:
         _diffusion(flags)
     flags.fixed({"max_timestep": 1000})
-    flags.choose("loss_type", "objective.loss", {"l2": "mse", "huber": "huber"}, "choose mse or huber")
-    if flags.text("loss_type") == "huber":
-        flags.put(
-            "objective.huber_delta", flags.number("huber_c") * flags.number("huber_scale"), "huber_c", "huber_scale"
-        )
-        flags.fixed({"huber_schedule": "constant"})
+    if put_loss(flags):
+        delta = flags.number("huber_c") * flags.number("huber_scale")
+        flags.put("objective.huber_delta", delta, "huber_c", "huber_scale")
 
 
 def _diffusion(flags: Settings) -> None:

@@ -4,12 +4,18 @@ import math
 import re
 from typing import NamedTuple
 
-from tunerd.importing.equivalents import FOR_BF16_WEIGHTS, SCHEDULES, fixed_options, nearest_optimizer
+from tunerd.importing.equivalents import SCHEDULES
 from tunerd.importing.kohya.datasets import Data
-from tunerd.importing.kohya.model import Script, adapts_text, text_rates
+from tunerd.importing.kohya.model import Script
+from tunerd.importing.kohya.network import adapts_text, text_rates
+from tunerd.importing.training import (
+    put_gradient_checkpointing,
+    put_optimizer,
+    put_precision,
+    put_schedule,
+    put_warmup_share,
+)
 from tunerd.importing.translation import NOT_NEEDED, UNSUPPORTED, Settings
-
-PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 
 
 class Length(NamedTuple):
@@ -45,20 +51,12 @@ def translate_length(flags: Settings, data: Data) -> Length:
 def translate_optimizer(flags: Settings, script: Script, length: Length) -> None:
     switches = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
     source = next(filter(flags.flag, switches), "optimizer_type")
-    ours, decay, is_same = nearest_optimizer(switches.get(source) or flags.text(source) or "AdamW")
-    flags.choose("mixed_precision", "precision", PRECISIONS, "choose bf16, fp16 or fp32")
-    if flags.flag("full_bf16") and ours in FOR_BF16_WEIGHTS:
-        ours = FOR_BF16_WEIGHTS[ours]
-        flags.put("precision", "pure-bf16", "full_bf16", how=f"with {ours}, which is made for bf16 weights")
-    flags.put("optimizer.name", ours, *([source] if is_same else []))
-    if not is_same:
-        flags.note(UNSUPPORTED, f"{ours} is used instead", source)
-    flags.put("optimizer.weight_decay", decay)
-    flags.copy({"optimizer_args.weight_decay": "optimizer.weight_decay"}, numbers=True)
+    put_precision(flags, "mixed_precision")
+    bf16_weights = "full_bf16" if flags.flag("full_bf16") else ""
+    ours = put_optimizer(flags, source, "optimizer_args", theirs=switches.get(source, ""), bf16_weights=bf16_weights)
     flags.copy({"max_grad_norm": "optimizer.max_grad_norm"}, numbers=True)
     if betas := re.findall(r"[^\s,()\[\]]+", flags.text("optimizer_args.betas")):
         flags.put("optimizer.betas", betas, "optimizer_args.betas")
-    flags.fixed({f"optimizer_args.{name}": value for name, value in fixed_options(ours).items()})
     if ours == "adafactor" and flags.flag("optimizer_args.relative_step"):
         why = "with relative_step kohya ignores the rate, so tunerd's default is used"
         flags.note(UNSUPPORTED, why, "learning_rate", "unet_lr", "text_encoder_lr", with_defaults=True)
@@ -68,7 +66,7 @@ def translate_optimizer(flags: Settings, script: Script, length: Length) -> None
         flags.copy({"optimizer_args.warmup_steps": "optimizer.warmup_steps"}, numbers=True)
     else:
         _schedule(flags, length)
-    flags.gradient_checkpointing()
+    put_gradient_checkpointing(flags)
     if flags.flag("torch_compile"):
         flags.put("compile", "always", "torch_compile")
 
@@ -95,7 +93,7 @@ def _schedule(flags: Settings, length: Length) -> None:
         return
     name = flags.text("lr_scheduler")
     schedules = SCHEDULES | {"cosine_with_min_lr": "cosine"}
-    flags.choose("lr_scheduler", "optimizer.schedule", schedules, "the rate is constant instead")
+    put_schedule(flags, "lr_scheduler", schedules)
     flags.copy({"lr_scheduler_num_cycles": "optimizer.cycles"} if name == "cosine_with_restarts" else {}, numbers=True)
     flags.copy({"lr_scheduler_power": "optimizer.power"} if name == "polynomial" else {}, numbers=True)
     if name == "cosine_with_min_lr":
@@ -106,8 +104,5 @@ def _schedule(flags: Settings, length: Length) -> None:
     warmup = flags.number_in("lr_warmup_steps", text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     if warmup >= 1 and not text.endswith("%"):  # Each process advances kohya's schedule.
         flags.put("optimizer.warmup_steps", round(warmup / max(1, flags.number("num_processes"))), "lr_warmup_steps")
-    elif warmup and length.run:
-        flags.put("optimizer.warmup_steps", int(warmup * length.run), "lr_warmup_steps")
     elif warmup:
-        why = "the run's length depends on images that were not found; set optimizer.warmup_steps"
-        flags.note(UNSUPPORTED, why, "lr_warmup_steps")
+        put_warmup_share(flags, "lr_warmup_steps", warmup, length.run)

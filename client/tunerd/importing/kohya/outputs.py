@@ -1,7 +1,6 @@
 """Translates what kohya's run saves, samples and logs."""
 
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,10 @@ from tunerd.errors import RefusedError
 from tunerd.importing.kohya.given import Given
 from tunerd.importing.kohya.optimizer import Length
 from tunerd.importing.kohya.sources import CONFIG_SUFFIXES, Project, read_config
-from tunerd.importing.samples import validation_for
-from tunerd.importing.translation import TRACKERS, TRANSLATED, UNSUPPORTED, Settings, Translation
+from tunerd.importing.outputs import put_hub_export, put_kept_checkpoints, put_trackers
+from tunerd.importing.samples import put_samples, split_prompt
+from tunerd.importing.training import put_precision
+from tunerd.importing.translation import TRANSLATED, UNSUPPORTED, Settings, Translation
 from tunerd.spec.parsing import read_text
 
 PROMPT_OPTIONS = {"w": "width", "h": "height", "d": "seed", "s": "sample_steps", "l": "scale", "g": "guidance_scale"}
@@ -23,7 +24,7 @@ PROMPT_KEYS = {"seed": "seed", "sample_steps": "inference_steps"}
 
 def translate_outputs(translation: Translation, flags: Settings, project: Project, family: str, length: Length) -> None:
     if _interval(flags, "save", "checkpoint.every", length):
-        flags.keep_checkpoints("save_last_n_epochs")
+        put_kept_checkpoints(flags, "save_last_n_epochs")
     if prompts := _prompts(flags, project):
         is_flux = family in ("flux", "chroma")
         samples = [
@@ -31,24 +32,19 @@ def translate_outputs(translation: Translation, flags: Settings, project: Projec
         ]
         guidance = {"scale": "guidance", "negative_prompt": "negative_prompt"}
         keys = PROMPT_KEYS | ({"guidance_scale": "guidance"} if family == "flux" else guidance)
-        translation.values.setdefault("validation", {}).update(validation_for(samples, keys))
+        put_samples(flags, samples, keys)
         for sample in samples:
             sample.close({}, {"Flux generates with its embedded guidance only": ("scale", "negative_prompt")})
     if not _interval(flags, "sample", "validation.every", length):
         _interval(flags, "validate", "validation.every", length)
-    dtypes = {"float": "fp32", "fp16": "fp16", "bf16": "bf16"}
-    flags.choose("save_precision", "export.dtype", dtypes, "choose fp32, fp16 or bf16")
-    if "/" in flags.text("huggingface_repo_id"):
-        flags.put("export.path", f"hf://{flags.text('huggingface_repo_id')}", "huggingface_repo_id")
-        flags.put(
-            "export.private", flags.text("huggingface_repo_visibility") != "public", "huggingface_repo_visibility"
-        )
+    put_precision(flags, "save_precision", "export.dtype")
+    if flags.text("huggingface_repo_id") and put_hub_export(flags, "huggingface_repo_id"):
+        visibility = "huggingface_repo_visibility"
+        flags.put("export.private", flags.text(visibility) != "public", visibility)
     if flags.text("log_with"):
-        flags.choose("log_with", "tracking.trackers", TRACKERS, "choose tensorboard or wandb")
+        put_trackers(flags, "log_with", "log_tracker_name", "wandb_run_name")
     elif flags.text("logging_dir"):
         flags.put("tracking.trackers", ["tensorboard"], "logging_dir")
-    if flags.text("log_with") in ("wandb", "all"):
-        flags.copy({"log_tracker_name": "tracking.project", "wandb_run_name": "tracking.name"})
 
 
 def _interval(flags: Settings, task: str, key: str, length: Length) -> bool:
@@ -87,7 +83,5 @@ def _lines(text: str) -> list[str]:
 
 
 def _with_options(line: str) -> dict[str, str]:
-    """Reads a line such as `a fox --w 768 --n blurry`."""
-    prompt, *options = re.split(r"\s--(?=\w)", line)
-    pairs = (" ".join(option.split()).partition(" ")[::2] for option in options)
-    return {"prompt": prompt} | {PROMPT_OPTIONS.get(letter.lower(), letter): value for letter, value in pairs}
+    prompt, options = split_prompt(line)
+    return {"prompt": prompt} | {PROMPT_OPTIONS.get(letter.lower(), letter): each for letter, each in options.items()}

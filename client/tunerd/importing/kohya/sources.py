@@ -1,7 +1,5 @@
 """Collects kohya's settings from its config files and its command line."""
 
-import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
@@ -14,6 +12,7 @@ from tunerd.importing.kohya.command import SCRIPT, add_flags, command_in, split
 from tunerd.importing.kohya.given import Given
 from tunerd.importing.places import Places
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Translation
+from tunerd.importing.trees import parse_toml
 from tunerd.spec.parsing import parse, read_text
 
 CONFIG_SUFFIXES = (".toml", ".json")
@@ -60,11 +59,7 @@ def read_project(words: Sequence[str], translation: Translation) -> Project:
 
 def read_config(path: Path) -> Any:
     text = read_text(path)
-    try:
-        return parse(text, str(path)) if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        hint = " Put a Windows path in 'single quotes'." if re.search(r"\\|hex", str(error)) else ""
-        raise RefusedError(f"{path}: {error}.{hint}") from None
+    return parse(text, str(path)) if path.suffix.lower() == ".json" else parse_toml(text, path)
 
 
 def _leading_files(words: Sequence[str]) -> tuple[list[Path], Sequence[str]]:

@@ -3,14 +3,14 @@
 import json
 import math
 import re
+from itertools import chain
 from pathlib import Path
 
 from tunerd.errors import RefusedError
-from tunerd.importing.places import Places, images_in, require_no_subfolders
+from tunerd.importing.folders import images_in, put_caption_files
+from tunerd.importing.places import NOT_FOUND, Places
 from tunerd.importing.samples import nearest_side
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
-
-NOT_FOUND = "there is no such file or folder on this machine"
 
 
 def translate_subset(subset: Settings, places: Places, key: str, conditioning_key: str) -> int:
@@ -19,15 +19,13 @@ def translate_subset(subset: Settings, places: Places, key: str, conditioning_ke
     `key` is the dataset's own, such as `datasets.0`. `conditioning_key` is what `conditioning_data_dir` is used as.
     """
     if parent := places.find(subset, "parent_dir"):
-        samples = _parent(subset, parent)
+        samples = _parent(subset, parent, key)
     else:
         count = _table(subset, places, key) if subset.text("metadata_file") else _folder(subset, places, key)
         subset.copy({"num_repeats": "repeats"}, numbers=True)
         samples = round(count * subset.number("num_repeats"))
-    if conditioning_key and (partner := places.find(subset, "conditioning_data_dir")):
-        subset.put(conditioning_key, str(partner), "conditioning_data_dir")
-    elif conditioning_key and subset.text("conditioning_data_dir"):
-        subset.lose("conditioning_data_dir", NOT_FOUND, f"{key}.{conditioning_key}")
+    if conditioning_key:
+        places.put_path(subset, "conditioning_data_dir", key, conditioning_key)
     for name, ours in {"flip_aug": "flip", "alpha_mask": "alpha_mask", "shuffle_caption": "shuffle_tags"}.items():
         if subset.flag(name):
             subset.put(ours, True, name)
@@ -42,20 +40,16 @@ def numbered_folders(parent: Path) -> dict[Path, int]:
     return {child: int(number) for child, number in numbers.items() if number.isdecimal() and int(number)}
 
 
-def _parent(subset: Settings, parent: Path) -> int:
+def _parent(subset: Settings, parent: Path, key: str) -> int:
     """As in kohya, an image with no caption file then gets its folder's name."""
     subset.put("path", str(parent), "parent_dir", how="whose numbered folders give the repeats")
-    subset.put("captions", _extension(subset), "caption_extension")
     images = {child: images_in(child) for child in numbered_folders(parent)}
-    _note_unread_captions(subset, [image for each in images.values() for image in each])
+    put_caption_files(subset, "caption_extension", list(chain(*images.values())), key, has_default=True)
     return sum(len(images[child]) * repeats for child, repeats in numbered_folders(parent).items())
 
 
 def _table(subset: Settings, places: Places, key: str) -> int:
-    if folder := places.find(subset, "image_dir"):
-        subset.put("image_folder", str(folder), "image_dir")
-    elif subset.text("image_dir"):
-        subset.lose("image_dir", NOT_FOUND, f"{key}.image_folder")
+    places.put_path(subset, "image_dir", key, "image_folder")
     if not (file := places.find(subset, "metadata_file")):
         subset.lose("metadata_file", NOT_FOUND, f"{key}.path")
         return 0
@@ -70,52 +64,20 @@ def _table(subset: Settings, places: Places, key: str) -> int:
 
 def _folder(subset: Settings, places: Places, key: str) -> int:
     folder = places.find(subset, "image_dir")
-    images = images_in(folder) if folder else []
-    if not folder or not images:
+    if images := images_in(folder) if folder else []:
+        subset.put("path", str(folder), "image_dir")
+        subset.put("subfolders", False)
+        subset.put("folder_repeats", False)
+    else:
         empty = "the folder has no images, and no subfolder with a name such as 10_fox"
         why = empty if folder else NOT_FOUND if subset.text("image_dir") else "the settings name no images"
         subset.lose("image_dir", why, f"{key}.path")
-        if subset.text("caption_extension") not in (".txt", ".caption"):
-            subset.put("captions", _extension(subset), "caption_extension")
-        if subset.text("class_tokens"):
-            subset.note(UNSUPPORTED, f"if the images have no caption files, set {key}.caption", "class_tokens")
-        return 0
-    subset.put("path", str(folder), "image_dir")
-    subset.put("folder_repeats", False)
-    require_no_subfolders(subset, "image_dir", folder, f"{key}.path")
-    _captions(subset, images, key)
+    # The prefix is the trigger, which is not put before a caption that has it.
+    if default := subset.text("class_tokens") or subset.text("caption_prefix").strip(", "):
+        subset.put("default_caption", default, "class_tokens")
+    if images or subset.text("caption_extension") not in (".txt", ".caption"):  # Both are read by default.
+        put_caption_files(subset, "caption_extension", images, key, has_default=bool(default))
     return len(images)
-
-
-def _extension(subset: Settings) -> str:
-    return f".{subset.text('caption_extension').removeprefix('.')}"
-
-
-def _captions(subset: Settings, images: list[Path], key: str) -> None:
-    """kohya takes an image's caption file, or else the class tokens, or else the empty caption."""
-    if captioned := _count_files(images, _extension(subset)):
-        subset.put("captions", _extension(subset), "caption_extension")
-        if captioned < len(images):
-            why = (
-                f"{len(images) - captioned} of its images have no caption file, and would be skipped; write those files"
-            )
-            subset.lose("image_dir", why, f"{key}.captions")
-    elif subset.text("class_tokens"):
-        subset.put("caption", subset.text("class_tokens"), "class_tokens")
-        _note_unread_captions(subset, images)
-    else:
-        why = "no image has such a file, so kohya trains on empty captions; choose `none` for that, or `.txt`"
-        subset.lose("caption_extension", why, f"{key}.captions")
-
-
-def _count_files(images: list[Path], extension: str) -> int:
-    return sum(Path(f"{image.with_suffix('')}{extension}").is_file() for image in images)
-
-
-def _note_unread_captions(subset: Settings, images: list[Path]) -> None:
-    if _count_files(images, ".txt") and not _count_files(images, _extension(subset)):
-        why = "as in kohya, the .txt files beside the images are not read; to use them, add --caption_extension .txt"
-        subset.note(UNSUPPORTED, why, "caption_extension", with_defaults=True)
 
 
 def _size(subset: Settings) -> None:

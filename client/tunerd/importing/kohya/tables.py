@@ -67,7 +67,7 @@ UNSUPPORTED_REASONS = {
     "name the layers in lora.targets": (r"network_args\.(preset|train_.*_indices)",),
     "the denoiser and the text encoders share lora.plus_ratio": (r"network_args\.loraplus_.*",),
     "only a LoRA's or a DoRA's inputs can be dropped": ("network_dropout", r"network_args\..*dropout.*"),
-    "the trained weights stay fp32": ("full_(fp16|bf16)",),
+    "the trained weights stay fp32": ("full_fp16",),
     "only an adapter's frozen base can be quantized or offloaded": ("fp8_base.*", ".*blocks_to_swap"),
     "it needs v_parameterization, since epsilon gives no signal at zero SNR": ("zero_terminal_snr",),
     "the only change to the noise is objective.noise_offset": (

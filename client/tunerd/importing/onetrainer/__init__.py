@@ -11,7 +11,9 @@ from tunerd.importing.onetrainer.concepts import translate_concepts, translate_s
 from tunerd.importing.onetrainer.model import translate_model
 from tunerd.importing.onetrainer.training import translate_objective, translate_optimizer
 from tunerd.importing.places import Places
-from tunerd.importing.translation import UNSUPPORTED, Settings, Translation, flatten
+from tunerd.importing.training import put_precision
+from tunerd.importing.translation import UNSUPPORTED, Settings, Translation
+from tunerd.importing.trees import leaves
 from tunerd.spec.parsing import read_file
 
 
@@ -19,7 +21,7 @@ def import_onetrainer(path: Path) -> Translation:
     if not isinstance(saved := read_file(path), Mapping) or not {"model_type", "base_model_name"} & set(saved):
         raise RefusedError(f"{path} is not a OneTrainer config, since it has no model_type. Give the saved config.")
     translation, places = Translation(), Places(path.absolute().parent)
-    given, labels = _with_current_names(flatten(saved))
+    given, labels = _with_current_names(leaves(saved, whole=tables.LISTS))
     if given.get("clip_grad_norm", 1) is None:  # An empty field turns clipping off.
         given["clip_grad_norm"] = 0
     config = Settings(translation, translation.values, given, tables.DEFAULTS, labels)
@@ -60,11 +62,8 @@ def _outputs(config: Settings, epoch: int) -> None:
     )
     if config.flag("rolling_backup"):
         config.put("checkpoint.keep", config.number("rolling_backup_count"), "rolling_backup", "rolling_backup_count")
-    config.choose("output_dtype", "export.dtype", tables.DTYPES, "choose fp32, fp16 or bf16")
-    if config.flag("tensorboard"):
-        config.put("tracking.trackers", ["tensorboard"], "tensorboard")
-    else:
-        config.put("tracking.trackers", [], "tensorboard")
+    put_precision(config, "output_dtype", "export.dtype")
+    config.put("tracking.trackers", ["tensorboard"] if config.flag("tensorboard") else [], "tensorboard")
     if config.text("ema") != "OFF":
         decay = config.number("ema_decay") ** (1 / max(1, config.number("ema_update_step_interval")))
         config.put("ema.decay", decay, "ema", "ema_decay", "ema_update_step_interval", how="as a decay for each step")

@@ -1,14 +1,16 @@
 """Translates OneTrainer's concepts, which are its datasets, and its samples."""
 
 import re
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tunerd.errors import RefusedError
+from tunerd.importing.folders import images_in, put_caption_files
 from tunerd.importing.onetrainer import tables
-from tunerd.importing.places import Places, images_in, require_no_subfolders
-from tunerd.importing.samples import validation_for
-from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings, Translation, flatten
+from tunerd.importing.places import NOT_FOUND, Places
+from tunerd.importing.samples import put_samples
+from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings, Translation
+from tunerd.importing.trees import is_list_of_tables, leaves
 from tunerd.spec.parsing import read_file, read_prompts
 
 DISABLED = {"it is disabled": (".*",)}
@@ -25,12 +27,12 @@ def translate_concepts(translation: Translation, config: Settings, places: Place
         if not concept.flag("enabled") or (is_held_out and not config.flag("validation")):
             concept.close(DISABLED, {})
             continue
-        owner = translation.values.setdefault("validation", {}) if is_held_out else translation.values
-        key = f"{'validation.' if is_held_out else ''}datasets.{len(owner.setdefault('datasets', []))}"
-        owner["datasets"].append(dataset)
-        count = _images(concept, places, key)
+        datasets, key = translation.next_dataset(is_held_out=is_held_out)
+        datasets.append(dataset)
+        images = _images(concept, places, key)
+        count = _repeats(concept, len(images))
         counts += [] if is_held_out else [count]
-        _captions(concept, places, key)
+        _captions(concept, places, images, key)
         _augmentations(concept, dataset, config)
         concept.note(TRANSLATED, key, "enabled", "type", "validation_concept")
         concept.close(tables.CONCEPT_NOT_NEEDED_REASONS, tables.CONCEPT_UNSUPPORTED_REASONS)
@@ -53,7 +55,7 @@ def translate_samples(translation: Translation, config: Settings, places: Places
     if samples:
         keys = {"seed": "seed", "diffusion_steps": "inference_steps", "cfg_scale": "guidance"}
         keys |= {} if model.embeds_guidance else {"negative_prompt": "negative_prompt"}
-        translation.values.setdefault("validation", {}).update(validation_for(samples, keys))
+        put_samples(config, samples, keys)
     for sample in samples:
         sample.close({"no effect here": ("enabled", "__version", "frames", "length")}, tables.UNSUPPORTED_REASONS)
     return bool(samples)
@@ -67,22 +69,24 @@ def _entries(config: Settings, places: Places, name: str, file_name: str) -> lis
     elif file := places.find(config, file_name):
         entries = read_file(file)
         config.note(TRANSLATED, "each of its settings is listed", file_name)
-    if not isinstance(entries or [], list) or not all(isinstance(each, Mapping) for each in entries or []):
+    if not is_list_of_tables(entries or []):
         raise RefusedError(f"OneTrainer's {name} must be a list, with a table of settings for each.")
-    return [flatten(each) for each in entries or []]
+    return [leaves(each) for each in entries or []]
 
 
-def _images(concept: Settings, places: Places, key: str) -> int:
-    """Returns the concept's samples in one epoch."""
+def _images(concept: Settings, places: Places, key: str) -> list[Path]:
     folder, is_recursive = places.find(concept, "path"), concept.flag("include_subdirectories")
-    count = len(images_in(folder, recursive=is_recursive)) if folder else 0
-    if not folder or not count:
-        concept.lose("path", "there is no such folder of images on this machine", f"{key}.path")
+    if images := images_in(folder, recursive=is_recursive) if folder else []:
+        concept.put("path", str(folder), "path")
     else:
-        concept.put("path", str(folder), "path", "include_subdirectories")
-        if not is_recursive:
-            require_no_subfolders(concept, "path", folder, f"{key}.path")
+        concept.lose("path", "the folder has no images" if folder else NOT_FOUND, f"{key}.path")
+    concept.put("subfolders", is_recursive, "include_subdirectories")
     concept.put("folder_repeats", False)
+    return images
+
+
+def _repeats(concept: Settings, count: int) -> int:
+    """Returns the samples in one epoch of a concept with `count` images."""
     name = "repeats" if concept.is_given("repeats") else "balancing"
     exact = concept.number(name) / (count or 1 if concept.text("balancing_strategy") == "SAMPLES" else 1)
     repeats = max(1, round(exact))
@@ -98,18 +102,18 @@ def _images(concept: Settings, places: Places, key: str) -> int:
     return round(count * repeats)
 
 
-def _captions(concept: Settings, places: Places, key: str) -> None:
+def _captions(concept: Settings, places: Places, images: list[Path], key: str) -> None:
     if (source := concept.text("text.prompt_source")) == "filename":
         concept.put("captions", "filename", "text.prompt_source")
     elif source != "concept":
-        concept.put("captions", ".txt", "text.prompt_source")
+        put_caption_files(concept, "text.prompt_source", images, key, suffix=".txt")
         concept.put("caption_per_line", True)
     elif (file := places.find(concept, "text.prompt_path")) and (prompts := read_prompts(file)):
         concept.put("caption", prompts[0], "text.prompt_source", "text.prompt_path")
         if len(prompts) > 1:
             concept.note(UNSUPPORTED, "only the file's first line is used", "text.prompt_path")
     else:
-        concept.lose("text.prompt_path", "there is no such file of prompts on this machine", f"{key}.caption")
+        concept.lose("text.prompt_path", NOT_FOUND, f"{key}.caption")
     shuffles, drops = concept.flag("text.enable_tag_shuffling"), concept.flag("text.tag_dropout_enable")
     if shuffles:
         concept.put("shuffle_tags", True, "text.enable_tag_shuffling")

@@ -7,7 +7,7 @@ from tunerd.importing import layers
 from tunerd.importing.onetrainer.tables import MODELS, QUANTIZATIONS, Model
 from tunerd.importing.places import Places
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
-from tunerd.importing.weights import FULL_MATRIX_RANK
+from tunerd.importing.weights import NO_SUCH_ADAPTER, put_full_matrix, put_offload
 
 WHOLE_BLOCKS = ("", "attentions", "transformer_block", "transformer_blocks", "layers")
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
@@ -42,7 +42,7 @@ def _adapter(config: Settings, model: Model, places: Places) -> None:
     if config.text("peft_type") == "LOKR":
         config.put("method", "lokr", "training_method", "peft_type")
         if config.flag("lokr_full_matrix"):
-            config.put("lora.rank", FULL_MATRIX_RANK, "lokr_full_matrix", how="at which neither factor is low-rank")
+            put_full_matrix(config, "lokr_full_matrix")
         else:
             config.copy({"lokr_dim": "lora.rank", "lora_alpha": "lora.alpha"}, numbers=True)
         if config.number("lokr_decompose_factor") > 0:
@@ -57,13 +57,12 @@ def _adapter(config: Settings, model: Model, places: Places) -> None:
         if config.text("peft_type") == "LORA":
             config.note(TRANSLATED, "method", "peft_type")
         else:
-            config.lose("peft_type", "tunerd has no such adapter; it has lora, dora and lokr", "method")
+            config.lose("peft_type", NO_SUCH_ADAPTER, "method")
     places.put_weights(config, "lora_model_name", "lora.init")
     _targets(config, model)
     if quantization := QUANTIZATIONS.get(config.text(f"{model.denoiser}.weight_dtype")):
         config.put("model.quantization", quantization, f"{model.denoiser}.weight_dtype")
-    for name in filter(config.number, (f"{model.denoiser}.offload_fraction", "layer_offload_fraction")):
-        config.put("model.offload", True, name, how="which offloads as many blocks as it must")
+    put_offload(config, filter(config.number, (f"{model.denoiser}.offload_fraction", "layer_offload_fraction")))
 
 
 def _targets(config: Settings, model: Model) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tunerd.importing import block_layers
+from tunerd.importing import layers
 from tunerd.importing.layers import ATTENTION, MLP
 
 
@@ -19,9 +19,9 @@ class Model(NamedTuple):
 
 BOTH_ATTENTIONS = tuple(f"{block}.{layer}" for block in ("attn1", "attn2") for layer in ATTENTION)
 SD = Model("unet", (*BOTH_ATTENTIONS, *MLP, "proj_in", "proj_out"), clips=1, last_clip_layer=1, is_flow=False)
-SD3 = Model("transformer", block_layers.SD3.all, text_encoders=3, clips=2, last_clip_layer=2)
-FLUX = Model("transformer", block_layers.FLUX.all, text_encoders=2, clips=1)
-Z_IMAGE_LAYERS = (*(f"attention.{layer}" for layer in ATTENTION), *block_layers.Z_IMAGE.feed_forward)
+SD3 = Model("transformer", layers.SD3.all, text_encoders=3, clips=2, last_clip_layer=2)
+FLUX = Model("transformer", layers.FLUX.all, text_encoders=2, clips=1)
+Z_IMAGE_LAYERS = (*(f"attention.{layer}" for layer in ATTENTION), *layers.Z_IMAGE.feed_forward)
 MODELS = {
     **{f"STABLE_DIFFUSION_{version}": SD for version in ("15", "20", "20_BASE", "21", "21_BASE")},
     "STABLE_DIFFUSION_XL_10_BASE": SD._replace(text_encoders=2, clips=2, last_clip_layer=2),
@@ -30,18 +30,18 @@ MODELS = {
     "PIXART_SIGMA": Model("transformer", (*BOTH_ATTENTIONS, *MLP), is_flow=False),
     "FLUX_DEV_1": FLUX._replace(embeds_guidance=True, length_setting="text_encoder_2_sequence_length"),
     "FLUX_2": Model(
-        "transformer", block_layers.FLUX2.all, embeds_guidance=True, length_setting="text_encoder_sequence_length"
+        "transformer", layers.FLUX2.all, embeds_guidance=True, length_setting="text_encoder_sequence_length"
     ),
-    "CHROMA_1": Model("transformer", block_layers.CHROMA.all),
-    "QWEN": Model("transformer", block_layers.QWEN.all),
-    "KREA_2": Model("transformer", block_layers.KREA2.all),
+    "CHROMA_1": Model("transformer", layers.CHROMA.all),
+    "QWEN": Model("transformer", layers.QWEN.all),
+    "KREA_2": Model("transformer", layers.KREA2.all),
     "Z_IMAGE": Model("transformer", Z_IMAGE_LAYERS),
 }
-DTYPES = {"float_32": "fp32", "float_16": "fp16", "bfloat_16": "bf16"}
 QUANTIZATIONS = {"FLOAT_8": "fp8-quanto", "INT_8": "int8-quanto", "NFLOAT_4": "nf4-bnb"}
 QUANTIZATIONS |= {"INT_W8A8": "int8-w8a8", "FLOAT_W8A8": "fp8-w8a8"}
 SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
 SCHEDULES |= {"cosine_with_restarts": "sine", "cosine_with_hard_restarts": "cosine-with-restarts"}
+LISTS = ("concepts", "samples", "additional_embeddings", "scheduler_params")  # Each is one setting.
 OLD_NAMES = {"lora_layers": "layer_filter", "save_after": "save_every", "save_after_unit": "save_every_unit"}
 
 ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
@@ -129,6 +129,8 @@ UNSUPPORTED_REASONS = {
 
 CONCEPT_DEFAULTS = {
     "enabled": True,
+    "include_subdirectories": False,
+    "text.prompt_source": "sample",
     "balancing": 1,
     "loss_weight": 1,
     "image.enable_crop_jitter": True,
@@ -141,7 +143,7 @@ CONCEPT_NOT_NEEDED_REASONS = {
     "the run's seed chooses crops, flips and tags each time an image is used": ("seed", "(image|text)_variations"),
     "no effect with these settings": (
         *(r"image\.(random_.*|resolution_override)", r"text\.(prompt_.*|tag_delimiter|keep_tags_count)"),
-        *(r"text\.tag_dropout_.*", r"text\.caps_randomize_(mode|probability)", "include_subdirectories"),
+        *(r"text\.tag_dropout_.*", r"text\.caps_randomize_(mode|probability)"),
     ),
 }
 CONCEPT_UNSUPPORTED_REASONS = {"images are only cropped and flipped at random": (r"image\..*",)}

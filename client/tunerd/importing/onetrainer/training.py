@@ -2,29 +2,21 @@
 
 import math
 
-from tunerd.importing.equivalents import FOR_BF16_WEIGHTS, fixed_options, nearest_optimizer
-from tunerd.importing.onetrainer.tables import DTYPES, SCHEDULES, Model
+from tunerd.importing.onetrainer.tables import SCHEDULES, Model
+from tunerd.importing.training import put_optimizer, put_precision, put_schedule, put_warmup_share
 from tunerd.importing.translation import NOT_NEEDED, UNSUPPORTED, Settings
 
 
 def translate_optimizer(config: Settings, model: Model, steps: int) -> None:
     """`steps` is the run's length, or 0 if that is not known."""
-    ours, decay, is_same = nearest_optimizer(config.text("optimizer.optimizer"))
-    config.choose("train_dtype", "precision", DTYPES | {"tfloat_32": "fp32"}, "choose bf16, fp16 or fp32")
+    put_precision(config, "train_dtype")
     weights = "lora_weight_dtype" if config.text("training_method") == "LORA" else f"{model.denoiser}.weight_dtype"
-    if config.text(weights) == config.text("train_dtype") == "BFLOAT_16" and ours in FOR_BF16_WEIGHTS:
-        ours = FOR_BF16_WEIGHTS[ours]
-        config.put("precision", "pure-bf16", weights, how=f"with {ours}, which is made for bf16 weights")
-    elif config.text(weights) not in ("", "FLOAT_32", "NONE"):
+    is_bf16 = config.text(weights) == config.text("train_dtype") == "BFLOAT_16"
+    if not is_bf16 and config.text(weights) not in ("", "FLOAT_32", "NONE"):
         config.note(UNSUPPORTED, "the trained weights stay fp32", weights)
-    config.put("optimizer.name", ours, *(["optimizer.optimizer"] if is_same else []))
-    if not is_same:
-        config.note(UNSUPPORTED, f"{ours} is used instead", "optimizer.optimizer")
-    config.put("optimizer.weight_decay", decay)
-    config.copy({"optimizer.weight_decay": "optimizer.weight_decay"}, numbers=True)
+    ours = put_optimizer(config, "optimizer.optimizer", "optimizer", bf16_weights=weights if is_bf16 else "")
     if ours != "adafactor" and all(map(config.text, betas := ("optimizer.beta1", "optimizer.beta2"))):
         config.put("optimizer.betas", list(map(config.number, betas)), *betas)
-    config.fixed({f"optimizer.{name}": value for name, value in fixed_options(ours).items()})
     config.put("optimizer.max_grad_norm", config.number("clip_grad_norm"), "clip_grad_norm")
     rate = _rates(config, model)
     if ours != "adamw-schedule-free":
@@ -32,12 +24,8 @@ def translate_optimizer(config: Settings, model: Model, steps: int) -> None:
     warmup = config.number(name := "learning_rate_warmup_steps")
     if warmup > 1:  # OneTrainer counts batches, not optimizer steps.
         config.put("optimizer.warmup_steps", int(warmup / max(1, config.number("gradient_accumulation_steps"))), name)
-    elif steps or not warmup:
-        config.put("optimizer.warmup_steps", int(warmup * steps), name)
     else:
-        config.note(
-            UNSUPPORTED, "the run's length depends on images that were not found; set optimizer.warmup_steps", name
-        )
+        put_warmup_share(config, name, warmup, steps)
 
 
 def _rates(config: Settings, model: Model) -> float:
@@ -59,7 +47,7 @@ def _rates(config: Settings, model: Model) -> float:
 
 
 def _schedule(config: Settings, rate: float) -> None:
-    config.choose("learning_rate_scheduler", "optimizer.schedule", SCHEDULES, "the rate is constant instead")
+    put_schedule(config, "learning_rate_scheduler", SCHEDULES)
     if (name := config.text("learning_rate_scheduler")).endswith("RESTARTS"):
         how = "whose wave starts a quarter of a period earlier" if name == "COSINE_WITH_RESTARTS" else ""
         config.put(

@@ -1,11 +1,11 @@
 """Translates what SimpleTuner trains: the whole model, a ControlNet, or a PEFT or LyCORIS adapter."""
 
-from tunerd.importing.block_layers import CHROMA, FLUX
-from tunerd.importing.layers import ATTENTION, JOINT_ATTENTION, JOINT_MLP, MLP
+from tunerd.importing.layers import ATTENTION, CHROMA, FLUX, JOINT_ATTENTION, JOINT_MLP, MLP
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.simpletuner.lycoris import translate_lycoris
 from tunerd.importing.simpletuner.model import Model
 from tunerd.importing.translation import LORA_SCALE_NOTE, UNSUPPORTED, Settings, Translation
+from tunerd.importing.weights import NO_SUCH_ADAPTER
 
 TEXT_ATTENTION, TEXT_MLP = JOINT_ATTENTION[len(ATTENTION) :], JOINT_MLP[len(MLP) :]
 # The values of `flux_lora_target`.
@@ -60,7 +60,7 @@ def _peft(flags: Settings, model: Model) -> None:
         flags.put("lora.dropout", 0.1, "model_type", how="SimpleTuner's default")
     for name in ("lora_type", "peft_lora_mode"):
         if flags.text(name).lower() not in ("", "standard"):
-            flags.lose(name, "tunerd has no such adapter", "method")
+            flags.lose(name, NO_SUCH_ADAPTER, "method")
     if flags.text("lora_init_type") not in ("", "default"):
         flags.note(UNSUPPORTED, "the adapter starts as PEFT's does by default", "lora_init_type")
     if isinstance(targets := flags.get("peft_lora_target_modules"), list) and targets:

@@ -9,7 +9,7 @@ from tunerd.importing.simpletuner.backends import Backend, put_location
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.simpletuner.partners import Run, with_partners
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings, Translation
-from tunerd.importing.trees import leaves
+from tunerd.importing.trees import is_list_of_tables, leaves
 
 # A dataset takes these from the run's flags, unless it has its own.
 SHARED = (
@@ -49,7 +49,7 @@ PARTNER_UNSUPPORTED_REASONS = {"the caption is always the target image's": ("cap
 
 
 def translate_datasets(translation: Translation, run: Run, entries: Any) -> None:
-    if not isinstance(entries, list) or not all(isinstance(each, Mapping) for each in entries):
+    if not is_list_of_tables(entries):
         raise RefusedError("The data backend config must be a list of datasets.")
     backends = [_backend(translation, run, entry, str(entry.get("id", index))) for index, entry in enumerate(entries)]
     for backend in backends:
@@ -60,9 +60,7 @@ def translate_datasets(translation: Translation, run: Run, entries: Any) -> None
             names = (name for name in backend.names if name != "caption_filter_list")
             settings.note(NOT_NEEDED, "tunerd manages its own cache", *names)
         elif kind in ("image", "eval"):
-            owner = translation.values.setdefault("validation", {}) if kind == "eval" else translation.values
-            datasets = owner.setdefault("datasets", [])
-            key = f"{'validation.' if kind == 'eval' else ''}datasets.{len(datasets)}"
+            datasets, key = translation.next_dataset(is_held_out=kind == "eval")
             datasets += _images(backend, run, backends, key)
         elif kind != "conditioning":
             settings.lose("dataset_type", "only images can be trained on", "datasets")

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from tunerd.importing import block_layers
-from tunerd.importing.block_layers import BlockLayers
-from tunerd.importing.layers import ATTENTION
+from tunerd.importing import layers
+from tunerd.importing.layers import ATTENTION, BlockLayers
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Family:
 
 BFL, PIXART, TERMINUS = "black-forest-labs", "PixArt-alpha/PixArt-Sigma-XL-2", "terminusresearch"
 Z_ASSISTANT = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter"
-UNET = Family(block_layers.UNET, has_clip=True, has_controlnet=True)
+UNET = Family(layers.UNET, has_clip=True, has_controlnet=True)
 
 FAMILIES = {
     "legacy": UNET,
@@ -47,7 +46,7 @@ FAMILIES = {
         UNET, flavours={f"base-{each}": f"stabilityai/stable-diffusion-xl-base-{each}" for each in ("1.0", "0.9")}
     ),
     "deepfloyd": Family(
-        block_layers.DEEPFLOYD,
+        layers.DEEPFLOYD,
         {
             "i-medium-400m": "DeepFloyd/IF-I-M-v1.0",
             "i-large-900m": "DeepFloyd/IF-I-L-v1.0",
@@ -55,7 +54,7 @@ FAMILIES = {
         },
     ),
     "pixart_sigma": Family(
-        block_layers.PIXART,
+        layers.PIXART,
         {
             **{
                 f"900M-1024-{each}": f"{TERMINUS}/pixart-900m-1024-ft-{each}"
@@ -67,13 +66,13 @@ FAMILIES = {
         },
     ),
     "sd3": Family(
-        block_layers.SD3,
+        layers.SD3,
         {each: f"stabilityai/stable-diffusion-3.5-{each}" for each in ("medium", "large")},
         is_flow=True,
         has_clip=True,
     ),
     "flux": Family(
-        block_layers.FLUX,
+        layers.FLUX,
         {
             "krea": f"{BFL}/FLUX.1-Krea-dev",
             "dev": f"{BFL}/FLUX.1-dev",
@@ -88,12 +87,12 @@ FAMILIES = {
         assistants={"schnell": "ostris/FLUX.1-schnell-training-adapter/pytorch_lora_weights.safetensors"},
     ),
     "chroma": Family(
-        block_layers.CHROMA,
+        layers.CHROMA,
         {each.lower(): f"lodestones/Chroma1-{each}" for each in ("Base", "HD", "Flash")},
         is_flow=True,
     ),
     "flux2": Family(
-        block_layers.FLUX2,
+        layers.FLUX2,
         {
             "klein-9b": f"{BFL}/FLUX.2-klein-base-9B",
             "klein-4b": f"{BFL}/FLUX.2-klein-base-4B",
@@ -104,7 +103,7 @@ FAMILIES = {
         edit_flavours=("klein-9b", "klein-4b", "dev", ""),
     ),
     "qwen_image": Family(
-        block_layers.QWEN,
+        layers.QWEN,
         {
             "v2.0": "Qwen/Qwen-Image-2512",
             "v1.0": "Qwen/Qwen-Image",
@@ -117,7 +116,7 @@ FAMILIES = {
         edit_flavours=("edit-v1", "edit-v2", "edit-v2+", "edit-v3"),
     ),
     "z_image": Family(
-        block_layers.Z_IMAGE,
+        layers.Z_IMAGE,
         {
             **dict.fromkeys(("turbo-ostris-v2", "turbo"), "Tongyi-MAI/Z-Image-Turbo"),
             "base": "Tongyi-MAI/Z-Image",
@@ -125,7 +124,7 @@ FAMILIES = {
         is_flow=True,
         assistants={"turbo": f"{Z_ASSISTANT}_v1.safetensors", "turbo-ostris-v2": f"{Z_ASSISTANT}_v2.safetensors"},
     ),
-    "krea2": Family(block_layers.KREA2, {"raw": "krea/Krea-2-Raw", "turbo": "krea/Krea-2-Turbo"}, is_flow=True),
+    "krea2": Family(layers.KREA2, {"raw": "krea/Krea-2-Raw", "turbo": "krea/Krea-2-Turbo"}, is_flow=True),
 }
 UNKNOWN = Family(BlockLayers(ATTENTION))
 SPELLINGS = {"pixart": "pixart_sigma", "z-image": "z_image"}

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any
 
 from tunerd.errors import RefusedError
 from tunerd.importing.env_file import read_env
+from tunerd.importing.places import Places
 from tunerd.importing.translation import NOT_NEEDED, UNSUPPORTED, Note, parse_flags
-from tunerd.importing.trees import leaves
+from tunerd.importing.trees import leaves, parse_toml
 from tunerd.spec.parsing import parse, read_text
 
 # The variables whose flag is not simply their name in lower case.
@@ -67,10 +67,9 @@ class Config:
         self.flags[name], self.labels[name] = value, label
 
     def locate(self, path: str, *, may_be_on_hub: bool = False) -> str:
-        """SimpleTuner's paths start at the folder that it was run in, which is usually above its config."""
+        """A path that does not exist is kept, since it may be on the daemon's machine."""
         given = Path(path).expanduser()
-        places = (self.folder, *list(self.folder.parents)[:3], Path.cwd())
-        found = next((place / given for place in places if (place / given).exists()), None)
+        found = next(filter(Path.exists, Places(self.folder).candidates(str(given))), None)
         return str(found or (path if may_be_on_hub and re.match(r"\w[\w.-]*/", path) else self.folder / given))
 
     def find_config(self, path: str) -> Path:
@@ -99,10 +98,7 @@ def read_config(path: Path, text: str, parsed: Any) -> Config:
 def parse_file(path: Path, text: str) -> Any:
     """Parses JSON or TOML. Returns None for an env file."""
     if path.suffix.lower() == ".toml":
-        try:
-            return tomllib.loads(text)
-        except tomllib.TOMLDecodeError as error:
-            raise RefusedError(f"{path}: {error}.") from None
+        return parse_toml(text, path)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[{", "[\n"))
     return (parse(text, str(path)) or {}) if is_json else None
 

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 
 from tunerd.errors import RefusedError
-from tunerd.importing.block_layers import BlockLayers
+from tunerd.importing.layers import BlockLayers
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.translation import TRANSLATED, UNSUPPORTED, Settings, Translation
 from tunerd.importing.trees import as_list, leaves
-from tunerd.importing.weights import FULL_MATRIX_RANK
+from tunerd.importing.weights import FULL_MATRIX_RANK, LYCORIS_METHODS, NO_SUCH_ADAPTER, put_full_matrix
 from tunerd.spec.parsing import read_file
 
-METHODS = {"lokr": "lokr", "lora": "lora", "locon": "lora"}
 DEFAULTS = {"algo": "lora", "linear_dim": 4, "linear_alpha": 1}
 CLASSES = "apply_preset.target_module"
 NOT_NEEDED_REASONS = {
@@ -30,13 +29,12 @@ def translate_lycoris(translation: Translation, flags: Settings, config: Config,
     labels = {name: f"lycoris.{name}" for name in (*given, *DEFAULTS)}
     settings = Settings(translation, translation.values, given, DEFAULTS, labels)
     flags.note(TRANSLATED, "method and lora", "model_type", "lora_type", "lycoris_config")
-    if method := METHODS.get(settings.text("algo").lower()):
+    if method := LYCORIS_METHODS.get(settings.text("algo").lower()):
         settings.put("method", method, "algo")
     else:
-        settings.lose("algo", f"tunerd trains only {', '.join(METHODS)}", "method")
+        settings.lose("algo", NO_SUCH_ADAPTER, "method")
     if method == "lokr" and (settings.flag("full_matrix") or settings.number("linear_dim") >= FULL_MATRIX_RANK):
-        source = "full_matrix" if settings.flag("full_matrix") else "linear_dim"
-        settings.put("lora.rank", FULL_MATRIX_RANK, source, how="so that both factors are whole")
+        put_full_matrix(settings, "full_matrix" if settings.flag("full_matrix") else "linear_dim")
     else:
         settings.copy({"linear_dim": "lora.rank", "linear_alpha": "lora.alpha"}, numbers=True)
     classes = list(map(str, as_list(settings.get(CLASSES))))

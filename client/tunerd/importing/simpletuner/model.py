@@ -7,7 +7,7 @@ from tunerd.importing.simpletuner.families import FAMILIES, SPELLINGS, UNKNOWN, 
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.simpletuner.versions import NEW, Version
 from tunerd.importing.translation import NOT_NEEDED, Settings
-from tunerd.importing.weights import quantize
+from tunerd.importing.weights import put_offload, quantize
 
 PATH, VAE = "pretrained_model_name_or_path", "pretrained_vae_model_name_or_path"
 SWITCHES = ("sd3", "flux", "pixart_sigma", "legacy", "kolors", "aura_flow")  # What came before `model_family`.
@@ -97,6 +97,5 @@ def _memory(flags: Settings) -> None:
     for name, key in (("base_model_precision", "model.quantization"), *encoders):
         if (value := flags.text(name).lower()) not in ("", "no_change"):
             quantize(flags, name, key, value, QUANTIZATIONS)
-    switches = [*filter(flags.flag, ("enable_group_offload", "ramtorch"))]
-    for name in (*switches, *filter(flags.number, ["musubi_blocks_to_swap"])):
-        flags.put("model.offload", True, name, how="where the number of blocks is chosen for you")
+    put_offload(flags, filter(flags.flag, ("enable_group_offload", "ramtorch")))
+    put_offload(flags, filter(flags.number, ["musubi_blocks_to_swap"]))

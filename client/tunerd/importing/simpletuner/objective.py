@@ -3,7 +3,8 @@
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.simpletuner.model import Model
 from tunerd.importing.simpletuner.versions import OLD, Version
-from tunerd.importing.translation import NOT_NEEDED, UNSUPPORTED, Settings
+from tunerd.importing.training import put_loss
+from tunerd.importing.translation import NOT_NEEDED, Settings
 
 
 def translate_objective(flags: Settings, config: Config, version: Version, model: Model) -> None:
@@ -11,7 +12,8 @@ def translate_objective(flags: Settings, config: Config, version: Version, model
         _flow_objective(flags, default_shift=1 if config.is_env_file and version is OLD else 3)
     else:
         _diffusion_objective(flags)
-    _loss(flags)
+    if put_loss(flags):
+        flags.copy({"huber_c": "objective.huber_delta"}, numbers=True)
 
 
 def _flow_objective(flags: Settings, default_shift: int) -> None:
@@ -40,11 +42,3 @@ def _diffusion_objective(flags: Settings) -> None:
         flags.put("objective.timestep_bias.strategy", strategy, "timestep_bias_strategy")
         names = ("multiplier", "begin", "end") if strategy == "range" else ("multiplier", "portion")
         flags.copy({f"timestep_bias_{name}": f"objective.timestep_bias.{name}" for name in names}, numbers=True)
-
-
-def _loss(flags: Settings) -> None:
-    flags.choose("loss_type", "objective.loss", {"l2": "mse", "huber": "huber"}, "choose mse or huber")
-    if flags.text("loss_type") == "huber":
-        flags.copy({"huber_c": "objective.huber_delta"}, numbers=True)
-        if flags.text("huber_schedule") != "constant":
-            flags.note(UNSUPPORTED, "the same delta is used at every timestep", "huber_schedule", with_defaults=True)

@@ -2,8 +2,10 @@
 
 import math
 
+from tunerd.importing.equivalents import PRECISIONS, nearest_optimizer
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.simpletuner.run import batch_size
+from tunerd.importing.training import put_schedule
 from tunerd.importing.translation import NOT_NEEDED, TRANSLATED, UNSUPPORTED, Settings
 
 # For each SimpleTuner optimizer: tunerd's name for it, and SimpleTuner's default weight decay.
@@ -46,16 +48,16 @@ def translate_optimizer(flags: Settings, config: Config, *, clips_hard: bool) ->
 def _optimizer(flags: Settings) -> str:
     """Returns tunerd's name for it."""
     name = flags.text("optimizer").lower() or "adamw_bf16"
-    ours, decay = OPTIMIZERS.get(name, ("adamw", 0.01))
+    ours, decay = OPTIMIZERS.get(name) or nearest_optimizer(name)[:2]
     how = "whose second beta is 0.99 by default" if ours == "adamw-bf16" else ""
     if name in OPTIMIZERS:
         flags.put("optimizer.name", ours, "optimizer", how=how)
     else:
         flags.put("optimizer.name", ours)
-        flags.note(UNSUPPORTED, "adamw is used instead", "optimizer")
+        flags.note(UNSUPPORTED, f"{ours} is used instead", "optimizer")
     is_bf16 = flags.text("mixed_precision") == "bf16" and ours == "adamw-bf16"
     is_pure = is_bf16 and (name == "adamw_bf16" or flags.flag("pure_bf16"))
-    precisions = {"bf16": "pure-bf16" if is_pure else "bf16", "fp16": "fp16", "no": "fp32", "false": "fp32"}
+    precisions = PRECISIONS | {"bf16": "pure-bf16" if is_pure else "bf16", "false": "fp32"}
     flags.choose("mixed_precision", "precision", precisions, "choose bf16, fp16 or fp32")
     kind, text = (TRANSLATED, "precision") if is_pure else (NOT_NEEDED, "the trained weights stay fp32")
     flags.note(kind, text, "pure_bf16")
@@ -112,6 +114,6 @@ def _schedule(flags: Settings) -> None:
             flags.note(UNSUPPORTED, why, "lr_warmup_steps", with_defaults=True)
         return
     names = {"constant_with_warmup": "constant"} | {each: each for each in ("constant", "linear", "polynomial")}
-    flags.choose("lr_scheduler", "optimizer.schedule", names, "the rate is constant instead")
+    put_schedule(flags, "lr_scheduler", names)
     flags.copy({"lr_warmup_steps": "optimizer.warmup_steps"} if name != "constant" else {}, numbers=True)
     flags.copy({"lr_power": "optimizer.power"} if name == "polynomial" else {}, numbers=True)

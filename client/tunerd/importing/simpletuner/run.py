@@ -1,8 +1,10 @@
 """Translates SimpleTuner's length, batch, validation and outputs."""
 
+from tunerd.importing.outputs import put_hub_export, put_kept_checkpoints, put_trackers
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.simpletuner.model import Model
-from tunerd.importing.translation import NOT_NEEDED, TRACKERS, UNSUPPORTED, Settings
+from tunerd.importing.training import put_gradient_checkpointing
+from tunerd.importing.translation import NOT_NEEDED, UNSUPPORTED, Settings
 
 
 def translate_run(flags: Settings) -> None:
@@ -20,7 +22,7 @@ def translate_run(flags: Settings) -> None:
     if flags.number("seed") > 0:
         flags.put("seed", flags.number("seed"), "seed")
     flags.copy({"caption_dropout_probability": "caption_dropout"}, numbers=True)
-    flags.gradient_checkpointing()
+    put_gradient_checkpointing(flags)
     if flags.flag("disable_tf32"):
         flags.put("tf32", False, "disable_tf32")
     flags.choose("dynamo_backend", "compile", {"no": "never", "inductor": "always"}, "only inductor compiles")
@@ -57,14 +59,10 @@ def translate_validation(flags: Settings, config: Config, model: Model) -> None:
 
 def translate_outputs(flags: Settings) -> None:
     flags.copy({"checkpointing_steps": "checkpoint.every"}, numbers=True)
-    flags.keep_checkpoints("checkpoints_total_limit")
+    put_kept_checkpoints(flags, "checkpoints_total_limit")
     if flags.text("resume_from_checkpoint") not in ("", "latest"):
         flags.note(UNSUPPORTED, "give its weights as lora.init or model.path", "resume_from_checkpoint")
-    if flags.flag("push_to_hub") and "/" in flags.text("hub_model_id"):
-        flags.put("export.path", f"hf://{flags.text('hub_model_id')}", "push_to_hub", "hub_model_id")
-    elif flags.flag("push_to_hub"):
-        flags.note(UNSUPPORTED, "no owner is named; set export.path to hf://OWNER/REPO", "push_to_hub", "hub_model_id")
+    if flags.flag("push_to_hub"):
+        put_hub_export(flags, "hub_model_id", "push_to_hub")
     if flags.text("report_to") != "none":
-        flags.choose("report_to", "tracking.trackers", TRACKERS, "choose tensorboard or wandb")
-    if flags.text("report_to") in ("wandb", "all"):
-        flags.copy({"tracker_project_name": "tracking.project", "tracker_run_name": "tracking.name"})
+        put_trackers(flags, "report_to", "tracker_project_name", "tracker_run_name")
