@@ -1,7 +1,6 @@
 """Opens each image and caption of one dataset. Every image becomes a sample, or is skipped with a reason."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +10,6 @@ from tunerd_proto.dataset_files import ALPHA, MASK, REFERENCE
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, least_size, nearest_bucket
 from tunerd_trainer.core.reporter import Reporter
-from tunerd_trainer.core.text import is_unicode
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
 from tunerd_trainer.data.reading import READING_THREADS, reading_order
@@ -26,12 +24,12 @@ from tunerd_trainer.data.scan_files import (
     read_image,
     read_mask,
 )
+from tunerd_trainer.data.scan_notes import alpha_notes, code_page_notes, default_caption_notes
 from tunerd_trainer.data.sources.captions import cleaned
-from tunerd_trainer.data.sources.entries import Entry, Skip, first_few
+from tunerd_trainer.data.sources.entries import Entry, Skip
 from tunerd_trainer.data.sources.listing import list_dataset, readers
 from tunerd_trainer.data.sources.pairs import noun_of
 from tunerd_trainer.models.layout import Layout
-from tunerd_trainer.problems import ProblemError, fixable
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import Storage
@@ -89,8 +87,8 @@ class Scanner:
             else:
                 assets = (Asset(entry.location, sha256), *paired)
                 samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping))
-        notes = [*listing.notes, *_code_page_notes(texts), *_alpha_notes(dataset, field, samples)]
-        notes += _default_caption_notes(dataset, samples)
+        notes = [*listing.notes, *code_page_notes(texts), *alpha_notes(dataset, field, samples)]
+        notes += default_caption_notes(dataset, samples)
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 
     def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset | None:
@@ -170,27 +168,6 @@ def _pairs_of(entry: Entry, dataset: DatasetSpec) -> tuple[Pair, ...]:
     return (*entry.paired, (ALPHA, entry._replace(captions=(), paired=()))) if dataset.alpha_mask else entry.paired
 
 
-def _alpha_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> Iterator[str]:
-    """Refuses a dataset that asks for alpha masks and has none, since its masks were probably lost on export."""
-    opaque = [each for each in samples if dataset.alpha_mask and each.assets[-1].role != ALPHA]
-    if opaque and len(opaque) == len(samples):
-        reason = f"`alpha_mask` is set, but no usable image in {printable(dataset.path)} has a transparent pixel."
-        raise ProblemError([fixable("DATASET_UNUSABLE", f"{field}.alpha_mask", reason, [f"{field}.alpha_mask=false"])])
-    if opaque:
-        yield f"Images that are trained on whole, since they have no transparent pixel: {_names(opaque)}."
-
-
-def _default_caption_notes(dataset: DatasetSpec, samples: Sequence[Sample]) -> Iterator[str]:
-    with suppress(ValueError):  # Then no sample has it.
-        default = cleaned((), dataset.trigger, dataset.default_caption) if dataset.default_caption else ()
-        if found := [each for each in samples if each.captions == default]:
-            yield f"Images whose caption is `default_caption`: {_names(found)}."
-
-
-def _names(samples: Sequence[Sample]) -> str:
-    return first_few([str(each.target.location).rpartition("/")[2] for each in samples])
-
-
 def _usable(found: Found, other: File | None = None, what: str = "caption") -> list[Any]:
     if isinstance(found, list):
         return found
@@ -202,14 +179,3 @@ def _require_size(source: Size, side: int, pixels: float) -> None:
     if min(source) < side or source.width * source.height < pixels:
         least = f"a shorter side of {side}" if side else f"{pixels:,.0f} pixels"
         raise ValueError(f"the image is {source}, and `min_size` asks for {least}")
-
-
-def _code_page_notes(texts: dict[File, Found]) -> Iterator[str]:
-    """The code page of a short text is only a guess, so each detected code page is reported with an example."""
-    by_code_page: dict[str, list[str]] = {}
-    for file, found in texts.items():
-        if isinstance(found, list) and not is_unicode(found[1]):
-            by_code_page.setdefault(found[1], []).append(f"{file.name}: {found[0].strip()[:80]}")
-    for code_page, examples in by_code_page.items():
-        count = f"{len(examples):,} ({printable(examples[0])})"
-        yield f"Captions that are not Unicode, read as {code_page}: {count}. If that is wrong, set `encoding`."

@@ -1,0 +1,45 @@
+"""Tells the user what a dataset's scan assumed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from tunerd_proto.dataset_files import ALPHA
+from tunerd_proto.v1 import DatasetSpec
+from tunerd_trainer.core.text import is_unicode
+from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.sources.captions import cleaned
+from tunerd_trainer.data.sources.entries import first_few
+from tunerd_trainer.problems import ProblemError, fixable
+from tunerd_trainer.storage.interface import File, printable
+
+
+def code_page_notes(texts: Mapping[File, object]) -> Iterator[str]:
+    """The code page of a short text is only a guess, so each detected code page is reported with an example."""
+    by_code_page: dict[str, list[str]] = {}
+    for file, found in texts.items():
+        if isinstance(found, list) and not is_unicode(found[1]):
+            by_code_page.setdefault(found[1], []).append(f"{file.name}: {found[0].strip()[:80]}")
+    for code_page, examples in by_code_page.items():
+        count = f"{len(examples):,} ({printable(examples[0])})"
+        yield f"Captions that are not Unicode, read as {code_page}: {count}. If that is wrong, set `encoding`."
+
+
+def alpha_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> Iterator[str]:
+    """Refuses a dataset that asks for alpha masks and has none, since its masks were probably lost on export."""
+    opaque = [each for each in samples if dataset.alpha_mask and each.assets[-1].role != ALPHA]
+    if opaque and len(opaque) == len(samples):
+        reason = f"`alpha_mask` is set, but no usable image in {printable(dataset.path)} has a transparent pixel."
+        raise ProblemError([fixable("DATASET_UNUSABLE", f"{field}.alpha_mask", reason, [f"{field}.alpha_mask=false"])])
+    if opaque:
+        yield f"Images that are trained on whole, since they have no transparent pixel: {_names(opaque)}."
+
+
+def default_caption_notes(dataset: DatasetSpec, samples: Sequence[Sample]) -> Iterator[str]:
+    with suppress(ValueError):  # Then no sample has it.
+        default = cleaned((), dataset.trigger, dataset.default_caption) if dataset.default_caption else ()
+        if found := [each for each in samples if each.captions == default]:
+            yield f"Images whose caption is `default_caption`: {_names(found)}."
+
+
+def _names(samples: Sequence[Sample]) -> str:
+    return first_few([str(each.target.location).rpartition("/")[2] for each in samples])
