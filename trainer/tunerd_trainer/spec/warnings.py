@@ -18,6 +18,8 @@ from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
 from tunerd_trainer.spec.values import is_given
 from tunerd_trainer.storage.interface import HUB_SCHEME
 
+DATASET_TEXT_KEYS = ("caption", "default_caption", "trigger", "shuffle_tags", "tag_dropout")
+
 
 def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterator[Problem]:
     for field, (is_used, why) in _uses(spec, layout).items():
@@ -50,21 +52,18 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
 
 def dataset_warnings(datasets: Sequence[DatasetSpec], layout: Layout) -> Iterator[Problem]:
     for index, dataset in enumerate(datasets):
-        given = {"caption": dataset.caption, "trigger": dataset.trigger, "captions": dataset.captions != "none"}
-        given |= {"shuffle_tags": dataset.shuffle_tags, "tag_dropout": dataset.tag_dropout}
-        fields = {f"datasets[{index}].{name}": value for name, value in given.items()}
-        yield from unused_text_warnings(layout.family, fields)
-        if dataset.HasField("reference_resolution") and not reference_count(dataset):
-            field = f"datasets[{index}].reference_resolution"
-            yield Problem(
-                code="NO_EFFECT", field=field, reason=f"{field} has no effect: the dataset has no references."
-            )
-        if dataset.keep_tags and not varies_tags(dataset):
-            field = f"datasets[{index}].keep_tags"
-            yield Problem(
-                code="NO_EFFECT", field=field, reason=f"{field} has no effect: no tags are shuffled or dropped."
-            )
-        yield from _other_sizes(layout, f"datasets[{index}].resolution", buckets_of(dataset, layout.canvas)[:1])
+        field = f"datasets[{index}]"
+        given = {name: getattr(dataset, name) for name in DATASET_TEXT_KEYS} | {"captions": dataset.captions != "none"}
+        yield from unused_text_warnings(layout.family, {f"{field}.{name}": value for name, value in given.items()})
+        uses = {
+            "reference_resolution": (reference_count(dataset), "the dataset has no references"),
+            "keep_tags": (varies_tags(dataset), "no tags are shuffled or dropped"),
+            "default_caption": (not dataset.caption, "every image gets the dataset's `caption`"),
+        }
+        for name, (is_used, why) in uses.items():
+            if getattr(dataset, name) and not is_used:
+                yield Problem(code="NO_EFFECT", field=f"{field}.{name}", reason=f"{field}.{name} has no effect: {why}.")
+        yield from _other_sizes(layout, f"{field}.resolution", buckets_of(dataset, layout.canvas)[:1])
 
 
 def unused_text_warnings(family: FamilyFacts, given: Mapping[str, object]) -> Iterator[Problem]:
