@@ -339,7 +339,9 @@ class LoraSpec(_message.Message):
     dropout: _builtins.float
     """The dropout probability on the adapter's inputs, below 1. Default 0."""
     init: _builtins.str
-    """A LoRA's `.safetensors` file to start from, on disk or as `OWNER/REPO/FILE` on the Hub."""
+    """A LoRA's `.safetensors` file to start from, on disk or as `OWNER/REPO/FILE` on the Hub. The file decides `method`
+    and the other `lora` keys that are unset.
+    """
     text_encoders: _builtins.bool
     """Also adapt the CLIP text encoders, which then run in every step. Default false."""
     text_learning_rate: _builtins.float
