@@ -186,3 +186,19 @@ def test_a_stray_byte_is_named_by_its_line_and_garbles_nothing(stray, words, tmp
 
     with pytest.raises(RefusedError, match=f"line 3: .*{words}"):
         load_spec(path)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "text"),
+    [
+        ("kohya", 'pretrained_model_name_or_path = "x"\nnetwork_dim = 4\n'),
+        ("ai-toolkit", "---\njob: extension\nconfig: {name: fox}\n"),
+        ("onetrainer", '{"training_method": "LORA"}'),
+        ("simpletuner", '{"--data_backend_config": "data.json"}'),
+    ],
+)
+def test_another_trainers_config_is_refused_with_the_command_that_imports_it(trainer, text, tmp_path):
+    (file := tmp_path / "my config").write_text(text)
+
+    with pytest.raises(RefusedError, match=f"tunerd import {trainer} '{file}'"):
+        load_spec(file)

@@ -10,8 +10,10 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
 import yaml
 from PIL import Image
+from safetensors.torch import save_file
 
 from tests.support.data import CASES, write_images
 from tests.support.scorers import DEFAULT_SCORER
@@ -120,12 +122,15 @@ def test_each_piece_of_a_spec_is_accepted_with_no_warning(text, daemon, hub, s3,
     hub.repos[DEFAULT_SCORER] = scorer
     hub.repos[SDXL] = with_fp16_variants(models["sdxl"], tmp_path / "sdxl")
     hub.repos["black-forest-labs/FLUX.2-klein-base-4B"] = models["flux2-klein"]
-    for name in ("photos", "edges", "my-dog", "other-dogs", "before", "styles", "after"):
+    for name in ("photos", "edges", "my-dog", "other-dogs", "before", "styles", "after", "masks"):
         write_images(tmp_path / name, [(64, 64)] * 40)
     shutil.copy(images / "000.png", tmp_path / "harbour.png")
     (tmp_path / "edits.csv").write_text("original,edited,caption\nbefore/000.png,after/000.png,make it night\n")
     (tmp_path / "prompts.json").write_text('{"owl": "a snowy owl"}')
     write_single_file("sdxl", stock_pipeline(models["sdxl"]), tmp_path / "community-mix.safetensors")
+    factors = {"lora_A": torch.ones(2, 32), "lora_B": torch.ones(32, 2)}
+    layer = "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
+    save_file({f"{layer}.{key}.weight": each for key, each in factors.items()}, tmp_path / "fox.safetensors")
     rows = [{"image": (images / "000.png").read_bytes(), "text": "a fox"}]
     (table := tmp_path / "table").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table / "captions.parquet")

@@ -78,4 +78,4 @@ def test_the_header_and_the_card_give_the_clip_skip(make_spec, tmp_path):
     exported = train(make_spec("model.clip_skip=2", "steps=1", family="sd"), tmp_path)
 
     assert metadata_of(exported / LORA)["ss_clip_skip"] == "2"
-    assert "CLIP Set Last Layer to -2" in (exported / "README.md").read_text()
+    assert "CLIP skip of 2" in (exported / "README.md").read_text()

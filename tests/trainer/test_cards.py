@@ -62,6 +62,14 @@ def test_each_familys_card_gives_the_validation_image(family, method, make_spec,
     assert_card_gives_the_validation_image(train(spec, tmp_path))
 
 
+@pytest.mark.parametrize(("family", "skip"), [("sd", 2), ("sdxl", 1), ("sd3", 1)])
+@pytest.mark.full_unless(family=["sd", "sd3"])
+def test_the_card_skips_the_clip_layers_that_training_did(family, skip, make_spec, tmp_path):
+    settings = (f"model.clip_skip={skip}", "lora.text_encoders=true", "validation.resolution=32x32")
+
+    assert_card_gives_the_validation_image(train(make_spec(*SETTINGS, *settings, family=family), tmp_path))
+
+
 def test_a_lokrs_card_merges_it_into_the_denoiser_and_the_text_encoders(make_spec, tmp_path):
     settings = ("method=lokr", "lora={rank: 2, text_encoders: true}", "validation.resolution=32x32")
 

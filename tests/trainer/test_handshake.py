@@ -5,6 +5,7 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.problems import problem_of
 from tunerd import load_spec
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.hardware.known_devices import assumed_machine
@@ -185,3 +186,20 @@ def test_no_text_encoder_is_given_kernels_from_the_hub(make_spec, tmp_path, monk
     assert not any(asked)
     transformers.CLIPTextModelWithProjection.from_pretrained(f"{make_spec().model.path}/text_encoder")
     assert any(asked), "transformers does not ask for them by default, or not in this way"
+
+
+def test_a_prompts_placeholder_becomes_the_trigger_or_is_refused(make_spec):
+    prompts = "validation={prompts: ['[trigger] in snow'], prompt_library: {owl: 'a [trigger]'}}"
+
+    validation = check_rules(make_spec(prompts, "datasets[0].trigger=sks"), LAPTOP).recipe.spec.validation
+
+    assert [*validation.prompts, *validation.prompt_library.values()] == ["sks in snow", "a sks"]
+    assert problem_of(check_rules, make_spec(prompts), LAPTOP).code == "TRIGGER_MISSING"
+
+
+def test_a_warm_up_beyond_the_run_and_training_keys_on_held_out_images_get_warnings(other_images, make_spec):
+    spec = make_spec("optimizer.warmup_steps=5", f"validation.datasets=[{{path: {other_images}, shuffle_tags: true}}]")
+
+    fields = [warning.field for warning in check_rules(spec, LAPTOP).warnings]
+
+    assert fields == ["validation.datasets[0].shuffle_tags", "optimizer.warmup_steps"]

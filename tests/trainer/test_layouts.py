@@ -158,6 +158,14 @@ def test_what_cannot_be_read_is_named_truthfully(files, path, words, scan):
     assert words in refusal_of(scan, files, path).reason
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_an_archive_with_two_files_of_one_name_is_refused(scan):
+    with zipfile.ZipFile(data := io.BytesIO(zipped(beside())), "a") as archive:
+        archive.writestr("a.png", OTHER)
+
+    assert "several files named a.png" in refusal_of(scan, {"d.zip": data.getvalue()}, "d.zip").reason
+
+
 def test_a_damaged_member_of_an_archive_costs_no_other(scan):
     archive = zipped(beside() | {"d.png": OTHER, "d.txt": "x"}, zipfile.ZIP_STORED)
 

@@ -111,3 +111,10 @@ def test_the_gradient_is_the_same_on_other_kinds_of_layers(settings, tolerance, 
         gradients.append(gradient / gradient.norm())
 
     assert (gradients[0] - gradients[1]).norm() < tolerance
+
+
+def test_sdxl_validates_with_a_lokr_on_the_layer_whose_width_its_pipeline_reads(make_spec, tmp_path):
+    settings = ("method=lokr", "lora.targets=[linear_1]", "validation.prompts=[a fox]")
+    prepared = prepare_run(make_spec(*settings, family="sdxl"), tmp_path)
+
+    assert len(prepared.validate(prepared.load_state(), 0, ["a fox"]).images) == 1

@@ -121,3 +121,13 @@ def test_a_stored_run_that_passed_over_its_files_text_weights_goes_on_without_th
     exported = train(make_spec(f"lora.init={file}", "steps=2", family="sd"), tmp_path / "run")
 
     assert {name.split("_")[1] for name in load_file(exported / LORA)} == {"unet"}
+
+
+def test_a_replaced_file_is_named_by_its_own_key(make_spec, tmp_path):
+    file = train(make_spec("steps=1"), tmp_path / "first") / LORA
+    train(make_spec(f"lora.init={file}", "steps=1"), tmp_path / "run")
+    save_file({name: 2 * tensor for name, tensor in load_file(file).items()}, file)
+
+    problem = problem_of(train, make_spec(f"lora.init={file}", "steps=2"), tmp_path / "run")
+
+    assert (problem.code, problem.field) == ("MODEL_CHANGED", "lora.init")

@@ -96,3 +96,9 @@ def test_two_sources_of_masks_are_refused_with_a_fix_that_passes(images, make_sp
 
     assert "masks and alpha_mask" in problem.reason
     assert check(make_spec(*both, *problem.overrides), tmp_path).images == 7
+
+
+def test_a_weight_for_masks_that_were_not_found_is_noted(make_spec, tmp_path):
+    prepare_run(make_spec("datasets[0].unmasked_weight=0.1"), tmp_path, on_event=(events := []).append)
+
+    assert any("no image has a mask" in event.notice for event in events)

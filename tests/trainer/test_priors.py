@@ -109,3 +109,20 @@ def test_class_images_that_cannot_work_are_refused_with_a_fix(keys, more, code, 
 
     assert problem.code == code
     assert check(make_spec(*settings, *problem.overrides), tmp_path).images > 7
+
+
+@pytest.mark.parametrize(("family", "more"), [("sd", "method=controlnet"), ("qwen-image-edit", "method=lora")])
+def test_a_model_that_needs_paired_images_cannot_generate_them(family, more, images, make_spec, tmp_path):
+    spec = make_spec(more, *[f"datasets[0].conditioning={images}"] * (family == "sd"), family=family)
+    spec.datasets.add(generate=2, caption="a fox", prior_preservation=1)
+
+    assert problem_of(check, spec, tmp_path).field == "datasets[1].generate"
+
+
+def test_a_model_that_takes_no_text_generates_without_a_caption(images, make_spec, tmp_path):
+    spec = make_spec(with_classes(images, "generate: 2, prior_preservation: 1"), "steps=7", family="ddpm")
+
+    prepared = prepare_run(spec, tmp_path)
+
+    first, second = (read_entry(prepared.cache.image(plain_view(each).crops()[0])) for each in prepared.samples()[7:])
+    assert not torch.equal(first["mean"], second["mean"])

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from tunerd.importing.translation import UNSUPPORTED, Settings
+from tunerd.importing.translation import TRANSLATED, UNSUPPORTED, Settings
 from tunerd_proto.dataset_files import HUB_ID
 
 HUB_FILE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+)(?:\?.*)?")
@@ -36,9 +36,10 @@ class Places:
             tails = (written.parts[start:] for start in range(1, len(written.parts)))
             found = [start.joinpath(*tail) for tail in tails for start in (self.folder, self.folder.parent)]
         found = list(dict.fromkeys(Path(os.path.normpath(path)) for path in found if os.path.exists(path)))  # noqa: PTH110
-        if found and (written.anchor or len(found) > 1):
-            doubt = "that path is not on this machine" if written.anchor else f"it could also mean {found[1]}"
-            settings.note(UNSUPPORTED, f"{found[0]} is used; {doubt}", name, with_defaults=True)
+        if len(found) > 1:
+            settings.note(UNSUPPORTED, f"{found[0]} is used; it could also mean {found[1]}", name, with_defaults=True)
+        elif found and written.anchor:
+            settings.note(TRANSLATED, f"found here as {found[0]}", name, with_defaults=True)
         return next(iter(found), None)
 
     def put_path(self, settings: Settings, name: str, dataset: str, key: str) -> None:

@@ -55,11 +55,13 @@ class Translation:
     def notes_of(self, kind: str, overrides: Sequence[str] = ()) -> list[Note]:
         """A lost setting that an override supplies is no longer needed."""
         keys = [dotted_key(each.partition("=")[0]) for each in overrides]
+        translated = {note.setting for note in self.notes if note.kind == TRANSLATED}
         notes = (
             Note(NOT_NEEDED, note.setting, "--set replaces it")
             if note.kind == LOST and any(_supplies(key, dotted_key(note.key)) for key in keys)
             else note
             for note in dict.fromkeys(self.notes)
+            if note.kind != NOT_NEEDED or note.setting not in translated  # One of several datasets may not need it.
         )
         return [note for note in notes if note.kind == kind]
 

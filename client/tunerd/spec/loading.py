@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,13 @@ from tunerd_proto.v1 import DatasetSpec, RunSpec
 
 SpecSource = RunSpec | Mapping[str, Any] | str | os.PathLike[str]
 DatasetsSource = SpecSource | Sequence[DatasetSpec | Mapping[str, Any]]
+# By the name of its importer: a pattern that marks another trainer's config. The first match counts.
+FOREIGN_KEYS = {
+    "simpletuner": r"\bdata_backend_config\b",
+    "ai-toolkit": r'^job: |"job":',
+    "onetrainer": r'"(training_method|base_model_name)":',
+    "kohya": r'^(pretrained_model_name_or_path *=|\s*\[\[datasets\.subsets)|"(LoRA_type|train_data_dir)":',
+}
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
@@ -27,10 +35,8 @@ def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> RunSpec:
     elif isinstance(source, Mapping):
         _fill(spec, source, base, "")
     else:
-        from tunerd.spec.parsing import read_file  # Here, so that commands without a spec need not import YAML.
-
         base = Path(source).absolute().parent
-        _fill(spec, read_file(Path(source)) or {}, base, f"{os.fspath(source)} is not a valid spec.")
+        _fill_from_file(spec, Path(source), base)
     _anchor_paths(spec, base)
     for override in overrides:
         _set(spec, *_parse_override(override), f"--set {override}")
@@ -51,6 +57,20 @@ def load_datasets(source: DatasetsSource) -> list[DatasetSpec]:
 def _fill(message: Any, values: Any, base: Path, summary: str, path: str = "") -> None:
     if problems := list(fill(message, values, base, path)):
         raise RefusedError(summary, problems)
+
+
+def _fill_from_file(spec: RunSpec, file: Path, base: Path) -> None:
+    from tunerd.spec.parsing import parse, read_text  # Here, so that commands without a spec need not import YAML.
+
+    text = read_text(file)
+    try:
+        _fill(spec, parse(text, str(file)) or {}, base, f"{file} is not a valid spec.")
+    except RefusedError:
+        for trainer, key in FOREIGN_KEYS.items():
+            if re.search(key, text, re.MULTILINE):
+                command = shlex.join(["tunerd", "import", trainer, str(file)])
+                raise RefusedError(f"{file} is a config for {trainer}. To get its spec, run: {command}") from None
+        raise
 
 
 def load_update(changes: Mapping[str, Any] | Iterable[str]) -> tuple[RunSpec, list[str]]:

@@ -270,7 +270,7 @@ class ModelSpec(_message.Message):
     memory. Default: chosen with `gradient_checkpointing` and `microbatch_size`, for the shortest step that fits.
     """
     clip_skip: _builtins.int
-    """Which of CLIP's layers gives the text embedding, counted from the end as in kohya's trainer and ComfyUI: 1 is the
+    """Which of CLIP's layers gives the text embedding, counted from the end as in kohya's trainer: 1 is the
     last. Default: as in the family's pipeline, 1 for `sd` and 2 for `sdxl` and `sd3`.
     """
     def __init__(

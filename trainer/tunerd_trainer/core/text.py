@@ -6,6 +6,7 @@ import chardet
 
 MAX_CAPTION, MAX_VARIANTS = 20_000, 1000
 MAX_CAPTION_FILE = 2**20
+PLACEHOLDER = "[trigger]"  # Stands for a dataset's trigger, as in ai-toolkit.
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 

@@ -35,7 +35,9 @@ def data_changes(old: Scan, new: Scan) -> DataChanges:
         moved=(arrived & gone).total(),
     )
     kinds = {"new": changes.added, "changed": changes.changed, "removed": changes.removed}
-    paths = printable(", ".join(dict.fromkeys(without_upload(dataset_name(each)) for each in new[0].datasets)))[:500]
+    affected = {place[0] for place, _ in before.items() ^ after.items()}
+    datasets = [each for index, each in enumerate(new[0].datasets) if index in affected] or new[0].datasets
+    paths = printable(", ".join(dict.fromkeys(without_upload(dataset_name(each)) for each in datasets)))[:500]
     if counts := [f"{count:,} {kind}" for kind, count in kinds.items() if count]:
         listed = " and ".join(filter(None, (", ".join(counts[:-1]), counts[-1])))
         changes.summary = f"{listed} {'file' if counts[-1].startswith('1 ') else 'files'} in {paths}"

@@ -12,7 +12,8 @@ INFERENCE_STEPS = 30
 
 
 def generated_samples(dataset: DatasetSpec, index: int, canvas: Canvas) -> list[Sample]:
-    (caption,), (size,) = cleaned([dataset.caption], dataset.trigger), sizes_for(dataset.resolution, canvas)
+    (caption,) = cleaned([dataset.caption], dataset.trigger) if dataset.caption.strip() else (dataset.trigger,)
+    (size,) = sizes_for(dataset.resolution, canvas)
     locations = (Location(PREFIX + caption, seed) for seed in range(1, dataset.generate + 1))
     assets = (Asset(location, key_of(*location, size)) for location in locations)
     return [Sample((asset,), (caption,), size, size, index, flip=dataset.flip) for asset in assets]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from tunerd_proto.dataset_files import ALPHA
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import is_unicode
-from tunerd_trainer.data.samples import Sample
+from tunerd_trainer.data.samples import MASK_ROLES, Sample
 from tunerd_trainer.data.sources.captions import cleaned
 from tunerd_trainer.data.sources.entries import first_few
 from tunerd_trainer.problems import ProblemError, fixable
@@ -24,7 +24,7 @@ def code_page_notes(texts: Mapping[File, object]) -> Iterator[str]:
         yield f"Captions that are not Unicode, read as {code_page}: {count}. If that is wrong, set `encoding`."
 
 
-def alpha_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> Iterator[str]:
+def mask_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> Iterator[str]:
     """Refuses a dataset that asks for alpha masks and has none, since its masks were probably lost on export."""
     opaque = [each for each in samples if dataset.alpha_mask and each.assets[-1].role != ALPHA]
     if opaque and len(opaque) == len(samples):
@@ -32,6 +32,8 @@ def alpha_notes(dataset: DatasetSpec, field: str, samples: Sequence[Sample]) -> 
         raise ProblemError([fixable("DATASET_UNUSABLE", f"{field}.alpha_mask", reason, [f"{field}.alpha_mask=false"])])
     if opaque:
         yield f"Images that are trained on whole, since they have no transparent pixel: {_names(opaque)}."
+    if dataset.unmasked_weight and not any(asset.role in MASK_ROLES for each in samples for asset in each.assets):
+        yield "`unmasked_weight` has no effect, since no image has a mask."
 
 
 def default_caption_notes(dataset: DatasetSpec, samples: Sequence[Sample]) -> Iterator[str]:

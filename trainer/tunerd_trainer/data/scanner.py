@@ -24,7 +24,7 @@ from tunerd_trainer.data.scan_files import (
     read_image,
     read_mask,
 )
-from tunerd_trainer.data.scan_notes import alpha_notes, code_page_notes, default_caption_notes
+from tunerd_trainer.data.scan_notes import code_page_notes, default_caption_notes, mask_notes
 from tunerd_trainer.data.sources.captions import cleaned
 from tunerd_trainer.data.sources.entries import Entry, Skip
 from tunerd_trainer.data.sources.listing import list_dataset, readers
@@ -87,7 +87,7 @@ class Scanner:
             else:
                 assets = (Asset(entry.location, sha256), *paired)
                 samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping))
-        notes = [*listing.notes, *code_page_notes(texts), *alpha_notes(dataset, field, samples)]
+        notes = [*listing.notes, *code_page_notes(texts), *mask_notes(dataset, field, samples)]
         notes += default_caption_notes(dataset, samples)
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 

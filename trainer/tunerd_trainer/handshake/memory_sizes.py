@@ -74,6 +74,9 @@ def fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool, offloaded_block
     text_encoders = counts.text_encoders.bytes(compute, spec.model.text_quantization)
     weights = frozen + learned // parts + gathered * compute + (text_encoders if encodes_captions_live(spec) else 0)
     validation = weights + (state + set_aside) // parts + counts.validation
+    if any(dataset.generate for dataset in spec.datasets):  # That is done with the whole model on one device.
+        whole = counts.base.bytes(compute, spec.model.quantization) - offloaded + buffers
+        validation = max(validation, whole + counts.validation)
     return Estimate(
         weights_bytes=weights,
         gradients_bytes=learned // parts + gathered * trained,

@@ -29,7 +29,8 @@ def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     spec, layout = recipe.spec, layout_of(recipe.model)
     sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens, spec.model.clip_skip)
     plan = (spec.gradient_checkpointing, spec.processes, spec.sharding, encodes_captions_live(spec))
-    shapes = (buckets_in(spec, layout.canvas), generated_sizes(spec, layout.canvas), generates_images(spec))
+    prompted = (generates_images(spec), any(dataset.generate for dataset in spec.datasets))
+    shapes = (buckets_in(spec, layout.canvas), generated_sizes(spec, layout.canvas), prompted)
     lora_files = [path_in(recipe.model, name) for name in layout.files_of(*LORA_ALIASES)]
     versions = [(path, path.stat().st_ctime_ns) for path in lora_files if path.exists()]
     references = (layout.largest_references(spec), layout.largest_validation_references(spec))

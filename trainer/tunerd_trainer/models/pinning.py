@@ -9,7 +9,7 @@ from tunerd_proto.internal import PinnedModel, Recipe
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.models.digests import bytes_to_hash, digests_of
-from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.layout import LORA_FILES, Layout
 from tunerd_trainer.models.pipeline_files import read_layout, require_own_shards
 from tunerd_trainer.models.repositories import remove_abandoned_downloads
 from tunerd_trainer.models.sources import ModelSource, find_model
@@ -77,8 +77,9 @@ def layout_of(model: PinnedModel) -> Layout:
 
 def _changed(spec: RunSpec, model: PinnedModel, names: list[str]) -> ProblemError:
     files = ", ".join(dict.fromkeys(model.places.get(name, name) for name in sorted(names)))
-    reason = f"These files of {spec.model.path} changed since the run began: {files}."
-    return refusal("MODEL_CHANGED", reason, "Put the original files back, or start a new run.", field="model.path")
+    key = next((key for key, aliases in LORA_FILES.items() if set(names) <= set(aliases)), "model.path")
+    reason = f"These files of {spec.model.path if key == 'model.path' else key} changed since the run began: {files}."
+    return refusal("MODEL_CHANGED", reason, "Put the original files back, or start a new run.", field=key)
 
 
 def _download(source: ModelSource, reporter: Reporter) -> None:

@@ -11,7 +11,7 @@ from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.core.text import MAX_CAPTION, is_code_page
 from tunerd_trainer.core.text_settings import encodes_captions_live, varies_tags
 from tunerd_trainer.problems import fixable
-from tunerd_trainer.spec.priors import base_target_problems, prior_problems
+from tunerd_trainer.spec.priors import base_target_problems, cannot_generate, prior_problems
 from tunerd_trainer.spec.values import Range, choice_problems, range_problems, size_problems
 from tunerd_trainer.storage.paths import url_error
 
@@ -65,6 +65,8 @@ def control_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "d
         if given and method not in users:
             reason = f"Only the method {' or '.join(users)} takes conditioning images, but the method is {method}."
             yield fixable("WRONG_METHOD", given[0], reason, [f"{each}=null" for each in given], [f"method={users[0]}"])
+        elif dataset.generate and method in users:
+            yield cannot_generate(f"{key}[{index}]", f"The method {method} needs a conditioning image")
         elif not given and method in users:
             reason = f"The method {method} needs a conditioning image for each image."
             column = f"--set {key}[{index}].conditioning_column=conditioning_image"
@@ -126,8 +128,9 @@ def new_tag_problems(datasets: Sequence[DatasetSpec], spec: RunSpec) -> Iterator
     """For a swap to `datasets`, in a run that began with `spec`."""
     for index, dataset in enumerate(() if encodes_captions_live(spec) else datasets):
         if varies_tags(dataset):
-            reason = (
-                "Shuffling or dropping tags keeps the text encoders on the device, and this run did not plan for that."
+            reason = "The run caches its encoded captions, so it cannot begin to shuffle or drop their tags."
+            fix = (
+                "Start a new run from its result: with `tunerd start --from`, or with `tunerd train`, another --output "
+                "and the exported file as lora.init (for a full fine-tune, the folder as model.path)."
             )
-            fix = "Use these datasets in a new run, with `tunerd start --from`."
             yield Problem(code="CANNOT_CHANGE", field=f"datasets[{index}]", reason=reason, fix=fix)

@@ -1,7 +1,7 @@
 """The one place where a spec's defaults are filled in. The dry run then chooses those that depend on memory."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
 from tunerd_proto.dataset_files import URL, change_paths, reference_count
@@ -20,6 +20,7 @@ from tunerd_proto.v1 import (
 from tunerd_trainer.core.buckets import buckets_for
 from tunerd_trainer.core.choices import ADAPTERS, OPTIMIZERS, default_rate
 from tunerd_trainer.core.journal import prompts_in
+from tunerd_trainer.core.text import PLACEHOLDER
 from tunerd_trainer.hardware.topology import default_processes
 from tunerd_trainer.models.family_facts import Distilled
 from tunerd_trainer.models.layout import Layout
@@ -54,10 +55,9 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
     _fill_optimizer(spec.optimizer, spec.method)
     _fill_objective(spec.objective, layout)
     _fill_from_device(spec, machine)
-    real = [dataset for dataset in spec.datasets if not dataset.generate]
-    fill_datasets(real, _native_resolution(layout) if layout else "", layout)
-    fill_datasets([each for each in spec.datasets if each.generate], real[0].resolution if real else "", layout)
+    fill_datasets(spec.datasets, _native_resolution(layout) if layout else "", layout)
     fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "", layout)
+    _fill_trigger(spec)
     for edit in spec.validation.edits:
         edit.references[:] = map(_absolute, list(edit.references))
     if layout:
@@ -66,10 +66,11 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
     return spec
 
 
-def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str, layout: Layout | None) -> None:
+def fill_datasets(datasets: Sequence[DatasetSpec], resolution: str, layout: Layout | None) -> None:
+    of_first_real = next((each.resolution for each in datasets if not each.generate), "") or resolution
     for dataset in datasets:
         filled = DatasetSpec(
-            resolution=resolution,
+            resolution=of_first_real if dataset.generate else resolution,
             repeats=1,
             captions="none" if layout and not layout.family.takes_text else "auto",
             folder_repeats=True,
@@ -84,6 +85,18 @@ def fill_datasets(datasets: Iterable[DatasetSpec], resolution: str, layout: Layo
         if layout and reference_count(dataset) and not dataset.HasField("reference_resolution"):
             dataset.reference_resolution = layout.canvas.native_side
         change_paths(dataset, _absolute)
+
+
+def _fill_trigger(spec: RunSpec) -> None:
+    """Replaces the placeholder in validation prompts, as in captions, if the datasets agree on a trigger."""
+    if len(triggers := {dataset.trigger for dataset in spec.datasets} - {""}) != 1:
+        return
+    validation, (trigger,) = spec.validation, triggers
+    validation.prompts[:] = [prompt.replace(PLACEHOLDER, trigger) for prompt in validation.prompts]
+    for name, prompt in dict(validation.prompt_library).items():
+        validation.prompt_library[name] = prompt.replace(PLACEHOLDER, trigger)
+    for edit in validation.edits:
+        edit.prompt = edit.prompt.replace(PLACEHOLDER, trigger)
 
 
 def _absolute(path: str) -> str:

@@ -30,11 +30,18 @@ def prior_problems(dataset: DatasetSpec, field: str) -> Iterator[Problem]:
         reason = f"Generated images have no files, so the dataset cannot have both `generate` and `{given[0]}`."
         fixes = ([f"{field}.{key}=null" for key in keys] for keys in (["generate"], given))
         yield fixable("UNKNOWN_VALUE", f"{field}.generate", reason, *list(fixes)[not dataset.path :])
-    elif not dataset.caption.isprintable() or not dataset.caption.strip():
+    elif not dataset.caption.isprintable() or not (dataset.caption.strip() or dataset.captions == "none"):
         reason = "To generate class images, the dataset needs a `caption` of one line."
         yield fixable("REQUIRED", f"{field}.caption", reason, [f"{field}.caption=a photo of a person"])
     elif not dataset.HasField("prior_preservation"):
         yield _only_for_class_images(field, "generate")
+
+
+def cannot_generate(field: str, why: str) -> Problem:
+    fix = "Give a folder of class images as the dataset's `path`, in place of `generate`."
+    return Problem(
+        code="FAMILY_UNSUPPORTED", field=f"{field}.generate", reason=f"{why}, which a generated image lacks.", fix=fix
+    )
 
 
 def base_target_problems(dataset: DatasetSpec, field: str, method: str) -> Iterator[Problem]:

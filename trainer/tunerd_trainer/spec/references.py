@@ -11,6 +11,7 @@ from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.datasets import MAX_DATASETS, path_problems
+from tunerd_trainer.spec.priors import cannot_generate
 from tunerd_trainer.spec.values import MAX_PROMPTS, Range, range_problems
 
 SIDES = Range(16, MAX_SIDE // 2, 1024)
@@ -32,6 +33,9 @@ def reference_problems(datasets: Sequence[DatasetSpec], layout: Layout, key: str
         if varies_tags(dataset) and layout.family.references and layout.family.references.reach_text_encoder:
             reason = f"{layout.family.name} encodes a caption together with images, so its tags cannot vary by step."
             yield fixable("FAMILY_UNSUPPORTED", field, reason, [f"{field}.{each}=null" for each in TAG_KEYS])
+        if dataset.generate and layout.family.references and layout.family.references.are_required:
+            yield cannot_generate(field, f"{layout.family.name} needs a reference image")
+            continue
         name = "reference_columns" if dataset.reference_columns else "references"
         yield from _count_problems(reference_count(dataset), layout.family, f"{field}.{name}")
 

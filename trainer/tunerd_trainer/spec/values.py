@@ -16,7 +16,7 @@ from tunerd_proto.v1 import Problem, RunSpec
 from tunerd_trainer.core.buckets import Canvas, sizes_for
 from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, WEIGHT_ONLY, default_rate, rate_overrides
 from tunerd_trainer.core.journal import MAX_STEPS, prompts_in
-from tunerd_trainer.core.text import MAX_CAPTION
+from tunerd_trainer.core.text import MAX_CAPTION, PLACEHOLDER
 from tunerd_trainer.hardware.topology import MAX_PROCESSES
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.scheduler import PREDICTIONS
@@ -176,6 +176,11 @@ def prompt_problems(prompts: Sequence[str], field: str) -> Iterator[Problem]:
     if len(prompts) > MAX_PROMPTS:
         reason = f"There are {len(prompts)} prompts."
         yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix=f"Give at most {MAX_PROMPTS}.")
+    if any(PLACEHOLDER in prompt for prompt in prompts):
+        reason = (
+            f"A prompt contains {PLACEHOLDER}, which is filled in only in a spec whose datasets have one `trigger`."
+        )
+        yield Problem(code="TRIGGER_MISSING", field=field, reason=reason, fix="Write the trigger word itself.")
     if any(len(prompt) > MAX_CAPTION for prompt in prompts):
         reason = f"A prompt is longer than {MAX_CAPTION:,} characters."
         yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix="Shorten it.")

@@ -19,6 +19,7 @@ from tunerd_trainer.spec.values import is_given
 from tunerd_trainer.storage.interface import HUB_SCHEME
 
 DATASET_TEXT_KEYS = ("caption", "default_caption", "trigger", "shuffle_tags", "tag_dropout")
+TRAINING_KEYS = ("shuffle_tags", "tag_dropout", "keep_tags", "unmasked_weight", "prior_target")
 
 
 def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterator[Problem]:
@@ -27,6 +28,9 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
             yield Problem(code="NO_EFFECT", field=field, reason=f"{field} has no effect, since {why}.")
     yield from optimizer_warnings(spec)
     yield from dataset_warnings(spec.datasets, layout)
+    for index, dataset in enumerate(spec.validation.datasets):
+        for field in (f"validation.datasets[{index}].{key}" for key in TRAINING_KEYS if getattr(dataset, key)):
+            yield Problem(code="NO_EFFECT", field=field, reason=f"{field} has no effect on held-out images.")
     yield from unused_text_warnings(layout.family, _text_settings(spec))
     yield from _other_sizes(layout, "validation.resolution", sizes_for(spec.validation.resolution, layout.canvas))
     if (distilled := layout.distilled(spec.model.path)) and not spec.model.assistant_lora:
@@ -42,6 +46,9 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
     if spec.batch_size < spec.processes:
         reason = f"batch_size is the total over all {spec.processes} processes, so some of them will get no samples."
         yield fixable("PROCESSES_IDLE", "batch_size", reason, [f"batch_size={spec.processes}"])
+    if 0 < spec.steps < spec.optimizer.warmup_steps:
+        reason = f"The warm-up is longer than the run's {spec.steps:,} steps, so the rate never reaches its peak."
+        yield fixable("RATE_TOO_LOW", "optimizer.warmup_steps", reason, [f"optimizer.warmup_steps={spec.steps // 10}"])
     if spec.optimizer.name == "prodigy" and spec.optimizer.learning_rate < 0.1:
         reason = "Prodigy multiplies its own rate by learning_rate, so with this value it will hardly learn."
         yield fixable("RATE_TOO_LOW", "optimizer.learning_rate", reason, ["optimizer.learning_rate=1"])

@@ -8,6 +8,7 @@ import threading
 import weakref
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, BinaryIO, NamedTuple
@@ -64,6 +65,8 @@ class Archive(Backend):
 def _zip_members(stream: BinaryIO) -> Iterator[Member]:
     archive = zipfile.ZipFile(stream)
     members = [each for each in archive.infolist() if not each.filename.endswith(("/", "\\"))]
+    if repeated := [name for name, count in Counter(each.filename for each in members).items() if count > 1]:
+        raise ValueError(f"it has several files named {printable(repeated[0])}")
     # Without the flag, a name is in the code page of the computer that wrote it, and zipfile assumes cp437.
     legacy = "\n".join(each.filename for each in members if not each.flag_bits & UTF8_NAME)
     code_page = "ascii" if legacy.isascii() else decode_text(legacy.encode("cp437"), "")[1]

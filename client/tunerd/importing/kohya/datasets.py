@@ -110,7 +110,11 @@ def _folder_subsets(flags: Settings, places: Places) -> Iterator[tuple[Given, Gi
     for name in ("train_data_dir", *(["reg_data_dir"] if flags.text("reg_data_dir") else [])):
         parent = places.find(flags, name)
         numbered = numbered_folders(parent) if parent else {}
-        kind = Given({"is_reg": True}, {"is_reg": flags.label(name)}) if name == "reg_data_dir" else Given()
+        kind = (
+            Given({"is_reg": True}, {"is_reg": f"is_reg (from {flags.label(name)})"})
+            if name == "reg_data_dir"
+            else Given()
+        )
         if not parent or not numbered:  # The subset keeps the flags' settings, for a folder that --set may give.
             yield Given(), kind, _from_flags(flags, {"image_dir": name})
         elif _reads_alike(parent, numbered):

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
 from tunerd_proto.v1 import DatasetSpec, Problem
-from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS
+from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS, PLACEHOLDER
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.storage.interface import printable
 
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # Left by a captioner whose terminal output was saved.
 INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff\ud800-\udfff]")
-PLACEHOLDER = "[trigger]"  # The same as in ai-toolkit's captions.
 
 
 def placeholder_problems(captions: Iterable[str], dataset: DatasetSpec, field: str) -> Iterator[Problem]:

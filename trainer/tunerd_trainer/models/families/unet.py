@@ -11,6 +11,11 @@ from tunerd_trainer.models.modules import Modules
 
 
 class UNetFamily(ClipFamily):
+    def card_setup(self) -> list[str]:
+        if self.max_chunks == 1:
+            return []
+        return [f"# diffusers reads a prompt's first {self.chunk_length} tokens. Training read more, as ComfyUI does."]
+
     def sample(self, pipeline: Pipeline, text: Text, negative: Text, **options: Any) -> Tensor:
         """The pipeline needs both prompts at one length. Cross-attention gives the same for a repeated sequence."""
         length = math.lcm(text_length(text), text_length(negative))

@@ -43,6 +43,10 @@ class LokrLayer(nn.Module):
     def weight(self) -> Any:  # Some models ask for its dtype.
         return self.base_layer.weight
 
+    @property
+    def in_features(self) -> int:  # SDXL's pipeline asks for it.
+        return int(self.base_layer.in_features)
+
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.weight.dtype)
         outputs: Tensor = self.base_layer(inputs)

@@ -58,7 +58,7 @@ def model_card(
 def _clip_skip(spec: RunSpec, family: FamilyFacts) -> str:
     if not (skip := spec.model.clip_skip) or family.default_clip_skip in (None, skip):
         return ""
-    return f"It was trained with a CLIP skip of {skip}. In ComfyUI, set CLIP Set Last Layer to -{skip}."
+    return f"It was trained with a CLIP skip of {skip}, where diffusers' default is {family.default_clip_skip}."
 
 
 def _hide_paths(spec: RunSpec) -> dict[str, str]:

@@ -23,9 +23,8 @@ class SD(UNetFamily):
 
     def card_setup(self) -> list[str]:
         """This pipeline's own `clip_skip` fails with transformers 5."""
-        if self.clip_skip == 1:
-            return []
-        return [f"del pipeline.text_encoder.encoder.layers[{1 - self.clip_skip}:]  # Clip skip {self.clip_skip}."]
+        skip = f"del pipeline.text_encoder.encoder.layers[{1 - self.clip_skip}:]  # Clip skip {self.clip_skip}."
+        return [*super().card_setup(), *([skip] if self.clip_skip > 1 else [])]
 
     def card_arguments(self, arguments: dict[str, str]) -> dict[str, str]:
         return arguments
