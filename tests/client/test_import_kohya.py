@@ -223,7 +223,7 @@ def test_metadata_becomes_a_table_and_a_moved_project_is_found(project):
     (dataset,) = translation.spec().datasets
     assert (dataset.path, dataset.repeats) == (str(project / "meta.json"), 4)
     assert dataset.image_folder == str(project / "img/3_sks fox")
-    assert "--train_data_dir" in listed(translation, UNSUPPORTED)
+    assert "found here as" in translation.as_yaml()
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_each_familys_card_gives_the_validation_image(family, method, make_spec,
 @pytest.mark.full_unless(family=["sd", "sd3"])
 def test_the_card_skips_the_clip_layers_that_training_did(family, skip, make_spec, tmp_path):
     settings = (f"model.clip_skip={skip}", "lora.text_encoders=true", "validation.resolution=32x32")
+    settings += ("validation.guidance=1",) * (family == "sd3")  # Its pipeline skips no layer for the negative prompt.
 
     assert_card_gives_the_validation_image(train(make_spec(*SETTINGS, *settings, family=family), tmp_path))
 
