@@ -29,7 +29,7 @@ PLAIN = grid.Cell("flux", "bf16", "none", "adamw", "lora")
 
 
 def cases(device, folder):
-    """Those that compile come last, since they take longest."""
+    """Running out of memory comes first, before freed memory piles up. The slow ones that compile come last."""
     pure = {"pure-bf16": "adamw-bf16"}
     cells = {
         f"precision {name}": {"precision": name, "optimizer": pure.get(name, "adamw")} for name in CHOICES["precision"]
@@ -40,9 +40,10 @@ def cases(device, folder):
     cells |= {f"optimizer {name}": {"optimizer": name} for name in OPTIMIZERS if name != "adamw"}
     scenarios = {"offloaded": offloaded, "out of memory": out_of_memory, "kill and resume": killed, "swap": swapped}
     found = {name: partial(one_cell, PLAIN._replace(**changes)) for name, changes in cells.items()} | scenarios
+    found |= {f"recipes, {family}": partial(recipes, family) for family in ("sdxl", "flux")}
     found["compiled"] = compiled
     found |= {f"compiled, offloaded, {name}": partial(compiled_and_packed, name) for name in PACKED_AND_COMPILED}
-    in_order = sorted(found, key=lambda name: "bit-torchao" in name)
+    in_order = sorted(found, key=lambda name: (name != "out of memory", "bit-torchao" in name))
     return {name: partial(found[name], device, folder) for name in in_order}
 
 
@@ -63,6 +64,15 @@ def weights_in(folder, step):
 
 def one_cell(cell, device, folder):
     require_ok(grid.run_cell(spec_of(cell, device, folder), folder / "run", folder / "cache"))
+
+
+def recipes(family, device, folder):
+    """Text adapters, varied tags, masks, and generated class images that hold the model to its base."""
+    spec = spec_of(PLAIN._replace(family=family), device, folder)
+    (dataset,), spec.lora.text_encoders = spec.datasets, True
+    dataset.masks, dataset.shuffle_tags, dataset.caption = dataset.path, True, "a, red, fox"
+    spec.datasets.add(generate=2, caption="a fox", prior_preservation=1, prior_target="base")
+    require_ok(grid.run_cell(spec, folder / "run", folder / "cache"))
 
 
 def require_ok(outcome):

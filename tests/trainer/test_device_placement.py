@@ -40,10 +40,14 @@ def moved(monkeypatch):
             loaded = load(self, part, dtype, HOST)
         return loaded.to(device) if isinstance(loaded, torch.nn.Module) else loaded
 
-    monkeypatch.setattr(BaseModel, "load", load_then_move)
+    def move(prepared, **changes):
+        monkeypatch.setattr(BaseModel, "load", load_then_move)  # Not before, since the dry run is truly on `meta`.
+        return prepared.changed(device=str(DEVICE), **changes)
+
     monkeypatch.setattr("tunerd_trainer.data.cache_filler.release_memory", lambda device: None)
+    monkeypatch.setattr("tunerd_trainer.run.class_images.release_memory", lambda device: None)
     monkeypatch.setattr("tunerd_trainer.run.validation.evaluator.release_memory", lambda device: None)
-    return lambda prepared, **changes: prepared.changed(device=str(DEVICE), **changes)
+    return move
 
 
 def test_the_pretend_device_catches_a_stray_tensor_and_a_wait():
@@ -117,3 +121,26 @@ def test_offloaded_blocks_change_no_bit_and_add_no_wait(family, quantization, mo
 
     assert results[True] == results[False]
     assert state.modules.offloader.offloaded
+
+
+@pytest.mark.parametrize(("family", "method"), [("flux", "lokr"), ("sdxl", "lora"), ("sd3", "dora"), ("sd", "lokr")])
+@pytest.mark.full_unless(family=["flux"])
+def test_the_recipes_keep_every_tensor_in_its_place_with_offloaded_blocks(
+    family, method, moved, images, make_spec, tmp_path
+):
+    classes = "{generate: 1, caption: a fox, prior_preservation: 1, prior_target: base}"
+    datasets = f"datasets=[{{path: {images}, resolution: 32, masks: {images}, shuffle_tags: true}}, {classes}]"
+    recipes = (datasets, f"method={method}", "lora.text_encoders=true", "optimizer.name=adamw-schedule-free", "steps=2")
+    on_host = prepare_run(make_spec(*SETTINGS, *recipes, family=family), tmp_path)
+    on_host.train()
+    last = on_host.folder.checkpoint(2)
+    expected = load_file(last.rename(tmp_path / "expected") / "weights.safetensors")
+    prepared = moved(on_host, cache_folder=str(tmp_path / "cold"))
+    prepared.spec.model.offload = True
+
+    with PretendDevice():
+        encode(prepared.job, Encode(from_step=0, prompts=["a fox"]), prepared.reporter)
+        prepared.train()
+
+    ours = load_file(last / "weights.safetensors")
+    assert torch.cat([(ours[name] - each).flatten() for name, each in expected.items()]).abs().mean() < 1e-5
