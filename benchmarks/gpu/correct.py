@@ -29,7 +29,7 @@ PLAIN = grid.Cell("flux", "bf16", "none", "adamw", "lora")
 
 
 def cases(device, folder):
-    """Running out of memory comes first, before freed memory piles up. The slow ones that compile come last."""
+    """Those that compile come last, since they take longest."""
     pure = {"pure-bf16": "adamw-bf16"}
     cells = {
         f"precision {name}": {"precision": name, "optimizer": pure.get(name, "adamw")} for name in CHOICES["precision"]
@@ -43,7 +43,7 @@ def cases(device, folder):
     found |= {f"recipes, {family}": partial(recipes, family) for family in ("sdxl", "flux")}
     found["compiled"] = compiled
     found |= {f"compiled, offloaded, {name}": partial(compiled_and_packed, name) for name in PACKED_AND_COMPILED}
-    in_order = sorted(found, key=lambda name: (name != "out of memory", "bit-torchao" in name))
+    in_order = sorted(found, key=lambda name: "bit-torchao" in name)
     return {name: partial(found[name], device, folder) for name in in_order}
 
 
