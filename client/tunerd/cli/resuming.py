@@ -12,6 +12,7 @@ from tunerd.client.client import Client
 from tunerd.client.handles import RunHandle
 from tunerd.errors import RefusedError
 from tunerd.spec.fields import PROMPT_LIBRARY
+from tunerd_proto.adapters import with_stored_targets
 from tunerd_proto.dataset_files import DATASET_PATHS
 from tunerd_proto.scores import with_stored_scores
 from tunerd_proto.v1 import RUN_STATE_FAILED, RUN_STATE_PAUSED, RUN_STATE_SUCCEEDED, DataChanges, Problem, Run, RunSpec
@@ -161,12 +162,7 @@ def _with_stored_defaults(given: RunSpec, stored: RunSpec) -> RunSpec:
     spec = RunSpec(microbatch_size=stored.microbatch_size)
     spec.validation.resolution = stored.validation.resolution
     spec.model.revision = stored.model.revision if given.model.path == stored.model.path else ""
-    spec.MergeFrom(with_stored_scores(given, stored))
-    # The family's default targets may have changed since.
-    if (spec.method or "lora") == stored.method and not spec.lora.targets and stored.lora.targets:
-        spec.lora.targets.extend(stored.lora.targets)
-    if stored.lora.init and not stored.lora.text_encoders and not spec.lora.HasField("text_encoders"):
-        spec.lora.text_encoders = False  # Or else text encoder weights in lora.init would now imply true.
+    spec.MergeFrom(with_stored_scores(with_stored_targets(given, stored), stored))
     for name in ("gradient_checkpointing", "sharding", "compile"):
         if getattr(spec, name) in ("", "auto"):
             setattr(spec, name, getattr(stored, name))

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunerd_proto.adapters import with_stored_targets
 from tunerd_proto.internal import OperationRecord, Recipe, RunRecord
 from tunerd_proto.names import ID, full_id, is_admin, qualified
 from tunerd_proto.units import format_memory
@@ -30,7 +31,6 @@ from tunerd_trainer.core.files import discard, remove_partials, write_folder
 from tunerd_trainer.handshake.memory_sizes import peak_of
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.spec.updates import with_stored_targets
 
 Action = Callable[[OperationRecord], Awaitable[None]]
 

@@ -1,5 +1,6 @@
 """Decodes text files in any common encoding, and defines the caption limits."""
 
+import re
 from typing import Any
 
 import chardet
@@ -34,3 +35,8 @@ def is_code_page(name: str) -> bool:
         return decode_text(b"a", name)[0] == "a"
     except (ValueError, LookupError):
         return False
+
+
+def mentions(text: str, phrase: str) -> bool:
+    """Whether `text` has `phrase` as whole words, in any letter case."""
+    return bool(re.search(rf"(?<!\w){re.escape(phrase)}(?!\w)", text, re.IGNORECASE))

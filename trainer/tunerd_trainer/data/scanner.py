@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from tunerd_proto.dataset_files import ALPHA, MASK, REFERENCE
+from tunerd_proto.dataset_files import ALPHA, REFERENCE
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, least_size, nearest_bucket
 from tunerd_trainer.core.reporter import Reporter
@@ -14,7 +14,7 @@ from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
 from tunerd_trainer.data.reading import READING_THREADS, reading_order
 from tunerd_trainer.data.references import reference_geometry
-from tunerd_trainer.data.samples import Asset, Geometry, Sample, are_aligned
+from tunerd_trainer.data.samples import MASK_ROLES, Asset, Geometry, Sample, are_aligned
 from tunerd_trainer.data.scan_cache import remembered
 from tunerd_trainer.data.scan_files import (
     Source,
@@ -120,7 +120,7 @@ class Scanner:
         pairs, found = {pair for entry in entries for pair in _pairs_of(entry, dataset)}, dict[Pair, Found]()
         for role in sorted({role for role, _ in pairs}):
             own = sorted((pair for pair in pairs if pair[0] == role), key=lambda pair: reading_order(pair[1].location))
-            read = partial(read_mask, from_alpha=role == ALPHA) if role in (MASK, ALPHA) else read_image
+            read = partial(read_mask, from_alpha=role == ALPHA) if role in MASK_ROLES else read_image
             images = self._images(storage, f"{dataset.path} {role}", [entry for _, entry in own], read)
             found.update(zip(own, images, strict=True))
         return found

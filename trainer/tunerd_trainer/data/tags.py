@@ -1,10 +1,9 @@
 """Shuffles and drops the comma-separated tags of a caption."""
 
-import re
-
 import numpy as np
 
 from tunerd_proto.v1 import DatasetSpec
+from tunerd_trainer.core.text import mentions
 from tunerd_trainer.core.text_settings import varies_tags
 
 
@@ -13,7 +12,8 @@ def with_varied_tags(caption: str, dataset: DatasetSpec, random: np.random.Gener
     if not varies_tags(dataset):
         return caption
     tags, triggers = _tags_in(caption), _tags_in(dataset.trigger)
-    free = [place for place, tag in enumerate(tags) if not _has_any(tag, triggers)][dataset.keep_tags :]
+    others = [place for place, tag in enumerate(tags) if not any(mentions(tag, each) for each in triggers)]
+    free = others[dataset.keep_tags :]
     # Both are always sampled, so that turning one on does not change the other's random numbers.
     order, is_dropped = random.permutation(len(free)), random.random(len(free)) < dataset.tag_dropout
     varied = tags.copy()
@@ -24,7 +24,3 @@ def with_varied_tags(caption: str, dataset: DatasetSpec, random: np.random.Gener
 
 def _tags_in(text: str) -> list[str]:
     return [tag for piece in text.split(",") if (tag := piece.strip())]
-
-
-def _has_any(tag: str, triggers: list[str]) -> bool:
-    return any(re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", tag, re.IGNORECASE) for trigger in triggers)

@@ -70,13 +70,13 @@ def fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool, offloaded_block
     on_host = [Weights(each, 0).bytes(compute, spec.model.quantization) for each in blocks]
     offloaded, buffers = sum(on_host), OFFLOAD_BUFFERS * max(on_host, default=0)
     gathered = counts.gathered if is_sharded else 0
-    frozen = 0 if spec.method == "full" else counts.base.bytes(compute, spec.model.quantization) - offloaded + buffers
+    base = counts.base.bytes(compute, spec.model.quantization) - offloaded + buffers
+    frozen = 0 if spec.method == "full" else base
     text_encoders = counts.text_encoders.bytes(compute, spec.model.text_quantization)
     weights = frozen + learned // parts + gathered * compute + (text_encoders if encodes_captions_live(spec) else 0)
     validation = weights + (state + set_aside) // parts + counts.validation
     if any(dataset.generate for dataset in spec.datasets):  # That is done with the whole model on one device.
-        whole = counts.base.bytes(compute, spec.model.quantization) - offloaded + buffers
-        validation = max(validation, whole + counts.validation)
+        validation = max(validation, base + counts.validation)
     return Estimate(
         weights_bytes=weights,
         gradients_bytes=learned // parts + gathered * trained,

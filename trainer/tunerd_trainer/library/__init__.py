@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tunerd_proto.adapters import with_stored_targets
 from tunerd_proto.internal import Encode, Job, Publish, RankCommand, Recipe, Report
 from tunerd_proto.scores import with_stored_scores
 from tunerd_proto.v1 import CheckSpecResponse, Event, RunSpec
@@ -34,7 +35,6 @@ from tunerd_trainer.run.trackers import Trackers
 from tunerd_trainer.run.training import follow
 from tunerd_trainer.run.validation.gates import missed_gates
 from tunerd_trainer.spec.exports import export_options
-from tunerd_trainer.spec.updates import with_stored_targets
 from tunerd_trainer.storage.allowed import ANYWHERE
 
 Listener = Callable[[Event], None]

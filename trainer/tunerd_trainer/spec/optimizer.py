@@ -1,4 +1,4 @@
-"""The text encoders' learning rate, and the checks of that rate, of LoRA+ and of `rewarm_steps`."""
+"""The text encoders' learning rate, and the checks of that rate and of LoRA+."""
 
 from collections.abc import Iterator
 
@@ -29,14 +29,3 @@ def optimizer_problems(spec: RunSpec) -> Iterator[Problem]:
     elif max(rate, text_peak_rate(spec)) <= MAX_RATE < max(rate, text_peak_rate(spec)) * ratio:
         reason = f"plus_ratio times the learning rate must be at most {MAX_RATE:g}."
         yield fixable("OUT_OF_RANGE", PLUS_RATIO, reason, [f"{PLUS_RATIO}=null"])
-
-
-def optimizer_warnings(spec: RunSpec) -> Iterator[Problem]:
-    if spec.method == "lokr" and spec.lora.plus_ratio not in (0, 1):
-        yield _no_effect(PLUS_RATIO, "LoKr has no up matrices")
-    if spec.optimizer.schedule == "constant" and spec.optimizer.rewarm_steps:
-        yield _no_effect(REWARM, "the schedule is constant")
-
-
-def _no_effect(key: str, why: str) -> Problem:
-    return Problem(code="NO_EFFECT", field=key, reason=f"{key} has no effect, since {why}.")

@@ -91,16 +91,6 @@ def reweighted(datasets: Sequence[DatasetSpec], values: RunSpec, keys: Sequence[
     return list(copies) if matches else []
 
 
-def with_stored_targets(written: RunSpec, stored: RunSpec) -> RunSpec:
-    """A run that continues keeps its adapter's layers, even if the family's default targets have changed since."""
-    spec = deepcopy(written)
-    if (spec.method or "lora") == stored.method and not spec.lora.targets and stored.lora.targets:
-        spec.lora.targets.extend(stored.lora.targets)
-    if stored.lora.init and not stored.lora.text_encoders and not spec.lora.HasField("text_encoders"):
-        spec.lora.text_encoders = False  # Or else text encoder weights in lora.init would now imply true.
-    return spec
-
-
 def inheritance_problems(parent: RunSpec, child: RunSpec) -> Iterator[Problem]:
     for key in INHERITED:
         theirs, ours = attrgetter(key)(parent), attrgetter(key)(child)

@@ -13,7 +13,6 @@ from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.spec.compatibility import rescales_guidance
-from tunerd_trainer.spec.optimizer import optimizer_warnings
 from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
 from tunerd_trainer.spec.values import is_given
 from tunerd_trainer.storage.interface import HUB_SCHEME
@@ -26,7 +25,6 @@ def setting_warnings(spec: RunSpec, layout: Layout, machine: Machine) -> Iterato
     for field, (is_used, why) in _uses(spec, layout).items():
         if is_given(spec, field) and not is_used and attrgetter(field)(spec) != 0:
             yield Problem(code="NO_EFFECT", field=field, reason=f"{field} has no effect, since {why}.")
-    yield from optimizer_warnings(spec)
     yield from dataset_warnings(spec.datasets, layout)
     for index, dataset in enumerate(spec.validation.datasets):
         for field in (f"validation.datasets[{index}].{key}" for key in TRAINING_KEYS if getattr(dataset, key)):
@@ -108,6 +106,7 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
         "model.max_text_tokens": (family.takes_text, "the model takes no text"),
         "model.clip_skip": (family.default_clip_skip, "the denoiser does not use CLIP's hidden states"),
         "lora.text_learning_rate": (spec.lora.text_encoders, "lora.text_encoders is not true"),
+        "lora.plus_ratio": (spec.method != "lokr" or spec.lora.plus_ratio == 1, "LoKr has no up matrices"),
         "lora.factor": (spec.method == "lokr", f"the method is {spec.method}"),
         "model.embedded_guidance": (layout.embeds_guidance, "the model has no guidance embedding"),
         "model.offload": (family.transformer_blocks, "the model has no transformer blocks"),
@@ -116,6 +115,7 @@ def _uses(spec: RunSpec, layout: Layout) -> dict[str, tuple[object, str]]:
         "optimizer.betas": (OPTIMIZERS[optimizer.name].betas, f"{optimizer.name} has no betas"),
         "optimizer.cycles": (optimizer.schedule in CYCLIC_SCHEDULES, schedule),
         "optimizer.power": (optimizer.schedule == "polynomial", schedule),
+        "optimizer.rewarm_steps": (optimizer.schedule != "constant", schedule),
         "optimizer.min_learning_rate": (optimizer.schedule != "constant", schedule),
         "objective.noise_offset_probability": (objective.noise_offset, "there is no noise_offset"),
         "objective.logit_mean": is_logit_normal,

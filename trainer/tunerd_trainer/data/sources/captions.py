@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
 from tunerd_proto.v1 import DatasetSpec, Problem
-from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS, PLACEHOLDER
+from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS, PLACEHOLDER, mentions
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.storage.interface import printable
 
@@ -41,7 +41,7 @@ def _on_one_line(caption: str) -> str:
 def _triggered(caption: str, trigger: str) -> str:
     if trigger and PLACEHOLDER in caption:
         return caption.replace(PLACEHOLDER, trigger)
-    if not trigger or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
+    if not trigger or mentions(caption, trigger):
         return caption
     return f"{trigger}, {caption}"
 
