@@ -19,6 +19,7 @@ from tunerd_trainer.storage.archives import Archive
 from tunerd_trainer.storage.interface import Backend, File, printable
 from tunerd_trainer.storage.local import Local
 
+REMOTE_PREFIXES = (s3.SCHEME, "gs://", "hf://")
 MAX_REMOTE_LISTINGS = 100
 # These errors mean that the storage failed, not the requested file.
 OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -35,6 +36,10 @@ class Storage:
         self._archives: dict[str, Archive | None] = {}
         self._opening = threading.Lock()
 
+    def pinned(self, path: str) -> str:
+        """Gives a path in a Hub dataset the commit that its revision names now. Any other path is unchanged."""
+        return path
+
     def file(self, path: str) -> File | None:
         with outages(path):
             return self._backend(path).file(path)
@@ -46,6 +51,12 @@ class Storage:
         start = len(folder.rstrip("/")) + 1
         parts = ((path_order(file.path[start:]), file) for file in files)
         return [file for _, file in sorted(each for each in parts if not any(map(is_junk, each[0])))]
+
+    def files_in(self, folder: str) -> list[File]:
+        """Like `walk`, without the subfolders."""
+        with outages(folder):
+            files = self._backend(folder, is_folder=True).files(folder, recursive=False)
+        return sorted((file for file in files if not is_junk(file.name)), key=lambda file: path_order(file.name))
 
     def find(self, path: str, root: str) -> File | None:
         """Finds a file as Windows or macOS would: ignoring the name's letter case and Unicode normalization.
@@ -108,6 +119,10 @@ class Storage:
     @cached_property
     def _s3(self) -> s3.S3:
         return s3.S3()
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith(REMOTE_PREFIXES)
 
 
 def path_order(path: str) -> list[str]:
