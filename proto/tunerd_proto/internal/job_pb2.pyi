@@ -54,6 +54,8 @@ class Job(_message.Message):
     COMPARE_FIELD_NUMBER: _builtins.int
     CHECK_VAE_FIELD_NUMBER: _builtins.int
     CHECK_SCORER_FIELD_NUMBER: _builtins.int
+    PLAN_WINDOW_FIELD_NUMBER: _builtins.int
+    COUNT_MISSING_FIELD_NUMBER: _builtins.int
     ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     LAUNCH_FIELD_NUMBER: _builtins.int
     ACCOUNTS_FIELD_NUMBER: _builtins.int
@@ -132,6 +134,14 @@ class Job(_message.Message):
         """Report how the datasets of this revision differ from the run's latest."""
 
     @_builtins.property
+    def plan_window(self) -> Global___PlanWindow:
+        """Choose the steps of a window, and fetch and scan its shards."""
+
+    @_builtins.property
+    def count_missing(self) -> Global___PlanWindow:
+        """Find out how much these steps, which are of one revision, would add to the cache."""
+
+    @_builtins.property
     def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tenant's allowed paths. With none, any path may be read."""
 
@@ -170,15 +180,17 @@ class Job(_message.Message):
         compare: _run_pb2.DatasetRevision | None = ...,
         check_vae: _builtins.bool = ...,
         check_scorer: _builtins.bool = ...,
+        plan_window: Global___PlanWindow | None = ...,
+        count_missing: Global___PlanWindow | None = ...,
         allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
         launch: Global___Launch | None = ...,
         accounts: Global___TenantAccounts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "count_missing", b"count_missing", "describe", b"describe", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "plan_window", b"plan_window", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "describe", b"describe", "device", b"device", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "allowed_paths", b"allowed_paths", "cache_folder", b"cache_folder", "check_scorer", b"check_scorer", "check_vae", b"check_vae", "compare", b"compare", "count_missing", b"count_missing", "describe", b"describe", "device", b"device", "dry_run", b"dry_run", "encode", b"encode", "export", b"export", "generate", b"generate", "inspect", b"inspect", "launch", b"launch", "leave", b"leave", "list_datasets", b"list_datasets", "name_images", b"name_images", "pin", b"pin", "plan_window", b"plan_window", "probe", b"probe", "prune", b"prune", "publish", b"publish", "recipe", b"recipe", "reserved_bytes", b"reserved_bytes", "run_folder", b"run_folder", "scan", b"scan", "task", b"task", "track", b"track", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "generate", "export", "probe", "dry_run", "list_datasets", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae", "check_scorer"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["describe", "pin", "scan", "encode", "train", "generate", "export", "probe", "dry_run", "list_datasets", "inspect", "publish", "prune", "name_images", "leave", "track", "compare", "check_vae", "check_scorer", "plan_window", "count_missing"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
@@ -195,6 +207,7 @@ class TenantAccounts(_message.Message):
     AWS_CREDENTIALS_FILE_FIELD_NUMBER: _builtins.int
     S3_ENDPOINT_FIELD_NUMBER: _builtins.int
     WANDB_KEY_FILE_FIELD_NUMBER: _builtins.int
+    GCS_CREDENTIALS_FILE_FIELD_NUMBER: _builtins.int
     hub_cache: _builtins.str
     """The folder for its downloads from the Hub."""
     hub_token_file: _builtins.str
@@ -205,6 +218,8 @@ class TenantAccounts(_message.Message):
     """Its S3 endpoint; empty for the daemon's."""
     wandb_key_file: _builtins.str
     """The file with its Weights & Biases key; empty if it has none."""
+    gcs_credentials_file: _builtins.str
+    """Its Google service account's key file; empty if it has none."""
     def __init__(
         self,
         *,
@@ -213,10 +228,11 @@ class TenantAccounts(_message.Message):
         aws_credentials_file: _builtins.str = ...,
         s3_endpoint: _builtins.str = ...,
         wandb_key_file: _builtins.str = ...,
+        gcs_credentials_file: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aws_credentials_file", b"aws_credentials_file", "hub_cache", b"hub_cache", "hub_token_file", b"hub_token_file", "s3_endpoint", b"s3_endpoint", "wandb_key_file", b"wandb_key_file"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aws_credentials_file", b"aws_credentials_file", "gcs_credentials_file", b"gcs_credentials_file", "hub_cache", b"hub_cache", "hub_token_file", b"hub_token_file", "s3_endpoint", b"s3_endpoint", "wandb_key_file", b"wandb_key_file"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -414,6 +430,9 @@ class DatasetListing(_message.Message):
     PASS_SAMPLES_FIELD_NUMBER: _builtins.int
     SPLITTABLE_FIELD_NUMBER: _builtins.int
     CAPTION_BYTES_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    SHARD_COPY_BYTES_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
     images: _builtins.int
     """The number of captioned images."""
     latents: _builtins.int
@@ -426,6 +445,12 @@ class DatasetListing(_message.Message):
     """The maximum number of images that `validation.split` can hold out."""
     caption_bytes: _builtins.int
     """The mean size of a caption in UTF-8, in the dataset where it is largest."""
+    streams: _builtins.bool
+    """True if a dataset's shards are streamed, so that its counts are estimates."""
+    shard_copy_bytes: _builtins.int
+    """As in a `DatasetRevision`."""
+    held_out: _builtins.int
+    """The images of `validation.datasets`."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why the datasets or the export destination cannot be used."""
@@ -445,10 +470,13 @@ class DatasetListing(_message.Message):
         pass_samples: _abc.Iterable[_builtins.int] | None = ...,
         splittable: _builtins.int = ...,
         caption_bytes: _builtins.int = ...,
+        streams: _builtins.bool = ...,
+        shard_copy_bytes: _builtins.int = ...,
+        held_out: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caption_bytes", b"caption_bytes", "captions", b"captions", "images", b"images", "latents", b"latents", "partial", b"partial", "pass_samples", b"pass_samples", "problems", b"problems", "splittable", b"splittable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caption_bytes", b"caption_bytes", "captions", b"captions", "held_out", b"held_out", "images", b"images", "latents", b"latents", "partial", b"partial", "pass_samples", b"pass_samples", "problems", b"problems", "shard_copy_bytes", b"shard_copy_bytes", "splittable", b"splittable", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -576,6 +604,7 @@ class CacheUser(_message.Message):
     COMING_FIELD_NUMBER: _builtins.int
     FULL_ID_FIELD_NUMBER: _builtins.int
     ONLY_UPLOADS_FIELD_NUMBER: _builtins.int
+    TRAINING_STEP_FIELD_NUMBER: _builtins.int
     run_folder: _builtins.str
     """Its folder."""
     from_step: _builtins.int
@@ -584,6 +613,8 @@ class CacheUser(_message.Message):
     """Its name in a command."""
     only_uploads: _builtins.bool
     """True if the run has encoded nothing into this cache, as after a restore."""
+    training_step: _builtins.int
+    """If it has its devices, the step that it is at. Otherwise it needs none of its windows."""
     @_builtins.property
     def recipe(self) -> _stored_pb2.Recipe:
         """The run."""
@@ -601,12 +632,15 @@ class CacheUser(_message.Message):
         coming: _abc.Iterable[_spec_pb2.DatasetSpec] | None = ...,
         full_id: _builtins.str = ...,
         only_uploads: _builtins.bool = ...,
+        training_step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_training_step", b"_training_step", "recipe", b"recipe", "training_step", b"training_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "from_step", b"from_step", "full_id", b"full_id", "only_uploads", b"only_uploads", "recipe", b"recipe", "run_folder", b"run_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_training_step", b"_training_step", "coming", b"coming", "from_step", b"from_step", "full_id", b"full_id", "only_uploads", b"only_uploads", "recipe", b"recipe", "run_folder", b"run_folder", "training_step", b"training_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__training_step: _TypeAlias = _typing.Literal["training_step"]  # noqa: Y015
+    _WhichOneofArgType__training_step: _TypeAlias = _typing.Literal["_training_step", b"_training_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__training_step) -> _WhichOneofReturnType__training_step | None: ...
 
 Global___CacheUser: _TypeAlias = CacheUser  # noqa: Y015
 
@@ -760,6 +794,8 @@ class Encode(_message.Message):
     NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     SHARES_FIELD_NUMBER: _builtins.int
+    UNTIL_STEP_FIELD_NUMBER: _builtins.int
+    DROP_FIRST_FIELD_NUMBER: _builtins.int
     from_step: _builtins.int
     """The samples that the recipe's journal reaches once this many steps are done; none if unset."""
     verify: _builtins.bool
@@ -770,6 +806,10 @@ class Encode(_message.Message):
     """The share of the samples that this process encodes, from 0. Share 0 also has the prompts."""
     shares: _builtins.int
     """The number of processes that each encode a share; 0 means 1."""
+    until_step: _builtins.int
+    """For a window: the step after its last. If unset, the revisions that are encoded in windows are left out."""
+    drop_first: _builtins.bool
+    """Let these entries be pruned before all others, once the run has passed them."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These prompts."""
@@ -783,16 +823,53 @@ class Encode(_message.Message):
         negative_prompt: _builtins.str = ...,
         share: _builtins.int = ...,
         shares: _builtins.int = ...,
+        until_step: _builtins.int | None = ...,
+        drop_first: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "_until_step", b"_until_step", "from_step", b"from_step", "until_step", b"until_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "from_step", b"from_step", "negative_prompt", b"negative_prompt", "prompts", b"prompts", "share", b"share", "shares", b"shares", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_from_step", b"_from_step", "_until_step", b"_until_step", "drop_first", b"drop_first", "from_step", b"from_step", "negative_prompt", b"negative_prompt", "prompts", b"prompts", "share", b"share", "shares", b"shares", "until_step", b"until_step", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__from_step: _TypeAlias = _typing.Literal["from_step"]  # noqa: Y015
     _WhichOneofArgType__from_step: _TypeAlias = _typing.Literal["_from_step", b"_from_step"]  # noqa: Y015
+    _WhichOneofReturnType__until_step: _TypeAlias = _typing.Literal["until_step"]  # noqa: Y015
+    _WhichOneofArgType__until_step: _TypeAlias = _typing.Literal["_until_step", b"_until_step"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__from_step) -> _WhichOneofReturnType__from_step | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__until_step) -> _WhichOneofReturnType__until_step | None: ...
 
 Global___Encode: _TypeAlias = Encode  # noqa: Y015
+
+@_typing.final
+class PlanWindow(_message.Message):
+    """Consecutive steps of one revision, and the cache space that they may take."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FROM_STEP_FIELD_NUMBER: _builtins.int
+    UNTIL_STEP_FIELD_NUMBER: _builtins.int
+    ROOM_BYTES_FIELD_NUMBER: _builtins.int
+    from_step: _builtins.int
+    """The first step."""
+    until_step: _builtins.int
+    """The step after the last."""
+    room_bytes: _builtins.int
+    """A window ends sooner if it would take more than this, but has at least one step. A count stops above it."""
+    def __init__(
+        self,
+        *,
+        from_step: _builtins.int = ...,
+        until_step: _builtins.int = ...,
+        room_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_step", b"from_step", "room_bytes", b"room_bytes", "until_step", b"until_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlanWindow: _TypeAlias = PlanWindow  # noqa: Y015
 
 @_typing.final
 class Generate(_message.Message):
@@ -952,6 +1029,12 @@ class Result(_message.Message):
     PRUNED_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     DATA_CHANGES_FIELD_NUMBER: _builtins.int
+    UNTIL_STEP_FIELD_NUMBER: _builtins.int
+    MISSING_BYTES_FIELD_NUMBER: _builtins.int
+    until_step: _builtins.int
+    """From `plan_window`: the step after the window's last."""
+    missing_bytes: _builtins.int
+    """From `count_missing`."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why it failed; empty if it did not."""
@@ -1015,12 +1098,14 @@ class Result(_message.Message):
         pruned: Global___Pruned | None = ...,
         names: _service_pb2.ListTableImagesResponse | None = ...,
         data_changes: _run_pb2.DataChanges | None = ...,
+        until_step: _builtins.int = ...,
+        missing_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "pruned", b"pruned", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "model", b"model", "names", b"names", "problems", b"problems", "pruned", b"pruned", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "problems", b"problems", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "pruned", "names", "data_changes"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "pruned", "names", "data_changes", "until_step", "missing_bytes"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

@@ -394,7 +394,9 @@ class CachePart(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     NEEDED_BYTES_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """`latents`, `texts`, `uploads`, `scans`, `models` (a tenant's downloads from the Hub), `exports` or `other`."""
+    """`latents`, `texts`, `uploads`, `scans`, `shards` (copies from an object store), `models` (a tenant's downloads from
+    the Hub), `exports` or `other`.
+    """
     files: _builtins.int
     """How many there are."""
     size_bytes: _builtins.int

@@ -747,12 +747,13 @@ class Progress(_message.Message):
     DONE_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
-    """The work: `probe`, `download`, `hash model files`, `read captions`, `scan`, `count tokens`, `load text encoders`,
-    `encode captions`, `encode images`, `load denoiser`, `verify checkpoint`, `compile`, `validate`, `evaluate held-out
-    images`, `embed images`, `export`, `copy parts` or `publish`. More may be added.
+    """The work: `probe`, `download`, `hash model files`, `read captions`, `scan`, `count shards`, `count tokens`,
+    `shuffle`, `fetch shards`, `scan shards`, `load text encoders`, `encode captions`, `encode images`, `load denoiser`,
+    `verify checkpoint`, `compile`, `validate`, `evaluate held-out images`, `embed images`, `export`, `copy parts` or
+    `publish`. More may be added.
     """
     done: _builtins.int
-    """The units done: bytes for `download`, else items."""
+    """The units done: bytes for `download` and `fetch shards`, else items."""
     total: _builtins.int
     """The units in all. The phase is over when `done` reaches it."""
     def __init__(
@@ -793,7 +794,7 @@ class StepReport(_message.Message):
     seconds: _builtins.float
     """The step's wall time, data wait included."""
     data_wait_seconds: _builtins.float
-    """The time spent waiting for the batch."""
+    """The time spent waiting for the batch, and for the window of encoded samples that it is in."""
     memory_peak_bytes: _builtins.int
     """The peak memory of rank 0 (the main process): allocated on the device, or resident on a CPU."""
     skipped: _builtins.bool
@@ -839,6 +840,9 @@ class DatasetRevision(_message.Message):
     HELD_OUT_FIELD_NUMBER: _builtins.int
     TRUNCATED_CAPTIONS_FIELD_NUMBER: _builtins.int
     MANIFEST_SHA256_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    IS_ESTIMATE_FIELD_NUMBER: _builtins.int
+    SHARD_COPY_BYTES_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 within the run."""
     first_step: _builtins.int
@@ -863,6 +867,14 @@ class DatasetRevision(_message.Message):
     """The distinct captions that one of the text encoders truncates."""
     manifest_sha256: _builtins.str
     """The SHA-256 of its manifest, the file that lists its samples."""
+    shards: _builtins.int
+    """The shards that are streamed. Their images count as usable until they are read, so `skipped`, `buckets` and
+    `truncated_captions` cover only the first of them.
+    """
+    is_estimate: _builtins.bool
+    """True if the images in some of those shards were estimated from the shards' sizes."""
+    shard_copy_bytes: _builtins.int
+    """The size of the shards that the run must copy from an object store into the cache at one time."""
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
         """What was scanned."""
@@ -887,10 +899,13 @@ class DatasetRevision(_message.Message):
         held_out: _builtins.int = ...,
         truncated_captions: _builtins.int = ...,
         manifest_sha256: _builtins.str = ...,
+        shards: _builtins.int = ...,
+        is_estimate: _builtins.bool = ...,
+        shard_copy_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "held_out", b"held_out", "images", b"images", "manifest_sha256", b"manifest_sha256", "number", b"number", "pass_samples", b"pass_samples", "samples", b"samples", "scan", b"scan", "skipped", b"skipped", "truncated_captions", b"truncated_captions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "held_out", b"held_out", "images", b"images", "is_estimate", b"is_estimate", "manifest_sha256", b"manifest_sha256", "number", b"number", "pass_samples", b"pass_samples", "samples", b"samples", "scan", b"scan", "shard_copy_bytes", b"shard_copy_bytes", "shards", b"shards", "skipped", b"skipped", "truncated_captions", b"truncated_captions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

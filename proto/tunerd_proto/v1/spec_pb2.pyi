@@ -769,9 +769,12 @@ class DatasetSpec(_message.Message):
     GENERATE_FIELD_NUMBER: _builtins.int
     DEFAULT_CAPTION_FIELD_NUMBER: _builtins.int
     SUBFOLDERS_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    SHARD_GROUP_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder of images, searched recursively; a ZIP or tar file of one; or a CSV, TSV, JSON, JSONL, Parquet or Arrow
-    table of images and captions. It may be an `s3://BUCKET/KEY` or an `upload://` path.
+    table of images and captions; or shards, as a folder or a pattern such as `train-{000..127}.tar`. It may be an
+    `s3://`, `gs://`, `hf://datasets/` or `upload://` path.
     """
     resolution: _builtins.str
     """A side (`1024`) or megapixels (`1.0`) for aspect buckets, or one exact size (`1216x832`). Images are scaled to
@@ -863,6 +866,12 @@ class DatasetSpec(_message.Message):
     """The caption of an image that has no other, or an empty one."""
     subfolders: _builtins.bool
     """Whether the images in the folder's subfolders are read too. Default true."""
+    stream: _builtins.bool
+    """For shards: read each when the run reaches it, and not all before the first step. Default: if there are several
+    shards, with more than about 10,000 samples in all.
+    """
+    shard_group: _builtins.int
+    """How many streamed shards have their samples shuffled together, from 1 to 1,000. Default 4."""
     @_builtins.property
     def references(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For an edit model: folders that each have one reference image for each image, under the same name with any
@@ -913,10 +922,12 @@ class DatasetSpec(_message.Message):
         generate: _builtins.int | None = ...,
         default_caption: _builtins.str = ...,
         subfolders: _builtins.bool | None = ...,
+        stream: _builtins.bool | None = ...,
+        shard_group: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "keep_tags", b"keep_tags", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shard_group", b"_shard_group", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_stream", b"_stream", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "keep_tags", b"keep_tags", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "shard_group", b"shard_group", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "stream", b"stream", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "conditioning_column", b"conditioning_column", "crop", b"crop", "default_caption", b"default_caption", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "image_column", b"image_column", "image_folder", b"image_folder", "keep_tags", b"keep_tags", "mask_column", b"mask_column", "masks", b"masks", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "prior_target", b"prior_target", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "sizing", b"sizing", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "trigger", b"trigger", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shard_group", b"_shard_group", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_stream", b"_stream", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "conditioning_column", b"conditioning_column", "crop", b"crop", "default_caption", b"default_caption", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "image_column", b"image_column", "image_folder", b"image_folder", "keep_tags", b"keep_tags", "mask_column", b"mask_column", "masks", b"masks", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "prior_target", b"prior_target", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "shard_group", b"shard_group", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "sizing", b"sizing", "stream", b"stream", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "trigger", b"trigger", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha_mask: _TypeAlias = _typing.Literal["alpha_mask"]  # noqa: Y015
     _WhichOneofArgType__alpha_mask: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask"]  # noqa: Y015
@@ -938,10 +949,14 @@ class DatasetSpec(_message.Message):
     _WhichOneofArgType__reference_resolution: _TypeAlias = _typing.Literal["_reference_resolution", b"_reference_resolution"]  # noqa: Y015
     _WhichOneofReturnType__repeats: _TypeAlias = _typing.Literal["repeats"]  # noqa: Y015
     _WhichOneofArgType__repeats: _TypeAlias = _typing.Literal["_repeats", b"_repeats"]  # noqa: Y015
+    _WhichOneofReturnType__shard_group: _TypeAlias = _typing.Literal["shard_group"]  # noqa: Y015
+    _WhichOneofArgType__shard_group: _TypeAlias = _typing.Literal["_shard_group", b"_shard_group"]  # noqa: Y015
     _WhichOneofReturnType__shuffle_tags: _TypeAlias = _typing.Literal["shuffle_tags"]  # noqa: Y015
     _WhichOneofArgType__shuffle_tags: _TypeAlias = _typing.Literal["_shuffle_tags", b"_shuffle_tags"]  # noqa: Y015
     _WhichOneofReturnType__sidecar_masks: _TypeAlias = _typing.Literal["sidecar_masks"]  # noqa: Y015
     _WhichOneofArgType__sidecar_masks: _TypeAlias = _typing.Literal["_sidecar_masks", b"_sidecar_masks"]  # noqa: Y015
+    _WhichOneofReturnType__stream: _TypeAlias = _typing.Literal["stream"]  # noqa: Y015
+    _WhichOneofArgType__stream: _TypeAlias = _typing.Literal["_stream", b"_stream"]  # noqa: Y015
     _WhichOneofReturnType__subfolders: _TypeAlias = _typing.Literal["subfolders"]  # noqa: Y015
     _WhichOneofArgType__subfolders: _TypeAlias = _typing.Literal["_subfolders", b"_subfolders"]  # noqa: Y015
     _WhichOneofReturnType__tag_dropout: _TypeAlias = _typing.Literal["tag_dropout"]  # noqa: Y015
@@ -971,9 +986,13 @@ class DatasetSpec(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repeats) -> _WhichOneofReturnType__repeats | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shard_group) -> _WhichOneofReturnType__shard_group | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shuffle_tags) -> _WhichOneofReturnType__shuffle_tags | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sidecar_masks) -> _WhichOneofReturnType__sidecar_masks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stream) -> _WhichOneofReturnType__stream | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__subfolders) -> _WhichOneofReturnType__subfolders | None: ...
     @_typing.overload
