@@ -17,7 +17,7 @@ ENV PATH=/opt/tunerd/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_FIND_LINKS=/wheels PIP_CON
 WORKDIR /source
 # torch's default build is for CUDA. Name the index of another, such as the CPU's, here.
 ARG TORCH_INDEX_URL=
-ARG EXTRAS=server,bitsandbytes,s3
+ARG EXTRAS=server,bitsandbytes,gcs,s3
 # The dependencies come first, from empty packages, so that a change of the code does not fetch them again.
 COPY pyproject.toml constraints.txt ./
 COPY proto/tunerd_proto/version.py proto/tunerd_proto/

@@ -39,7 +39,7 @@ secrets:
   # `token`, for gated and private models on the Hugging Face Hub.
   hub: ""
 
-# The folders and s3:// prefixes that specs may name. Uploads and Hub models are always allowed.
+# The folders and s3://, gs:// and hf:// prefixes that specs may name. Uploads and Hub models are always allowed.
 allowPaths: [/data]
 
 # The teams that share the daemon, with the keys of docs/teams.md. `secret` names a Secret that has the tenant's `token`,
@@ -53,6 +53,7 @@ flags:
   log-format: json
 
 # For S3: AWS_ENDPOINT_URL here, and the keys from a Secret or the service account.
+# For Google Cloud Storage: the service account's workload identity, or GOOGLE_APPLICATION_CREDENTIALS and a volume.
 env: []
 envFrom: []
 serviceAccountName: ""

@@ -5,26 +5,36 @@ import hashlib
 import json
 import re
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import uuid
 from urllib.parse import unquote, urlsplit
+
+from tests.support.hub_datasets import DatasetRepo, answer_dataset
+from tests.support.objects import ObjectHandler, ObjectServer
 
 COMMIT = "c0ffee" + "0" * 34
 
 
-class Hub(ThreadingHTTPServer):
+class Hub(ObjectServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.gated, self.fetched, self.down = {}, set(), [], False
+        super().__init__(Handler)
+        self.repos, self.datasets, self.gated, self.fetched = {}, {}, set(), []
         self.serves_weights = threading.Event()  # While it is clear, a download of weights hangs.
         self.serves_weights.set()
         self.private, self.pushed, self.denied = {}, {}, set()
         self.account, self.readers, self.authorizations = {}, {}, []  # `readers`: the one token for a private repo.
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
+    def dataset(self, files, owner="acme"):
+        """The name of a new dataset repository, whose first commit has these bytes by name."""
+        self.datasets[name := f"{owner}/{uuid.uuid4().hex[:12]}"] = DatasetRepo()
+        self.datasets[name].commit(files)
+        return name
 
-class Handler(BaseHTTPRequestHandler):
+
+class Handler(ObjectHandler):
     def do_GET(self):
+        if answer_dataset(self):
+            return
         hub, path = self.server, unquote(urlsplit(self.path).path)
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/(.+))?", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
@@ -67,6 +77,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, body, answer = self.server, self.rfile.read(int(self.headers["Content-Length"])), {}
+        if self.path.startswith("/api/datasets/"):
+            return answer_dataset(self, body.decode())
         action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main", urlsplit(self.path).path)
         if self.path == "/api/repos/create":
             request = json.loads(body)
@@ -81,14 +93,3 @@ class Handler(BaseHTTPRequestHandler):
             hub.pushed[action[1]] = {each["path"]: base64.b64decode(each["content"]) for each in files}
             answer = {"commitUrl": f"{hub.url}/{action[1]}/commit/{COMMIT}", "commitOid": COMMIT}
         return self.answer(200, json.dumps(answer).encode())
-
-    def answer(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        """Keeps the test output clean."""

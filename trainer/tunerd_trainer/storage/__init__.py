@@ -1,1 +1,1 @@
-"""Reads and writes the daemon's disks, S3, uploads and the Hugging Face Hub."""
+"""Reads and writes the daemon's disks, S3, Google Cloud Storage, uploads and the Hugging Face Hub."""

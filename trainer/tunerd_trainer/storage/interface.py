@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import BinaryIO, NamedTuple
 
-HUB_SCHEME = "hf://"  # Only for exports.
+HUB_SCHEME = "hf://"  # For exports. A dataset has the longer prefix of `hub_paths`.
 
 
 class File(NamedTuple):

@@ -7,9 +7,8 @@ from functools import cached_property
 from urllib.parse import unquote
 
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, URL, folded, split_suffix
-from tunerd_trainer.storage import s3
 from tunerd_trainer.storage.interface import File, printable, without_upload
-from tunerd_trainer.storage.paths import Storage, joined, url_error
+from tunerd_trainer.storage.paths import REMOTE_PREFIXES, Storage, joined, url_error
 
 WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
 
@@ -27,7 +26,7 @@ class NamedFiles:
             raise ValueError("the row names no image")
         if name.startswith("file://"):
             name = unquote(name.removeprefix("file://"))
-        if fault := url_error(name, (s3.SCHEME,)):
+        if fault := url_error(name, REMOTE_PREFIXES):
             raise ValueError(f"the image cannot be fetched: {fault}")
         paths = [name] if URL.match(name) else (joined(self._folder, each) for each in self._spellings(name))
         if not (found := next(filter(None, (self._storage.find(path, self._folder) for path in paths)), None)):
