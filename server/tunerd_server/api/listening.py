@@ -58,7 +58,7 @@ def _require_access_control(settings: Settings) -> None:
         fix = "Give --token-file or --tls-client-ca; or --no-auth, if something else restricts access."
         problems.append(Problem(code="UNLOCKED", reason=f"{exposure}, and no caller is authenticated.", fix=fix))
     if not settings.allow_path:
-        fix = "Give --allow-path for the models and data; or --allow-path / --allow-path s3:// for everything."
+        fix = "Give --allow-path for the models and data; /, s3://, gs:// and hf://datasets each allow all of a kind."
         problems.append(Problem(code="UNLOCKED", reason=f"{exposure}, and a spec could name any file.", fix=fix))
     if problems:
         raise ProblemError(problems)

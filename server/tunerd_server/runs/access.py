@@ -29,6 +29,7 @@ class Access:
                 hub_token_file=str(tenant.hub_token_file or ""),
                 aws_credentials_file=str(tenant.aws_credentials_file or ""),
                 s3_endpoint=tenant.s3_endpoint,
+                gcs_credentials_file=str(tenant.gcs_credentials_file or ""),
                 wandb_key_file=str(tenant.wandb_key_file or ""),
             )
             job.accounts.CopyFrom(accounts)

@@ -7,6 +7,8 @@ from tunerd_proto.v1 import Problem
 
 SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|SECRET_ACCESS_KEY|API_KEY)$")
 URL_SECRET = re.compile(r"(?<=://)[^/\s@]+:[^/\s]+(?=@)|(?<=Signature=)[^&\s]+|(?<=Bearer )[^\s'\"]{8,}")
+# Google's access tokens, and the key in a service account's file.
+GOOGLE_SECRET = re.compile(r"\bya29\.[\w.-]{8,}|(?<=BEGIN PRIVATE KEY-----)[\w\s+/=\\]+")
 MIN_SECRET_LENGTH = 8  # A shorter one would be found within ordinary words.
 
 
@@ -21,7 +23,7 @@ class Redactor:
     def text(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
-        return URL_SECRET.sub("***", text)
+        return GOOGLE_SECRET.sub("***", URL_SECRET.sub("***", text))
 
     def clean(self, problems: Iterable[Problem]) -> None:
         for problem in problems:

@@ -1,9 +1,11 @@
 """Reads and checks the file that --tenants names."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,9 +21,14 @@ from tunerd_proto.v1 import Problem
 from tunerd_server.tenants.retention import KeepRule, Retention, label_rule
 from tunerd_server.tenants.tenant import Tenant, why_unreadable
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.storage.allowed import AllowedPaths
+from tunerd_trainer.storage.allowed import AllowedPaths, root_error
 
 BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
+CREDENTIAL_PLACES = ("~/.aws", "~/.netrc", "~/.config/gcloud", "~/.gcs_tokens")
+CREDENTIAL_VARIABLES = (
+    *("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"),
+)
 EXAMPLE = "tenants: {vision: {token_file: vision.token, allow_paths: [/data/vision]}}"
 
 
@@ -57,8 +64,8 @@ def require_apart(tenants: Sequence[Tenant], state_folders: Sequence[Path], secr
 
 def daemons_own_files() -> list[Path]:
     """Where libraries keep the daemon's own credentials, and the models that those have fetched."""
-    named = map(os.environ.get, ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"))
-    paths = (constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH, "~/.aws", "~/.netrc", *filter(None, named))
+    named = filter(None, map(os.environ.get, CREDENTIAL_VARIABLES))
+    paths = (constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH, *CREDENTIAL_PLACES, *named)
     return [Path(os.path.expanduser(path)) for path in paths]  # noqa: PTH111
 
 
@@ -101,6 +108,7 @@ def _reader(key: str, folder: Path) -> Callable[[Any], Any]:
         "read_token_file": secret,
         "hub_token_file": secret,
         "aws_credentials_file": secret,
+        "gcs_credentials_file": partial(_service_account_key, folder),
         "wandb_key_file": secret,
         "s3_endpoint": _endpoint,
         "max_devices": partial(_whole_number, 1),
@@ -159,9 +167,17 @@ def _endpoint(text: str) -> str:
 
 
 def _location(folder: Path, text: str) -> str:
-    if "://" in text and not text.startswith(("s3://", "hf://")):
-        raise ValueError(f"{text!r} is neither a folder nor an s3:// or hf:// prefix.")
+    if fault := root_error(text):
+        raise ValueError(fault)
     return text if "://" in text else str(folder / Path(text).expanduser())
+
+
+def _service_account_key(folder: Path, text: str) -> Path:
+    path = _secret_file(folder, text)
+    with suppress(ValueError, KeyError, TypeError):
+        if json.loads(path.read_text("utf-8"))["type"] == "service_account":
+            return path
+    raise ValueError("It must name a service account's JSON key, as `gcloud iam service-accounts keys create` writes.")
 
 
 def _secret_file(folder: Path, text: str) -> Path:

@@ -20,6 +20,7 @@ class Tenant:
     hub_token_file: Path | None = None
     aws_credentials_file: Path | None = None
     s3_endpoint: str = ""
+    gcs_credentials_file: Path | None = None
     wandb_key_file: Path | None = None
     max_devices: float = math.inf
     max_queue: float = math.inf
@@ -41,7 +42,8 @@ class Tenant:
     @property
     def secret_files(self) -> list[Path]:
         tokens = (self.token_file, self.read_token_file)
-        return [path for path in (*tokens, self.hub_token_file, self.aws_credentials_file, self.wandb_key_file) if path]
+        accounts = (self.hub_token_file, self.aws_credentials_file, self.gcs_credentials_file, self.wandb_key_file)
+        return [path for path in (*tokens, *accounts) if path]
 
 
 def read_secret(path: Path | str) -> str:
