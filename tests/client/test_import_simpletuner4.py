@@ -1,6 +1,4 @@
 import json
-import shlex
-from pathlib import Path
 
 import pytest
 
@@ -78,18 +76,18 @@ def test_the_version_is_told_from_the_keys_and_said(sign, kind, said, expected, 
     assert "lr_scheduler" in note.text
 
 
-def test_a_hub_dataset_is_lost_until_the_printed_command_has_filled_its_folder(imported):
-    backend = HUB | {"huggingface": {"revision": "v1", "caption_column": "words"}}
+@pytest.mark.parametrize(("revision", "suffix"), [("", ""), ("v1", "@v1"), ("team/new", "@team%2Fnew")])
+def test_a_hub_dataset_is_read_from_the_hub(revision, suffix, imported):
+    translation = imported(HUB | {"huggingface": {"revision": revision, "caption_column": "words"}})
 
-    (loss,) = imported(backend).losses()
-    *command, folder = shlex.split(loss.reason.split("`")[1])
-    Path(folder).mkdir(parents=True)
-    (Path(folder) / "train.parquet").touch()
-    translation = imported(backend)
-
-    assert shlex.join(command) == "hf download --repo-type dataset acme/herons --revision v1 --local-dir"
     (dataset,) = translation.spec().datasets
-    assert (dataset.path, dataset.caption_column, translation.losses()) == (folder, "words", [])
+    assert (dataset.path, dataset.caption_column) == (f"hf://datasets/acme/herons{suffix}", "words")
+    assert translation.losses() == []
+
+
+def test_a_hub_dataset_may_be_a_folder_but_needs_an_owner_otherwise(imported, tmp_path):
+    assert imported(HUB | {"dataset_name": str(tmp_path)}).spec().datasets[0].path == str(tmp_path)
+    assert "OWNER/NAME" in imported(HUB | {"dataset_name": "herons"}).losses()[0].reason
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 """Says where the images of one entry of SimpleTuner's multidatabackend.json are."""
 
-import shlex
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from tunerd.importing.simpletuner.files import Config
 from tunerd.importing.translation import TRANSLATED, Settings
 
 LOCATION_KEYS = ("instance_data_dir", "aws_bucket_name", "aws_data_prefix")
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Backend:
 
 
 def put_location(backend: Backend, config: Config, key: str) -> str:
-    """Returns the folder or the S3 prefix, or nothing if tunerd cannot read the backend. `key` is its spec key."""
+    """Returns the folder or the URL, or nothing if tunerd cannot read the backend. `key` is its spec key."""
     settings, place = backend.settings, ""
     kind = settings.text("type").lower() or "local"
     if kind == "aws" and (bucket := settings.text("aws_bucket_name")):
@@ -49,18 +51,17 @@ def _hub_key(settings: Settings, name: str) -> str:
 
 
 def _hub_folder(settings: Settings, config: Config, key: str) -> str:
-    """tunerd reads a Hub dataset from a local copy, which the user downloads."""
+    """SimpleTuner takes either a repository's name or a folder that has a copy of one."""
     source, revision, split = (_hub_key(settings, name) for name in ("dataset_name", "revision", "split"))
     name = settings.text(source)
-    if not (folder := Path(config.locate(name))).is_dir():
-        folder = config.folder / "hub-datasets" / name.replace("/", "--")
-    if any(folder.glob("[!.]*")):
+    if Path(folder := config.locate(name)).is_dir():
         settings.note(TRANSLATED, f"{key}, the dataset's local copy", source, revision)
+    elif REPOSITORY.fullmatch(name):
+        folder = f"hf://datasets/{name}@{quote(settings.text(revision), safe='')}".removesuffix("@")
+        settings.note(TRANSLATED, key, source, revision)
     else:
-        options = ["--revision", settings.text(revision)] if settings.text(revision) else []
-        command = shlex.join(["hf", "download", "--repo-type", "dataset", name, *options, "--local-dir", str(folder)])
-        settings.lose(source, f"tunerd needs a local copy, so run `{command}` and import again", key)
-        settings.note(TRANSLATED, "the revision to download", revision)
+        settings.lose(source, "it is neither a folder nor OWNER/NAME on the Hub", key)
+        settings.note(TRANSLATED, key, revision)
     if settings.text(split) in ("", "train"):
         settings.note(TRANSLATED, "the split that tunerd reads", split)
     else:
@@ -69,4 +70,4 @@ def _hub_folder(settings: Settings, config: Config, key: str) -> str:
         settings.note(TRANSLATED, "the column that tunerd finds by itself", column)
     else:
         settings.copy({column: "image_column"})
-    return str(folder)
+    return folder

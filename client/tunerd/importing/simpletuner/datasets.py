@@ -32,7 +32,7 @@ NOT_NEEDED_REASONS = {
     "no caption uses this prompt": ("instance_prompt",),
     "the captions do not come from a column": (r"(huggingface\.)?caption_column",),
     "tags are shuffled anew each time": (r"caption_shuffle\.(count|seed|include_original|position_start|split_on)",),
-    "the files are read from a folder": (r"(huggingface\.)?(streaming|num_proc|auto_load)",),
+    "the files are read where they are": (r"(huggingface\.)?(streaming|num_proc|auto_load)",),
 }
 UNSUPPORTED_REASONS = {
     "buckets follow the images, from 1:4 to 4:1": ("crop_aspect_buckets", "(min|max)imum_aspect_ratio"),
