@@ -28,23 +28,28 @@ from tunerd_proto.v1.spec_pb2 import ModelSpec, RunSpec
 from tunerd_trainer.core.buckets import Canvas, buckets_for
 from tunerd_trainer.data.cache import write_entry
 from tunerd_trainer.data.manifest import Manifest, write_manifest
-from tunerd_trainer.data.plan import Plan
+from tunerd_trainer.data.plan import EpochPlan
 from tunerd_trainer.data.samples import Asset, Sample
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.models.family import family_class
 from tunerd_trainer.models.sources import find_model
 from tunerd_trainer.storage.local import SETTLING_NANOSECONDS
 
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 
 
-def write_dataset(source, folder, count):
+def read_fashion_mnist(source):
     def read(kind, header):
         files = (source / f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k"))
         return np.concatenate([np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8)[header:] for file in files])
 
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+
+
+def write_dataset(source, folder, count):
     folder.mkdir()
-    images, labels = read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+    images, labels = read_fashion_mnist(source)
     for index in range(count):
         Image.fromarray(images[index]).save(folder / f"{index}.png")
         (folder / f"{index}.txt").write_text(f"a picture of a {CLASSES[labels[index]]}")
@@ -106,7 +111,7 @@ def million_samples(work):
 
     write_manifest(work / "manifest", [sample(index) for index in range(10**6)])
     for step in (0, 20_833, 10**7):  # The second has samples of two epochs.
-        seconds = timed(lambda step: Plan(Manifest(work / "manifest"), [10**6], 48, 42, 1).batch(step), step)
+        seconds = timed(lambda step: EpochPlan(Manifest(work / "manifest"), [10**6], 48, 42, 1).batch(step), step)
         print(f"a million samples: opening the manifest and finding the batch of step {step:,}: {seconds}")
 
 
@@ -126,7 +131,7 @@ def full_size_entries(work):
         print(f"{name}:", "; ".join(sizes))
 
 
-def main(source="/usr/share/datasets/fashion-mnist"):
+def main(source=FASHION_MNIST):
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         full_size_entries(work)

@@ -35,6 +35,7 @@ SPLIT = re.compile(r"(?:data/)?(train|test|validation|valid|val|eval)(?:ing|uati
 SHARD = re.compile(r"-\d+-of-\d+(-\w+)?\.(parquet|arrow)$")
 # A split of any name, as `push_to_hub` and `save_to_disk` write it, in a configuration's folder or not.
 SHARDED_SPLIT = re.compile(r"(\w+)(?:/data)?-\d+-of-\d+(?:-\w+)?\.(?:parquet|arrow)$")
+TAR_SPLIT = re.compile(r"(?:^|[-_./])(train|test|validation|valid|val|eval)[-_.]\d[-\w]*\.tar$")
 # Hugging Face's name for a table beside the images, and those in kohya's guide.
 METADATA = re.compile(r"metadata\.\w+|meta_(cap|lat|clean|dd|tags?)(_\w+)?\.json", re.IGNORECASE)
 # The images that kohya's trainer, ai-toolkit, OneTrainer and SimpleTuner generate while they train.
@@ -67,8 +68,21 @@ def is_table_shard(name: str) -> bool:
     return split_suffix(name)[1] == ".parquet" or bool(SHARD.search(name))
 
 
+def is_tar(name: str) -> bool:
+    return name.lower().endswith(".tar")
+
+
+def tar_shards(archives: Sequence[str], images: int, *, has_captions: bool) -> list[str]:
+    """Those of a folder's archives that are its WebDataset shards. A few preview images may lie beside them."""
+    tars = [name for name in archives if is_tar(name)]
+    if len(tars) > 1 and not images:
+        return tars
+    numbered = [name for name in tars if TAR_SHARD.search(name)]
+    return numbered if not has_captions and images <= len(numbered) else []
+
+
 def is_unread_archive(name: str) -> bool:
-    return bool(ARCHIVE.search(name) and (TAR_SHARD.search(name) or not name.lower().endswith((".zip", ".tar"))))
+    return bool(ARCHIVE.search(name)) and not name.lower().endswith((".zip", ".tar"))
 
 
 def reads_captions(dataset: DatasetSpec) -> bool:
@@ -87,7 +101,8 @@ def caption_suffixes(captions: str) -> tuple[str, ...]:
 
 def outside_train_split(names: Sequence[str]) -> set[str]:
     """The `names`, relative to the dataset's folder, that are in another split. Empty if there is no train split."""
-    splits = {name: match[1] for name in names if (match := SPLIT.match(name) or SHARDED_SPLIT.search(name))}
+    matches = ((name, SPLIT.match(name) or SHARDED_SPLIT.search(name) or TAR_SPLIT.search(name)) for name in names)
+    splits = {name: match[1] for name, match in matches if match}
     return {name for name, split in splits.items() if split != "train"} if "train" in splits.values() else set()
 
 

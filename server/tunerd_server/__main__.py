@@ -17,16 +17,19 @@ from tunerd_server.telemetry.logs import start_logging
 from tunerd_server.telemetry.redaction import Redactor
 from tunerd_server.tenants.retention import KeepRule, label_rule
 from tunerd_trainer.problems import ProblemError
+from tunerd_trainer.storage.allowed import root_error
 
 
 class Location(click.ParamType[str]):
-    """A folder, or a prefix on S3 or the Hub."""
+    """A folder, or a prefix on S3, Google Cloud Storage or the Hub."""
 
     name, envvar_list_splitter = "place", ","
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not (path := value.strip()) or ("://" in path and not path.startswith(("s3://", "hf://"))):
-            self.fail(f"{value!r} is neither a folder nor an s3:// or hf:// prefix.")
+        if not (path := value.strip()):
+            self.fail(f"{value!r} is neither a folder nor a prefix.")
+        if fault := root_error(path):
+            self.fail(fault)
         return os.path.expanduser(path)  # noqa: PTH111
 
 
@@ -71,7 +74,7 @@ COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
     "--allow-path",
     type=Location(),
     multiple=True,
-    help="A folder, or an s3:// or hf:// prefix, that specs may use. Can be repeated.",
+    help="A folder, or an s3://, gs:// or hf:// prefix, that specs may use. Can be repeated.",
 )
 @click.option("--stop-deadline", **TIME, default="25s", help="Time allowed to save runs and exit after SIGTERM.")
 @click.option("--stall-timeout", **TIME, default="30m", help="Kill a job that reports nothing for this long.")
@@ -83,7 +86,7 @@ COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
     multiple=True,
     help="Retention for the runs with a label, such as ci=true:3d, sweep:20 or stage=prod:forever. Can be repeated.",
 )
-@click.option("--cache-size", **SIZE, help="Cache limit, such as 200GB. Only what no run needs is pruned.")
+@click.option("--cache-size", **SIZE, help="Cache limit, such as 200GB. Larger datasets are encoded in windows.")
 @click.option("--max-upload", **SIZE, default="100GB", help="Maximum size of an uploaded dataset.")
 @click.option("--max-queue", **COUNT, default=1000, help="Maximum number of runs that have not ended.")
 @click.option("--max-streams", **COUNT, default=1000, help="Maximum number of open streams and waits, for each tenant.")

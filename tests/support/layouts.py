@@ -146,6 +146,11 @@ LAYOUTS = {
         {"path": "d.ZIP"},
     ),
     "a folder within a ZIP": ({"d.zip": zipped(under("in", beside()) | each("out/{}.png"))}, {"path": "d.zip/in"}),
+    "img2dataset's shards": (
+        {f"0000{n}.tar": tarred({"0.png": IMAGES[name], "0.txt": text}) for n, (name, text) in enumerate(ROWS)}
+        | {"00000.parquet": in_parquet(**DOWNLOADED)},
+        {},
+    ),
     "a tar": ({"d.tar": tarred(under(".", beside()))}, {"path": "d.tar"}),
     "a folder named like a ZIP": (under("d.zip", beside()), {"path": "d.zip"}),
 }
@@ -168,10 +173,12 @@ REFUSED = {
     "a compressed tar": ({"my d.tar.gz": tarred(beside(), "w:gz")}, {"path": "my d.tar.gz"}, "compressed archive"),
     "a ZIP in a folder": ({"d.zip": zipped(beside())}, {}, r"holds archives \(d.zip\)"),
     "an imagefolder's ZIP": ({"d.zip": zipped(IMAGES), "metadata.jsonl": lines(RECORDS)}, {}, "holds archives"),
-    "WebDataset shards": (
-        {f"0000{n}.tar": tarred({"0.png": IMAGES[name], "0.txt": text}) for n, (name, text) in enumerate(ROWS)}
-        | {"00000.parquet": in_parquet(**DOWNLOADED)},
+    "compressed WebDataset shards": (
+        {
+            f"0000{n}.tar.gz": tarred({"0.png": IMAGES[name], "0.txt": text}, "w:gz")
+            for n, (name, text) in enumerate(ROWS)
+        },
         {},
-        r"holds WebDataset shards \(00000.tar",
+        r"holds compressed WebDataset shards \(00000.tar.gz",
     ),
 }

@@ -22,7 +22,7 @@ class S3Server:
         url = f"http://127.0.0.1:{self._server.server_port}"
         self.env = KEYS | {"AWS_ENDPOINT_URL": url}
         self.fault = lambda method, path: None  # Gives the status with which a request fails.
-        self.requests, self.key_ids = [], []
+        self.requests, self.key_ids, self.bytes_served = [], [], 0
         self.client = boto3.client(
             "s3", "us-east-1", endpoint_url=url, aws_access_key_id="test", aws_secret_access_key="test"
         )
@@ -45,7 +45,9 @@ class S3Server:
         self.requests.append(request := (environ["REQUEST_METHOD"], environ["PATH_INFO"]))
         self.key_ids += re.findall(r"Credential=([^/]+)", environ.get("HTTP_AUTHORIZATION", ""))
         if not (status := self.fault(*request)):
-            return self._moto(environ, start_response)
+            body = b"".join(self._moto(environ, start_response))
+            self.bytes_served += len(body)
+            return [body]
         start_response(f"{status} Fault", [("Content-Type", "application/xml")])
         body = f"<Error><Code>{ERRORS[status]}</Code><Message>{ERRORS[status]}</Message></Error>"
         return [] if request[0] == "HEAD" else [body.encode()]

@@ -40,7 +40,7 @@ class PreparedRun:
         return PreparedRun(job, self.reporter)
 
     def first_plan(self):
-        return plan_of(self.spec, self.folder, self.recipe.journal.changes[0].revision)
+        return plan_of(self.recipe, self.folder, self.recipe.journal.changes[0].revision)
 
     def samples(self):
         return list(manifest_of(self.folder, self.recipe.journal.changes[0].revision))
@@ -53,7 +53,7 @@ class PreparedRun:
 
     def batch(self, step=0, encoder=None):
         spec, encoder = self.spec, encoder or self.encoder
-        plans = partial(plan_of, spec, self.folder)
+        plans = partial(plan_of, self.recipe, self.folder)
         on_host = Placement.of(spec, "cpu")
         with closing(BatchLoader(spec, self.model.family, encoder, plans, range(spec.batch_size), on_host)) as batches:
             return batches.get(step, self.recipe.journal.changes[0])

@@ -14,7 +14,7 @@ from tunerd_trainer.core.buckets import Size
 from tunerd_trainer.core.journal import data_at, must_wait, spans, spec_at, total_steps
 from tunerd_trainer.data.manifest import ROWS_IN_A_BATCH, Manifest, write_manifest
 from tunerd_trainer.data.mixing import epoch_counts
-from tunerd_trainer.data.plan import Plan
+from tunerd_trainer.data.plan import EpochPlan
 from tunerd_trainer.data.samples import Asset, Sample
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.engine.ranks import Ranks
@@ -52,7 +52,7 @@ def times_in_an_epoch(sample):
 
 def plan_of(samples, *arguments):
     counts = [sum(times_in_an_epoch(each) for each in samples if each.dataset == index) for index in range(3)]
-    return Plan(manifest_of(samples), counts, *arguments)
+    return EpochPlan(manifest_of(samples), counts, *arguments)
 
 
 def buckets_in(batch):
@@ -105,7 +105,7 @@ def test_what_is_reached_holds_all_that_the_steps_need_in_any_order_of_asking(sa
     shown = {view for step in reversed(steps) for view in plan.batch(step)}
     assert {view.caption for view in reached} >= {view.caption for view in shown}
     assert {view._replace(caption="") for view in reached} >= {view._replace(caption="") for view in shown}
-    assert reached == shown or length * batch_size > 16 * sum(map(times_in_an_epoch, samples))
+    assert reached == shown or length * batch_size > 16 * len(samples)
 
 
 def test_captions_crops_and_flips_are_drawn_evenly_and_only_where_asked():
@@ -127,6 +127,18 @@ def test_the_order_changes_with_the_epoch_the_revision_and_every_bit_of_the_seed
     orders = {tuple(plan_of(samples, 30, seed, revision).batch(epoch)) for seed, revision, epoch in cases}
 
     assert len(orders) == len(cases)
+
+
+def test_a_released_run_keeps_its_order():
+    """The expected samples, captions, crops and flips are those of 0.1.0's plan."""
+    plan = plan_of(samples_of([(1 + index % 2, 1 + index // 4, 1, 2, True, True) for index in range(6)]), 3, 7, 2)
+
+    views = ", ".join(f"{each.caption} {each.place} {each.flipped:d}" for step in range(4) for each in plan.batch(step))
+
+    assert (
+        views
+        == "5 0 2 0, 5 1 1 0, 1 0 2 1, 4 0 4 1, 4 0 4 0, 2 0 1 0, 0 0 1 1, 3 0 3 0, 5 0 4 0, 4 1 1 1, 2 1 2 1, 0 1 4 1"
+    )
 
 
 def test_a_manifest_of_several_batches_gives_back_any_of_its_samples():
@@ -186,7 +198,7 @@ def test_weights_set_the_shares_and_no_weighted_image_is_left_out_of_an_epoch(si
     )
     samples = samples_of([(1, index + 1) for index, size in enumerate(sizes) for _ in range(size)])
 
-    epoch = [view.sample for view in Plan(manifest_of(samples), counts, sum(counts), seed, 1).batch(0)]
+    epoch = [view.sample for view in EpochPlan(manifest_of(samples), counts, sum(counts), seed, 1).batch(0)]
 
     assert set(epoch) == {sample for sample in samples if weights[sample.dataset]}
     for index, weight in enumerate(weights):

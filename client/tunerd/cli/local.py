@@ -24,6 +24,7 @@ from tunerd.client.saving import require_not_inputs, require_replaceable, requir
 from tunerd.errors import FailedError, GateError, RefusedError, UnreachableError
 from tunerd.report.files import REPORT_FILES, write_report
 from tunerd.report.run_data import RunData
+from tunerd_proto.units import byte_count
 from tunerd_proto.v1 import Problem, Run, RunSpec
 
 STOPPED_EXIT_CODE = 143
@@ -41,6 +42,7 @@ def serve(flags: tuple[str, ...]) -> None:
 @click.option("--output", type=FOLDER, required=True, help="Where to save the LoRA file or the pipeline.")
 @click.option("--state-dir", type=FOLDER, help="The folder for checkpoints and the cache. Default: OUTPUT/.tunerd.")
 @click.option("--metrics-listen", metavar="HOST:PORT", default="off", help="Serve /metrics here.")
+@click.option("--cache-size", type=byte_count, metavar="SIZE", help="Cache limit, such as 200GB, as for `serve`.")
 @click.option("--report", type=FOLDER, help="Write report.html and summary.md here when the run succeeds or fails.")
 @keep_data_option
 @force_option
@@ -50,6 +52,7 @@ def train(
     output: Path,
     state_dir: Path | None,
     metrics_listen: str,
+    cache_size: int | None,
     report: Path | None,
     keep_data: bool,
     force: bool,
@@ -81,7 +84,7 @@ def train(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
-            training_daemon(state_dir, metrics_listen) as address,
+            training_daemon(state_dir, metrics_listen, cache_size) as address,
             Client(address, reconnect_seconds=0) as client,
         ):
             earlier = pause_earlier_runs(client, run_id)

@@ -39,12 +39,13 @@ def point_to_state(output: Path, state_dir: Path, run_id: str) -> None:
 
 
 @contextmanager
-def training_daemon(state_dir: Path, metrics_listen: str) -> Iterator[str]:
+def training_daemon(state_dir: Path, metrics_listen: str, cache_size: int | None) -> Iterator[str]:
     """The private daemon of `train`. Its address is in the state folder, for the commands that read the run."""
     state_dir.mkdir(parents=True, exist_ok=True)
     with ExitStack() as daemon:
         with _sole_starter(state_dir):
-            address = daemon.enter_context(private_daemon(state_dir, metrics_listen, with_nodes=True))
+            flags = [] if cache_size is None else [f"--cache-size={cache_size}"]
+            address = daemon.enter_context(private_daemon(state_dir, metrics_listen, *flags, with_nodes=True))
             (state_dir / ADDRESS).write_text(f"{_identity(state_dir)} {address}")
         try:
             yield address

@@ -37,7 +37,7 @@ def server_command(module: str = "tunerd_server") -> list[str]:
 
 @contextmanager
 def private_daemon(
-    state_dir: Path, metrics_listen: str = "off", *, with_nodes: bool = False, pause_runs: bool = False
+    state_dir: Path, metrics_listen: str = "off", *flags: str, with_nodes: bool = False, pause_runs: bool = False
 ) -> Iterator[str]:
     """Yields the address of a daemon that only this user can reach. It stops when the block or process ends."""
     command = [*server_command(), f"--state-dir={state_dir}", f"--metrics-listen={metrics_listen}", "--stop-with-stdin"]
@@ -45,7 +45,7 @@ def private_daemon(
     log_path = state_dir / "daemon.log"
     with tempfile.TemporaryDirectory(prefix="tunerd-") as private, log_path.open("a+") as log:
         socket_path, log_start = f"{private}/api", log.tell()
-        command += ["--listen", f"unix:{socket_path}", *(["--pause-runs"] if pause_runs else [])]
+        command += ["--listen", f"unix:{socket_path}", *flags, *(["--pause-runs"] if pause_runs else [])]
         left_out = SHARED_DAEMON_VARIABLES if with_nodes else (*SHARED_DAEMON_VARIABLES, "PET_")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         daemon = subprocess.Popen(

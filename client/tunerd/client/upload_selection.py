@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tunerd.errors import RefusedError
 from tunerd_proto import dataset_files
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, folded, split_suffix, walk_files
+from tunerd_proto.shard_patterns import matching, split_pattern
 from tunerd_proto.v1 import DatasetSpec
 
 
@@ -25,18 +27,35 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     suffixes = dataset_files.caption_suffixes(dataset.captions) if dataset_files.reads_captions(dataset) else ()
     archives = [path for path in paths if dataset_files.ARCHIVE.search(path.name)]
 
+    has_captions = any(split_suffix(path.name)[1] in suffixes for path in paths)
+    tars = set(map(Path, dataset_files.tar_shards(list(map(str, archives)), len(images), has_captions=has_captions)))
+
     def is_beside_image(path: Path, endings: Sequence[str]) -> bool:
         stem, suffix = split_suffix(str(path))
         return suffix in endings and folded(stem) in stems
 
     def is_read(path: Path) -> bool:
         is_shard = dataset_files.SHARD.search(path.name) or (not images and dataset_files.is_table_shard(path.name))
+        is_shard = is_shard or path in tars
         return bool(is_shard) or dataset_files.is_metadata_table(path.name) or is_beside_image(path, suffixes)
 
     # These names let the daemon say what would work, if it finds no captions or no images.
     hints = [path for path in paths if suffixes and is_beside_image(path, dataset_files.USUAL_CAPTION_SUFFIXES)]
     hints += (path for path in archives if not images or dataset_files.TAR_SHARD.search(path.name))
+    hints = [path for path in hints if path not in tars]
     return [*images, *filter(is_read, paths)], [*sorted(filter(_is_image, ignored)), *hints]
+
+
+def shards_matching(path: str) -> list[Path]:
+    folder, pattern = split_pattern(path)
+    found = walk_files(folder) if "/" in pattern else (str(each) for each in Path(folder).iterdir() if each.is_file())
+    try:
+        names, _ = matching(pattern, (each[len(folder) + 1 :] for each in found))
+    except ValueError as error:
+        raise RefusedError(f"The pattern {path} is too large: {error}.") from None
+    if not names:
+        raise RefusedError(f"No file matches {path}.")
+    return [Path(folder, name) for name in sorted(names)]
 
 
 def archive_of(path: str) -> Path | None:
@@ -74,7 +93,8 @@ def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
         yield archive
         return
     missing = set()
-    for name in (name.removeprefix("file://").replace("\\", "/") for name in names if not name.startswith("s3://")):
+    paths = (name.removeprefix("file://") for name in names)
+    for name in (path.replace("\\", "/") for path in paths if not dataset_files.URL.match(path)):
         if name.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(path := os.path.normpath(folder / name)):  # noqa: PTH113
             yield Path(path)
         else:

@@ -16,10 +16,12 @@ from tunerd.client.upload_selection import (
     images_in,
     is_listed_only,
     select_files,
+    shards_matching,
     sidecar_masks,
 )
 from tunerd.errors import RefusedError
 from tunerd_proto.dataset_files import URL, change_paths, is_unread_archive, paths_of, sha256_of, uses_sidecar_masks
+from tunerd_proto.shard_patterns import is_pattern
 from tunerd_proto.v1 import (
     DatasetSpec,
     FindMissingFilesRequest,
@@ -73,7 +75,7 @@ def _files_of(connection: Connection, dataset: DatasetSpec) -> tuple[list[Path],
     if archive := archive_of(dataset.path):  # One that the daemon will refuse by its name is not sent.
         return ([], [archive]) if is_unread_archive(archive.name) else ([archive], [])
     if not (path := Path(dataset.path)).is_file():
-        return select_files(dataset)
+        return (shards_matching(dataset.path), []) if is_pattern(dataset.path) else select_files(dataset)
     request = ListTableImagesRequest(dataset=dataset)  # Only the daemon can read every kind of table.
     request.dataset.path = f"upload://{_upload(connection, [path], [], None)[0]}{path}"
     responses = connection.stream(connection.stub.ListTableImages, lambda: request)

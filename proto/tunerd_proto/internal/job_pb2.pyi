@@ -430,7 +430,7 @@ class DatasetListing(_message.Message):
     PASS_SAMPLES_FIELD_NUMBER: _builtins.int
     SPLITTABLE_FIELD_NUMBER: _builtins.int
     CAPTION_BYTES_FIELD_NUMBER: _builtins.int
-    STREAMS_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
     SHARD_COPY_BYTES_FIELD_NUMBER: _builtins.int
     HELD_OUT_FIELD_NUMBER: _builtins.int
     images: _builtins.int
@@ -445,8 +445,8 @@ class DatasetListing(_message.Message):
     """The maximum number of images that `validation.split` can hold out."""
     caption_bytes: _builtins.int
     """The mean size of a caption in UTF-8, in the dataset where it is largest."""
-    streams: _builtins.bool
-    """True if a dataset's shards are streamed, so that its counts are estimates."""
+    shards: _builtins.int
+    """The shards that are streamed. The counts of their images are estimates."""
     shard_copy_bytes: _builtins.int
     """As in a `DatasetRevision`."""
     held_out: _builtins.int
@@ -470,13 +470,13 @@ class DatasetListing(_message.Message):
         pass_samples: _abc.Iterable[_builtins.int] | None = ...,
         splittable: _builtins.int = ...,
         caption_bytes: _builtins.int = ...,
-        streams: _builtins.bool = ...,
+        shards: _builtins.int = ...,
         shard_copy_bytes: _builtins.int = ...,
         held_out: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caption_bytes", b"caption_bytes", "captions", b"captions", "held_out", b"held_out", "images", b"images", "latents", b"latents", "partial", b"partial", "pass_samples", b"pass_samples", "problems", b"problems", "shard_copy_bytes", b"shard_copy_bytes", "splittable", b"splittable", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caption_bytes", b"caption_bytes", "captions", b"captions", "held_out", b"held_out", "images", b"images", "latents", b"latents", "partial", b"partial", "pass_samples", b"pass_samples", "problems", b"problems", "shard_copy_bytes", b"shard_copy_bytes", "shards", b"shards", "splittable", b"splittable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1031,10 +1031,13 @@ class Result(_message.Message):
     DATA_CHANGES_FIELD_NUMBER: _builtins.int
     UNTIL_STEP_FIELD_NUMBER: _builtins.int
     MISSING_BYTES_FIELD_NUMBER: _builtins.int
+    HAS_HANDED_OVER_FIELD_NUMBER: _builtins.int
     until_step: _builtins.int
     """From `plan_window`: the step after the window's last."""
     missing_bytes: _builtins.int
     """From `count_missing`."""
+    has_handed_over: _builtins.bool
+    """From `train`: the run has not ended, but has saved and left its devices for the next window's encoding."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Problem]:
         """Why it failed; empty if it did not."""
@@ -1100,12 +1103,13 @@ class Result(_message.Message):
         data_changes: _run_pb2.DataChanges | None = ...,
         until_step: _builtins.int = ...,
         missing_bytes: _builtins.int = ...,
+        has_handed_over: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "has_handed_over", b"has_handed_over", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "problems", b"problems", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "has_handed_over", b"has_handed_over", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "problems", b"problems", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "pruned", "names", "data_changes", "until_step", "missing_bytes"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "pruned", "names", "data_changes", "until_step", "missing_bytes", "has_handed_over"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

@@ -843,6 +843,7 @@ class DatasetRevision(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     IS_ESTIMATE_FIELD_NUMBER: _builtins.int
     SHARD_COPY_BYTES_FIELD_NUMBER: _builtins.int
+    SHUFFLES_BY_GROUP_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 within the run."""
     first_step: _builtins.int
@@ -875,6 +876,8 @@ class DatasetRevision(_message.Message):
     """True if the images in some of those shards were estimated from the shards' sizes."""
     shard_copy_bytes: _builtins.int
     """The size of the shards that the run must copy from an object store into the cache at one time."""
+    shuffles_by_group: _builtins.bool
+    """True if the samples are shuffled a group of shards, or a pass over a dataset, at a time, and not an epoch at a time."""
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.DatasetSpec]:
         """What was scanned."""
@@ -902,10 +905,11 @@ class DatasetRevision(_message.Message):
         shards: _builtins.int = ...,
         is_estimate: _builtins.bool = ...,
         shard_copy_bytes: _builtins.int = ...,
+        shuffles_by_group: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "held_out", b"held_out", "images", b"images", "is_estimate", b"is_estimate", "manifest_sha256", b"manifest_sha256", "number", b"number", "pass_samples", b"pass_samples", "samples", b"samples", "scan", b"scan", "shard_copy_bytes", b"shard_copy_bytes", "shards", b"shards", "skipped", b"skipped", "truncated_captions", b"truncated_captions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "datasets", b"datasets", "device", b"device", "first_step", b"first_step", "held_out", b"held_out", "images", b"images", "is_estimate", b"is_estimate", "manifest_sha256", b"manifest_sha256", "number", b"number", "pass_samples", b"pass_samples", "samples", b"samples", "scan", b"scan", "shard_copy_bytes", b"shard_copy_bytes", "shards", b"shards", "shuffles_by_group", b"shuffles_by_group", "skipped", b"skipped", "truncated_captions", b"truncated_captions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

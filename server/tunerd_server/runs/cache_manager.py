@@ -29,6 +29,7 @@ class CacheManager:
     def __init__(self, daemon: Daemon, limit_bytes: float = math.inf) -> None:
         self._host, self._everyone, self._limit_bytes = daemon.host, list(daemon.workspaces.values()), limit_bytes
         self._has_exports_in_use = False
+        self._host.cache_room.enforce(limit_bytes, self._measure_all)
 
     @property
     def has_limits(self) -> bool:
@@ -60,7 +61,7 @@ class CacheManager:
     async def _prune_to_limits(self) -> str:
         """Returns a warning for the log, or an empty string."""
         try:
-            found = await self._measure(self._everyone, prune_to=self._limit_bytes)
+            found = await self._measure_all(self._limit_bytes)
         except (ProblemError, OSError) as error:
             return f"The cache cannot be measured or pruned: {error}"
         self._has_exports_in_use = any(extra.is_in_use for each in found.values() for extra in each.extra_exports)
@@ -73,6 +74,12 @@ class CacheManager:
             return ""
         why = " ".join(describe(warning) for each in found.values() for warning in each.usage.warnings)
         return f"The cache is over --cache-size: {why or 'everything in it is in use.'}"
+
+    async def _measure_all(self, prune_to: float) -> dict[Workspace, Measurement]:
+        with self._host.cache_room.measuring() as record:
+            found = await self._measure(self._everyone, prune_to=prune_to)
+            record(sum(each.cache_bytes for each in found.values()))
+        return found
 
     async def _measure(
         self,

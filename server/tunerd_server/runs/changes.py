@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from copy import deepcopy
 from itertools import takewhile
 
-from tunerd_proto.internal import Change, Encode, Job, OperationRecord, Recipe
+from tunerd_proto.internal import Change, Encode, Job, OperationRecord, Recipe, Window
 from tunerd_proto.names import full_id
 from tunerd_proto.text import dataset_name
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Event, Operation, Problem, UpdateRunRequest, run_pb2
@@ -18,7 +18,8 @@ from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, require_state, require_step_ahead
 from tunerd_server.runs.training import Training
 from tunerd_trainer.core.journal import data_at, length_of, length_problems, spec_at, texts_in, timeline, total_steps
-from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
+from tunerd_trainer.core.windows import is_windowed
+from tunerd_trainer.data.mixing import epoch_problems, set_epoch
 from tunerd_trainer.handshake.check import layout_for
 from tunerd_trainer.problems import ProblemError, problem_from, refusal
 from tunerd_trainer.run.divergence import latest_step_before, noted_divergence
@@ -112,8 +113,7 @@ class Changes:
             await self._dry_run(record.swap.datasets, Change())
             scanned = await self._jobs.scan(record.swap.datasets)
             change = Change(step=self._earliest(record.operation), revision=scanned.revision)
-            await self._encode_samples(change)
-            await self._schedule(record, change)
+            await self._schedule(record, change, await self._encode_samples(change))
 
     async def _prepare_update(self, record: OperationRecord) -> None:
         request, ledger = record.update, self._ledger
@@ -138,9 +138,9 @@ class Changes:
                 if basis:
                     change.revision.CopyFrom(self._reweighted(basis, request))
                 # A run with no worker encodes the missing samples when it next starts one.
-                if (mixes or lengthens) and (ledger.run.state in ACTIVE or self._training.is_held):
-                    await self._encode_samples(change)
-                if await self._schedule(record, change, basis):
+                must_encode = (mixes or lengthens) and (ledger.run.state in ACTIVE or self._training.is_held)
+                window = await self._encode_samples(change) if must_encode else None
+                if await self._schedule(record, change, window, basis):
                     return
 
     async def _settings(self, request: UpdateRunRequest, step: int) -> Change:
@@ -157,7 +157,8 @@ class Changes:
         revision.datasets.extend(reweighted(basis.datasets, request.spec, request.update_mask.paths))
         if problems := list(epoch_problems(revision)):
             raise ProblemError(problems)
-        revision.number, revision.samples = self._jobs.next_revision(), sum(epoch_counts(revision))
+        revision.number = self._jobs.next_revision()
+        set_epoch(revision)
         return revision
 
     async def _dry_run(self, datasets: Sequence[DatasetSpec], change: Change) -> None:
@@ -173,17 +174,27 @@ class Changes:
             recipe.spec.model.offloaded_blocks = offloaded
         estimate = (await self._handshake.dry_run(recipe, await self._host.machine())).estimate
         run.estimate.activations_bytes = max(run.estimate.activations_bytes, estimate.activations_bytes)
+        run.estimate.cached_image_bytes = max(run.estimate.cached_image_bytes, estimate.cached_image_bytes)
         run.estimate.validation_peak_bytes = max(run.estimate.validation_peak_bytes, estimate.validation_peak_bytes)
 
-    async def _encode_samples(self, change: Change) -> None:
-        """Encodes every sample that `change` could need: as if it applied at its earliest step, with no later swap."""
-        recipe = self._recipe_with(change)
+    async def _encode_samples(self, change: Change) -> Window | None:
+        """Encodes every sample that `change` could need: as if it applied at its earliest step, with no later swap.
+
+        If its data needs windows, this encodes only the first, and returns it.
+        """
+        recipe, windows, run_beside = self._recipe_with(change), self._training.windows, self._training.run_beside
         for later in recipe.journal.changes:
             if change.HasField("revision") and later.step > change.step:
                 later.ClearField("revision")
-        await self._training.run_beside(Job(recipe=recipe, encode=Encode(from_step=change.step)))
+        async with windows.room_for_all(recipe, change.step):
+            if change.HasField("revision") and is_windowed(recipe.journal, change.revision):
+                return await windows.first_window(recipe, change, run_beside)
+            await run_beside(Job(recipe=recipe, encode=Encode(from_step=change.step)))
+        return None
 
-    async def _schedule(self, record: OperationRecord, change: Change, basis: DatasetRevision | None = None) -> bool:
+    async def _schedule(
+        self, record: OperationRecord, change: Change, window: Window | None, basis: DatasetRevision | None = None
+    ) -> bool:
         """Returns False if the run has meanwhile left `basis`, the revision that the change was computed from."""
         ledger, operation = self._ledger, record.operation
         async with self._training.editing_journal() as first_free:
@@ -200,6 +211,8 @@ class Changes:
                     change.revision.first_step = change.step
                     operation.revision.CopyFrom(change.revision)
                     self._fail_later_reweights(change)
+                if window is not None:
+                    ledger.journal.windows[change.revision.number].CopyFrom(window)
                 ledger.journal.changes.append(change)
                 ledger.put(record)
                 if change.HasField("revision"):

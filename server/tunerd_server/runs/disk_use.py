@@ -102,6 +102,7 @@ class DiskUse:
                 recipe=record.recipe,
                 run_folder=str(folder.root),
                 only_uploads=record.awaits_model,
+                training_step=run.step if run.device else None,
                 full_id=qualified(self.tenant.name, run.id),
                 # If the newest checkpoint is damaged, the run goes on from the one before it.
                 from_step=run.checkpoints[-2].step if run.checkpoints[1:] else record.recipe.first_step,

@@ -92,8 +92,8 @@ def _outcome(outcome: Outcome, step: int) -> str:
 
 
 def _progress(progress: Progress) -> str:
-    if progress.phase == "download":
-        return f"download {format_bytes(progress.done)} of {format_bytes(progress.total)}"
+    if progress.phase in ("download", "fetch shards"):
+        return f"{progress.phase} {format_bytes(progress.done)} of {format_bytes(progress.total)}"
     if progress.total == 1:
         return f"{progress.phase}: done" if progress.done else progress.phase
     return f"{progress.phase} {progress.done}/{progress.total}"
@@ -103,5 +103,6 @@ def _revision(revision: DatasetRevision) -> str:
     counts = {"skipped": revision.skipped, "held out": revision.held_out}
     counts["captions truncated"] = revision.truncated_captions
     remarks = "".join(f"; {what}: {number:,}" for what, number in counts.items() if number)
-    contents = f"{counted(revision.images, 'image')} in {counted(revision.buckets, 'bucket')}{remarks}"
+    parts = counted(revision.shards, "streamed shard") if revision.shards else counted(revision.buckets, "bucket")
+    contents = f"{'about ' if revision.is_estimate else ''}{counted(revision.images, 'image')} in {parts}{remarks}"
     return f"Dataset revision {revision.number} ({contents}) takes effect at step {revision.first_step}."

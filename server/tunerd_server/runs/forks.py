@@ -76,6 +76,9 @@ def copy_files(recipe: Recipe, parent: Recipe, source: RunFolder, target: RunFol
     kept += [recipe.held_out] if recipe.HasField("held_out") else []
     copies |= {target.manifest(revision.scan): source.manifest(revision.scan) for revision in kept}
     target.inherited_manifest("").parent.mkdir(parents=True)
+    for scan in source.shard_scans.glob("[!.]*"):  # Without them, the run would read every earlier shard again.
+        target.shard_scans.mkdir(exist_ok=True)
+        link_or_copy(scan, target.shard_scans / scan.name)
     for copy, original in copies.items():
         with suppress(FileNotFoundError):  # The job that needs the file reports it as missing.
             shutil.copyfile(original, copy)

@@ -62,7 +62,9 @@ class Handshake:
             skipped.append("The probe was skipped: the device is busy. A run is probed when it gets the device.")
         dry_run = await self.dry_run(checked.recipe, machine)
         cache = None if assume_device else self._cache
-        accepted = await asyncio.to_thread(check_result, checked, dry_run, cache, is_fork=is_fork)
+        accepted = await asyncio.to_thread(
+            check_result, checked, dry_run, cache, is_fork=is_fork, cache_limit=self._host.cache_room.limit
+        )
         accepted.skipped_checks.extend(skipped)
         return accepted
 

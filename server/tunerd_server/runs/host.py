@@ -9,6 +9,7 @@ from tunerd_server.jobs.devices import DevicePool
 from tunerd_server.jobs.launcher import Launcher
 from tunerd_server.nodes.cluster import ONE_MACHINE, Cluster
 from tunerd_server.nodes.registry import NodeRegistry
+from tunerd_server.runs.cache_room import CacheRoom
 from tunerd_server.store.layout import StateFolder
 from tunerd_server.telemetry.audit import AuditTrail
 from tunerd_server.telemetry.metrics import Metrics
@@ -32,7 +33,7 @@ class Host:
         self.fetching = asyncio.Semaphore(4)  # Otherwise a long queue would start all its downloads at once.
         self.probing, self.dry_running = asyncio.Lock(), asyncio.Semaphore(2)
         self.listing, self.inspecting = asyncio.Semaphore(4), asyncio.Semaphore(2)
-        self.pruning = asyncio.Lock()
+        self.pruning, self.cache_room = asyncio.Lock(), CacheRoom()
         self._describing = asyncio.create_task(self._describe(cluster))
 
     async def machine(self) -> Machine:

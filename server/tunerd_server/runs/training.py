@@ -21,6 +21,7 @@ from tunerd_server.runs.ledger import Ledger
 from tunerd_server.runs.resources import Resources
 from tunerd_server.runs.states import ACTIVE, ENDED, require_state
 from tunerd_server.runs.tracking import tracking
+from tunerd_server.runs.windows import Windows
 from tunerd_server.runs.worker_group import start_workers
 from tunerd_server.tenants.limits import require_devices_allowed, time_limit_problem
 from tunerd_trainer.core.choices import COMFORTABLE_SHARE
@@ -54,6 +55,8 @@ class Training:
         self._fenced_step = 0
         self._stopping, self._editing = asyncio.Lock(), asyncio.Lock()
         self._out_of_time = asyncio.Event()
+        self._on_devices = asyncio.Lock()  # The worker and a window's encoding take turns in holding it.
+        self.windows = Windows(ledger, jobs, resources, self.editing_journal)
 
     @property
     def is_held(self) -> bool:
@@ -179,6 +182,17 @@ class Training:
 
     async def run_beside(self, task: Job) -> Result:
         """Runs a job on a spare device; else beside the worker, if there is room; else in the worker's place."""
+        if (result := await self._run_without_stopping(task)) is not None:
+            return result
+        with self._resources.host.devices.use(self._new_claim()) as claim:
+            while not claim.device:
+                await self._lend_to(claim)
+                # A run that pre-empts another gets its device ahead of this job, and may then wait for the job.
+                await first_of(claim.granted.wait(), self._ledger.until(lambda: self._claim and self._claim.device))
+            return await self._jobs.run(task, claim.devices)
+
+    async def _run_without_stopping(self, task: Job) -> Result | None:
+        """Returns None if no device is spare, and the run's own have no room."""
         pool, run = self._resources.host.devices, self._ledger.run
 
         async def on(devices: list[str], reserved_bytes: int = 0) -> Result:
@@ -199,12 +213,7 @@ class Training:
                 except ProblemError as error:
                     if error.problems[0].code not in ("NO_ROOM", "OUT_OF_MEMORY"):
                         raise
-        with pool.use(self._new_claim()) as claim:
-            while not claim.device:
-                await self._lend_to(claim)
-                # A run that pre-empts another gets its device ahead of this job, and may then wait for the job.
-                await first_of(claim.granted.wait(), self._ledger.until(lambda: self._claim and self._claim.device))
-            return await on(claim.devices)
+        return None
 
     async def _lend_to(self, claim: Claim) -> None:
         run = self._ledger.run
@@ -264,6 +273,7 @@ class Training:
             finally:
                 self._claim = None
                 ledger.free_devices()
+                await self.windows.remove_copies()
 
     @asynccontextmanager
     async def _queued(self, goes_first: bool) -> AsyncIterator[Claim]:
@@ -317,6 +327,7 @@ class Training:
         run.attempt, run.device = run.attempt + 1, ",".join(devices)
         run.device_name = next(each.name for each in machine.devices if each.id == device)
         run.versions.update({"tunerd": VERSION, **machine.libraries})
+        self.windows.forget()
         ledger.enter(run_pb2.RUN_STATE_PREPARING)
         if await handshake.needs_probe(run.spec, device):
             ledger.emit(Event(progress=Progress(phase="probe", total=1)))
@@ -324,18 +335,51 @@ class Training:
             ledger.emit(Event(progress=Progress(phase="probe", done=1, total=1)))
         await self._jobs.pin_model()
         await self._jobs.scan_first_datasets()
-        prompts = prompts_of(ledger.record.recipe)
-        wanted = Encode(from_step=run.step, prompts=prompts, verify=last_failure == "CACHE_DAMAGED")
+        verify = last_failure == "CACHE_DAMAGED"
+        wanted = Encode(from_step=run.step, prompts=prompts_of(ledger.record.recipe), verify=verify)
         has_begun = ledger.record.furthest_step > ledger.record.recipe.first_step  # Only such a run keeps the device.
         encoders = ["cpu"] * min(run.spec.processes, MAX_CPU_SHARES) if device == "cpu" else devices
-        await self._jobs.run(Job(encode=wanted), encoders, waits_for=["SOURCE_CHANGED"] if has_begun else [])
+        async with self.windows.room_for_all(ledger.recipe(), run.step):
+            await self._jobs.run(Job(encode=wanted), encoders, waits_for=["SOURCE_CHANGED"] if has_begun else [])
+        await first_of(self._keep_windows_ahead(encoders, verify), self._train_in_turns(devices, last_failure))
+
+    async def _keep_windows_ahead(self, devices: list[str], verify: bool) -> None:
+        try:
+            await self.windows.keep_ahead(partial(self._encode_window, devices), verify=verify)
+        except ProblemError:
+            await self.windows.ask_to_hand_over()
+            async with self._on_devices:  # By now the worker has saved.
+                raise
+
+    async def _encode_window(self, devices: list[str], task: Job) -> None:
+        """While the run trains, if some device has room. Otherwise on the run's devices, once it has to wait anyway."""
+        if self._on_devices.locked() or not self.windows.must_wait:
+            if await self._run_without_stopping(task) is not None:
+                return
+            await self.windows.ask_to_hand_over()
+            await self._ledger.until(lambda: self.windows.must_wait)
+            self._ledger.emit(Event(notice="Training gives its devices to the encoding of the next window of samples."))
+        async with self._on_devices:
+            await self._jobs.run(task, devices)
+
+    async def _train_in_turns(self, devices: list[str], last_failure: str) -> None:
+        ledger = self._ledger
+        while True:
+            await ledger.until(lambda: not self.windows.must_wait)
+            async with self._on_devices:
+                if not (await self._train(devices, last_failure)).has_handed_over:
+                    return
+                ledger.enter(run_pb2.RUN_STATE_PREPARING)
+
+    async def _train(self, devices: list[str], last_failure: str) -> Result:
+        ledger, run, device = self._ledger, self._ledger.run, devices[0]
         async with start_workers(self._resources, ledger, devices) as workers:
             await ledger.stored()
             # Redo a validation that a stop interrupted, but not one that may have killed the last worker.
             train = Train(validate_if_due=not last_failure and run.last_validation.step < run.step)
             self._worker, emit = workers.main, partial(emit_with_baseline, ledger, self._resources.store)
             try:
-                await workers.train(self._jobs.complete(Job(train=train, device=device)), emit)
+                return await workers.train(self._jobs.complete(Job(train=train, device=device)), emit)
             finally:
                 self._worker, self._fenced_step = None, 0
 

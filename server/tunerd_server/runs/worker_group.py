@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
-from tunerd_proto.internal import Command, Job, Launch, TenantAccounts
+from tunerd_proto.internal import Command, Job, Launch, Result, TenantAccounts
 from tunerd_proto.v1 import Event
 from tunerd_server.jobs.launcher import Process
 from tunerd_server.jobs.network import LOOPBACK, listener, own_address
@@ -23,7 +23,7 @@ class WorkerGroup:
     nodes: Sequence[Node]
     launch: Launch | None
 
-    async def train(self, job: Job, on_event: Callable[[Event], None]) -> None:
+    async def train(self, job: Job, on_event: Callable[[Event], None]) -> Result:
         """Sends the job before it first awaits, so that no command can come ahead of it."""
 
         owner = asyncio.current_task()
@@ -42,7 +42,7 @@ class WorkerGroup:
         self.main.send(job)
         others = [asyncio.create_task(train_on(node)) for node in self.nodes]
         try:
-            await self.main.result(on_event)
+            return await self.main.result(on_event)
         finally:
             for task in others:
                 task.cancel()

@@ -45,6 +45,7 @@ from tunerd_trainer.run.control import IDLE_REPORT_SECONDS, ControlChannel
 from tunerd_trainer.run.pruning import prune
 from tunerd_trainer.run.trackers import Trackers
 from tunerd_trainer.run.training import follow
+from tunerd_trainer.run.window_planning import missing_bytes
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
 
@@ -90,7 +91,7 @@ def _work(job: Job, channel: socket.socket, sending: AbstractContextManager[obje
         elif ranks.is_main:
             threading.Thread(target=_listen, args=(channel, control, send), daemon=True).start()
         else:
-            follow(ranks, job.device, Reporter(send))
+            follow(ranks.receive_command().load, ranks, job.device, Reporter(send))
         result = Result() if job.HasField("track") else _run_task(job, control, Reporter(send), ranks)
     except Exception as error:
         result = failure_of(error, job)
@@ -122,7 +123,7 @@ def _sender(channel: socket.socket, sending: AbstractContextManager[object]) -> 
 def _run_task(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks) -> Result:
     recipe, cache, allowed = job.recipe, Path(job.cache_folder), AllowedPaths(job.allowed_paths)
     task = job.WhichOneof("task")
-    if task in ("scan", "compare", "list_datasets", "inspect", "prune"):
+    if task in ("scan", "compare", "list_datasets", "inspect", "prune", "plan_window"):
         gc.set_threshold(50_000)  # These tasks keep millions of small objects, which every collection would visit.
     if job.device:
         claim_device(torch.device(job.device), recipe.spec)
@@ -148,10 +149,14 @@ def _run_task(job: Job, control: ControlChannel, reporter: Reporter, ranks: Rank
             return Result(scanned=stages.scan(job, job.scan, reporter))
         case "compare":
             return Result(data_changes=stages.compare(job, job.compare, reporter))
+        case "plan_window":
+            return Result(until_step=stages.plan_window(job, job.plan_window, reporter))
+        case "count_missing":
+            return Result(missing_bytes=missing_bytes(job, job.count_missing, reporter))
         case "encode":
             stages.encode(job, job.encode, reporter)
         case "train":
-            stages.train(job, control, reporter, ranks)
+            return Result(has_handed_over=stages.train(job, control, reporter, ranks) is None)
         case "generate":
             return Result(validation=stages.validate(job, job.generate, reporter))
         case "export":

@@ -20,6 +20,8 @@ class Purpose(IntEnum):
     SPLIT = 10
     NOISE_OFFSET = 11
     TAGS = 12
+    SHARDS = 13
+    GROUP = 14
 
 
 def generator(seed: int, purpose: Purpose, major: int = 0, minor: int = 0) -> np.random.Generator:

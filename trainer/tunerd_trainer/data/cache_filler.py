@@ -15,7 +15,7 @@ from tunerd_proto.units import format_memory
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.cache import ON_HOST, Cache, Entry, Prompt, read_verified, write_entry
-from tunerd_trainer.data.cache_use import cache_lock, mark_used
+from tunerd_trainer.data.cache_use import cache_lock, mark_droppable, mark_used
 from tunerd_trainer.data.generated import is_generated
 from tunerd_trainer.data.image_batches import Row, batch_size_for
 from tunerd_trainer.data.image_encoding import control_entry, latent_entries, mask_entry
@@ -43,8 +43,10 @@ class CacheFiller:
     model: BaseModel
     placement: Placement
     reporter: Reporter
+    storage: Storage
     generate: Callable[[Iterable[Crop]], Iterator[tuple[Crop, Image]]]  # Gives the pixels of generated class images.
     share: Share = WHOLE
+    drop_first: bool = False  # For a window, whose entries must not displace those that other runs may use again.
 
     def fill(
         self, views: Iterable[View], prompts: Iterable[Prompt] = (), *, verify: bool = False, reserved_bytes: int = 0
@@ -55,14 +57,16 @@ class CacheFiller:
         Of the views' entries, only those in `share` are checked and encoded.
         """
         cache, share, entries = self.cache, self.share, dict[Path, None]()
+        is_there = Path.exists if self.drop_first else mark_used
 
         def is_missing(path: Path, is_own: bool) -> bool:
             entries[path] = None
-            return is_own and (not mark_used(path) or (verify and not read_verified(path)))
+            return is_own and (not is_there(path) or (verify and not read_verified(path)))
 
         captions, images = dict[Prompt, None](), dict[Path, Crop]()
         with cache_lock(cache.folder):
             for view in views:
+                self.reporter.idle()
                 cache.migrate(view)
                 captions |= dict.fromkeys(cache.prompts_for(view))
                 for crop in view.crops():
@@ -96,11 +100,11 @@ class CacheFiller:
 
         # A family that takes no text has empty entries, and no work to report.
         reporter = self.reporter if model.layout.family.takes_text else Reporter()
-        _store(starmap(encode, self._with_pixels(texts)), reporter, CAPTIONS, len(texts))
+        self._store(starmap(encode, self._with_pixels(texts)), reporter, CAPTIONS, len(texts))
 
     def _with_pixels(self, texts: dict[Path, Prompt]) -> Iterator[tuple[Path, Prompt, list[Image]]]:
         """Reads the references of several prompts at once, since a table of images is read from its start each time."""
-        storage, paths = Storage(self.cache.folder), list(texts)
+        storage, paths = self.storage, list(texts)
         pixels: dict[Crop, Image] = {}
         for index, path in enumerate(paths):
             if index % PROMPTS_READ_AT_ONCE == 0:
@@ -117,11 +121,11 @@ class CacheFiller:
         latents = latent_entries(self._rows(others), partial(self.model.family.encode_image, vae), self.placement)
         pixels = ([control_entry(row)] for row in self._rows(controls))
         weights = ([mask_entry(row, self.cache.latent_factor)] for row in self._rows(masks))
-        _store(chain(latents, pixels, weights), self.reporter, IMAGES, len(crops))
+        self._store(chain(latents, pixels, weights), self.reporter, IMAGES, len(crops))
 
     def _rows(self, entries: dict[Crop, Path]) -> Iterator[Row]:
         generated = [crop for crop in entries if is_generated(crop.asset)]
-        read = read_in_order(Storage(self.cache.folder), (crop for crop in entries if not is_generated(crop.asset)))
+        read = read_in_order(self.storage, (crop for crop in entries if not is_generated(crop.asset)))
         for crop, image in chain(read, self.generate(generated) if generated else ()):
             self.reporter.idle()  # Many large files may be read before a batch is full.
             yield Row(entries[crop], crop, image)
@@ -140,15 +144,15 @@ class CacheFiller:
         if needed > (free := free_memory(self.placement.device, reserved_bytes)):
             raise refusal("NO_ROOM", f"Encoding needs {format_memory(needed)}, and {format_memory(free)} is free.")
 
+    def _store(self, batches: Iterable[list[Entry]], reporter: Reporter, phase: str, total: int) -> None:
+        """A thread writes each batch's entries while the next are encoded."""
+        reporter.progress(phase, done := 0, total)
+        for written in map_ahead(self._write, batches, threads=1):
+            reporter.progress(phase, done := done + written, total)
 
-def _store(batches: Iterable[list[Entry]], reporter: Reporter, phase: str, total: int) -> None:
-    """A thread writes each batch's entries while the next are encoded."""
-    reporter.progress(phase, done := 0, total)
-    for written in map_ahead(_write, batches, threads=1):
-        reporter.progress(phase, done := done + written, total)
-
-
-def _write(entries: list[Entry]) -> int:
-    for path, tensors in entries:
-        write_entry(path, tensors)
-    return len(entries)
+    def _write(self, entries: list[Entry]) -> int:
+        for path, tensors in entries:
+            write_entry(path, tensors)
+            if self.drop_first:
+                mark_droppable(path)
+        return len(entries)

@@ -16,7 +16,7 @@ from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage import uploads
 
-LATENTS, TEXTS, SCANS = "latents", "texts", "scans"
+LATENTS, TEXTS, SCANS, SHARDS = "latents", "texts", "scans", "shards"
 MODELS = "models"  # A tenant's cache also has its downloads from the Hub.
 TENANT_PREFIX = "@"  # A tenant's runs and cache are in folders such as @vision, within the admin's.
 # New files are never pruned: an upload precedes the run that uses it, and a file being written has no owner yet.
@@ -33,6 +33,17 @@ def mark_used(path: Path) -> bool:
     except PermissionError:  # The file belongs to another user of a shared cache.
         return path.exists()
     return True
+
+
+def mark_droppable(path: Path) -> None:
+    """The file is then pruned before all others, as soon as no run needs it."""
+    with suppress(FileNotFoundError, PermissionError):
+        os.utime(path, ns=(0, 0))
+
+
+def shard_copies_folder(cache: Path, run_folder: str | Path) -> Path:
+    """Has a folder for each of the run's scans."""
+    return cache / SHARDS / key_of(run_folder)[:16]
 
 
 @contextmanager

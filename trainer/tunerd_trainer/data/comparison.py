@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.text import dataset_name
 from tunerd_proto.v1 import DataChanges, DatasetRevision
 from tunerd_trainer.data.samples import TARGET, Sample
+from tunerd_trainer.data.shard_sets import ShardSet
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.storage.interface import printable, without_upload
 
@@ -16,16 +18,29 @@ USE_KEYS = (
     *("repeats", "weight", "prior_preservation", "prior_target", "unmasked_weight"),
     *("shuffle_tags", "tag_dropout", "keep_tags"),
 )
-Scan = tuple[DatasetRevision, Sequence[Sample]]
+
+
+class Scan(NamedTuple):
+    revision: DatasetRevision
+    samples: Sequence[Sample]
+    streamed: Sequence[ShardSet] = ()
 
 
 def trains_alike(old: Scan, new: Scan) -> bool:
     """True if both scans give the same samples in the same order, wherever their files are stored."""
-    return _mixing(old[0]) == _mixing(new[0]) and list(map(_content, old[1])) == list(map(_content, new[1]))
+    has_same_shards = list(_shards(old).values()) == list(_shards(new).values())
+    has_same_samples = list(map(_content, old.samples)) == list(map(_content, new.samples))
+    return _mixing(old) == _mixing(new) and has_same_shards and has_same_samples
 
 
 def data_changes(old: Scan, new: Scan) -> DataChanges:
-    before, after = ({_place(sample): _content(sample) for sample in samples} for _, samples in (old, new))
+    """A streamed shard counts as one file. Its samples count only if no shard differs, as when a setting does."""
+    shards = _shards(old), _shards(new)
+    by_shard = {place[0] for place, _ in shards[0].items() ^ shards[1].items()}
+    before, after = (
+        own | {_place(sample): _content(sample) for sample in scan.samples if sample.dataset not in by_shard}
+        for scan, own in zip((old, new), shards, strict=True)
+    )
     gone = Counter(content for place, content in before.items() if place not in after)
     arrived = Counter(content for place, content in after.items() if place not in before)
     changes = DataChanges(
@@ -36,13 +51,13 @@ def data_changes(old: Scan, new: Scan) -> DataChanges:
     )
     kinds = {"new": changes.added, "changed": changes.changed, "removed": changes.removed}
     affected = {place[0] for place, _ in before.items() ^ after.items()}
-    datasets = [each for index, each in enumerate(new[0].datasets) if index in affected] or new[0].datasets
+    datasets = [each for index, each in enumerate(new.revision.datasets) if index in affected] or new.revision.datasets
     paths = printable(", ".join(dict.fromkeys(without_upload(dataset_name(each)) for each in datasets)))[:500]
     if counts := [f"{count:,} {kind}" for kind, count in kinds.items() if count]:
         listed = " and ".join(filter(None, (", ".join(counts[:-1]), counts[-1])))
         changes.summary = f"{listed} {'file' if counts[-1].startswith('1 ') else 'files'} in {paths}"
-    elif _mixing(old[0]) != _mixing(new[0]):
-        changes.summary = f"other repeats, weights or tag settings for {paths}"
+    elif _mixing(old) != _mixing(new):
+        changes.summary = f"other repeats, weights, shard groups or tag settings for {paths}"
     return changes
 
 
@@ -62,5 +77,11 @@ def _content(sample: Sample) -> Sample:
     return sample._replace(assets=tuple(asset._replace(location=Location("")) for asset in sample.assets))
 
 
-def _mixing(revision: DatasetRevision) -> list[tuple[object, ...]]:
-    return [(each.HasField("weight"), *attrgetter(*USE_KEYS)(each)) for each in revision.datasets]
+def _shards(scan: Scan) -> dict[tuple[object, ...], object]:
+    shards = ((each.dataset, shard) for each in scan.streamed for shard in each.shards)
+    return {(index, without_upload(shard.path)): (index, shard.version) for index, shard in shards}
+
+
+def _mixing(scan: Scan) -> list[tuple[object, ...]]:
+    uses = [(each.HasField("weight"), *attrgetter(*USE_KEYS)(each)) for each in scan.revision.datasets]
+    return [*uses, *((each.dataset, each.group) for each in scan.streamed)]

@@ -13,8 +13,9 @@ from tunerd_proto.v1 import BucketSummary, Duplicates, Inspection, SkippedImage,
 from tunerd_trainer.core.buckets import Size, crop_loss
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.contact_sheet import draw_contact_sheet
+from tunerd_trainer.data.freezing import Streaming
 from tunerd_trainer.data.generated import is_generated
-from tunerd_trainer.data.mixing import epoch_counts
+from tunerd_trainer.data.mixing import MAX_COUNT, epoch_counts
 from tunerd_trainer.data.samples import TARGET, Sample
 from tunerd_trainer.data.scanner import ScannedDataset, Scanner
 from tunerd_trainer.data.selection import select
@@ -31,7 +32,12 @@ def inspect(
 ) -> Inspection:
     """Needs only the model's configs and tokenizers."""
     model, spec = BaseModel(recipe), recipe.spec
-    selection = select(Scanner(model.layout, cache, reporter, allowed), spec.datasets, spec)
+    selection = select(
+        Scanner(model.layout, cache, reporter, allowed),
+        spec.datasets,
+        spec,
+        streaming=Streaming.of(spec, is_first=True),
+    )
     trained, scanned, revision = selection.trained, selection.scanned, selection.revision
     losses: dict[Size, list[float]] = {}
     for sample in trained:
@@ -40,7 +46,7 @@ def inspect(
     cut = truncated(model, trained, cache, reporter)
     on_disk = [sample for sample in trained if not is_generated(sample.target)]
     inspection = Inspection(
-        images=len(trained),
+        images=revision.images,
         held_out=len(selection.held_out),
         held_out_files=(str(sample.target.location) for sample in selection.held_out[:MAX_NAMES]),
         samples=revision.samples,
@@ -61,7 +67,8 @@ def inspect(
     )
     counts = iter(epoch_counts(revision) if revision.samples else ())
     for each in scanned:
-        sizes = {"images": len(each.samples), "skipped": len(each.skips), "samples": next(counts, 0)}
+        images = min(each.streamed.samples, MAX_COUNT) if each.streamed else len(each.samples)
+        sizes = {"images": images, "skipped": len(each.skips), "samples": next(counts, 0)}
         inspection.datasets.add(field=each.field, path=dataset_name(each.dataset), **sizes)
     return inspection
 

@@ -1,8 +1,11 @@
 """A revision's samples on disk, as a memory-mapped Arrow file, so that a large dataset costs a run little memory."""
 
+import json
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from copy import copy
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,12 @@ from tunerd_proto.dataset_files import CONTROL, sha256_of
 from tunerd_trainer.core.buckets import Size
 from tunerd_trainer.core.files import require_known_format, writing
 from tunerd_trainer.data.samples import TARGET, Asset, Geometry, Sample
+from tunerd_trainer.data.shard_sets import Shard, ShardSet
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.problems import refusal
 
 FORMAT_VERSION, ROWS_IN_A_BATCH = 2, 2**14
+SHARDS_KEY = b"tunerd_shards"  # In the schema's metadata, if the revision streams.
 PAIRED = pa.struct(
     {
         "path": pa.binary(),
@@ -45,12 +50,13 @@ SCHEMA = pa.schema(
 )
 
 
-def write_manifest(path: Path, samples: Sequence[Sample]) -> str:
-    """Returns the file's SHA-256."""
-    with writing(path) as file, pa.ipc.new_file(file, SCHEMA) as writer:
+def write_manifest(path: Path, samples: Sequence[Sample], streamed: Sequence[ShardSet] = ()) -> str:
+    """Returns the file's SHA-256. Of the `streamed` datasets, `samples` has only those of the first shards."""
+    schema = SCHEMA.with_metadata({**SCHEMA.metadata, SHARDS_KEY: json.dumps(streamed)}) if streamed else SCHEMA
+    with writing(path) as file, pa.ipc.new_file(file, schema) as writer:
         for start in range(0, len(samples), ROWS_IN_A_BATCH):
             rows = map(_row, samples[start : start + ROWS_IN_A_BATCH])
-            writer.write_batch(pa.record_batch(list(zip(*rows, strict=True)), schema=SCHEMA))
+            writer.write_batch(pa.record_batch(list(zip(*rows, strict=True)), schema=schema))
     return sha256_of(path)
 
 
@@ -66,20 +72,49 @@ class Manifest:
             raise refusal("MANIFEST_DAMAGED", reason, fix) from error
         require_known_format(path, version := int(self._table.schema.metadata[b"tunerd_format"]), FORMAT_VERSION)
         self._read_row = _sample_of_format_1 if version == 1 else _sample
-        self._batches = self._table.to_batches()
+        self._index_batches()
+
+    def __len__(self) -> int:
+        return int(self._table.num_rows)
 
     def __iter__(self) -> Iterator[Sample]:
-        return self.take(range(self._table.num_rows))
+        return self.take(range(len(self)))
 
     def take(self, indices: Iterable[int]) -> Iterator[Sample]:
-        for number, group in groupby(indices, lambda index: index // ROWS_IN_A_BATCH):
-            rows = self._batches[number].take([index % ROWS_IN_A_BATCH for index in group])
+        for number, group in groupby(indices, lambda index: bisect_right(self._starts, index) - 1):
+            rows = self._batches[number].take([index - self._starts[number] for index in group])
             yield from map(self._read_row, *(column.to_pylist() for column in rows.columns))
 
     def numbers(self, name: str) -> NDArray[np.int64]:
         """Returns a column as one integer per sample. For `captions`, the integer is the number of captions."""
         column = compute.list_value_length(self._table[name]) if name == "captions" else self._table[name]
         return np.asarray(column.to_numpy(), dtype=np.int64)
+
+    def streamed(self) -> list[ShardSet]:
+        sets = (ShardSet(*each) for each in json.loads(self._table.schema.metadata.get(SHARDS_KEY, "[]")))
+        return [each._replace(shards=tuple(Shard(*shard) for shard in each.shards)) for each in sets]
+
+    def subset(self, indices: NDArray[np.int64]) -> "Manifest":
+        """`indices` must be distinct and ascending."""
+        if len(indices) == len(self):
+            return self
+        cuts = np.searchsorted(indices, self._starts)
+        rows = (batch.take(indices[cuts[n] : cuts[n + 1]] - self._starts[n]) for n, batch in enumerate(self._batches))
+        return self._with(pa.Table.from_batches(rows, self._table.schema))
+
+    def followed_by(self, others: Iterable["Manifest"]) -> "Manifest":
+        """Copies no row."""
+        return self._with(pa.concat_tables([self._table, *(each._table for each in others)]))
+
+    def _with(self, table: pa.Table) -> "Manifest":
+        other = copy(self)
+        other._table = table
+        other._index_batches()
+        return other
+
+    def _index_batches(self) -> None:
+        self._batches = self._table.to_batches()
+        self._starts = [0, *accumulate(batch.num_rows for batch in self._batches)]
 
 
 def _row(sample: Sample) -> tuple[Any, ...]:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from tunerd_proto.v1 import DatasetRevision, Problem
 
-MAX_EPOCH = 50_000_000  # An epoch's order is kept in memory.
+MAX_EPOCH = 50_000_000  # For each streamed shard, or else in all. At worst, an order of this length is in memory.
+MAX_COUNT = 2**31 - 1
+MAX_SHUFFLED_AT_ONCE = 2_000_000  # A longer epoch takes seconds to shuffle, in every job that needs its order.
 
 
 def epoch_counts(revision: DatasetRevision) -> list[int]:
@@ -17,6 +19,12 @@ def epoch_counts(revision: DatasetRevision) -> list[int]:
     return [round(weight * scale) for weight in weights]
 
 
+def set_epoch(revision: DatasetRevision) -> None:
+    """Fills in the length of a new revision's epoch, and how it is shuffled."""
+    revision.samples = sum(epoch_counts(revision))
+    revision.shuffles_by_group = bool(revision.shards) or revision.samples > MAX_SHUFFLED_AT_ONCE
+
+
 def _balanced(counts: list[int], is_prior: list[bool]) -> list[int]:
     """With prior preservation, repeats the smaller of the instance and class sides to match the larger."""
     sides = [sum(count for count, prior in zip(counts, is_prior, strict=True) if prior == side) for side in (0, 1)]
@@ -26,6 +34,6 @@ def _balanced(counts: list[int], is_prior: list[bool]) -> list[int]:
 
 
 def epoch_problems(revision: DatasetRevision) -> Iterator[Problem]:
-    if (length := sum(epoch_counts(revision))) > MAX_EPOCH:
-        reason = f"An epoch would have {length:,} samples, and the limit is {MAX_EPOCH:,}."
+    if (length := sum(epoch_counts(revision))) > (limit := min(MAX_EPOCH * max(1, revision.shards), MAX_COUNT)):
+        reason = f"An epoch would have {length:,} samples, and the limit is {limit:,}."
         yield Problem(code="OUT_OF_RANGE", field="datasets", reason=reason, fix="Use fewer repeats or closer weights.")

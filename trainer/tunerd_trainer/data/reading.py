@@ -10,16 +10,11 @@ from tunerd_proto.dataset_files import ALPHA
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.images import decode, decode_mask, framed
 from tunerd_trainer.data.samples import MASK_ROLES, Crop
-from tunerd_trainer.data.sources.entries import Location
-from tunerd_trainer.data.sources.listing import readers
+from tunerd_trainer.data.sources.listing import readers, reading_order
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.paths import Storage
 
 READING_THREADS = 4  # Few, since each may decode an image of the maximum size, which takes a few gigabytes.
-
-
-def reading_order(location: Location) -> tuple[str, str, int]:
-    return location.path, location.column, location.row
 
 
 def read_in_order(storage: Storage, crops: Iterable[Crop]) -> Iterator[tuple[Crop, Image.Image]]:

@@ -20,6 +20,8 @@ def remembered(
 
     A value is not cached if its key is empty or if it is an exception.
     """
+    if not any(keys):
+        return list(find(list(range(len(keys)))))
     name = key_of(*subject)
     path, known = cache / SCANS / name[:2] / name, {}
     with suppress(OSError, ValueError, TypeError):

@@ -1,21 +1,16 @@
 """What a scan reads from one file. Each result is a list, so that the scan's cache can keep it as JSON."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, decode_text
 from tunerd_trainer.data.embedded_captions import embedded_caption
 from tunerd_trainer.data.images import decode, decode_mask
-from tunerd_trainer.data.sources.cells import cell_of, variants_in
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.storage.interface import File
 from tunerd_trainer.storage.paths import Storage
-
-JSON_CAPTION_KEYS = ("caption", "text", "prompt")
 
 Source = tuple[Location, Callable[[], bytes]]
 
@@ -49,16 +44,3 @@ def read_caption(file: File, storage: Storage, code_page: str) -> list[Any]:
     if file.size > MAX_CAPTION_FILE:
         raise ValueError("the file is over 1 MiB")
     return list(decode_text(storage.read(file.path), code_page))
-
-
-def captions_in(text: str, dataset: DatasetSpec) -> tuple[str, ...]:
-    """The variants in a caption file. JSON with no caption key is itself the caption, as a structured prompt is."""
-    if dataset.captions.lower() == ".json":
-        try:
-            record = json.loads(text, strict=False)
-        except (ValueError, RecursionError):
-            raise ValueError("the caption file is not JSON") from None
-        keys = [dataset.caption_column] if dataset.caption_column else JSON_CAPTION_KEYS
-        if isinstance(record, dict) and (key := next((key for key in keys if key in record), dataset.caption_column)):
-            return variants_in(cell_of(record, key))
-    return tuple(text.splitlines()) if dataset.caption_per_line else (text,)

@@ -1,16 +1,32 @@
-"""Tells the user what a dataset's scan assumed."""
+"""Tells the user what a dataset's scan assumed and skipped."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from tunerd_proto.dataset_files import ALPHA
-from tunerd_proto.v1 import DatasetSpec
+from tunerd_proto.v1 import DatasetSpec, Problem
+from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.text import is_unicode
 from tunerd_trainer.data.samples import MASK_ROLES, Sample
 from tunerd_trainer.data.sources.captions import cleaned
-from tunerd_trainer.data.sources.entries import first_few
+from tunerd_trainer.data.sources.entries import Skip, first_few
 from tunerd_trainer.problems import ProblemError, fixable
 from tunerd_trainer.storage.interface import File, printable
+
+log = logging.getLogger(__name__)
+
+MAX_WARNINGS = 10
+
+
+def report_skips(skips: Sequence[Skip], reporter: Reporter) -> None:
+    reasons = [f"{skip.name} is skipped: {skip.reason}." for skip in skips]
+    for reason in reasons[:MAX_WARNINGS]:
+        reporter.warn(Problem(code="IMAGE_SKIPPED", reason=reason))
+    if rest := reasons[MAX_WARNINGS:]:
+        reason = f"{len(rest)} more images are skipped."
+        reporter.warn(Problem(code="IMAGE_SKIPPED", reason=reason, fix="The run's log lists them."))
+        log.warning("\n".join(rest))
 
 
 def code_page_notes(texts: Mapping[File, object]) -> Iterator[str]:

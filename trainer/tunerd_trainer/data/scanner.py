@@ -1,7 +1,7 @@
 """Opens each image and caption of one dataset. Every image becomes a sample, or is skipped with a reason."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,22 +12,22 @@ from tunerd_trainer.core.buckets import Size, buckets_of, least_size, nearest_bu
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
-from tunerd_trainer.data.reading import READING_THREADS, reading_order
+from tunerd_trainer.data.reading import READING_THREADS
 from tunerd_trainer.data.references import reference_geometry
 from tunerd_trainer.data.samples import MASK_ROLES, Asset, Geometry, Sample, are_aligned
 from tunerd_trainer.data.scan_cache import remembered
 from tunerd_trainer.data.scan_files import (
     Source,
-    captions_in,
     read_caption,
     read_captioned_image,
     read_image,
     read_mask,
 )
 from tunerd_trainer.data.scan_notes import code_page_notes, default_caption_notes, mask_notes
-from tunerd_trainer.data.sources.captions import cleaned
+from tunerd_trainer.data.shard_sets import ShardSet
+from tunerd_trainer.data.sources.captions import captions_in, cleaned
 from tunerd_trainer.data.sources.entries import Entry, Skip
-from tunerd_trainer.data.sources.listing import list_dataset, readers
+from tunerd_trainer.data.sources.listing import Listing, list_dataset, readers, reading_order
 from tunerd_trainer.data.sources.pairs import noun_of
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
@@ -49,6 +49,7 @@ class ScannedDataset:
     samples: list[Sample]
     skips: list[Skip]
     notes: list[str]
+    streamed: ShardSet | None = None  # Then the samples and the skips are only those of its first shards.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,13 @@ class Scanner:
     def scan(self, dataset: DatasetSpec, key: str, index: int) -> ScannedDataset:
         """`dataset` is item `index` of the spec's list `key`."""
         storage, field = Storage(self.cache, self.allowed), f"{key}[{index}]"
-        listing = list_dataset(storage, dataset, field)
+        return with_sample_notes(
+            self.scan_listing(storage, list_dataset(storage, dataset, field), dataset, field, index)
+        )
+
+    def scan_listing(
+        self, storage: Storage, listing: Listing, dataset: DatasetSpec, field: str, index: int
+    ) -> ScannedDataset:
         skips = [Skip(str(each.location), "the file is over 1 GiB") for each in listing.entries if _too_large(each)]
         entries = [entry for entry in listing.entries if not _too_large(entry)]
         texts = self._caption_files(storage, dataset, entries)
@@ -87,8 +94,7 @@ class Scanner:
             else:
                 assets = (Asset(entry.location, sha256), *paired)
                 samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping))
-        notes = [*listing.notes, *code_page_notes(texts), *mask_notes(dataset, field, samples)]
-        notes += default_caption_notes(dataset, samples)
+        notes = [*listing.notes, *code_page_notes(texts)]
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 
     def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset | None:
@@ -157,6 +163,12 @@ class Scanner:
 
         outcomes = map_ahead(attempt, items, READING_THREADS)
         return (outcome for _, outcome in zip(self.reporter.track(phase, positions), outcomes, strict=True))
+
+
+def with_sample_notes(scanned: ScannedDataset) -> ScannedDataset:
+    dataset, samples = scanned.dataset, scanned.samples
+    notes = [*mask_notes(dataset, scanned.field, samples), *default_caption_notes(dataset, samples)]
+    return replace(scanned, notes=[*scanned.notes, *notes])
 
 
 def _too_large(entry: Entry) -> bool:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from tunerd_proto.scores import holds_out
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, Problem, RunSpec
 from tunerd_trainer.core.randomness import Purpose, generator
+from tunerd_trainer.data.freezing import Streaming, scan_or_freeze
 from tunerd_trainer.data.generated import generated_samples
-from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
+from tunerd_trainer.data.mixing import MAX_COUNT, epoch_counts, epoch_problems, set_epoch
 from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.scanner import ScannedDataset, Scanner
+from tunerd_trainer.data.shard_sets import ShardSet, copy_bytes
 from tunerd_trainer.data.sources.captions import placeholder_problems
 from tunerd_trainer.data.sources.listing import skip_problems
 from tunerd_trainer.data.split import split_count, split_problems
@@ -24,6 +26,10 @@ class Selection:
     held_out: list[Sample]
     revision: DatasetRevision  # Counts only the images that are trained on.
     problems: list[Problem]
+
+    @property
+    def streamed(self) -> list[ShardSet]:
+        return [each.streamed for each in self.scanned if each.streamed]
 
 
 @dataclass(frozen=True)
@@ -39,30 +45,37 @@ def select(
     datasets: Sequence[DatasetSpec],
     held_out: RunSpec | list[Sample],
     ancestry: Ancestry = Ancestry(),
+    *,
+    streaming: Streaming,
 ) -> Selection:
     """`held_out` is either the held-out samples, or the spec that says how to choose them."""
-    own = [_scan(scanner, dataset, index) for index, dataset in enumerate(datasets)]
+    own = [_scan(scanner, dataset, index, streaming) for index, dataset in enumerate(datasets)]
     usable, others = [sample for each in own for sample in each.samples], []
     problems: list[Problem] = []
     if isinstance(held_out, RunSpec):
         spec, validation = held_out, held_out.validation
-        seen = _all_identities(ancestry.trained if holds_out(spec) else ())
         others = [scanner.scan(each, "validation.datasets", index) for index, each in enumerate(validation.datasets)]
         given = [sample for each in others for sample in each.samples]
+        seen = _seen_among([*usable, *given], ancestry.trained) if holds_out(spec) else set()
         problems += _seen_problems(others, seen)
         subjects = [sample for sample in usable if not datasets[sample.dataset].prior_preservation]
         taken = {sample.target.sha256 for sample in given}
         free = [sample for sample in subjects if sample.target.sha256 not in taken]
-        held_before = _excluding(given, ancestry.held_out)
+        held_before = excluding(given, ancestry.held_out)
         held_out = given + _split(free, seen, held_before, spec, problems)
-    trained = _excluding(held_out, usable)
+    trained = excluding(held_out, usable)
     sizes = Counter[int]()
     for sample in trained:
         sizes[sample.dataset] += sample.repeats
+    streamed = [each.streamed for each in own if each.streamed]
+    unread = {each.dataset: each.samples - len(own[each.dataset].samples) for each in streamed}
+    sizes.update(unread)
     revision = DatasetRevision(
         datasets=datasets,
-        images=len(trained),
-        pass_samples=[sizes[index] for index in range(len(datasets))],
+        images=min(len(trained) + sum(unread.values()), MAX_COUNT),
+        pass_samples=[min(sizes[index], MAX_COUNT) for index in range(len(datasets))],
+        shards=sum(len(each.shards) for each in streamed),
+        is_estimate=any(each.is_estimate for each in streamed),
         buckets=len({sample.bucket for sample in trained}),
         skipped=sum(len(each.skips) for each in own),
         held_out=len(usable) - len(trained),
@@ -74,13 +87,15 @@ def select(
         unusable += placeholder_problems(captions, each.dataset, each.field)
     too_long = list(epoch_problems(revision))
     problems = unusable or [*problems, *_all_held_out_problems(own, revision.pass_samples), *too_long]
-    revision.samples = 0 if too_long else sum(epoch_counts(revision))
+    if not too_long:
+        set_epoch(revision)
+        revision.shard_copy_bytes = copy_bytes(streamed, epoch_counts(revision))
     return Selection(own + others, trained, held_out, revision, problems)
 
 
-def _scan(scanner: Scanner, dataset: DatasetSpec, index: int) -> ScannedDataset:
+def _scan(scanner: Scanner, dataset: DatasetSpec, index: int, streaming: Streaming) -> ScannedDataset:
     if not dataset.generate:
-        return scanner.scan(dataset, "datasets", index)
+        return scan_or_freeze(scanner, dataset, index, streaming)
     return ScannedDataset(
         dataset, f"datasets[{index}]", generated_samples(dataset, index, scanner.layout.canvas), [], []
     )
@@ -96,7 +111,12 @@ def _all_identities(samples: Iterable[Sample]) -> set[str]:
     return {identity for sample in samples for identity in _identities(sample)}
 
 
-def _excluding(excluded: Iterable[Sample], samples: Iterable[Sample]) -> list[Sample]:
+def _seen_among(samples: Iterable[Sample], trained: Iterable[Sample]) -> set[str]:
+    """`trained` is only iterated over, since it may be millions of streamed samples."""
+    return _all_identities(samples).intersection(identity for sample in trained for identity in _identities(sample))
+
+
+def excluding(excluded: Iterable[Sample], samples: Iterable[Sample]) -> list[Sample]:
     known = _all_identities(excluded)
     return [sample for sample in samples if not known or known.isdisjoint(_identities(sample))]
 

@@ -7,7 +7,7 @@ from tunerd_proto.v1 import Progress
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.samples import Crop
 
-PHASES = LOADING, CAPTIONS, IMAGES = ("load text encoders", "encode captions", "encode images")
+PHASES = SHUFFLING, LOADING, CAPTIONS, IMAGES = ("shuffle", "load text encoders", "encode captions", "encode images")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from tunerd_proto.v1 import StepReport
 from tunerd_trainer.core.buckets import buckets_in
 from tunerd_trainer.core.journal import data_at, length_of, spec_at
 from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.core.windows import is_encoded
 from tunerd_trainer.data.batches import BatchLoader
 from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
 from tunerd_trainer.engine.oom_recovery import OomRecovery, Result
@@ -65,7 +66,7 @@ class StepRunner:
         length, requested = length_of(spec, journal), time.perf_counter()
         share = self._batches.get(step, data)
         waited = time.perf_counter() - requested
-        if step + 1 < length:
+        if step + 1 < length and data_at(journal, step + 1).step == data.step and is_encoded(journal, step + 1):
             self._batches.prefetch(step + 1, data)
         rate = learning_rate(spec.optimizer, step, length, rewarm_at(recipe, step))
         text_ratio = text_peak_rate(spec) / spec.optimizer.learning_rate

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from tunerd_proto.dataset_files import READ_ARCHIVE, TABLE_SUFFIXES, role_folders
 from tunerd_proto.internal import DatasetListing
-from tunerd_proto.v1 import DatasetSpec, RunSpec
+from tunerd_proto.shard_patterns import is_pattern
+from tunerd_proto.v1 import DatasetRevision, DatasetSpec, RunSpec
 from tunerd_trainer.core.buckets import CROP_PLACES
 from tunerd_trainer.core.journal import MAX_STEPS
 from tunerd_trainer.core.text import MAX_CAPTION_FILE
+from tunerd_trainer.data.mixing import epoch_counts
+from tunerd_trainer.data.shard_sets import Shard, ShardSet, copy_bytes, group_of
 from tunerd_trainer.data.sources.captions import placeholder_problems
 from tunerd_trainer.data.sources.entries import Entry
-from tunerd_trainer.data.sources.listing import list_dataset, skip_problems
+from tunerd_trainer.data.sources.listing import Listing, list_dataset, skip_problems
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.interface import File
@@ -46,39 +49,57 @@ def _datasets_of(spec: RunSpec) -> dict[str, DatasetSpec]:
 def _is_quick(dataset: DatasetSpec, allowed: AllowedPaths) -> bool:
     if dataset.generate:
         return True
-    if not (path := dataset.path).startswith("/") or "\0" in path or role_folders(dataset):
+    if not (path := dataset.path).startswith("/") or "\0" in path or role_folders(dataset) or is_pattern(path):
         return False
     if not allowed.allows(path):  # It is refused at once, so that the answer tells nothing of what is there.
         return True
     if os.path.isfile(path) or READ_ARCHIVE.search(path):  # noqa: PTH113
         return False
     names = few_names(path, QUICK_FILES)
-    return names is not None and not any(name.lower().endswith(TABLE_SUFFIXES) for name in names)
+    return names is not None and not any(name.lower().endswith((*TABLE_SUFFIXES, ".tar")) for name in names)
 
 
 def _list(datasets: dict[str, DatasetSpec], storage: Storage) -> DatasetListing:
-    found = DatasetListing()
+    found, streamed = DatasetListing(), list[ShardSet]()
     for field, dataset in datasets.items():
         if dataset.generate:
             _count_generated(dataset, found)
             continue
         try:
-            listing = list_dataset(storage, dataset, field)
+            listing = list_dataset(storage, dataset, field, may_stream=field.startswith("datasets"))
         except ProblemError as error:
             found.problems.extend(error.problems)
             continue
         found.problems.extend(skip_problems(dataset, field, len(listing.entries), listing.skips))
-        found.latents += len(listing.entries) * (CROP_PLACES if dataset.crop == "random" else 1) * (1 + dataset.flip)
+        images = listing.estimated_images or len(listing.entries)
+        found.latents += images * (CROP_PLACES if dataset.crop == "random" else 1) * (1 + dataset.flip)
         captions, distinct = _sample_captions(listing.entries, storage)
         found.problems.extend(placeholder_problems(captions, dataset, field))
         found.caption_bytes = max(
             found.caption_bytes, sum(len(each.encode(errors="replace")) for each in captions) // max(1, len(captions))
         )
-        found.images, found.captions = found.images + len(listing.entries), found.captions + distinct
-        if field.startswith("datasets"):
-            found.pass_samples.append(min(sum(entry.repeats for entry in listing.entries), MAX_STEPS))
-            found.splittable += 0 if dataset.prior_preservation else max(0, len(listing.entries) - 1)
+        found.images += images
+        found.captions += images if listing.shards and distinct > 1 else distinct
+        if not field.startswith("datasets"):
+            found.held_out += images
+            continue
+        if listing.shards:
+            streamed.append(_estimated_set(listing, dataset, len(found.pass_samples)))
+        samples = listing.estimated_images or sum(entry.repeats for entry in listing.entries)
+        found.pass_samples.append(min(samples, MAX_STEPS))
+        found.splittable += 0 if dataset.prior_preservation else max(0, images - 1)
+    found.shards = sum(len(each.shards) for each in streamed)
+    if streamed and not found.problems:
+        trained = [each for field, each in datasets.items() if field.startswith("datasets")]
+        counts = epoch_counts(DatasetRevision(datasets=trained, pass_samples=found.pass_samples))
+        found.shard_copy_bytes = copy_bytes(streamed, counts)
     return found
+
+
+def _estimated_set(listing: Listing, dataset: DatasetSpec, index: int) -> ShardSet:
+    per_byte = listing.estimated_images / sum(file.size for file in listing.shards)
+    shards = (Shard(file.path, file.size, "", round(file.size * per_byte)) for file in listing.shards)
+    return ShardSet(index, group_of(dataset), tuple(shards))
 
 
 def _count_generated(dataset: DatasetSpec, found: DatasetListing) -> None:

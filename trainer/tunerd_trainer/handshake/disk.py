@@ -8,23 +8,33 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from tunerd_proto.internal import DatasetListing
 from tunerd_proto.scores import holds_out
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import Estimate, Problem, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.core.text_settings import encodes_captions_live
+from tunerd_trainer.core.windows import cache_too_small, min_window_bytes, sample_bytes
 from tunerd_trainer.data.cache_use import bytes_cached_for
+from tunerd_trainer.data.shard_sets import FIRST_SAMPLES
+from tunerd_trainer.data.split import split_count
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.problems import ProblemError, fixable, refusal
 from tunerd_trainer.spec.weights_budget import weights_budget
 
 # For the length of a caption that is cached without padding. English has about four bytes in a token.
 BYTES_PER_TOKEN, TEMPLATE_TOKENS = 3, 16
+SCAN_BYTES = 250  # What a run keeps of each streamed sample, besides its caption.
 
 
-def estimate_disk(spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per_text_token: int) -> None:
-    """Completes `estimate`, which so far counts only the trained weights for the export, and the longest caption."""
+def estimate_disk(
+    spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per_text_token: int, cache_limit: float
+) -> None:
+    """Completes `estimate`, which so far counts only the trained weights for the export, and the longest caption.
+
+    Raises if the data needs windows, and they do not fit within `cache_limit`.
+    """
     listing, references = checked.listing, checked.layout.family.references
     unused_tokens = max(0, spec.model.max_text_tokens - listing.caption_bytes // BYTES_PER_TOKEN - TEMPLATE_TOKENS)
     estimate.cached_caption_bytes -= unused_tokens * bytes_per_text_token
@@ -38,8 +48,11 @@ def estimate_disk(spec: RunSpec, estimate: Estimate, checked: Checked, bytes_per
         min(listing.latents, reached) * estimate.cached_image_bytes
         + min(captions, reached) * estimate.cached_caption_bytes
     )
-    run_bytes = _run_bytes(spec, estimate) + _kept_weights_bytes(spec, estimate, checked)
-    estimate.disk_bytes = min(run_bytes + int(cache_bytes), 2**63 - 1)
+    if listing.shards or cache_bytes > cache_limit:
+        _require_room_for_windows(spec, estimate, listing, cache_limit)
+    scans = min(listing.images, reached) * (SCAN_BYTES + listing.caption_bytes) if listing.shards else 0
+    run_bytes = _run_bytes(spec, estimate) + _kept_weights_bytes(spec, estimate, checked) + scans
+    estimate.disk_bytes = int(min(run_bytes + min(cache_bytes + listing.shard_copy_bytes, cache_limit), 2**62))
 
 
 def check_disk(spec: RunSpec, estimate: Estimate, checked: Checked, cache: Path) -> Iterator[Problem]:
@@ -55,12 +68,23 @@ def check_disk(spec: RunSpec, estimate: Estimate, checked: Checked, cache: Path)
         reason = f"The run needs {listed}, but only {format_bytes(free)} is free in {cache}."
         fewer = [["checkpoint.keep=1"]] if cached + _run_bytes(spec, estimate, keep=1) <= free else []
         problem = fixable("DISK_TOO_SMALL", "checkpoint.keep" if fewer else "datasets", reason, *fewer)
-        problem.fix = problem.fix or "Free some space, or give the daemon a --state-dir on a larger disk."
+        bound = (
+            "set a --cache-size that fits, so that the data is encoded a window at a time; or " if own < free else ""
+        )
+        problem.fix = problem.fix or f"Free some space; or {bound}give the daemon a --state-dir on a larger disk."
         raise ProblemError([problem])
     if cached + own + weights > free:
         sizes = f"{format_bytes(weights)}, but only {format_bytes(free - cached - own)} is left for them"
         reason, fix = f"The weights of the validated steps need {sizes}.", "Free some space, or validate less often."
         yield Problem(code="WEIGHTS_NOT_KEPT", field="checkpoint.weights_budget", reason=reason, fix=fix)
+
+
+def _require_room_for_windows(spec: RunSpec, estimate: Estimate, listing: DatasetListing, limit: float) -> None:
+    splittable = min(listing.splittable, FIRST_SAMPLES) if listing.shards else listing.splittable
+    held_out = (listing.held_out + split_count(spec.validation.split, splittable)) * sample_bytes(estimate)
+    window = min_window_bytes(spec, estimate, listing.shard_copy_bytes)
+    if problem := cache_too_small(limit, window, held_out, listing.shard_copy_bytes):
+        raise ProblemError([problem])
 
 
 def _kept_weights_bytes(spec: RunSpec, estimate: Estimate, checked: Checked) -> int:

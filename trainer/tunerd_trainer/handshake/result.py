@@ -1,5 +1,6 @@
 """Combines the results of the handshake's stages into the check result."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from tunerd_proto.units import format_memory
 from tunerd_proto.v1 import CheckSpecResponse, DatasetRevision, Problem, RunSpec
 from tunerd_trainer.core.choices import COMFORTABLE_SHARE, QUANTIZATIONS
 from tunerd_trainer.core.journal import length_problems
-from tunerd_trainer.data.mixing import epoch_counts, epoch_problems
+from tunerd_trainer.data.mixing import MAX_COUNT, epoch_counts, epoch_problems
 from tunerd_trainer.data.split import split_problems
 from tunerd_trainer.handshake.check import Checked
 from tunerd_trainer.handshake.disk import check_disk, estimate_disk
@@ -23,7 +24,9 @@ MIN_SAVED_SHARE, MIN_SAVED_SECONDS = 0.15, 600
 INT8_ERROR = "On flan-t5-base's pretrained layers, it moved a product by 0.9%, and by 1.4% at most."
 
 
-def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork: bool = False) -> CheckSpecResponse:
+def check_result(
+    checked: Checked, plan: DryRun, cache: Path | None, *, is_fork: bool = False, cache_limit: float = math.inf
+) -> CheckSpecResponse:
     """The accepted spec, with the dry run's choices. `cache` is None if the check is for another machine."""
     # A fork may take its length and its held-out images from its parent's data.
     if problems := [] if is_fork else list(_count_problems(checked.recipe.spec, checked.listing)):
@@ -31,7 +34,7 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
     accepted = CheckSpecResponse(
         spec=checked.recipe.spec,
         family=checked.layout.family.name,
-        images=checked.listing.images,
+        images=min(checked.listing.images, MAX_COUNT),
         warnings=checked.warnings,
         estimate=plan.estimate,
         skipped_checks=[f"{each.field} was not checked: {each.reason}" for each in checked.listing.problems],
@@ -47,7 +50,7 @@ def check_result(checked: Checked, plan: DryRun, cache: Path | None, *, is_fork:
     times, steps = plan.eager if spec.compile == "never" else plan.compiled, samples / spec.batch_size
     estimate.step_seconds, estimate.run_seconds = times.planned, steps * times.planned
     accepted.suggestions.extend(_suggestions(checked, times, steps))
-    estimate_disk(spec, estimate, checked, plan.bytes_per_text_token)
+    estimate_disk(spec, estimate, checked, plan.bytes_per_text_token, cache_limit if cache else math.inf)
     estimate.download_bytes = checked.download_bytes
     peak, memory = peak_of(estimate), estimate.device_memory_bytes
     if peak > COMFORTABLE_SHARE * memory:
@@ -71,7 +74,7 @@ def _count_problems(spec: RunSpec, listing: DatasetListing) -> Iterator[Problem]
     """Problems that the file counts already show. The scan checks again, without the files that it skips."""
     if listing.problems or len(listing.pass_samples) != len(spec.datasets):
         return
-    revision = DatasetRevision(datasets=spec.datasets, pass_samples=listing.pass_samples)
+    revision = DatasetRevision(datasets=spec.datasets, pass_samples=listing.pass_samples, shards=listing.shards)
     yield from list(epoch_problems(revision)) or length_problems(spec, sum(epoch_counts(revision)))
     subjects = sum(not dataset.prior_preservation for dataset in spec.datasets)
     yield from split_problems(spec, listing.splittable + subjects, listing.splittable)

@@ -1,21 +1,68 @@
 """Fills the cache with all of node 0's processes. The other nodes may be unable to read the datasets."""
 
+import math
 import os
+import time
 from contextlib import suppress
 from copy import deepcopy
 
 import torch
 from torch import distributed
 
-from tunerd_proto.internal import Encode, Job, RankCommand
+from tunerd_proto.internal import CacheOwner, Encode, Job, PlanWindow, Prune, RankCommand, Window
+from tunerd_trainer.core.journal import spans, texts_in, total_steps
 from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.core.windows import WINDOWS_IN_CACHE, is_encoded, is_windowed, max_window_steps, next_to_encode
 from tunerd_trainer.engine.ranks import Ranks
 from tunerd_trainer.hardware.machine import claim_device
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run import stages
+from tunerd_trainer.run.pruning import prune
+from tunerd_trainer.run.window_planning import missing_bytes
+
+UNLIMITED = 2**62
 
 
-def encode_on_main(job: Job, wanted: Encode, reporter: Reporter, ranks: Ranks) -> None:
+def encode_ahead(job: Job, step: int, cache_limit: float, reporter: Reporter, ranks: Ranks) -> None:
+    """Encodes the prompts, and every sample from `step` on if they fit. Otherwise it leaves them to windows."""
+    journal = job.recipe.journal
+    for change, steps in spans(journal, step, total_steps(job.recipe)) if cache_limit < math.inf else ():
+        if steps and not is_windowed(journal, change.revision):
+            request = PlanWindow(from_step=steps.start, until_step=steps.stop, room_bytes=int(cache_limit))
+            missing = missing_bytes(job, request, reporter)
+            if missing > cache_limit or _make_room(job, step, cache_limit, missing, reporter) < missing:
+                journal.windows[change.revision.number].Clear()
+    _encode_on_main(job, Encode(from_step=step, prompts=texts_in(job.recipe.spec.validation)), reporter, ranks)
+
+
+def encode_window(job: Job, step: int, earlier: int, cache_limit: float, reporter: Reporter, ranks: Ranks) -> None:
+    """Encodes the window from `step` on, if that step needs one. `earlier` counts the windows before it."""
+    journal = job.recipe.journal
+    if is_encoded(journal, step) or not (found := next_to_encode(job.recipe, step)):
+        return
+    change, steps = found[0], found[1][: max_window_steps(job.recipe.spec, earlier)]
+    room = UNLIMITED
+    if cache_limit < math.inf:
+        room = _make_room(
+            job, step, cache_limit, int(cache_limit) * (WINDOWS_IN_CACHE - 1) // WINDOWS_IN_CACHE, reporter
+        )
+    stop = stages.plan_window(job, PlanWindow(from_step=step, until_step=steps.stop, room_bytes=room), reporter)
+    _encode_on_main(job, Encode(from_step=step, until_step=stop, drop_first=True), reporter, ranks)
+    window = Window(start=step - change.step, stop=stop - change.step, ready=stop - change.step)
+    journal.windows[change.revision.number].CopyFrom(window)
+    journal.hands_over = True
+
+
+def encode_on_follower(job: Job, ranks: Ranks, device: str) -> None:
+    job.device, job.encode.share = device, ranks.rank
+    if job.encode.share < job.encode.shares:
+        claim_device(torch.device(device), job.recipe.spec)
+        with suppress(ProblemError):
+            stages.encode(job, job.encode, Reporter())
+    distributed.barrier(ranks.commands)
+
+
+def _encode_on_main(job: Job, wanted: Encode, reporter: Reporter, ranks: Ranks) -> None:
     """Ends with a pass over all shares. It redoes what another rank failed at, so rank 0 raises every problem."""
     if ranks.world_size > 1:
         shared = deepcopy(job)
@@ -27,11 +74,10 @@ def encode_on_main(job: Job, wanted: Encode, reporter: Reporter, ranks: Ranks) -
     stages.encode(job, wanted, reporter)
 
 
-def encode_on_follower(ranks: Ranks, device: str) -> None:
-    job = ranks.receive_command().encode
-    job.device, job.encode.share = device, ranks.rank
-    if job.encode.share < job.encode.shares:
-        claim_device(torch.device(device), job.recipe.spec)
-        with suppress(ProblemError):
-            stages.encode(job, job.encode, Reporter())
-    distributed.barrier(ranks.commands)
+def _make_room(job: Job, step: int, limit: float, wanted: int, reporter: Reporter) -> int:
+    """Prunes what this run does not need. Returns how much of `wanted` is then free."""
+    now = time.time_ns()
+    owner = CacheOwner(cache_folder=job.cache_folder, runs_folder=os.devnull, spare_after=now, uploading_since=now)
+    owner.users.add(recipe=job.recipe, run_folder=job.run_folder, from_step=step, training_step=step)
+    (usage,) = prune(Prune(owners=[owner], target_bytes=int(limit) - wanted), reporter).usages
+    return min(wanted, int(limit) - sum(part.size_bytes for part in usage.parts))

@@ -1,6 +1,7 @@
 """Passes commands and journal changes from other threads to the training loop."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -56,6 +57,17 @@ class ControlChannel:
                 return self._commands.popleft()
             self._first_free_step = step + 1
             return self.journal
+
+    def wait_for_news(self, journal: Journal, step: int, on_idle: Callable[[], None]) -> float:
+        """Gives `step` back unbegun, and waits for a command or another journal. Returns the seconds that it waited."""
+        started = time.perf_counter()
+        with self._changed:
+            self._first_free_step = step
+            while not self._changed.wait_for(
+                lambda: self._commands or self.journal is not journal, IDLE_REPORT_SECONDS
+            ):
+                on_idle()
+        return time.perf_counter() - started
 
     def _may_begin(self, step: int) -> bool:
         return not (self._fenced or self._held or must_wait(self.journal, step))

@@ -47,6 +47,10 @@ class RunFolder:
     def manifest(self, revision: int) -> Path:
         return self.root / "revisions" / f"{revision}.arrow"
 
+    @property
+    def shard_scans(self) -> Path:
+        return self.root / "revisions" / "shards"
+
     def inherited_manifest(self, sha256: str) -> Path:
         return self.root / "revisions" / "inherited" / f"{sha256}.arrow"
 

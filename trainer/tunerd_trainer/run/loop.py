@@ -1,9 +1,12 @@
 """The training loop. Only rank 0 runs it."""
 
+from enum import Enum, auto
+
 from tunerd_proto.internal import Command, Journal
 from tunerd_proto.v1 import Event, RunSpec
 from tunerd_trainer.core.journal import data_at, length_of, spec_at, timeline
 from tunerd_trainer.core.reporter import Reporter
+from tunerd_trainer.core.windows import is_encoded
 from tunerd_trainer.engine.step_runner import StepRunner
 from tunerd_trainer.run.checkpoints.writer import CheckpointWriter
 from tunerd_trainer.run.control import ControlChannel
@@ -16,6 +19,12 @@ from tunerd_trainer.spec.schedules import is_due
 MAX_SKIPS_IN_A_ROW = 5
 
 
+class Ending(Enum):
+    FINISHED = auto()
+    STOPPED_EARLY = auto()
+    HANDED_OVER = auto()  # The next step is not encoded, and the encoding needs this process's device.
+
+
 def run_loop(
     steps: StepRunner,
     control: ControlChannel,
@@ -23,9 +32,9 @@ def run_loop(
     evaluator: Evaluator,
     folder: RunFolder,
     reporter: Reporter,
-) -> tuple[RunSpec, bool]:
-    """Trains to the run's end. Returns the spec that is in force then, and whether the run stopped early."""
-    state, skips, revision = steps.state, 0, 0
+) -> tuple[RunSpec, Ending]:
+    """Trains to the run's end. Returns the spec that is in force then, and why the loop ended."""
+    state, skips, revision, waited = steps.state, 0, 0, 0.0
     while True:
         checkpoints.wait_for_room()
         turn = control.next(state.steps_done, reporter.idle)
@@ -36,13 +45,20 @@ def run_loop(
         recipe = steps.recipe_with(turn)
         spec = spec_at(recipe, state.steps_done)
         length = length_of(spec, turn)
+        is_over = state.steps_done >= length or evaluator.should_stop_early(spec)
+        if not is_over and not is_encoded(turn, state.steps_done):
+            if turn.hands_over:
+                return spec, Ending.HANDED_OVER
+            waited += control.wait_for_news(turn, state.steps_done, reporter.idle)
+            continue
         revision = _announce_changes(turn, state.steps_done, revision, reporter)
-        if state.steps_done >= length or evaluator.should_stop_early(spec):
-            return spec, state.steps_done < length
+        if is_over:
+            return spec, Ending.STOPPED_EARLY if state.steps_done < length else Ending.FINISHED
         if notice := rewarm_notice(recipe, state.steps_done):
             reporter.event(Event(step=state.steps_done, notice=notice))
 
         report, step = steps.step(turn), state.steps_done
+        report.seconds, report.data_wait_seconds, waited = report.seconds + waited, report.data_wait_seconds + waited, 0
         report.checkpoint_wait_seconds = checkpoints.take_waited_seconds()
         reporter.event(Event(step=step, step_done=report))
 

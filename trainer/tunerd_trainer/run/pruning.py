@@ -4,10 +4,11 @@ import heapq
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,15 +25,17 @@ from tunerd_trainer.data.cache_use import (
     LATENTS,
     MODELS,
     SCANS,
+    SHARDS,
     TENANT_PREFIX,
     TEXTS,
     cache_lock,
+    shard_copies_folder,
     uploads_of,
 )
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.revisions import remaining_views
+from tunerd_trainer.run.revisions import remaining_views, window_views
 from tunerd_trainer.run.validation.inputs import PromptImages
 from tunerd_trainer.storage import uploads
 from tunerd_trainer.storage.paths import Storage
@@ -42,6 +45,7 @@ KINDS, OTHER = (LATENTS, TEXTS, uploads.KIND, SCANS), "other"
 ENTRY = re.compile(
     rf"(?P<kind>{'|'.join(KINDS)})/(?P<start>[0-9a-f]{{2}})/\.?(?P=start)[0-9a-f]{{62}}(\.\w{{8}}\.partial)?"
 )
+SHARD_COPY = re.compile(rf"(?P<kind>{SHARDS})/[0-9a-f]{{16}}/\d+/\.?[0-9a-f]{{64}}(\.\w{{8}}\.partial)?")
 
 
 class CachedFile(NamedTuple):
@@ -54,6 +58,8 @@ class CachedFile(NamedTuple):
 
     @property
     def name(self) -> str:
+        if self.kind == SHARDS:  # A run needs all of its copies, or none.
+            return self.path.split("/")[-3]
         return self.path.casefold() if self.kind == MODELS else self.path.rpartition("/")[2]
 
 
@@ -85,7 +91,9 @@ class _MeasuredCache:
         self._usage, self._parts = CacheUsage(), {kind: CachePart(kind=kind) for kind in (*KINDS, OTHER)}
 
     def find_needed(self, reporter: Reporter) -> None:
-        sizes = {file.name: file.size for file in self.files}
+        sizes = Counter[str]()
+        for file in self.files:
+            sizes[file.name] += file.size
         for user in self._owner.users:
             run_id = Path(user.run_folder).name
             try:
@@ -121,7 +129,7 @@ class _MeasuredCache:
     def _keeps(self, file: CachedFile) -> bool:
         kept_kinds = (OTHER, LATENTS, TEXTS) if self._usage.warnings else (OTHER,)
         spare_after = self._owner.spare_after
-        if file.kind in (uploads.KIND, MODELS) or file.path.endswith(PARTIAL_SUFFIX):
+        if file.kind in (uploads.KIND, MODELS) or (file.path.endswith(PARTIAL_SUFFIX) and file.kind != SHARDS):
             spare_after = min(spare_after, self._owner.uploading_since - GRACE_NANOSECONDS)
         return file.kind in kept_kinds or file.used >= spare_after or file.name in self._needed
 
@@ -135,7 +143,8 @@ def _cached_files(cache: Path, reporter: Reporter) -> Iterator[CachedFile]:
             ]
         for name in names:
             with suppress(FileNotFoundError):
-                stat, entry = os.lstat(path := f"{folder}/{name}"), ENTRY.fullmatch(f"{within}/{name}")
+                stat = os.lstat(path := f"{folder}/{name}")
+                entry = ENTRY.fullmatch(f"{within}/{name}") or SHARD_COPY.fullmatch(f"{within}/{name}")
                 yield CachedFile(stat.st_mtime_ns, stat.st_size, entry["kind"] if entry else OTHER, path)
 
 
@@ -177,11 +186,16 @@ def _needed_paths(user: CacheUser, cache: Path, reporter: Reporter) -> Iterator[
     entries, folder = Cache.of(cache, recipe), RunFolder(Path(user.run_folder))
     for prompt in PromptImages(recipe, folder, layout_of(recipe.model), Storage(cache)).to_encode(prompts_of(recipe)):
         yield from (entries.text(*prompt), entries.prompt(*prompt))
-    for view in remaining_views(recipe, folder, user.from_step):
+    views = remaining_views(recipe, folder, user.from_step, Reporter())
+    if user.HasField("training_step"):
+        yield shard_copies_folder(cache, user.run_folder)
+        # The step before, since the final weights are checked on one of its images.
+        views = chain(views, window_views(recipe, folder, max(user.training_step - 1, recipe.first_step)))
+    for view in views:
+        reporter.idle()
         yield from (*map(entries.image, view.crops()), *(entries.text(*each) for each in entries.prompts_for(view)))
         if has_control(view):
             yield entries.format_1_entry(view)
-    reporter.idle()
 
 
 def _remove_unless_used(file: CachedFile, cache: Path) -> bool:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tunerd_proto.internal import Encode, Generate, Job, PinnedModel, Publish, RankCommand, Scanned
+from tunerd_proto.internal import Encode, Generate, Job, PinnedModel, PlanWindow, Publish, RankCommand, Scanned
 from tunerd_proto.v1 import DataChanges, DatasetRevision, Export, ExportSpec, Outcome, Validation
-from tunerd_trainer.core.journal import MAX_STEPS, spec_at
+from tunerd_trainer.core.journal import MAX_STEPS, data_at, spec_at
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.cache import Cache
 from tunerd_trainer.data.cache_filler import CacheFiller
@@ -35,12 +35,13 @@ from tunerd_trainer.run.control import ControlChannel
 from tunerd_trainer.run.exports.publishing import publish_export
 from tunerd_trainer.run.exports.writing import write_export
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.revisions import held_out_views, remaining_views
+from tunerd_trainer.run.revisions import held_out_views, remaining_views, views_in
 from tunerd_trainer.run.scanning import compare_revision, write_revision
 from tunerd_trainer.run.training import load_step_runner, train_to_the_end
 from tunerd_trainer.run.validation.inputs import PromptImages
 from tunerd_trainer.run.validation.scoring import Scoring
 from tunerd_trainer.run.validation.validator import Validator
+from tunerd_trainer.run.window_planning import choose_window, copies_for
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
 
@@ -68,13 +69,25 @@ def compare(job: Job, revision: DatasetRevision, reporter: Reporter) -> DataChan
     return compare_revision(_scanner(job, reporter), revision, job.recipe, _folder(job))
 
 
+def plan_window(job: Job, request: PlanWindow, reporter: Reporter) -> int:
+    """Fetches and scans the shards of as many steps as fit in a window. Returns the step after the last of them."""
+    return choose_window(job, request, _scanner(job, reporter))
+
+
 def encode(job: Job, request: Encode, reporter: Reporter) -> None:
-    """Fills the cache with the prompts, and with the samples that the run will reach, or with a share of those."""
-    views = remaining_views(job.recipe, _folder(job), request.from_step) if request.HasField("from_step") else ()
+    """Fills the cache with a window, or else with the prompts and all that needs no window; or with a share."""
+    recipe, start = job.recipe, request.from_step
     filler = replace(_cache_filler(job, reporter), share=Share(request.share, request.shares or 1))
-    if request.share:  # Only share 0 writes to the run's folder, and so only it has the prompts' references.
+    if request.HasField("until_step"):
+        copies = copies_for(job, data_at(recipe.journal, start).revision)
+        filler = replace(filler, storage=copies, drop_first=request.drop_first)
+        views = views_in(recipe, _folder(job), start, request.until_step)
+    else:
+        views = remaining_views(recipe, _folder(job), start, reporter) if request.HasField("from_step") else iter(())
+    if request.share or request.HasField("until_step"):
         filler.fill(views, verify=request.verify, reserved_bytes=job.reserved_bytes)
         return
+    # Only share 0 writes to the run's folder, and so only it has the prompts' references.
     images = PromptImages(job.recipe, _folder(job), filler.model.layout, _storage(job))
     images.copy_references()
     prompts = list(images.to_encode(request.prompts, request.negative_prompt))
@@ -82,8 +95,11 @@ def encode(job: Job, request: Encode, reporter: Reporter) -> None:
         note_cached(spec_at(job.recipe, MAX_STEPS), filler.cache.folder, entries)
 
 
-def train(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks = SINGLE_PROCESS) -> Outcome:
-    """Trains from the newest checkpoint to the run's end. Ranks above 0 call `training.follow` instead."""
+def train(job: Job, control: ControlChannel, reporter: Reporter, ranks: Ranks = SINGLE_PROCESS) -> Outcome | None:
+    """Trains from the newest checkpoint to the run's end. Ranks above 0 call `training.follow` instead.
+
+    Returns None if the run has only saved at the end of a window, to hand its devices over for encoding the next.
+    """
     ranks.broadcast_command(RankCommand(load=job))
     reporter.progress("load denoiser", 0, 1)
     validator = validator_of(job, reporter)
@@ -152,4 +168,4 @@ def _scanner(job: Job, reporter: Reporter) -> Scanner:
 def _cache_filler(job: Job, reporter: Reporter) -> CacheFiller:
     cache, placement = Cache.of(Path(job.cache_folder), job.recipe), Placement.of(job.recipe.spec, job.device)
     generate = partial(generate_class_images, job.recipe, job.device)
-    return CacheFiller(cache, BaseModel(job.recipe), placement, reporter, generate)
+    return CacheFiller(cache, BaseModel(job.recipe), placement, reporter, Storage(cache.folder), generate)

@@ -28,7 +28,7 @@ from tunerd_trainer.run.checkpoints.writer import CheckpointWriter
 from tunerd_trainer.run.control import ControlChannel
 from tunerd_trainer.run.divergence import Divergence, not_finite, note_divergence
 from tunerd_trainer.run.folder import RunFolder
-from tunerd_trainer.run.loop import run_loop
+from tunerd_trainer.run.loop import Ending, run_loop
 from tunerd_trainer.run.revisions import plan_of
 from tunerd_trainer.run.validation.evaluator import Evaluator
 from tunerd_trainer.run.validation.gates import worse_than_base
@@ -40,13 +40,15 @@ def load_step_runner(job: Job, model: BaseModel, encoder: Encoder, reporter: Rep
     """Builds this rank's step runner, with the base model's weights. No checkpoint is restored yet."""
     spec, placement = job.recipe.spec, Placement.of(job.recipe.spec, job.device)
     state = TrainState.load(model, spec, placement, ranks)
-    plans = partial(plan_of, spec, RunFolder(Path(job.run_folder)))
+    plans = partial(plan_of, job.recipe, RunFolder(Path(job.run_folder)))
     batches = BatchLoader(spec, model.family, encoder, plans, ranks.share_of(spec.batch_size), placement)
     return StepRunner(state, model.family, batches, job.recipe, reporter)
 
 
-def train_to_the_end(steps: StepRunner, scoring: Scoring, control: ControlChannel, *, validate_if_due: bool) -> Outcome:
-    """Trains from the newest valid checkpoint, and saves the last step."""
+def train_to_the_end(
+    steps: StepRunner, scoring: Scoring, control: ControlChannel, *, validate_if_due: bool
+) -> Outcome | None:
+    """Trains from the newest valid checkpoint, and saves the last step. Returns None if that only ends a window."""
     validator = scoring.validator
     state, folder, reporter, first_step = steps.state, validator.folder, validator.reporter, validator.recipe.first_step
 
@@ -72,16 +74,18 @@ def train_to_the_end(steps: StepRunner, scoring: Scoring, control: ControlChanne
         reporter.event(Event(step=saved, state=RUN_STATE_RUNNING))
         evaluator.validate_if_missed(was_interrupted=validate_if_due)
 
-        spec, stopped_early = run_loop(steps, control, checkpoints, evaluator, folder, reporter)
+        spec, ending = run_loop(steps, control, checkpoints, evaluator, folder, reporter)
 
         step = state.steps_done
         if not checkpoints.save().result():
             if not checkpoints.divergence:
-                reason = f"The final checkpoint, of step {step}, could not be written."
+                reason = f"The checkpoint of step {step}, where training stops, could not be written."
                 raise refusal("CHECKPOINT_FAILED", reason, "Fix the cause that the last warning gives, and resume.")
             note_divergence(folder, Divergence(step, last_applied_step=step))
             raise checkpoints.divergence
-        outcome = evaluator.outcome(spec, stopped_early=stopped_early)
+        if ending is Ending.HANDED_OVER:
+            return None
+        outcome = evaluator.outcome(spec, stopped_early=ending is Ending.STOPPED_EARLY)
         if not math.isfinite(outcome.loss if outcome.HasField("loss") else evaluator.loss_after_last_step()):
             note_divergence(folder, Divergence(step, last_applied_step=step))
             raise not_finite(f"The weights after step {step} give a loss that is not finite.", spec)
@@ -91,9 +95,8 @@ def train_to_the_end(steps: StepRunner, scoring: Scoring, control: ControlChanne
     return outcome
 
 
-def follow(ranks: Ranks, device: str, reporter: Reporter) -> None:
-    """The command loop for ranks above 0. They write none of the run's files."""
-    job = ranks.receive_command().load
+def follow(job: Job, ranks: Ranks, device: str, reporter: Reporter) -> None:
+    """The command loop for ranks above 0, once rank 0 has sent them `job`. They write none of the run's files."""
     job.device = device
     claim_device(torch.device(device), job.recipe.spec)
     for folder in (job.recipe.model.folder, job.run_folder, job.cache_folder):

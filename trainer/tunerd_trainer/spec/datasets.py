@@ -20,6 +20,7 @@ RANGES = {"tag_dropout": Range(0, 1, 0.1), "keep_tags": Range(0, 1000, 1), "unma
 # A dataset may give at most one key of each group.
 MASK_KEYS, CONTROL_KEYS = ("masks", "mask_column", "alpha_mask"), ("conditioning", "conditioning_column")
 REPEATS, WEIGHT, MAX_SKIPPED = Range(1, 10_000, 1), Range(0.01, 100, 1), Range(0, 1, 0.5)
+SHARD_GROUP = Range(1, 1000, 4)
 # For each key: a regex, its description for the error message, and the default.
 FORMS = {
     "captions": (
@@ -75,7 +76,10 @@ def control_problems(datasets: Sequence[DatasetSpec], method: str, key: str = "d
 
 
 def path_problems(path: str, field: str) -> Iterator[Problem]:
-    fix = "Give a folder of images or a table, on the daemon's machine or as s3://BUCKET/KEY."
+    fix = (
+        "Give a folder of images or a table, on the daemon's machine or as s3://BUCKET/KEY, gs://BUCKET/KEY or "
+        "hf://datasets/OWNER/NAME."
+    )
     if not path:
         yield Problem(code="REQUIRED", field=field, reason="The dataset has no path.", fix=fix)
     elif fault := "it is too long or contains NUL" if "\0" in path or len(path) > MAX_PATH else url_error(path):
@@ -105,6 +109,8 @@ def _shaping_problems(dataset: DatasetSpec, field: str, canvas: Canvas | None) -
     yield from range_problems(f"{field}.repeats", dataset.repeats, REPEATS)
     if dataset.weight:
         yield from range_problems(f"{field}.weight", dataset.weight, WEIGHT)
+    if dataset.HasField("shard_group"):
+        yield from range_problems(f"{field}.shard_group", dataset.shard_group, SHARD_GROUP)
     for name, allowed in RANGES.items():
         yield from range_problems(f"{field}.{name}", getattr(dataset, name), allowed)
     yield from range_problems(f"{field}.max_skipped", dataset.max_skipped, MAX_SKIPPED)

@@ -35,19 +35,44 @@ def read_arrow(storage: Storage, path: str, signature: bytes) -> Table:
     return Table(schema.names, rows, "row")
 
 
+def count_rows(stream: BinaryIO, size: int, max_bytes: float) -> int:
+    """Parquet records the number. An Arrow file must be read; beyond `max_bytes`, the rest is estimated."""
+    from pyarrow import ArrowException, parquet
+
+    rows = 0
+    with suppress(ArrowException, OSError):  # Listing the file reports its damage.
+        stream.seek(max(0, size - len(PARQUET)))
+        if stream.read(len(PARQUET)) == PARQUET:
+            return int(parquet.read_metadata(stream).num_rows)
+        stream.seek(0)
+        signature = stream.read(len(ARROW_FILE))
+        stream.seek(0)
+        for batch in _batches(stream, signature)[1]:
+            rows += batch.num_rows
+            if stream.tell() > max_bytes:
+                return int(rows * size / stream.tell())
+    return rows
+
+
 def _open(stream: BinaryIO, signature: bytes, columns: Sequence[str]) -> tuple[Any, Iterable[Any]]:
     """The schema, and the batches of rows, which are read lazily."""
-    from pyarrow import ipc, parquet
+    from pyarrow import parquet
 
     if signature == PARQUET:
         file = parquet.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False)
         return file.schema_arrow, file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
-    reader = ipc.open_file(stream) if signature == ARROW_FILE else ipc.open_stream(stream)
-    batches = map(reader.get_batch, range(reader.num_record_batches)) if signature == ARROW_FILE else reader
+    schema, batches = _batches(stream, signature)
     selected = (batch.select(columns) for batch in batches)
-    return reader.schema, (
+    return schema, (
         batch.slice(start, ROWS_AT_ONCE) for batch in selected for start in range(0, batch.num_rows, ROWS_AT_ONCE)
     )
+
+
+def _batches(stream: BinaryIO, signature: bytes) -> tuple[Any, Iterable[Any]]:
+    from pyarrow import ipc
+
+    reader = ipc.open_file(stream) if signature == ARROW_FILE else ipc.open_stream(stream)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches)) if signature == ARROW_FILE else reader
 
 
 def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str]]:

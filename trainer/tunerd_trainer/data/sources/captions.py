@@ -1,15 +1,19 @@
-"""Cleans captions, and adds the trigger word."""
+"""Finds the captions in a file's text, cleans them, and adds the trigger word."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
 from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS, PLACEHOLDER, mentions
+from tunerd_trainer.data.sources.cells import cell_of, variants_in
 from tunerd_trainer.problems import fixable
 from tunerd_trainer.storage.interface import printable
 
+JSON_CAPTION_KEYS = ("caption", "text", "prompt")
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # Left by a captioner whose terminal output was saved.
 INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff\ud800-\udfff]")
 
@@ -18,6 +22,25 @@ def placeholder_problems(captions: Iterable[str], dataset: DatasetSpec, field: s
     if not dataset.trigger and any(PLACEHOLDER in caption for caption in captions):
         reason = f"Captions in {printable(dataset.path)} contain {PLACEHOLDER}, but the dataset sets no `trigger`."
         yield fixable("TRIGGER_MISSING", f"{field}.trigger", reason, [f"{field}.trigger=ohwx"])
+
+
+def captions_in(text: str, dataset: DatasetSpec) -> tuple[str, ...]:
+    """The variants in a caption file. JSON with no caption key is itself the caption, as a structured prompt is."""
+    if dataset.captions.lower() == ".json":
+        with suppress(KeyError):
+            return captions_in_json(text, dataset.caption_column)
+    return tuple(text.splitlines()) if dataset.caption_per_line else (text,)
+
+
+def captions_in_json(text: str, column: str) -> tuple[str, ...]:
+    """The value of `column`, or else of a usual key. Raises KeyError if there is neither."""
+    try:
+        record = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        raise ValueError("the caption file is not JSON") from None
+    if isinstance(record, dict) and (key := column or next((key for key in JSON_CAPTION_KEYS if key in record), "")):
+        return variants_in(cell_of(record, key))
+    raise KeyError(column)
 
 
 def cleaned(captions: Iterable[str], trigger: str, default: str = "") -> tuple[str, ...]:

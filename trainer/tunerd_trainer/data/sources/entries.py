@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tunerd_proto.dataset_files import is_tar
 from tunerd_trainer.storage.interface import File, printable
 
 Row = tuple[int, Mapping[str, Any] | str]  # The row's number, and its cells or an error message.
@@ -20,18 +21,20 @@ class Table:
 
 
 class Location(NamedTuple):
-    """An image file, or a cell of a table."""
+    """An image file, a cell of a table, or a member of a tar shard, whose `row` is its offset and `column` its name."""
 
     path: str
     row: int = 0  # Counted from 1, as the user sees the table. 0 for an image file.
     column: str = ""
 
     def __str__(self) -> str:
+        if self.column and is_tar(self.path):
+            return printable(f"{self.path}/{self.column}")
         return printable(f"{self.path}, row {self.row}" if self.row else self.path)
 
 
 class Entry(NamedTuple):
-    file: File  # The image, or the table that contains it.
+    file: File  # The image, or the table or shard that contains it.
     captions: tuple[str, ...] | File  # The caption variants, or the caption file.
     repeats: int = 1
     row: int = 0
@@ -60,6 +63,12 @@ class Ignored(NamedTuple):
 
     file: File
     note: str
+
+
+class Shards(NamedTuple):
+    """Tar, Parquet or Arrow files that are one dataset together, and have not been opened yet."""
+
+    files: list[File]
 
 
 Finding = Entry | Skip | Note | Ignored

@@ -9,15 +9,17 @@ from tunerd_proto.dataset_files import (
     TAR_SHARD,
     caption_suffixes,
     is_table_shard,
+    is_tar,
     reads_captions,
     role_columns,
     split_suffix,
+    tar_shards,
 )
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources import refusals
 from tunerd_trainer.data.sources.captions import caption_in_name
 from tunerd_trainer.data.sources.contents import Contents, contents_of
-from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Note, Skip, first_few
+from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Note, Shards, Skip, first_few
 from tunerd_trainer.data.sources.metadata import metadata_tables, read_metadata, usable_table
 from tunerd_trainer.data.sources.pairs import COLUMN_KEYS, is_paired_image, noun_of, unclaimed_partners
 from tunerd_trainer.data.sources.refusals import KOHYA_FOLDER
@@ -39,12 +41,13 @@ AUXILIARY = (
 )
 OTHERS = "Ignored, since they are neither images nor captions"
 ARCHIVES = "Ignored, since they are archives; unpack them to train on their images"
+BESIDE_SHARDS = "Ignored, since they are not in the WebDataset shards"
 UNLESS_NAMED = "Ignored, unless the tables name them"
 NOT_NAMED = "Ignored, since no row of the metadata names them"
 NamesByNote = defaultdict[str, list[str]]
 
 
-def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
+def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding | Shards]:
     root = dataset.path.rstrip("/")
     contents, notes = contents_of(storage, dataset), NamesByNote(list)
     contents.images = [image for image in contents.images if not is_paired_image(image.path, dataset)]
@@ -53,12 +56,17 @@ def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[
         yield Note(f"Images that are passed over, since `subfolders` is false: {len(contents.passed_over):,}.")
     notes[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
     notes[OTHERS] += (file.name for file in contents.others)
-    notes[ARCHIVES] += (file.name for file in contents.archives)
+    archives = [file.path for file in contents.archives]
+    tars = set(tar_shards(archives, len(contents.images), has_captions=bool(contents.captions)))
+    notes[ARCHIVES] += (file.name for file in contents.archives if file.path not in tars)
     yield from (Ignored(file, AUXILIARY) for file in contents.auxiliary)
-    tars = [file for file in contents.archives if TAR_SHARD.search(file.name)]
-    if tars and not contents.captions and len(contents.images) <= len(tars):  # A preview may lie beside them.
-        raise refusals.packed(tars, root, field)
-    if not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
+    compressed = [file for file in contents.archives if TAR_SHARD.search(file.name) and not is_tar(file.name)]
+    if tars:
+        notes[BESIDE_SHARDS] += (file.name for file in contents.images)
+        yield Shards([file for file in contents.archives if file.path in tars])
+    elif compressed and not contents.captions and len(contents.images) <= len(compressed):
+        raise refusals.packed(compressed, root, field)
+    elif not contents.images or (not contents.captions and any(SHARD.search(table.name) for table in contents.tables)):
         yield from _list_shards(storage, contents, dataset, field, notes)
     elif role_columns(dataset):
         yield from _list_with_columns(storage, contents, dataset, field, notes)
@@ -104,7 +112,7 @@ def _list_images(
 
 def _list_shards(
     storage: Storage, contents: Contents, dataset: DatasetSpec, field: str, notes: NamesByNote
-) -> Iterator[Finding]:
+) -> Iterator[Shards]:
     """Hugging Face keeps a dataset as a folder of Parquet or Arrow files."""
     root = dataset.path.rstrip("/")
     shards = [table for table in contents.tables if is_table_shard(table.name)]
@@ -114,8 +122,7 @@ def _list_shards(
         raise refusals.no_images(contents, root, usable_table(storage, contents, dataset, field), field)
     if several := refusals.several_configurations(shards, root, field):
         raise several
-    for shard in shards:
-        yield from list_table(storage, shard, dataset, field)
+    yield Shards(shards)
     notes["Tables read"] += (shard.name for shard in shards)
     notes[UNLESS_NAMED] += (file.name for file in contents.images)
 

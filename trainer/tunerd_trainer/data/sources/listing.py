@@ -1,15 +1,18 @@
 """Lists a dataset, and reads what the listing names."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 
 from tunerd_proto.dataset_files import (
     ARCHIVE,
     IMAGE_SUFFIXES,
     change_paths,
+    is_table_shard,
+    is_tar,
     is_unread_archive,
     reads_subfolders,
     role_folders,
@@ -17,15 +20,19 @@ from tunerd_proto.dataset_files import (
     uses_sidecar_masks,
 )
 from tunerd_proto.v1 import DatasetSpec, Problem
-from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Location, Note, Skip, first_few
+from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Location, Note, Shards, Skip, first_few
 from tunerd_trainer.data.sources.folders import list_folder
 from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
 from tunerd_trainer.data.sources.pairs import paired, with_sidecar_masks
 from tunerd_trainer.data.sources.refusals import KOHYA_FOLDER, packed
+from tunerd_trainer.data.sources.shards import SAMPLED_BYTES, list_shard, named_shards, samples_to_stream
 from tunerd_trainer.data.sources.tables import embedded_images, image_names, list_table
+from tunerd_trainer.data.sources.tar_members import read_members
 from tunerd_trainer.problems import ProblemError, refusal
-from tunerd_trainer.storage.interface import printable
-from tunerd_trainer.storage.paths import Storage
+from tunerd_trainer.storage.interface import File, printable
+from tunerd_trainer.storage.paths import Storage, outages
+
+TRIED_SHARDS = 3  # If none of the first has a usable image, the spec is probably wrong.
 
 
 @dataclass(frozen=True)
@@ -33,13 +40,23 @@ class Listing:
     entries: list[Entry]
     skips: list[Skip]
     notes: list[str]
+    # For a streamed dataset, whose entries and skips are only those at the start of one shard.
+    shards: Sequence[File] = ()
+    estimated_images: int = 0
 
 
-def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
+def list_dataset(storage: Storage, dataset: DatasetSpec, field: str, *, may_stream: bool = False) -> Listing:
     """`dataset` must have its defaults filled in, and `field` is its key in the spec. Raises `ProblemError`."""
-    try:
-        dataset = _within_archives(storage, dataset, field)
-        findings = _findings(storage, dataset, field)
+    with listing_errors(dataset, field):
+        change_paths(dataset := copy(dataset), storage.pinned)
+        if not (shards := named_shards(storage, dataset)):
+            dataset = _within_archives(storage, dataset, field)
+        listed = [shards] if shards else list(_findings(storage, dataset, field))
+        files = [file for each in listed if isinstance(each, Shards) for file in each.files]
+        findings: Iterable[Finding] = [each for each in listed if not isinstance(each, Shards)]
+        if may_stream and files and (streamed := _streamed(storage, files, findings, dataset, field)):
+            return streamed
+        findings = chain(*(list_shard(storage, file, dataset, field) for file in files), findings)
         for role, folder in role_folders(dataset):
             findings = paired(storage, findings, dataset, field, role, folder)
         found = list(findings)
@@ -47,6 +64,23 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
             found = list(with_sidecar_masks(storage, found, root))
         for entry in () if reads_heic() else (each for each in found if isinstance(each, Entry)):
             require_decoder(printable(entry.file.path))
+    if may_stream and dataset.stream:
+        found.append(Note("`stream` has no effect, since the path does not name shards that have the images in them."))
+    return listing_of(found)
+
+
+def listing_of(found: Sequence[Finding]) -> Listing:
+    return Listing(
+        [each for each in found if isinstance(each, Entry)],
+        [each for each in found if isinstance(each, Skip)],
+        [*_ignored_notes(found), *dict.fromkeys(each.text for each in found if isinstance(each, Note))],
+    )
+
+
+@contextmanager
+def listing_errors(dataset: DatasetSpec, field: str) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
         reason = f"{dataset.path!r} does not exist" + ("." if "://" in dataset.path else " on the daemon's machine.")
         fix = "Give a folder of images or a table. To send one to a daemon on another machine, add --upload."
@@ -58,11 +92,6 @@ def list_dataset(storage: Storage, dataset: DatasetSpec, field: str) -> Listing:
         for problem in error.problems:
             problem.field = problem.field or f"{field}.path"
         raise ProblemError(error.problems) from error
-    return Listing(
-        [each for each in found if isinstance(each, Entry)],
-        [each for each in found if isinstance(each, Skip)],
-        [*_ignored_notes(found), *dict.fromkeys(each.text for each in found if isinstance(each, Note))],
-    )
 
 
 def name_images(storage: Storage, dataset: DatasetSpec) -> list[str]:
@@ -87,14 +116,46 @@ def skip_problems(dataset: DatasetSpec, field: str, usable: int, skips: Sequence
         )
 
 
+def reading_order(location: Location) -> tuple[str, str, int]:
+    """A table is read a column at a time, and a tar shard from its start to its end."""
+    return location.path, "" if is_tar(location.path) else location.column, location.row
+
+
 def readers(storage: Storage, locations: Sequence[Location]) -> Iterator[Callable[[], bytes]]:
-    """Returns a thread-safe read function per location. A table is read once per sequence of ascending rows."""
-    for (path, column), group in groupby(locations, lambda location: (location.path, location.column)):
+    """A thread-safe read function per location. A table or a shard is read once per series of ascending rows."""
+    for (path, column), group in groupby(locations, lambda location: reading_order(location)[:2]):
         rows = [location.row for location in group]
-        if column:
+        if rows[0] and is_tar(path):
+            yield from (partial(bytes, data) for data in _members(storage, path, rows))
+        elif column:
             yield from (partial(bytes, data) for data in embedded_images(storage, path, column, rows))
         else:
             yield from (partial(storage.read, path) for _ in rows)
+
+
+def _members(storage: Storage, path: str, offsets: Sequence[int]) -> Iterator[bytes]:
+    """Yields b"" for each member that can no longer be read."""
+    done = 0
+    with suppress(OSError), outages(path), storage.open(path) as stream:
+        for data in read_members(stream, offsets):
+            done += 1
+            yield data
+    yield from [b""] * (len(offsets) - done)
+
+
+def _streamed(
+    storage: Storage, shards: Sequence[File], others: Iterable[Finding], dataset: DatasetSpec, field: str
+) -> Listing | None:
+    """Tables whose rows name image files are not streamed, since each image takes a request of its own anyway."""
+    if not (estimate := samples_to_stream(storage, shards, dataset)):
+        return None
+    starts = (list(list_shard(storage, shard, dataset, field, SAMPLED_BYTES)) for shard in shards[:TRIED_SHARDS])
+    first = next(starts)
+    first = next((found for found in chain([first], starts) if listing_of(found).entries), first)
+    entries = [each for entry in listing_of(first).entries for each in (entry, *(other for _, other in entry.paired))]
+    if role_folders(dataset) or not all(entry.column for entry in entries):
+        return None
+    return replace(listing_of([*first, *others]), shards=shards, estimated_images=estimate)
 
 
 def _within_archives(storage: Storage, dataset: DatasetSpec, field: str) -> DatasetSpec:
@@ -129,7 +190,7 @@ def _ignored_notes(found: Sequence[Finding]) -> Iterator[str]:
     return (f"{note}: {first_few(files)}." for note, files in names.items())
 
 
-def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding]:
+def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Finding | Shards]:
     if not (file := storage.file(dataset.path)):
         yield from list_folder(storage, dataset, field)
         return
@@ -137,4 +198,6 @@ def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Fi
         raise refusal("DATASET_NOT_FOUND", f"{dataset.path} is one image.", "Give the folder that contains it.")
     if not reads_subfolders(dataset):
         yield Note("`subfolders` has no effect on a table, whose rows name the images.")
-    yield from list_table(storage, file, dataset, field)
+    yield from (
+        [Shards([file])] if dataset.stream and is_table_shard(file.name) else list_table(storage, file, dataset, field)
+    )

@@ -14,6 +14,7 @@ from tunerd_proto.dataset_files import (
     TAR_SHARD,
     URL,
     USUAL_CAPTION_SUFFIXES,
+    is_tar,
     split_suffix,
 )
 from tunerd_proto.v1 import DatasetSpec
@@ -68,23 +69,29 @@ def several_configurations(shards: Sequence[File], root: str, field: str) -> Pro
 
 def packed(archives: Sequence[File], path: str, field: str) -> ProblemError:
     """`path` is the one archive, or the folder that has them."""
-    first, shards = archives[0], all(TAR_SHARD.search(each.name) for each in archives)
-    found = f"holds {'WebDataset shards' if shards else 'archives'} ({first_few([each.name for each in archives])})"
+    first, shards = archives[0], all(TAR_SHARD.search(each.name) and not is_tar(each.name) for each in archives)
+    kind = "compressed WebDataset shards" if shards else "archives"
+    found = f"holds {kind} ({first_few([each.name for each in archives])})"
     if first.path == path:
-        found = "is a WebDataset shard" if shards else "is a compressed archive other than a ZIP file"
+        found = "is a compressed WebDataset shard" if shards else "is a compressed archive other than a ZIP file"
     reason, source = f"{printable(path)} {found}, which cannot be read in place.", printable(first.path)
     target = ARCHIVE.sub("", source)
     ending = source.removeprefix(target)
     command = UNPACK.get(ending.lower(), UNTAR)
-    if len(archives) > 1:  # A folder for each, since two archives may hold the same name.
+    if shards:  # Each stays a shard.
+        folder = shlex.quote(source.rpartition("/")[0])
+        command, target = f"gunzip {shlex.quote(source) if first.path == path else f'{folder}/*{ending}'}", source[:-3]
+    elif len(archives) > 1:  # A folder for each, since two archives may hold the same name.
         pattern = f"{shlex.quote(source.rpartition('/')[0])}/*{ending}"
         command = f"for f in {pattern}; do " + command.format('"$f"', f'"${{f%{ending}}}"') + "; done"
     else:
         command = command.format(shlex.quote(source), shlex.quote(target))
-    fix = "Unpack the images and captions" + ("" if URL.match(source) else f" with `{command}`")
+    fix = ("Decompress" if shards else "Unpack the images and captions") + (
+        "" if URL.match(source) else f" with `{command}`"
+    )
     if first.path == path:
         fix += f", then --set {shlex.quote(f'{field}.path={target}')}"
-    elif len(archives) == 1 and READ_ARCHIVE.search(first.name) and not shards:
+    elif len(archives) == 1 and READ_ARCHIVE.search(first.name):
         fix += f", or read the archive alone with --set {shlex.quote(f'{field}.path={source}')}"
     return refusal("DATASET_EMPTY", reason, fix, field=f"{field}.path")
 

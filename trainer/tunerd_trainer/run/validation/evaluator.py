@@ -17,7 +17,7 @@ from tunerd_trainer.hardware.machine import is_out_of_memory, release_memory
 from tunerd_trainer.models.methods.lora_layer import adapter_switched_off
 from tunerd_trainer.problems import ProblemError, problem_from
 from tunerd_trainer.run.checkpoints.writer import CheckpointWriter
-from tunerd_trainer.run.revisions import remaining_views
+from tunerd_trainer.run.revisions import views_in
 from tunerd_trainer.run.validation.gates import gate_results, has_plateaued
 from tunerd_trainer.run.validation.held_out import loss_basis
 from tunerd_trainer.run.validation.scoring import Scoring
@@ -119,7 +119,7 @@ class Evaluator:
         from_step = max(self._state.steps_done - 1, self._first_step)
         try:
             with self._state.evaluating():
-                views = islice(remaining_views(self._recipe(), self._folder, from_step), 1)
+                views = islice(views_in(self._recipe(), self._folder, from_step, from_step + 1), 1)
                 return self._validator.loss_on(self._state.modules, views) or 0
         except Exception as error:
             # A missing cache entry or an OOM in this check must not fail a finished run.

@@ -1,0 +1,69 @@
+"""How many samples a shard has: from the files that its writer left beside it, or from its headers."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from tunerd_proto.dataset_files import is_tar, split_suffix
+from tunerd_trainer.data.sources.arrow import count_rows
+from tunerd_trainer.data.sources.webdataset import walk
+from tunerd_trainer.storage.interface import File
+from tunerd_trainer.storage.paths import Storage, outages
+
+INDEX_FILES = ("sizes.json", "_info.json", "wids-meta.json", "shardindex.json")
+MAX_INDEX_FILE = 2**26
+
+
+def count_samples(storage: Storage, shard: File, max_bytes: float = math.inf) -> int:
+    """Reads no image. Past `max_bytes`, it stops and estimates the rest."""
+    with outages(shard.path), storage.open(shard.path) as stream:
+        if not is_tar(shard.name):
+            return count_rows(stream, shard.size, max_bytes)
+        walked = walk(stream, shard.size, max_bytes=max_bytes)
+    count = sum(bool(sample.images()) for sample in walked.samples)
+    return count if walked.is_damaged else round(count * shard.size / max(1, walked.stopped_at))
+
+
+def indexed_counts(storage: Storage, shards: Sequence[File]) -> dict[str, int]:
+    """By path, the counts in an index file beside the shards, as OpenCLIP, timm or wids keep one."""
+    counts: dict[str, int] = {}
+    for folder in dict.fromkeys(shard.path.rpartition("/")[0] for shard in shards):
+        for name in INDEX_FILES:
+            with suppress(TypeError, KeyError, AttributeError, ValueError):
+                listed = _counts_in(_json_at(storage, f"{folder}/{name}"))
+                counts |= {f"{folder}/{name}": count for name, count in listed.items() if _is_count(count)}
+    return counts
+
+
+def recorded_count(storage: Storage, shard: File) -> int | None:
+    """From a Parquet file's footer, or from the `_stats.json` that img2dataset writes beside a tar file."""
+    stem, suffix = split_suffix(shard.path)
+    if suffix == ".parquet":
+        return count_samples(storage, shard)
+    stats = _json_at(storage, f"{stem}_stats.json")
+    return count if isinstance(stats, dict) and _is_count(count := stats.get("successes")) else None
+
+
+def _counts_in(index: Any) -> dict[str, Any]:
+    if "shardlist" in index:
+        return {each["url"]: each["nsamples"] for each in index["shardlist"]}
+    if "splits" in index:
+        splits = index["splits"].values()
+        return {
+            name: count for each in splits for name, count in zip(each["filenames"], each["shard_lengths"], strict=True)
+        }
+    return dict(index)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**31
+
+
+def _json_at(storage: Storage, path: str) -> Any:
+    """None if there is no such file. It is looked for in the folder's listing, which is then the only request."""
+    with suppress(OSError, ValueError, RecursionError):
+        if (file := storage.find(path, path.rpartition("/")[0])) and file.size <= MAX_INDEX_FILE:
+            return json.loads(storage.read(file.path))
+    return None
