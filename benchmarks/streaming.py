@@ -3,8 +3,8 @@
 
 python -m benchmarks.streaming [PART ...]
 
-The parts are `whole`, `70000`, `700000` and `long`. The images are Fashion-MNIST's (Xiao, Rasul and Vollgraf, Zalando),
-from Debian's dataset-fashion-mnist. Past 70,000, they are shifted copies, so that no two are alike.
+The parts are `whole`, `70000`, `700000`, `long` and `photos`. But for the last, the images are Fashion-MNIST's (Xiao,
+Rasul and Vollgraf, Zalando), from Debian's dataset-fashion-mnist. Past 70,000, they are shifted, so that all differ.
 """
 
 import io
@@ -21,14 +21,26 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import skimage.data
+import torch
+from diffusers import AutoencoderKL
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import T5Config, T5EncoderModel
 
 from benchmarks.datasets import CLASSES, FASHION_MNIST, read_fashion_mnist, write_dataset
 from tests.support import models
 from tests.support.daemon import Daemon, events_of
+from tests.support.full_sizes import full_size_configs
 from tests.support.s3 import S3Server
+from tests.support.scans import scan_dataset
 from tests.support.shards import size_of, tar_of
 from tunerd import load_spec
+from tunerd_proto.v1 import DatasetSpec
+from tunerd_trainer.data.images import pixels_of
+from tunerd_trainer.data.reading import read_crops
+from tunerd_trainer.data.samples import plain_view
+from tunerd_trainer.storage.paths import Storage
 
 SHARD = 1000
 ENTRY_BYTES = 2200  # The latents of one image.
@@ -105,18 +117,15 @@ def from_s3(work, model, count, *, streams):
                 run = daemon.client.start(spec)
                 run.wait() if streams else (run.wait(step=1), run.cancel(save=False))
             steps, progress = events_of(run, "step_done"), events_of(run, "progress")
-    print(
-        f"{count:,} samples, {'streamed' if streams else 'whole'}: first step after {seconds_of(steps[0]) - started:.1f} s"
-    )
+    kind, first_step = "streamed" if streams else "whole", seconds_of(steps[0]) - started
+    print(f"{count:,} samples, {kind}: first step after {first_step:.1f} s")
     if not streams:
         encoding = [seconds_of(each) for each in progress if each.progress.phase == "encode images"]
         print(f"  encoding alone {encoding[-1] - encoding[0]:.0f} s", flush=True)
         return
     windows = sum(each.progress.phase == "encode images" and not each.progress.done for each in progress)
     waited = sum(each.step_done.data_wait_seconds for each in steps)
-    print(
-        f"  the epoch {seconds_of(steps[-1]) - started:.0f} s, in {windows} windows; {waited:.0f} s of it waiting for data"
-    )
+    print(f"  the epoch {seconds_of(steps[-1]) - started:.0f} s, in {windows} windows; waiting for data {waited:.0f} s")
     print(f"  fetched {s3.bytes_served / stored:.3f} of {stored / 1e6:.0f} MB, in {len(s3.requests):,} requests")
     print(f"  cache at most {peaks.pop('cache') / 1e6:.1f} of {limit / 1e6:.1f} MB")
     print(f"  scans of shards {size_of(daemon.state / 'runs' / run.id / 'revisions') / count:.0f} bytes a sample")
@@ -150,13 +159,38 @@ def long_epochs(work, model):
             print(f"at most {silence:.1f} s between two events", flush=True)
 
 
+def photos(work, model):
+    """What one sample of FLUX.1 at 1024 pixels costs: the host's work is timed, and the GPU's is counted."""
+    photo, count = Image.fromarray(skimage.data.astronaut()).resize((1100, 1000)), 400
+    photo.save(jpeg := io.BytesIO(), "JPEG", quality=95)
+    members = (
+        (f"{number}.{ending}", data)
+        for number in range(count)
+        for ending, data in (("jpg", jpeg.getvalue()), ("txt", b"a"))
+    )
+    (work / "00000.tar").write_bytes(tar_of(members))
+    started = time.process_time()
+    samples = scan_dataset(DatasetSpec(path=str(work / "00000.tar"), resolution="1024"), work).samples
+    scanned = time.process_time()
+    for image in read_crops(Storage(work), [plain_view(sample).crops()[0] for sample in samples]):
+        pixels_of(image)
+    scanning, preparing = (scanned - started) / count, (time.process_time() - scanned) / count
+    print(f"a JPEG of {jpeg.tell() / 1e3:.0f} kB: scanning {scanning * 1e3:.1f} ms, preparing {preparing * 1e3:.1f} ms")
+    configs = full_size_configs("flux", models.build("flux", work / "flux"), work / "flux-full")
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        AutoencoderKL.from_config(AutoencoderKL.load_config(configs / "vae")).encode(torch.zeros(1, 3, 1024, 1024))
+        vae = counter.get_total_flops()
+        T5EncoderModel(T5Config.from_pretrained(configs / "text_encoder_2"))(torch.zeros(1, 512, dtype=torch.int64))
+    print(f"TFLOP: the VAE {vae / 1e12:.1f}, T5 {(counter.get_total_flops() - vae) / 1e12:.1f}")
+
+
 def main(*parts):
     with tempfile.TemporaryDirectory() as folder:
         model = models.build("sd3", Path(folder, "sd3"))
-        for part in parts or ("whole", "70000", "700000", "long"):
+        for part in parts or ("whole", "70000", "700000", "long", "photos"):
             (work := Path(folder, part)).mkdir()
-            if part == "long":
-                long_epochs(work, model)
+            if part in ("long", "photos"):
+                (long_epochs if part == "long" else photos)(work, model)
             else:
                 from_s3(work, model, 70_000 if part == "whole" else int(part), streams=part != "whole")
 

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 
@@ -58,10 +59,14 @@ def test_pruning_leaves_what_a_run_needs_and_nothing_else(own_daemon, make_spec,
 
 @pytest.mark.slow
 def test_a_size_cap_prunes_a_runs_entries_once_it_has_ended_and_not_before(make_spec, tmp_path):
-    daemon, data = Daemon(tmp_path, "--cache-size=1kB"), write_images(tmp_path / "data")
+    with closing(Daemon(tmp_path)) as daemon:
+        data = write_images(tmp_path / "data")
+        run_id = prepared(daemon, make_spec(f"datasets[0].path={data}", "steps=100000")).id
+    shutil.rmtree(data)
+    max(files_of(daemon, "texts")).unlink()  # The run has to encode, but must not turn to windows without its files.
+    daemon = Daemon(tmp_path, "--cache-size=1kB")
     try:
-        run = prepared(daemon, make_spec(f"datasets[0].path={data}", "steps=100000"))
-        shutil.rmtree(data)
+        run = daemon.client.run(run_id)
         eventually(lambda: "everything in it is in use" in daemon.log() and not files_of(daemon, "scans"))
         assert (len(files_of(daemon, "latents")), daemon.client.cache().limit_bytes) == (7, 1000)
 

@@ -14,6 +14,7 @@ from google.protobuf.json_format import MessageToDict
 
 from tests.conftest import DEVICE
 from tests.support.daemon import TUNERD, Daemon, cli, events_of, eventually, first_event, is_gone
+from tests.support.shards import write_shards
 from tunerd import RefusedError
 from tunerd_proto.internal.job_pb2 import Hello, Job
 from tunerd_proto.version import VERSION
@@ -164,8 +165,10 @@ def test_variables_that_describe_no_cluster_are_refused(changes, words, node_env
 
 
 @pytest.mark.slow
-def test_the_library_trains_under_torchrun(daemon, make_spec, tmp_path):
-    spec = make_spec("processes=2")
+@pytest.mark.parametrize("streams", [False, True], ids=["a folder", "two windows of shards"])
+def test_the_library_trains_under_torchrun(streams, daemon, make_spec, tmp_path):
+    shards = (f"datasets[0].path={write_shards(tmp_path / 'data', [20] * 4)}", "datasets[0].stream=true")
+    spec = make_spec("processes=2", *(*shards, "batch_size=64", "steps=6") * streams)
     (twin := daemon.client.start(spec)).wait()
     twin.download(tmp_path / "twin")
     (tmp_path / "spec.json").write_text(json.dumps(MessageToDict(spec, preserving_proto_field_name=True)))
@@ -180,4 +183,4 @@ def test_the_library_trains_under_torchrun(daemon, make_spec, tmp_path):
         check=True,
     )
 
-    assert (tmp_path / "run" / "exports" / "step-000004" / LORA).read_bytes() == (tmp_path / "twin" / LORA).read_bytes()
+    assert next(tmp_path.glob(f"run/exports/*/{LORA}")).read_bytes() == (tmp_path / "twin" / LORA).read_bytes()

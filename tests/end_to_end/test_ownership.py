@@ -31,7 +31,7 @@ def test_a_lost_or_damaged_database_costs_no_run_and_none_of_the_users_files(mak
     for path in theirs:
         path.parent.mkdir(parents=True)
         path.write_text("mine")
-    with closing(Daemon(tmp_path, "--cache-size=0")) as daemon:
+    with closing(Daemon(tmp_path, "--cache-size=200kB")) as daemon:
         assert problem_of(lambda: daemon.client.start(make_spec(), id="exp1")).code == "FOLDER_TAKEN"
         run = daemon.client.start(make_spec("steps=8", "checkpoint.every=4", "validation.prompts=a"), paused=True)
         run.swap([other_images], at_step=6).wait(applied=False)

@@ -145,7 +145,7 @@ def test_windows_are_encoded_on_a_spare_gpu_else_beside_training_else_in_turns(l
 
     assert spare == (["cuda:1"] * 2, [0], turns[2])
     assert beside == (["cuda:0 shared"] * 2, [0], turns[2])
-    assert turns[:2] == (["cuda:0 shared", "cuda:0"] * 2, [0, 4, 20])
+    assert turns[:2] == (["cuda:0 shared", "cuda:0"] * 2, [0, 4, 12])
 
 
 def test_two_gpus_train_two_runs_at_once(launcher, make_spec, tmp_path):

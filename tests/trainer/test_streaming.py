@@ -1,7 +1,6 @@
 """Streamed shards through the library: their order, what a revision freezes, and windows."""
 
 import json
-import os
 from collections import Counter
 
 import pytest
@@ -16,6 +15,7 @@ from tunerd_trainer.data.entry_sizes import EntrySizes
 from tunerd_trainer.data.sources import shards
 from tunerd_trainer.library import check, train
 from tunerd_trainer.run import stages
+from tunerd_trainer.run.folder import RunFolder
 
 COUNTS = [5, 7, 6, 3, 8, 6, 5, 7, 4, 9]
 TOTAL = sum(COUNTS)
@@ -179,7 +179,7 @@ def test_a_shard_that_changes_stops_the_run_at_its_first_step_until_it_is_restor
     problem = problem_of(lambda: train(spec, tmp_path / "run", on_event=spoil))
 
     assert (problem.code, f"{shard} has {how}" in problem.reason) == ("SOURCE_CHANGED", True)
-    assert 10 < int(max(os.listdir(tmp_path / "run/checkpoints"))[-3:]) < 20
+    assert 10 < RunFolder(tmp_path / "run").saved_step() < 20
     shard.write_bytes(original)
     assert trained_bytes(spec, tmp_path / "run") == trained_bytes(spec, tmp_path / "twin")
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import tarfile
 import tracemalloc
 
@@ -134,9 +135,10 @@ def test_the_shards_of_another_split_are_left_out(scan):
 def test_a_wrong_pattern_is_refused_with_its_cause(path, settings, words, tmp_path):
     dataset = DatasetSpec(path=str(write_shards(tmp_path / "data", [1, 1]) / path), **settings)
 
-    with pytest.raises(Exception, match=words):
-        scan_dataset(dataset, tmp_path)
-    assert problem_of(lambda: scan_dataset(dataset, tmp_path)).fix
+    problem = problem_of(scan_dataset, dataset, tmp_path)
+
+    assert re.search(words, problem.reason)
+    assert problem.fix
 
 
 @pytest.mark.parametrize("pattern", ["a{08..11}.tar", "a{8..11}.tar", "{a,b}{0..2}x{,y}.tar", "a{1}{3..1}.tar"])
@@ -153,7 +155,7 @@ def scan_bytes(folder, data):
 WHOLE = tar_of(members_of(range(5)))
 ORIGINALS = {(hashlib.sha256(image).hexdigest(), (caption,)) for image, caption in map(sample, range(5))}
 END = len(WHOLE.rstrip(b"\0"))
-HEADERS = [member.offset for member in tarfile.open(fileobj=io.BytesIO(WHOLE))]
+HEADERS = [member.offset for member in tarfile.TarFile(fileobj=io.BytesIO(WHOLE))]
 
 
 @given(st.integers(0, END) | st.sampled_from(HEADERS))

@@ -14,7 +14,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Run {{ $labels.run }} stands still for a full disk or a missing file.
+          summary: Run {{ $labels.run }} stands still for a full disk or cache, or a missing file.
           description: >-
             `tunerd status {{ $labels.run }}` names the cause. Once that is fixed, the run continues by itself.
       - alert: TunerdNotFinite

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from copy import deepcopy
 from pathlib import Path
 
-from tunerd_proto.internal import Change, Encode, Job, PlanWindow, Recipe, Window
+from tunerd_proto.internal import Change, Encode, Job, Journal, PlanWindow, Recipe, Window
 from tunerd_proto.units import format_bytes
 from tunerd_proto.v1 import DatasetRevision, Event, Problem
 from tunerd_server.jobs.launcher import first_of
@@ -70,6 +70,8 @@ class Windows:
             for change, steps in spans(recipe.journal, from_step, total_steps(recipe)):
                 was_windowed = is_windowed(recipe.journal, change.revision)
                 if not steps or (not was_windowed and await self._reserve_for(recipe, steps, reservations)):
+                    continue
+                if not was_windowed and await self._has_only_the_cache(change):
                     continue
                 self._require_room_for_windows(change.revision)
                 if not was_windowed:
@@ -184,6 +186,18 @@ class Windows:
         if (missing := (await self._jobs.run(Job(recipe=recipe, count_missing=request))).missing_bytes) > limit:
             return False
         return await reservations.enter_async_context(self._room.reserved(missing, missing)) is not None
+
+    async def _has_only_the_cache(self, change: Change) -> bool:
+        """True if the run has trained on files that have changed since. Windows would drop what is left of those."""
+        recipe = self._ledger.recipe()
+        if max(change.step, recipe.first_step) >= self._ledger.record.furthest_step:
+            return False
+        recipe.journal.CopyFrom(Journal(changes=[change]))
+        try:
+            found = (await self._jobs.run(Job(recipe=recipe, compare=change.revision))).data_changes
+        except ProblemError:
+            return True
+        return bool(found.changed or found.removed or found.moved)
 
     async def _switch_to_windows(self, revision: DatasetRevision) -> None:
         ledger = self._ledger

@@ -53,7 +53,9 @@ class Metrics:
             "copying": gauge("copying", "The highest similarity of a generated image to a training image."),
         }
         self._best_step = gauge("best_step", "The step of the best checkpoint, by the spec's `validation.best_by`.")
-        self._waiting = gauge("waiting", "1 while the run waits for disk space, or for a missing file or node.")
+        self._waiting = gauge(
+            "waiting", "1 while the run waits for disk or cache space, or for a missing file or node."
+        )
         self._revision = gauge("dataset_revision", "The number of the dataset revision in training.")
         self._idle = gauge("idle_seconds", "The time since the run's latest event.")
         self._restarts = counter("restarts", "Restarts after a job or the daemon died, hung or crashed.")

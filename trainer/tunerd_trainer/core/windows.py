@@ -8,7 +8,7 @@ from tunerd_proto.v1 import DatasetRevision, Estimate, Problem, RunSpec
 from tunerd_trainer.core.journal import data_at, spans, total_steps
 
 # The first window is short, so that training starts soon. The longest is bounded by the memory of its jobs.
-FIRST_SAMPLES, GROWTH, MAX_SAMPLES = 512, 4, 2**16
+FIRST_SAMPLES, GROWTH, MAX_SAMPLES = 256, 4, 2**16
 MIN_STEPS = 4
 WINDOWS_IN_CACHE = 3  # One is trained on and one is encoded. The third leaves room for a swap, and for other files.
 

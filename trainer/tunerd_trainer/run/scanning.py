@@ -14,7 +14,7 @@ from tunerd_trainer.data.samples import Sample
 from tunerd_trainer.data.scan_notes import MAX_WARNINGS, report_skips
 from tunerd_trainer.data.scanner import ScannedDataset, Scanner
 from tunerd_trainer.data.selection import Ancestry, Selection, select
-from tunerd_trainer.data.shard_sets import ShardSet
+from tunerd_trainer.data.shard_sets import Shard, ShardSet
 from tunerd_trainer.data.truncation import truncated
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.problems import ProblemError
@@ -88,7 +88,8 @@ def _inherited_samples(recipe: Recipe, folder: RunFolder, reporter: Reporter) ->
         yield from Manifest(folder.inherited_manifest(sha256), sha256)
     for path in sorted(folder.shard_scans.glob("*.arrow")) if recipe.inherited_manifests else ():
         reporter.idle()
-        yield from Manifest(path)
+        with suppress(ProblemError):  # A fork is the way to continue a run whose files are damaged.
+            yield from Manifest(path)
 
 
 def _scan_of(manifest: Manifest, revision: DatasetRevision) -> Scan:
@@ -117,14 +118,13 @@ def _continue_order(scanned: Scanned, streamed: Sequence[ShardSet], parent: Scan
     for name in ("number", "scan", "images", "samples", "is_estimate", "shuffles_by_group"):
         setattr(scanned.revision, name, getattr(parent.revision, name))
     scanned.revision.pass_samples[:] = parent.revision.pass_samples
-    return [
-        own._replace(
-            shards=tuple(
-                each._replace(samples=old.samples) for each, old in zip(own.shards, parents.shards, strict=True)
-            )
-        )
-        for own, parents in zip(streamed, parent.streamed, strict=True)
-    ]
+    pairs = zip(streamed, parent.streamed, strict=True)
+    return [own._replace(shards=tuple(map(_as_parents, own.shards, old.shards))) for own, old in pairs]
+
+
+def _as_parents(own: Shard, parents: Shard) -> Shard:
+    """A scan has its shard's path in it, so the parent's serves only while the shard has not moved."""
+    return parents if own.path == parents.path else own._replace(samples=parents.samples)
 
 
 def _report(scanned: Sequence[ScannedDataset], reporter: Reporter) -> None:

@@ -48,7 +48,7 @@ def export_taken(url: str) -> Problem:
 
 def _path_problems(path: str) -> Iterator[Problem]:
     fault = url_error(path, (s3.SCHEME, HUB_SCHEME)) if "://" in path else "it is not a URL"
-    if path.startswith(HUB_SCHEME) and not re.fullmatch(r"hf://\w[\w.-]*/\w[\w.-]*/?", path, re.ASCII):
+    if not fault and path.startswith(HUB_SCHEME) and not re.fullmatch(r"hf://\w[\w.-]*/\w[\w.-]*/?", path, re.ASCII):
         fault = "it does not name one repository"
     if path and fault:
         fix = "Give s3://BUCKET/PREFIX or hf://OWNER/REPO. For a folder, use `tunerd download`."
