@@ -1,9 +1,10 @@
 """Kills the worker, the preparer, the zygote and the daemon at random, and pre-empts and drains the runs, while they
 swap data and change settings.
 
-    python -m benchmarks.soak [--kills 1000] [--seed 0]
+    python -m benchmarks.soak [--kills 1000] [--seed 0] [--windows]
 
-Every run must end on the bits of an undisturbed twin that has the same changes at the same steps.
+Every run must end on the bits of an undisturbed twin that has the same changes at the same steps. With
+`--windows`, most of the data is streamed shards, and the cache holds a few steps of them at a time.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import psutil
 from tests.support import models
 from tests.support.daemon import Daemon, eventually, is_gone
 from tests.support.data import write_images
+from tests.support.shards import write_shards
 from tunerd import FailedError, load_spec
 from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_FAILED
 
@@ -31,13 +33,16 @@ STOPS = {"pre-emption": 29, "drain": 5}
 
 
 class Soak:
-    def __init__(self, daemon, model, folder, seed):
+    def __init__(self, daemon, model, folder, seed, streams):
         self.daemon, self.model, self.folder, self.random = daemon, model, folder, random.Random(seed)
-        self.kills = Counter()
+        self.kills, self.streams = Counter(), streams
 
     def new_data(self):
         """Never seen before, so that it has to be encoded."""
         seed = self.random.getrandbits(60)
+        if self.streams and seed % 4:
+            shards = write_shards(self.folder / str(seed), [7] * 12, self.random.choice(["tar", "parquet"]), seed)
+            return [{"path": shards, "resolution": 32, "stream": True, "shard_group": 2}]
         return [
             {"path": write_images(self.folder / str(seed), [(32, 32), (64, 32), (32, 48)] * 12, seed), "resolution": 32}
         ]
@@ -138,7 +143,7 @@ class Soak:
     def kill(self, victim, run):
         daemon = self.daemon
         if victim == "preparer":
-            processes = self.soon(lambda: daemon.jobs("scan") + daemon.jobs("encode"))
+            processes = self.soon(lambda: daemon.jobs("scan") + daemon.jobs("plan") + daemon.jobs("encode"))
         elif victim == "daemon":
             processes = [daemon.process]
         else:
@@ -172,11 +177,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--windows", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        daemon, outcomes = Daemon(Path(work)), []
+        daemon, outcomes = Daemon(Path(work), *["--cache-size=400kB"] * arguments.windows), []
         try:
-            soak = Soak(daemon, models.build("sd3", Path(work, "model")), Path(work), arguments.seed)
+            model = models.build("sd3", Path(work, "model"))
+            soak = Soak(daemon, model, Path(work), arguments.seed, arguments.windows)
             while (left := arguments.kills - soak.kills.total()) > 0:
                 odds = VICTIMS | STOPS
                 outcomes.append(soak.one_run(soak.random.choices(list(odds), odds.values(), k=min(left, KILLS_A_RUN))))

@@ -12,6 +12,7 @@ from tests.support.data import write_images
 from tests.support.gcs import GCSServer
 from tests.support.objects import files_of
 from tests.support.problems import problem_of
+from tests.support.shards import write_shards
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,19 @@ def test_a_store_gives_the_weights_of_the_files_on_disk(
     run = daemon.client.start(make_spec(f"datasets[0].path={publish(remote)}{key}"))
 
     assert daemon.weights(run) == local_weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_streamed_shards_give_the_weights_of_the_files_on_disk(kind, publish, daemon, make_spec, tmp_path):
+    shards = write_shards(tmp_path / "shards", [3] * 5, kind)
+    settings = ("datasets[0].stream=true", "datasets[0].shard_group=2", "steps=10")
+
+    run = daemon.client.start(make_spec(f"datasets[0].path={publish(shards)}/*.{kind}", *settings))
+
+    uploaded = daemon.client.upload(make_spec(f"datasets[0].path={shards}", *settings))
+    assert daemon.weights(run) == daemon.weights(daemon.client.start(uploaded))
+    assert run.status().revisions[0].shards == 5
 
 
 def test_an_uploaded_table_may_name_remote_images(publish, daemon, images, make_spec, tmp_path):

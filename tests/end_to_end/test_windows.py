@@ -196,3 +196,40 @@ def test_uploaded_shards_are_inspected_by_their_pattern(daemon, local, spec_file
     inspection = json.loads(daemon.cli("inspect", spec_file, "--upload", "--json", *settings).stdout)
 
     assert (inspection["images"], "streamed from 10 shards" in inspection["notes"][0]) == (120, True)
+
+
+@pytest.mark.slow
+def test_a_longer_run_and_swaps_to_half_cached_data_and_to_shards_of_weight_0_keep_the_bound(s3, make_spec, tmp_path):
+    large, limit = write_images(tmp_path / "large", [(32, 32)] * 600), 500_000
+    halves = [str(write_images(tmp_path / str(seed), [(32, 32)] * 130, seed)) for seed in (1, 2)]
+    bucket = s3.bucket(write_shards(tmp_path / "shards", [4] * 8, padding=10**6))
+    with (
+        closing(Daemon(tmp_path, f"--cache-size={limit}", env=s3.env)) as small,
+        sizes_of(small.state / "cache") as sizes,
+    ):
+        (run := small.client.start(make_spec(f"datasets[0].path={large}", "steps=10"))).wait()
+        (large / "000.txt").write_text("edited")
+        run.update({"steps": 100_000}, reopen=True).wait(applied=False)
+        run.resume()
+        run.wait(step=20)
+        run.cancel()
+        small.client.start(make_spec(f"datasets[0].path={halves[0]}", "steps=null", "epochs=1", "batch_size=10")).wait()
+        (run := small.client.start(make_spec("steps=100000"))).wait(step=1)
+        run.swap(halves).wait()
+        unused = {"path": f"s3://{bucket}/data", "stream": True, "weight": 0}
+
+        with pytest.raises(FailedError, match="Raise --cache-size"):
+            run.swap([halves[0], unused]).wait()
+
+        assert max(sizes) <= limit
+
+
+@pytest.mark.slow
+def test_an_upload_larger_than_the_cache_leaves_room_to_train(local, streamed, tmp_path):
+    data = shutil.copytree(local, tmp_path / "data")
+    (data / "00030.tar").write_bytes(b"")
+    with closing(Daemon(tmp_path, "--cache-size=700kB")) as small:
+        run = small.client.start(small.client.upload(streamed(data, "steps=120", "datasets[0].shard_group=8")))
+
+        assert run.wait().revisions[0].skipped == 1
+        assert size_of(small.state / "cache") - size_of(small.state / "cache/uploads") <= 700_000

@@ -4,50 +4,15 @@ The daemon runs in this process and is told that it has GPUs. Its jobs are real,
 """
 
 import asyncio
-from contextlib import asynccontextmanager
 from functools import partial
 
 import pytest
 
-from tests.support.in_process import ADMIN, boot
-from tests.support.shards import write_shards
-from tunerd_proto.internal.job_pb2 import Job, Result
+from tests.support.in_process import ADMIN, PretendGpus, boot
 from tunerd_proto.internal.stored_pb2 import OperationRecord
 from tunerd_proto.v1 import service_pb2 as api
-from tunerd_proto.v1.capabilities_pb2 import Device, Machine
-from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_QUEUED, RUN_STATE_RUNNING
-from tunerd_server.jobs.launcher import Launcher
+from tunerd_proto.v1.run_pb2 import OPERATION_STATE_SUCCEEDED, RUN_STATE_QUEUED
 from tunerd_server.store.database import Store
-from tunerd_trainer.problems import refusal
-
-
-class PretendGpus(Launcher):
-    def __init__(self, launcher, count, has_room):
-        self._launcher, self._count, self._has_room = launcher, count, has_room
-        self.encodings, self.stall_seconds = [], launcher.stall_seconds
-
-    @asynccontextmanager
-    async def launch(self, log):
-        async with self._launcher.launch(log) as process:
-            process.send = partial(self._send, process, process.send)
-            yield process
-
-    def _send(self, process, send, message):
-        if isinstance(message, Job):
-            if message.describe:
-                devices = [Device(id=f"cuda:{index}", kind="cuda", memory_bytes=2**30) for index in range(self._count)]
-                process.result = lambda on_event: asyncio.sleep(
-                    0, Result(machine=Machine(devices=devices, libraries={"torch": ""}))
-                )
-            if message.HasField("encode"):
-                self.encodings.append(message.device + (" shared" if message.reserved_bytes else ""))
-            if message.reserved_bytes and not self._has_room:
-                raise refusal("NO_ROOM", "The card is full.")
-            if not message.HasField("dry_run"):  # That touches no device.
-                message.device = message.recipe.spec.device = "cpu"
-            if message.HasField("launch"):
-                message.launch.devices[:] = ["cpu"] * len(message.launch.devices)
-        send(message)
 
 
 @pytest.mark.parametrize(
@@ -117,35 +82,6 @@ def test_a_run_and_its_swap_encode_on_all_of_its_gpus(has_room, launcher, make_s
     assert sorted(each for each in gpus.encodings if "shared" not in each) == sorted(cards * (1 if has_room else 3))
     if has_room:
         assert sorted(gpus.encodings[3:]) == [f"{card} shared" for card in cards]
-
-
-@pytest.mark.slow
-def test_windows_are_encoded_on_a_spare_gpu_else_beside_training_else_in_turns(launcher, make_spec, tmp_path):
-    data = (f"datasets[0].path={write_shards(tmp_path / 'data', [20] * 30)}", "datasets[0].stream=true")
-    spec = make_spec("device=cuda", "precision=fp32", "batch_size=128", "steps=24", *data)
-
-    def train(name, count, has_room):
-        async def scenario():
-            _, service = daemon = boot(tmp_path / name, gpus)
-            await service.CreateRun(api.CreateRunRequest(spec=spec, run_id="run"), ADMIN)
-            ended = await service.WaitRun(api.WaitRunRequest(run_id="run"), ADMIN)
-            await daemon[0].workspaces["admin"].stop(0)
-            return ended
-
-        (tmp_path / name).mkdir()
-        gpus = PretendGpus(launcher, count, has_room)
-        ended, events = asyncio.run(scenario()), Store(tmp_path / name / "tunerd.db").events("run", 0, 10**6)
-        assert (ended.attempt, list(ended.problems)) == (1, [])
-        assert [event.step for event in events if event.HasField("step_done")] == list(range(1, 25))
-        starts = [event.step for event in events if event.state == RUN_STATE_RUNNING]
-        weights = (tmp_path / name / "runs/run/checkpoints/step-000024/weights.safetensors").read_bytes()
-        return gpus.encodings[2:], starts, weights
-
-    spare, beside, turns = train("spare", 2, False), train("beside", 1, True), train("turns", 1, False)
-
-    assert spare == (["cuda:1"] * 2, [0], turns[2])
-    assert beside == (["cuda:0 shared"] * 2, [0], turns[2])
-    assert turns[:2] == (["cuda:0 shared", "cuda:0"] * 2, [0, 4, 12])
 
 
 def test_two_gpus_train_two_runs_at_once(launcher, make_spec, tmp_path):

@@ -34,13 +34,13 @@ def members_of(numbers):
     return [each for n, image, text in pairs for each in ((f"{n:06}.png", image), (f"{n:06}.txt", text.encode()))]
 
 
-def write_shards(folder, counts, kind="tar", first=0):
-    """Shard n has `counts[n]` samples, which are numbered from `first`."""
+def write_shards(folder, counts, kind="tar", first=0, padding=0):
+    """Shard n has `counts[n]` samples, which are numbered from `first`. `padding` makes a tar file that much larger."""
     folder.mkdir(parents=True, exist_ok=True)
     for index, count in enumerate(counts):
         numbers, first = range(first, first + count), first + count
         if kind == "tar":
-            (folder / f"{index:05}.tar").write_bytes(tar_of(members_of(numbers)))
+            (folder / f"{index:05}.tar").write_bytes(tar_of(members_of(numbers)) + bytes(padding))
             continue
         rows = [{"image": {"bytes": image, "path": None}, "text": text} for image, text in map(sample, numbers)]
         table, path = pa.Table.from_pylist(rows), folder / f"data-{index:05}-of-{len(counts):05}.{kind}"

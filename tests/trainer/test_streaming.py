@@ -16,6 +16,7 @@ from tunerd_trainer.data.sources import shards
 from tunerd_trainer.library import check, train
 from tunerd_trainer.run import stages
 from tunerd_trainer.run.folder import RunFolder
+from tunerd_trainer.storage import local
 
 COUNTS = [5, 7, 6, 3, 8, 6, 5, 7, 4, 9]
 TOTAL = sum(COUNTS)
@@ -40,7 +41,7 @@ def order_of(spec, folder, samples, on_event=lambda event: None):
     """Scans the shards of that many samples, and encodes only the spec's steps."""
     prepared, steps = prepare_run(spec, folder, on_event), -(-samples // spec.batch_size)
     request = PlanWindow(from_step=0, until_step=steps, room_bytes=2**40)
-    assert stages.plan_window(prepared.job, request, prepared.reporter) == steps
+    assert stages.plan_window(prepared.job, request, prepared.reporter).until_step == steps
     plan = prepared.first_plan()
     return [view for step in range(steps) for view in plan.batch(step)][:samples]
 
@@ -133,6 +134,30 @@ def test_the_count_is_recorded_or_read_from_headers_or_else_called_an_estimate(
 
     assert (revision.shards, revision.is_estimate) == (len(COUNTS), is_estimate)
     assert revision.images == (pytest.approx(TOTAL, rel=0.3) if is_estimate else TOTAL)
+
+
+def test_a_count_follows_its_mended_record_whatever_the_cache_remembers(streamed, monkeypatch, tmp_path):
+    monkeypatch.setattr(local, "SETTLING_NANOSECONDS", 0)
+    data = write_shards(tmp_path / "data", [5] * 3)
+
+    def count(run, last):
+        (data / "sizes.json").write_text(json.dumps({"00000.tar": 5, "00001.tar": 5, "00002.tar": last}))
+        return prepare_run(streamed(data), tmp_path / run, cache=tmp_path).recipe.journal.changes[0].revision.images
+
+    assert (count("wrong", 50), count("mended", 5)) == (60, 15)
+
+
+def test_removed_shards_are_counted_although_the_rest_would_not_be_streamed(make_spec, monkeypatch, tmp_path):
+    monkeypatch.setattr(shards, "MIN_STREAMED_SAMPLES", 50)
+    prepared = prepare_run(
+        make_spec(f"datasets[0].path={write_shards(tmp_path / 'data', COUNTS, 'parquet')}"), tmp_path
+    )
+    for path in sorted((tmp_path / "data").iterdir())[:4]:
+        path.unlink()
+
+    changes = stages.compare(prepared.job, prepared.recipe.journal.changes[0].revision, prepared.reporter)
+
+    assert (changes.added, changes.changed, changes.removed) == (0, 0, 4)
 
 
 def test_damaged_and_held_out_samples_are_left_out_of_every_pass_and_every_replay(streamed, tmp_path):

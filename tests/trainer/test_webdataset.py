@@ -116,6 +116,12 @@ def test_a_folder_a_glob_or_braces_name_the_shards(path, numbers, tmp_path):
     assert [each.captions[0] for each in scanned.samples] == [sample(number)[1] for number in numbers]
 
 
+def test_a_mistyped_column_is_named_with_the_fields_that_there_are(scan):
+    scanned = scan({"00000.tar": tar_of(fields(png=image, json=record("long")))}, caption_column="lng")
+
+    assert "no 'lng' among .png, .json, whose JSON has long, url" in scanned.skips[0].reason
+
+
 def test_the_shards_of_another_split_are_left_out(scan):
     files = {"set-train-00.tar": tar_of(PLAIN[:2]), "set-train-01.tar": tar_of(PLAIN[2:])}
 
@@ -129,6 +135,7 @@ def test_the_shards_of_another_split_are_left_out(scan):
         ("train-*.tar", {}, "No file in .* matches"),
         ("{0..999999999999}.tar", {}, "more than 200,000 names"),
         ("{1..999}{1..999}{1..999}.tar", {}, "more than 200,000 names"),
+        ("0000*", {}, "ends in .tar"),
         ("", {"masks": "/"}, "cannot be paired with a folder"),
     ],
 )
@@ -137,8 +144,7 @@ def test_a_wrong_pattern_is_refused_with_its_cause(path, settings, words, tmp_pa
 
     problem = problem_of(scan_dataset, dataset, tmp_path)
 
-    assert re.search(words, problem.reason)
-    assert problem.fix
+    assert re.search(words, f"{problem.reason} {problem.fix}")
 
 
 @pytest.mark.parametrize("pattern", ["a{08..11}.tar", "a{8..11}.tar", "{a,b}{0..2}x{,y}.tar", "a{1}{3..1}.tar"])

@@ -63,6 +63,8 @@ def resume(run: RunHandle, reason: str, as_json: bool) -> None:
     with suppress(TunerdError):  # The resume succeeded, and the run's events report any unreadable files.
         if summary := run.compare_data().summary:
             warning = f"Warning: Run {run.id} keeps the data that it last scanned, but the files differ now: {summary}."
+            if any(each.shards for each in resumed.revisions[-1:]):
+                warning += " It stops when it reaches a shard that has changed or gone."
             click.echo(f"{warning} To train on the current files: tunerd swap {run.id} SPEC", err=True)
 
 

@@ -127,7 +127,7 @@ def run_details(run: Run) -> str:
         paths = ", ".join(map(dataset_name, revision.datasets))
         skipped = f", {revision.skipped} skipped" if revision.skipped else ""
         current = ", current" if revision.number == run.dataset_revision else ""
-        contents = f"{paths} ({revision.images:,} images{skipped})"
+        contents = f"{paths} ({'about ' if revision.is_estimate else ''}{revision.images:,} images{skipped})"
         rows.append((f"revision {revision.number}", f"{contents} from step {revision.first_step}{current}"))
     for change in run.changes:
         has_step = change.HasField("step") and change.state != run_pb2.OPERATION_STATE_FAILED

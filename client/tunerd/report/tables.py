@@ -23,8 +23,11 @@ def tables_of(data: RunData) -> dict[str, Table]:
     ]
     for each in run.revisions:
         paths = ", ".join(map(dataset_name, each.datasets))
-        counts = (each.images, each.buckets, each.skipped, each.held_out, each.truncated_captions)
-        datasets.append((f"{each.number:,}", f"{each.first_step:,}", paths, *(f"{count:,}" for count in counts)))
+        images = f"{'about ' if each.is_estimate else ''}{each.images:,}"
+        counts = (each.buckets, each.skipped, each.held_out, each.truncated_captions)
+        datasets.append(
+            (f"{each.number:,}", f"{each.first_step:,}", paths, images, *(f"{count:,}" for count in counts))
+        )
     warnings = sorted(history.warnings.items(), key=lambda item: (-item[1], item[0]))
     tables: dict[str, Table] = {
         "Overview": [("", ""), *_overview(data)],

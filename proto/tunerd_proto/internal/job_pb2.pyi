@@ -855,7 +855,7 @@ class PlanWindow(_message.Message):
     until_step: _builtins.int
     """The step after the last."""
     room_bytes: _builtins.int
-    """A window ends sooner if it would take more than this, but has at least one step. A count stops above it."""
+    """A window ends sooner if it would take more than this. A count stops once the images alone are above it."""
     def __init__(
         self,
         *,
@@ -870,6 +870,62 @@ class PlanWindow(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PlanWindow: _TypeAlias = PlanWindow  # noqa: Y015
+
+@_typing.final
+class PlannedWindow(_message.Message):
+    """The result of planning a window."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNTIL_STEP_FIELD_NUMBER: _builtins.int
+    NEEDED_BYTES_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
+    until_step: _builtins.int
+    """The step after its last."""
+    needed_bytes: _builtins.int
+    """If not even one step fits: the room that it needs at least. Otherwise 0."""
+    skipped: _builtins.int
+    """The skipped samples of the streamed shards, as far as the plan has read them."""
+    def __init__(
+        self,
+        *,
+        until_step: _builtins.int = ...,
+        needed_bytes: _builtins.int = ...,
+        skipped: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needed_bytes", b"needed_bytes", "skipped", b"skipped", "until_step", b"until_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlannedWindow: _TypeAlias = PlannedWindow  # noqa: Y015
+
+@_typing.final
+class MissingEntries(_message.Message):
+    """The most that the entries which some steps lack would add to the cache."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_BYTES_FIELD_NUMBER: _builtins.int
+    TEXT_BYTES_FIELD_NUMBER: _builtins.int
+    image_bytes: _builtins.int
+    """For their images."""
+    text_bytes: _builtins.int
+    """For their captions."""
+    def __init__(
+        self,
+        *,
+        image_bytes: _builtins.int = ...,
+        text_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_bytes", b"image_bytes", "text_bytes", b"text_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MissingEntries: _TypeAlias = MissingEntries  # noqa: Y015
 
 @_typing.final
 class Generate(_message.Message):
@@ -1029,13 +1085,9 @@ class Result(_message.Message):
     PRUNED_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     DATA_CHANGES_FIELD_NUMBER: _builtins.int
-    UNTIL_STEP_FIELD_NUMBER: _builtins.int
-    MISSING_BYTES_FIELD_NUMBER: _builtins.int
+    PLANNED_WINDOW_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
     HAS_HANDED_OVER_FIELD_NUMBER: _builtins.int
-    until_step: _builtins.int
-    """From `plan_window`: the step after the window's last."""
-    missing_bytes: _builtins.int
-    """From `count_missing`."""
     has_handed_over: _builtins.bool
     """From `train`: the run has not ended, but has saved and left its devices for the next window's encoding."""
     @_builtins.property
@@ -1086,6 +1138,14 @@ class Result(_message.Message):
     def data_changes(self) -> _run_pb2.DataChanges:
         """From `compare`."""
 
+    @_builtins.property
+    def planned_window(self) -> Global___PlannedWindow:
+        """From `plan_window`."""
+
+    @_builtins.property
+    def missing(self) -> Global___MissingEntries:
+        """From `count_missing`."""
+
     def __init__(
         self,
         *,
@@ -1101,15 +1161,15 @@ class Result(_message.Message):
         pruned: Global___Pruned | None = ...,
         names: _service_pb2.ListTableImagesResponse | None = ...,
         data_changes: _run_pb2.DataChanges | None = ...,
-        until_step: _builtins.int = ...,
-        missing_bytes: _builtins.int = ...,
+        planned_window: Global___PlannedWindow | None = ...,
+        missing: Global___MissingEntries | None = ...,
         has_handed_over: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "has_handed_over", b"has_handed_over", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "has_handed_over", b"has_handed_over", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing", b"missing", "model", b"model", "names", b"names", "planned_window", b"planned_window", "pruned", b"pruned", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "has_handed_over", b"has_handed_over", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing_bytes", b"missing_bytes", "model", b"model", "names", b"names", "problems", b"problems", "pruned", b"pruned", "scanned", b"scanned", "until_step", b"until_step", "validation", b"validation", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_changes", b"data_changes", "dry_run", b"dry_run", "export", b"export", "has_handed_over", b"has_handed_over", "inspection", b"inspection", "listing", b"listing", "machine", b"machine", "missing", b"missing", "model", b"model", "names", b"names", "planned_window", b"planned_window", "problems", b"problems", "pruned", b"pruned", "scanned", b"scanned", "validation", b"validation", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "pruned", "names", "data_changes", "until_step", "missing_bytes", "has_handed_over"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["machine", "model", "scanned", "validation", "export", "dry_run", "listing", "inspection", "pruned", "names", "data_changes", "planned_window", "missing", "has_handed_over"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 

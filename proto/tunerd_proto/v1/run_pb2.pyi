@@ -869,8 +869,8 @@ class DatasetRevision(_message.Message):
     manifest_sha256: _builtins.str
     """The SHA-256 of its manifest, the file that lists its samples."""
     shards: _builtins.int
-    """The shards that are streamed. Their images count as usable until they are read, so `skipped`, `buckets` and
-    `truncated_captions` cover only the first of them.
+    """The shards that are streamed. `images` counts theirs before they are read, `skipped` grows as the run reads them, and
+    `buckets` and `truncated_captions` cover only the first of them.
     """
     is_estimate: _builtins.bool
     """True if the images in some of those shards were estimated from the shards' sizes."""

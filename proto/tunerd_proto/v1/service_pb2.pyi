@@ -86,7 +86,7 @@ class CheckSpecResponse(_message.Message):
     family: _builtins.str
     """The detected model family."""
     images: _builtins.int
-    """The captioned image files found. They are decoded when the run starts."""
+    """The captioned image files found, or for streamed shards an estimate. They are decoded when the run starts."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """The spec with every default filled in."""

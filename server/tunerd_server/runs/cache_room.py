@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-UNLIMITED = 2**62
+from tunerd_trainer.core.windows import free_bytes
 
 
 class CacheRoom:
@@ -13,7 +13,8 @@ class CacheRoom:
         self.limit = math.inf
         self._prune: Callable[[float], Awaitable[object]] = lambda target: asyncio.sleep(0)
         self._granting = asyncio.Lock()
-        self._measured = math.inf  # The cache's size, less `_released` as it stood before that was measured.
+        self._entries = math.inf  # Their size, less `_released` as it stood before they were measured.
+        self._others = 0
         self._reserved = self._released = 0
 
     def enforce(self, limit: float, prune: Callable[[float], Awaitable[object]]) -> None:
@@ -21,12 +22,12 @@ class CacheRoom:
         self.limit, self._prune = limit, prune
 
     @contextmanager
-    def measuring(self) -> Iterator[Callable[[int], None]]:
-        """Yields the function to call with the cache's size. What is written meanwhile counts on top of that."""
+    def measuring(self) -> Iterator[Callable[[int, int], None]]:
+        """Yields the function to call with the size of the entries and of all else. Later writes count on top."""
         released = self._released
 
-        def record(size: int) -> None:
-            self._measured = size - released
+        def record(entries: int, others: int) -> None:
+            self._entries, self._others = entries - released, others
 
         yield record
 
@@ -37,9 +38,9 @@ class CacheRoom:
             yield most
             return
         async with self._granting:
-            if self._free < most:
+            if self._entries + self._released + self._reserved + self._others + most > self.limit:
                 await self._prune(max(0, self.limit - self._reserved - most))
-            size = int(min(most, max(0, self._free)))
+            size = int(min(most, self._free))
             granted = size if size >= least else None
             self._reserved += granted or 0
         try:
@@ -50,4 +51,4 @@ class CacheRoom:
 
     @property
     def _free(self) -> float:
-        return self.limit - self._measured - self._released - self._reserved
+        return free_bytes(self.limit, self._entries + self._released + self._reserved, self._others)

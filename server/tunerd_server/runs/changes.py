@@ -240,7 +240,9 @@ class Changes:
             if reweight := stale.get(record.operation.id):
                 reason = f"The weights for step {reweight.step} are for datasets that change at step {change.step}."
                 problem = Problem(code="SUPERSEDED", reason=reason, fix="Send that update again.")
-                ledger.run.revisions.remove(reweight.revision)
+                ledger.run.revisions.remove(
+                    next(each for each in ledger.run.revisions if each.number == reweight.revision.number)
+                )
                 ledger.unreserve(record.operation.id)
                 ledger.emit(Event(warning=problem))
                 ledger.settle(record, [problem])

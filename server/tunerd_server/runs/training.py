@@ -55,7 +55,6 @@ class Training:
         self._fenced_step = 0
         self._stopping, self._editing = asyncio.Lock(), asyncio.Lock()
         self._out_of_time = asyncio.Event()
-        self._on_devices = asyncio.Lock()  # The worker and a window's encoding take turns in holding it.
         self.windows = Windows(ledger, jobs, resources, self.editing_journal)
 
     @property
@@ -273,7 +272,7 @@ class Training:
             finally:
                 self._claim = None
                 ledger.free_devices()
-                await self.windows.remove_copies()
+                await self.windows.space.remove_copies()
 
     @asynccontextmanager
     async def _queued(self, goes_first: bool) -> AsyncIterator[Claim]:
@@ -341,32 +340,25 @@ class Training:
         encoders = ["cpu"] * min(run.spec.processes, MAX_CPU_SHARES) if device == "cpu" else devices
         async with self.windows.room_for_all(ledger.recipe(), run.step):
             await self._jobs.run(Job(encode=wanted), encoders, waits_for=["SOURCE_CHANGED"] if has_begun else [])
-        await first_of(self._keep_windows_ahead(encoders, verify), self._train_in_turns(devices, last_failure))
-
-    async def _keep_windows_ahead(self, devices: list[str], verify: bool) -> None:
-        try:
-            await self.windows.keep_ahead(partial(self._encode_window, devices), verify=verify)
-        except ProblemError:
-            await self.windows.ask_to_hand_over()
-            async with self._on_devices:  # By now the worker has saved.
-                raise
+        ahead = self.windows.keep_ahead(partial(self._encode_window, encoders), verify=verify)
+        await first_of(ahead, self._train_in_turns(devices, last_failure))
 
     async def _encode_window(self, devices: list[str], task: Job) -> None:
         """While the run trains, if some device has room. Otherwise on the run's devices, once it has to wait anyway."""
-        if self._on_devices.locked() or not self.windows.must_wait:
+        if self.windows.on_devices.locked() or not self.windows.must_wait:
             if await self._run_without_stopping(task) is not None:
                 return
             await self.windows.ask_to_hand_over()
             await self._ledger.until(lambda: self.windows.must_wait)
             self._ledger.emit(Event(notice="Training gives its devices to the encoding of the next window of samples."))
-        async with self._on_devices:
+        async with self.windows.on_devices:
             await self._jobs.run(task, devices)
 
     async def _train_in_turns(self, devices: list[str], last_failure: str) -> None:
         ledger = self._ledger
         while True:
             await ledger.until(lambda: not self.windows.must_wait)
-            async with self._on_devices:
+            async with self.windows.on_devices:
                 if not (await self._train(devices, last_failure)).has_handed_over:
                     return
                 ledger.enter(run_pb2.RUN_STATE_PREPARING)

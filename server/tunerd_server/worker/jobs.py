@@ -45,7 +45,7 @@ from tunerd_trainer.run.control import IDLE_REPORT_SECONDS, ControlChannel
 from tunerd_trainer.run.pruning import prune
 from tunerd_trainer.run.trackers import Trackers
 from tunerd_trainer.run.training import follow
-from tunerd_trainer.run.window_planning import missing_bytes
+from tunerd_trainer.run.window_planning import missing_entries
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.paths import Storage
 
@@ -150,9 +150,9 @@ def _run_task(job: Job, control: ControlChannel, reporter: Reporter, ranks: Rank
         case "compare":
             return Result(data_changes=stages.compare(job, job.compare, reporter))
         case "plan_window":
-            return Result(until_step=stages.plan_window(job, job.plan_window, reporter))
+            return Result(planned_window=stages.plan_window(job, job.plan_window, reporter))
         case "count_missing":
-            return Result(missing_bytes=missing_bytes(job, job.count_missing, reporter))
+            return Result(missing=missing_entries(job, job.count_missing, reporter))
         case "encode":
             stages.encode(job, job.encode, reporter)
         case "train":

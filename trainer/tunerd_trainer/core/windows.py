@@ -10,6 +10,7 @@ from tunerd_trainer.core.journal import data_at, spans, total_steps
 # The first window is short, so that training starts soon. The longest is bounded by the memory of its jobs.
 FIRST_SAMPLES, GROWTH, MAX_SAMPLES = 256, 4, 2**16
 MIN_STEPS = 4
+UNLIMITED = 2**62  # In bytes, for a message.
 WINDOWS_IN_CACHE = 3  # One is trained on and one is encoded. The third leaves room for a swap, and for other files.
 
 
@@ -49,17 +50,29 @@ def min_window_bytes(spec: RunSpec, estimate: Estimate, shard_copy_bytes: int) -
     return MIN_STEPS * spec.batch_size * sample_bytes(estimate) + shard_copy_bytes
 
 
+def free_bytes(limit: float, entries: float, others: float) -> float:
+    """The room for new entries. Other files that cannot be pruned, such as a large upload, never take all of it."""
+    left = limit - entries
+    return left - min(others, left / WINDOWS_IN_CACHE) if left > 0 else 0
+
+
 def cache_too_small(limit: float, window_bytes: int, held_out_bytes: int, shard_copy_bytes: int) -> Problem | None:
     if limit >= (needed := WINDOWS_IN_CACHE * window_bytes + held_out_bytes):
         return None
     copies = f", with {format_bytes(shard_copy_bytes)} of shards" if shard_copy_bytes else ""
     held_out = f", and {format_bytes(held_out_bytes)} for the held-out images" if held_out_bytes else ""
     reason = (
-        f"The cache is limited to {format_bytes(int(limit))}, and the data is encoded a window at a time. That needs "
-        f"room for {WINDOWS_IN_CACHE} windows of {format_bytes(window_bytes)} ({MIN_STEPS} steps{copies}){held_out}."
+        "The data is encoded a window at a time, and --cache-size has no room "
+        f"for {WINDOWS_IN_CACHE} windows of {format_bytes(window_bytes)} ({MIN_STEPS} steps{copies}){held_out}."
     )
     smaller = "batch_size or the dataset's shard_group" if shard_copy_bytes else "batch_size"
     fix = f"Raise --cache-size to {_rounded_up(needed)}, or lower {smaller}."
+    return Problem(code="CACHE_TOO_SMALL", field="datasets", reason=reason, fix=fix)
+
+
+def step_too_large(needed: int) -> Problem:
+    reason = f"One step, with the shards that it reads, needs {format_bytes(needed)}: too much for --cache-size."
+    fix = f"Raise --cache-size to {_rounded_up(WINDOWS_IN_CACHE * needed)}, or lower the dataset's shard_group."
     return Problem(code="CACHE_TOO_SMALL", field="datasets", reason=reason, fix=fix)
 
 

@@ -17,6 +17,7 @@ from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage import uploads
 
 LATENTS, TEXTS, SCANS, SHARDS = "latents", "texts", "scans", "shards"
+ENCODING_KINDS = (LATENTS, TEXTS, SHARDS)  # Room is set aside for these before they are written.
 MODELS = "models"  # A tenant's cache also has its downloads from the Hub.
 TENANT_PREFIX = "@"  # A tenant's runs and cache are in folders such as @vision, within the admin's.
 # New files are never pruned: an upload precedes the run that uses it, and a file being written has no owner yet.
@@ -42,7 +43,7 @@ def mark_droppable(path: Path) -> None:
 
 
 def shard_copies_folder(cache: Path, run_folder: str | Path) -> Path:
-    """Has a folder for each of the run's scans."""
+    """Has a folder for each of the run's revisions."""
     return cache / SHARDS / key_of(run_folder)[:16]
 
 

@@ -19,8 +19,10 @@ TOKEN_ID_BYTES = 8  # An entry may also have each token's id or its attention ma
 
 
 class SizedEntry(NamedTuple):
+    path: Path
     size: int
     is_missing: bool
+    is_text: bool
     sources: tuple[Crop, ...]  # The images that are read to encode it.
 
 
@@ -34,10 +36,10 @@ class EntrySizes:
     def new_in(self, view: View) -> Iterator[SizedEntry]:
         for crop in view.crops():
             if self._is_new(path := self._cache.image(crop)):
-                yield _sized(path, self.image_bytes(crop), (crop,))
+                yield _sized(path, self.image_bytes(crop), (crop,), is_text=False)
         for prompt in self._cache.prompts_for(view):
             if self._is_new(path := self._cache.text(*prompt)):
-                yield _sized(path, self.text_bytes(prompt), prompt.references)
+                yield _sized(path, self.text_bytes(prompt), prompt.references, is_text=True)
 
     def image_bytes(self, crop: Crop) -> int:
         latents, pixels = self._family.layout.latents, math.prod(crop.bucket)
@@ -65,7 +67,7 @@ class EntrySizes:
         return is_new
 
 
-def _sized(path: Path, at_most: int, sources: tuple[Crop, ...]) -> SizedEntry:
+def _sized(path: Path, at_most: int, sources: tuple[Crop, ...], *, is_text: bool) -> SizedEntry:
     with suppress(FileNotFoundError):
-        return SizedEntry(path.stat().st_size, False, sources)
-    return SizedEntry(at_most, True, sources)
+        return SizedEntry(path, path.stat().st_size, False, is_text, sources)
+    return SizedEntry(path, at_most, True, is_text, sources)

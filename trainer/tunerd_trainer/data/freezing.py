@@ -1,8 +1,8 @@
 """Scans a dataset for a revision. Of a streamed one, it scans only the first shards, and freezes the list of all."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from tunerd_proto.text import counted
@@ -14,33 +14,36 @@ from tunerd_trainer.data.images import PREPROCESSING_VERSION
 from tunerd_trainer.data.scan_cache import remembered
 from tunerd_trainer.data.scanner import ScannedDataset, Scanner, with_sample_notes
 from tunerd_trainer.data.shard_sets import FIRST_SAMPLES, Shard, ShardSet, group_of, version_of
+from tunerd_trainer.data.sources.entries import first_few
 from tunerd_trainer.data.sources.listing import Listing, list_dataset, listing_errors, listing_of
-from tunerd_trainer.data.sources.shard_counts import count_samples, indexed_counts, recorded_count
+from tunerd_trainer.data.sources.shard_counts import count_samples, indexed_counts, record_of, recorded_count
 from tunerd_trainer.data.sources.shards import list_shard
 from tunerd_trainer.storage.interface import File, without_upload
 from tunerd_trainer.storage.paths import Storage
 
-COUNTING_THREADS = 16
+THREADS = 16  # They mostly wait for an object store.
 
 
 @dataclass(frozen=True)
 class Streaming:
     """What a run needs of its streamed datasets."""
 
-    held_out: int = 0  # The images that a split will take from the first shards.
-    needs_exact_count: bool = False  # The run's length is in epochs.
-    never: Collection[str] = ()  # The paths that an earlier revision read whole, so that its order can go on.
+    held_out: int  # The images that a split will take from the first shards.
+    needs_exact_count: bool  # The run's length is in epochs.
+    # By path, whether an earlier revision streamed it. That stays so, for its order to go on and to compare with it.
+    earlier: Mapping[str, bool]
 
     @classmethod
-    def of(cls, spec: RunSpec, *, is_first: bool = False, never: Collection[str] = ()) -> "Streaming":
+    def of(cls, spec: RunSpec, *, is_first: bool = False, earlier: Mapping[str, bool] = {}) -> "Streaming":
         """Epochs are counted over the run's first datasets alone."""
-        return cls(int(spec.validation.split), is_first and spec.HasField("epochs"), never)
+        return cls(int(spec.validation.split), is_first and spec.HasField("epochs"), earlier)
 
 
 def scan_or_freeze(scanner: Scanner, dataset: DatasetSpec, index: int, streaming: Streaming) -> ScannedDataset:
-    storage, field = Storage(scanner.cache, scanner.allowed), f"datasets[{index}]"
-    may_stream = dataset.stream or without_upload(dataset.path) not in streaming.never
-    listing = list_dataset(storage, dataset, field, may_stream=may_stream)
+    storage, field, listed = Storage(scanner.cache, scanner.allowed), f"datasets[{index}]", copy(dataset)
+    if not dataset.HasField("stream") and (path := without_upload(dataset.path)) in streaming.earlier:
+        listed.stream = streaming.earlier[path]
+    listing = list_dataset(storage, listed, field, may_stream=True)
     if not listing.shards:
         return with_sample_notes(scanner.scan_listing(storage, listing, dataset, field, index))
     with listing_errors(dataset, field):
@@ -56,59 +59,50 @@ def scan_shard(scanner: Scanner, storage: Storage, shard: File, dataset: Dataset
 def _frozen(
     scanner: Scanner, storage: Storage, listing: Listing, dataset: DatasetSpec, index: int, streaming: Streaming
 ) -> ScannedDataset:
-    files, first = listing.shards, list[ScannedDataset]()
-    seen = 0
+    files, first, seen = listing.shards, list[ScannedDataset](), 0
     while len(first) < len(files) and seen < max(FIRST_SAMPLES, 2 * streaming.held_out):
         first.append(scanned := scan_shard(scanner, storage, files[len(first)], dataset, index))
         seen += len(scanned.samples) + len(scanned.skips)
-    rest = _counts(scanner, storage, files, first, is_exact=streaming.needs_exact_count)
-    per_byte = seen / max(1, sum(file.size for file in files[: len(first)]))
-    guessed = (
-        round(file.size * per_byte) if count is None else count
-        for file, count in zip(files[len(first) :], rest, strict=True)
-    )
-    counts = [*(len(each.samples) for each in first), *guessed]
-    versions, settings = (
-        map_ahead(partial(version_of, storage), files, COUNTING_THREADS),
-        _settings(scanner, dataset, index),
-    )
-    shards = (
-        Shard(file.path, file.size, version, count, key_of(settings, file.path, version, file.stamp))
-        for file, version, count in zip(scanner.reporter.track("count shards", files), versions, counts, strict=True)
-    )
-    streamed = ShardSet(index, group_of(dataset), tuple(shards), is_estimate=None in rest)
-    notes = [*_notes(streamed, len(first)), *listing.notes, *(note for each in first for note in each.notes)]
     samples, skips = [one for each in first for one in each.samples], [one for each in first for one in each.skips]
-    return replace(
-        first[0], dataset=dataset, samples=samples, skips=skips, notes=[*dict.fromkeys(notes)], streamed=streamed
-    )
+    known = _counts(scanner, storage, files, first, is_exact=streaming.needs_exact_count and bool(samples))
+    per_byte = len(samples) / max(1, sum(file.size for file in files[: len(first)]))
+    versions, settings = map_ahead(partial(version_of, storage), files, THREADS), _settings(scanner, dataset, index)
+    shards = []
+    for file, version, count in zip(scanner.reporter.track("count shards", files), versions, known, strict=True):
+        count = round(file.size * per_byte) if count is None else count
+        shards.append(Shard(file.path, file.size, version, count, key_of(settings, file.path, version, file.stamp)))
+    streamed = ShardSet(index, group_of(dataset), tuple(shards), is_estimate=None in known)
+    notes = [*_notes(streamed, len(first)), *listing.notes, *(note for each in first for note in each.notes)]
+    return ScannedDataset(dataset, first[0].field, samples, skips, list(dict.fromkeys(notes)), streamed)
 
 
 def _counts(
     scanner: Scanner, storage: Storage, files: Sequence[File], first: Sequence[ScannedDataset], *, is_exact: bool
 ) -> list[int | None]:
-    """For the shards after the `first`. Records are believed only if they are right about the first shard."""
+    """Each shard's samples, where they are known. Records are believed only if they are right about the first shard."""
     indexed = indexed_counts(storage, files)
-
-    def recorded(file: File) -> int | None:
-        return indexed[file.path] if file.path in indexed else recorded_count(storage, file)
+    of_first = indexed.get(files[0].path, recorded_count(storage, files[0]))
+    has_records = of_first is not None and 0 <= of_first - len(first[0].samples) <= len(first[0].skips)
+    known: dict[str, int | None] = {file.path: len(each.samples) for file, each in zip(files, first, strict=False)}
+    known = {**(indexed if has_records else {}), **known}
+    unknown = [file for file in files if file.path not in known]
 
     def count(file: File) -> int | None:
-        known = recorded(file) if has_records else None
-        return count_samples(storage, file) if known is None and is_exact else known
+        recorded = recorded_count(storage, file) if has_records else None
+        return count_samples(storage, file) if recorded is None and is_exact else recorded
+
+    def key_for(file: File) -> str:
+        record = record_of(storage, file) if has_records else None
+        return file.stamp and (record or file).stamp and f"{file.stamp} {record and record.stamp}"
 
     def find(positions: list[int]) -> Iterator[int | None]:
-        found = map_ahead(count, (rest[position] for position in positions), COUNTING_THREADS)
+        found = map_ahead(count, (unknown[position] for position in positions), THREADS)
         return (each for _, each in zip(scanner.reporter.track("count shards", positions), found, strict=True))
 
-    rest, of_first = files[len(first) :], recorded(files[0])
-    has_records = of_first is not None and 0 <= of_first - len(first[0].samples) <= len(first[0].skips)
-    has_records |= files[0].name.endswith(".parquet")
-    if not has_records and not is_exact:
-        return [None] * len(rest)
-    return remembered(
-        scanner.cache, ("shard counts", without_upload(files[0].path)), [each.stamp for each in rest], find
-    )
+    if has_records or is_exact:
+        counts = remembered(scanner.cache, ("counts", without_upload(files[0].path)), list(map(key_for, unknown)), find)
+        known |= {file.path: count for file, count in zip(unknown, counts, strict=True)}
+    return [known.get(file.path) for file in files]
 
 
 def _settings(scanner: Scanner, dataset: DatasetSpec, index: int) -> str:
@@ -119,10 +113,12 @@ def _settings(scanner: Scanner, dataset: DatasetSpec, index: int) -> str:
 
 
 def _notes(streamed: ShardSet, scanned: int) -> Iterator[str]:
-    shards = counted(len(streamed.shards), "shard")
     yield (
-        f"The dataset is streamed from {shards}, which must not change until the run ends. "
-        f"The counts of skipped images, the buckets, a split and the scores come from the first {scanned:,}."
+        f"The dataset is streamed from {counted(len(streamed.shards), 'shard')}, which must not change until the run "
+        f"ends. Only {scanned:,} of them {'is' if scanned == 1 else 'are'} read ahead, for the split, the scores, and "
+        "the counts of buckets, skipped images and truncated captions."
     )
     if streamed.is_estimate:
         yield "The number of images is estimated from the shards' sizes. A length in `epochs` would have them counted."
+    if empty := [shard.path.rpartition("/")[2] for shard in streamed.shards if not shard.samples]:
+        yield f"Shards in which no usable sample was found: {first_few(empty)}."

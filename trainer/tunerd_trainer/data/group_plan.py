@@ -28,6 +28,11 @@ class Groups(ABC):
 
     per_pass: int
 
+    @property
+    def known(self) -> int:
+        """The groups of the first pass whose usable samples are counted so far."""
+        return self.per_pass
+
     @abstractmethod
     def start(self, group: int) -> int:
         """The usable samples in all the groups before this one."""
@@ -60,41 +65,48 @@ class ShardGroups(Groups):
     def __init__(self, streamed: ShardSet, scans: ShardScans, random: Random) -> None:
         self._streamed, self._scans, self._random = streamed, scans, random
         self.per_pass, self._samples = math.ceil(len(streamed.shards) / streamed.group), streamed.samples
-        self._usable: dict[Shard, int] = {}
-        self._first_starts = [0]
+        self._frozen = np.array([shard.samples for shard in streamed.shards])
+        self._usable, self._first_starts = np.zeros_like(self._frozen), [0]
         self._order, self._manifest = lru_cache(2)(self._shuffled_shards), lru_cache(2)(self._joined_manifest)
 
+    @property
+    def known(self) -> int:
+        return len(self._first_starts) - 1
+
     def start(self, group: int) -> int:
-        while len(self._first_starts) <= min(group, self.per_pass):
-            shards = self._shards(len(self._first_starts) - 1)
-            self._usable.update(zip(shards, self._scans.usable(self._streamed, shards), strict=True))
-            self._first_starts.append(self._first_starts[-1] + sum(self._usable[shard] for shard in shards))
+        while self.known < min(group, self.per_pass):
+            self._usable[self._indices(self.known)] = usable = self._scans.usable(
+                self._streamed, self._shards(self.known)
+            )
+            self._first_starts.append(self._first_starts[-1] + sum(usable))
         if group <= self.per_pass:
             return self._first_starts[group]
-        return group // self.per_pass * self._first_starts[-1] + sum(map(self._usable.__getitem__, self._before(group)))
+        return group // self.per_pass * self._first_starts[-1] + self._sum_before(group, self._usable)
 
     def passes_before(self, group: int) -> tuple[int, int]:
-        within = sum(shard.samples for shard in self._before(group))
-        return group // self.per_pass * self._samples + within, self._samples
+        return group // self.per_pass * self._samples + self._sum_before(group, self._frozen), self._samples
 
     def rows(self, group: int) -> Rows:
         return (manifest := self._manifest(group)), np.arange(len(manifest))
 
-    def _shuffled_shards(self, number: int) -> list[Shard]:
-        shards = self._streamed.shards
-        return [shards[index] for index in self._random(Purpose.SHARDS, number).permutation(len(shards))]
+    def _shuffled_shards(self, number: int) -> Indices:
+        return self._random(Purpose.SHARDS, number).permutation(len(self._frozen))
 
     def _cut(self, index: int) -> int:
         """Where a group begins in a pass's shards. The groups' sizes differ by one at most."""
-        return index * len(self._streamed.shards) // self.per_pass
+        return index * len(self._frozen) // self.per_pass
 
-    def _before(self, group: int) -> list[Shard]:
+    def _sum_before(self, group: int, counts: Indices) -> int:
+        """Of the shards that come before the group in its pass."""
         number, index = divmod(group, self.per_pass)
-        return self._order(number)[: self._cut(index)]
+        return int(counts[self._order(number)[: self._cut(index)]].sum()) if index else 0
 
-    def _shards(self, group: int) -> list[Shard]:
+    def _indices(self, group: int) -> Indices:
         number, index = divmod(group, self.per_pass)
         return self._order(number)[self._cut(index) : self._cut(index + 1)]
+
+    def _shards(self, group: int) -> list[Shard]:
+        return [self._streamed.shards[index] for index in self._indices(group)]
 
     def _joined_manifest(self, group: int) -> Manifest:
         first, *others = (self._scans.manifest(self._streamed, shard) for shard in self._shards(group))
@@ -130,7 +142,7 @@ class GroupPlan(Plan):
         return self._current
 
     def _leading_group_at(self, position: int) -> int:
-        return _group_at(lambda group: sum(self._starts(group).values()), self._groups[self._leader].per_pass, position)
+        return _group_at(lambda group: sum(self._starts(group).values()), self._groups[self._leader], position)
 
     def _starts(self, group: int) -> dict[int, int]:
         """How many samples each dataset has given before the leader's `group`."""
@@ -161,7 +173,7 @@ class GroupPlan(Plan):
     def _samples(self, dataset: int, start: int, stop: int) -> Iterator[Rows]:
         """A following dataset's samples between two of its own positions."""
         groups = self._groups[dataset]
-        group = _group_at(groups.start, groups.per_pass, start) if start < stop else 0
+        group = _group_at(groups.start, groups, start) if start < stop else 0
         while start < stop:
             first, end = groups.start(group), min(stop, groups.start(group + 1))
             manifest, rows = groups.rows(group)
@@ -172,9 +184,12 @@ class GroupPlan(Plan):
         return generator(self._seed, purpose, number, self._revision << DATASET_BITS | dataset)
 
 
-def _group_at(start_of: Callable[[int], int], per_pass: int, position: int) -> int:
-    """The first pass is searched in order, since asking for a group's start scans all the shards before it."""
-    for group in range(per_pass):
-        if position < start_of(group + 1):
-            return group
-    return bisect_right(range(per_pass * (position + 1) + 1), position, key=start_of) - 1
+def _group_at(start_of: Callable[[int], int], groups: Groups, position: int) -> int:
+    """`start_of` gives the position of one of `groups`. No group after the one that is returned is scanned."""
+    per_pass = groups.per_pass
+    while groups.known < per_pass and start_of(groups.known) <= position:
+        start_of(groups.known + 1)
+    if position < start_of(groups.known):
+        return bisect_right(range(groups.known), position, key=start_of) - 1
+    first = per_pass * (bisect_right(range(position + 1), position, key=lambda number: start_of(number * per_pass)) - 1)
+    return first + bisect_right(range(first, first + per_pass), position, key=start_of) - 1

@@ -87,4 +87,7 @@ class ShardCopies(Storage):
 
 def _changed(shard: Shard, how: str) -> ProblemError:
     reason = f"The shard {printable(shard.path)} {how} since the dataset was scanned."
-    return refusal("SOURCE_CHANGED", reason, "Restore it, or swap the run to the dataset as it is now. Then resume.")
+    fix = (
+        "Restore it or swap the run to the dataset as it is now, and resume. Repeating `tunerd train` does the latter."
+    )
+    return refusal("SOURCE_CHANGED", reason, fix)

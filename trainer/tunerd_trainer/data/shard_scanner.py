@@ -22,6 +22,12 @@ from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.interface import File, printable
 
 
+class NoRoomError(Exception):
+    def __init__(self, needed_bytes: int) -> None:
+        super().__init__(needed_bytes)
+        self.needed_bytes = needed_bytes  # For all that would then be fetched.
+
+
 class ShardScanner(ShardScans):
     def __init__(
         self,
@@ -45,6 +51,10 @@ class ShardScanner(ShardScans):
     def fetched_bytes(self) -> int:
         return sum(shard.size for shard in self._fetched)
 
+    @property
+    def skipped(self) -> int:
+        return self._skipped.total()
+
     def usable(self, streamed: ShardSet, shards: Sequence[Shard]) -> list[int]:
         self._scan(streamed, [shard for shard in shards if not self.summary(shard)])
         summaries = list(map(self._required_summary, shards))
@@ -65,8 +75,8 @@ class ShardScanner(ShardScans):
         self._copies.remove(self._fetched - self.opened)
         self._fetched &= self.opened
         lacking = self._copies.lacking(shards)
-        if self.fetched_bytes + sum(shard.size for shard in lacking) > self.room_bytes:
-            raise refusal("NO_ROOM", "The next shards do not fit in this window.")
+        if (needed := self.fetched_bytes + sum(shard.size for shard in lacking)) > self.room_bytes:
+            raise NoRoomError(needed)
         self._fetched.update(lacking)
         self._copies.fetch(shards, self._reporter)
 

@@ -56,11 +56,14 @@ def leader_of(sets: Sequence[ShardSet], counts: Sequence[int]) -> ShardSet | Non
 
 def copy_bytes(sets: Sequence[ShardSet], counts: Sequence[int]) -> int:
     """The most that is fetched at once: a group of the leader, and the others' groups that are mixed with it."""
-    if not (leader := leader_of(sets, counts)):
+    if not sets:
         return 0
+    leader = leader_of(sets, counts) or sets[0]
     leading, total = sum(sorted(shard.samples for shard in leader.shards)[-leader.group :]), 0
-    for each in (each for each in sets if counts[each.dataset]):
-        mixed_in = leading * counts[each.dataset] / counts[leader.dataset] * len(each.shards) / max(1, each.samples)
+    for each in sets:  # Also those of weight 0, which an update may raise.
+        mixed_in = (
+            leading * counts[each.dataset] / max(1, counts[leader.dataset]) * len(each.shards) / max(1, each.samples)
+        )
         at_once = each.group * (1 if each is leader else 1 + math.ceil(mixed_in / each.group))
         total += sum(sorted(shard.size for shard in each.shards if is_remote(shard.path))[-at_once:])
     return total

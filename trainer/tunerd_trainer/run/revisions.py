@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tunerd_proto.internal import Change, Recipe
 from tunerd_proto.v1 import DatasetRevision
-from tunerd_trainer.core.journal import spans, total_steps
+from tunerd_trainer.core.journal import MAX_STEPS, spans, total_steps
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.windows import is_windowed, window_of
 from tunerd_trainer.data.group_plan import GroupPlan
@@ -52,8 +52,11 @@ def remaining_views(recipe: Recipe, folder: RunFolder, from_step: int, reporter:
 
 
 def window_views(recipe: Recipe, folder: RunFolder, from_step: int) -> Iterator[View]:
-    """The views of the steps after `from_step` in the windows that are encoded, or being encoded."""
-    for change, steps in spans(recipe.journal, from_step, total_steps(recipe)):
+    """The views of the steps after `from_step` in the windows that are encoded, or being encoded.
+
+    They may reach past the end of a run that was shortened, and count as encoded if it is lengthened again.
+    """
+    for change, steps in spans(recipe.journal, from_step, MAX_STEPS):
         stop = min(steps.stop, change.step + window_of(recipe.journal, change.revision).stop)
         yield from views_in(recipe, folder, steps.start, stop)
 

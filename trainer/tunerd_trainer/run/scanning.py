@@ -27,7 +27,7 @@ def write_revision(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, 
     """Writes the manifest of `revision.datasets` and, in a run's first scan, that of its held-out images."""
     reporter, is_first = scanner.reporter, not any(each.HasField("revision") for each in recipe.journal.changes)
     parent = _parents_scan(recipe, folder) if is_first else None
-    streaming = Streaming.of(spec_at(recipe, MAX_STEPS), is_first=is_first, never=_read_whole(parent))
+    streaming = Streaming.of(spec_at(recipe, MAX_STEPS), is_first=is_first, earlier=_streamed_paths(parent))
     selection = _select(scanner, revision, recipe, folder, streaming)
     _report(selection.scanned, reporter)
     lengths = (spec_at(recipe, step) for step in {0, *(each.step for each in recipe.journal.changes)} if is_first)
@@ -57,7 +57,7 @@ def write_revision(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, 
 def compare_revision(scanner: Scanner, revision: DatasetRevision, recipe: Recipe, folder: RunFolder) -> DataChanges:
     """Compares `revision.datasets`, as they are now, with the latest revision. Writes nothing in the run's folder."""
     old = _scan_of(manifest_of(folder, latest := latest_revision(recipe.journal)), latest)
-    streaming = Streaming.of(recipe.spec, never=_read_whole(old))
+    streaming = Streaming.of(recipe.spec, earlier=_streamed_paths(old))
     selection = _select(scanner, revision, recipe, folder, streaming)
     if selection.problems:
         raise ProblemError(selection.problems)
@@ -104,12 +104,10 @@ def _parents_scan(recipe: Recipe, folder: RunFolder) -> Scan | None:
     return None
 
 
-def _read_whole(earlier: Scan | None) -> list[str]:
+def _streamed_paths(earlier: Scan | None) -> dict[str, bool]:
     streamed = {each.dataset for each in earlier.streamed} if earlier else ()
     datasets = enumerate(earlier.revision.datasets if earlier else ())
-    return [
-        without_upload(each.path) for index, each in datasets if index not in streamed and not each.HasField("stream")
-    ]
+    return {without_upload(each.path): index in streamed for index, each in datasets}
 
 
 def _continue_order(scanned: Scanned, streamed: Sequence[ShardSet], parent: Scan) -> list[ShardSet]:

@@ -8,7 +8,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tunerd_proto.internal import Encode, Generate, Job, PinnedModel, PlanWindow, Publish, RankCommand, Scanned
+from tunerd_proto.internal import (
+    Encode,
+    Generate,
+    Job,
+    PinnedModel,
+    PlannedWindow,
+    PlanWindow,
+    Publish,
+    RankCommand,
+    Scanned,
+)
 from tunerd_proto.v1 import DataChanges, DatasetRevision, Export, ExportSpec, Outcome, Validation
 from tunerd_trainer.core.journal import MAX_STEPS, data_at, spec_at
 from tunerd_trainer.core.reporter import Reporter
@@ -69,8 +79,8 @@ def compare(job: Job, revision: DatasetRevision, reporter: Reporter) -> DataChan
     return compare_revision(_scanner(job, reporter), revision, job.recipe, _folder(job))
 
 
-def plan_window(job: Job, request: PlanWindow, reporter: Reporter) -> int:
-    """Fetches and scans the shards of as many steps as fit in a window. Returns the step after the last of them."""
+def plan_window(job: Job, request: PlanWindow, reporter: Reporter) -> PlannedWindow:
+    """Fetches and scans the shards of as many steps as fit in a window."""
     return choose_window(job, request, _scanner(job, reporter))
 
 

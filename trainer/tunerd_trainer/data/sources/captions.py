@@ -4,7 +4,6 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
 from tunerd_proto.v1 import DatasetSpec, Problem
@@ -27,20 +26,25 @@ def placeholder_problems(captions: Iterable[str], dataset: DatasetSpec, field: s
 def captions_in(text: str, dataset: DatasetSpec) -> tuple[str, ...]:
     """The variants in a caption file. JSON with no caption key is itself the caption, as a structured prompt is."""
     if dataset.captions.lower() == ".json":
-        with suppress(KeyError):
+        try:
             return captions_in_json(text, dataset.caption_column)
+        except KeyError:
+            if dataset.caption_column and text.lstrip().startswith("{"):
+                return ()
     return tuple(text.splitlines()) if dataset.caption_per_line else (text,)
 
 
 def captions_in_json(text: str, column: str) -> tuple[str, ...]:
-    """The value of `column`, or else of a usual key. Raises KeyError if there is neither."""
+    """The value of `column`, or else of a usual key. Otherwise raises KeyError with the keys that there are."""
     try:
         record = json.loads(text, strict=False)
     except (ValueError, RecursionError):
         raise ValueError("the caption file is not JSON") from None
-    if isinstance(record, dict) and (key := column or next((key for key in JSON_CAPTION_KEYS if key in record), "")):
+    record = record if isinstance(record, dict) else {}
+    key = column or next((key for key in JSON_CAPTION_KEYS if key in record), "")
+    if key in record or cell_of(record, key) is not None:
         return variants_in(cell_of(record, key))
-    raise KeyError(column)
+    raise KeyError(*record)
 
 
 def cleaned(captions: Iterable[str], trigger: str, default: str = "") -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Lists a dataset, and reads what the listing names."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -84,6 +85,8 @@ def listing_errors(dataset: DatasetSpec, field: str) -> Iterator[None]:
     except FileNotFoundError as error:
         reason = f"{dataset.path!r} does not exist" + ("." if "://" in dataset.path else " on the daemon's machine.")
         fix = "Give a folder of images or a table. To send one to a daemon on another machine, add --upload."
+        if re.search(r"[*?{]|%0\d", dataset.path):
+            fix = "A pattern of shards ends in .tar, .parquet or .arrow, as in train-*.tar or train-{000..127}.tar."
         raise refusal("DATASET_NOT_FOUND", reason, fix, field=f"{field}.path") from error
     except OSError as error:
         reason = f"{printable(str(error.filename or dataset.path))} cannot be read: {error.strerror}."

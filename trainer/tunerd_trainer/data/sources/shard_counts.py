@@ -32,17 +32,21 @@ def indexed_counts(storage: Storage, shards: Sequence[File]) -> dict[str, int]:
     for folder in dict.fromkeys(shard.path.rpartition("/")[0] for shard in shards):
         for name in INDEX_FILES:
             with suppress(TypeError, KeyError, AttributeError, ValueError):
-                listed = _counts_in(_json_at(storage, f"{folder}/{name}"))
+                listed = _counts_in(_json_in(storage, _beside(storage, f"{folder}/{name}")))
                 counts |= {f"{folder}/{name}": count for name, count in listed.items() if _is_count(count)}
     return counts
 
 
-def recorded_count(storage: Storage, shard: File) -> int | None:
-    """From a Parquet file's footer, or from the `_stats.json` that img2dataset writes beside a tar file."""
+def record_of(storage: Storage, shard: File) -> File | None:
+    """The file with this one shard's count: a Parquet file itself, or the `_stats.json` that img2dataset writes."""
     stem, suffix = split_suffix(shard.path)
-    if suffix == ".parquet":
+    return shard if suffix == ".parquet" else _beside(storage, f"{stem}_stats.json")
+
+
+def recorded_count(storage: Storage, shard: File) -> int | None:
+    if (record := record_of(storage, shard)) is shard:
         return count_samples(storage, shard)
-    stats = _json_at(storage, f"{stem}_stats.json")
+    stats = _json_in(storage, record)
     return count if isinstance(stats, dict) and _is_count(count := stats.get("successes")) else None
 
 
@@ -61,9 +65,13 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int) and 0 <= value < 2**31
 
 
-def _json_at(storage: Storage, path: str) -> Any:
-    """None if there is no such file. It is looked for in the folder's listing, which is then the only request."""
+def _beside(storage: Storage, path: str) -> File | None:
+    """Looks in the folder's listing, so that a missing file takes no request."""
+    return storage.find(path, path.rpartition("/")[0])
+
+
+def _json_in(storage: Storage, file: File | None) -> Any:
     with suppress(OSError, ValueError, RecursionError):
-        if (file := storage.find(path, path.rpartition("/")[0])) and file.size <= MAX_INDEX_FILE:
+        if file and file.size <= MAX_INDEX_FILE:
             return json.loads(storage.read(file.path))
     return None

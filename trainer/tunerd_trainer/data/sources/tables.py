@@ -171,6 +171,6 @@ def _table_errors(path: str, field: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        reason = f"{printable(path)} cannot be read as a table: {error}."
+        reason = f"{printable(path)} cannot be read as a table: {str(error).rstrip('.')}."
         fix = "Fix the file, or give a folder of images or a CSV, TSV, JSON, JSONL, Parquet or Arrow table."
         raise refusal("TABLE_UNREADABLE", reason, fix, field=field) from error

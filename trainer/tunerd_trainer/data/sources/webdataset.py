@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -22,6 +21,7 @@ JSON = "json"
 MAX_NAME = 1024
 MIN_SAMPLED = 8  # A walk that stops early has seen at least this many samples.
 OTHER_IMAGES = "Images in the shards that are not used; name them in `mask_column`, `reference_columns` or the like"
+NOT_A_TAR = "the shard is not a tar file; it may be compressed, or a Git LFS pointer"
 OTHER_FILES = "Ignored, since they belong to no image in their shard"
 
 
@@ -34,6 +34,9 @@ class Fields:
 
     def images(self) -> list[str]:
         return [name for name in self.members if f".{name}".endswith(IMAGE_SUFFIXES)]
+
+    def listed(self) -> str:
+        return first_few([f".{name[:40]}" for name in self.members])
 
     def image(self, column: str) -> str | None:
         """`column` may leave out the extension."""
@@ -60,7 +63,7 @@ def list_tar(storage: Storage, shard: File, dataset: DatasetSpec, max_bytes: flo
         name = f"{shard.path}, from byte {walked.stopped_at:,} on,"
         yield Skip(printable(name), "the shard is damaged or was cut off there")
     elif walked.is_damaged:
-        yield Skip(printable(shard.path), "the shard is not a tar file; it may be compressed, or a Git LFS pointer")
+        yield Skip(printable(shard.path), NOT_A_TAR if shard.size else "the shard is empty")
 
 
 def walk(stream: BinaryIO, size: int, text_fields: Sequence[str] = (), max_bytes: float = math.inf) -> Walk:
@@ -115,7 +118,8 @@ def _findings(sample: Fields, shard: File, dataset: DatasetSpec) -> Iterator[Fin
         targets = [name for name in free if "." not in name] or free
     if not targets and not _is_other(sample):
         wanted = f"image named .{dataset.image_column}" if dataset.image_column else "image in a supported format"
-        yield skip(next(iter(sample.members.values())), f"the sample has no {wanted}")
+        first = sample.members[(sample.images() or list(sample.members))[0]]
+        yield skip(first, f"the sample has no {wanted}, only {sample.listed()}")
     if targets and (unused := [name for name in free if name not in targets]):
         yield Note(f"{OTHER_IMAGES}: {first_few([f'.{name[:40]}' for name in unused])}.")
     for name in targets:
@@ -144,19 +148,23 @@ def _captions(sample: Fields, image: str, dataset: DatasetSpec, *, is_alone: boo
     if dataset.caption or dataset.captions == "filename":
         return (dataset.caption or caption_in_name(sample.members[image].name.rpartition("/")[2]),), "utf-8"
     wanted, stem = _text_fields(dataset), image[: image.rfind(".") + 1]
+    keys = ""
     prefixes = (f"{image}.", stem, *([""] if is_alone else []))
     for name in (prefix + ending for ending in wanted for prefix in prefixes):
         if member := sample.members.get(name):
             text, encoding = _text(member, sample.texts, name, dataset.encoding)
             if dataset.captions != "auto" or not f".{name}".endswith(f".{JSON}"):
                 return captions_in(text, dataset), encoding
-            with suppress(KeyError):
+            try:
                 return captions_in_json(text, dataset.caption_column), encoding
+            except KeyError as error:
+                keys = f", whose JSON has {first_few([key[:40] for key in error.args]) or 'no keys'}"
     if dataset.default_caption or not wanted:
         return (), "utf-8"
     if not is_alone:
         raise ValueError("the sample has several images; name the target in `image_column`")
-    raise ValueError(f"the sample has no caption in .{' or .'.join(wanted)}; see `caption_column` and `caption`")
+    missing = f"no {printable(dataset.caption_column)!r}" if dataset.caption_column else "no caption"
+    raise ValueError(f"the sample has {missing} among {sample.listed()}{keys}; name one in `caption_column`")
 
 
 def _text(member: Member, texts: Mapping[str, bytes], name: str, code_page: str) -> tuple[str, str]:
