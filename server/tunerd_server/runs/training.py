@@ -89,6 +89,7 @@ class Training:
         """Cancels the training task, which then changes no more state. `wait` returns once its process has exited."""
         if self._task and not self._task.cancelling():
             self._task.cancel()
+            self.windows.stop()
 
     async def wait(self) -> None:
         if self._task:
@@ -340,8 +341,12 @@ class Training:
         encoders = ["cpu"] * min(run.spec.processes, MAX_CPU_SHARES) if device == "cpu" else devices
         async with self.windows.room_for_all(ledger.recipe(), run.step):
             await self._jobs.run(Job(encode=wanted), encoders, waits_for=["SOURCE_CHANGED"] if has_begun else [])
-        ahead = self.windows.keep_ahead(partial(self._encode_window, encoders), verify=verify)
-        await first_of(ahead, self._train_in_turns(devices, last_failure))
+        async with self.windows.kept_ahead(partial(self._encode_window, encoders), self._fail_worker, verify=verify):
+            await self._train_in_turns(devices, last_failure)
+
+    def _fail_worker(self, error: Exception) -> None:
+        if self._worker:
+            self._worker.fail(error)
 
     async def _encode_window(self, devices: list[str], task: Job) -> None:
         """While the run trains, if some device has room. Otherwise on the run's devices, once it has to wait anyway."""
@@ -357,7 +362,7 @@ class Training:
     async def _train_in_turns(self, devices: list[str], last_failure: str) -> None:
         ledger = self._ledger
         while True:
-            await ledger.until(lambda: not self.windows.must_wait)
+            await self.windows.until_encoded()
             async with self.windows.on_devices:
                 if not (await self._train(devices, last_failure)).has_handed_over:
                     return

@@ -1,8 +1,8 @@
 """Keeps the windows of a run's samples encoded ahead of its training."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from copy import deepcopy
 
 from tunerd_proto.internal import Change, Encode, Job, PlannedWindow, PlanWindow, Recipe, Window
@@ -33,6 +33,8 @@ class Windows:
         self._ledger, self._jobs, self._editing_journal = ledger, jobs, editing_journal
         self._pruning, self.space = resources.host.pruning, CacheSpace(ledger, jobs, resources)
         self.on_devices = asyncio.Lock()  # The worker, and an encoding that needs all of its memory, hold it in turns.
+        self._keeping: asyncio.Task[None] | None = None
+        self._encoding: asyncio.Task[object] | None = None
 
     @property
     def must_wait(self) -> bool:
@@ -67,11 +69,41 @@ class Windows:
                 await encode(Job(recipe=recipe, encode=Encode(from_step=steps.start, until_step=planned.until_step)))
         return Window(stop=planned.until_step - change.step, ready=planned.until_step - change.step)
 
-    async def keep_ahead(self, encode: Encoder, *, verify: bool) -> None:
-        """Encodes each window once training has entered the one before.
+    @asynccontextmanager
+    async def kept_ahead(
+        self, encode: Encoder, on_error: Callable[[Exception], None], *, verify: bool
+    ) -> AsyncIterator[None]:
+        """Encodes windows during the block. A window's problem is raised by `until_encoded`, once the run has saved."""
 
-        It ends only by raising, once the run has reached the window that fails and has saved.
-        """
+        async def keep_ahead() -> None:
+            try:
+                await self._keep_ahead(encode, verify)
+            except Exception as error:
+                on_error(error)
+                raise
+
+        self._keeping = asyncio.create_task(keep_ahead())
+        try:
+            yield
+        finally:
+            self.stop()
+            await asyncio.gather(self._keeping, return_exceptions=True)
+
+    def stop(self) -> None:
+        """From this moment on, no job of a window changes the run's state."""
+        for task in (self._keeping, self._encoding):
+            if task and not task.cancelling():
+                task.cancel()
+
+    async def until_encoded(self) -> None:
+        async def failure(keeping: asyncio.Task[None]) -> None:
+            await asyncio.shield(keeping)
+
+        if self._keeping and (self.must_wait or self._keeping.done()):
+            await first_of(failure(self._keeping), self._ledger.until(lambda: not self.must_wait))
+
+    async def _keep_ahead(self, encode: Encoder, verify: bool) -> None:
+        """Encodes each window once training has entered the one before."""
         ledger, earlier = self._ledger, 0
         while True:
             await ledger.until(self._due)
@@ -105,6 +137,7 @@ class Windows:
 
     async def _insist_on(self, change: Change, steps: range, encode: Encoder, verify: bool) -> int | None:
         """A window that fails ahead of its time is tried again when the run reaches it."""
+        self._encoding = asyncio.current_task()
         while True:
             try:
                 return await self._encode_window(change, steps, encode, verify)

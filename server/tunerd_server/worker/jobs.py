@@ -114,8 +114,11 @@ def _sender(channel: socket.socket, sending: AbstractContextManager[object]) -> 
 
     def send(report: Report) -> None:
         redactor.clean([report.event.warning, *report.result.problems, *report.result.listing.problems])
-        with sending:
-            channel.sendall(frame(report))
+        try:
+            with sending:
+                channel.sendall(frame(report))
+        except ConnectionError:
+            os._exit(1)  # The daemon has gone, or has ended this job.
 
     return send
 
