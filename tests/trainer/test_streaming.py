@@ -136,6 +136,18 @@ def test_the_count_is_recorded_or_read_from_headers_or_else_called_an_estimate(
     assert revision.images == (pytest.approx(TOTAL, rel=0.3) if is_estimate else TOTAL)
 
 
+@pytest.mark.parametrize(
+    ("text", "is_used"), [('{"00000.tar": "5", "00001.tar": 7.0}', True), ('{"00000.tar": 5,}', False)]
+)
+def test_a_sizes_file_is_used_or_named(text, is_used, streamed, tmp_path):
+    data, events = write_shards(tmp_path / "data", [5, 7]), []
+    (data / "sizes.json").write_text(text, encoding="utf-8-sig")
+
+    revision = prepare_run(streamed(data), tmp_path / "run", events.append).recipe.journal.changes[0].revision
+
+    assert revision.is_estimate == any("true count as JSON: sizes.json" in each.notice for each in events) != is_used
+
+
 def test_a_count_follows_its_mended_record_whatever_the_cache_remembers(streamed, monkeypatch, tmp_path):
     monkeypatch.setattr(local, "SETTLING_NANOSECONDS", 0)
     data = write_shards(tmp_path / "data", [5] * 3)

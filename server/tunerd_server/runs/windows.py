@@ -184,9 +184,7 @@ class Windows:
                 window.start, window.stop = steps.start - change.step, steps.stop - change.step
                 for shown in (each for each in ledger.run.revisions if each.number == number):
                     shown.skipped = max(shown.skipped, min(skipped, MAX_COUNT))
-                ledger.emit(
-                    Event(notice=f"The next window has the samples of steps {steps.start + 1} to {steps.stop}.")
-                )
+                ledger.emit(Event(notice=f"Encoding the next window, up to step {steps.stop}."))
 
     async def _turn_to_windows(self, revision: DatasetRevision) -> None:
         ledger = self._ledger

@@ -16,7 +16,13 @@ from tunerd_trainer.data.scanner import ScannedDataset, Scanner, with_sample_not
 from tunerd_trainer.data.shard_sets import FIRST_SAMPLES, Shard, ShardSet, group_of, version_of
 from tunerd_trainer.data.sources.entries import first_few
 from tunerd_trainer.data.sources.listing import Listing, list_dataset, listing_errors, listing_of
-from tunerd_trainer.data.sources.shard_counts import count_samples, indexed_counts, record_of, recorded_count
+from tunerd_trainer.data.sources.shard_counts import (
+    count_samples,
+    index_files,
+    indexed_counts,
+    record_of,
+    recorded_count,
+)
 from tunerd_trainer.data.sources.shards import list_shard
 from tunerd_trainer.storage.interface import File, without_upload
 from tunerd_trainer.storage.paths import Storage
@@ -64,7 +70,8 @@ def _frozen(
         first.append(scanned := scan_shard(scanner, storage, files[len(first)], dataset, index))
         seen += len(scanned.samples) + len(scanned.skips)
     samples, skips = [one for each in first for one in each.samples], [one for each in first for one in each.skips]
-    known = _counts(scanner, storage, files, first, is_exact=streaming.needs_exact_count and bool(samples))
+    indexed, is_exact = _believed_index(storage, files, first[0]), streaming.needs_exact_count and bool(samples)
+    known = _counts(scanner, storage, files, first, indexed, is_exact=is_exact)
     per_byte = len(samples) / max(1, sum(file.size for file in files[: len(first)]))
     versions, settings = map_ahead(partial(version_of, storage), files, THREADS), _settings(scanner, dataset, index)
     shards = []
@@ -73,18 +80,30 @@ def _frozen(
         shards.append(Shard(file.path, file.size, version, count, key_of(settings, file.path, version, file.stamp)))
     streamed = ShardSet(index, group_of(dataset), tuple(shards), is_estimate=None in known)
     notes = [*_notes(streamed, len(first)), *listing.notes, *(note for each in first for note in each.notes)]
+    if indexed is None and (unused := [file.name for file in index_files(storage, files)]):
+        notes.insert(1, f"Ignored, since it does not have the first shard's true count as JSON: {first_few(unused)}.")
     return ScannedDataset(dataset, first[0].field, samples, skips, list(dict.fromkeys(notes)), streamed)
 
 
-def _counts(
-    scanner: Scanner, storage: Storage, files: Sequence[File], first: Sequence[ScannedDataset], *, is_exact: bool
-) -> list[int | None]:
-    """Each shard's samples, where they are known. Records are believed only if they are right about the first shard."""
+def _believed_index(storage: Storage, files: Sequence[File], first: ScannedDataset) -> dict[str, int] | None:
+    """The counts in index files. None if neither those nor the shards' own records are right about the first shard."""
     indexed = indexed_counts(storage, files)
-    of_first = indexed.get(files[0].path, recorded_count(storage, files[0]))
-    has_records = of_first is not None and 0 <= of_first - len(first[0].samples) <= len(first[0].skips)
-    known: dict[str, int | None] = {file.path: len(each.samples) for file, each in zip(files, first, strict=False)}
-    known = {**(indexed if has_records else {}), **known}
+    recorded = indexed.get(files[0].path, recorded_count(storage, files[0]))
+    return indexed if recorded is not None and 0 <= recorded - len(first.samples) <= len(first.skips) else None
+
+
+def _counts(
+    scanner: Scanner,
+    storage: Storage,
+    files: Sequence[File],
+    first: Sequence[ScannedDataset],
+    indexed: Mapping[str, int] | None,
+    *,
+    is_exact: bool,
+) -> list[int | None]:
+    """Each shard's samples, where they are known."""
+    has_records, scanned = indexed is not None, zip(files, first, strict=False)
+    known: dict[str, int | None] = {**(indexed or {}), **{file.path: len(each.samples) for file, each in scanned}}
     unknown = [file for file in files if file.path not in known]
 
     def count(file: File) -> int | None:

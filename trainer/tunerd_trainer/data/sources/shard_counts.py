@@ -26,14 +26,20 @@ def count_samples(storage: Storage, shard: File, max_bytes: float = math.inf) ->
     return count if walked.is_damaged else round(count * shard.size / max(1, walked.stopped_at))
 
 
+def index_files(storage: Storage, shards: Sequence[File]) -> list[File]:
+    """The files beside the shards that list them all, as OpenCLIP, timm or wids keep one."""
+    folders = dict.fromkeys(shard.path.rpartition("/")[0] for shard in shards)
+    return [file for folder in folders for name in INDEX_FILES if (file := _beside(storage, f"{folder}/{name}"))]
+
+
 def indexed_counts(storage: Storage, shards: Sequence[File]) -> dict[str, int]:
-    """By path, the counts in an index file beside the shards, as OpenCLIP, timm or wids keep one."""
+    """By the shards' paths. An index file that cannot be understood gives none."""
     counts: dict[str, int] = {}
-    for folder in dict.fromkeys(shard.path.rpartition("/")[0] for shard in shards):
-        for name in INDEX_FILES:
-            with suppress(TypeError, KeyError, AttributeError, ValueError):
-                listed = _counts_in(_json_in(storage, _beside(storage, f"{folder}/{name}")))
-                counts |= {f"{folder}/{name}": count for name, count in listed.items() if _is_count(count)}
+    for file in index_files(storage, shards):
+        with suppress(TypeError, KeyError, AttributeError, ValueError, OverflowError):
+            listed = {name: int(count) for name, count in _counts_in(_json_in(storage, file)).items()}
+            folder = file.path.rpartition("/")[0]
+            counts |= {f"{folder}/{name}": count for name, count in listed.items() if _is_count(count)}
     return counts
 
 
