@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from tests.support.data import CASES, write_images
 from tests.support.scorers import DEFAULT_SCORER
+from tests.support.shards import write_shards
 from tests.support.single_files import write_single_file
 from tests.support.stock import stock_pipeline, with_fp16_variants
 from tunerd import load_spec
@@ -134,7 +135,11 @@ def test_each_piece_of_a_spec_is_accepted_with_no_warning(text, daemon, hub, s3,
     rows = [{"image": (images / "000.png").read_bytes(), "text": "a fox"}]
     (table := tmp_path / "table").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table / "captions.parquet")
-    text = text.replace("s3://pictures", f"s3://{s3.bucket(table)}/data")
+    for name in (name for name in ("acme/herons", "acme/foxes") if name in text):
+        published = hub.dataset({"data/train.parquet": (table / "captions.parquet").read_bytes()})
+        text = text.replace(name, published).replace("@v2", "@main")
+    bucket = s3.bucket(write_shards(tmp_path / "shards", [1] * 128) if ".tar" in text else table)
+    text = text.replace("s3://pictures", f"s3://{bucket}/data")
     (tmp_path / "spec.yaml").write_text(yaml.safe_dump(SPEC | yaml.safe_load(text)))
 
     assert not daemon.client.check(tmp_path / "spec.yaml").warnings
