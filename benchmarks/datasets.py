@@ -9,7 +9,6 @@ import gzip
 import hashlib
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
@@ -23,6 +22,7 @@ from PIL import Image
 from tests.support import models
 from tests.support.daemon import Daemon, events_of
 from tests.support.full_sizes import full_size_configs
+from tests.support.polling import polling
 from tunerd import load_spec
 from tunerd_proto.v1.spec_pb2 import ModelSpec, RunSpec
 from tunerd_trainer.core.buckets import Canvas, buckets_for
@@ -65,20 +65,15 @@ def timed(work, *arguments):
 @contextmanager
 def peaks_of(daemon):
     """The most memory that each kind of job held, with what it shares with the zygote."""
-    peaks, over = Counter(), threading.Event()
+    peaks = Counter()
 
-    def watch():
-        while not over.wait(0.2):
-            for job in daemon.jobs():
-                with suppress(psutil.NoSuchProcess):
-                    peaks[job.name()] = max(peaks[job.name()], job.memory_info().rss)
+    def measure():
+        for job in daemon.jobs():
+            with suppress(psutil.NoSuchProcess):
+                peaks[job.name()] = max(peaks[job.name()], job.memory_info().rss)
 
-    (thread := threading.Thread(target=watch)).start()
-    try:
+    with polling(measure, 0.2):
         yield peaks
-    finally:
-        over.set()
-        thread.join()
 
 
 def real_images(source, work, model, count):

@@ -12,7 +12,6 @@ import json
 import sys
 import tarfile
 import tempfile
-import threading
 import time
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
@@ -32,6 +31,7 @@ from benchmarks.datasets import CLASSES, FASHION_MNIST, read_fashion_mnist, writ
 from tests.support import models
 from tests.support.daemon import Daemon, events_of
 from tests.support.full_sizes import full_size_configs
+from tests.support.polling import polling
 from tests.support.s3 import S3Server
 from tests.support.scans import scan_dataset
 from tests.support.shards import size_of, tar_of
@@ -70,30 +70,21 @@ def spec_for(model, **dataset):
 @contextmanager
 def peaks_of(daemon):
     """The most memory of each kind of job and of all processes together, and the cache's largest size."""
-    peaks, over = Counter(), threading.Event()
+    peaks = Counter()
 
-    def watch_memory():
-        while not over.wait(0.5):
-            with suppress(psutil.Error):
-                used = {each: each.memory_full_info() for each in (daemon.process, *daemon.process.children(True))}
-                peaks["all"] = max(peaks["all"], sum(each.pss for each in used.values()))
-                for process, memory in used.items():
-                    peaks[process.name()] = max(peaks[process.name()], memory.rss)
+    def measure_memory():
+        with suppress(psutil.Error):
+            used = {each: each.memory_full_info() for each in (daemon.process, *daemon.process.children(True))}
+            peaks["all"] = max(peaks["all"], sum(each.pss for each in used.values()))
+            for process, memory in used.items():
+                peaks[process.name()] = max(peaks[process.name()], memory.rss)
 
-    def watch_cache():
-        took = 0
-        while not over.wait(max(1, 20 * took)):  # Otherwise it would take a core from the run.
-            started = time.perf_counter()
-            peaks["cache"] = max(peaks["cache"], size_of(daemon.state / "cache"))
-            took = time.perf_counter() - started
+    def measure_cache():
+        peaks["cache"] = max(peaks["cache"], size_of(daemon.state / "cache"))
 
-    threads = [threading.Thread(target=each) for each in (watch_memory, watch_cache)]
-    list(map(threading.Thread.start, threads))
-    try:
+    # Without the rests, measuring the cache would take a core from the run.
+    with polling(measure_memory, 0.5), polling(measure_cache, 1, rest_ratio=20):
         yield peaks
-    finally:
-        over.set()
-        list(map(threading.Thread.join, threads))
 
 
 def seconds_of(event):

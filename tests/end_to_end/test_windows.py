@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import threading
 from collections import Counter
 from contextlib import closing, contextmanager
 
@@ -10,6 +9,7 @@ import pytest
 
 from tests.support.daemon import Daemon, events_of, eventually
 from tests.support.data import write_images
+from tests.support.polling import polling
 from tests.support.shards import size_of, write_shards
 from tunerd import FailedError, RefusedError
 
@@ -34,18 +34,9 @@ def streamed(make_spec):
 @contextmanager
 def sizes_of(cache):
     """Samples the folder's size as often as it can."""
-    sizes, over = [], threading.Event()
-
-    def watch():
-        while not over.wait(0.05):
-            sizes.append(size_of(cache))
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
+    sizes = []
+    with polling(lambda: sizes.append(size_of(cache)), 0.05):
         yield sizes
-    finally:
-        over.set()
-        thread.join()
 
 
 def quarter_of(daemon, run):

@@ -105,7 +105,9 @@ def test_what_is_reached_holds_all_that_the_steps_need_in_any_order_of_asking(sa
     shown = {view for step in reversed(steps) for view in plan.batch(step)}
     assert {view.caption for view in reached} >= {view.caption for view in shown}
     assert {view._replace(caption="") for view in reached} >= {view._replace(caption="") for view in shown}
-    assert reached == shown or length * batch_size > 16 * len(samples)
+    epochs = length * batch_size / sum(map(times_in_an_epoch, samples))
+    fewest_passes = epochs * min(each.dataset + 1 for each in samples)
+    assert reached == shown or fewest_passes > 16
 
 
 def test_captions_crops_and_flips_are_drawn_evenly_and_only_where_asked():

@@ -15,7 +15,7 @@ from tunerd_server.runs.daemon import Daemon
 from tunerd_server.runs.disk_use import FREE_SPACE, Measurement, measure
 from tunerd_server.runs.extra_exports import GRACE_SECONDS
 from tunerd_server.runs.workspace import Workspace
-from tunerd_trainer.data.cache_use import ENCODING_KINDS
+from tunerd_trainer.data.cache_use import encoding_bytes
 from tunerd_trainer.problems import ProblemError
 
 log = logging.getLogger(__name__)
@@ -79,8 +79,7 @@ class CacheManager:
     async def _measure_all(self, prune_to: float) -> dict[Workspace, Measurement]:
         with self._host.cache_room.measuring() as record:
             found = await self._measure(self._everyone, prune_to=prune_to)
-            parts = (part for each in found.values() for part in each.usage.parts)
-            entries = sum(part.size_bytes for part in parts if part.kind in ENCODING_KINDS)
+            entries = sum(encoding_bytes(each.usage.parts) for each in found.values())
             record(entries, sum(each.cache_bytes for each in found.values()) - entries)
         return found
 

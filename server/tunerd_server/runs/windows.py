@@ -135,7 +135,7 @@ class Windows:
 
         await self._ledger.until(is_replaced)
 
-    async def _insist_on(self, change: Change, steps: range, encode: Encoder, verify: bool) -> int | None:
+    async def _insist_on(self, change: Change, steps: range, encode: Encoder, verify: bool) -> int:
         """A window that fails ahead of its time is tried again when the run reaches it."""
         self._encoding = asyncio.current_task()
         while True:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tunerd_proto.dataset_files import paths_of
 from tunerd_proto.internal import Recipe
-from tunerd_proto.v1 import DatasetSpec, RunSpec
+from tunerd_proto.v1 import CachePart, DatasetSpec, RunSpec
 from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.storage import uploads
@@ -23,6 +23,10 @@ TENANT_PREFIX = "@"  # A tenant's runs and cache are in folders such as @vision,
 # New files are never pruned: an upload precedes the run that uses it, and a file being written has no owner yet.
 GRACE_NANOSECONDS = 3600 * 10**9
 SAMPLED_ENTRIES = 200
+
+
+def encoding_bytes(parts: Iterable[CachePart]) -> int:
+    return sum(part.size_bytes for part in parts if part.kind in ENCODING_KINDS)
 
 
 def mark_used(path: Path) -> bool:

@@ -14,8 +14,9 @@ from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import AllowedPaths
 from tunerd_trainer.storage.interface import File, printable
 from tunerd_trainer.storage.paths import Storage, is_remote
+from tunerd_trainer.storage.remote import RANGE_BYTES
 
-FETCHING_THREADS, CHUNK_BYTES = 4, 2**23
+FETCHING_THREADS = 4
 
 
 class ShardCopies(Storage):
@@ -48,7 +49,7 @@ class ShardCopies(Storage):
             with writing(self._copy_of(shard)) as copy:
                 try:
                     with self._source.open(shard.path) as stream:
-                        while chunk := stream.read(CHUNK_BYTES):
+                        while chunk := stream.read(RANGE_BYTES):
                             copy.write(chunk)
                             with counting:
                                 reporter.progress("fetch shards", done := done + len(chunk), total)

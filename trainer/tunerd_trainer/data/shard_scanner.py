@@ -56,8 +56,9 @@ class ShardScanner(ShardScans):
         return self._skipped.total()
 
     def usable(self, streamed: ShardSet, shards: Sequence[Shard]) -> list[int]:
-        self._scan(streamed, [shard for shard in shards if not self.summary(shard)])
-        summaries = list(map(self._required_summary, shards))
+        stored = {shard: self.summary(shard) for shard in shards}
+        self._scan(streamed, [shard for shard in shards if not stored[shard]])
+        summaries = [stored[shard] or self._required_summary(shard) for shard in shards]
         self._usable[streamed.dataset] += sum(each.usable for each in summaries)
         self._skipped[streamed.dataset] += sum(each.skipped for each in summaries)
         self._require_mostly_usable(streamed.dataset)

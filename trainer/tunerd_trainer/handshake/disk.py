@@ -15,7 +15,7 @@ from tunerd_proto.v1 import Estimate, Problem, RunSpec
 from tunerd_trainer.core.choices import ADAPTERS
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.core.text_settings import encodes_captions_live
-from tunerd_trainer.core.windows import cache_too_small, min_window_bytes, sample_bytes
+from tunerd_trainer.core.windows import UNLIMITED, cache_too_small, min_window_bytes, sample_bytes
 from tunerd_trainer.data.cache_use import bytes_cached_for
 from tunerd_trainer.data.shard_sets import FIRST_SAMPLES
 from tunerd_trainer.data.split import split_count
@@ -52,7 +52,7 @@ def estimate_disk(
         _require_room_for_windows(spec, estimate, listing, cache_limit)
     scans = min(listing.images, reached) * (SCAN_BYTES + listing.caption_bytes) if listing.shards else 0
     run_bytes = _run_bytes(spec, estimate) + _kept_weights_bytes(spec, estimate, checked) + scans
-    estimate.disk_bytes = int(min(run_bytes + min(cache_bytes + listing.shard_copy_bytes, cache_limit), 2**62))
+    estimate.disk_bytes = int(min(run_bytes + min(cache_bytes + listing.shard_copy_bytes, cache_limit), UNLIMITED))
 
 
 def check_disk(spec: RunSpec, estimate: Estimate, checked: Checked, cache: Path) -> Iterator[Problem]:

@@ -24,7 +24,7 @@ from tunerd_trainer.core.windows import (
     next_to_encode,
     step_too_large,
 )
-from tunerd_trainer.data.cache_use import ENCODING_KINDS, shard_copies_folder
+from tunerd_trainer.data.cache_use import encoding_bytes, shard_copies_folder
 from tunerd_trainer.engine.ranks import Ranks
 from tunerd_trainer.hardware.machine import claim_device
 from tunerd_trainer.problems import ProblemError
@@ -97,5 +97,5 @@ def _make_room(job: Job, step: int, limit: float, wanted: int, reporter: Reporte
     owner = CacheOwner(cache_folder=job.cache_folder, runs_folder=os.devnull, spare_after=now, uploading_since=now)
     owner.users.add(recipe=job.recipe, run_folder=job.run_folder, from_step=step, training_step=step)
     (usage,) = prune(Prune(owners=[owner], target_bytes=int(limit) - wanted), reporter).usages
-    entries = sum(part.size_bytes for part in usage.parts if part.kind in ENCODING_KINDS)
+    entries = encoding_bytes(usage.parts)
     return int(min(wanted, free_bytes(limit, entries, sum(part.size_bytes for part in usage.parts) - entries)))

@@ -51,8 +51,7 @@ class ControlChannel:
     def next(self, step: int, on_idle: Callable[[], None]) -> Command | Journal:
         """Waits for a command and returns it, or waits until `step` may begin and returns the journal for it."""
         with self._changed:
-            while not self._changed.wait_for(lambda: self._commands or self._may_begin(step), IDLE_REPORT_SECONDS):
-                on_idle()
+            self._wait_for_command_or(lambda: self._may_begin(step), on_idle)
             if self._commands:
                 return self._commands.popleft()
             self._first_free_step = step + 1
@@ -63,11 +62,12 @@ class ControlChannel:
         started = time.perf_counter()
         with self._changed:
             self._first_free_step = step
-            while not self._changed.wait_for(
-                lambda: self._commands or self.journal is not journal, IDLE_REPORT_SECONDS
-            ):
-                on_idle()
+            self._wait_for_command_or(lambda: self.journal is not journal, on_idle)
         return time.perf_counter() - started
+
+    def _wait_for_command_or(self, condition: Callable[[], bool], on_idle: Callable[[], None]) -> None:
+        while not self._changed.wait_for(lambda: self._commands or condition(), IDLE_REPORT_SECONDS):
+            on_idle()
 
     def _may_begin(self, step: int) -> bool:
         return not (self._fenced or self._held or must_wait(self.journal, step))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tunerd_proto.dataset_files import is_tar, split_suffix
+from tunerd_trainer.data.mixing import MAX_COUNT
 from tunerd_trainer.data.sources.arrow import count_rows
 from tunerd_trainer.data.sources.webdataset import walk
 from tunerd_trainer.storage.interface import File
@@ -68,7 +69,7 @@ def _counts_in(index: Any) -> dict[str, Any]:
 
 
 def _is_count(value: object) -> bool:
-    return isinstance(value, int) and 0 <= value < 2**31
+    return isinstance(value, int) and 0 <= value <= MAX_COUNT
 
 
 def _beside(storage: Storage, path: str) -> File | None:

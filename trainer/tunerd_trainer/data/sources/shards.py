@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from tunerd_proto.dataset_files import ROLE_KEYS, TAR_SHARD, is_junk, is_tar, role_folders
+from tunerd_proto.dataset_files import ROLE_KEYS, TAR_SHARD, is_tar, role_folders
 from tunerd_proto.shard_patterns import MAX_SHARDS, is_pattern, matching, split_pattern
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources.entries import Finding, Shards, first_few
@@ -57,7 +57,7 @@ def samples_to_stream(storage: Storage, shards: Sequence[File], dataset: Dataset
 def _matching_files(storage: Storage, path: str) -> list[File]:
     folder, pattern = split_pattern(path)
     files = storage.walk(folder or "/") if "/" in pattern else storage.files_in(folder or "/")
-    by_name = {file.path[len(folder) + 1 :]: file for file in files if not is_junk(file.name)}
+    by_name = {file.path[len(folder) + 1 :]: file for file in files}
     try:
         names, missing = matching(pattern, by_name)
     except ValueError as error:
