@@ -75,5 +75,5 @@ constraints:
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,bitsandbytes,demo,gcs,heic,s3,tensorboard,wandb,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,bitsandbytes,demo,gcs,heic,s3,tensorboard,video,wandb,dev]'
 	touch $@

@@ -90,7 +90,7 @@ def make_spec(models, images):
             "datasets": [{"path": images, "resolution": 32}],
             "validation": {"inference_steps": 2},
         }
-        return tiny.with_own_references(load_spec(spec, overrides), family)
+        return tiny.with_stills(tiny.with_own_references(load_spec(spec, overrides), family), family)
 
     return make
 

@@ -15,7 +15,7 @@ from tests.support.data import write_images
 from tests.support.full_sizes import full_size_configs
 from tests.support.memory import PeakMeter
 from tunerd import load_spec
-from tunerd_trainer.core.buckets import buckets_in, sizes_for
+from tunerd_trainer.core.buckets import buckets_in, generated_shapes
 from tunerd_trainer.data.microbatches import example_microbatch
 from tunerd_trainer.engine.setup import set_up
 from tunerd_trainer.engine.state import TrainState
@@ -84,7 +84,7 @@ def planned(family, overrides, device, folder):
 def random_state(model, spec, placement):
     draw = partial(drawn, model.skeleton(model.layout.family.denoiser), device=placement.device)
     return TrainState(
-        set_up(lambda dtype, _: draw(dtype), spec, placement, model), model.family.denoise, spec, placement
+        set_up(lambda part, dtype, _: draw(dtype), spec, placement, model), model.family.denoise, spec, placement
     )
 
 
@@ -115,7 +115,7 @@ def take_steps(state, model, spec, count=2):
 
 @torch.no_grad()
 def generate(state, model, spec, placement):
-    size = sizes_for(spec.validation.resolution, model.layout.canvas)[0]
+    size = generated_shapes(spec, model.layout.canvas)[0]
     text = example_microbatch(model.family, spec, size, 1).to(placement).inputs.text
     vae = drawn(model.skeleton("vae"), placement.image_decoder, placement.device)
     parts = {
@@ -124,6 +124,8 @@ def generate(state, model, spec, placement):
         model.layout.family.denoiser: state.modules.denoiser,
     }
     options = {"width": size.width, "height": size.height, "num_inference_steps": 2, "generator": torch.Generator(HOST)}
+    options |= {"num_frames": size.frames} if model.layout.family.video else {}
+    model.family.set_vae_tiling(vae, spec.model.vae_tiling in ("decoding", "always"))
     with state.evaluating(), placement.autocast():
         latents = model.family.sample(model.family.pipeline(**parts), text, text, **options)
     model.family.decode_image(vae, latents)

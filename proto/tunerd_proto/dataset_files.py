@@ -18,6 +18,8 @@ URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 # OWNER/REPO or OWNER/REPO/FILE. Only its ending tells a file on the Hub from a relative path.
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.sft)(/.+\.(safetensors|sft))?")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv")
+UNREAD_VIDEO_SUFFIXES = (".avi", ".wmv", ".flv", ".mpg", ".mpeg", ".mts", ".m2ts", ".mxf", ".ogv", ".3gp")
 CAPTION_SUFFIXES = (".txt", ".caption")
 USUAL_CAPTION_SUFFIXES = (*CAPTION_SUFFIXES, ".tags", ".cap", ".json")  # The others need the `captions` key.
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow")
@@ -68,6 +70,10 @@ def is_table_shard(name: str) -> bool:
     return split_suffix(name)[1] == ".parquet" or bool(SHARD.search(name))
 
 
+def is_video(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)
+
+
 def is_tar(name: str) -> bool:
     return name.lower().endswith(".tar")
 
@@ -88,6 +94,15 @@ def is_unread_archive(name: str) -> bool:
 def reads_captions(dataset: DatasetSpec) -> bool:
     """Whether the captions come from caption files or from a table's column."""
     return not dataset.caption and dataset.captions not in ("filename", "embedded", "none")
+
+
+def target_suffixes(dataset: DatasetSpec) -> tuple[str, ...]:
+    """The suffixes of the files that are trained on. Only a video model's datasets have `frames`."""
+    return (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES) if dataset.frames else IMAGE_SUFFIXES
+
+
+def unread_suffixes(dataset: DatasetSpec) -> tuple[str, ...]:
+    return (*UNREAD_SUFFIXES, *UNREAD_VIDEO_SUFFIXES) if dataset.frames else UNREAD_SUFFIXES
 
 
 def reads_subfolders(dataset: DatasetSpec) -> bool:

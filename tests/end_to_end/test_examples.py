@@ -22,19 +22,19 @@ EXAMPLES = {
     "ddpm-lora": "ddpm",
     "z-image-turbo-lora": "z-image",
     "flux2-klein-edit": "flux2-klein",
-    **{f"{family}-lora": family for family in (*LLM_FAMILIES, "chroma", "flux-kontext")},
+    **{f"{family}-lora": family for family in (*LLM_FAMILIES, "chroma", "flux-kontext", "wan", "wan-i2v", "wan2.2")},
 }
 
 
 def test_every_family_has_an_example_and_every_example_is_checked():
-    assert (set(EXAMPLES.values()), set(EXAMPLES)) == (set(FAMILIES), {path.stem for path in SPECS.iterdir()})
+    assert (set(EXAMPLES.values()), set(EXAMPLES)) == ({*FAMILIES, "wan2.2"}, {path.stem for path in SPECS.iterdir()})
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("name", "family"), EXAMPLES.items())
 def test_an_example_fits_a_24_gb_card_with_no_warning(name, family, daemon, models, images, tmp_path):
     model = full_size_configs(family, models[family], tmp_path / "model")
-    for folder in ("photos", "edges", "before", "after"):
+    for folder in ("photos", "edges", "before", "after", "clips"):
         shutil.copytree(images, tmp_path / folder)
     spec = load_spec(shutil.copy(SPECS / f"{name}.yaml", tmp_path), [f"model.path={model}"])
     shutil.copy(images / "000.png", tmp_path / "harbour.png")
@@ -47,4 +47,4 @@ def test_an_example_fits_a_24_gb_card_with_no_warning(name, family, daemon, mode
     checked = daemon.client.check(spec, assume_device="rtx4090")
 
     print(name, checked.spec.microbatch_size, checked.spec.gradient_checkpointing, checked.estimate)
-    assert (checked.family, checked.images, list(checked.warnings)) == (family, 7, [])
+    assert (checked.family, checked.images, list(checked.warnings)) == (family.removesuffix("2.2"), 7, [])

@@ -71,9 +71,11 @@ def losses(run):
         ("qwen-image", "lora", "never", 2),  # Its last block's text layers get no gradient.
         ("qwen-image-edit-plus", "full", "always", 2),
         ("z-image", "full", "always", 5),
+        ("wan-i2v", "full", "always", 2),
+        ("wan2.2", "lora", "never", 5),  # Only some of the processes have a sample for the high-noise expert.
     ],
 )
-@pytest.mark.full_unless(family=["sd3"])
+@pytest.mark.full_unless(family=["sd3", "wan2.2"])
 def test_one_two_and_three_processes_give_one_gradient(daemon, make_spec, family, method, sharding, batch_size):
     """Neither batch divides by three, and the smaller leaves a process with no sample."""
     settings = (f"method={method}", f"batch_size={batch_size}", "steps=1", "optimizer.max_grad_norm=0.01")

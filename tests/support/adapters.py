@@ -43,7 +43,7 @@ def export(model, modules, folder, format="auto"):
     weights = TrainedWeights(1, file, tensors.__getitem__, ExportSpec(format=format), torch.float32)
     method_of(model.spec).export(weights, model, folder, Reporter(lambda report: None))
     files = [path.name for path in folder.iterdir()]
-    return method_of(model.spec).card_text(model.layout.family, weights.options, files)
+    return method_of(model.spec).card_text(model.layout, weights.options, files)
 
 
 def loaded_by(card, pipeline, folder):

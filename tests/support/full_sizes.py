@@ -227,6 +227,18 @@ FULL_SIZES = {
     },
 }
 FULL_SIZES["flux-kontext"] = FULL_SIZES["flux"]
+WAN_14B = {"num_attention_heads": 40, "attention_head_dim": 128, "num_layers": 40, "ffn_dim": 13824, "freq_dim": 256}
+WAN_14B |= {"text_dim": 4096, "in_channels": 16, "out_channels": 16}
+FULL_SIZES["wan"] = {
+    "transformer": WAN_14B,
+    "vae": QWEN_VAE | {"scale_factor_spatial": 8},
+    "text_encoder": T5_XXL | {"vocab_size": 256384},
+}
+FULL_SIZES["wan-i2v"] = FULL_SIZES["wan"] | {
+    "transformer": WAN_14B | {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120},
+    "image_encoder": _clip_config(1280, 32, 16) | {"image_size": 224, "patch_size": 14},
+}
+FULL_SIZES["wan2.2"] = FULL_SIZES["wan"] | {"transformer_2": WAN_14B}
 
 
 def _merged(config, changes):

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
-from tests.support import llm_models
+from tests.support import llm_models, wan_models
 from tests.support.f_lite import FLitePipeline
 from tunerd_trainer.demo import text
 from tunerd_trainer.models.families.f_lite.denoiser import DiT
@@ -23,6 +23,7 @@ LLM_FAMILIES = (
     "qwen-image-edit-plus",
     "qwen-image-2.1",
 )
+VIDEO_FAMILIES = ("wan", "wan-i2v")
 FAMILIES = (
     "sd3",
     "flux",
@@ -35,6 +36,7 @@ FAMILIES = (
     "deepfloyd-if",
     "ddpm",
     *LLM_FAMILIES,
+    *VIDEO_FAMILIES,
 )
 EDITORS = ("flux-kontext", "flux2-klein", "flux2", "qwen-image-edit", "qwen-image-edit-plus", "qwen-image-2.1")
 # In the tests that every family takes, each image is its own reference for these.
@@ -52,6 +54,7 @@ STORAGE = {
     "pixart-sigma": {"text_encoder": FP16_SHARDS, "transformer": (torch.float32, True)},
     "f-lite": {"text_encoder": BF16_SHARDS, "dit_model": BF16_SHARDS},
     "deepfloyd-if": {"text_encoder": FP16_SHARDS},
+    **{family: {"text_encoder": BF16_SHARDS, "transformer": (torch.float32, True)} for family in VIDEO_FAMILIES},
     **{family: {"text_encoder": BF16_SHARDS, "transformer": BF16_SHARDS} for family in ("chroma", *LLM_FAMILIES)},
 }
 
@@ -271,7 +274,7 @@ def ddpm():
 def build(family, folder):
     torch.manual_seed(0)
     name = re.sub(r"\W", "_", family)
-    pipeline = (globals().get(name) or getattr(llm_models, name))()
+    pipeline = (globals().get(name) or getattr(wan_models if name.startswith("wan") else llm_models, name))()
     pipeline.save_pretrained(folder)
     for name, part in pipeline.components.items():
         dtype, is_sharded = STORAGE.get(family, {}).get(name, (torch.float32, False))
@@ -312,4 +315,11 @@ def with_own_references(spec, family):
         if not dataset.references and not dataset.reference_columns:
             dataset.references.append(dataset.path)
             dataset.reference_resolution = dataset.reference_resolution or 32
+    return spec
+
+
+def with_stills(spec, family):
+    """In the tests that every family takes, a video model's datasets that give no length have one frame."""
+    for dataset in (*spec.datasets, *spec.validation.datasets) if family.startswith("wan") else ():
+        dataset.frames = dataset.frames if dataset.HasField("frames") else 1
     return spec

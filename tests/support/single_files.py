@@ -139,6 +139,19 @@ QWEN_IMAGE_21 = {"gate_layer": "gate_up|q|", r"img_mlp\.proj": "img_mlp.gate_up|
 RULES = {"sd3": MMDIT, "flux": FLUX, "sdxl": UNET, "sd": UNET | {r"^output_blocks\.1\.2": "output_blocks.1.1"}}
 RULES |= {"flux2": FLUX2, "flux2-klein": FLUX2, "z-image": Z_IMAGE, "krea2": KREA2, "qwen-image-2.1": QWEN_IMAGE_21}
 RULES |= {"qwen-image": {}, "qwen-image-edit-plus": {}}
+RULES["wan"] = {
+    "attn1": "self_attn",
+    "attn2": "cross_attn",
+    r"to_out\.0": "o",
+    "to_": "",
+    r"net\.(\d)(\.proj)?": r"\1",
+    "norm2": "norm3",
+    "^scale_shift_table": "head.modulation",
+    "scale_shift_table": "modulation",
+    r"^condition_embedder\.(\w+)_embedder\.linear_(\d)": lambda match: f"{match[1]}_embedding.{2 * int(match[2]) - 2}",
+    r"^condition_embedder\.time_proj": "time_projection.1",
+    "^proj_out": "head.head",
+}
 # diffusers keeps the scale of these before their shift.
 SWAPPED = {
     "sd3": r"norm_out\.|transformer_blocks\.1\.norm1_context\.",

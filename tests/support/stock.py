@@ -117,7 +117,9 @@ def stock_options(family, guidance=None, negative=None, width=32, height=32):
     options |= {"clean_caption": False} if family in ("pixart-sigma", "deepfloyd-if") else {}
     options |= {"image": picture((width, height), (0, 0))} if family in ALWAYS_EDITING else {}
     options |= {"max_area": width * height, "_auto_resize": False} if family == "flux-kontext" else {}
-    if family == "qwen-image-2.1":
+    if family.startswith("wan"):
+        options |= {"num_frames": 1} | ({"image": picture((width, height), (0, 0))} if "i2v" in family else {})
+    if family == "qwen-image-2.1" or family.startswith("wan"):
         del options["max_sequence_length"]
     return options | ({"use_resolution_binning": False} if family == "pixart-sigma" else {})
 
@@ -128,7 +130,7 @@ def stock_latents(pipeline, family, steps=3, width=32, height=32, prompt="a red 
         stock_options(family, width=width, height=height) | {"generator": torch.Generator().manual_seed(1)} | options
     )
     output = "pt" if family in ("deepfloyd-if", "ddpm") else "latent"
-    latents = pipeline(prompt=prompt, num_inference_steps=steps, output_type=output, **options).images
+    latents = pipeline(prompt=prompt, num_inference_steps=steps, output_type=output, **options)[0]
     return _flux2_normalized(pipeline, latents) if family == "flux2-klein" else unpacked(family, latents, width, height)
 
 
@@ -140,6 +142,8 @@ def unpacked(family, latents, width, height):
         return diffusers.QwenImage21Pipeline._unpack_latents(latents[:, -width * height // 256 :], height, width, 16)[
             :, :, 0
         ]
+    if latents.ndim == 5:  # An image-to-video model's input has more channels after them.
+        return latents[:, :4]
     if latents.ndim == 3:
         return diffusers.FluxPipeline._unpack_latents(latents[:, : width * height // 64], height, width, 4)
     return latents
@@ -156,6 +160,9 @@ def stock_posterior(pipeline, image):
             pipeline.image_processor.preprocess(image.convert("RGBA")) if config.get("in_channels") == 4 else pixels
         )
         posterior = vae.encode(pixels[:, :, None]).latent_dist
+        if isinstance(vae, diffusers.AutoencoderKLWan):
+            mean, std = (torch.tensor(config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
+            return (posterior.mean - mean) / std, posterior.std / std
         mean, std = (torch.tensor(config[name]).view(-1, 1, 1) for name in ("latents_mean", "latents_std"))
         return (posterior.mean[:, :, 0] - mean) / std, posterior.std[:, :, 0] / std
     posterior = vae.encode(pixels).latent_dist

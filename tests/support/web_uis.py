@@ -25,7 +25,26 @@ KNOWN_LAYERS = {
 }
 
 
+WAN_LAYERS = {
+    "attn1.": "self_attn.",
+    "attn2.": "cross_attn.",
+    "to_out.0": "o",
+    "to_": "",
+    "net.0.proj": "0",
+    "net.2": "2",
+    "add_k_proj": "k_img",
+    "add_v_proj": "v_img",
+    "proj_out": "head.head",
+    "condition_embedder.time_proj": "time_projection.1",
+    "condition_embedder.text_embedder.linear_1": "text_embedding.0",
+}
+
+
 def comfyui_names(family, layer):
+    if family.startswith("wan"):  # It has no table for Wan, so only the two spellings of its own names work.
+        for ours, original in WAN_LAYERS.items():
+            layer = layer.replace(ours, original)
+        return [f"diffusion_model.{layer}", f"lora_unet_{layer.replace('.', '_')}"]
     flat, kind = layer.replace(".", "_"), "flux" if family.startswith("flux") else family
     if not re.fullmatch(KNOWN_LAYERS.get(kind, ".*"), layer):
         return []

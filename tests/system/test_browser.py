@@ -95,6 +95,29 @@ def test_the_report_shows_its_text_as_text(page, daemon, make_spec, tmp_path):
     assert fits_and_has_its_images(page)
 
 
+def test_clips_play_in_the_report_and_the_live_page_under_their_policies(page, daemon, make_spec, tmp_path):
+    spec = make_spec("steps=2", "validation.frames=9", family="wan")
+    spec.validation.prompts.append(HOSTILE)
+    run = daemon.client.start(spec, paused=True)
+    page = page.context.browser.new_page(viewport={"width": 1000, "height": 3000})
+
+    def plays():
+        expect(page.locator("video").last).to_have_js_property("videoWidth", 32)
+        expect(page.locator("video").last).to_have_attribute("aria-label", HOSTILE)
+        for clip in page.locator("video").all():
+            expect(clip).not_to_have_js_property("currentTime", 0)
+        return page.locator("video").count()
+
+    with live_page(daemon) as url:
+        page.goto(f"{url}run?run={run.id}")  # The script inserts the clips as they arrive.
+        run.resume()
+        expect(page.locator("#shown b")).to_contain_text("step 2")
+        assert plays()
+    daemon.cli("report", run.wait().id, "--output", tmp_path)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert plays() == 2
+
+
 def test_the_live_page_says_when_the_daemon_is_away_and_recovers(page, own_daemon):
     with live_page(own_daemon) as url:
         page.goto(url)

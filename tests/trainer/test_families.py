@@ -92,7 +92,7 @@ def test_validation_generates_what_the_stock_pipeline_does(family, models, make_
     options = stock_options(family, 4.0, "a picture", WIDTH, HEIGHT) | {"generator": torch.Generator().manual_seed(7)}
     if family == "flux2-klein":
         options["negative_prompt_embeds"] = stock.encode_prompt("a picture", max_sequence_length=text_tokens(family))[0]
-    (expected,) = stock(prompt=PROMPT, num_inference_steps=2, **options).images
+    (expected,) = stock(prompt=PROMPT, num_inference_steps=2, output_type="pil", **options)[0]
     ours = np.asarray(Image.open(tmp_path / drawn.images[0].artifact.name), dtype=int)
     assert np.abs(ours - np.asarray(expected)).max() <= 1
     assert ours.std() > 5
@@ -116,9 +116,9 @@ def test_half_precision_trains_fp32_weights_and_validates(family, precision, met
     assert not report.skipped
     assert calls[0][1][0].dtype == half
     assert {weight.dtype for weight in state.parameters.values()} == {torch.float32}
-    assert {each.dtype for each in state.modules.denoiser.parameters() if not each.requires_grad and each.ndim > 1} <= {
-        half
-    }
+    in_fp32 = set(getattr(state.modules.denoiser, "_keep_in_fp32_modules", None) or ())  # As diffusers loads it.
+    weights = (each for name, each in state.modules.denoiser.named_parameters() if in_fp32.isdisjoint(name.split(".")))
+    assert {each.dtype for each in weights if not each.requires_grad and each.ndim > 1} <= {half}
     assert any(not torch.equal(before[name], weight) for name, weight in state.parameters.items())
 
 

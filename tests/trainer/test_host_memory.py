@@ -107,7 +107,7 @@ def test_a_quantized_run_from_an_fp8_file_takes_the_step_of_a_model_cast_first(m
     settings = (*fp8_file(models, tmp_path), "precision=fp16", "model.quantization=int8-quanto", f"method={method}")
     prepared = prepare_run(make_spec(*settings), tmp_path / "run")
     model, spec, placement = prepared.model, prepared.spec, prepared.placement
-    cast_first = set_up(lambda *place: model.load("transformer", *place), spec, placement, model)
+    cast_first = set_up(model.load, spec, placement, model)
 
     ours, theirs = (
         optimizer_step(state, prepared.batch(), 1e-3)

@@ -11,6 +11,7 @@ from tunerd_proto.internal.stored_pb2 import Change, Journal, Recipe
 from tunerd_proto.v1.run_pb2 import DatasetRevision
 from tunerd_proto.v1.spec_pb2 import DatasetSpec, RunSpec
 from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.clips import Clip
 from tunerd_trainer.core.journal import data_at, must_wait, spans, spec_at, total_steps
 from tunerd_trainer.data.manifest import ROWS_IN_A_BATCH, Manifest, write_manifest
 from tunerd_trainer.data.mixing import epoch_counts
@@ -53,6 +54,9 @@ def times_in_an_epoch(sample):
 def plan_of(samples, *arguments):
     counts = [sum(times_in_an_epoch(each) for each in samples if each.dataset == index) for index in range(3)]
     return EpochPlan(manifest_of(samples), counts, *arguments)
+
+
+STORED_MANIFEST = Path(__file__).parents[1] / "stored" / "manifest-3.arrow"
 
 
 def buckets_in(batch):
@@ -116,7 +120,7 @@ def test_captions_crops_and_flips_are_drawn_evenly_and_only_where_asked():
 
     shown = Counter(plan.batch(0))
 
-    assert [view[1:] for view in shown if view.sample == plain] == [("1 0", 2, False)]
+    assert [view[1:4] for view in shown if view.sample == plain] == [("1 0", 2, False)]
     counts = [count for view, count in shown.items() if view.sample == varied]
     assert len(counts) == 3 * 5 * 2
     assert 25 < min(counts) <= max(counts) < 75
@@ -231,3 +235,17 @@ def test_a_format_1_manifest_gives_its_conditioning_images_the_control_role(tmp_
     target, control = Asset(Location("a.png"), "aa"), Asset(Location("edges/a.png"), "bb", "control")
     assert alone == Sample((target,), ("a fox",), Size(64, 48), Size(32, 24), 1, 3, random_crop=True)
     assert paired == alone._replace(assets=(target, control))
+
+
+def test_a_manifest_of_format_2_opens_and_joins_one_with_clips(tmp_path):
+    still = Sample((Asset(Location("a.png"), "aa"),), ("a fox",), Size(64, 48), Size(32, 24), flip=True)
+    clip = still._replace(clip=Clip((0, 0.5), 9, 16))
+    write_manifest(tmp_path / "3.arrow", [still])
+    table = pa.ipc.open_file(tmp_path / "3.arrow").read_all().drop_columns(["starts", "frames", "fps"])
+    table = table.replace_schema_metadata({"tunerd_format": "2"})
+    with pa.ipc.new_file(tmp_path / "2.arrow", table.schema) as writer:
+        writer.write_table(table)
+
+    joined = Manifest(tmp_path / "2.arrow").followed_by([Manifest(STORED_MANIFEST)])
+
+    assert list(joined) == [still, still, clip]

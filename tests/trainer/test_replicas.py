@@ -9,14 +9,14 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.buckets import Shape
 from tunerd_trainer.engine import passes, replicas
 from tunerd_trainer.engine.passes import BackwardError, DoesNotFitError
 from tunerd_trainer.engine.ranks import Ranks
 from tunerd_trainer.models.modules import Modules
 
 SHARES = ([1.0, 2.0, 3.0], [4.0])
-FAULTS = (None, DoesNotFitError(Size(8, 8), 2), BackwardError("not aligned"), None)
+FAULTS = (None, DoesNotFitError(Shape(8, 8, 5), 2), BackwardError("not aligned"), None)
 
 
 def layers():

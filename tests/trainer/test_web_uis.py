@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 
-from tests.support.models import LLM_FAMILIES
+from tests.support.models import LLM_FAMILIES, VIDEO_FAMILIES
 from tests.support.steps import saved_denoiser
 from tests.support.stock import denoiser_of, stock_pipeline
 from tests.support.web_uis import automatic1111_family, comfyui_weights, metadata_of
@@ -52,8 +52,8 @@ def test_both_programs_get_the_trained_weights(family, method, targets, models, 
 
 
 @pytest.mark.parametrize("method", ["lora", "dora"])
-@pytest.mark.parametrize("family", ["sd3", "flux", "flux-kontext", "chroma", *LLM_FAMILIES])
-@pytest.mark.full_unless(family=["krea2", "flux2-klein"])
+@pytest.mark.parametrize("family", ["sd3", "flux", "flux-kontext", "chroma", *LLM_FAMILIES, *VIDEO_FAMILIES])
+@pytest.mark.full_unless(family=["krea2", "flux2-klein", "wan-i2v"])
 def test_both_programs_get_all_the_default_layers(family, method, models, make_spec, tmp_path):
     spec = make_spec(f"method={method}", "lora.alpha=7", "optimizer.learning_rate=1e-2", "steps=3", family=family)
     exported, pipeline = train(spec, tmp_path), stock_pipeline(models[family])

@@ -80,7 +80,12 @@ def _sections(found: Inspection) -> Iterator[str]:
         yield "\n  ".join(["Notes:", *found.notes])
     if found.buckets:
         buckets = [
-            (f"{each.width}x{each.height}", f"{each.images:,}", f"{each.crop_loss:.1%}") for each in found.buckets
+            (
+                f"{each.width}x{each.height}" + (f", {each.frames} frames" if each.frames > 1 else ""),
+                f"{each.images:,}",
+                f"{each.crop_loss:.1%}",
+            )
+            for each in found.buckets
         ]
         yield formats.table([("BUCKET", "IMAGES", "CROP LOSS"), *buckets])
     datasets = [

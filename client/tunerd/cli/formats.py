@@ -212,10 +212,12 @@ def check_report(checked: CheckSpecResponse) -> str:
     parts = {name: getattr(estimate, f"{name}_bytes") for name in ("weights", "gradients", "optimizer", "activations")}
     sizes = {f"  {name}": size for name, size in parts.items()}
     sizes = {"memory for a step": sum(parts.values()), **sizes, "validation": estimate.validation_peak_bytes}
-    sizes |= {"text encoders": estimate.text_encoders_bytes, "the device has": estimate.device_memory_bytes}
+    sizes |= {"text encoders": estimate.text_encoders_bytes, "encoding a clip": estimate.clip_encoding_bytes}
+    sizes |= {"the device has": estimate.device_memory_bytes}
     sizes |= {"offloaded to the host": estimate.offloaded_bytes, "disk needed": estimate.disk_bytes}
     memory = table((name, format_memory(size).rjust(13)) for name, size in sizes.items() if size)
-    findings = [f"Accepted: {checked.family}, {checked.images:,} images.", *memory.splitlines()]
+    samples = "videos and images" if estimate.clip_encoding_bytes else "images"
+    findings = [f"Accepted: {checked.family}, {checked.images:,} {samples}.", *memory.splitlines()]
     if estimate.step_seconds:
         step = f"{estimate.step_seconds:.2g}s" if estimate.step_seconds < 10 else format_duration(estimate.step_seconds)
         how = f"on {estimate.timed_as}, {'uncompiled' if checked.spec.compile == 'never' else 'compiled'}"

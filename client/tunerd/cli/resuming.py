@@ -161,11 +161,17 @@ def _with_stored_defaults(given: RunSpec, stored: RunSpec) -> RunSpec:
     """Keeps the values that were resolved at the run's start: derived defaults, and the model commit."""
     spec = RunSpec(microbatch_size=stored.microbatch_size)
     spec.validation.resolution = stored.validation.resolution
+    if stored.validation.frames:
+        spec.validation.frames = stored.validation.frames
     spec.model.revision = stored.model.revision if given.model.path == stored.model.path else ""
     spec.MergeFrom(with_stored_scores(with_stored_targets(given, stored), stored))
     for name in ("gradient_checkpointing", "sharding", "compile"):
         if getattr(spec, name) in ("", "auto"):
             setattr(spec, name, getattr(stored, name))
+    if spec.model.vae_tiling in ("", "auto"):
+        spec.model.vae_tiling = stored.model.vae_tiling
     for dataset, earlier in zip(spec.validation.datasets, stored.validation.datasets, strict=False):
         dataset.resolution = dataset.resolution or earlier.resolution
+        if earlier.frames:
+            dataset.frames, dataset.fps = dataset.frames or earlier.frames, dataset.fps or earlier.fps
     return spec

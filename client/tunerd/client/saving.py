@@ -9,7 +9,9 @@ from tunerd.errors import RefusedError
 from tunerd_proto.dataset_files import model_paths, sha256_of
 from tunerd_proto.v1 import Problem, RunSpec
 
-ADAPTER_FILES = re.compile(r"pytorch_lora_weights(_comfyui)?\.safetensors|adapter_(model\.safetensors|config\.json)")
+ADAPTER_FILES = re.compile(
+    r"pytorch_lora_weights(_(high|low)_noise)?(_comfyui)?\.safetensors|adapter_(model\.safetensors|config\.json)"
+)
 # Plain, sharded or variant (fp16) weights. A loader prefers a shard index or a variant to the plain file.
 MODEL_FILES = re.compile(
     r"(diffusion_pytorch_)?model(\.(fp|bf)\d\d|-\d+-of-\d+)*\.safetensors(\.index(\.(fp|bf)\d\d)?\.json)?"
@@ -19,7 +21,7 @@ CHECKSUM_LINE = re.compile(rb"\n<!-- Written by tunerd\. The SHA-256 of all befo
 
 def stale_files(targets: Collection[Path]) -> Iterator[Path]:
     """Files of an earlier export next to `targets`, which a loader would read with them or instead of them."""
-    for kind in (ADAPTER_FILES, MODEL_FILES):
+    for kind in (ADAPTER_FILES, *EXPERT_FILES, MODEL_FILES):
         for folder in {target.parent for target in targets if kind.fullmatch(target.name)}:
             yield from (path for path in sorted(folder.glob("*")) if kind.fullmatch(path.name) and path not in targets)
 
@@ -27,7 +29,8 @@ def stale_files(targets: Collection[Path]) -> Iterator[Path]:
 def result_files_in(folder: Path, method: str) -> list[Path]:
     """The files in `folder` that an export of `method` could overwrite, for use before the export exists."""
     if method in ("", "lora", "dora", "lokr"):
-        return [path for path in sorted(folder.glob("*")) if ADAPTER_FILES.fullmatch(path.name)]
+        kinds = (ADAPTER_FILES, *EXPERT_FILES)
+        return [path for path in sorted(folder.glob("*")) if any(kind.fullmatch(path.name) for kind in kinds)]
     config, weights = ("config.json", "*") if method == "controlnet" else ("model_index.json", "*/*")
     return [*folder.glob(config), *(path for path in sorted(folder.glob(weights)) if MODEL_FILES.fullmatch(path.name))]
 

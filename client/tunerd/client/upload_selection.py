@@ -23,7 +23,10 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
         ignored |= {path for name, path in files.items() if "/" in name}
     paths = [path for path in files.values() if path not in ignored]
     images = list(filter(_is_image, paths))
+    videos, unsent = _videos_to_send(paths, images, dataset)
+    images += videos
     stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}
+    stems |= {folded(str(image.parent)) for image in images}  # A folder of frames has its caption beside it.
     suffixes = dataset_files.caption_suffixes(dataset.captions) if dataset_files.reads_captions(dataset) else ()
     archives = [path for path in paths if dataset_files.ARCHIVE.search(path.name)]
 
@@ -43,7 +46,25 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     hints = [path for path in paths if suffixes and is_beside_image(path, dataset_files.USUAL_CAPTION_SUFFIXES)]
     hints += (path for path in archives if not images or dataset_files.TAR_SHARD.search(path.name))
     hints = [path for path in hints if path not in tars]
-    return [*images, *filter(is_read, paths)], [*sorted(filter(_is_image, ignored)), *hints]
+    return [*images, *filter(is_read, paths)], [*sorted(filter(_is_image, ignored)), *hints, *unsent]
+
+
+def _videos_to_send(
+    paths: Sequence[Path], images: Sequence[Path], dataset: DatasetSpec
+) -> tuple[list[Path], list[Path]]:
+    """Those to send, and those to send only by name, since they are probably a photo library's and no model's data.
+
+    The client does not know whether the model takes videos, unless the dataset has `frames`.
+    """
+    videos = [path for path in paths if dataset_files.is_video(path.name)]
+    unread = [path for path in paths if split_suffix(path.name)[1] in dataset_files.UNREAD_VIDEO_SUFFIXES]
+    if dataset.frames or not images:
+        return videos, unread
+    endings = dataset_files.caption_suffixes(dataset.captions)
+    captioned = {folded(stem) for stem, suffix in map(split_suffix, map(str, paths)) if suffix in endings}
+    captioned -= {folded(split_suffix(str(image))[0]) for image in images}  # As of a Live Photo, with its video.
+    wanted = {path for path in videos if captioned & {folded(str(path)), folded(split_suffix(str(path))[0])}}
+    return sorted(wanted), [*unread, *(path for path in videos if path not in wanted)]
 
 
 def shards_matching(path: str) -> list[Path]:
@@ -95,7 +116,8 @@ def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
     missing = set()
     paths = (name.removeprefix("file://") for name in names)
     for name in (path.replace("\\", "/") for path in paths if not dataset_files.URL.match(path)):
-        if name.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(path := os.path.normpath(folder / name)):  # noqa: PTH113
+        is_named = name.lower().endswith((*IMAGE_SUFFIXES, *dataset_files.VIDEO_SUFFIXES))
+        if is_named and os.path.isfile(path := os.path.normpath(folder / name)):  # noqa: PTH113
             yield Path(path)
         else:
             missing.add(folded(name.rpartition("/")[2]))

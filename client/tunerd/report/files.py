@@ -12,13 +12,13 @@ from tunerd.report.comparison_page import comparison_sections
 from tunerd.report.html import document, heading, sections_html, text
 from tunerd.report.markdown import comparison_summary, report_summary
 from tunerd.report.page import report_sections
-from tunerd.report.pictures import MAX_IMAGE_BYTES
+from tunerd.report.pictures import MAX_IMAGE_BYTES, clip_player, is_clip, media_type
 from tunerd.report.run_data import RunData
 from tunerd_proto.v1 import Artifact
 
 REPORT_FILES, COMPARISON_FILES = ("report.html", "summary.md"), ("comparison.html", "comparison.md")
 PAGE_SUFFIXES = (".html", ".htm")
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 
 
 def write_report(data: RunData, folder: Path, *, force: bool = False) -> list[Path]:
@@ -55,5 +55,6 @@ class _Embedder:
         self._bytes_left -= artifact.size_bytes
         with suppress(NotFoundError, FailedError):
             encoded = base64.b64encode(b"".join(artifact_chunks(data.handle, artifact))).decode()
-            return f'<img alt="{text(alt)}" src="data:image/png;base64,{encoded}">'
+            source = f"data:{media_type(artifact)};base64,{encoded}"
+            return clip_player(source, alt) if is_clip(artifact) else f'<img alt="{text(alt)}" src="{source}">'
         return "<small>removed or damaged</small>"

@@ -13,6 +13,19 @@ NEAREST = "nearest training image"
 ShowImage = Callable[[RunData, Artifact, str], str]
 
 
+def is_clip(artifact: Artifact) -> bool:
+    return artifact.name.endswith(".mp4")
+
+
+def media_type(artifact: Artifact) -> str:
+    return "video/mp4" if is_clip(artifact) else "image/png"
+
+
+def clip_player(source: str, alt: str) -> str:
+    """Browsers start a video by themselves only if it is muted."""
+    return f'<video aria-label="{text(alt)}" src="{text(source)}" autoplay loop muted playsinline controls></video>'
+
+
 def run_grid(data: RunData, show: ShowImage) -> str:
     """A row for each shot. The columns are evenly spaced steps, the best and the result."""
     if not (steps := data.pictured_steps):

@@ -10,6 +10,7 @@ from tunerd.client.client import Client
 from tunerd.client.downloads import CARD
 from tunerd.client.handles import RunHandle, artifact_chunks
 from tunerd.errors import NotFoundError
+from tunerd.report.pictures import media_type
 from tunerd.ui.query import Query
 from tunerd_proto.v1 import Artifact
 
@@ -22,7 +23,9 @@ def _image(client: Client, query: Query) -> File:
         raise NotFoundError("There is no such image.")
     data = b"".join(artifact_chunks(client.run(query.text("run")), artifact))
     cache = "private, max-age=86400, immutable"  # The address has the checksum.
-    return {"Content-Type": "image/png", "Content-Length": str(len(data)), "Cache-Control": cache}, iter([data])
+    return {"Content-Type": media_type(artifact), "Content-Length": str(len(data)), "Cache-Control": cache}, iter(
+        [data]
+    )
 
 
 def _weights(client: Client, query: Query) -> File:

@@ -6,6 +6,9 @@ const byId = (id) => document.getElementById(id);
 const slider = document.querySelector("#slider input");
 let newestRequest = 0;
 
+// A video that a script inserts does not take its `muted` attribute in every browser, and would then not start.
+const muteClips = () => document.querySelectorAll("video").forEach((clip) => (clip.muted = true));
+
 async function refresh() {
   const request = ++newestRequest;
   let trouble = "";
@@ -27,6 +30,7 @@ function swapIn(fresh) {
   const ticked = new Set(boxes().filter((box) => box.checked).map((box) => box.value));
   for (const part of fresh.querySelectorAll(".live")) patch(byId(part.id), part);
   for (const box of boxes()) box.checked = ticked.has(box.value); // A new run moves the rows down.
+  muteClips();
   placeSlider();
 }
 

@@ -17,7 +17,7 @@ from tunerd_proto.text import state_name
 from tunerd_proto.v1 import RUN_STATE_QUEUED, Run
 
 POLICY = (
-    "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:; "
+    "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:; media-src 'self'; "
     "style-src 'self' 'unsafe-inline'; form-action 'self'; base-uri 'none'"
 )
 HEAD = '<link rel="icon" href="data:,"><link rel="stylesheet" href="live.css"><script src="live.js" defer></script>'

@@ -1,6 +1,7 @@
 """The pieces of HTML that only the live page has."""
 
 from tunerd.report.html import text
+from tunerd.report.pictures import clip_player, is_clip
 from tunerd.report.run_data import RunData
 from tunerd.ui.query import address
 from tunerd_proto.v1 import Artifact
@@ -22,5 +23,7 @@ def run_link(run_id: str) -> str:
 
 
 def linked_image(data: RunData, artifact: Artifact, alt: str) -> str:
-    source = text(address("image", run=data.handle.id, name=artifact.name, sha256=artifact.sha256))
-    return f'<a href="{source}"><img alt="{text(alt)}" src="{source}" loading="lazy"></a>'
+    source = address("image", run=data.handle.id, name=artifact.name, sha256=artifact.sha256)
+    if is_clip(artifact):
+        return clip_player(source, alt)
+    return f'<a href="{text(source)}"><img alt="{text(alt)}" src="{text(source)}" loading="lazy"></a>'

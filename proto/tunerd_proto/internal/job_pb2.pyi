@@ -692,6 +692,7 @@ class DryRun(_message.Message):
     OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
     EAGER_FIELD_NUMBER: _builtins.int
     COMPILED_FIELD_NUMBER: _builtins.int
+    VAE_TILING_FIELD_NUMBER: _builtins.int
     microbatch_size: _builtins.int
     """The spec's own, or the largest that fits."""
     gradient_checkpointing: _builtins.str
@@ -702,6 +703,8 @@ class DryRun(_message.Message):
     """The cache bytes that a caption saves for each token that it is below the limit; 0 if captions are stored padded."""
     offloaded_blocks: _builtins.int
     """The spec's own, or as many as the plan needs."""
+    vae_tiling: _builtins.str
+    """`never`, `decoding` or `always`; empty for an image model."""
     @_builtins.property
     def estimate(self) -> _capabilities_pb2.Estimate:
         """The estimated sizes with these settings."""
@@ -725,10 +728,11 @@ class DryRun(_message.Message):
         offloaded_blocks: _builtins.int = ...,
         eager: Global___StepTimes | None = ...,
         compiled: Global___StepTimes | None = ...,
+        vae_tiling: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["compiled", b"compiled", "eager", b"eager", "estimate", b"estimate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_text_token", b"bytes_per_text_token", "compiled", b"compiled", "eager", b"eager", "estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "offloaded_blocks", b"offloaded_blocks", "sharding", b"sharding"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_text_token", b"bytes_per_text_token", "compiled", b"compiled", "eager", b"eager", "estimate", b"estimate", "gradient_checkpointing", b"gradient_checkpointing", "microbatch_size", b"microbatch_size", "offloaded_blocks", b"offloaded_blocks", "sharding", b"sharding", "vae_tiling", b"vae_tiling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,7 +28,7 @@ from tunerd_proto.v1 import service_pb2 as tunerd__proto_dot_v1_dot_service__pb2
 from tunerd_proto.v1 import spec_pb2 as tunerd__proto_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tunerd_proto/internal/stored.proto\x12\x0ftunerd.internal\x1a\x1ftunerd_proto/v1/operation.proto\x1a\x19tunerd_proto/v1/run.proto\x1a\x1dtunerd_proto/v1/service.proto\x1a\x1atunerd_proto/v1/spec.proto\"\x96\x02\n\x0bPinnedModel\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x36\n\x05\x66iles\x18\x03 \x03(\x0b\x32\'.tunerd.internal.PinnedModel.FilesEntry\x12\x38\n\x06places\x18\x04 \x03(\x0b\x32(.tunerd.internal.PinnedModel.PlacesEntry\x12\x18\n\x10\x64\x65noiser_numbers\x18\x05 \x01(\x03\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bPlacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc8\x01\n\x07Journal\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.tunerd.internal.Change\x12\x36\n\x07windows\x18\x02 \x03(\x0b\x32%.tunerd.internal.Journal.WindowsEntry\x12\x12\n\nhands_over\x18\x03 \x01(\x08\x1aG\n\x0cWindowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.tunerd.internal.Window:\x02\x38\x01\"4\n\x06Window\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\x12\r\n\x05ready\x18\x03 \x01(\x05\"\x9a\x02\n\x06\x43hange\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12,\n\x08revision\x18\x03 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x0e\n\x06number\x18\x04 \x01(\x03\x12\x10\n\x08reserved\x18\x05 \x01(\x08\x12$\n\x08settings\x18\x06 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0c\n\x04keys\x18\x07 \x03(\t\x12\'\n\x06relief\x18\x08 \x01(\x0b\x32\x17.tunerd.v1.MemoryRelief\x12\x14\n\x0c\x63leared_keys\x18\t \x03(\t\x12\x15\n\rdiverged_step\x18\n \x01(\x05\x12\x12\n\nmay_rewarm\x18\x0b \x01(\x08\":\n\x06Rewarm\x12\x12\n\nfirst_step\x18\x01 \x01(\x05\x12\r\n\x05steps\x18\x02 \x01(\x05\x12\r\n\x05level\x18\x03 \x01(\x01\"Z\n\x10SchedulePosition\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\r\n\x05level\x18\x02 \x01(\x01\x12\'\n\x06rewarm\x18\x03 \x01(\x0b\x32\x17.tunerd.internal.Rewarm\"\x8d\x03\n\x06Recipe\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12+\n\x05model\x18\x02 \x01(\x0b\x32\x1c.tunerd.internal.PinnedModel\x12)\n\x07journal\x18\x03 \x01(\x0b\x32\x18.tunerd.internal.Journal\x12,\n\x08held_out\x18\x04 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x12\n\nfirst_step\x18\x05 \x01(\x05\x12#\n\x07written\x18\x06 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x1b\n\x13inherited_manifests\x18\x07 \x03(\t\x12\x30\n\x0eparent_journal\x18\x08 \x01(\x0b\x32\x18.tunerd.internal.Journal\x12\x17\n\x0fparent_held_out\x18\t \x01(\t\x12:\n\x0fparent_position\x18\n \x01(\x0b\x32!.tunerd.internal.SchedulePosition\"\xdc\x02\n\tRunRecord\x12\x1b\n\x03run\x18\x01 \x01(\x0b\x32\x0e.tunerd.v1.Run\x12\'\n\x06recipe\x18\x02 \x01(\x0b\x32\x17.tunerd.internal.Recipe\x12\x15\n\rfurthest_step\x18\x03 \x01(\x05\x12\x0e\n\x06ticket\x18\x04 \x01(\x03\x12\x18\n\x10tracked_sequence\x18\x05 \x01(\x03\x12\x15\n\rlease_seconds\x18\x06 \x01(\x01\x12\x18\n\x10outdated_exports\x18\x07 \x03(\t\x12<\n\tbaselines\x18\x08 \x03(\x0b\x32).tunerd.internal.RunRecord.BaselinesEntry\x12\x14\n\x0c\x61waits_model\x18\t \x01(\x08\x1a\x43\n\x0e\x42\x61selinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.tunerd.v1.Scores:\x02\x38\x01\"\xbc\x03\n\x0fOperationRecord\x12\'\n\toperation\x18\x01 \x01(\x0b\x32\x14.tunerd.v1.Operation\x12.\n\x04swap\x18\x02 \x01(\x0b\x32\x1e.tunerd.v1.SwapDatasetsRequestH\x00\x12\x31\n\x08validate\x18\x03 \x01(\x0b\x32\x1d.tunerd.v1.ValidateRunRequestH\x00\x12-\n\x06\x65xport\x18\x04 \x01(\x0b\x32\x1b.tunerd.v1.ExportRunRequestH\x00\x12-\n\x06update\x18\x05 \x01(\x0b\x32\x1b.tunerd.v1.UpdateRunRequestH\x00\x12+\n\x05pause\x18\x06 \x01(\x0b\x32\x1a.tunerd.v1.PauseRunRequestH\x00\x12-\n\x06\x63\x61ncel\x18\x08 \x01(\x0b\x32\x1b.tunerd.v1.CancelRunRequestH\x00\x12\x31\n\x08priority\x18\n \x01(\x0b\x32\x1d.tunerd.v1.SetPriorityRequestH\x00\x12\x0e\n\x06number\x18\x07 \x01(\x03\x12\x15\n\rdiverged_step\x18\t \x01(\x05\x42\t\n\x07requestb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tunerd_proto/internal/stored.proto\x12\x0ftunerd.internal\x1a\x1ftunerd_proto/v1/operation.proto\x1a\x19tunerd_proto/v1/run.proto\x1a\x1dtunerd_proto/v1/service.proto\x1a\x1atunerd_proto/v1/spec.proto\"\xa7\x02\n\x0bPinnedModel\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x36\n\x05\x66iles\x18\x03 \x03(\x0b\x32\'.tunerd.internal.PinnedModel.FilesEntry\x12\x38\n\x06places\x18\x04 \x03(\x0b\x32(.tunerd.internal.PinnedModel.PlacesEntry\x12\x18\n\x10\x64\x65noiser_numbers\x18\x05 \x01(\x03\x12\x0f\n\x07\x65xperts\x18\x06 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bPlacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc8\x01\n\x07Journal\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.tunerd.internal.Change\x12\x36\n\x07windows\x18\x02 \x03(\x0b\x32%.tunerd.internal.Journal.WindowsEntry\x12\x12\n\nhands_over\x18\x03 \x01(\x08\x1aG\n\x0cWindowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.tunerd.internal.Window:\x02\x38\x01\"4\n\x06Window\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\x12\r\n\x05ready\x18\x03 \x01(\x05\"\x9a\x02\n\x06\x43hange\x12\x14\n\x0coperation_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12,\n\x08revision\x18\x03 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x0e\n\x06number\x18\x04 \x01(\x03\x12\x10\n\x08reserved\x18\x05 \x01(\x08\x12$\n\x08settings\x18\x06 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x0c\n\x04keys\x18\x07 \x03(\t\x12\'\n\x06relief\x18\x08 \x01(\x0b\x32\x17.tunerd.v1.MemoryRelief\x12\x14\n\x0c\x63leared_keys\x18\t \x03(\t\x12\x15\n\rdiverged_step\x18\n \x01(\x05\x12\x12\n\nmay_rewarm\x18\x0b \x01(\x08\":\n\x06Rewarm\x12\x12\n\nfirst_step\x18\x01 \x01(\x05\x12\r\n\x05steps\x18\x02 \x01(\x05\x12\r\n\x05level\x18\x03 \x01(\x01\"Z\n\x10SchedulePosition\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\r\n\x05level\x18\x02 \x01(\x01\x12\'\n\x06rewarm\x18\x03 \x01(\x0b\x32\x17.tunerd.internal.Rewarm\"\x8d\x03\n\x06Recipe\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12+\n\x05model\x18\x02 \x01(\x0b\x32\x1c.tunerd.internal.PinnedModel\x12)\n\x07journal\x18\x03 \x01(\x0b\x32\x18.tunerd.internal.Journal\x12,\n\x08held_out\x18\x04 \x01(\x0b\x32\x1a.tunerd.v1.DatasetRevision\x12\x12\n\nfirst_step\x18\x05 \x01(\x05\x12#\n\x07written\x18\x06 \x01(\x0b\x32\x12.tunerd.v1.RunSpec\x12\x1b\n\x13inherited_manifests\x18\x07 \x03(\t\x12\x30\n\x0eparent_journal\x18\x08 \x01(\x0b\x32\x18.tunerd.internal.Journal\x12\x17\n\x0fparent_held_out\x18\t \x01(\t\x12:\n\x0fparent_position\x18\n \x01(\x0b\x32!.tunerd.internal.SchedulePosition\"\xdc\x02\n\tRunRecord\x12\x1b\n\x03run\x18\x01 \x01(\x0b\x32\x0e.tunerd.v1.Run\x12\'\n\x06recipe\x18\x02 \x01(\x0b\x32\x17.tunerd.internal.Recipe\x12\x15\n\rfurthest_step\x18\x03 \x01(\x05\x12\x0e\n\x06ticket\x18\x04 \x01(\x03\x12\x18\n\x10tracked_sequence\x18\x05 \x01(\x03\x12\x15\n\rlease_seconds\x18\x06 \x01(\x01\x12\x18\n\x10outdated_exports\x18\x07 \x03(\t\x12<\n\tbaselines\x18\x08 \x03(\x0b\x32).tunerd.internal.RunRecord.BaselinesEntry\x12\x14\n\x0c\x61waits_model\x18\t \x01(\x08\x1a\x43\n\x0e\x42\x61selinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.tunerd.v1.Scores:\x02\x38\x01\"\xbc\x03\n\x0fOperationRecord\x12\'\n\toperation\x18\x01 \x01(\x0b\x32\x14.tunerd.v1.Operation\x12.\n\x04swap\x18\x02 \x01(\x0b\x32\x1e.tunerd.v1.SwapDatasetsRequestH\x00\x12\x31\n\x08validate\x18\x03 \x01(\x0b\x32\x1d.tunerd.v1.ValidateRunRequestH\x00\x12-\n\x06\x65xport\x18\x04 \x01(\x0b\x32\x1b.tunerd.v1.ExportRunRequestH\x00\x12-\n\x06update\x18\x05 \x01(\x0b\x32\x1b.tunerd.v1.UpdateRunRequestH\x00\x12+\n\x05pause\x18\x06 \x01(\x0b\x32\x1a.tunerd.v1.PauseRunRequestH\x00\x12-\n\x06\x63\x61ncel\x18\x08 \x01(\x0b\x32\x1b.tunerd.v1.CancelRunRequestH\x00\x12\x31\n\x08priority\x18\n \x01(\x0b\x32\x1d.tunerd.v1.SetPriorityRequestH\x00\x12\x0e\n\x06number\x18\x07 \x01(\x03\x12\x15\n\rdiverged_step\x18\t \x01(\x05\x42\t\n\x07requestb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,29 +44,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNRECORD_BASELINESENTRY']._loaded_options = None
   _globals['_RUNRECORD_BASELINESENTRY']._serialized_options = b'8\001'
   _globals['_PINNEDMODEL']._serialized_start=175
-  _globals['_PINNEDMODEL']._serialized_end=453
-  _globals['_PINNEDMODEL_FILESENTRY']._serialized_start=362
-  _globals['_PINNEDMODEL_FILESENTRY']._serialized_end=406
-  _globals['_PINNEDMODEL_PLACESENTRY']._serialized_start=408
-  _globals['_PINNEDMODEL_PLACESENTRY']._serialized_end=453
-  _globals['_JOURNAL']._serialized_start=456
-  _globals['_JOURNAL']._serialized_end=656
-  _globals['_JOURNAL_WINDOWSENTRY']._serialized_start=585
-  _globals['_JOURNAL_WINDOWSENTRY']._serialized_end=656
-  _globals['_WINDOW']._serialized_start=658
-  _globals['_WINDOW']._serialized_end=710
-  _globals['_CHANGE']._serialized_start=713
-  _globals['_CHANGE']._serialized_end=995
-  _globals['_REWARM']._serialized_start=997
-  _globals['_REWARM']._serialized_end=1055
-  _globals['_SCHEDULEPOSITION']._serialized_start=1057
-  _globals['_SCHEDULEPOSITION']._serialized_end=1147
-  _globals['_RECIPE']._serialized_start=1150
-  _globals['_RECIPE']._serialized_end=1547
-  _globals['_RUNRECORD']._serialized_start=1550
-  _globals['_RUNRECORD']._serialized_end=1898
-  _globals['_RUNRECORD_BASELINESENTRY']._serialized_start=1831
-  _globals['_RUNRECORD_BASELINESENTRY']._serialized_end=1898
-  _globals['_OPERATIONRECORD']._serialized_start=1901
-  _globals['_OPERATIONRECORD']._serialized_end=2345
+  _globals['_PINNEDMODEL']._serialized_end=470
+  _globals['_PINNEDMODEL_FILESENTRY']._serialized_start=379
+  _globals['_PINNEDMODEL_FILESENTRY']._serialized_end=423
+  _globals['_PINNEDMODEL_PLACESENTRY']._serialized_start=425
+  _globals['_PINNEDMODEL_PLACESENTRY']._serialized_end=470
+  _globals['_JOURNAL']._serialized_start=473
+  _globals['_JOURNAL']._serialized_end=673
+  _globals['_JOURNAL_WINDOWSENTRY']._serialized_start=602
+  _globals['_JOURNAL_WINDOWSENTRY']._serialized_end=673
+  _globals['_WINDOW']._serialized_start=675
+  _globals['_WINDOW']._serialized_end=727
+  _globals['_CHANGE']._serialized_start=730
+  _globals['_CHANGE']._serialized_end=1012
+  _globals['_REWARM']._serialized_start=1014
+  _globals['_REWARM']._serialized_end=1072
+  _globals['_SCHEDULEPOSITION']._serialized_start=1074
+  _globals['_SCHEDULEPOSITION']._serialized_end=1164
+  _globals['_RECIPE']._serialized_start=1167
+  _globals['_RECIPE']._serialized_end=1564
+  _globals['_RUNRECORD']._serialized_start=1567
+  _globals['_RUNRECORD']._serialized_end=1915
+  _globals['_RUNRECORD_BASELINESENTRY']._serialized_start=1848
+  _globals['_RUNRECORD_BASELINESENTRY']._serialized_end=1915
+  _globals['_OPERATIONRECORD']._serialized_start=1918
+  _globals['_OPERATIONRECORD']._serialized_end=2362
 # @@protoc_insertion_point(module_scope)

@@ -73,12 +73,15 @@ class PinnedModel(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     PLACES_FIELD_NUMBER: _builtins.int
     DENOISER_NUMBERS_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
     """The folder that contains `model_index.json`."""
     family: _builtins.str
     """The family's name."""
     denoiser_numbers: _builtins.int
     """If the denoiser is in a single file, its parameter count in that file."""
+    experts: _builtins.str
+    """The spec's `model.experts`, which decides which of the files are the denoiser's."""
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The SHA-256 of each file in use, by its path within the folder."""
@@ -95,10 +98,11 @@ class PinnedModel(_message.Message):
         files: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         places: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         denoiser_numbers: _builtins.int = ...,
+        experts: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["denoiser_numbers", b"denoiser_numbers", "family", b"family", "files", b"files", "folder", b"folder", "places", b"places"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["denoiser_numbers", b"denoiser_numbers", "experts", b"experts", "family", b"family", "files", b"files", "folder", b"folder", "places", b"places"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -240,6 +240,7 @@ class Estimate(_message.Message):
     RUN_SECONDS_FIELD_NUMBER: _builtins.int
     TIMED_AS_FIELD_NUMBER: _builtins.int
     STEP_WEIGHTS_BYTES_FIELD_NUMBER: _builtins.int
+    CLIP_ENCODING_BYTES_FIELD_NUMBER: _builtins.int
     weights_bytes: _builtins.int
     """The denoiser's weights, frozen and trained."""
     gradients_bytes: _builtins.int
@@ -276,6 +277,8 @@ class Estimate(_message.Message):
     """The known device whose peak rates the times are predicted from, such as `rtx4090`."""
     step_weights_bytes: _builtins.int
     """The kept weights of one validated step on disk."""
+    clip_encoding_bytes: _builtins.int
+    """For a video model, the peak while a clip is encoded, before the denoiser is loaded."""
     def __init__(
         self,
         *,
@@ -297,10 +300,11 @@ class Estimate(_message.Message):
         run_seconds: _builtins.float = ...,
         timed_as: _builtins.str = ...,
         step_weights_bytes: _builtins.int = ...,
+        clip_encoding_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations_bytes", b"activations_bytes", "cached_caption_bytes", b"cached_caption_bytes", "cached_image_bytes", b"cached_image_bytes", "checkpoint_bytes", b"checkpoint_bytes", "device_memory_bytes", b"device_memory_bytes", "disk_bytes", b"disk_bytes", "download_bytes", b"download_bytes", "export_bytes", b"export_bytes", "gradients_bytes", b"gradients_bytes", "offloaded_bytes", b"offloaded_bytes", "optimizer_bytes", b"optimizer_bytes", "run_seconds", b"run_seconds", "step_seconds", b"step_seconds", "step_weights_bytes", b"step_weights_bytes", "text_encoders_bytes", b"text_encoders_bytes", "timed_as", b"timed_as", "validation_peak_bytes", b"validation_peak_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations_bytes", b"activations_bytes", "cached_caption_bytes", b"cached_caption_bytes", "cached_image_bytes", b"cached_image_bytes", "checkpoint_bytes", b"checkpoint_bytes", "clip_encoding_bytes", b"clip_encoding_bytes", "device_memory_bytes", b"device_memory_bytes", "disk_bytes", b"disk_bytes", "download_bytes", b"download_bytes", "export_bytes", b"export_bytes", "gradients_bytes", b"gradients_bytes", "offloaded_bytes", b"offloaded_bytes", "optimizer_bytes", b"optimizer_bytes", "run_seconds", b"run_seconds", "step_seconds", b"step_seconds", "step_weights_bytes", b"step_weights_bytes", "text_encoders_bytes", b"text_encoders_bytes", "timed_as", b"timed_as", "validation_peak_bytes", b"validation_peak_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunerd_proto.v1 import run_pb2 as tunerd__proto_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atunerd_proto/v1/data.proto\x12\ttunerd.v1\x1a\x19tunerd_proto/v1/run.proto\"\xd6\x03\n\nInspection\x12+\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x19.tunerd.v1.DatasetSummary\x12\x0e\n\x06images\x18\x02 \x01(\x05\x12\x10\n\x08held_out\x18\x03 \x01(\x05\x12\x0f\n\x07samples\x18\x04 \x01(\x05\x12\x17\n\x0fsteps_per_epoch\x18\x05 \x01(\x05\x12)\n\x07\x62uckets\x18\x06 \x03(\x0b\x32\x18.tunerd.v1.BucketSummary\x12\x16\n\x0emean_crop_loss\x18\x07 \x01(\x01\x12\x15\n\rmax_crop_loss\x18\x08 \x01(\x01\x12\x10\n\x08\x65nlarged\x18\t \x01(\x05\x12(\n\x07skipped\x18\n \x03(\x0b\x32\x17.tunerd.v1.SkippedImage\x12)\n\nduplicates\x18\x0b \x03(\x0b\x32\x15.tunerd.v1.Duplicates\x12*\n\x0btruncations\x18\x0c \x03(\x0b\x32\x15.tunerd.v1.Truncation\x12\r\n\x05notes\x18\r \x03(\t\x12$\n\x08problems\x18\x0e \x03(\x0b\x32\x12.tunerd.v1.Problem\x12\x15\n\rcontact_sheet\x18\x0f \x01(\x0c\x12\x16\n\x0eheld_out_files\x18\x10 \x03(\t\"_\n\x0e\x44\x61tasetSummary\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x01(\x05\x12\x0f\n\x07skipped\x18\x04 \x01(\x05\x12\x0f\n\x07samples\x18\x05 \x01(\x05\"Q\n\rBucketSummary\x12\r\n\x05width\x18\x01 \x01(\x05\x12\x0e\n\x06height\x18\x02 \x01(\x05\x12\x0e\n\x06images\x18\x03 \x01(\x05\x12\x11\n\tcrop_loss\x18\x04 \x01(\x01\",\n\x0cSkippedImage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x1b\n\nDuplicates\x12\r\n\x05names\x18\x01 \x03(\t\".\n\nTruncation\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x10\n\x08\x63\x61ptions\x18\x02 \x01(\x05\"\xe4\x01\n\nCacheUsage\x12#\n\x05parts\x18\x01 \x03(\x0b\x32\x14.tunerd.v1.CachePart\x12\x18\n\x0blimit_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\rremoved_bytes\x18\x03 \x01(\x03\x12$\n\x08warnings\x18\x04 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12\'\n\x07tenants\x18\x05 \x03(\x0b\x32\x16.tunerd.v1.TenantUsage\x12!\n\x04runs\x18\x06 \x03(\x0b\x32\x13.tunerd.v1.RunUsageB\x0e\n\x0c_limit_bytes\"p\n\x0bTenantUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nruns_bytes\x18\x02 \x01(\x03\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x03 \x01(\x03\x12\x18\n\x0blimit_bytes\x18\x04 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_limit_bytes\"J\n\x08RunUsage\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x1a\n\x12needed_cache_bytes\x18\x03 \x01(\x03\"R\n\tCachePart\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05\x66iles\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cneeded_bytes\x18\x04 \x01(\x03\"7\n\rUploadListing\x12&\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x17.tunerd.v1.UploadedFile\",\n\x0cUploadedFile\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0e\n\x06sha256\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atunerd_proto/v1/data.proto\x12\ttunerd.v1\x1a\x19tunerd_proto/v1/run.proto\"\xd6\x03\n\nInspection\x12+\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x19.tunerd.v1.DatasetSummary\x12\x0e\n\x06images\x18\x02 \x01(\x05\x12\x10\n\x08held_out\x18\x03 \x01(\x05\x12\x0f\n\x07samples\x18\x04 \x01(\x05\x12\x17\n\x0fsteps_per_epoch\x18\x05 \x01(\x05\x12)\n\x07\x62uckets\x18\x06 \x03(\x0b\x32\x18.tunerd.v1.BucketSummary\x12\x16\n\x0emean_crop_loss\x18\x07 \x01(\x01\x12\x15\n\rmax_crop_loss\x18\x08 \x01(\x01\x12\x10\n\x08\x65nlarged\x18\t \x01(\x05\x12(\n\x07skipped\x18\n \x03(\x0b\x32\x17.tunerd.v1.SkippedImage\x12)\n\nduplicates\x18\x0b \x03(\x0b\x32\x15.tunerd.v1.Duplicates\x12*\n\x0btruncations\x18\x0c \x03(\x0b\x32\x15.tunerd.v1.Truncation\x12\r\n\x05notes\x18\r \x03(\t\x12$\n\x08problems\x18\x0e \x03(\x0b\x32\x12.tunerd.v1.Problem\x12\x15\n\rcontact_sheet\x18\x0f \x01(\x0c\x12\x16\n\x0eheld_out_files\x18\x10 \x03(\t\"_\n\x0e\x44\x61tasetSummary\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x01(\x05\x12\x0f\n\x07skipped\x18\x04 \x01(\x05\x12\x0f\n\x07samples\x18\x05 \x01(\x05\"a\n\rBucketSummary\x12\r\n\x05width\x18\x01 \x01(\x05\x12\x0e\n\x06height\x18\x02 \x01(\x05\x12\x0e\n\x06images\x18\x03 \x01(\x05\x12\x11\n\tcrop_loss\x18\x04 \x01(\x01\x12\x0e\n\x06\x66rames\x18\x05 \x01(\x05\",\n\x0cSkippedImage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x1b\n\nDuplicates\x12\r\n\x05names\x18\x01 \x03(\t\".\n\nTruncation\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x10\n\x08\x63\x61ptions\x18\x02 \x01(\x05\"\xe4\x01\n\nCacheUsage\x12#\n\x05parts\x18\x01 \x03(\x0b\x32\x14.tunerd.v1.CachePart\x12\x18\n\x0blimit_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\rremoved_bytes\x18\x03 \x01(\x03\x12$\n\x08warnings\x18\x04 \x03(\x0b\x32\x12.tunerd.v1.Problem\x12\'\n\x07tenants\x18\x05 \x03(\x0b\x32\x16.tunerd.v1.TenantUsage\x12!\n\x04runs\x18\x06 \x03(\x0b\x32\x13.tunerd.v1.RunUsageB\x0e\n\x0c_limit_bytes\"p\n\x0bTenantUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nruns_bytes\x18\x02 \x01(\x03\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x03 \x01(\x03\x12\x18\n\x0blimit_bytes\x18\x04 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_limit_bytes\"J\n\x08RunUsage\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x1a\n\x12needed_cache_bytes\x18\x03 \x01(\x03\"R\n\tCachePart\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05\x66iles\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x14\n\x0cneeded_bytes\x18\x04 \x01(\x03\"7\n\rUploadListing\x12&\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x17.tunerd.v1.UploadedFile\",\n\x0cUploadedFile\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0e\n\x06sha256\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,23 +37,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DATASETSUMMARY']._serialized_start=541
   _globals['_DATASETSUMMARY']._serialized_end=636
   _globals['_BUCKETSUMMARY']._serialized_start=638
-  _globals['_BUCKETSUMMARY']._serialized_end=719
-  _globals['_SKIPPEDIMAGE']._serialized_start=721
-  _globals['_SKIPPEDIMAGE']._serialized_end=765
-  _globals['_DUPLICATES']._serialized_start=767
-  _globals['_DUPLICATES']._serialized_end=794
-  _globals['_TRUNCATION']._serialized_start=796
-  _globals['_TRUNCATION']._serialized_end=842
-  _globals['_CACHEUSAGE']._serialized_start=845
-  _globals['_CACHEUSAGE']._serialized_end=1073
-  _globals['_TENANTUSAGE']._serialized_start=1075
-  _globals['_TENANTUSAGE']._serialized_end=1187
-  _globals['_RUNUSAGE']._serialized_start=1189
-  _globals['_RUNUSAGE']._serialized_end=1263
-  _globals['_CACHEPART']._serialized_start=1265
-  _globals['_CACHEPART']._serialized_end=1347
-  _globals['_UPLOADLISTING']._serialized_start=1349
-  _globals['_UPLOADLISTING']._serialized_end=1404
-  _globals['_UPLOADEDFILE']._serialized_start=1406
-  _globals['_UPLOADEDFILE']._serialized_end=1450
+  _globals['_BUCKETSUMMARY']._serialized_end=735
+  _globals['_SKIPPEDIMAGE']._serialized_start=737
+  _globals['_SKIPPEDIMAGE']._serialized_end=781
+  _globals['_DUPLICATES']._serialized_start=783
+  _globals['_DUPLICATES']._serialized_end=810
+  _globals['_TRUNCATION']._serialized_start=812
+  _globals['_TRUNCATION']._serialized_end=858
+  _globals['_CACHEUSAGE']._serialized_start=861
+  _globals['_CACHEUSAGE']._serialized_end=1089
+  _globals['_TENANTUSAGE']._serialized_start=1091
+  _globals['_TENANTUSAGE']._serialized_end=1203
+  _globals['_RUNUSAGE']._serialized_start=1205
+  _globals['_RUNUSAGE']._serialized_end=1279
+  _globals['_CACHEPART']._serialized_start=1281
+  _globals['_CACHEPART']._serialized_end=1363
+  _globals['_UPLOADLISTING']._serialized_start=1365
+  _globals['_UPLOADLISTING']._serialized_end=1420
+  _globals['_UPLOADEDFILE']._serialized_start=1422
+  _globals['_UPLOADEDFILE']._serialized_end=1466
 # @@protoc_insertion_point(module_scope)

@@ -165,6 +165,7 @@ class BucketSummary(_message.Message):
     HEIGHT_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     CROP_LOSS_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
     width: _builtins.int
     """In pixels."""
     height: _builtins.int
@@ -173,6 +174,8 @@ class BucketSummary(_message.Message):
     """The number of images in this bucket."""
     crop_loss: _builtins.float
     """The mean fraction of an image that is lost to cropping."""
+    frames: _builtins.int
+    """The length of this bucket's clips; 1 for stills."""
     def __init__(
         self,
         *,
@@ -180,10 +183,11 @@ class BucketSummary(_message.Message):
         height: _builtins.int = ...,
         images: _builtins.int = ...,
         crop_loss: _builtins.float = ...,
+        frames: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_loss", b"crop_loss", "height", b"height", "images", b"images", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_loss", b"crop_loss", "frames", b"frames", "height", b"height", "images", b"images", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

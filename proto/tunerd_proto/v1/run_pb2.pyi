@@ -1126,7 +1126,7 @@ class ValidationImage(_message.Message):
     """The image's size, as `WIDTHxHEIGHT`."""
     @_builtins.property
     def artifact(self) -> Global___Artifact:
-        """The PNG file."""
+        """The PNG file or, for a clip, the MP4 file."""
 
     @_builtins.property
     def references(self) -> _containers.RepeatedCompositeFieldContainer[Global___Artifact]:
@@ -1169,7 +1169,7 @@ class NearestImage(_message.Message):
     """The cosine similarity of the two images' embeddings."""
     @_builtins.property
     def artifact(self) -> Global___Artifact:
-        """A PNG of its crop, at most 512 pixels on a side. Unset if the file can no longer be read."""
+        """A PNG of its crop, or of a clip's first frame, at most 512 pixels on a side. Unset if the file can no longer be read."""
 
     def __init__(
         self,
@@ -1233,7 +1233,7 @@ class MemoryRelief(_message.Message):
     GRADIENT_CHECKPOINTING_FIELD_NUMBER: _builtins.int
     OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
     bucket: _builtins.str
-    """The bucket that did not fit, as `WIDTHxHEIGHT`."""
+    """The bucket that did not fit, as `WIDTHxHEIGHT` or `WIDTHxHEIGHTxFRAMES`."""
     microbatch_size: _builtins.int
     """That bucket's new microbatch size."""
     gradient_checkpointing: _builtins.bool

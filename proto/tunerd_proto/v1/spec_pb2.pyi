@@ -229,6 +229,8 @@ class ModelSpec(_message.Message):
     ASSISTANT_LORA_FIELD_NUMBER: _builtins.int
     OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
     CLIP_SKIP_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    VAE_TILING_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A Hugging Face Hub id, a folder that contains `model_index.json`, or a single safetensors file, on disk or as
     `OWNER/REPO/FILE` on the Hub. The family is detected.
@@ -273,6 +275,12 @@ class ModelSpec(_message.Message):
     """Which of CLIP's layers gives the text embedding, counted from the end as in kohya's trainer: 1 is the
     last. Default: as in the family's pipeline, 1 for `sd` and 2 for `sdxl` and `sd3`.
     """
+    experts: _builtins.str
+    """For a model with two experts, as Wan 2.2 has, which to train: `both` (default), `high-noise` or `low-noise`."""
+    vae_tiling: _builtins.str
+    """For a video model, when its VAE works in tiles to save memory: `auto` (default: only where the run would not fit),
+    `never`, `decoding` (only for validation) or `always`. Encoding in tiles changes the latents a little.
+    """
     def __init__(
         self,
         *,
@@ -288,10 +296,12 @@ class ModelSpec(_message.Message):
         assistant_lora: _builtins.str = ...,
         offloaded_blocks: _builtins.int | None = ...,
         clip_skip: _builtins.int | None = ...,
+        experts: _builtins.str = ...,
+        vae_tiling: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_clip_skip", b"_clip_skip", "_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "clip_skip", b"clip_skip", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clip_skip", b"_clip_skip", "_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "assistant_lora", b"assistant_lora", "clip_skip", b"clip_skip", "embedded_guidance", b"embedded_guidance", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clip_skip", b"_clip_skip", "_embedded_guidance", b"_embedded_guidance", "_max_text_tokens", b"_max_text_tokens", "_offload", b"_offload", "_offloaded_blocks", b"_offloaded_blocks", "assistant_lora", b"assistant_lora", "clip_skip", b"clip_skip", "embedded_guidance", b"embedded_guidance", "experts", b"experts", "max_text_tokens", b"max_text_tokens", "offload", b"offload", "offloaded_blocks", b"offloaded_blocks", "path", b"path", "pipeline", b"pipeline", "quantization", b"quantization", "revision", b"revision", "text_quantization", b"text_quantization", "vae", b"vae", "vae_tiling", b"vae_tiling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__clip_skip: _TypeAlias = _typing.Literal["clip_skip"]  # noqa: Y015
     _WhichOneofArgType__clip_skip: _TypeAlias = _typing.Literal["_clip_skip", b"_clip_skip"]  # noqa: Y015
@@ -728,7 +738,7 @@ Global___OptimizerSpec: _TypeAlias = OptimizerSpec  # noqa: Y015
 
 @_typing.final
 class DatasetSpec(_message.Message):
-    """A set of captioned images."""
+    """A set of captioned images or, for a video model, videos and images."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -771,6 +781,11 @@ class DatasetSpec(_message.Message):
     SUBFOLDERS_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
     SHARD_GROUP_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    MIN_FRAMES_FIELD_NUMBER: _builtins.int
+    FPS_FIELD_NUMBER: _builtins.int
+    CLIP_START_FIELD_NUMBER: _builtins.int
+    FRAME_FOLDERS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder of images, searched recursively; a ZIP or tar file of one; or a CSV, TSV, JSON, JSONL, Parquet or Arrow
     table of images and captions; or shards, as a folder or a pattern such as `train-{000..127}.tar`. It may be an
@@ -872,6 +887,22 @@ class DatasetSpec(_message.Message):
     """
     shard_group: _builtins.int
     """How many streamed shards have their samples shuffled together, from 1 to 1,000. Default 4."""
+    frames: _builtins.int
+    """For a video model: the frames of each clip, which must be 4n + 1. With 1, a video gives one still. Default 33."""
+    min_frames: _builtins.int
+    """A video that is too short for `frames` gives the longest clip that it can, if that has at least this many frames.
+    Default: `frames`.
+    """
+    fps: _builtins.float
+    """The frames per second at which clips are taken from videos. Default: the model's, 16 or 24."""
+    clip_start: _builtins.str
+    """Where in its video a clip begins: a number of seconds, or `random` for a start that is chosen each time the video is
+    used. Default 0.
+    """
+    frame_folders: _builtins.bool
+    """Whether each subfolder's images are the frames of one video. Default: if a caption file has the subfolder's name,
+    as `walk.txt` beside `walk/`.
+    """
     @_builtins.property
     def references(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For an edit model: folders that each have one reference image for each image, under the same name with any
@@ -924,10 +955,15 @@ class DatasetSpec(_message.Message):
         subfolders: _builtins.bool | None = ...,
         stream: _builtins.bool | None = ...,
         shard_group: _builtins.int | None = ...,
+        frames: _builtins.int | None = ...,
+        min_frames: _builtins.int | None = ...,
+        fps: _builtins.float | None = ...,
+        clip_start: _builtins.str = ...,
+        frame_folders: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shard_group", b"_shard_group", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_stream", b"_stream", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "keep_tags", b"keep_tags", "max_skipped", b"max_skipped", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "shard_group", b"shard_group", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "stream", b"stream", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_fps", b"_fps", "_frame_folders", b"_frame_folders", "_frames", b"_frames", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_min_frames", b"_min_frames", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shard_group", b"_shard_group", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_stream", b"_stream", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "caption_per_line", b"caption_per_line", "flip", b"flip", "folder_repeats", b"folder_repeats", "fps", b"fps", "frame_folders", b"frame_folders", "frames", b"frames", "generate", b"generate", "keep_tags", b"keep_tags", "max_skipped", b"max_skipped", "min_frames", b"min_frames", "prior_preservation", b"prior_preservation", "reference_resolution", b"reference_resolution", "repeats", b"repeats", "shard_group", b"shard_group", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "stream", b"stream", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shard_group", b"_shard_group", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_stream", b"_stream", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "conditioning", b"conditioning", "conditioning_column", b"conditioning_column", "crop", b"crop", "default_caption", b"default_caption", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "generate", b"generate", "image_column", b"image_column", "image_folder", b"image_folder", "keep_tags", b"keep_tags", "mask_column", b"mask_column", "masks", b"masks", "max_skipped", b"max_skipped", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "prior_target", b"prior_target", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "shard_group", b"shard_group", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "sizing", b"sizing", "stream", b"stream", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "trigger", b"trigger", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask", "_caption_per_line", b"_caption_per_line", "_flip", b"_flip", "_folder_repeats", b"_folder_repeats", "_fps", b"_fps", "_frame_folders", b"_frame_folders", "_frames", b"_frames", "_generate", b"_generate", "_keep_tags", b"_keep_tags", "_max_skipped", b"_max_skipped", "_min_frames", b"_min_frames", "_prior_preservation", b"_prior_preservation", "_reference_resolution", b"_reference_resolution", "_repeats", b"_repeats", "_shard_group", b"_shard_group", "_shuffle_tags", b"_shuffle_tags", "_sidecar_masks", b"_sidecar_masks", "_stream", b"_stream", "_subfolders", b"_subfolders", "_tag_dropout", b"_tag_dropout", "_unmasked_weight", b"_unmasked_weight", "_weight", b"_weight", "alpha_mask", b"alpha_mask", "background", b"background", "caption", b"caption", "caption_column", b"caption_column", "caption_per_line", b"caption_per_line", "captions", b"captions", "clip_start", b"clip_start", "conditioning", b"conditioning", "conditioning_column", b"conditioning_column", "crop", b"crop", "default_caption", b"default_caption", "encoding", b"encoding", "flip", b"flip", "folder_repeats", b"folder_repeats", "fps", b"fps", "frame_folders", b"frame_folders", "frames", b"frames", "generate", b"generate", "image_column", b"image_column", "image_folder", b"image_folder", "keep_tags", b"keep_tags", "mask_column", b"mask_column", "masks", b"masks", "max_skipped", b"max_skipped", "min_frames", b"min_frames", "min_size", b"min_size", "path", b"path", "prior_preservation", b"prior_preservation", "prior_target", b"prior_target", "reference_columns", b"reference_columns", "reference_resolution", b"reference_resolution", "references", b"references", "repeats", b"repeats", "resolution", b"resolution", "shard_group", b"shard_group", "shuffle_tags", b"shuffle_tags", "sidecar_masks", b"sidecar_masks", "sizing", b"sizing", "stream", b"stream", "subfolders", b"subfolders", "tag_dropout", b"tag_dropout", "trigger", b"trigger", "unmasked_weight", b"unmasked_weight", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha_mask: _TypeAlias = _typing.Literal["alpha_mask"]  # noqa: Y015
     _WhichOneofArgType__alpha_mask: _TypeAlias = _typing.Literal["_alpha_mask", b"_alpha_mask"]  # noqa: Y015
@@ -937,12 +973,20 @@ class DatasetSpec(_message.Message):
     _WhichOneofArgType__flip: _TypeAlias = _typing.Literal["_flip", b"_flip"]  # noqa: Y015
     _WhichOneofReturnType__folder_repeats: _TypeAlias = _typing.Literal["folder_repeats"]  # noqa: Y015
     _WhichOneofArgType__folder_repeats: _TypeAlias = _typing.Literal["_folder_repeats", b"_folder_repeats"]  # noqa: Y015
+    _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
+    _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
+    _WhichOneofReturnType__frame_folders: _TypeAlias = _typing.Literal["frame_folders"]  # noqa: Y015
+    _WhichOneofArgType__frame_folders: _TypeAlias = _typing.Literal["_frame_folders", b"_frame_folders"]  # noqa: Y015
+    _WhichOneofReturnType__frames: _TypeAlias = _typing.Literal["frames"]  # noqa: Y015
+    _WhichOneofArgType__frames: _TypeAlias = _typing.Literal["_frames", b"_frames"]  # noqa: Y015
     _WhichOneofReturnType__generate: _TypeAlias = _typing.Literal["generate"]  # noqa: Y015
     _WhichOneofArgType__generate: _TypeAlias = _typing.Literal["_generate", b"_generate"]  # noqa: Y015
     _WhichOneofReturnType__keep_tags: _TypeAlias = _typing.Literal["keep_tags"]  # noqa: Y015
     _WhichOneofArgType__keep_tags: _TypeAlias = _typing.Literal["_keep_tags", b"_keep_tags"]  # noqa: Y015
     _WhichOneofReturnType__max_skipped: _TypeAlias = _typing.Literal["max_skipped"]  # noqa: Y015
     _WhichOneofArgType__max_skipped: _TypeAlias = _typing.Literal["_max_skipped", b"_max_skipped"]  # noqa: Y015
+    _WhichOneofReturnType__min_frames: _TypeAlias = _typing.Literal["min_frames"]  # noqa: Y015
+    _WhichOneofArgType__min_frames: _TypeAlias = _typing.Literal["_min_frames", b"_min_frames"]  # noqa: Y015
     _WhichOneofReturnType__prior_preservation: _TypeAlias = _typing.Literal["prior_preservation"]  # noqa: Y015
     _WhichOneofArgType__prior_preservation: _TypeAlias = _typing.Literal["_prior_preservation", b"_prior_preservation"]  # noqa: Y015
     _WhichOneofReturnType__reference_resolution: _TypeAlias = _typing.Literal["reference_resolution"]  # noqa: Y015
@@ -974,11 +1018,19 @@ class DatasetSpec(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__folder_repeats) -> _WhichOneofReturnType__folder_repeats | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frame_folders) -> _WhichOneofReturnType__frame_folders | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frames) -> _WhichOneofReturnType__frames | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__generate) -> _WhichOneofReturnType__generate | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_tags) -> _WhichOneofReturnType__keep_tags | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_skipped) -> _WhichOneofReturnType__max_skipped | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_frames) -> _WhichOneofReturnType__min_frames | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prior_preservation) -> _WhichOneofReturnType__prior_preservation | None: ...
     @_typing.overload
@@ -1049,6 +1101,7 @@ class ValidationSpec(_message.Message):
     DRIFT_PROMPTS_FIELD_NUMBER: _builtins.int
     MAX_SCORED_IMAGES_FIELD_NUMBER: _builtins.int
     BEST_BY_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
     every: _builtins.int
     """The steps between periodic validations; there is also one at the end. 0 turns both off. One validation always comes
     before the first step. Default 250.
@@ -1089,6 +1142,8 @@ class ValidationSpec(_message.Message):
     """What the `best` step, early stopping and `gates.no_worse_than` go by: the highest `likeness`, or the lowest `loss`,
     `drift` or `copying`. Default `loss`; `likeness` in a scored run with no held-out images.
     """
+    frames: _builtins.int
+    """For a video model: the frames of each generated clip; 1 gives a still. Default: the first dataset's."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The prompts to generate images for."""
@@ -1105,7 +1160,7 @@ class ValidationSpec(_message.Message):
 
     @_builtins.property
     def edits(self) -> _containers.RepeatedCompositeFieldContainer[Global___EditSpec]:
-        """For an edit model: more prompts, each with its own reference images."""
+        """For an edit model: more prompts, each with its own reference images. For image to video: each with its first frame."""
 
     @_builtins.property
     def drift_prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1133,13 +1188,16 @@ class ValidationSpec(_message.Message):
         drift_prompts: _abc.Iterable[_builtins.str] | None = ...,
         max_scored_images: _builtins.int | None = ...,
         best_by: _builtins.str = ...,
+        frames: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_max_scored_images", b"_max_scored_images", "_scores", b"_scores", "_seed", b"_seed", "_split", b"_split", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "max_scored_images", b"max_scored_images", "scores", b"scores", "seed", b"seed", "split", b"split"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_frames", b"_frames", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_max_scored_images", b"_max_scored_images", "_scores", b"_scores", "_seed", b"_seed", "_split", b"_split", "every", b"every", "frames", b"frames", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "max_scored_images", b"max_scored_images", "scores", b"scores", "seed", b"seed", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_max_scored_images", b"_max_scored_images", "_scores", b"_scores", "_seed", b"_seed", "_split", b"_split", "best_by", b"best_by", "datasets", b"datasets", "drift_prompts", b"drift_prompts", "edits", b"edits", "every", b"every", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "max_scored_images", b"max_scored_images", "negative_prompt", b"negative_prompt", "prompt_library", b"prompt_library", "prompts", b"prompts", "resolution", b"resolution", "scorer", b"scorer", "scores", b"scores", "seed", b"seed", "split", b"split", "timestep_spacing", b"timestep_spacing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_frames", b"_frames", "_guidance", b"_guidance", "_guidance_rescale", b"_guidance_rescale", "_images_per_prompt", b"_images_per_prompt", "_inference_steps", b"_inference_steps", "_max_scored_images", b"_max_scored_images", "_scores", b"_scores", "_seed", b"_seed", "_split", b"_split", "best_by", b"best_by", "datasets", b"datasets", "drift_prompts", b"drift_prompts", "edits", b"edits", "every", b"every", "frames", b"frames", "guidance", b"guidance", "guidance_rescale", b"guidance_rescale", "images_per_prompt", b"images_per_prompt", "inference_steps", b"inference_steps", "max_scored_images", b"max_scored_images", "negative_prompt", b"negative_prompt", "prompt_library", b"prompt_library", "prompts", b"prompts", "resolution", b"resolution", "scorer", b"scorer", "scores", b"scores", "seed", b"seed", "split", b"split", "timestep_spacing", b"timestep_spacing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
     _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
+    _WhichOneofReturnType__frames: _TypeAlias = _typing.Literal["frames"]  # noqa: Y015
+    _WhichOneofArgType__frames: _TypeAlias = _typing.Literal["_frames", b"_frames"]  # noqa: Y015
     _WhichOneofReturnType__guidance: _TypeAlias = _typing.Literal["guidance"]  # noqa: Y015
     _WhichOneofArgType__guidance: _TypeAlias = _typing.Literal["_guidance", b"_guidance"]  # noqa: Y015
     _WhichOneofReturnType__guidance_rescale: _TypeAlias = _typing.Literal["guidance_rescale"]  # noqa: Y015
@@ -1158,6 +1216,8 @@ class ValidationSpec(_message.Message):
     _WhichOneofArgType__split: _TypeAlias = _typing.Literal["_split", b"_split"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__every) -> _WhichOneofReturnType__every | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frames) -> _WhichOneofReturnType__frames | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance) -> _WhichOneofReturnType__guidance | None: ...
     @_typing.overload

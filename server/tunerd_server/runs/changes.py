@@ -125,7 +125,7 @@ class Changes:
             if PROMPT_KEYS & set(change.keys):
                 validation = change.settings.validation
                 await self._jobs.encode_prompts(texts_in(validation), validation.negative_prompt)
-            if {*PROMPT_KEYS, "validation.resolution"} & set(change.keys):
+            if {*PROMPT_KEYS, "validation.resolution", "validation.frames"} & set(change.keys):
                 await self._jobs.pin_model_if_lost()
                 await self._dry_run([], change)
             if mixes or lengthens:

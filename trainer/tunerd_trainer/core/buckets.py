@@ -23,22 +23,43 @@ class Size(NamedTuple):
         return f"{self.width}x{self.height}"
 
 
+class Shape(NamedTuple):
+    """The size and the length of a clip. An image has one frame."""
+
+    width: int
+    height: int
+    frames: int = 1
+
+    @property
+    def size(self) -> Size:
+        return Size(self.width, self.height)
+
+    def __str__(self) -> str:
+        return f"{self.size}x{self.frames}" if self.frames > 1 else str(self.size)
+
+
 @dataclass(frozen=True)
 class Canvas:
-    """The pixel sizes that a model takes."""
+    """The pixel sizes, and the lengths of clips, that a model takes."""
 
     multiple: int
     native_side: int
     max_side: int | None = None
+    frame_multiple: int = 1  # A clip has one frame more than a multiple of this.
 
     def nearest(self, side: float) -> int:
         return min(max(1, round(side / self.multiple)) * self.multiple, self.max_side or MAX_SIDE)
 
+    def longest_clip(self, frames: int) -> int:
+        """The most frames, up to `frames`, that the model takes."""
+        return frames - (frames - 1) % self.frame_multiple
 
-def buckets_in(spec: RunSpec, canvas: Canvas) -> list[Size]:
-    """Every bucket that the spec's datasets could use, sorted by area, largest last."""
-    sizes = {size for each in (*spec.datasets, *spec.validation.datasets) for size in buckets_of(each, canvas)}
-    return sorted(sizes, key=lambda size: (math.prod(size), size))
+
+def buckets_in(spec: RunSpec, canvas: Canvas) -> list[Shape]:
+    """Every bucket that the spec's datasets could use, at its greatest length. The one with the most pixels is last."""
+    datasets = (*spec.datasets, *spec.validation.datasets)
+    shapes = {Shape(*size, each.frames or 1) for each in datasets for size in buckets_of(each, canvas)}
+    return sorted(shapes, key=lambda shape: (math.prod(shape), shape))
 
 
 def buckets_of(dataset: DatasetSpec, canvas: Canvas) -> list[Size]:
@@ -124,7 +145,8 @@ def _exact(width: int, height: int, canvas: Canvas) -> Size:
     return size
 
 
-def generated_sizes(spec: RunSpec, canvas: Canvas) -> list[Size]:
-    """The sizes of the validation images, and of the class images that the run generates."""
-    resolutions = (spec.validation.resolution, *(each.resolution for each in spec.datasets if each.generate))
-    return [size for resolution in resolutions for size in sizes_for(resolution, canvas)]
+def generated_shapes(spec: RunSpec, canvas: Canvas) -> list[Shape]:
+    """The shapes of the validation images, and of the class images that the run generates."""
+    stills = (Shape(*size) for each in spec.datasets if each.generate for size in sizes_for(each.resolution, canvas))
+    validation = spec.validation
+    return [*(Shape(*size, validation.frames or 1) for size in sizes_for(validation.resolution, canvas)), *stills]

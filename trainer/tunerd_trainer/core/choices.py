@@ -11,6 +11,7 @@ Block = TypeVar("Block")
 
 ALL_BLOCKS = 10_000
 ADAPTERS, TRACKERS = ("lora", "dora", "lokr"), ("tensorboard", "wandb")
+VIDEO_LIBRARIES = ("av", "ftfy")  # The `video` extra. Wan's pipelines clean each caption with ftfy.
 # These methods train whole layers, so their default learning rate is lower.
 WHOLE_LAYER_METHODS = ("full", "controlnet")
 PIPELINE_METHODS = ("full", "bitfit")  # Their export is a whole pipeline.

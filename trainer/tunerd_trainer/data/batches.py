@@ -90,6 +90,7 @@ def encoded_images(encoder: Encoder, view: View, unmasked_weight: float = 0) -> 
     target, *others = view.crops()
     latents = encoder.image(target)
     paired = {crop.asset.role: encoder.image(crop)["pixels"] for crop in others if crop.asset.role == CONTROL}
+    paired |= {name: tensor for name, tensor in latents.items() if name not in ("mean", "std")}
     references = tuple(encoder.image(crop)["mean"] for crop in view.references())
     masks = (encoder.image(crop)["mask"].clamp(min=unmasked_weight) for crop in others if crop.asset.role in MASK_ROLES)
     return EncodedImages(latents["mean"].numpy(), latents["std"].numpy(), paired, references, next(masks, None))

@@ -60,10 +60,13 @@ class Cache:
         settings = {name: value for name, value in layout.index.items() if _is_setting(value)}
         encoding = (layout.family.name, layout.family.text_encoding_version)
         text = (*encoding, digests(*layout.family.text_parts), settings, spec.model.max_text_tokens)
-        image_key = key_of(digests("vae"), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32)
+        image = (digests("vae", *layout.image_encoder_parts), PREPROCESSING_VERSION, placement.image_encoder, spec.tf32)
+        image_key = key_of(
+            *image, *([layout.family.name, spec.model.vae_tiling == "always"] if layout.family.video else [])
+        )
         text_key = key_of(*text, spec.model.text_quantization, placement.compute, spec.tf32, *family.text_settings())
         sampling = (INFERENCE_STEPS, layout.distilled(spec.model.path), spec.objective.prediction)
-        denoiser = (digests(layout.family.denoiser, "scheduler"), spec.model.quantization)
+        denoiser = (digests(*layout.denoisers, *layout.idle_experts, "scheduler"), spec.model.quantization)
         generator_key = key_of(text_key, denoiser, sampling, spec.objective.zero_terminal_snr)
         sees_references = bool(layout.family.references and layout.family.references.reach_text_encoder)
         captions = (sees_references, spec.caption_dropout > 0, not encodes_captions_live(spec))
@@ -154,7 +157,8 @@ def read_verified(path: Path) -> bytes:
 
 
 def _identity(crop: Crop) -> tuple[object, ...]:
-    return crop.asset.sha256, crop.bucket, crop_of(crop.source, crop.bucket, crop.place), crop.flipped, crop.background
+    framing = (crop.bucket, crop_of(crop.source, crop.bucket, crop.place), crop.flipped, crop.background)
+    return crop.asset.sha256, *framing, *(crop.span or ())
 
 
 def _checksum(data: bytes) -> bytes:

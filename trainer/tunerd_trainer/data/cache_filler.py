@@ -16,22 +16,27 @@ from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.cache import ON_HOST, Cache, Entry, Prompt, read_verified, write_entry
 from tunerd_trainer.data.cache_use import cache_lock, mark_droppable, mark_used
+from tunerd_trainer.data.clip_encoding import encode_clip
 from tunerd_trainer.data.generated import is_generated
 from tunerd_trainer.data.image_batches import Row, batch_size_for
 from tunerd_trainer.data.image_encoding import control_entry, latent_entries, mask_entry
-from tunerd_trainer.data.reading import read_in_order
+from tunerd_trainer.data.reading import read_frames_in_order, read_in_order
 from tunerd_trainer.data.samples import MASK_ROLES, Crop, View
 from tunerd_trainer.data.shares import CAPTIONS, IMAGES, LOADING, WHOLE, Share
 from tunerd_trainer.hardware.machine import free_memory, release_memory
 from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.family import Vae
 from tunerd_trainer.models.loading import BaseModel
+from tunerd_trainer.models.quantization import count_weights
 from tunerd_trainer.models.text_encoder_memory import count_text_encoders
 from tunerd_trainer.models.text_encoders import TextPipeline
+from tunerd_trainer.models.video_family import VideoFamily
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.paths import Storage
 
 # Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
 VAE_BYTES_PER_PIXEL = 8 * 128 * 4
+VIDEO_VAE_BYTES_PER_PIXEL = 6 * VAE_BYTES_PER_PIXEL  # It takes four frames at a time, and caches two earlier ones.
 # Headroom for this process's CUDA context, and for growth in the training process.
 SPARE_BYTES = 3 * 2**30
 PROMPTS_READ_AT_ONCE = 128  # Each of their references takes about 4 MB.
@@ -118,17 +123,31 @@ class CacheFiller:
         controls = {crop: path for path, crop in crops.items() if crop.asset.role == CONTROL}
         masks = {crop: path for path, crop in crops.items() if crop.asset.role in MASK_ROLES}
         others = {crop: path for path, crop in crops.items() if crop not in controls and crop not in masks}
-        latents = latent_entries(self._rows(others), partial(self.model.family.encode_image, vae), self.placement)
+        if isinstance(family := self.model.family, VideoFamily):
+            latents = self._clip_entries(family, vae, others)
+        else:
+            latents = latent_entries(self._rows(others), partial(family.encode_image, vae), self.placement)
         pixels = ([control_entry(row)] for row in self._rows(controls))
         weights = ([mask_entry(row, self.cache.latent_factor)] for row in self._rows(masks))
         self._store(chain(latents, pixels, weights), self.reporter, IMAGES, len(crops))
 
+    def _clip_entries(self, family: VideoFamily, vae: Vae, entries: dict[Crop, Path]) -> Iterator[list[Entry]]:
+        family.set_vae_tiling(vae, family.spec.vae_tiling == "always")
+        parts = self.model.load_image_encoder(self.placement.image_encoder, self.placement.device)
+        for crop, frames in self._frames(entries):
+            yield [(entries[crop], encode_clip(family, vae, parts, self.placement, crop, frames))]
+
     def _rows(self, entries: dict[Crop, Path]) -> Iterator[Row]:
-        generated = [crop for crop in entries if is_generated(crop.asset)]
-        read = read_in_order(self.storage, (crop for crop in entries if not is_generated(crop.asset)))
-        for crop, image in chain(read, self.generate(generated) if generated else ()):
+        return (Row(entries[crop], crop, image) for crop, (image,) in self._frames(entries))
+
+    def _frames(self, crops: Collection[Crop]) -> Iterator[tuple[Crop, list[Image]]]:
+        for each in read_frames_in_order(self.storage, (crop for crop in crops if not is_generated(crop.asset))):
             self.reporter.idle()  # Many large files may be read before a batch is full.
-            yield Row(entries[crop], crop, image)
+            yield each
+        if generated := [crop for crop in crops if is_generated(crop.asset)]:
+            for crop, image in self.generate(generated):
+                self.reporter.idle()
+                yield crop, [image]
 
     def _require_room(self, texts: Collection[Prompt], crops: Collection[Crop], reserved_bytes: int) -> None:
         """Estimates the memory first, since an OOM here could kill the run that is training on the same device."""
@@ -139,10 +158,16 @@ class CacheFiller:
             references = ([crop.bucket for crop in prompt.references] for prompt in texts)
             encoders = count_text_encoders(self.model, max(references, key=family.added_text_tokens))
             text_bytes = encoders.bytes(self.placement.compute.itemsize, family.spec.text_quantization)
-        pixels = max((batch_size_for(crop.bucket) * math.prod(crop.bucket) for crop in crops), default=0)
-        needed = max(text_bytes, pixels * VAE_BYTES_PER_PIXEL) + SPARE_BYTES
+        needed = max(text_bytes, max(map(self._vae_bytes, crops), default=0)) + SPARE_BYTES
+        if crops and "image_encoder" in self.model.layout.configs:
+            needed += count_weights(self.model.skeleton("image_encoder")).bytes(self.placement.image_encoder.itemsize)
         if needed > (free := free_memory(self.placement.device, reserved_bytes)):
             raise refusal("NO_ROOM", f"Encoding needs {format_memory(needed)}, and {format_memory(free)} is free.")
+
+    def _vae_bytes(self, crop: Crop) -> int:
+        if crop.span:
+            return math.prod(crop.bucket) * (VIDEO_VAE_BYTES_PER_PIXEL + crop.span.frames * 3 * 4)
+        return batch_size_for(crop.bucket) * math.prod(crop.bucket) * VAE_BYTES_PER_PIXEL
 
     def _store(self, batches: Iterable[list[Entry]], reporter: Reporter, phase: str, total: int) -> None:
         """A thread writes each batch's entries while the next are encoded."""

@@ -22,7 +22,10 @@ class Encoder(Protocol):
         """True if `caption` uses the device, so that it must not run during a step."""
 
     def image(self, crop: Crop) -> dict[str, Tensor]:
-        """A control image's `pixels`, a `mask` at the latents' size, or the `mean` and `std` of the latents."""
+        """A control image's `pixels`, a `mask` at the latents' size, or the `mean` and `std` of the latents.
+
+        Beside the latents are a clip's conditions, if its family has any.
+        """
 
     def caption(self, caption: str, references: tuple[Crop, ...]) -> Text: ...
 

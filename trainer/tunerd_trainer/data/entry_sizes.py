@@ -12,6 +12,7 @@ from tunerd_trainer.data.cache import Cache, Prompt
 from tunerd_trainer.data.samples import MASK_ROLES, Crop, View
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import Family
+from tunerd_trainer.models.video_family import VideoFamily
 
 HEADER_BYTES = 128  # For each tensor.
 TEMPLATE_TOKENS = 64  # A token covers at least one byte of the caption, but for these.
@@ -45,6 +46,9 @@ class EntrySizes:
         latents, pixels = self._family.layout.latents, math.prod(crop.bucket)
         if crop.asset.role == CONTROL:
             return 3 * pixels + HEADER_BYTES
+        if isinstance(family := self._family, VideoFamily) and crop.asset.role not in MASK_ROLES:
+            shapes = (*[family.latent_shape(crop.shape)] * 2, *family.condition_shapes(crop.shape).values())
+            return sum(math.prod(shape) * self._placement.image_encoder.itemsize + HEADER_BYTES for shape in shapes)
         channels = 1 if crop.asset.role in MASK_ROLES else 2 * latents.channels
         return channels * pixels // latents.factor**2 * self._placement.image_encoder.itemsize + 2 * HEADER_BYTES
 

@@ -16,6 +16,7 @@ from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
 # Part of every latent's cache key: increase it when the same bytes would decode to different pixels.
 PREPROCESSING_VERSION = 1
 MAX_PIXELS = 2**28
+LFS_POINTER = b"version https://git-lfs"
 # A subset of Pillow's formats: for some others, Pillow starts external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", *(["HEIF"] if reads_heic() else []))
 TRANSPOSES = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
@@ -31,7 +32,7 @@ if reads_heic():
 
 def decode(name: str, data: bytes, background: str = "white") -> Image.Image:
     """Returns the image upright, opaque and in sRGB. Raises ValueError if `data` is not a complete image."""
-    return _decoded(name, data, lambda image: _flattened(image, background))
+    return _decoded(name, data, lambda image: flattened(image, background))
 
 
 def decode_mask(name: str, data: bytes, *, from_alpha: bool) -> Image.Image:
@@ -47,7 +48,7 @@ def _decoded(name: str, data: bytes, convert: Callable[[Image.Image], Image.Imag
             raise Image.DecompressionBombError
         return convert(_upright(image))
     except UnidentifiedImageError as error:
-        if data.startswith(b"version https://git-lfs"):
+        if data.startswith(LFS_POINTER):
             raise ValueError("the file is a Git LFS pointer; run `git lfs pull` in its repository") from error
         raise ValueError("the file is not an image in a known format" if data else "the file is empty") from error
     except Image.DecompressionBombError as error:
@@ -85,7 +86,7 @@ def _alpha(image: Image.Image) -> Image.Image:
     return image.convert("RGBA").getchannel("A") if image.has_transparency_data else Image.new("L", image.size, 255)
 
 
-def _flattened(image: Image.Image, background: str) -> Image.Image:
+def flattened(image: Image.Image, background: str) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):  # Pillow would clip these greyscale modes to 8 bits, not scale them.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))

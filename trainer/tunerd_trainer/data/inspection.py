@@ -10,7 +10,7 @@ from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.internal import Recipe
 from tunerd_proto.text import dataset_name
 from tunerd_proto.v1 import BucketSummary, Duplicates, Inspection, SkippedImage, Truncation
-from tunerd_trainer.core.buckets import Size, crop_loss
+from tunerd_trainer.core.buckets import Shape, crop_loss
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.contact_sheet import draw_contact_sheet
 from tunerd_trainer.data.freezing import Streaming
@@ -39,9 +39,9 @@ def inspect(
         streaming=Streaming.of(spec, is_first=True),
     )
     trained, scanned, revision = selection.trained, selection.scanned, selection.revision
-    losses: dict[Size, list[float]] = {}
+    losses: dict[Shape, list[float]] = {}
     for sample in trained:
-        losses.setdefault(sample.bucket, []).append(crop_loss(sample.source, sample.bucket))
+        losses.setdefault(sample.shape, []).append(crop_loss(sample.source, sample.bucket))
     skips = (SkippedImage(name=skip.name, reason=skip.reason) for each in scanned for skip in each.skips)
     cut = truncated(model, trained, cache, reporter)
     on_disk = [sample for sample in trained if not is_generated(sample.target)]
@@ -52,8 +52,8 @@ def inspect(
         samples=revision.samples,
         steps_per_epoch=math.ceil(revision.samples / spec.batch_size),
         buckets=[
-            BucketSummary(width=size.width, height=size.height, images=len(each), crop_loss=fmean(each))
-            for size, each in sorted(losses.items(), key=lambda pair: (-len(pair[1]), pair[0]))
+            BucketSummary(**shape._asdict(), images=len(each), crop_loss=fmean(each))
+            for shape, each in sorted(losses.items(), key=lambda pair: (-len(pair[1]), pair[0]))
         ],
         mean_crop_loss=sum(map(sum, losses.values())) / max(1, len(trained)),
         max_crop_loss=max(map(max, losses.values()), default=0),

@@ -16,13 +16,14 @@ from pyarrow import compute
 
 from tunerd_proto.dataset_files import CONTROL, sha256_of
 from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.clips import Clip
 from tunerd_trainer.core.files import require_known_format, writing
 from tunerd_trainer.data.samples import TARGET, Asset, Geometry, Sample
 from tunerd_trainer.data.shard_sets import Shard, ShardSet
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.problems import refusal
 
-FORMAT_VERSION, ROWS_IN_A_BATCH = 2, 2**14
+FORMAT_VERSION, ROWS_IN_A_BATCH = 3, 2**14
 SHARDS_KEY = b"tunerd_shards"  # In the schema's metadata, if the revision streams.
 PAIRED = pa.struct(
     {
@@ -34,6 +35,8 @@ PAIRED = pa.struct(
         "sizes": pa.list_(pa.int32()),  # A reference's width and height in its file, and then for the model.
     }
 )
+CLIP_COLUMNS = {"starts": pa.list_(pa.float64()), "frames": pa.int32(), "fps": pa.float64()}
+NO_CLIP = Clip((), 1, 0)
 SCHEMA = pa.schema(
     {
         "path": pa.binary(),  # A file name need not be valid UTF-8.
@@ -45,6 +48,7 @@ SCHEMA = pa.schema(
         **dict.fromkeys(("random_crop", "flip"), pa.bool_()),
         "background": pa.string(),
         "paired": pa.list_(PAIRED),
+        **CLIP_COLUMNS,
     },
     metadata={"tunerd_format": str(FORMAT_VERSION)},
 )
@@ -71,6 +75,9 @@ class Manifest:
             fix = "Restore the file, or start a new run with `tunerd start --from` on a daemon with this state folder."
             raise refusal("MANIFEST_DAMAGED", reason, fix) from error
         require_known_format(path, version := int(self._table.schema.metadata[b"tunerd_format"]), FORMAT_VERSION)
+        if version < 3:  # The checksummed file is never rewritten.
+            for (name, kind), value in zip(CLIP_COLUMNS.items(), NO_CLIP, strict=True):
+                self._table = self._table.append_column(name, pa.repeat(pa.scalar(value, kind), len(self)))
         self._read_row = _sample_of_format_1 if version == 1 else _sample
         self._index_batches()
 
@@ -86,8 +93,9 @@ class Manifest:
             yield from map(self._read_row, *(column.to_pylist() for column in rows.columns))
 
     def numbers(self, name: str) -> NDArray[np.int64]:
-        """Returns a column as one integer per sample. For `captions`, the integer is the number of captions."""
-        column = compute.list_value_length(self._table[name]) if name == "captions" else self._table[name]
+        """Returns a column as one integer per sample. For a column of lists, that is the list's length."""
+        column = self._table[name]
+        column = compute.list_value_length(column) if pa.types.is_list(column.type) else column
         return np.asarray(column.to_numpy(), dtype=np.int64)
 
     def streamed(self) -> list[ShardSet]:
@@ -118,9 +126,9 @@ class Manifest:
 
 
 def _row(sample: Sample) -> tuple[Any, ...]:
-    (target, *others), captions, source, bucket, *options = sample
+    (target, *others), captions, source, bucket, *options, clip = sample
     paired = [(*_cells(each), each.role, [side for size in each.geometry or () for side in size]) for each in others]
-    return (*_cells(target), captions, *source, *bucket, *options, paired)
+    return (*_cells(target), captions, *source, *bucket, *options, paired, *(clip or NO_CLIP))
 
 
 def _cells(asset: Asset) -> tuple[Any, ...]:
@@ -129,8 +137,10 @@ def _cells(asset: Asset) -> tuple[Any, ...]:
 
 
 def _sample(path: bytes, row: int, column: str, sha256: str, captions: list[str], *rest: Any) -> Sample:
-    assets = (_asset(path, sha256, TARGET, row, column), *(_asset(**each) for each in rest[-1]))
-    return Sample(assets, tuple(captions), Size(*rest[:2]), Size(*rest[2:4]), *rest[4:-1])
+    *options, paired, starts, frames, fps = rest[4:]
+    assets = (_asset(path, sha256, TARGET, row, column), *(_asset(**each) for each in paired))
+    sample = Sample(assets, tuple(captions), Size(*rest[:2]), Size(*rest[2:4]), *options)
+    return sample._replace(clip=Clip(tuple(starts), frames, fps)) if starts else sample
 
 
 def _asset(path: bytes, sha256: str, role: str, row: int = 0, column: str = "", sizes: Sequence[int] = ()) -> Asset:
@@ -139,6 +149,6 @@ def _asset(path: bytes, sha256: str, role: str, row: int = 0, column: str = "", 
 
 
 def _sample_of_format_1(*cells: Any) -> Sample:
-    """In place of `paired`, format 1 had two columns for a control image. The checksummed file is never rewritten."""
-    *shared, path, sha256 = cells
-    return _sample(*shared, [{"role": CONTROL, "path": path, "sha256": sha256}] if path else [])
+    """In place of `paired`, format 1 had two columns for a control image."""
+    *shared, path, sha256 = cells[: -len(NO_CLIP)]
+    return _sample(*shared, [{"role": CONTROL, "path": path, "sha256": sha256}] if path else [], *NO_CLIP)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tunerd_proto.v1 import RunSpec
-from tunerd_trainer.core.buckets import Size, crop_of
+from tunerd_trainer.core.buckets import Shape, Size, crop_of
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.data.samples import View
 from tunerd_trainer.hardware.placement import PRECISIONS, Placement
@@ -23,7 +23,7 @@ from tunerd_trainer.models.objectives import Array, Example
 class Microbatch:
     """Samples whose images all have the same shapes."""
 
-    bucket: Size
+    bucket: Shape
     inputs: DenoiserInput
     targets: Tensor
     weights: Tensor  # Each sample's weight in the step's loss.
@@ -52,7 +52,7 @@ class EncodedImages:
 
     mean: Array  # Of the target's latents.
     std: Array
-    paired: dict[str, Tensor]  # A control image's pixels.
+    paired: dict[str, Tensor]  # A control image's pixels, or a clip's conditions.
     references: tuple[Tensor, ...]  # As in the pipelines, these latents are the mean, not a sample.
     mask: Tensor | None
 
@@ -70,7 +70,8 @@ class Slot:
 
     def shape_signature(self, facts: FamilyFacts) -> tuple[object, ...]:
         references = tuple(each.shape for each in self.images.references)
-        return self.view.sample.bucket, facts.text_length_class(text_length(self.text)), references, self.targets_base
+        text = facts.text_length_class(text_length(self.text))
+        return self.view.sample.shape, text, references, self.targets_base, self.example.expert
 
 
 def microbatches_of(
@@ -83,7 +84,7 @@ def microbatches_of(
 
 
 def example_microbatch(
-    family: Family, spec: RunSpec, bucket: Size, samples: int, references: list[Size] | None = None
+    family: Family, spec: RunSpec, bucket: Shape, samples: int, references: list[Size] | None = None
 ) -> Microbatch:
     """Returns zeros with the shapes and dtypes of a real microbatch. By default, it has the largest references."""
     references = references or family.layout.largest_references(spec)
@@ -101,11 +102,12 @@ def _stack(slots: Sequence[Slot], huber_delta: float) -> Microbatch:
         paired={role: torch.stack([slot.images.paired[role] for slot in slots]) for role in slots[0].images.paired},
         references=tuple(map(torch.stack, zip(*(slot.images.references for slot in slots), strict=True))),
         text_lengths=tuple(text_length(slot.text) for slot in slots),
+        expert=slots[0].example.expert,
     )
     targets = torch.from_numpy(np.stack([slot.example.target for slot in slots]))
     weights = torch.tensor([slot.weight * slot.example.weight for slot in slots], dtype=torch.float32)
     return Microbatch(
-        slots[0].view.sample.bucket, inputs, targets, weights, huber_delta, _masks(slots), slots[0].targets_base
+        slots[0].view.sample.shape, inputs, targets, weights, huber_delta, _masks(slots), slots[0].targets_base
     )
 
 
@@ -113,7 +115,8 @@ def _masks(slots: Sequence[Slot]) -> Tensor | None:
     masks = [slot.images.mask for slot in slots]
     if (any_mask := next((mask for mask in masks if mask is not None), None)) is None:
         return None
-    return torch.stack([torch.ones_like(any_mask) if mask is None else mask for mask in masks])
+    stacked = torch.stack([torch.ones_like(any_mask) if mask is None else mask for mask in masks])
+    return stacked[:, :, None] if slots[0].example.target.ndim == 4 else stacked  # A clip's frames share its mask.
 
 
 def _pinned(microbatch: Microbatch, placement: Placement) -> Microbatch:

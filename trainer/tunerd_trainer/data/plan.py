@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunerd_trainer.core.buckets import CENTRE, CROP_PLACES, MAX_SIDE
+from tunerd_trainer.core.clips import MAX_FRAMES, RANDOM_STARTS
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.core.text import MAX_VARIANTS
 from tunerd_trainer.data.manifest import Manifest
@@ -17,8 +18,8 @@ from tunerd_trainer.data.samples import View, covering_views
 
 Indices = NDArray[np.int64]
 
-# A slot is packed into one integer, whose digits in these bases are the sample, caption, crop and flip.
-DIGITS = (2**40, MAX_VARIANTS, CROP_PLACES, 2)
+# A slot is packed into one integer, whose digits in these bases are the sample, caption, crop, flip and start.
+DIGITS = (2**40, MAX_VARIANTS, CROP_PLACES, 2, RANDOM_STARTS)
 MAX_EXACT_PASSES = 16  # More passes use nearly every view, so all views are assumed instead of simulating the order.
 
 
@@ -74,14 +75,16 @@ class Plan(ABC):
     def _stretch(
         self, number: int, start: int, manifest: Manifest, rows: Indices, random: np.random.Generator
     ) -> Stretch:
-        """Shuffles `rows` into batches, and picks each one's caption, crop and flip."""
+        """Shuffles `rows` into batches, and picks each one's caption, crop, flip and start."""
         order = _in_batches(random.permutation(rows), _buckets(manifest), start, self._batch_size, random)
         captions, random_crop, flip = map(manifest.numbers, ("captions", "random_crop", "flip"))
         random = generator(self._seed, Purpose.VIEW, number, self._revision)
         # Sampled for every slot, so that enabling one augmentation does not change the others' random numbers.
         crops = np.where(random_crop[order], random.integers(CROP_PLACES, size=len(order)), CENTRE)
         flips = flip[order] * random.integers(2, size=len(order))
-        slots = np.ravel_multi_index((order, random.integers(captions[order]), crops, flips), DIGITS)
+        chosen = random.integers(captions[order])
+        starts = random.integers(manifest.numbers("starts").clip(1)[order])
+        slots = np.ravel_multi_index((order, chosen, crops, flips, starts), DIGITS)
         return Stretch(start, np.asarray(slots), manifest)
 
 
@@ -119,7 +122,8 @@ def _in_batches(shuffled: Indices, bucket_of: Indices, start: int, size: int, ra
 
 def _buckets(manifest: Manifest) -> Indices:
     sizes = manifest.numbers("bucket_width") * (MAX_SIDE + 1) + manifest.numbers("bucket_height")
-    return np.searchsorted(_distinct(sizes), sizes)
+    shapes = sizes * (MAX_FRAMES + 1) + manifest.numbers("frames")
+    return np.searchsorted(_distinct(shapes), shapes)
 
 
 def _distinct(numbers: Indices) -> Indices:
@@ -130,5 +134,5 @@ def _distinct(numbers: Indices) -> Indices:
 
 def _views(manifest: Manifest, slots: Indices) -> Iterator[View]:
     indices, *choices = (digit.tolist() for digit in np.unravel_index(slots, DIGITS))
-    for sample, caption, crop, flipped in zip(manifest.take(indices), *choices, strict=True):
-        yield View(sample, sample.captions[caption], crop, bool(flipped))
+    for sample, caption, crop, flipped, start in zip(manifest.take(indices), *choices, strict=True):
+        yield View(sample, sample.captions[caption], crop, bool(flipped), start)

@@ -5,7 +5,7 @@ import math
 
 from tunerd_proto.dataset_files import REFERENCE
 from tunerd_proto.v1 import RunSpec
-from tunerd_trainer.core.buckets import CENTRE, Size
+from tunerd_trainer.core.buckets import CENTRE, Size, buckets_for, nearest_bucket
 from tunerd_trainer.data.images import decode
 from tunerd_trainer.data.samples import Asset, Crop, Geometry, are_aligned
 from tunerd_trainer.data.sources.entries import Location
@@ -39,7 +39,11 @@ def edit_references(storage: Storage, layout: Layout, spec: RunSpec, index: int)
     dataset, crops = spec.datasets[0], []
     for path in spec.validation.edits[index].references:
         sha256, size = read_edit_reference(storage, path, index)
-        geometry = reference_geometry(layout, layout.edit_side(spec), size)
+        if layout.family.starts_from_image:
+            sizes = buckets_for(spec.validation.resolution.partition(",")[0], layout.canvas)
+            geometry = Geometry(size, nearest_bucket(size, sizes))
+        else:
+            geometry = reference_geometry(layout, layout.edit_side(spec), size)
         asset = Asset(Location(path), sha256, REFERENCE, geometry)
         crops.append(Crop(asset, dataset.background, *geometry, CENTRE, flipped=False))
     return tuple(crops)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from tunerd_proto.dataset_files import ALPHA
 from tunerd_proto.v1 import DatasetSpec, Problem
@@ -17,6 +18,12 @@ from tunerd_trainer.storage.interface import File, printable
 log = logging.getLogger(__name__)
 
 MAX_WARNINGS = 10
+
+
+class ScannedVideo(NamedTuple):
+    sample: Sample
+    seconds: float
+    fps: float  # Its own, on average.
 
 
 def report_skips(skips: Sequence[Skip], reporter: Reporter) -> None:
@@ -57,6 +64,16 @@ def default_caption_notes(dataset: DatasetSpec, samples: Sequence[Sample]) -> It
         default = cleaned((), dataset.trigger, dataset.default_caption) if dataset.default_caption else ()
         if found := [each for each in samples if each.captions == default]:
             yield f"Images whose caption is `default_caption`: {_names(found)}."
+
+
+def video_notes(dataset: DatasetSpec, videos: Sequence[ScannedVideo]) -> Iterator[str]:
+    if not videos or dataset.frames == 1:
+        return
+    seconds = dataset.frames / dataset.fps
+    if slow := [each.sample for each in videos if each.fps < 0.95 * dataset.fps]:
+        yield f"Videos that repeat frames, since their own rate is below `fps`, {dataset.fps:g}: {_names(slow)}."
+    if dataset.clip_start != "random" and (long := [each.sample for each in videos if each.seconds > 2 * seconds]):
+        yield f"Longer videos of which only {seconds:.1f} s are used (see `frames` and `clip_start`): {_names(long)}."
 
 
 def _names(samples: Sequence[Sample]) -> str:

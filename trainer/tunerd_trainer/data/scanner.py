@@ -9,6 +9,7 @@ from typing import Any
 from tunerd_proto.dataset_files import ALPHA, REFERENCE
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.buckets import Size, buckets_of, least_size, nearest_bucket
+from tunerd_trainer.core.clips import Clip
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.threads import map_ahead
 from tunerd_trainer.data.images import PREPROCESSING_VERSION
@@ -21,9 +22,10 @@ from tunerd_trainer.data.scan_files import (
     read_caption,
     read_captioned_image,
     read_image,
+    read_image_or_video,
     read_mask,
 )
-from tunerd_trainer.data.scan_notes import code_page_notes, default_caption_notes, mask_notes
+from tunerd_trainer.data.scan_notes import ScannedVideo, code_page_notes, default_caption_notes, mask_notes, video_notes
 from tunerd_trainer.data.shard_sets import ShardSet
 from tunerd_trainer.data.sources.captions import captions_in, cleaned
 from tunerd_trainer.data.sources.entries import Entry, Skip
@@ -76,10 +78,11 @@ class Scanner:
         least = least_size(dataset, self.layout.canvas)
         clean = cache(partial(cleaned, trigger=dataset.trigger, default=dataset.default_caption))
         shaping, samples = (dataset.crop == "random", dataset.flip, dataset.background), []
-        others = self._paired_images(storage, dataset, entries)
+        others, videos = self._paired_images(storage, dataset, entries), list[ScannedVideo]()
         for entry, image in zip(entries, self._targets(storage, dataset, entries), strict=True):
             try:
                 sha256, width, height, *embedded = _usable(image)
+                video = embedded.pop() if embedded and isinstance(embedded[-1], dict) else {}
                 _require_size(source := Size(width, height), *least)
                 if isinstance(given := entry.captions, File):
                     given = captions_in(_usable(texts[given], given)[0], dataset)
@@ -93,8 +96,10 @@ class Scanner:
                 skips.append(Skip(str(entry.location), str(error)))
             else:
                 assets = (Asset(entry.location, sha256), *paired)
-                samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping))
-        notes = [*listing.notes, *code_page_notes(texts)]
+                clip = Clip(tuple(video["clip"][0]), *video["clip"][1:]) if video else None
+                samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping, clip))
+                videos += [ScannedVideo(samples[-1], video["seconds"], video["fps"])] if video else []
+        notes = [*listing.notes, *code_page_notes(texts), *video_notes(dataset, videos)]
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 
     def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset | None:
@@ -116,11 +121,16 @@ class Scanner:
         return Asset(entry.location, sha256, role)
 
     def _targets(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> list[Found]:
-        if dataset.captions != "embedded" or dataset.caption:
-            return self._images(storage, dataset.path, entries, read_image)
-        is_optional = bool(dataset.default_caption)
-        read = partial(read_captioned_image, code_page=dataset.encoding, is_optional=is_optional)
-        return self._images(storage, f"{dataset.path} captioned {dataset.encoding} {is_optional}", entries, read)
+        read: Callable[[Source], list[Any]] = read_image
+        subject, canvas = dataset.path, self.layout.canvas
+        if dataset.captions == "embedded" and not dataset.caption:
+            is_optional = bool(dataset.default_caption)
+            read = partial(read_captioned_image, code_page=dataset.encoding, is_optional=is_optional)
+            subject += f" captioned {dataset.encoding} {is_optional}"
+        if dataset.frames:
+            read = partial(read_image_or_video, read_still=read, dataset=dataset, canvas=canvas)
+            subject += f" clips {dataset.frames} {dataset.min_frames} {dataset.fps} {dataset.clip_start} {canvas}"
+        return self._images(storage, subject, entries, read)
 
     def _paired_images(self, storage: Storage, dataset: DatasetSpec, entries: Sequence[Entry]) -> dict[Pair, Found]:
         pairs, found = {pair for entry in entries for pair in _pairs_of(entry, dataset)}, dict[Pair, Found]()

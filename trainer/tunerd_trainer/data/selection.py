@@ -76,7 +76,7 @@ def select(
         pass_samples=[min(sizes[index], MAX_COUNT) for index in range(len(datasets))],
         shards=sum(len(each.shards) for each in streamed),
         is_estimate=any(each.is_estimate for each in streamed),
-        buckets=len({sample.bucket for sample in trained}),
+        buckets=len({sample.shape for sample in trained}),
         skipped=sum(len(each.skips) for each in own),
         held_out=len(usable) - len(trained),
     )
@@ -104,7 +104,7 @@ def _scan(scanner: Scanner, dataset: DatasetSpec, index: int, streaming: Streami
 def _identities(sample: Sample) -> tuple[str, ...]:
     """An image is identified by its bytes, and also by its path, since the file may have been saved again."""
     location, sha256 = sample.target.location, sample.target.sha256
-    return (sha256,) if location.row else (sha256, without_upload(location.path))
+    return (sha256,) if location.row > 0 else (sha256, without_upload(location.path))
 
 
 def _all_identities(samples: Iterable[Sample]) -> set[str]:

@@ -16,7 +16,7 @@ class Ema:
         """`steps_done` excludes this step. The decay warms up, so that the initial weights are soon forgotten."""
         share = 1 - min(self._decay, (1 + steps_done) / (10 + steps_done)) if steps_done else 1
         weights, emas = [latest[name] for name in self.tensors], list(self.tensors.values())
-        if weights[0].dtype == torch.float32:
+        if all(weight.dtype == torch.float32 for weight in weights):
             torch._foreach_lerp_(emas, weights, share)
         else:
             for ema, weight in zip(emas, weights, strict=True):

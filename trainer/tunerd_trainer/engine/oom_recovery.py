@@ -56,7 +56,7 @@ class OomRecovery:
             return MemoryRelief(bucket=str(error.bucket), microbatch_size=1, gradient_checkpointing=True)
         if (offloader := self._state.modules.offloader) and (most := self._most_blocks(offloader)) > offloader.count:
             return MemoryRelief(bucket=str(error.bucket), microbatch_size=1, offloaded_blocks=most)
-        reason = f"One image of {error.bucket} does not fit on the device, even with gradient checkpointing."
+        reason = f"One sample of {error.bucket} does not fit on the device, even with gradient checkpointing."
         fix = "If another process uses the device, stop it and resume. Otherwise lower the resolution, or quantize."
         raise refusal("OUT_OF_MEMORY", reason, fix) from error
 

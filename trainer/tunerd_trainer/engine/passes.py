@@ -1,5 +1,6 @@
 """The forward and backward passes over microbatches."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
-from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.buckets import Shape
 from tunerd_trainer.core.files import is_disk_full
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.ranks import is_group_broken
@@ -22,7 +23,7 @@ Denoise = Callable[[Modules, DenoiserInput], Tensor]
 
 
 class DoesNotFitError(Exception):
-    def __init__(self, bucket: Size, samples: int) -> None:
+    def __init__(self, bucket: Shape, samples: int) -> None:
         super().__init__(f"{samples} samples of {bucket} do not fit in memory")
         self.bucket, self.samples = bucket, samples
 
@@ -40,6 +41,7 @@ def accumulate(
 ) -> Tensor:
     """Accumulates the gradient of the samples' weighted loss, and returns that loss."""
     total = torch.zeros((), device=placement.device)
+    _zero_experts_gradients(modules)
     for microbatch in batch:
         try:
             loss = weighted_loss(modules, denoise, microbatch, placement)
@@ -50,6 +52,16 @@ def accumulate(
             raise
         total += loss.detach()
     return total
+
+
+def _zero_experts_gradients(modules: Modules) -> None:
+    """An expert that serves none of these samples has a gradient of zero, whichever samples this process has.
+
+    With no gradient at all, the optimizer would skip it in one process and update it in another.
+    """
+    for weight in modules.trained_parameters().values() if len(modules.denoisers) > 1 else ():
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
 
 
 def _backward(loss: Tensor) -> None:
@@ -85,9 +97,11 @@ def _base_prediction(modules: Modules, denoise: Denoise, inputs: DenoiserInput) 
 
 def recompute_first(modules: Modules, blocks: int) -> None:
     """Checkpoints the first `blocks` blocks. The backward pass frees the later ones' activations before recomputing."""
-    order: dict[nn.Module, int] = {}
+    orders: defaultdict[bool, dict[nn.Module, int]] = defaultdict(dict)  # A second expert counts its own blocks.
+    in_second_expert = {layer for expert in list(modules.denoisers.values())[1:] for layer in expert.modules()}
 
     def call(block: nn.Module, *inputs: Any) -> Any:
+        order = orders[block in in_second_expert]
         if order.setdefault(block, len(order)) < blocks:
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 from torch.autograd.graph import get_gradient_edge
 
-from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.buckets import Shape
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.distribution import Accumulate, Distribution
 from tunerd_trainer.engine.passes import BackwardError, DoesNotFitError
@@ -29,7 +29,7 @@ class Replicas(Distribution):
 
     def gradient(self, accumulate: Accumulate, share: Sequence[Microbatch]) -> Tensor:
         """If any process raises `DoesNotFitError` or `BackwardError`, all do, so that all can redo the step."""
-        reduction, oom, failure = _Reduction(self._chunks), [0, 0, 0], ""
+        reduction, oom, failure = _Reduction(self._chunks), [0, 0, 0, 0], ""
         try:
             loss = accumulate(share[:-1])
             self._reduction = reduction
@@ -45,7 +45,7 @@ class Replicas(Distribution):
         if has_failed:
             raise BackwardError(failure or "The backward pass failed in another process.")
         if samples:
-            raise DoesNotFitError(Size(*bucket), samples)
+            raise DoesNotFitError(Shape(*bucket), samples)
         distributed.all_reduce(loss)
         return loss
 

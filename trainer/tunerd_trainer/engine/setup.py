@@ -20,17 +20,17 @@ from tunerd_trainer.models.offloading import Offloader
 from tunerd_trainer.models.quantization import Pack, pack_onto, quantizable_layers
 from tunerd_trainer.models.weight_formats import PACKERS, unquantized
 
-Load = Callable[[torch.dtype, torch.device], Any]
+Load = Callable[[str, torch.dtype, torch.device], Any]  # From the name of the pipeline's part.
 
 
 def load_modules(model: BaseModel, spec: RunSpec, placement: Placement, ranks: Ranks = SINGLE_PROCESS) -> Modules:
     family = model.layout.family
     if _packs_layers(spec.model):
-        return set_up(lambda dtype, _: model.load_mapped(family.denoiser, dtype), spec, placement, model)
+        return set_up(lambda part, dtype, _: model.load_mapped(part, dtype), spec, placement, model)
     if spec.sharding != "always" or ranks.world_size == 1:
-        return set_up(partial(model.load, family.denoiser), spec, placement, model)
+        return set_up(model.load, spec, placement, model)
     stored = model.load(family.denoiser, model.stored_dtype(family.denoiser), HOST)
-    modules = set_up(lambda dtype, device: stored, spec, placement, model)
+    modules = set_up(lambda part, dtype, device: stored, spec, placement, model)
     shard(modules.denoiser, family.blocks, placement, ranks)
     return modules
 
@@ -38,17 +38,19 @@ def load_modules(model: BaseModel, spec: RunSpec, placement: Placement, ranks: R
 def set_up(
     load: Load, spec: RunSpec, placement: Placement, model: BaseModel | None, pack: Pack | None = None
 ) -> Modules:
-    """`load` gives the frozen denoiser. `pack` takes the place of the spec's quantization."""
+    """`load` gives a frozen denoiser. `pack` takes the place of the spec's quantization."""
     method, packs_layers = method_of(spec), _packs_layers(spec.model)
-    denoiser = load(method.base_dtype(placement), HOST if packs_layers else placement.device)
-    modules = Modules({model.layout.family.denoiser if model else "transformer": denoiser})
+    where = (method.base_dtype(placement), HOST if packs_layers else placement.device)
+    modules = Modules({part: load(part, *where) for part in (model.layout.denoisers if model else ["transformer"])})
+    denoiser = modules.denoiser
     if model and trains_text_encoders(spec):
         for part in model.layout.family.clip_encoders:
             modules[part] = model.load(part, placement.compute, placement.device)
     assistant = read_assistant(model, denoiser) if model and spec.model.assistant_lora else {}
     method.attach(modules, placement, model)  # Before packing, so that PEFT sees only plain layers.
     if spec.model.offload:
-        blocks = blocks_of(denoiser, model.layout.family.transformer_blocks if model else ["transformer_blocks"])
+        lists = model.layout.family.transformer_blocks if model else ["transformer_blocks"]
+        blocks = blocks_of(Modules(modules.denoisers), lists)
         modules.offloader = Offloader(blocks, offloaded_blocks(spec.model), placement.device)
     if packs_layers:
         _pack_onto(modules, pack or PACKERS.get(spec.model.quantization, unquantized), placement.device)

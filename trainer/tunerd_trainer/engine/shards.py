@@ -17,6 +17,7 @@ from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.distribution import Accumulate, Distribution
 from tunerd_trainer.engine.ranks import OutOfSyncError, Ranks
 from tunerd_trainer.hardware.placement import Placement
+from tunerd_trainer.models.deferred_casts import loaded_dtype
 from tunerd_trainer.models.modules import Modules, blocks_of
 
 
@@ -25,8 +26,16 @@ def shard(denoiser: nn.Module, block_lists: Collection[str], placement: Placemen
     mesh = init_device_mesh(placement.device.type, (ranks.world_size,))
     # Timesteps must stay in fp32.
     precision = MixedPrecisionPolicy(placement.compute, placement.trained, cast_forward_inputs=False)
+    # Rotary tables that the model keeps in fp32, whatever its weights' dtype.
+    tables = {
+        name: each
+        for name, each in denoiser.named_buffers()
+        if loaded_dtype(denoiser, torch.bfloat16, name) == torch.float32
+    }
     for module in (*blocks_of(denoiser, block_lists), denoiser):
         nn.Module.to(module, placement.trained)  # diffusers' own `to` warns.
+        for name, table in tables.items() if module is denoiser else ():
+            denoiser.get_buffer(name).data = table
         unit = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         unit.set_gradient_divide_factor(1)  # Each loss already has its weight in the batch.
         unit.set_force_sum_reduction_for_comms(True)

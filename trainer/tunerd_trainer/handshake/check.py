@@ -23,6 +23,7 @@ from tunerd_trainer.spec.lora_init import unread_lora_warnings, with_init_defaul
 from tunerd_trainer.spec.references import edit_problems, reference_problems
 from tunerd_trainer.spec.rules import rule_problems
 from tunerd_trainer.spec.values import value_problems
+from tunerd_trainer.spec.video import clip_problems, fill_clips, video_problems
 from tunerd_trainer.spec.warnings import dataset_warnings, setting_warnings
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
@@ -89,7 +90,7 @@ def check_rules(
         warnings.append(Problem(code="NO_EFFECT", field="model.revision", reason=reason))
     warnings += _unread_weight_warnings(spec, source)
     recipe = _unpinned(spec, source)
-    copied = [part for part in layout.family.parts if part != layout.family.denoiser or spec.method != "full"]
+    copied = [part for part in layout.family.parts if part not in layout.denoisers or spec.method != "full"]
     sizes = (source.bytes_to_fetch(), source.bytes_of(*copied) if spec.method in PIPELINE_METHODS else 0)
     return Checked(
         recipe, layout, machine, device, listing, warnings, *sizes, data_may_be_elsewhere, allowed.hub.cache_dir
@@ -101,6 +102,7 @@ def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths
     source = _find_model(given, allowed)
     spec = with_defaults(given, machine, layout := source.layout)
     problems = [problem for problem in value_problems(spec, layout) if problem.field in INSPECTED_KEYS]
+    problems += (each for each in video_problems(spec, layout, machine) if each.code == "EXTRA_MISSING")
     if problems := [*problems, *_data_problems(spec, layout)]:
         raise ProblemError(problems)
     for name in layout.files_of(*layout.family.tokenizers):
@@ -117,9 +119,11 @@ def check_swap(
         if reference_count(dataset) and not dataset.HasField("reference_resolution"):
             dataset.reference_resolution = layout.edit_side(recipe.spec)
     fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout)
+    fill_clips(datasets, recipe.spec.datasets[0], layout)
     listing = quick_listing(RunSpec(datasets=datasets), allowed)
     problems = [*dataset_problems(datasets, layout.canvas), *control_problems(datasets, recipe.spec.method)]
     problems += [*reference_problems(datasets, layout), *new_tag_problems(datasets, recipe.spec)]
+    problems += clip_problems(datasets, layout)
     if problems := [*problems, *listing.problems]:
         raise ProblemError(problems)
     return listing, list(dataset_warnings(datasets, layout))
@@ -138,6 +142,7 @@ def _unread_weight_warnings(spec: RunSpec, source: ModelSource) -> Iterator[Prob
 
 def _setting_problems(spec: RunSpec, machine: Machine, layout: Layout | None) -> list[Problem]:
     problems = [*value_problems(spec, layout), *compatibility_problems(spec, layout)]
+    problems += video_problems(spec, layout, machine) if layout else ()
     if device := device_for(spec, machine):
         return [*problems, *rule_problems(spec, device, machine), *process_problems(spec, machine)]
     kinds = ", ".join(dict.fromkeys(device.kind for device in machine.devices))
@@ -160,7 +165,7 @@ def _data_problems(spec: RunSpec, layout: Layout | None) -> Iterator[Problem]:
     for key, datasets in (("datasets", spec.datasets), ("validation.datasets", spec.validation.datasets)):
         yield from dataset_problems(datasets, layout.canvas if layout else None, key)
         yield from control_problems(datasets, spec.method, key)
-        yield from reference_problems(datasets, layout, key) if layout else ()
+        yield from (*reference_problems(datasets, layout, key), *clip_problems(datasets, layout, key)) if layout else ()
     yield from edit_problems(spec, layout) if layout else ()
 
 

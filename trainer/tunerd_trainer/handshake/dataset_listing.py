@@ -11,6 +11,7 @@ from tunerd_proto.internal import DatasetListing
 from tunerd_proto.shard_patterns import is_pattern
 from tunerd_proto.v1 import DatasetRevision, DatasetSpec, RunSpec
 from tunerd_trainer.core.buckets import CROP_PLACES
+from tunerd_trainer.core.clips import RANDOM_STARTS
 from tunerd_trainer.core.journal import MAX_STEPS
 from tunerd_trainer.core.text import MAX_CAPTION_FILE
 from tunerd_trainer.data.mixing import epoch_counts
@@ -72,7 +73,8 @@ def _list(datasets: dict[str, DatasetSpec], storage: Storage) -> DatasetListing:
             continue
         found.problems.extend(skip_problems(dataset, field, len(listing.entries), listing.skips))
         images = listing.estimated_images or len(listing.entries)
-        found.latents += images * (CROP_PLACES if dataset.crop == "random" else 1) * (1 + dataset.flip)
+        starts = RANDOM_STARTS if dataset.clip_start == "random" else 1
+        found.latents += images * (CROP_PLACES if dataset.crop == "random" else 1) * (1 + dataset.flip) * starts
         captions, distinct = _sample_captions(listing.entries, storage)
         found.problems.extend(placeholder_problems(captions, dataset, field))
         found.caption_bytes = max(

@@ -15,15 +15,17 @@ from torch.utils.checkpoint import checkpoint
 
 from tunerd_proto.internal import DryRun, Recipe
 from tunerd_proto.v1 import Machine
-from tunerd_trainer.core.buckets import Size, buckets_in, generated_sizes
+from tunerd_trainer.core.buckets import Shape, Size, buckets_in, generated_shapes
 from tunerd_trainer.core.choices import ALL_BLOCKS, WEIGHT_ONLY
 from tunerd_trainer.data.microbatches import Microbatch, example_microbatch
 from tunerd_trainer.engine.passes import accumulate, call_blocks_through
 from tunerd_trainer.engine.setup import set_up
-from tunerd_trainer.handshake.memory_plan import fit
+from tunerd_trainer.handshake.fake_modules import as_loaded, make_fake
+from tunerd_trainer.handshake.memory_plan import fit, fit_with_tiles
 from tunerd_trainer.handshake.memory_sizes import Counts, samples_per_process
 from tunerd_trainer.handshake.memory_timeline import CudaAutocast, LiveBytes, MemoryTimeline, RealIndices
 from tunerd_trainer.handshake.step_time import Work
+from tunerd_trainer.handshake.vae_memory import VideoVaeMemory
 from tunerd_trainer.handshake.work_counter import WorkCounter
 from tunerd_trainer.hardware.placement import Placement
 from tunerd_trainer.models.family import DenoiserInput
@@ -33,6 +35,7 @@ from tunerd_trainer.models.modules import Modules, block_lists, blocks_of
 from tunerd_trainer.models.pinning import layout_of
 from tunerd_trainer.models.quantization import Pack, Packed, Products, count_weights, quantizable_layers
 from tunerd_trainer.models.text_encoder_memory import count_text_encoders
+from tunerd_trainer.models.video_family import VideoFamily
 from tunerd_trainer.problems import refusal
 
 
@@ -48,7 +51,7 @@ def dry_run(recipe: Recipe, machine: Machine) -> DryRun:
     """Needs only the model's config files, and touches no device."""
     counter = _Counter(recipe)
     with FakeTensorMode(allow_non_fake_inputs=True), RealIndices():  # type: ignore[no-untyped-call]
-        plan = fit(recipe.spec, machine, counter.counts())
+        plan = counter.plan(machine)
         one = counter.example(1)
     estimate = plan.estimate
     estimate.cached_caption_bytes = sum(tensor.nbytes for tensor in one.inputs.text.values())
@@ -64,28 +67,51 @@ class _Counter:
         self._spec, self._model = spec, model = recipe.spec, BaseModel(recipe)
         self._placement, self._facts = Placement.of(spec, "cpu"), model.layout.family
         # From the second microbatch on, all gradients are allocated. In the first, they grow as activations are freed.
-        self._accumulates = spec.batch_size > 1 or spec.processes > 1
+        self._accumulates = spec.batch_size > 1 or spec.processes > 1 or len(model.layout.denoisers) > 1
         share = samples_per_process(spec)
         self._largest = min(spec.microbatch_size or share, share)
         self._buckets, self._pass = buckets_in(spec, model.layout.canvas), cache(self._count_pass)
         self._validation_references = model.layout.largest_validation_references(spec)
         self._text_encoders = count_text_encoders(model, self._validation_references)
-        base = model.skeleton(self._facts.denoiser)
-        _require_same_size(base, recipe)
+        base: Any = Modules({part: model.skeleton(part) for part in model.layout.denoisers})
+        _require_same_size(base.denoiser, recipe)
         self._base, self._block_weights = count_weights(base), _block_weights(base, self._facts.transformer_blocks)
         self._frozen_shapes = {base.get_submodule(name).weight.shape for name in quantizable_layers(base)}
         resident, pack = deepcopy(spec), _pretend_packer(spec.model.quantization)
         resident.model.offload = False  # Offloading changes no pass, so the plan can add it.
         with torch.device("meta"):
-            self._modules = set_up(partial(_cast, base), resident, Placement.of(spec, "meta"), model, pack)
+            self._modules = set_up(
+                lambda part, dtype, _: as_loaded(base[part], dtype), resident, Placement.of(spec, "meta"), model, pack
+            )
         clips = (weight for clip in self._modules.text_encoders.values() for weight in clip.parameters())
         frozen_clip = sum(weight.numel() for weight in clips if not weight.requires_grad)
         self._base = replace(self._base, other=self._base.other + assistant_weights(self._modules) + frozen_clip)
-        self._vae = _cast(model.skeleton("vae"), self._placement.image_decoder)
+        self._vae = as_loaded(model.skeleton("vae"), self._placement.image_decoder)
+        self._generated = generated_shapes(spec, model.layout.canvas)
+        family = model.family
+        self._video_vae = VideoVaeMemory(model, family, self._placement) if isinstance(family, VideoFamily) else None
+        idle = (model.skeleton(part) for part in model.layout.idle_experts)
+        self._idle_weights = sum(_max_gathered(each, self._facts.blocks) for each in idle)
 
-    def counts(self) -> Counts:
-        _make_fake(self._modules)
-        _make_fake(self._vae)
+    def plan(self, machine: Machine) -> DryRun:
+        counts, vae = self._counts(), self._video_vae
+        if not vae:
+            return fit(self._spec, machine, counts)
+        idle = self._idle_weights * self._placement.compute.itemsize
+        whole, tiled = (
+            replace(
+                counts,
+                validation=idle
+                + max(counts.validation + vae.resident, vae.decoding(self._generated, is_tiled=is_tiled)),
+                clip_encoding=vae.encoding(self._buckets, is_tiled=is_tiled),
+            )
+            for is_tiled in (False, True)
+        )
+        return fit_with_tiles(self._spec, machine, whole, tiled)
+
+    def _counts(self) -> Counts:
+        make_fake(self._modules)
+        make_fake(self._vae)
         with _first_and_last_blocks(self._modules, self._facts.transformer_blocks):
             for bucket in {self._buckets[-1], max(self._buckets), max(self._buckets, key=lambda size: size.height)}:
                 self._predict(bucket, "datasets")
@@ -100,9 +126,10 @@ class _Counter:
             validation=validation,
             block_weights=self._block_weights,
             work=self._work,
+            experts=len(self._modules.denoisers),
         )
 
-    def example(self, samples: int, size: Size | None = None, references: list[Size] | None = None) -> Microbatch:
+    def example(self, samples: int, size: Shape | None = None, references: list[Size] | None = None) -> Microbatch:
         return example_microbatch(self._model.family, self._spec, size or self._buckets[-1], samples, references)
 
     def _activations(self, blocks: int, samples: int, is_sharded: bool) -> int:
@@ -151,15 +178,18 @@ class _Counter:
         return Pass(cache(timeline.peak), before_block, counter.work)
 
     def _validation_peak(self) -> int:
-        size = max(generated_sizes(self._spec, self._model.layout.canvas), key=math.prod)
+        size = max(self._generated, key=math.prod)
         timeline = MemoryTimeline([*self._modules.parameters(), *self._modules.buffers(), *self._vae.parameters()])
         with timeline, torch.no_grad():
+            if self._video_vae:  # Its pipeline makes one pass with the prompt and one without. `plan` adds the VAE.
+                self._predict(size, "validation.resolution")
+                return timeline.peak()
             # With and without the prompt.
             latents = self._predict(size, "validation.resolution", 2, self._validation_references)
             self._model.family.decode_image(self._vae, latents[:1])
         return timeline.peak() + count_weights(self._vae).bytes(self._placement.image_decoder.itemsize)
 
-    def _predict(self, size: Size, field: str, samples: int = 1, references: list[Size] | None = None) -> Tensor:
+    def _predict(self, size: Shape, field: str, samples: int = 1, references: list[Size] | None = None) -> Tensor:
         microbatch = self.example(samples, size, references).to(self._placement)
         try:
             with torch.no_grad(), self._placement.autocast():
@@ -201,7 +231,7 @@ def _block_weights(denoiser: nn.Module, block_lists: Collection[str]) -> list[in
     return [sum(layer.weight.numel() for layer in block) for block in layers]
 
 
-def _max_gathered(modules: Modules, block_lists: Collection[str]) -> int:
+def _max_gathered(modules: nn.Module, block_lists: Collection[str]) -> int:
     """The most weights that FSDP gathers at once: those outside the blocks, plus two consecutive blocks."""
     sizes = [sum(weight.numel() for weight in block.parameters()) for block in blocks_of(modules, block_lists)]
     return sum(weight.numel() for weight in modules.parameters()) - sum(sizes) + 2 * max(sizes)
@@ -217,28 +247,6 @@ def _first_and_last_blocks(modules: Modules, names: Collection[str]) -> Iterator
     for blocks, members in whole.items():
         del blocks[:]
         blocks.extend(members)
-
-
-def _cast(model: nn.Module, dtype: torch.dtype, device: object = None) -> nn.Module:
-    return nn.Module.to(model, dtype)  # diffusers' own `to` warns.
-
-
-def _make_fake(model: nn.Module) -> None:
-    """Uses fake CPU tensors, because attention and autocast behave as on a GPU there, but not on the meta device."""
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            setattr(module, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, _fake(buffer))
-        for name, value in list(vars(module).items()):  # Some rotary embeddings keep their tables as plain attributes.
-            if isinstance(value, Tensor):
-                setattr(module, name, _fake(value))
-            elif isinstance(value, list) and value and all(isinstance(each, Tensor) for each in value):
-                setattr(module, name, list(map(_fake, value)))
-
-
-def _fake(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype)
 
 
 def _pretend_packer(quantization: str) -> Pack:

@@ -22,6 +22,7 @@ def too_large(spec: RunSpec, device: Device, machine: Machine, counts: Counts, e
         "model": (f"A step needs {{}} ({parts})", step_peak(estimate)),
         "model.text_quantization": ("The text encoders need {}", estimate.text_encoders_bytes),
         "validation.resolution": ("Validation needs {}", estimate.validation_peak_bytes),
+        "datasets": ("Encoding a clip needs {}", estimate.clip_encoding_bytes),
     }
     field, (need, size) = next(each for each in needs.items() if each[1][1] > device.memory_bytes)
     reason = f"{need.format(format_memory(size))}, but {device.name or device.id} has {memory}."
@@ -35,6 +36,9 @@ def error_with_fixes(
     if fixes[0] and set(fixes[0]) <= set(fixes[1]):
         del fixes[1]
     problem = fixable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, fixes))))
+    if not problem.fix and spec.model.vae_tiling:
+        tiles = "" if spec.model.vae_tiling in ("auto", "always") else "set model.vae_tiling to auto, "
+        problem.fix = f"Lower `frames` (to 1 for a dataset of stills) or the resolution, {tiles}or use a larger device."
     problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
     return ProblemError([problem])
 
@@ -93,7 +97,7 @@ def _overrides_to_fit(given: RunSpec, device: Device, machine: Machine, counts: 
             change("model.text_quantization", quantization)
     if spec.sharding == "always" and not can_shard(spec):
         change("sharding", "auto")
-    if not fits() or sizes().text_encoders_bytes > room:
+    if not fits() or max(sizes().text_encoders_bytes, counts.clip_encoding) > room:
         return []
     return [f"{key}={value}" for key, value in overrides.items()]
 
@@ -110,7 +114,7 @@ def _leaner_full_fine_tune(spec: RunSpec, device: Device, counts: Counts, room: 
         attempt = RunSpec(
             method="full", precision=precision, processes=spec.processes, ema=spec.ema, datasets=spec.datasets
         )
-        attempt.optimizer.name = name
+        attempt.optimizer.name, attempt.model.experts = name, spec.model.experts
         if step_peak(fixed_sizes(attempt, counts, can_shard(attempt))) <= room:
             wanted = {"precision": precision, "optimizer.name": name}
             changes = {key: value for key, value in wanted.items() if attrgetter(key)(spec) != value}

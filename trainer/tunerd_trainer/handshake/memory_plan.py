@@ -13,6 +13,7 @@ from tunerd_trainer.handshake.memory_fixes import error_with_fixes, too_large
 from tunerd_trainer.handshake.memory_sizes import (
     Counts,
     fixed_sizes,
+    generates_images,
     host_memory_for,
     peak_of,
     samples_per_process,
@@ -44,6 +45,24 @@ def fit(spec: RunSpec, machine: Machine, counts: Counts) -> DryRun:
         raise error_with_fixes("model.offload", reason, spec, device, machine, counts)
     plan.eager.CopyFrom(planner.step_times(plan, replace(timing, is_compiled=False)))
     plan.compiled.CopyFrom(planner.step_times(plan, replace(timing, is_compiled=True)))
+    return plan
+
+
+def fit_with_tiles(spec: RunSpec, machine: Machine, whole: Counts, tiled: Counts) -> DryRun:
+    """For a video model. Tiles change the result a little, so the VAE uses them only where it lacks the room."""
+    device, tiling = device_for(spec, machine), spec.model.vae_tiling
+    assert device
+    room = COMFORTABLE_SHARE * device.memory_bytes / (spec.processes if device.kind == "cpu" else 1)
+    if tiling == "auto" and whole.clip_encoding > room:
+        tiling = "always"
+    choices = {"never": whole, "decoding": replace(whole, validation=tiled.validation), "always": tiled}
+    plan = fit(spec, machine, choices["decoding" if tiling == "auto" else tiling])
+    if tiling == "auto":
+        untiled = plan.estimate.validation_peak_bytes + whole.validation - tiled.validation
+        tiling = "decoding" if generates_images(spec) and untiled > room else "never"
+        if generates_images(spec) and tiling == "never":
+            plan.estimate.validation_peak_bytes = untiled
+    plan.vae_tiling = tiling
     return plan
 
 
@@ -110,7 +129,7 @@ class _Planner:
 
         def of_microbatch(samples: int) -> float:
             passes = self.counts.work(recomputed_blocks(plan.gradient_checkpointing), samples) if samples else ()
-            return sum(timing.of_pass(work, estimate.offloaded_bytes) for work in passes)
+            return sum(timing.of_pass(work, estimate.offloaded_bytes // self.counts.experts) for work in passes)
 
         update = timing.of_bytes(4 * estimate.gradients_bytes + 2 * estimate.optimizer_bytes)
         return microbatches * of_microbatch(plan.microbatch_size) + of_microbatch(rest) + update

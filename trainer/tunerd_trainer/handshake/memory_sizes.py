@@ -33,6 +33,8 @@ class Counts:
     validation: int  # A validation image's peak beyond the weights and the optimizer.
     block_weights: Sequence[int]  # The quantizable weights of each block that can be offloaded.
     work: Callable[[int, int], tuple[Work, Work]]  # (blocks recomputed, microbatch size) -> forward and backward.
+    clip_encoding: int = 0  # A video model's peak while it encodes a clip.
+    experts: int = 1  # The denoisers on the device, of which a pass runs one.
 
 
 def samples_per_process(spec: RunSpec) -> int:
@@ -48,7 +50,9 @@ def step_peak(estimate: Estimate) -> int:
 
 
 def peak_of(estimate: Estimate) -> int:
-    return max(step_peak(estimate), estimate.validation_peak_bytes, estimate.text_encoders_bytes)
+    return max(
+        step_peak(estimate), estimate.validation_peak_bytes, estimate.text_encoders_bytes, estimate.clip_encoding_bytes
+    )
 
 
 def host_memory_for(spec: RunSpec, machine: Machine) -> float:
@@ -83,6 +87,7 @@ def fixed_sizes(spec: RunSpec, counts: Counts, is_sharded: bool, offloaded_block
         optimizer_bytes=state // parts,
         validation_peak_bytes=validation if generates_images(spec) else 0,
         text_encoders_bytes=text_encoders,
+        clip_encoding_bytes=counts.clip_encoding,
         checkpoint_bytes=learned + state,
         export_bytes=learned,
         offloaded_bytes=offloaded,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tunerd_proto.v1 import LoraSpec, ModelSpec, OptimizerSpec, Problem, RunSpec
-from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.buckets import Shape
 from tunerd_trainer.core.choices import OFFLOAD_BUFFERS, OPTIMIZERS
 from tunerd_trainer.data.microbatches import Microbatch
 from tunerd_trainer.engine.optimizers import build_optimizer
@@ -103,7 +103,7 @@ def _dequantized(quantization: str, weight: Tensor) -> Tensor:
 
 
 def _state(base: nn.Module, spec: RunSpec, placement: Placement) -> TrainState:
-    modules = set_up(lambda dtype, device: copy.deepcopy(base).to(device, dtype), spec, placement, None)
+    modules = set_up(lambda part, dtype, device: copy.deepcopy(base).to(device, dtype), spec, placement, None)
     if spec.compile == "always":
         CompiledBlocks(modules.denoiser.transformer_blocks)
     return TrainState(modules, _denoise, spec, placement)
@@ -112,7 +112,7 @@ def _state(base: nn.Module, spec: RunSpec, placement: Placement) -> TrainState:
 def _check_training(base: nn.Module, spec: RunSpec, placement: Placement) -> None:
     tokens, targets = torch.randn(2, 2, 1, 16, WIDTH)
     inputs = DenoiserInput(tokens, torch.zeros(2), {}, torch.zeros(2, 6), {})
-    batch = [Microbatch(Size(WIDTH, 16), inputs, targets, torch.ones(2))]
+    batch = [Microbatch(Shape(WIDTH, 16), inputs, targets, torch.ones(2))]
     state = _state(base, spec, placement)
     before = snapshot_of(state).copied().weights
     for _ in range(3):

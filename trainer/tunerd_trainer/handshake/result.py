@@ -41,7 +41,7 @@ def check_result(
     )
     spec, estimate = accepted.spec, accepted.estimate
     spec.microbatch_size, spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
-    spec.sharding = plan.sharding
+    spec.sharding, spec.model.vae_tiling = plan.sharding, plan.vae_tiling
     if spec.model.offload and not spec.model.HasField("offloaded_blocks"):
         spec.model.offloaded_blocks = plan.offloaded_blocks
     samples = spec.steps * spec.batch_size or spec.epochs * checked.listing.images

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from tunerd_proto.internal import DryRun, Recipe
 from tunerd_proto.v1 import Device, Machine, RunSpec
-from tunerd_trainer.core.buckets import buckets_in, generated_sizes
+from tunerd_trainer.core.buckets import buckets_in, generated_shapes
 from tunerd_trainer.core.choices import offloaded_blocks
 from tunerd_trainer.core.files import key_of
 from tunerd_trainer.core.text_settings import encodes_captions_live
@@ -17,7 +17,7 @@ from tunerd_trainer.models.pinning import layout_of, path_in
 from tunerd_trainer.spec.defaults import device_for
 
 # Increment this when a change to the probe or the dry run could give the same spec another result.
-VERSION = 11
+VERSION = 12
 
 
 def probe_cache_file(cache: Path, spec: RunSpec, device: Device, machine: Machine) -> Path:
@@ -30,13 +30,13 @@ def dry_run_cache_file(cache: Path, recipe: Recipe, machine: Machine) -> Path:
     sizes = (spec.batch_size, spec.microbatch_size, spec.model.max_text_tokens, spec.model.clip_skip)
     plan = (spec.gradient_checkpointing, spec.processes, spec.sharding, encodes_captions_live(spec))
     prompted = (generates_images(spec), any(dataset.generate for dataset in spec.datasets))
-    shapes = (buckets_in(spec, layout.canvas), generated_sizes(spec, layout.canvas), prompted)
+    shapes = (buckets_in(spec, layout.canvas), generated_shapes(spec, layout.canvas), prompted, spec.model.vae_tiling)
     lora_files = [path_in(recipe.model, name) for name in layout.files_of(*LORA_ALIASES)]
     versions = [(path, path.stat().st_ctime_ns) for path in lora_files if path.exists()]
     references = (layout.largest_references(spec), layout.largest_validation_references(spec))
     adapter = (spec.lora.rank, spec.lora.factor, list(spec.lora.targets), spec.lora.text_encoders)
     trained = (adapter, bool(spec.lora.dropout), versions, bool(spec.ema.decay))
-    model = (layout.index, layout.configs, recipe.model.denoiser_numbers, trained)
+    model = (layout.index, layout.configs, recipe.model.denoiser_numbers, layout.denoisers, trained)
     offload = spec.model.offload and (host_memory_for(spec, machine), offloaded_blocks(spec.model), spec.compile)
     device, speed = device_for(spec, machine) or Device(), (spec.tf32, machine.threads, offload)
     return cache / "dry-runs" / _key(spec, device, machine, sizes, plan, shapes, references, model, speed)

@@ -3,12 +3,12 @@
 import re
 
 from tunerd_proto.v1 import Device, Machine
-from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS
+from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS, TRACKERS, VIDEO_LIBRARIES
 from tunerd_trainer.hardware.topology import MAX_PROCESSES
 from tunerd_trainer.problems import refusal
 
 LIBRARIES = sorted(
-    {"diffusers", "transformers", "peft", "accelerate", "triton", *TRACKERS}
+    {"diffusers", "transformers", "peft", "accelerate", "triton", *TRACKERS, *VIDEO_LIBRARIES}
     | {facts.library for table in (OPTIMIZERS, QUANTIZATIONS) for facts in table.values()}
 )
 

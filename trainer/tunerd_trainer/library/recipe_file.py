@@ -21,7 +21,14 @@ from tunerd_trainer.spec.updates import GATES, LENGTH, RATES
 
 FILE = "recipe.json"
 # The run keeps what the handshake chose at its start, which depends on its length, the device and tunerd's version.
-PLANNED = ("compile", "microbatch_size", "gradient_checkpointing", "sharding", "model.offloaded_blocks")
+PLANNED = (
+    "compile",
+    "microbatch_size",
+    "gradient_checkpointing",
+    "sharding",
+    "model.offloaded_blocks",
+    "model.vae_tiling",
+)
 
 
 def pin_and_scan(job: Job, reporter: Reporter, *, keep_data: bool) -> None:

@@ -14,7 +14,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from tunerd_proto.v1 import ModelSpec, ObjectiveSpec
-from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.buckets import Shape, Size
 from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout, names_a_part
 from tunerd_trainer.models.modules import Modules
@@ -31,20 +31,24 @@ TOKEN_IDS = "input_ids"  # In a `Text`, the input of the text encoders that are 
 
 @dataclass(frozen=True)
 class DenoiserInput:
-    latents: Tensor  # (batch, channels, height, width), with noise.
+    latents: Tensor  # (batch, channels, height, width), with noise. A video model's have frames before the height.
     timesteps: Tensor  # (batch,), on the scheduler's scale: usually 0 to 1000.
     text: Text
     framing: Tensor  # (batch, 6), in pixels: the source's height and width, the crop's top and left, height and width.
-    paired: dict[str, Tensor]  # The images that are aligned with the target, by role: (batch, 3, height, width), uint8.
+    # What is aligned with the target: a control image as (batch, 3, height, width) in uint8, or a clip's conditions.
+    paired: dict[str, Tensor]
     references: tuple[Tensor, ...] = ()  # The latents of each reference image, without noise.
     text_lengths: tuple[int, ...] = ()  # Each caption's own tokens. In `text`, the shorter ones are followed by zeros.
+    expert: str = ""  # In a model with two denoisers, the part that serves all these timesteps.
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "DenoiserInput":
         text, paired = ({name: change(tensor) for name, tensor in each.items()} for each in (self.text, self.paired))
         latents, timesteps, framing, *references = map(
             change, (self.latents, self.timesteps, self.framing, *self.references)
         )
-        return DenoiserInput(latents, timesteps, text, framing, paired, tuple(references), self.text_lengths)
+        return DenoiserInput(
+            latents, timesteps, text, framing, paired, tuple(references), self.text_lengths, self.expert
+        )
 
     def rows(self, rows: slice) -> "DenoiserInput":
         return replace(self.map(itemgetter(rows)), text_lengths=self.text_lengths[rows])
@@ -109,13 +113,13 @@ class Family(ABC):
         return {name: torch.zeros(samples, tokens + added, *rest, dtype=dtype) for name, (tokens, *rest) in shapes}
 
     def example_inputs(
-        self, size: Size, samples: int, roles: Iterable[str], references: Sequence[Size], dtype: torch.dtype
+        self, size: Shape, samples: int, roles: Iterable[str], references: Sequence[Size], dtype: torch.dtype
     ) -> DenoiserInput:
         """Zeros in the shapes of real inputs, for the dry run and for compiling. `dtype` is that of the text."""
         latent, text = self.layout.latents, self.example_text(samples, references, dtype)
         target, *others = (
             torch.zeros(samples, latent.channels, height // latent.factor, width // latent.factor)
-            for width, height in (size, *references)
+            for width, height in (size.size, *references)
         )
         paired = {role: torch.zeros(samples, 3, size.height, size.width, dtype=torch.uint8) for role in roles}
         lengths = (text_length(text),) * samples
@@ -125,7 +129,7 @@ class Family(ABC):
 
     def objective(self, spec: ObjectiveSpec) -> Objective:
         if flow := self.layout.family.flow:
-            return FlowMatching(self.layout.scheduler, spec, flow, self.layout.token_side)
+            return FlowMatching(self.layout.scheduler, spec, flow, self.layout.token_side, self.layout.experts)
         return Diffusion(self.layout.scheduler, spec)
 
     def pipeline(self, **parts: Any) -> Pipeline:
@@ -160,6 +164,9 @@ class Family(ABC):
         shift, scale = _latent_scale(vae)
         pixels: Tensor = vae.decode((latents.float() / scale + shift).to(vae.dtype)).sample
         return pixels
+
+    def set_vae_tiling(self, vae: Vae, is_tiled: bool) -> None:  # noqa: B027
+        """Only a video model's VAE works in tiles."""
 
     def derived_weights(self) -> dict[str, Tensor]:
         """Tensors that the published denoiser's files have and our class lacks. A full export writes them too."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,10 @@ class LatentSpec:
     patch: int  # Each side is a multiple of this: a transformer's patch size, or a UNet's total downsampling.
     native_side: int
     max_side: int | None = None
+    time_factor: int = 1  # After a clip's first frame, this many frames make one latent frame.
+
+    def frames(self, pixel_frames: int) -> int:
+        return (pixel_frames - 1) // self.time_factor + 1
 
 
 def vae_latents(configs: Configs, patch: int, native_side: int, max_side: int | None = None) -> LatentSpec:
@@ -74,6 +78,24 @@ class References:
 
 
 @dataclass(frozen=True)
+class Video:
+    """How a video model takes clips. Its latents have a frame axis, and a still is a clip of one frame."""
+
+    fps: Callable[[Config], float]  # The frame rate that it was trained at, from `model_index.json`.
+    starts_from_image: bool = False  # It is given each clip's first frame.
+
+
+@dataclass(frozen=True)
+class Expert:
+    """One of two denoisers that share the sampling steps between them."""
+
+    name: str  # As in `model.experts`.
+    part: str
+    low: float  # It serves the times from `low` to `high`, where 1 is pure noise.
+    high: float
+
+
+@dataclass(frozen=True)
 class Distilled:
     """A model that was distilled to generate in a few steps. Plain training undoes that."""
 
@@ -107,6 +129,14 @@ class OriginalNames:
 
 
 @dataclass(frozen=True)
+class ExportNames:
+    """For a denoiser whose layers ComfyUI knows only by the names of the model's original code."""
+
+    rules: Mapping[str, str]  # From diffusers' names, applied in turn by `re.sub`.
+    diffusers_converts: Callable[[Collection[str]], bool]  # Whether diffusers reads a file with just these layers.
+
+
+@dataclass(frozen=True)
 class WebUIs:
     """How ComfyUI and similar programs load a family's adapters."""
 
@@ -115,6 +145,7 @@ class WebUIs:
     reads_diffusers_keys: bool  # ComfyUI loads a LoRA with diffusers' keys. If not, the export uses kohya's.
     reads_kohya_keys: bool = True  # ComfyUI knows the denoiser's layers by the names that kohya's keys give them.
     unconverted_layers: tuple[str, ...] = ()  # Prefixes of the layers whose kohya keys diffusers cannot read.
+    export_names: ExportNames | None = None
     in_automatic1111: bool = False  # AUTOMATIC1111 and Forge load the family's LoRAs too.
 
 
@@ -142,6 +173,7 @@ class FamilyFacts:
     transformer_blocks: tuple[str, ...] = ()
     resnet_blocks: tuple[str, ...] = ()
     other_parts: tuple[str, ...] = ("vae", "scheduler")  # A family without a VAE trains on pixels.
+    optional_parts: tuple[str, ...] = ()  # These join `other_parts` in a pipeline that has them.
     # `module:class` for the parts that are loaded as that class, whatever `model_index.json` says.
     part_classes: Mapping[str, str] = field(default_factory=dict)
     clip_count: int = 0  # How many of the text encoders, from the first, are CLIP models. Only those can be trained.
@@ -157,6 +189,10 @@ class FamilyFacts:
     flow: Flow | None = None  # None for a model that is trained by diffusion.
     embeds_guidance: bool = False  # The default of the denoiser's `guidance_embeds`, which a config may leave out.
     references: References | None = None
+    video: Video | None = None
+    experts: Callable[[Config], tuple[Expert, ...]] = lambda index: ()  # From `model_index.json`. Noisiest first.
+    # From `model_index.json` and the configs: what kind of model this is, if it is a variant that cannot be trained.
+    unsupported_variant: Callable[[Config, Configs], str] = lambda index, configs: ""
     # From the last part of `model.path` in lower case, `model_index.json` and the parts' configs.
     distilled: Callable[[str, Config, Configs], Distilled | None] = lambda name, index, configs: None
     lora_targets: tuple[str, ...] = ATTENTION
@@ -177,6 +213,10 @@ class FamilyFacts:
     def roles(self) -> tuple[str, ...]:
         """The roles of the images that a method can train on besides the target."""
         return ("control",) if self.controlnet_pipeline else ()
+
+    @property
+    def starts_from_image(self) -> bool:
+        return bool(self.video and self.video.starts_from_image)
 
     @property
     def takes_text(self) -> bool:

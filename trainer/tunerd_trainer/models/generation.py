@@ -1,4 +1,4 @@
-"""Generates images with a family's stock pipeline, from text that is already encoded."""
+"""Generates images and clips with a family's stock pipeline, from text that is already encoded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,10 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL.Image import Image
 
 from tunerd_proto.v1 import ObjectiveSpec
-from tunerd_trainer.core.buckets import Size
+from tunerd_trainer.core.buckets import Shape
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.models.family import Family, Pipeline, Text, Vae
+from tunerd_trainer.models.idle_expert import load_idle_expert
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.problems import refusal
@@ -29,20 +30,24 @@ class Generator:
         cls, model: BaseModel, modules: Modules, placement: Placement, objective: ObjectiveSpec, spacing: str = ""
     ) -> "Generator":
         vae = model.load("vae", placement.image_decoder, placement.device)
-        pipeline = model.family.pipeline(vae=vae, scheduler=model.scheduler(objective, spacing), **modules.image_models)
+        model.family.set_vae_tiling(vae, model.family.spec.vae_tiling in ("decoding", "always"))
+        parts = modules.image_models | model.load_image_encoder(placement.image_decoder, placement.device)
+        parts |= {part: load_idle_expert(model, part, placement) for part in model.layout.idle_experts}
+        pipeline = model.family.pipeline(vae=vae, scheduler=model.scheduler(objective, spacing), **parts)
         return cls(model.family, modules, vae, pipeline, placement)
 
     @torch.no_grad()
-    def image(self, prompt: str, text: Text, negative: Text, size: Size, seed: int, **options: Any) -> Image:
-        """`text` is the encoded `prompt`. `options` are more arguments of the stock pipeline."""
-        options |= {"width": size.width, "height": size.height, "generator": torch.Generator(HOST).manual_seed(seed)}
+    def frames(self, prompt: str, text: Text, negative: Text, shape: Shape, seed: int, **options: Any) -> list[Image]:
+        """One image, or a clip's frames. `text` is the encoded `prompt`, and `options` are for the stock pipeline."""
+        options |= {"width": shape.width, "height": shape.height, "generator": torch.Generator(HOST).manual_seed(seed)}
+        options |= {"num_frames": shape.frames} if self.family.layout.family.video else {}
         with self.placement.autocast():
             latents = self.family.sample(self.pipeline, self._embedded(text), self._embedded(negative), **options)
-        pixels = self.family.decode_image(self.vae, latents).float().cpu()
+        pixels = self.family.decode_image(self.vae, latents).cpu().float()
         if not pixels.isfinite().all():
             raise refusal("IMAGE_NOT_FINITE", f"The image for {prompt!r} has values that are not finite.")
-        image: Image = VaeImageProcessor().postprocess(pixels)[0]
-        return image
+        frames = pixels[0].transpose(0, 1) if self.family.layout.family.video else pixels
+        return [VaeImageProcessor().postprocess(frame[None])[0] for frame in frames]
 
     def _embedded(self, text: Text) -> Text:
         on_device = {name: tensor.to(self.placement.device) for name, tensor in text.items()}

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from tunerd_proto.dataset_files import reference_count
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.buckets import Canvas, Size
-from tunerd_trainer.models.family_facts import Config, Configs, Distilled, FamilyFacts, LatentSpec
+from tunerd_trainer.models.family_facts import Config, Configs, Distilled, Expert, FamilyFacts, LatentSpec
 
 INDEX = "model_index.json"
 # Aliases for files from outside the pipeline: a single file in a part's folder, and LoRAs at the top level.
@@ -27,6 +27,27 @@ class Layout:
     index: Config
     configs: Configs
     files: tuple[str, ...]
+    chosen_experts: str = ""  # The spec's `model.experts`. `family.denoiser` is the first expert that is trained.
+
+    @property
+    def experts(self) -> tuple[Expert, ...]:
+        """Those that the run trains. Empty for a model with one denoiser."""
+        return trained_experts(self.family, self.index, self.chosen_experts)
+
+    @property
+    def denoisers(self) -> tuple[str, ...]:
+        """The parts that training steps run."""
+        return tuple(each.part for each in self.experts) or (self.family.denoiser,)
+
+    @property
+    def idle_experts(self) -> tuple[str, ...]:
+        """The parts that are not trained, but that generating needs."""
+        return tuple(each.part for each in self.family.experts(self.index) if each not in self.experts)
+
+    @property
+    def image_encoder_parts(self) -> tuple[str, ...]:
+        """The parts that embed an image-to-video model's first frame."""
+        return tuple(part for part in ("image_encoder", "image_processor") if part in self.configs)
 
     @property
     def denoiser(self) -> Config:
@@ -42,8 +63,8 @@ class Layout:
 
     @property
     def canvas(self) -> Canvas:
-        _, factor, patch, native_side, max_side = astuple(self.latents)
-        return Canvas(patch * factor, native_side * factor, max_side and max_side * factor)
+        _, factor, patch, native_side, max_side, time_factor = astuple(self.latents)
+        return Canvas(patch * factor, native_side * factor, max_side and max_side * factor, time_factor)
 
     @property
     def token_side(self) -> int:
@@ -87,6 +108,12 @@ class Layout:
         return next(filter(None, map(variant_in, self.files_of(part))), None)
 
 
+def trained_experts(family: FamilyFacts, index: Config, chosen: str) -> tuple[Expert, ...]:
+    """The one that `chosen` names, or else all."""
+    experts = family.experts(index)
+    return tuple(each for each in experts if each.name == chosen) or experts
+
+
 def names_a_part(entry: object) -> bool:
     """In `model_index.json`, a part is a library and a class, or two nulls. Other entries are settings."""
     return isinstance(entry, list) and len(entry) == 2 and all(isinstance(each, str | None) for each in entry)
@@ -97,6 +124,8 @@ def without_variant(name: str) -> str:
 
 
 def config_file_of(part: str) -> str:
+    if part == "image_processor":
+        return "preprocessor_config.json"
     kind = "tokenizer" if part == "processor" else part.partition("_")[0]  # A processor contains a tokenizer.
     return f"{kind}_config.json" if kind in ("tokenizer", "scheduler") else "config.json"
 

@@ -99,6 +99,10 @@ class BaseModel:
         quantize_onto(encoder, PACKERS[quantization], device)
         return encoder
 
+    def load_image_encoder(self, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+        """The parts that embed an image-to-video model's first frame, by name. Empty for most models."""
+        return {part: self.load(part, dtype, device) for part in self.layout.image_encoder_parts}
+
     def scheduler(self, objective: ObjectiveSpec, spacing: str = "") -> Any:
         """A scheduler that matches how `objective` trains the model. None if the family has no scheduler."""
         if not self.layout.scheduler:
@@ -132,15 +136,18 @@ class BaseModel:
 
     def _loads_as_stored(self, part: str) -> bool:
         """True for the large parts that are published in fp8 or in mixed dtypes, which the libraries' loaders copy."""
-        return part == self.layout.family.denoiser or self._class_of(part).__name__ == "T5EncoderModel"
+        return self._is_denoiser(part) or self._class_of(part).__name__ == "T5EncoderModel"
+
+    def _is_denoiser(self, part: str) -> bool:
+        return part in (*self.layout.denoisers, *self.layout.idle_experts)
 
     def _as_stored(self, part: str) -> tuple[Any, Tensors]:
         """The module with the files' own tensors, and the scales that they have yet to be multiplied by."""
         with self._reading(part):
             weights = self._stored_weights(part)
-            if part == self.layout.family.denoiser:
+            if self._is_denoiser(part):
                 with init_empty_weights():
-                    module = self._class_of(part).from_config(dict(self.layout.denoiser)).requires_grad_(False)
+                    module = self._class_of(part).from_config(dict(self.layout.configs[part])).requires_grad_(False)
                 if self.layout.is_in_single_file(part):
                     weights = weights.renamed(partial(with_diffusers_names, module))
                 module._fix_state_dict_keys_on_load(weights.tensors)  # Renames the oldest UNets' attention layers.

@@ -1,6 +1,7 @@
 """How a clean latent becomes the denoiser's input and target. All on the CPU, one sample at a time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Protocol
@@ -10,7 +11,7 @@ from diffusers import DDPMScheduler
 from numpy.typing import NDArray
 
 from tunerd_proto.v1 import ObjectiveSpec, TimestepBiasSpec
-from tunerd_trainer.models.family_facts import Config, Flow
+from tunerd_trainer.models.family_facts import Config, Expert, Flow
 from tunerd_trainer.models.scheduler import trained_schedule
 
 Array = NDArray[np.float32]
@@ -22,6 +23,7 @@ class Example:
     timestep: float
     target: Array
     weight: float = 1  # Multiplies this example's loss.
+    expert: str = ""  # In a model with two denoisers, the part that serves this timestep.
 
 
 class Objective(Protocol):
@@ -32,7 +34,7 @@ class Objective(Protocol):
 def with_offset(noise: Array, spec: ObjectiveSpec, random: np.random.Generator) -> Array:
     if random.random() >= spec.noise_offset_probability:
         return noise
-    return noise + spec.noise_offset * random.standard_normal((len(noise), 1, 1), np.float32)
+    return noise + spec.noise_offset * random.standard_normal((len(noise), *[1] * (noise.ndim - 1)), np.float32)
 
 
 def shifted(time: float, shift: float) -> float:
@@ -42,14 +44,25 @@ def shifted(time: float, shift: float) -> float:
 class FlowMatching:
     """Rectified flow. By default, timesteps are logit-normal and shifted as in the model's own sampler."""
 
-    def __init__(self, scheduler: Config, spec: ObjectiveSpec, flow: Flow, token_side: int) -> None:
+    def __init__(
+        self, scheduler: Config, spec: ObjectiveSpec, flow: Flow, token_side: int, experts: Sequence[Expert] = ()
+    ) -> None:
+        """With `experts`, which are those in training, only the times that they serve are sampled."""
         self._scheduler, self._spec, self._flow, self._token_side = scheduler, spec, flow, token_side
+        self._experts = experts
 
     def add_noise(self, clean: Array, noise: Array, quantile: float) -> Example:
-        time = self.time(quantile, *clean.shape[-2:])
+        if len(experts := self._experts) == 1:
+            low, high = (self._quantile_of(each, *clean.shape[-2:]) for each in (experts[0].low, experts[0].high))
+            time = min(
+                max(self.time(low + quantile * (high - low), *clean.shape[-2:]), experts[0].low), experts[0].high
+            )
+        else:
+            time = self.time(quantile, *clean.shape[-2:])
+        expert = next((each.part for each in experts if time >= each.low), "")
         timestep = time * self._scheduler.get("num_train_timesteps", 1000)
         target = clean - noise if self._flow.predicts_clean_minus_noise else noise - clean
-        return Example((1 - time) * clean + time * noise, timestep, target)
+        return Example((1 - time) * clean + time * noise, timestep, target, expert=expert)
 
     def time(self, quantile: float, height: int, width: int) -> float:
         spec, uniform_share = self._spec, 0 if self._spec.time_sampling else self._flow.uniform_share
@@ -59,15 +72,25 @@ class FlowMatching:
         if spec.time_sampling != "uniform":
             logit = NormalDist(spec.logit_mean, spec.logit_std or 1).inv_cdf(min(max(quantile, 1e-12), 1 - 1e-12))
             time = 1 / (1 + math.exp(-logit))
-        is_fixed = spec.shift not in ("", "resolution")
-        return shifted(time, float(spec.shift) if is_fixed else self._default_shift(height, width))
+        return shifted(time, self._shift(height, width))
 
-    def _default_shift(self, height: int, width: int) -> float:
+    def _quantile_of(self, time: float, height: int, width: int) -> float:
+        """The inverse of `time`, for a family with no `uniform_share`."""
+        spec, plain = self._spec, shifted(time, 1 / self._shift(height, width))
+        if time in (0, 1):
+            return time
+        if spec.time_sampling == "uniform":
+            return plain
+        return NormalDist(spec.logit_mean, spec.logit_std or 1).cdf(math.log(plain / (1 - plain)))
+
+    def _shift(self, height: int, width: int) -> float:
+        if self._spec.shift not in ("", "resolution"):
+            return float(self._spec.shift)
         if self._flow.shift:
             return self._flow.shift(height, width)
         config = self._scheduler
         if not config.get("use_dynamic_shifting") and self._spec.shift != "resolution":
-            return float(config.get("shift", 1.0))
+            return float(config.get("flow_shift" if config.get("use_flow_sigmas") else "shift", 1.0))
         few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
         low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
         return math.exp(low + (high - low) * (height * width / self._token_side**2 - few) / (many - few))

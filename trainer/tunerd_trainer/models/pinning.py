@@ -72,7 +72,7 @@ def has_configs(model: PinnedModel) -> bool:
 
 
 def layout_of(model: PinnedModel) -> Layout:
-    return read_layout(model.folder, model.files, partial(path_in, model))
+    return read_layout(model.folder, model.files, partial(path_in, model), experts=model.experts)
 
 
 def _changed(spec: RunSpec, model: PinnedModel, names: list[str]) -> ProblemError:

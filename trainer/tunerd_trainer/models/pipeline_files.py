@@ -15,6 +15,7 @@ from tunerd_trainer.models.layout import (
     SINGLE_FILE,
     Layout,
     config_file_of,
+    trained_experts,
     variant_in,
     without_variant,
 )
@@ -29,11 +30,16 @@ FULL_PRECISION_FIRST: Variants = (None, "bf16", "fp16")
 
 
 def read_layout(
-    label: str, names: Iterable[str], fetch: Callable[[str], Path], variants: Variants = FULL_PRECISION_FIRST
+    label: str,
+    names: Iterable[str],
+    fetch: Callable[[str], Path],
+    variants: Variants = FULL_PRECISION_FIRST,
+    experts: str = "",
 ) -> Layout:
     """`names` are all the model's files, and `fetch` gives one of them as a local path.
 
     `variants` is the order of preference among the sets of weights that a part has. The VAE always computes in fp32.
+    `experts` is the spec's `model.experts`.
     """
     names = sorted(names)
 
@@ -47,9 +53,7 @@ def read_layout(
             raise _unusable(label, f"its {name} cannot be read ({error})") from error
 
     index = config(INDEX)
-    family = _detect_family(label, index)
-    if family.last_encoder_is_optional and index.get(family.text_encoders[-1]) in (None, [None, None]):
-        family = replace(family, text_encoder_count=family.text_encoder_count - 1)
+    family = _with_own_parts(_detect_family(label, index), index, experts)
     files = [INDEX, *(name for name in LORA_ALIASES if name in names)]
     for part in family.parts:
         entry = index.get(part)
@@ -70,7 +74,10 @@ def read_layout(
             raise _unusable(label, f"the config of its {part} asks for code from the Hub, which is never run")
         if keys := [key for key in REDIRECTING_KEYS if settings.get(key)]:
             raise _unusable(label, f"the config of its {part} names other files with {keys[0]}")
-    layout = Layout(family, index, configs, tuple(files))
+    layout = Layout(family, index, configs, tuple(files), experts)
+    if variant := family.unsupported_variant(index, configs):
+        reason, fix = f"{label} is {variant}, which tunerd cannot train.", f"Use {' or '.join(family.published)}."
+        raise refusal("FAMILY_UNSUPPORTED", reason, fix, field="model.path")
     try:
         layout.canvas  # noqa: B018
     except (KeyError, TypeError) as error:
@@ -115,6 +122,21 @@ def _detect_family(label: str, index: Config) -> FamilyFacts:
     raise refusal("FAMILY_UNSUPPORTED", reason, fix, field="model.path")
 
 
+def _with_own_parts(family: FamilyFacts, index: Config, experts: str) -> FamilyFacts:
+    """Adapts the family's parts to those that this pipeline has, and that this run trains."""
+
+    def has(part: str) -> bool:
+        return index.get(part) not in (None, [None, None])
+
+    if family.last_encoder_is_optional and not has(family.text_encoders[-1]):
+        family = replace(family, text_encoder_count=family.text_encoder_count - 1)
+    denoiser = next((each.part for each in trained_experts(family, index, experts)), family.denoiser)
+    others = (each.part for each in family.experts(index) if each.part != denoiser)
+    return replace(
+        family, denoiser=denoiser, other_parts=(*others, *family.other_parts, *filter(has, family.optional_parts))
+    )
+
+
 def _nearest_family(index: Config) -> FamilyFacts:
     """By the names of the pipelines' classes, which begin with the model's name and go on with the task."""
     name = str(index.get("_class_name"))[:200].removesuffix("Pipeline")
@@ -133,7 +155,7 @@ def _needed_files(label: str, part: str, names: list[str], variants: Variants) -
     ]
     if not settings:
         raise _unusable(label, f"its {part} folder is missing or has no config")
-    if part.startswith(("tokenizer", "processor", "scheduler")):
+    if part.startswith(("tokenizer", "processor", "image_processor", "scheduler")):
         return settings
     if SINGLE_FILE in names:
         return [*settings, SINGLE_FILE]

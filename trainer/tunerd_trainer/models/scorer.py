@@ -53,6 +53,11 @@ class Scorer:
             features = self.model(**inputs).pooler_output
         return torch.nn.functional.normalize(features.flatten(1))
 
+    def embed_clips(self, clips: Sequence[Sequence[Image.Image]]) -> Tensor:
+        """A row for each clip: the direction of the mean of its frames' rows. An image is a clip of one frame."""
+        rows = self.embed([frame for frames in clips for frame in frames]).split(list(map(len, clips)))
+        return torch.nn.functional.normalize(torch.stack([each.mean(0) for each in rows]))
+
 
 def check_scorer(path: str, allowed: AllowedPaths) -> None:
     """Embeds two images of different shapes on the meta device, which needs no weights."""

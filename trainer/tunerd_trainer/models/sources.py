@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -12,10 +13,10 @@ from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.family_facts import Shapes
-from tunerd_trainer.models.layout import INDEX, LORA_ALIASES, LORA_FILES, SINGLE_FILE, Layout
+from tunerd_trainer.models.layout import INDEX, LORA_ALIASES, LORA_FILES, SINGLE_FILE, Layout, trained_experts
 from tunerd_trainer.models.pipeline_files import FULL_PRECISION_FIRST, Variants, is_weights, read_layout
 from tunerd_trainer.models.repositories import PEFT_CONFIG, PEFT_WEIGHTS, PICKLES, Repository, find_repository
-from tunerd_trainer.models.single_file import contents_of, keys_of
+from tunerd_trainer.models.single_file import Contents, contents_of, keys_of
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.storage.allowed import ANYWHERE, AllowedPaths
 
@@ -59,6 +60,7 @@ class ModelSource:
             files=digests,
             places={name: str(path) for name, path in paths.items() if path != folder / name},
             denoiser_numbers=self.denoiser_numbers,
+            experts=self.layout.chosen_experts,
         )
 
 
@@ -97,7 +99,7 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
     files = _pipeline_files(pipeline)
     label = f"{implied.model.pipeline}, the base of {model.path}," if main.file else model.path
     if main.file:
-        files |= {f"{part}/{SINGLE_FILE}": (main, main.file) for part in contents.parts}
+        files |= {f"{part}/{SINGLE_FILE}": (main, main.file) for part in _parts_in_file(contents, files, model.experts)}
     if model.vae:
         files = _with_vae(files, find(model.vae, "model.vae"))
     lora_shapes = {}
@@ -107,7 +109,7 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
             files |= _lora_files(lora)
     names = [name for name in files if not chosen or name in chosen or not is_weights(name)]
     variants = _variants(spec) if pipeline.commit else FULL_PRECISION_FIRST
-    layout = read_layout(label, names, lambda name: files[name][0].fetch(files[name][1]), variants)
+    layout = read_layout(label, names, lambda name: files[name][0].fetch(files[name][1]), variants, model.experts)
     for repository, name in (files[name] for name in layout.files):
         repository.refuse_lfs_pointer(name)
     if main.file and layout.family.single_file != contents.family.single_file:
@@ -117,6 +119,15 @@ def _assemble(spec: RunSpec, find: Find, chosen: Collection[str]) -> ModelSource
         _require_same_latents(layout, pipeline, files)
     has_unread_parts = bool(main.file) and contents.has_unread_parts
     return ModelSource(files, layout, main.commit, implied, numbers, has_unread_parts, lora_shapes)
+
+
+def _parts_in_file(contents: Contents, files: Files, experts: str) -> list[str]:
+    """A file does not say which of two experts it is, so it is taken for the one that is trained."""
+    family, index = contents.family, {}
+    with suppress(KeyError, OSError, ValueError, TypeError):  # `read_layout` says what is wrong with it.
+        index = dict(json.loads(files[INDEX][0].fetch(INDEX).read_bytes()))
+    trained = trained_experts(family, index, experts)
+    return [trained[0].part if trained and part == family.denoiser else part for part in contents.parts]
 
 
 def _pipeline_files(pipeline: Repository) -> Files:

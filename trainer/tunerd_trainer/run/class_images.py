@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 from tunerd_proto.internal import Recipe
 from tunerd_proto.v1 import LoraSpec
+from tunerd_trainer.core.buckets import Shape
 from tunerd_trainer.data.generated import INFERENCE_STEPS, caption_and_seed
 from tunerd_trainer.data.images import framed
 from tunerd_trainer.data.samples import Crop
@@ -35,7 +36,7 @@ def generate_class_images(recipe: Recipe, device: str, crops: Iterable[Crop]) ->
         options["guidance_scale"] = distilled.guidance
     for (asset, size), same in groupby(crops, lambda crop: (crop.asset, crop.source)):
         caption, seed = caption_and_seed(asset)
-        image = generator.image(caption, texts[caption], texts[""], size, seed, **options)
+        (image,) = generator.frames(caption, texts[caption], texts[""], Shape(*size), seed, **options)
         yield from ((crop, framed(image, crop)) for crop in same)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState, tracking
 from google.protobuf.json_format import MessageToDict
-from PIL import Image
 
 from tunerd_proto.scores import measured
 from tunerd_proto.v1 import Event, RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.problems import problem_from
+from tunerd_trainer.run.validation.image_files import scored_frames
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ class Trackers:
         if scores := {f"validation/{name}": value for name, value in values.items()}:
             tracker.log(scores, step=validation.step)
         for path in (self._folder / image.artifact.name for image in validation.images):
-            with Image.open(path) as image:
-                options = {"dataformats": "NHWC"} if name == "tensorboard" else {}
-                tracker.log_images({f"validation/{path.stem}": np.array(image)[None]}, validation.step, **options)
+            strip = np.hstack([np.array(frame) for frame in scored_frames(path)])
+            options = {"dataformats": "NHWC"} if name == "tensorboard" else {}
+            tracker.log_images({f"validation/{path.stem}": strip[None]}, validation.step, **options)
 
     def _each(self, action: Callable[[str, Any], None]) -> None:
         for name, tracker in list(self._trackers.items()):

@@ -28,6 +28,7 @@ from tunerd_trainer.models.scheduler import PREDICTIONS
 from tunerd_trainer.spec.rules import can_shard, has_compiler
 from tunerd_trainer.spec.schedules import CYCLIC_SCHEDULES
 from tunerd_trainer.spec.scores import fill_scores
+from tunerd_trainer.spec.video import fill_video
 
 DEFAULT_RANK, UNPROMPTED_IMAGES = 16, 4
 SYNONYMS = dict.fromkeys(("true", "yes", "on"), "always") | dict.fromkeys(("false", "no", "off"), "never")
@@ -54,6 +55,8 @@ def with_defaults(given: RunSpec, machine: Machine, layout: Layout | None) -> Ru
         _fill_lora(spec.lora, layout)
     _fill_optimizer(spec.optimizer, spec.method)
     _fill_objective(spec.objective, layout)
+    if layout:
+        fill_video(spec, layout)
     _fill_from_device(spec, machine)
     fill_datasets(spec.datasets, _native_resolution(layout) if layout else "", layout)
     fill_datasets(spec.validation.datasets, spec.datasets[0].resolution if spec.datasets else "", layout)
@@ -195,5 +198,5 @@ def _fill_from_model(spec: RunSpec, layout: Layout) -> None:
         with suppress(ValueError):
             first, *others = buckets_for(spec.datasets[0].resolution, layout.canvas)
             # Given only a side, an edit takes the shape of its reference.
-            edits = spec.validation.edits or any(map(reference_count, spec.datasets))
+            edits = spec.validation.edits or layout.family.starts_from_image or any(map(reference_count, spec.datasets))
             spec.validation.resolution = str(first.width if edits and others else first)

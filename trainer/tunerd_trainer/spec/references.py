@@ -48,7 +48,11 @@ def edit_problems(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
             fix = "Give its path, or move the prompt to validation.prompts."
             yield Problem(code="REQUIRED", field=field, reason=reason, fix=fix)
             continue
-        yield from _count_problems(len(edit.references), layout.family, field)
+        if not layout.family.starts_from_image:
+            yield from _count_problems(len(edit.references), layout.family, field)
+        elif len(edit.references) > 1:
+            reason = f"A clip starts from one image, and this has {len(edit.references):,}."
+            yield Problem(code="OUT_OF_RANGE", field=field, reason=reason, fix="Give one.")
         yield from (problem for path in edit.references for problem in path_problems(path, field))
 
 
@@ -59,6 +63,8 @@ def _count_problems(count: int, family: FamilyFacts, field: str) -> Iterator[Pro
         editors = [each for each in editors if each.single_file == family.single_file] or editors
         fix = f"Use an edit model, such as {' or '.join(each.published[0] for each in editors)}."
         fix += " For a single file, name it in model.pipeline."
+        if family.starts_from_image:
+            fix = "Leave them out: each clip's own first frame is its image."
         yield Problem(
             code="FAMILY_UNSUPPORTED", field=field, reason=f"{family.name} takes no reference images.", fix=fix
         )

@@ -63,6 +63,10 @@ SHARDING_RULES = tuple(
     for other, why in (
         ({"processes": ["1"]}, "sharding needs at least two processes"),
         ({"method": FROZEN_BASE_METHODS}, "a frozen base model is not sharded; quantize or offload it instead"),
+        (
+            {"model.experts": ["both"]},
+            "the processes would run different experts at once; train each in a run of its own",
+        ),
         ({PRECISION: ["fp16"]}, "each process would have a loss scale of its own"),
         (
             {OPTIMIZER: [name for name, facts in OPTIMIZERS.items() if not facts.works_on_shards]},
@@ -220,7 +224,7 @@ def _passes(rules: Sequence[Rule], settings: Settings, device: Device, machine: 
 
 
 def _settings(spec: RunSpec) -> dict[str, str]:
-    return {key: str(attrgetter(key)(spec)).lower() for key in (*CHOICES, *SWITCHES, "processes")}
+    return {key: str(attrgetter(key)(spec)).lower() for key in (*CHOICES, *SWITCHES, "processes", "model.experts")}
 
 
 def _with(settings: Settings, override: str) -> Settings:

@@ -17,6 +17,7 @@ from tunerd_trainer.spec.defaults import with_defaults
 from tunerd_trainer.spec.optimizer import REWARM, TEXT_RATE, optimizer_problems
 from tunerd_trainer.spec.scores import SCORE_KEYS
 from tunerd_trainer.spec.values import is_given, value_problems
+from tunerd_trainer.spec.video import validation_length_problems
 
 LENGTH = ("steps", "epochs")
 RATES = ("optimizer.learning_rate", "optimizer.min_learning_rate", TEXT_RATE)
@@ -41,7 +42,7 @@ CHANGEABLE = (
 MIXING_KEY = re.compile(r"datasets\.(\d{1,6})\.(weight|repeats)")
 # A fork must keep these, because the checkpoint's weights depend on them.
 INHERITED = (
-    *(f"model.{name}" for name in ("path", "revision", "pipeline", "vae", "assistant_lora")),
+    *(f"model.{name}" for name in ("path", "revision", "pipeline", "vae", "assistant_lora", "experts")),
     "method",
     *(f"lora.{name}" for name in ("rank", "alpha", "targets", "init", "text_encoders", "rslora", "factor")),
 )
@@ -64,7 +65,11 @@ def check_update(current: RunSpec, values: RunSpec, keys: Sequence[str], machine
         raise refusal("CANNOT_CHANGE", reason, "Add the gate with `tunerd start --from`.", field="gates")
     if is_given(values, TEXT_RATE) and TEXT_RATE in own:
         _require_own_text_rate(current)
-    if problems := [*value_problems(updated, layout), *optimizer_problems(updated)]:
+    if problems := [
+        *value_problems(updated, layout),
+        *optimizer_problems(updated),
+        *validation_length_problems(updated, layout),
+    ]:
         raise ProblemError(problems)
     reweighted(current.datasets, values, keys)
     del updated.datasets[:]

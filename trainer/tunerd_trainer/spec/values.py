@@ -42,6 +42,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
 }
 # These may be left out.
 OPTIONAL_CHOICES = {
+    "model.experts": ("both", "high-noise", "low-noise"),
+    "model.vae_tiling": ("auto", "never", "decoding", "always"),
     "objective.prediction": tuple(PREDICTIONS),
     "objective.time_sampling": ("logit-normal", "uniform"),
     "objective.loss": ("mse", "huber"),

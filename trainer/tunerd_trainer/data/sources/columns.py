@@ -14,11 +14,12 @@ IMAGE_COLUMNS = (
     *("image", "images", "img", "file_name", "file", "path", "file_path", "image_path", "img_path", "image_file"),
     *("image_name", "image_file_name", "image_bytes", "jpg", "png", "webp", "file_names"),
 )
+VIDEO_COLUMNS = ("video", "videos", "video_path", "video_file", "clip", "mp4")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "prompts", "description")
 # For each key, groups of usual names. A group counts only if the table has no column from an earlier one:
 # img2dataset, for one, writes each caption under both `caption` and `txt`.
 USUAL_COLUMNS: dict[str, list[tuple[str, ...]]] = {
-    "image_column": [IMAGE_COLUMNS],
+    "image_column": [IMAGE_COLUMNS, VIDEO_COLUMNS],
     "caption_column": [CAPTION_COLUMNS, ("txt",), ("tags",)],
 }
 # In a Hugging Face imagefolder, the column `x_file_name` names the images of the feature `x`.
@@ -31,7 +32,11 @@ USUAL_PAIRED = {
 
 
 def is_image_column(column: str, given: str) -> bool:
-    names = [normalized(given), normalized(given) + FILE_NAME] if given else map(normalized, IMAGE_COLUMNS)
+    names = (
+        [normalized(given), normalized(given) + FILE_NAME]
+        if given
+        else map(normalized, (*IMAGE_COLUMNS, *VIDEO_COLUMNS))
+    )
     return normalized(column) in names
 
 
@@ -55,6 +60,13 @@ def column_for(table: Table, file: File, key: str, given: str, field: str) -> st
     other = f", or give one caption for all with --set {field}.caption='a photo of ...'" if what == "caption" else ""
     fix = f"Name one with --set {field}.{key}={value}{other}."
     raise refusal("TABLE_COLUMNS", f"{printable(file.path)} has {state}: {columns}.", fix, field=f"{field}.{key}")
+
+
+def target_column(table: Table, file: File, dataset: DatasetSpec, field: str) -> str:
+    """For a video model, a column of videos wins over one of images, which are probably their thumbnails."""
+    videos = [each for each in table.columns if normalized(each) in map(normalized, VIDEO_COLUMNS)]
+    given = dataset.image_column or (videos[0] if dataset.frames and len(videos) == 1 else "")
+    return column_for(table, file, "image_column", given, field)
 
 
 def paired_columns(table: Table, file: File, dataset: DatasetSpec, field: str) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ SAMPLED_PER_SUFFIX = 20
 
 @dataclass
 class Contents:
-    images: list[File] = field(default_factory=list)
+    images: list[File] = field(default_factory=list)  # For a video model, the videos too.
     tables: list[File] = field(default_factory=list)
     unread_images: list[File] = field(default_factory=list)
     other_splits: list[File] = field(default_factory=list)
@@ -47,7 +47,7 @@ def contents_of(storage: Storage, dataset: DatasetSpec) -> Contents:
     files = [file for file in files if file not in ignored]
     if not names.reads_subfolders(dataset):
         below = (file for file in files if "/" in file.path[start:])
-        found.passed_over = [file for file in below if split_suffix(file.name)[1] in names.IMAGE_SUFFIXES]
+        found.passed_over = [file for file in below if split_suffix(file.name)[1] in names.target_suffixes(dataset)]
         files = [file for file in files if "/" not in file.path[start:]]
     found.archives = [file for file in files if names.ARCHIVE.search(file.name)]
     files = [file for file in files if not names.ARCHIVE.search(file.name)]
@@ -57,11 +57,11 @@ def contents_of(storage: Storage, dataset: DatasetSpec) -> Contents:
     _add_captions(found.captions, [file for suffix in caption_suffixes for file in by_suffix.pop(suffix, ())])
     images: set[File] = set()
     for suffix, group in by_suffix.items():
-        if suffix in names.IMAGE_SUFFIXES:
+        if suffix in names.target_suffixes(dataset):
             images.update(group)
         elif suffix in names.TABLE_SUFFIXES:
             found.tables += group
-        elif suffix in names.UNREAD_SUFFIXES:
+        elif suffix in names.unread_suffixes(dataset):
             found.unread_images += group
         else:
             images.update(() if suffix in names.OTHER_SUFFIXES else _images_among(storage, group))

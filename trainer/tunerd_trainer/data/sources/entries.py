@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from tunerd_proto.dataset_files import is_tar
 from tunerd_trainer.storage.interface import File, printable
 
+FRAME_FOLDER = -1  # The `row` of a folder whose images are one video's frames.
+
 Row = tuple[int, Mapping[str, Any] | str]  # The row's number, and its cells or an error message.
 
 
@@ -24,13 +26,17 @@ class Location(NamedTuple):
     """An image file, a cell of a table, or a member of a tar shard, whose `row` is its offset and `column` its name."""
 
     path: str
-    row: int = 0  # Counted from 1, as the user sees the table. 0 for an image file.
+    row: int = 0  # Counted from 1, as the user sees the table. 0 for an image file, or `FRAME_FOLDER`.
     column: str = ""
+
+    @property
+    def is_frame_folder(self) -> bool:
+        return self.row == FRAME_FOLDER
 
     def __str__(self) -> str:
         if self.column and is_tar(self.path):
             return printable(f"{self.path}/{self.column}")
-        return printable(f"{self.path}, row {self.row}" if self.row else self.path)
+        return printable(f"{self.path}, row {self.row}" if self.row > 0 else self.path)
 
 
 class Entry(NamedTuple):

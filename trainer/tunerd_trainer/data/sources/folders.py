@@ -7,9 +7,11 @@ from tunerd_proto.dataset_files import (
     ROLE_KEYS,
     SHARD,
     TAR_SHARD,
+    UNREAD_VIDEO_SUFFIXES,
     caption_suffixes,
     is_table_shard,
     is_tar,
+    is_video,
     reads_captions,
     role_columns,
     split_suffix,
@@ -19,7 +21,8 @@ from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources import refusals
 from tunerd_trainer.data.sources.captions import caption_in_name
 from tunerd_trainer.data.sources.contents import Contents, contents_of
-from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Note, Shards, Skip, first_few
+from tunerd_trainer.data.sources.entries import FRAME_FOLDER, Entry, Finding, Ignored, Note, Shards, Skip, first_few
+from tunerd_trainer.data.sources.frame_folders import frame_folders, suspected_folders
 from tunerd_trainer.data.sources.metadata import metadata_tables, read_metadata, usable_table
 from tunerd_trainer.data.sources.pairs import COLUMN_KEYS, is_paired_image, noun_of, unclaimed_partners
 from tunerd_trainer.data.sources.refusals import KOHYA_FOLDER
@@ -43,6 +46,8 @@ OTHERS = "Ignored, since they are neither images nor captions"
 ARCHIVES = "Ignored, since they are archives; unpack them to train on their images"
 BESIDE_SHARDS = "Ignored, since they are not in the WebDataset shards"
 UNLESS_NAMED = "Ignored, unless the tables name them"
+FRAME_FOLDERS = "Folders whose images are the frames of one video (see `frame_folders`)"
+MAYBE_FRAMES = "Folders of numbered images that are read as stills; if they are frames, set `frame_folders: true`"
 NOT_NAMED = "Ignored, since no row of the metadata names them"
 NamesByNote = defaultdict[str, list[str]]
 
@@ -93,6 +98,11 @@ def _list_images(
     others = [each for each in others if not isinstance(each, Ignored) or not is_target_after_all(each)]
     partners = {each.file.path for each in others if isinstance(each, Ignored)}
     contents.images = [image for image in contents.images if image.path not in partners] or contents.images
+    folders = frame_folders(contents, dataset)
+    frames = {frame for own in folders.values() for frame in own}
+    contents.images = [*(image for image in contents.images if image not in frames), *folders]
+    notes[FRAME_FOLDERS] += (folder.name for folder in folders)
+    notes[MAYBE_FRAMES] += [] if listed else suspected_folders(contents, dataset)
     missing = "no row in the metadata" if listed else f"no {' or '.join(suffixes)} file beside it"
     entries = [_entry(image, contents, dataset, listed, notes) for image in contents.images]
     has_captions = any(entries) or bool(listed)
@@ -103,9 +113,13 @@ def _list_images(
     yield from others
     for image, entry in zip(contents.images, entries, strict=True):
         if entry or dataset.default_caption:
-            yield entry or Entry(image, (dataset.default_caption,))
+            entry = entry or Entry(image, (dataset.default_caption,))
+            yield entry._replace(row=FRAME_FOLDER) if image in folders else entry
         else:
-            yield Skip(printable(image.path), f"the image has {missing}")
+            yield Skip(
+                printable(image.path),
+                f"the {'video' if image in folders or is_video(image.name) else 'image'} has {missing}",
+            )
     ignored = contents.ignored_paths()
     yield from (entry for path, entry in listed.items() if path not in ignored)  # Outside the folder.
 
@@ -119,7 +133,7 @@ def _list_shards(
     if contents.archives and all(table in metadata_tables(contents) for table in shards):
         raise refusals.packed(contents.archives, root, field)
     if not shards:
-        raise refusals.no_images(contents, root, usable_table(storage, contents, dataset, field), field)
+        raise refusals.no_images(contents, dataset, usable_table(storage, contents, dataset, field), field)
     if several := refusals.several_configurations(shards, root, field):
         raise several
     yield Shards(shards)
@@ -176,5 +190,7 @@ def _unread(contents: Contents, notes: NamesByNote) -> Iterator[Skip]:
     for file in contents.unread_images:
         if split_suffix(file.path)[0] in stems:
             notes["Ignored in favour of the image of the same name"].append(file.name)
+        elif split_suffix(file.name)[1] in UNREAD_VIDEO_SUFFIXES:
+            yield Skip(printable(file.path), "the video format is not supported; convert it to MP4")
         else:
             yield Skip(printable(file.path), "the image format is not supported; convert it to PNG or JPEG")

@@ -15,14 +15,26 @@ from tunerd_proto.dataset_files import (
     is_table_shard,
     is_tar,
     is_unread_archive,
+    is_video,
     reads_subfolders,
     role_folders,
     split_suffix,
     uses_sidecar_masks,
 )
 from tunerd_proto.v1 import DatasetSpec, Problem
-from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Location, Note, Shards, Skip, first_few
+from tunerd_trainer.data.sources.entries import (
+    FRAME_FOLDER,
+    Entry,
+    Finding,
+    Ignored,
+    Location,
+    Note,
+    Shards,
+    Skip,
+    first_few,
+)
 from tunerd_trainer.data.sources.folders import list_folder
+from tunerd_trainer.data.sources.frame_folders import packed_frames
 from tunerd_trainer.data.sources.heic import reads_heic, require_decoder
 from tunerd_trainer.data.sources.pairs import paired, with_sidecar_masks
 from tunerd_trainer.data.sources.refusals import KOHYA_FOLDER, packed
@@ -128,7 +140,9 @@ def readers(storage: Storage, locations: Sequence[Location]) -> Iterator[Callabl
     """A thread-safe read function per location. A table or a shard is read once per series of ascending rows."""
     for (path, column), group in groupby(locations, lambda location: reading_order(location)[:2]):
         rows = [location.row for location in group]
-        if rows[0] and is_tar(path):
+        if rows[0] == FRAME_FOLDER:
+            yield from (partial(packed_frames, storage, path) for _ in rows)
+        elif rows[0] and is_tar(path):
             yield from (partial(bytes, data) for data in _members(storage, path, rows))
         elif column:
             yield from (partial(bytes, data) for data in embedded_images(storage, path, column, rows))
@@ -197,8 +211,9 @@ def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Fi
     if not (file := storage.file(dataset.path)):
         yield from list_folder(storage, dataset, field)
         return
-    if split_suffix(file.name)[1] in IMAGE_SUFFIXES:
-        raise refusal("DATASET_NOT_FOUND", f"{dataset.path} is one image.", "Give the folder that contains it.")
+    if split_suffix(file.name)[1] in IMAGE_SUFFIXES or is_video(file.name):
+        reason = f"{dataset.path} is one {'video' if is_video(file.name) else 'image'}."
+        raise refusal("DATASET_NOT_FOUND", reason, "Give the folder that contains it.")
     if not reads_subfolders(dataset):
         yield Note("`subfolders` has no effect on a table, whose rows name the images.")
     yield from (

@@ -2,11 +2,11 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from urllib.parse import unquote
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, URL, folded, split_suffix
+from tunerd_proto.dataset_files import URL, folded, split_suffix
 from tunerd_trainer.storage.interface import File, printable, without_upload
 from tunerd_trainer.storage.paths import REMOTE_PREFIXES, Storage, joined, url_error
 
@@ -14,9 +14,15 @@ WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
 
 
 class NamedFiles:
-    """`all_names` gives every name in the table. It is called only if an absolute path does not exist."""
+    """`all_names` gives every name in the table. It is called only if an absolute path does not exist.
 
-    def __init__(self, storage: Storage, folder: str, all_names: Callable[[], Iterable[str]]) -> None:
+    A name may leave out one of the `suffixes`.
+    """
+
+    def __init__(
+        self, storage: Storage, folder: str, all_names: Callable[[], Iterable[str]], suffixes: Sequence[str]
+    ) -> None:
+        self._suffixes = suffixes
         self._storage, self._folder, self._all_names = storage, folder, all_names
         self._windows_paths: dict[File, str] = {}
 
@@ -44,8 +50,8 @@ class NamedFiles:
         folder, _, file = name.rpartition("/")
         elsewhere = [f"{each}/{file}" for each in ((folder or "images").lower(), (folder or "images").title())]
         yield from elsewhere
-        if split_suffix(name)[1] not in IMAGE_SUFFIXES:
-            yield from (stem + suffix for stem in (name, *elsewhere) for suffix in IMAGE_SUFFIXES)
+        if split_suffix(name)[1] not in self._suffixes:
+            yield from (stem + suffix for stem in (name, *elsewhere) for suffix in self._suffixes)
         if name.startswith("/"):
             yield from (name[match.end() :] for match in re.finditer("/", name) if match.start() <= self._moved_length)
 

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 from tunerd_proto.dataset_files import (
     ARCHIVE,
-    IMAGE_SUFFIXES,
     OLD_SAMPLE,
     READ_ARCHIVE,
     SHARD,
     TAR_SHARD,
     URL,
     USUAL_CAPTION_SUFFIXES,
+    VIDEO_SUFFIXES,
     is_tar,
     split_suffix,
+    target_suffixes,
 )
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.data.sources.contents import Contents
@@ -96,12 +97,15 @@ def packed(archives: Sequence[File], path: str, field: str) -> ProblemError:
     return refusal("DATASET_EMPTY", reason, fix, field=f"{field}.path")
 
 
-def no_images(contents: Contents, root: str, table: File | None, field: str) -> ProblemError:
+def no_images(contents: Contents, dataset: DatasetSpec, table: File | None, field: str) -> ProblemError:
     """`table` is one in the folder that names or embeds images."""
+    root = dataset.path.rstrip("/")
     if count := len(contents.passed_over):
         reason = f"{printable(root)} has no image of its own, and `subfolders: false` passes over {count:,} below it."
         return ProblemError([fixable("DATASET_EMPTY", f"{field}.subfolders", reason, [f"{field}.subfolders=true"])])
-    endings = Counter(split_suffix(file.name)[1] for file in (*contents.others, *contents.tables))
+    endings = Counter(
+        split_suffix(file.name)[1] for file in (*contents.others, *contents.tables, *contents.unread_images)
+    )
     kinds = first_few([ending for ending, _ in endings.most_common() if ending])
     reason = f"{printable(root)} contains no image" + (f", only files that end in {kinds}." if kinds else ".")
     if table:
@@ -110,7 +114,9 @@ def no_images(contents: Contents, root: str, table: File | None, field: str) -> 
         )
     if endings.keys() & {".npz", ".safetensors", ".pt"}:
         reason += " Latents that another trainer cached cannot take the place of the images."
-    fix = f"Give a folder with files that end in {', '.join(IMAGE_SUFFIXES)}, or a table."
+    fix = f"Give a folder with files that end in {', '.join(target_suffixes(dataset))}, or a table."
+    if endings.keys() & set(VIDEO_SUFFIXES):
+        fix += " Videos need a video model, such as Wan."
     return refusal("DATASET_EMPTY", reason, fix, field=f"{field}.path")
 
 

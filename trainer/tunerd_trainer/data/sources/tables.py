@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, cast
 
-from tunerd_proto.dataset_files import URL, reads_captions
+from tunerd_proto.dataset_files import URL, reads_captions, target_suffixes
 from tunerd_proto.text import counted
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import is_unicode
@@ -19,6 +19,7 @@ from tunerd_trainer.data.sources.columns import (
     is_image_column,
     is_kohya_metadata,
     paired_columns,
+    target_column,
     unused_image_columns,
 )
 from tunerd_trainer.data.sources.entries import Entry, Finding, Ignored, Note, Skip, Table
@@ -40,7 +41,7 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
     """
     with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
-        image = column_for(table, file, "image_column", dataset.image_column, field)
+        image = target_column(table, file, dataset, field)
         has_captions = reads_captions(dataset)
         caption = column_for(table, file, "caption_column", dataset.caption_column, field) if has_captions else ""
         adds_tags = not dataset.caption_column and is_kohya_metadata(table, image, caption)
@@ -50,7 +51,12 @@ def list_table(storage: Storage, file: File, dataset: DatasetSpec, field: str) -
         wanted = [column for column in ("" if embeds and dataset.captions != "filename" else image, caption) if column]
         wanted += [column for _, column in others]
         folder = dataset.image_folder.rstrip("/") or file.path.rpartition("/")[0]
-        files = NamedFiles(storage, folder, partial(_names, table, [image, *(column for _, column in others)]))
+        files = NamedFiles(
+            storage,
+            folder,
+            partial(_names, table, [image, *(column for _, column in others)]),
+            target_suffixes(dataset),
+        )
         variants: dict[Entry, tuple[str, ...]] = {}
         other_splits = _rows_of_other_splits(table)
         for number, row in table.rows(list(dict.fromkeys(wanted))):
@@ -88,7 +94,7 @@ def image_names(storage: Storage, file: File, dataset: DatasetSpec, field: str) 
     """Returns the image file names in a table, exactly as written there."""
     with _table_errors(file.path, f"{field}.path"):
         table = _open(storage, file, dataset.encoding, dataset.image_column)
-        image = column_for(table, file, "image_column", dataset.image_column, field)
+        image = target_column(table, file, dataset, field)
         return _names(table, [image, *(column for _, column in paired_columns(table, file, dataset, field))])
 
 

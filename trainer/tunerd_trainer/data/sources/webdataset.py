@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from tunerd_proto import dataset_files
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, UNREAD_SUFFIXES, is_junk, reads_captions, role_columns
+from tunerd_proto.dataset_files import (
+    IMAGE_SUFFIXES,
+    UNREAD_SUFFIXES,
+    VIDEO_SUFFIXES,
+    is_junk,
+    is_video,
+    reads_captions,
+    role_columns,
+    target_suffixes,
+)
 from tunerd_proto.v1 import DatasetSpec
 from tunerd_trainer.core.text import MAX_CAPTION_FILE, decode_text, is_unicode
 from tunerd_trainer.data.sources.captions import caption_in_name, captions_in, captions_in_json
@@ -32,8 +41,8 @@ class Fields:
     members: dict[str, Member] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
 
-    def images(self) -> list[str]:
-        return [name for name in self.members if f".{name}".endswith(IMAGE_SUFFIXES)]
+    def images(self, suffixes: tuple[str, ...] = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)) -> list[str]:
+        return [name for name in self.members if f".{name}".endswith(suffixes)]
 
     def listed(self) -> str:
         return first_few([f".{name[:40]}" for name in self.members])
@@ -102,7 +111,7 @@ def _text_fields(dataset: DatasetSpec) -> list[str]:
 
 
 def _is_other(sample: Fields) -> bool:
-    endings = (*IMAGE_SUFFIXES, *UNREAD_SUFFIXES, *dataset_files.CAPTION_SUFFIXES)
+    endings = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, *UNREAD_SUFFIXES, *dataset_files.CAPTION_SUFFIXES)
     return not any(f".{name}".endswith(endings) for name in sample.members)
 
 
@@ -111,11 +120,12 @@ def _findings(sample: Fields, shard: File, dataset: DatasetSpec) -> Iterator[Fin
         return Skip(printable(f"{shard.path}/{member.name[:MAX_NAME]}"), reason)
 
     paired = [(role, sample.image(column)) for role, column in role_columns(dataset)]
-    free = [name for name in sample.images() if name not in (each for _, each in paired)]
+    free = [name for name in sample.images(target_suffixes(dataset)) if name not in (each for _, each in paired)]
     if dataset.image_column:
         targets = list(filter(None, [sample.image(dataset.image_column)]))
     else:
-        targets = [name for name in free if "." not in name] or free
+        videos = [name for name in free if is_video(f".{name}")]  # An image beside one is its thumbnail.
+        targets = videos or [name for name in free if "." not in name] or free
     if not targets and not _is_other(sample):
         wanted = f"image named .{dataset.image_column}" if dataset.image_column else "image in a supported format"
         first = sample.members[(sample.images() or list(sample.members))[0]]

@@ -17,6 +17,8 @@ from tunerd_trainer.models.families.qwen_image_edit.facts import PLUS_FACTS as Q
 from tunerd_trainer.models.families.sd.facts import FACTS as SD
 from tunerd_trainer.models.families.sd3.facts import FACTS as SD3
 from tunerd_trainer.models.families.sdxl.facts import FACTS as SDXL
+from tunerd_trainer.models.families.wan.facts import FACTS as WAN
+from tunerd_trainer.models.families.wan_i2v.facts import FACTS as WAN_I2V
 from tunerd_trainer.models.families.z_image.facts import FACTS as Z_IMAGE
 
 # A single-file checkpoint belongs to the first of these whose marker key it has.
@@ -24,6 +26,6 @@ FAMILIES = {
     facts.name: facts
     for facts in (
         *(KREA2, Z_IMAGE, FLUX2_KLEIN, FLUX2, QWEN_IMAGE21, QWEN_IMAGE, QWEN_IMAGE_EDIT_PLUS, QWEN_IMAGE_EDIT, CHROMA),
-        *(SD3, FLUX, FLUX_KONTEXT, PIXART_SIGMA, SDXL, SD, F_LITE, DEEPFLOYD_IF, DDPM),
+        *(WAN, WAN_I2V, SD3, FLUX, FLUX_KONTEXT, PIXART_SIGMA, SDXL, SD, F_LITE, DEEPFLOYD_IF, DDPM),
     )
 }

@@ -13,16 +13,16 @@ from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import tensor_names
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.models.family_facts import FamilyFacts
+from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.lora_contents import method_for
 from tunerd_trainer.models.methods.adapter_card import adapter_card
-from tunerd_trainer.models.methods.lora_export import write_adapter
+from tunerd_trainer.models.methods.lora_export import adapter_files, write_adapter
 from tunerd_trainer.models.methods.lora_files import LoraFile, read_lora
 from tunerd_trainer.models.methods.lora_layer import ADAPTER
 from tunerd_trainer.models.methods.method import CardText, Method, TrainedWeights
 from tunerd_trainer.models.methods.targets import is_targeted, is_text_layer, layers_of, target_name, targeted_layers
-from tunerd_trainer.models.modules import Modules
+from tunerd_trainer.models.modules import Modules, of_denoiser
 from tunerd_trainer.problems import ProblemError, fixable
 
 TITLES = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
@@ -50,10 +50,12 @@ class Adapter(Method):
 
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
         trained = {name.replace(f".{ADAPTER}.", "."): weights.read(name) for name in tensor_names(weights.file)}
-        write_adapter(trained, weights.cast, self.spec, model.layout, weights.step, weights.options.format, folder)
+        for index, files in enumerate(adapter_files(model.layout)):
+            own, format = of_denoiser(trained, index), weights.options.format
+            write_adapter(own, weights.cast, self.spec, model.layout, weights.step, format, folder, files)
 
-    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
-        return adapter_card(f"A {TITLES[self.spec.method]} for", self.spec, family, options.format, files)
+    def card_text(self, layout: Layout, options: ExportSpec, files: Collection[str]) -> CardText:
+        return adapter_card(f"A {TITLES[self.spec.method]} for", self.spec, layout, options.format, files)
 
 
 def _require_room_for(init: LoraFile, spec: RunSpec) -> None:

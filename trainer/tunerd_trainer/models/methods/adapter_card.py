@@ -1,11 +1,21 @@
 """An adapter's part of the model card: which file is for which program, and the code that loads it in diffusers."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.models.family_facts import FamilyFacts
-from tunerd_trainer.models.methods.lora_export import COMFYUI_FILE, LORA_FILE, kohya_prefix, pipeline_loads_loras
+from tunerd_trainer.models.layout import Layout
+from tunerd_trainer.models.methods.lora_export import (
+    AdapterFiles,
+    adapter_files,
+    diffusers_prefix,
+    kohya_prefix,
+    pipeline_loads_loras,
+    renaming_rules,
+)
 from tunerd_trainer.models.methods.method import CardText
+from tunerd_trainer.models.modules import SECOND_EXPERT
 
 MERGING = """\
 # load_lora_weights does not take every {kind}, so this merges it into the weights. `folder` must be on disk.
@@ -31,33 +41,44 @@ COLUMN_DORA = """\
             layer.weight.data.copy_(weight * magnitude / norms)"""
 
 
-def adapter_card(title: str, spec: RunSpec, family: FamilyFacts, format: str, files: Collection[str]) -> CardText:
-    advice = ""
+def adapter_card(title: str, spec: RunSpec, layout: Layout, format: str, files: Collection[str]) -> CardText:
+    family, advice, own = layout.family, "", adapter_files(layout)
     if family.web_uis and format != "diffusers":
         others = ", Forge or AUTOMATIC1111" if family.web_uis.in_automatic1111 and spec.method != "dora" else ""
-        place = f"in the LoRA folder of ComfyUI{others}"
-        file = COMFYUI_FILE if COMFYUI_FILE in files else LORA_FILE
-        advice = f"Put `{file}` {place}{'.' if format == 'kohya' else ', or use diffusers:'}"
-        if COMFYUI_FILE in files and LORA_FILE in files:
-            advice = f"Put `{COMFYUI_FILE}` {place}. `{LORA_FILE}` is for diffusers alone:"
-    return CardText(title, advice, loading=_loading(spec, family, format, files))
+        place = f"in the LoRA folder of ComfyUI{others}" + (", for the expert in its name" if layout.experts else "")
+        main, comfyui = (
+            " and ".join(f"`{name}`" for name in names if name in files) for names in zip(*own, strict=True)
+        )
+        advice = f"Put {comfyui or main} {place}{'.' if format == 'kohya' else ', or use diffusers:'}"
+        if main and comfyui:
+            advice = f"Put {comfyui} {place}. {main} {'are' if own[1:] else 'is'} for diffusers alone:"
+    denoisers = zip(layout.denoisers, own, strict=True)
+    lines = [line for part, names in denoisers for line in _loading(spec, layout, part, names, format, files)]
+    return CardText(title, advice, loading=lines)
 
 
-def _loading(spec: RunSpec, family: FamilyFacts, format: str, files: Collection[str]) -> list[str]:
-    if LORA_FILE not in files:
-        return _merging(spec, family, "DoRA", COMFYUI_FILE, COLUMN_DORA, has_kohya_keys=True)
+def _loading(
+    spec: RunSpec, layout: Layout, part: str, own: AdapterFiles, format: str, files: Collection[str]
+) -> list[str]:
+    """The code that loads the adapter of the denoiser `part`."""
+    family = replace(layout.family, denoiser=part)
+    if own.main not in files:
+        return _merging(spec, family, "DoRA", own.comfyui, COLUMN_DORA, has_kohya_keys=True)
     if spec.method == "lokr":
-        is_for_comfyui = format == "auto" and COMFYUI_FILE not in files
+        is_for_comfyui = format == "auto" and own.comfyui not in files
         has_kohya_keys = bool(is_for_comfyui and family.web_uis and not family.web_uis.reads_diffusers_keys)
-        return _merging(spec, family, "LoKr", LORA_FILE, LOKR, has_kohya_keys=has_kohya_keys)
+        return _merging(spec, family, "LoKr", own.main, LOKR, has_kohya_keys=has_kohya_keys)
     if not pipeline_loads_loras(family):
-        line = f"peft.PeftModel.from_pretrained(pipeline.{family.denoiser}, folder)"
-        return ["# This pipeline has no load_lora_weights.", line]
-    return [f'pipeline.load_lora_weights(folder, weight_name="{LORA_FILE}")']
+        return ["# This pipeline has no load_lora_weights.", f"peft.PeftModel.from_pretrained(pipeline.{part}, folder)"]
+    into = f", load_into_{part}=True" if part == SECOND_EXPERT else ""
+    return [f'pipeline.load_lora_weights(folder, weight_name="{own.main}"{into})']
 
 
 def _merging(spec: RunSpec, family: FamilyFacts, kind: str, file: str, body: str, *, has_kohya_keys: bool) -> list[str]:
     parts = (family.denoiser, *(family.clip_encoders if spec.lora.text_encoders else ()))
-    prefixes = {part: kohya_prefix(part, family) if has_kohya_keys else part for part in parts}
+    prefixes = {part: (kohya_prefix if has_kohya_keys else diffusers_prefix)(part, family) for part in parts}
     networks = ", ".join(f'"{prefix}": pipeline.{part}' for part, prefix in prefixes.items())
-    return [*MERGING.format(kind=kind, file=file, networks=networks).splitlines(), *body.splitlines()]
+    *start, key = MERGING.format(kind=kind, file=file, networks=networks).splitlines()
+    rules = renaming_rules(family) if has_kohya_keys else {}
+    renaming = (f'        name = re.sub(r"{pattern}", "{original}", name)' for pattern, original in rules.items())
+    return [*start, *renaming, key, *body.splitlines()]

@@ -12,7 +12,7 @@ from torch import nn
 from tunerd_proto.v1 import ExportSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.models.family_facts import FamilyFacts
+from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods.method import CardText, Method, TrainedWeights
 from tunerd_trainer.models.modules import Modules
@@ -35,10 +35,10 @@ class ControlNet(Method):
         controlnet.save_config(folder)
         weights.write_model(controlnet, lambda name: weights.read(f"controlnet.{name}"), folder)
 
-    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
+    def card_text(self, layout: Layout, options: ExportSpec, files: Collection[str]) -> CardText:
         return CardText(
             "A ControlNet for",
-            pipeline=family.controlnet_pipeline,
+            pipeline=layout.family.controlnet_pipeline,
             parts={"controlnet": "diffusers.ControlNetModel.from_pretrained(folder, dtype=dtype)"},
             arguments={"image": 'diffusers.utils.load_image("conditioning.png")'},
         )

@@ -12,11 +12,10 @@ from tunerd_proto.v1 import ExportSpec, RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import tensor_names
 from tunerd_trainer.hardware.placement import HOST, Placement
-from tunerd_trainer.models.family_facts import FamilyFacts
-from tunerd_trainer.models.layout import INDEX, names_a_part, without_variant
+from tunerd_trainer.models.layout import INDEX, Layout, names_a_part, without_variant
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods.method import MODEL_FILE, CardText, Method, TrainedWeights
-from tunerd_trainer.models.modules import Modules
+from tunerd_trainer.models.modules import Modules, of_denoiser
 from tunerd_trainer.problems import ProblemError, fixable
 
 
@@ -28,17 +27,20 @@ class Full(Method):
         modules.requires_grad_(True)
 
     def weights(self, modules: Modules) -> dict[str, Tensor]:
-        return dict(modules.denoiser.state_dict())
+        return {modules.checkpoint_name(name): each for name, each in modules.state_dict().items()}
 
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
-        denoiser, derived = model.layout.family.denoiser, model.family.derived_weights()
+        denoisers, derived = model.layout.denoisers, model.family.derived_weights()
         _write_frozen_parts(model, self.spec, folder, reporter)
-        if derived or weights.options.ema or weights.dtype != Placement.of(self.spec, "cpu").trained:
-            weights.write_model(model.skeleton(denoiser), weights.read, folder / denoiser, derived)
-        else:  # A copy, since with a link, damage to the export would damage the checkpoint too.
-            _copy(weights.file, folder / denoiser / MODEL_FILE)
+        is_as_saved = not (derived or weights.options.ema) and weights.dtype == Placement.of(self.spec, "cpu").trained
+        if is_as_saved and len(denoisers) == 1:
+            # A copy, since with a link, damage to the export would damage the checkpoint too.
+            _copy(weights.file, folder / denoisers[0] / MODEL_FILE)
+            return
+        for index, part in enumerate(denoisers):
+            weights.write_model(model.skeleton(part), weights.reader_for(index), folder / part, derived)
 
-    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
+    def card_text(self, layout: Layout, options: ExportSpec, files: Collection[str]) -> CardText:
         return CardText("A fine-tune of")
 
 
@@ -46,7 +48,9 @@ class BitFit(Method):
     def attach(self, modules: Modules, placement: Placement, model: BaseModel | None) -> None:
         for layer in modules.modules():
             if isinstance(bias := getattr(layer, "bias", None), nn.Parameter):
-                if not isinstance(layer, nn.Linear | nn.Conv2d):  # A norm's two parameters must have one dtype.
+                if not isinstance(
+                    layer, nn.Linear | nn.Conv2d | nn.Conv3d
+                ):  # A norm's two parameters must have one dtype.
                     layer.to(placement.trained)
                 layer.bias = nn.Parameter(bias.detach().to(placement.trained))
         if not modules.trained_parameters():
@@ -54,20 +58,22 @@ class BitFit(Method):
             raise ProblemError([fixable("FAMILY_UNSUPPORTED", "method", reason, ["method=lora"])])
 
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None:
-        denoiser, derived = model.layout.family.denoiser, model.family.derived_weights()
         _write_frozen_parts(model, self.spec, folder, reporter)
-        tensors = model.load(denoiser, model.stored_dtype(denoiser), HOST).state_dict()
-        tensors |= {name: weights.read(name) for name in tensor_names(weights.file)}
-        weights.write_model(model.skeleton(denoiser), tensors.__getitem__, folder / denoiser, derived)
+        biases = {name: weights.read(name) for name in tensor_names(weights.file)}
+        for index, part in enumerate(model.layout.denoisers):
+            tensors = model.load(part, model.stored_dtype(part), HOST).state_dict() | of_denoiser(biases, index)
+            weights.write_model(
+                model.skeleton(part), tensors.__getitem__, folder / part, model.family.derived_weights()
+            )
 
-    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
+    def card_text(self, layout: Layout, options: ExportSpec, files: Collection[str]) -> CardText:
         return CardText("A BitFit fine-tune of")
 
 
 def _write_frozen_parts(model: BaseModel, spec: RunSpec, target: Path, reporter: Reporter) -> None:
-    """Writes all of a pipeline but its denoiser's weights."""
+    """Writes all of a pipeline but the weights of the denoisers that were trained."""
     layout, family, index = model.layout, model.layout.family, dict(model.layout.index)
-    for part in reporter.track("copy parts", [part for part in family.parts if part != family.denoiser]):
+    for part in reporter.track("copy parts", [part for part in family.parts if part not in layout.denoisers]):
         if part == "scheduler":
             scheduler = model.scheduler(spec.objective)
             scheduler.save_pretrained(target / part)
@@ -77,7 +83,8 @@ def _write_frozen_parts(model: BaseModel, spec: RunSpec, target: Path, reporter:
         else:
             for name in layout.files_of(part):  # A shard keeps its name, because its index lists it.
                 _copy(model.path(name), target / (name if "-of-" in name else without_variant(name)))
-    _copy(model.path(layout.config_name(family.denoiser)), target / family.denoiser / "config.json")
+    for part in layout.denoisers:
+        _copy(model.path(layout.config_name(part)), target / part / "config.json")
     index |= {name: [None, None] for name in index if names_a_part(index[name]) and name not in family.parts}
     (target / INDEX).write_text(json.dumps(index, indent=2))
 

@@ -13,9 +13,9 @@ from tunerd_proto.v1 import ExportSpec, RunSpec
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.tensor_files import is_finite, write_tensors
 from tunerd_trainer.hardware.placement import Placement
-from tunerd_trainer.models.family_facts import FamilyFacts
+from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.modules import Modules
+from tunerd_trainer.models.modules import SECOND_EXPERT, Modules
 from tunerd_trainer.problems import refusal
 
 MODEL_FILE = "diffusion_pytorch_model.safetensors"
@@ -39,6 +39,10 @@ class TrainedWeights:
             reason = f"The weights of {name} are too large for {self.options.dtype}."
             raise refusal("NOT_FINITE", reason, "Export as fp32.", field="export.dtype")
         return cast.contiguous()
+
+    def reader_for(self, denoiser: int) -> Callable[[str], Tensor]:
+        """Reads the weights of the first or the second denoiser, by their names within it."""
+        return lambda name: self.read(f"{SECOND_EXPERT}.{name}" if denoiser else name)
 
     def write_model(
         self, skeleton: Any, read: Callable[[str], Tensor], folder: Path, extra: Mapping[str, Tensor] = {}
@@ -82,5 +86,5 @@ class Method(ABC):
     def export(self, weights: TrainedWeights, model: BaseModel, folder: Path, reporter: Reporter) -> None: ...
 
     @abstractmethod
-    def card_text(self, family: FamilyFacts, options: ExportSpec, files: Collection[str]) -> CardText:
+    def card_text(self, layout: Layout, options: ExportSpec, files: Collection[str]) -> CardText:
         """`files` are the names of the files that `export` wrote."""

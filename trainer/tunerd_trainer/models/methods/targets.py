@@ -1,4 +1,4 @@
-"""Which layers get an adapter. A layer goes by its checkpoint name: a text encoder's begins with the encoder's name."""
+"""Which layers get an adapter. A layer goes by its checkpoint name, as `Modules.trained_parameters` explains."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ from torch import nn
 
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.models.loading import BaseModel
-from tunerd_trainer.models.modules import TEXT_ENCODER, Modules
+from tunerd_trainer.models.modules import SECOND_EXPERT, TEXT_ENCODER, Modules
 from tunerd_trainer.problems import refusal
 
 TEXT_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")  # CLIP's attention and MLPs, as in kohya's.
@@ -17,14 +17,15 @@ Layer = nn.Linear | nn.Conv2d
 def layers_of(modules: Modules) -> dict[str, Layer]:
     """Only layers count. FLUX.2's `attn.to_out` is a layer in the single blocks, but a list in the double ones."""
     named = [*modules.denoiser.named_modules()]
-    named += (each for part, encoder in modules.text_encoders.items() for each in encoder.named_modules(prefix=part))
+    _, *others = (modules.denoisers | modules.text_encoders).items()
+    named += (each for part, network in others for each in network.named_modules(prefix=part))
     return {name: layer for name, layer in named if isinstance(layer, Layer)}
 
 
 def place_of(modules: Modules, name: str) -> tuple[nn.Module, str]:
     """The network that has the named layer, and the layer's name within it."""
     part, _, rest = name.partition(".")
-    return (modules[part], rest) if is_text_layer(name) else (modules.denoiser, name)
+    return (modules[part], rest) if is_text_layer(name) or part == SECOND_EXPERT else (modules.denoiser, name)
 
 
 def is_text_layer(name: str) -> bool:

@@ -26,13 +26,15 @@ def model_card(
     """A public card names no folder or bucket. `files` are the names of the export's files."""
     spec, model = spec_at(recipe, step - 1), BaseModel(recipe)
     family = model.layout.family
-    method_text = method_of(spec).card_text(family, options, files)
+    method_text = method_of(spec).card_text(model.layout, options, files)
     code = usage_code(model, spec, method_text)
     for local, public in _hide_paths(spec).items() if is_public else ():
         code = code.replace(repr(local), repr(public))
     path, is_on_hub = spec.model.path, bool(spec.model.revision)
     task = "text-to-image" if family.takes_text else "unconditional-image-generation"
     task = "image-to-image" if any(map(reference_count, spec.datasets)) else task
+    if family.video:
+        task = "image-to-video" if family.starts_from_image else "text-to-video"
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task}
     front |= {"base_model": "/".join(path.split("/")[:2])} if is_on_hub else {}
     front["tags"] = ["tunerd", family.name, spec.method]

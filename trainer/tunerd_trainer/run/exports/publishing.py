@@ -8,7 +8,7 @@ from tunerd_proto.dataset_files import sha256_of
 from tunerd_proto.internal import Publish, Recipe
 from tunerd_proto.v1 import ExportSpec
 from tunerd_trainer.core.reporter import Reporter
-from tunerd_trainer.models.methods.lora_export import COMFYUI_FILE, LORA_FILE
+from tunerd_trainer.models.methods.lora_export import LORA_STEM, AdapterFiles
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.exports.card import CARD, model_card
 from tunerd_trainer.spec.exports import export_taken
@@ -54,8 +54,8 @@ def _push(recipe: Recipe, step: int, options: ExportSpec, files: dict[str, Path]
 def _require_no_leftovers(destination: str, names: Collection[str], is_there: Callable[[str], bool]) -> None:
     """An index of old shards, or an old file for ComfyUI, would be loaded in place of the new weights."""
     stale = [f"{name}.index.json" for name in names if name.endswith("model.safetensors")]
-    adapters = {LORA_FILE, COMFYUI_FILE}
-    stale += sorted(adapters.difference(names)) if adapters.intersection(names) else []
+    stems = {name.removesuffix(".safetensors").removesuffix("_comfyui") for name in names if name.startswith(LORA_STEM)}
+    stale += sorted({name for stem in stems for name in AdapterFiles.of(stem)}.difference(names))
     if found := next(filter(is_there, stale), None):
         reason = f"{destination} contains {found}, which would make programs load old weights instead of the new ones."
         raise refusal("OUTPUT_TAKEN", reason, "Delete that file, or export to another path.", field="export.path")

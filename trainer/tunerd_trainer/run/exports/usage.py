@@ -13,6 +13,7 @@ from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.hardware.placement import PRECISIONS
 from tunerd_trainer.models.family import Family
+from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.methods.method import CardText
@@ -37,11 +38,11 @@ def usage_code(model: BaseModel, spec: RunSpec, method: CardText) -> str:
         *model.family.card_setup(),
         "if torch.cuda.is_available():",
         f'    pipeline.enable_{offloading}_cpu_offload()  # Faster, if it all fits: pipeline.to("cuda")',
-        *(["# Supply the images to edit, under the names below."] if _reference_count(spec) else []),
+        *(["# Supply the images to start from, under the names below."] if _reference_count(spec, family) else []),
         "result = pipeline(",
         *(f"    {key}={value}," for key, value in _call(model.family, spec, name, method.arguments).items()),
         ")",
-        'result.images[0].save("image.png")',
+        _saving(spec),
     ]
     used = {each for each in IMPORTED for line in lines if re.search(rf"(^|[ (]){each}\.\w", line)}
     libraries = {"torch", family.usage.library, *used}
@@ -68,17 +69,20 @@ def _call(family: Family, spec: RunSpec, pipeline: str, more: Mapping[str, str])
         "negative_prompt": validation.negative_prompt if layout.family.takes_negative_prompt else "",
         "width": size.width,
         "height": size.height,
+        "num_frames": validation.frames,
         "num_inference_steps": validation.inference_steps,
         "guidance_rescale": validation.guidance_rescale,
         "max_sequence_length": spec.model.max_text_tokens if layout.family.long_tokenizer else 0,
     }
     arguments = {key: repr(value) for key, value in values.items() if value or key == "prompt"}
     arguments |= {"guidance_scale": repr(validation.guidance)} if validation.HasField("guidance") else {}
-    if count := _reference_count(spec):
+    if count := _reference_count(spec, layout.family):
         files = (f'diffusers.utils.load_image("reference-{number + 1}.png")' for number in range(count))
         arguments["image"] = next(files) if count == 1 else f"[{', '.join(files)}]"
-        if len(buckets_for(validation.resolution.partition(",")[0], layout.canvas)) > 1:  # It follows the reference.
+        follows_reference = len(buckets_for(validation.resolution.partition(",")[0], layout.canvas)) > 1
+        if follows_reference and not layout.family.video:
             del arguments["width"], arguments["height"]
+    arguments |= {"output_type": '"pil"'} if layout.family.video else {}
     arguments |= dict.fromkeys(layout.family.usage.switched_off, "False") | dict(more)
     seed = validation.seed if validation.HasField("seed") else spec.seed
     arguments["generator"] = f"torch.Generator().manual_seed({seed})"
@@ -87,8 +91,17 @@ def _call(family: Family, spec: RunSpec, pipeline: str, more: Mapping[str, str])
     return {key: value for key, value in family.card_arguments(arguments).items() if key in taken}
 
 
-def _reference_count(spec: RunSpec) -> int:
+def _saving(spec: RunSpec) -> str:
+    if spec.validation.frames > 1:
+        writing = f'diffusers.utils.export_to_video(result.frames[0], "clip.mp4", fps={spec.datasets[0].fps:g})'
+        return f"{writing}  # It needs imageio and imageio-ffmpeg."
+    return f'result.{"frames[0]" if spec.validation.frames else "images"}[0].save("image.png")'
+
+
+def _reference_count(spec: RunSpec, family: FamilyFacts) -> int:
     """Of the first validation image. The edits come after the other prompts."""
+    if family.starts_from_image:
+        return 1
     edits = spec.validation.edits
     if edits and len(prompts_in(spec.validation)) == len(edits):
         return len(edits[0].references)

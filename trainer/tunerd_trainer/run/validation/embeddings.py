@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 import safetensors.torch
 import torch
-from PIL import Image
 from torch import Tensor
 
 from tunerd_proto.v1 import DatasetRevision, Event, Problem
 from tunerd_trainer.core.files import key_of, write_file
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.manifest import Manifest
-from tunerd_trainer.data.reading import read_crops
+from tunerd_trainer.data.reading import Frames, read_frames
 from tunerd_trainer.data.samples import Sample, plain_view
 from tunerd_trainer.models.scorer import Scorer
 from tunerd_trainer.problems import ProblemError, refusal
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import manifest_of
+from tunerd_trainer.run.validation.image_files import SCORED_FRAMES
 from tunerd_trainer.storage.paths import Storage
 
 BATCH_SIZE = 16
@@ -55,13 +55,13 @@ class RealImages:
     def _embed(self, manifest: Manifest, revision: DatasetRevision) -> dict[str, Tensor]:
         wanted, rows, embeddings = self._chosen_rows(manifest, revision), [], []
         crops = read_targets(self.storage, list(manifest.take(wanted)))
-        batch: list[Image.Image] = []
+        batch: list[Frames] = []
         for row, crop in zip(self.reporter.track("embed images", wanted), crops, strict=True):
             if crop:
                 rows.append(row)
                 batch.append(crop)
             if batch and (len(batch) == BATCH_SIZE or row == wanted[-1]):
-                embeddings.append(self.scorer.embed(batch))
+                embeddings.append(self.scorer.embed_clips(batch))
                 batch = []
         if not rows:
             raise refusal("SOURCE_CHANGED", "The images to compare with have all changed or been removed.")
@@ -84,14 +84,14 @@ class RealImages:
         return sorted(chosen)
 
 
-def read_targets(storage: Storage, samples: Sequence[Sample]) -> Iterator[Image.Image | None]:
-    """Each sample's central crop, as the model got it. None if its file has changed since the scan."""
+def read_targets(storage: Storage, samples: Sequence[Sample]) -> Iterator[Frames | None]:
+    """Each sample's central crop, as the model got it: an image, or some frames. None if its file has changed."""
     crops, done = [plain_view(sample).crops()[0] for sample in samples], 0
     while done < len(crops):
         try:
-            for image in read_crops(storage, crops[done:]):
+            for frames in read_frames(storage, crops[done:], SCORED_FRAMES):
                 done += 1
-                yield image
+                yield frames
         except ProblemError as error:
             if error.problems[0].code != "SOURCE_CHANGED":
                 raise

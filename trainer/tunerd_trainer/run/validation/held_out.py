@@ -21,6 +21,10 @@ def write_held_out_names(recipe: Recipe, folder: RunFolder) -> None:
 def loss_basis(recipe: Recipe, folder: RunFolder) -> str:
     """The images' order counts, since it decides their noise. Their paths do not."""
     spec, views = recipe.spec, held_out_views(recipe, folder)
-    crops = ((crop.asset.sha256, crop.background, *crop.bucket) for view in views for crop in view.crops())
+    crops = (
+        (crop.asset.sha256, crop.background, *crop.bucket, *(crop.span or ()))
+        for view in views
+        for crop in view.crops()
+    )
     target = (recipe.model.family, spec.model.vae, spec.objective.prediction, spec.objective.zero_terminal_snr)
-    return key_of(*target, *crops, *(view.caption for view in views))
+    return key_of(*target, *filter(None, [spec.model.experts]), *crops, *(view.caption for view in views))

@@ -1,4 +1,4 @@
-"""The images that go with each validation prompt: an edit model's references, or a ControlNet's control image."""
+"""The images that go with each validation prompt: an edit's references, a first frame, or a control image."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -88,8 +88,13 @@ class PromptImages:
         return tuple(map(_whole_image, sorted(self._place(edit).glob("*.png"))))
 
     def _of_first_sample(self) -> tuple[Crop, ...]:
-        """The references of the first sample that has any: a held-out one or, if none is held out, a trained one."""
+        """The references of the first sample that has any: a held-out one or, if none is held out, a trained one.
+
+        An image-to-video model gets that sample's first frame.
+        """
         spec = self.recipe.spec
+        if self.layout.family.starts_from_image:
+            return (plain_view(next(iter(manifest_of(self.folder, self._revision())))).crops()[0],)
         if not any(map(reference_count, (*spec.datasets, *spec.validation.datasets))):
             return ()
         views = map(plain_view, manifest_of(self.folder, self._revision()))

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from tunerd_proto.internal import Generate, Recipe
@@ -22,6 +21,7 @@ from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.models.scorer import Scorer
 from tunerd_trainer.problems import problem_from, refusal
 from tunerd_trainer.run.validation.embeddings import Embedded, RealImages, read_targets
+from tunerd_trainer.run.validation.image_files import scored_frames
 from tunerd_trainer.run.validation.validator import Validator
 from tunerd_trainer.storage.allowed import AllowedPaths
 
@@ -116,12 +116,12 @@ class Scoring:
         return basis, [samples[row] for row in rows]
 
     def _copy_nearest(self, images: Sequence[ValidationImage], nearest: Sequence[Sample], folder: Path) -> None:
-        paths = [folder / path.name for path in self._paths(images)]
+        paths = [folder / f"{path.stem}.png" for path in self._paths(images)]
         with write_folder(folder) as draft:
-            for path, crop in zip(paths, read_targets(self.validator.storage, nearest), strict=True):
-                if crop:
-                    crop.thumbnail((NEAREST_SIDE, NEAREST_SIDE))
-                    crop.save(draft / path.name, icc_profile=None)
+            for path, frames in zip(paths, read_targets(self.validator.storage, nearest), strict=True):
+                if frames:
+                    frames[0].thumbnail((NEAREST_SIDE, NEAREST_SIDE))
+                    frames[0].save(draft / path.name, icc_profile=None)
         for image, path in zip(images, paths, strict=True):
             if path.exists():
                 image.nearest.artifact.CopyFrom(self.validator.folder.artifact(path))
@@ -133,8 +133,7 @@ class Scoring:
         rows = []
         for path in paths:
             self.validator.reporter.idle()
-            with Image.open(path) as image:
-                rows.append(scorer.embed([image.convert("RGB")]))
+            rows.append(scorer.embed_clips([scored_frames(path)]))
         return torch.cat(rows)
 
     @contextmanager

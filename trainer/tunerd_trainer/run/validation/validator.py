@@ -15,7 +15,7 @@ from PIL import Image
 
 from tunerd_proto.internal import Generate, Recipe
 from tunerd_proto.v1 import ObjectiveSpec, Validation, ValidationImage, ValidationSpec
-from tunerd_trainer.core.buckets import Size, buckets_for, nearest_bucket, sizes_for
+from tunerd_trainer.core.buckets import Shape, Size, buckets_for, nearest_bucket, sizes_for
 from tunerd_trainer.core.choices import METHOD_ROLES
 from tunerd_trainer.core.files import write_folder
 from tunerd_trainer.core.randomness import Purpose, generator
@@ -33,6 +33,7 @@ from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.models.modules import Modules
 from tunerd_trainer.run.folder import RunFolder
 from tunerd_trainer.run.revisions import held_out_views
+from tunerd_trainer.run.validation.image_files import write_frames
 from tunerd_trainer.run.validation.inputs import PromptImages
 from tunerd_trainer.spec.compatibility import rescales_guidance
 from tunerd_trainer.storage.paths import Storage
@@ -101,9 +102,10 @@ class Validator:
                 options: dict[str, Any] = {"image": list(shown.values())} if shown else {}
                 if spec.method in METHOD_ROLES:
                     options["image"] = next(read_crops(self.storage, [inputs.control(index, size)]))
-                picture = self._generate(sampler, Prompt(prompt, references[index]), size, seed, settings, **options)
+                shape = Shape(*size, settings.frames or 1)
+                frames = self._generate(sampler, Prompt(prompt, references[index]), shape, seed, settings, **options)
                 suffix = (f"-{size}" if len(sizes[index]) > 1 else "") + (f"-{copy + 1}" if copies > 1 else "")
-                picture.save(draft / (name := f"{stem}{suffix}.png"))
+                name = write_frames(frames, draft, f"{stem}{suffix}", spec.datasets[0].fps)
                 images[name] = (ValidationImage(prompt=prompt, seed=seed, size=str(size)), list(shown))
         for name, (image, shown_names) in images.items():
             image.artifact.CopyFrom(self.folder.artifact(folder / name))
@@ -119,8 +121,8 @@ class Validator:
         return list(dict.fromkeys(nearest_bucket(references[0].bucket, buckets) for buckets in choices))
 
     def _generate(
-        self, sampler: Generator, prompt: Prompt, size: Size, seed: int, settings: ValidationSpec, **options: Any
-    ) -> Image.Image:
+        self, sampler: Generator, prompt: Prompt, shape: Shape, seed: int, settings: ValidationSpec, **options: Any
+    ) -> list[Image.Image]:
         text, negative = (
             self.encoder.prompt(each, prompt.references) for each in (prompt.text, settings.negative_prompt)
         )
@@ -129,7 +131,7 @@ class Validator:
             options["guidance_scale"] = settings.guidance
         if settings.guidance_rescale and rescales_guidance(self.recipe.spec, self.model.layout.family):
             options["guidance_rescale"] = settings.guidance_rescale
-        return sampler.image(prompt.text, text, negative, size, seed, **options)
+        return sampler.frames(prompt.text, text, negative, shape, seed, **options)
 
 
 def _write_references(references: Sequence[Crop], folder: Path, stem: str) -> dict[str, Image.Image]:
