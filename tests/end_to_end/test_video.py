@@ -37,3 +37,12 @@ def test_uploaded_videos_frames_and_stills_are_inspected_trained_swapped_and_dow
     assert (refused.overrides, run.status().step) == (["validation.frames=5"], 4)
     assert sorted(saved) == ["fox_high_noise.safetensors", "fox_low_noise.safetensors"]
     assert [decoded(path).shape for path in (tmp_path / "shots").rglob("*.mp4")] == [(5, 32, 32, 3)]
+
+
+def test_two_runs_of_one_expert_each_share_a_folder(daemon, make_spec, tmp_path):
+    for expert in ("high-noise", "low-noise"):
+        run = daemon.client.start(make_spec(f"model.experts={expert}", "steps=1", family="wan2.2"))
+        run.wait()
+        run.download(tmp_path)
+
+    assert sorted(path.stem[-10:] for path in tmp_path.glob("*.safetensors")) == ["_low_noise", "high_noise"]

@@ -67,7 +67,9 @@ def gif(frames, milliseconds):
 
 def decoded(path):
     with av.open(path) as file:
-        return np.stack([frame.to_ndarray(format="rgb24", interpolation=SMOOTH_COLOURS) for frame in file.decode(video=0)])
+        return np.stack(
+            [frame.to_ndarray(format="rgb24", interpolation=SMOOTH_COLOURS) for frame in file.decode(video=0)]
+        )
 
 
 def write_videos(folder, lengths=(9, 9, 9), size=(32, 32)):

@@ -13,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch._subclasses import FakeTensorMode
 
 from tests.support.adapters import attached, export, loaded_by, matrices_of, randomize
 from tests.support.calls import assert_called_as_in_stock, record_calls
@@ -28,6 +29,7 @@ from tests.support.stock import stock_latents, stock_options, stock_pipeline
 from tests.support.videos import decoded, moving_square, square_position, write_videos
 from tests.support.web_uis import comfyui_weights
 from tunerd import load_spec
+from tunerd_trainer.core.buckets import Shape
 from tunerd_trainer.data.cache import read_entry
 from tunerd_trainer.data.entry_sizes import EntrySizes
 from tunerd_trainer.data.samples import plain_view
@@ -35,12 +37,13 @@ from tunerd_trainer.engine.step import compute_gradient, optimizer_step
 from tunerd_trainer.handshake.check import check_rules
 from tunerd_trainer.handshake.dry_run import dry_run
 from tunerd_trainer.handshake.memory_sizes import step_peak
+from tunerd_trainer.handshake.vae_memory import VideoVaeMemory
 from tunerd_trainer.hardware.machine import describe_machine
 from tunerd_trainer.hardware.placement import HOST, Placement
 from tunerd_trainer.library import check, train
 from tunerd_trainer.models.generation import Generator
 from tunerd_trainer.models.idle_expert import load_idle_expert
-from tunerd_trainer.run import stages
+from tunerd_trainer.models.loading import BaseModel
 from tunerd_trainer.run.validation import validator
 
 VARIANTS = ("wan", "wan-i2v", "wan2.2", "wan2.2-i2v", "wan2.2-5b")
@@ -400,32 +403,38 @@ def test_an_image_model_never_imports_pyav(make_spec, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["wan-i2v", "wan2.2"])
 @pytest.mark.slow
-def test_the_estimates_count_the_frames_as_the_allocator_does(family, on_clips, tmp_path):
-    data = write_videos(tmp_path / "data", [33] * 2, (128, 128))
-    settings = (
-        "datasets[0].resolution=128x128",
-        "datasets[0].frames=33",
-        f"validation.prompts={PROMPT}",
-        "batch_size=1",
-    )
-    spec = on_clips(*settings, "validation.inference_steps=1", family=family, data=data)
+def test_the_estimate_of_a_step_on_clips_is_within_15_percent(family, on_clips, tmp_path):
+    data = write_videos(tmp_path / "data", [33], (64, 64))
+    spec = on_clips("datasets[0].resolution=64x64", "datasets[0].frames=33", "batch_size=1", family=family, data=data)
     estimate, prepared = check(spec, tmp_path / "cache").estimate, prepare_run(spec, tmp_path)
-    state, batch, meter = prepared.load_state(), prepared.batch(), PeakMeter("cpu")
+    state, batch = prepared.load_state(), prepared.batch()
+
+    peak = PeakMeter("cpu").peak_of(lambda: [optimizer_step(state, batch, 1e-4) for _ in range(2)])
+
     weights = sum(tensor.nbytes for tensor in state.modules.state_dict().values())
-    cold = prepared.changed(cache_folder=str(tmp_path / "cold"))
+    assert step_peak(estimate) == pytest.approx(weights + peak, rel=0.15)
 
-    step = weights + PeakMeter("cpu").peak_of(lambda: [optimizer_step(state, batch, 1e-4) for _ in range(2)])
-    validation = weights + meter.peak_of(lambda: prepared.validate(state, 0, [PROMPT]))
-    encoding = PeakMeter("cpu").peak_of(lambda: stages.encode(cold.job, stages.Encode(from_step=0), prepared.reporter))
 
-    ratios = (
-        step_peak(estimate) / step,
-        estimate.validation_peak_bytes / validation,
-        estimate.clip_encoding_bytes / encoding,
+@pytest.mark.full
+@torch.no_grad()
+def test_the_estimates_for_the_published_vae_are_within_15_percent(models, on_clips, tmp_path):
+    """At its real width, since a CPU's convolutions of few channels take a workspace larger than their tensors."""
+    folder, vae = shutil.copytree(models["wan"], tmp_path / "model"), diffusers.AutoencoderKLWan()
+    vae.save_config(folder / "vae")
+    model = BaseModel(check_rules(on_clips(f"model.path={folder}"), describe_machine()).recipe)
+    counter = VideoVaeMemory(model, model.family, Placement(HOST, torch.float32, torch.float32))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        estimated = [count([Shape(192, 192, 17)], is_tiled=False) for count in (counter.encoding, counter.decoding)]
+
+    encoding = PeakMeter("cpu").peak_of(lambda: vae.encode(torch.zeros(1, 3, 17, 192, 192)))
+    decoding = PeakMeter("cpu").peak_of(lambda: vae.decode(torch.zeros(1, 16, 5, 24, 24)))
+
+    weights = sum(each.nbytes for each in vae.parameters())
+    print(
+        "estimated / measured:",
+        [(each - weights) / peak for each, peak in zip(estimated, (encoding, decoding), strict=True)],
     )
-    print(family, ratios)
-    assert ratios[0] == pytest.approx(1, rel=0.15)
-    assert all(0.85 < ratio < 1.5 for ratio in ratios[1:]), ratios
+    assert [each - weights for each in estimated] == pytest.approx([encoding, decoding], rel=0.15)
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ from tunerd.errors import RefusedError
 from tunerd_proto.dataset_files import model_paths, sha256_of
 from tunerd_proto.v1 import Problem, RunSpec
 
-ADAPTER_FILES = re.compile(
-    r"pytorch_lora_weights(_(high|low)_noise)?(_comfyui)?\.safetensors|adapter_(model\.safetensors|config\.json)"
-)
+ADAPTER_FILES = re.compile(r"pytorch_lora_weights(_comfyui)?\.safetensors|adapter_(model\.safetensors|config\.json)")
+# Two runs that each trained one expert may share a folder.
+EXPERT_FILES = [re.compile(rf"pytorch_lora_weights_{each}_noise(_comfyui)?\.safetensors") for each in ("high", "low")]
 # Plain, sharded or variant (fp16) weights. A loader prefers a shard index or a variant to the plain file.
 MODEL_FILES = re.compile(
     r"(diffusion_pytorch_)?model(\.(fp|bf)\d\d|-\d+-of-\d+)*\.safetensors(\.index(\.(fp|bf)\d\d)?\.json)?"

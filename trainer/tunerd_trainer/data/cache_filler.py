@@ -36,7 +36,7 @@ from tunerd_trainer.storage.paths import Storage
 
 # Peak activations of a 128-channel VAE encoder in fp32: about eight maps at full resolution.
 VAE_BYTES_PER_PIXEL = 8 * 128 * 4
-VIDEO_VAE_BYTES_PER_PIXEL = 6 * VAE_BYTES_PER_PIXEL  # It takes four frames at a time, and caches two earlier ones.
+VIDEO_VAE_BYTES_PER_PIXEL = 4 * VAE_BYTES_PER_PIXEL  # It takes four frames at a time.
 # Headroom for this process's CUDA context, and for growth in the training process.
 SPARE_BYTES = 3 * 2**30
 PROMPTS_READ_AT_ONCE = 128  # Each of their references takes about 4 MB.
