@@ -39,7 +39,7 @@ def test_each_family_trains_validates_and_downloads(family, method, daemon, make
     states = [run_pb2.RunState.Name(event.state).removeprefix("RUN_STATE_") for event in events_of(run, "state")]
     assert states == ["QUEUED", "PREPARING", "RUNNING", "SUCCEEDED"]
     assert (finished.family, finished.step, finished.device) == (family, 4, "")
-    endings = (".png", ".reference-1.png") if family in ALWAYS_EDITING else (".png",)
+    endings = (".png", ".reference-1.png") if family in (*ALWAYS_EDITING, "wan-i2v") else (".png",)
     saved = [tmp_path / "images" / f"step-00000{step}" / f"00-{name}{ending}" for step in (0, 4) for ending in endings]
     assert run.save_images(tmp_path / "images") == saved
     assert Image.open(tmp_path / "images" / "step-000004" / f"00-{name}.png").size == (32, 32)

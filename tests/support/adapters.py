@@ -48,7 +48,7 @@ def export(model, modules, folder, format="auto"):
 
 def loaded_by(card, pipeline, folder):
     """The weights that the card's loading code leaves `pipeline` with."""
-    names = {"pipeline": pipeline, "folder": str(folder), "torch": torch, "safetensors": safetensors}
+    names = {"pipeline": pipeline, "folder": str(folder), "re": re, "torch": torch, "safetensors": safetensors}
     exec("\n".join(card.loading), names)
     layers = modules_of(networks_of(pipeline))
     plain = {

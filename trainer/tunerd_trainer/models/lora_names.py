@@ -33,7 +33,7 @@ LONG_TARGETS = (
     *("x_embedder", "context_embedder", "img_in", "txt_in", "in_proj", "out_proj", "in_layer", "out_layer"),
     *("img_mod.1", "txt_mod.1", "modulation.1", "adaLN_modulation.0", "adaLN_modulation.1", "mlp.0", "mlp.2"),
     *("cap_embedder.1", "all_x_embedder.2-1", "patch_proj", "time_embed.0", "time_embed.2", "final_proj"),
-    "final_modulation.1",
+    *("final_modulation.1", "time_proj"),
 )
 
 

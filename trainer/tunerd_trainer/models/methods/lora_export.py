@@ -87,8 +87,8 @@ def _key_formats(
         return {files.main: "diffusers", PEFT_FILE: "peft"}
     if format == "diffusers" or not (web_uis := family.web_uis):
         return {files.main: "diffusers"}
-    if web_uis.export_names:
-        if method == "lora" and web_uis.export_names.diffusers_converts({name.rsplit(".", 2)[0] for name in names}):
+    if web_uis.export_names and method == "lora":
+        if web_uis.export_names.diffusers_converts({name.rsplit(".", 2)[0] for name in names}):
             return {files.main: "original"}
     elif method != "dora" and web_uis.reads_diffusers_keys:
         if not any(TEXT_PROJECTION in name for name in names):  # ComfyUI knows that layer only by kohya's name.
