@@ -115,7 +115,7 @@ def full_size_entries(work):
         write_entry(work / "entry", {name: torch.zeros(shape, dtype=dtype) for name, shape in shapes.items()})
         return f"{(work / 'entry').stat().st_size / 1e6:.2f} MB"
 
-    for name in models.FAMILIES:
+    for name in (each for each in models.FAMILIES if each not in models.VIDEO_FAMILIES):
         folder = full_size_configs(name, models.build(name, work / name), work / f"{name}-full")
         layout = find_model(RunSpec(model=ModelSpec(path=str(folder)))).layout
         family = family_class(layout.family)(ModelSpec(max_text_tokens=layout.family.default_text_tokens), layout)

@@ -17,6 +17,7 @@ from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.data import write_images
 from tests.support.steps import prepare_run
+from tests.support.videos import write_videos
 from tunerd_proto.v1.run_pb2 import RUN_STATE_RUNNING
 from tunerd_trainer.core.choices import OPTIMIZERS, QUANTIZATIONS
 from tunerd_trainer.handshake.memory_sizes import peak_of
@@ -25,6 +26,7 @@ from tunerd_trainer.spec.values import CHOICES
 
 LACKS = {"LIBRARY_MISSING", "COMPILER_MISSING", "NO_BF16", "NO_FP8", "NO_INT8"}
 PACKED_AND_COMPILED = ("int8-w8a8", "fp8-quanto")
+CLIP_CASES = ("wan2.2-i2v both", "wan2.2 low-noise")
 PLAIN = grid.Cell("flux", "bf16", "none", "adamw", "lora")
 
 
@@ -41,6 +43,7 @@ def cases(device, folder):
     scenarios = {"offloaded": offloaded, "out of memory": out_of_memory, "kill and resume": killed, "swap": swapped}
     found = {name: partial(one_cell, PLAIN._replace(**changes)) for name, changes in cells.items()} | scenarios
     found |= {f"recipes, {family}": partial(recipes, family) for family in ("sdxl", "flux")}
+    found |= {f"clips, {name}": partial(clips, *name.split()) for name in CLIP_CASES}
     found["compiled"] = compiled
     found |= {f"compiled, offloaded, {name}": partial(compiled_and_packed, name) for name in PACKED_AND_COMPILED}
     in_order = sorted(found, key=lambda name: "bit-torchao" in name)
@@ -72,6 +75,15 @@ def recipes(family, device, folder):
     (dataset,), spec.lora.text_encoders = spec.datasets, True
     dataset.masks, dataset.shuffle_tags, dataset.caption = dataset.path, True, "a, red, fox"
     spec.datasets.add(generate=2, caption="a fox", prior_preservation=1, prior_target="base")
+    require_ok(grid.run_cell(spec, folder / "run", folder / "cache"))
+
+
+def clips(family, experts, device, folder):
+    """Videos among the stills, with a VAE that works in tiles."""
+    spec = grid.spec_of(PLAIN._replace(family="wan"), models.build(family, folder / "model"), folder / "images", device)
+    spec.model.experts, spec.model.vae_tiling, spec.datasets[0].frames = experts, "always", 9
+    spec.datasets[0].resolution = "272x16"
+    write_images(write_videos(folder / "images"))
     require_ok(grid.run_cell(spec, folder / "run", folder / "cache"))
 
 

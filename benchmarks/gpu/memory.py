@@ -38,6 +38,7 @@ CASES = {
     "sd LoRA, fp16, batch 4": ("precision=fp16", "batch_size=4"),
     "pixart-sigma full, pure-bf16": ("method=full", "precision=pure-bf16", "optimizer.name=adamw-bf16"),
     "f-lite LoRA, recomputed": ("gradient_checkpointing=always",),
+    "wan LoRA, recomputed": ("gradient_checkpointing=always",),
 }
 
 
@@ -77,6 +78,7 @@ def planned(family, overrides, device, folder):
     recipe = check_rules(spec, machine).recipe
     recipe.spec.model.offload = spec.model.HasField("offloaded_blocks")  # Past the rules, which refuse it on a CPU.
     plan = dry_run(recipe, machine)
+    recipe.spec.model.vae_tiling = plan.vae_tiling
     recipe.spec.microbatch_size, recipe.spec.gradient_checkpointing = plan.microbatch_size, plan.gradient_checkpointing
     return recipe, plan
 
