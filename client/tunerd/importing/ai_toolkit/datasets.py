@@ -126,7 +126,7 @@ def _mixing(settings: Settings, run: Settings) -> None:
         if settings.flag(name):
             settings.put(key, value, name)
     if settings.number("num_frames") > 1:
-        settings.lose("num_frames", "only images can be trained on")
+        settings.lose("num_frames", "video jobs are not imported; write the spec by hand")
     if settings.flag("is_reg"):
         settings.put("prior_preservation", run.number("train.reg_weight"), "is_reg")
         run.note(TRANSLATED, "prior_preservation", "train.reg_weight")

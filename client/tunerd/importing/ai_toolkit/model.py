@@ -23,7 +23,7 @@ def translate_model(settings: Settings, job: Job) -> Architecture:
     source = "model.arch" if settings.text("model.arch") else f"model.{switch}"
     architecture = ARCHITECTURES.get(arch, UNKNOWN)
     if architecture is UNKNOWN:
-        settings.lose(source, "tunerd cannot train this family", "model.path")
+        settings.lose(source, "this family cannot be imported", "model.path")
     else:
         settings.note(NOT_NEEDED, "the family is read from the model", source)
     _files(settings, job, architecture)

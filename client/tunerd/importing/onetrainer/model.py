@@ -18,7 +18,7 @@ def translate_model(config: Settings, places: Places) -> Model:
         config.note(NOT_NEEDED, "the family is read from the model", "model_type")
     else:
         model = Model("transformer", ())
-        config.lose("model_type", "tunerd cannot train this kind of model", "model.path")
+        config.lose("model_type", "this kind of model cannot be imported", "model.path")
     if config.text("transformer.model_name"):
         places.put_weights(config, "transformer.model_name", "model.path")
         places.put_weights(config, "base_model_name", "model.pipeline")

@@ -63,7 +63,7 @@ def translate_datasets(translation: Translation, run: Run, entries: Any) -> None
             datasets, key = translation.next_dataset(is_held_out=kind == "eval")
             datasets += _images(backend, run, backends, key)
         elif kind != "conditioning":
-            settings.lose("dataset_type", "only images can be trained on", "datasets")
+            settings.lose("dataset_type", "only datasets of images are imported", "datasets")
     for backend in backends:  # A conditioning dataset has its notes only once the datasets that use it are done.
         if backend.settings.text("dataset_type") == "conditioning" and not backend.is_disabled:
             backend.settings.close(PARTNER_NOT_NEEDED_REASONS, PARTNER_UNSUPPORTED_REASONS)

@@ -40,7 +40,7 @@ def translate_model(flags: Settings, config: Config, version: Version) -> Model:
     published = (each for each, hub_id in family.flavours.items() if not path or hub_id.lower() == path.lower())
     model = Model(name, family, flavour or next(published, ""))
     if family is UNKNOWN:
-        flags.lose("model_family" if flags.text("model_family") else switch, "tunerd cannot train it", "model.path")
+        flags.lose("model_family" if flags.text("model_family") else switch, "it cannot be imported", "model.path")
     elif "stage2" in flags.text("model_type"):
         flags.lose("model_type", "only DeepFloyd's first stage can be trained", "model.path")
     _files(flags, config, model)
