@@ -82,5 +82,17 @@ def test_a_pipeline_is_downloaded_as_an_archive_of_the_same_files(daemon, make_s
     assert {name: archive.read(name) for name in archive.namelist()} == expected
 
 
+def test_a_clip_is_served_in_the_parts_that_a_player_asks_for(daemon, make_spec):
+    run = daemon.client.start(make_spec("steps=1", "validation={prompts: [a fox], frames: 5}", family="wan"))
+    clip = run.wait().last_validation.images[0].artifact
+
+    with live_page(daemon) as url:
+        address = f"{url}image?run={run.id}&name={clip.name}&sha256={clip.sha256}"
+        (_, whole), *parts = (fetch(address, Range=f"bytes={each}") for each in ("x", "0-1", "100-", "99999999-"))
+
+    assert len(whole) == clip.size_bytes
+    assert parts == [(206, whole[:2]), (206, whole[100:]), (200, whole)]
+
+
 def test_the_page_needs_a_daemon():
     assert cli("ui", "--server", "unix:/nonexistent/socket").returncode == 4

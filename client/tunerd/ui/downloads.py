@@ -23,9 +23,8 @@ def _image(client: Client, query: Query) -> File:
         raise NotFoundError("There is no such image.")
     data = b"".join(artifact_chunks(client.run(query.text("run")), artifact))
     cache = "private, max-age=86400, immutable"  # The address has the checksum.
-    return {"Content-Type": media_type(artifact), "Content-Length": str(len(data)), "Cache-Control": cache}, iter(
-        [data]
-    )
+    headers = {"Content-Type": media_type(artifact), "Content-Length": str(len(data)), "Cache-Control": cache}
+    return headers, iter([data])
 
 
 def _weights(client: Client, query: Query) -> File:

@@ -1,6 +1,7 @@
 """The HTTP server of the live page."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -78,9 +79,21 @@ class Handler(BaseHTTPRequestHandler):
             headers, chunks = downloads.FILES[name](client, query)
             first = next(chunks, b"")  # Raises while an error can still be sent.
             with suppress(TunerdError):  # Closing the connection short of its length tells the browser.
-                self._send(HTTPStatus.OK, headers, chain([first], chunks))
+                if headers["Content-Type"].startswith("video/") and (part := self._wanted_part(len(first))):
+                    self._send_part(headers, first, part)  # A clip comes as one chunk.
+                else:
+                    self._send(HTTPStatus.OK, headers, chain([first], chunks))
         else:
             raise NotFoundError("There is no such page.")
+
+    def _wanted_part(self, size: int) -> range:
+        """Safari plays a clip only if it can ask for parts. Empty if the whole is to be sent."""
+        match = re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", self.headers.get("Range", ""))
+        return range(size)[int(match[1]) : int(match[2] or size) + 1] if match else range(0)
+
+    def _send_part(self, headers: dict[str, str], data: bytes, part: range) -> None:
+        place = {"Content-Range": f"bytes {part[0]}-{part[-1]}/{len(data)}", "Content-Length": str(len(part))}
+        self._send(HTTPStatus.PARTIAL_CONTENT, headers | place, [data[part.start : part.stop]])
 
     def _act(self, name: str) -> None:
         length = self.headers.get("Content-Length", "")
