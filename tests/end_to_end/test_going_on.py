@@ -173,6 +173,19 @@ def test_train_again_takes_more_steps_and_changed_files(daemon, on_data, data):
     assert problem_of(train_again, daemon, run, on_data("steps=8")).code == "STEP_PASSED"
 
 
+def test_train_again_names_the_setting_that_changed_the_data_and_shows_what_it_skips(daemon, on_data, data):
+    picture((24, 24), 77).save(data / "small.png")
+    (data / "small.txt").write_text("a red owl")
+    run, stricter = finished(daemon, on_data()), "datasets[0].min_size=30"
+
+    problem = problem_of(train_again, daemon, run, on_data(stricter))
+    _, seen = start_or_resume(daemon.client, on_data(stricter, "steps=6"), run.id, run.status(), keep_data=False)
+
+    assert "as read with other settings (min_size)" in problem.reason
+    assert run.wait().step == 6
+    assert "small.png is skipped" in first_event(run, "warning", seen).warning.reason
+
+
 @pytest.mark.full
 def test_the_same_at_the_prompt(spec_file, data, tmp_path):
     command = ("train", spec_file, f"--set=datasets[0].path={data}", "--output", tmp_path / "out")

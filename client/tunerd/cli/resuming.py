@@ -52,7 +52,7 @@ def start_or_resume(
     has_steps_left = _has_steps_left(earlier, settings, data)
     if settings:
         _update(run, earlier, settings)
-    notes = ""
+    notes, seen = "", run.status().last_sequence  # What the swap's scan skips is still to be shown.
     if has_steps_left and (data.summary or data.moved or (datasets and not earlier.revisions)):
         first = run.swap(datasets or run.spec_at(LAST_STEP)).wait(applied=False).step
         notes = f" The current files are used from step {first} on: {data.summary or 'the same files, at new paths'}."
@@ -65,7 +65,7 @@ def start_or_resume(
         saved = status.checkpoints[-1].step if status.checkpoints else 0
         click.echo(f"Resuming at step {saved}{why}.{notes}", err=True)
         run.resume()
-    return run, status.last_sequence
+    return run, seen
 
 
 def digest(data: bytes) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from tunerd_proto.dataset_files import REFERENCE
+from tunerd_proto.dataset_files import DATASET_PATHS, REFERENCE
 from tunerd_proto.text import dataset_name
-from tunerd_proto.v1 import DataChanges, DatasetRevision
+from tunerd_proto.v1 import DataChanges, DatasetRevision, DatasetSpec
 from tunerd_trainer.data.samples import TARGET, Sample
 from tunerd_trainer.data.shard_sets import ShardSet
 from tunerd_trainer.data.sources.entries import Location
@@ -56,6 +56,8 @@ def data_changes(old: Scan, new: Scan) -> DataChanges:
     if counts := [f"{count:,} {kind}" for kind, count in kinds.items() if count]:
         listed = " and ".join(filter(None, (", ".join(counts[:-1]), counts[-1])))
         changes.summary = f"{listed} {'file' if counts[-1].startswith('1 ') else 'files'} in {paths}"
+        if keys := _changed_settings(old, new):
+            changes.summary += f", as read with other settings ({', '.join(keys)})"
     elif _mixing(old) != _mixing(new):
         changes.summary = f"other repeats, weights, shard groups or tag settings for {paths}"
     return changes
@@ -65,6 +67,14 @@ def held_out_differs(held_out: Sequence[Sample], given: Sequence[Sample], *, has
     """`given` are the current images of `validation.datasets`. With a split, `held_out` also contains others."""
     before, now = set(map(_content, held_out)), set(map(_content, given))
     return not now <= before if has_split else now != before
+
+
+def _changed_settings(old: Scan, new: Scan) -> list[str]:
+    """The keys that may make the same files into other samples."""
+    keys = (key for key in DatasetSpec.DESCRIPTOR.fields_by_name if key not in (*USE_KEYS, *DATASET_PATHS))
+    pairs = zip(old.revision.datasets, new.revision.datasets, strict=False)
+    same = [(before, after) for before, after in pairs if without_upload(before.path) == without_upload(after.path)]
+    return [key for key in keys if any(getattr(before, key) != getattr(after, key) for before, after in same)]
 
 
 def _place(sample: Sample) -> tuple[object, ...]:
