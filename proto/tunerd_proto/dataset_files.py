@@ -19,6 +19,7 @@ URL = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.sft)(/.+\.(safetensors|sft))?")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv")
+MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 UNREAD_VIDEO_SUFFIXES = (".avi", ".wmv", ".flv", ".mpg", ".mpeg", ".mts", ".m2ts", ".mxf", ".ogv", ".3gp")
 CAPTION_SUFFIXES = (".txt", ".caption")
 USUAL_CAPTION_SUFFIXES = (*CAPTION_SUFFIXES, ".tags", ".cap", ".json")  # The others need the `captions` key.
@@ -98,7 +99,7 @@ def reads_captions(dataset: DatasetSpec) -> bool:
 
 def target_suffixes(dataset: DatasetSpec) -> tuple[str, ...]:
     """The suffixes of the files that are trained on. Only a video model's datasets have `frames`."""
-    return (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES) if dataset.frames else IMAGE_SUFFIXES
+    return MEDIA_SUFFIXES if dataset.frames else IMAGE_SUFFIXES
 
 
 def unread_suffixes(dataset: DatasetSpec) -> tuple[str, ...]:

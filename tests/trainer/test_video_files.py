@@ -25,22 +25,23 @@ from tunerd_trainer.data.samples import View, covering_views
 from tunerd_trainer.data.scanner import Scanner
 from tunerd_trainer.data.sources.entries import Location
 from tunerd_trainer.data.videos import open_video
+from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.problems import ProblemError
 from tunerd_trainer.spec.defaults import fill_datasets
 from tunerd_trainer.storage.paths import Storage
 
 CLEAN = moving_square(9, (64, 32), step=4)
-BT709, BT2020, LIMITED, FULL = 1, 9, 1, 2
+BT709, YCGCO, BT2020, LIMITED, FULL = 1, 8, 9, 1, 2
 
 
 @pytest.fixture
 def scan(tmp_path):
-    def scan(files, path="", **keys):
+    def scan(files, path="", family="wan", **keys):
         write_files(tmp_path / "data", files)
         defaults = {"frames": 9, "fps": 16, "clip_start": "0", "resolution": "64x32", "caption": "a square"}
         (dataset,) = load_spec({"datasets": [{"path": tmp_path / "data" / path, **defaults | keys}]}).datasets
         fill_datasets([dataset], "", None)
-        layout = SimpleNamespace(canvas=Canvas(8, 32, frame_multiple=4))
+        layout = SimpleNamespace(canvas=Canvas(8, 32, frame_multiple=4), family=FAMILIES[family])
         return Scanner(layout, tmp_path / "cache", Reporter()).scan(dataset, "datasets", 0)
 
     return scan
@@ -148,11 +149,11 @@ def test_hdr_has_the_greys_of_sdr_and_keeps_its_highlights(transfer, signals, sc
     assert 220 < white < bright < brightest < 255
 
 
-def test_transparent_pixels_show_the_background(scan, frames_of):
-    clear = np.zeros((1, 32, 64, 4), np.uint8)
-    data = encoded(clear, container="mov", codec="png", pixels="rgba", given="rgba")
+@pytest.mark.parametrize(("container", "codec", "pixels"), [("mov", "png", "rgba"), ("webm", "libvpx-vp9", "yuva420p")])
+def test_transparent_pixels_show_the_background(container, codec, pixels, scan, frames_of):
+    data = encoded(np.zeros((9, 32, 64, 4), np.uint8), container=container, codec=codec, pixels=pixels, given="rgba")
 
-    (sample,) = scan({"a.mov": data}, frames=1, background="#ff0000").samples
+    (sample,) = scan({f"a.{container}": data}, background="#ff0000").samples
 
     assert (frames_of(sample) == (255, 0, 0)).all()
 
@@ -190,6 +191,29 @@ def test_frames_that_an_editor_trimmed_off_are_not_shown(scan, frames_of):
     (sample,) = scan({"trimmed.mp4": data}).samples
 
     assert np.round(frames_of(sample).mean(axis=(1, 2, 3)) / 20).tolist() == list(range(3, 12))
+
+
+def cut_without_encoding(data, seconds, container):
+    """As `ffmpeg -ss SECONDS -c copy` does: from the keyframe before. An MP4's edit list hides the frames between."""
+    with av.open(io.BytesIO(data)) as source, av.open(cut := io.BytesIO(), "w", container) as file:
+        stream = file.add_stream_from_template(video := source.streams.video[0])
+        source.seek(offset := round(seconds / video.time_base), stream=video)
+        for packet in (each for each in source.demux(video) if each.size):
+            packet.pts, packet.dts, packet.stream = packet.pts - offset, packet.dts - offset, stream
+            file.mux(packet)
+    return cut.getvalue()
+
+
+@pytest.mark.parametrize(("container", "cut"), [("mp4", 21), ("matroska", 16)])
+@pytest.mark.parametrize("settings", ["open-gop=1:bframes=3:b-adapt=0", "open-gop=0"])
+def test_a_file_that_was_cut_without_encoding_begins_at_the_cut(container, cut, settings, scan, frames_of):
+    frames = moving_square(48, (64, 32), step=1)
+    whole = encoded(frames, options={"x264-params": f"keyint=16:scenecut=0:{settings}"})
+
+    (sample,) = scan({"cut.mp4": cut_without_encoding(whole, cut / 16, container)}).samples
+
+    earlier, error, later = (error_of(frames_of(sample), frames[first:][:9]) for first in (cut - 1, cut, cut + 1))
+    assert error < min(3, earlier, later)
 
 
 def test_random_starts_reach_from_the_first_frame_to_the_last(scan, frames_of):
@@ -241,6 +265,7 @@ def only_sound():
         ("a.mp4", lambda: overwritten(encoded(noise(9))), "damaged"),
         ("a.mp4", only_sound, "no video track"),
         ("a.mov", lambda: encoded(noise(9), container="mov", codec="svq1", pixels="yuv410p"), "convert it to H.264"),
+        ("a.mp4", lambda: encoded(CLEAN, prepare=tagged(colorspace=YCGCO)), "convert it to BT.709"),
         ("a.avi", lambda: encoded(noise(9), container="avi"), "convert it to MP4"),
     ],
 )
@@ -350,6 +375,63 @@ def test_folders_of_frames_without_captions_are_stills_with_a_note_until_the_key
     assert any("frame_folders: true`: run, walk" in note for note in scan(files).notes)
     assert [len(scan(files, frame_folders=each).samples) for each in (False, True)] == [18, 2]
     assert [each.shape.frames for each in scan(files, "walk", frame_folders=True).samples] == [9]
+    assert any("frame_folders: true`: walk" in note for note in scan(files, "walk").notes)
+
+
+@pytest.mark.parametrize(
+    ("beside", "keys"),
+    [
+        ({"walk.v2.txt": "walking"}, {"frames": 1}),
+        ({"walk.v2.txt": "walking"}, {"caption": "for all"}),
+        ({"walk.txt": "of another name"}, {}),
+        ({"walk.v2.txt": "of the image", "walk.v2.png": png(0)}, {}),
+    ],
+)
+def test_a_folder_stays_stills_unless_a_caption_file_is_read_for_it(beside, keys, scan):
+    scanned = scan(frame_files("walk.v2") | beside, **{"caption": "", "default_caption": "a square"} | keys)
+
+    assert [each.clip for each in scanned.samples if "frame" in each.target.location.path] == [None] * 9
+
+
+def test_stills_that_are_probably_not_meant_are_named(scan):
+    files = {"a.mp4": encoded(CLEAN), "a.png": png(0), "b.png": png(1)}
+
+    from_text, from_image = (" ".join(scan(files, family=family).notes) for family in ("wan", "wan-i2v"))
+
+    assert from_text.endswith("named as a video is, and are trained on as well: a.png.")
+    assert "first frame: a.png, b.png." in from_image.replace(from_text, "")
+
+
+def test_a_videos_mask_is_an_image_with_its_name_and_never_its_alpha(scan, tmp_path):
+    write_files(tmp_path / "masks", {"a.mp4.png": png(0, (64, 32))})
+
+    (masked,) = scan({"a.mp4": encoded(CLEAN)}, masks=tmp_path / "masks").samples
+
+    assert masked.assets[1].role == "mask"
+    assert "works only on images" in scan({}, alpha_mask=True).skips[0].reason
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "a.mp4,a square\n",
+        "My clips\nvideo;caption\na.mp4;a square\n",
+        "clip,file_name,caption\n7,a.mp4,a square\n",
+        "video,file_name,caption\nwhole-film.mp4,a.mp4,a square\n",
+        "file_name,clip,caption\nthumbnail.png,a.mp4,a square\n",
+    ],
+)
+def test_a_tables_videos_are_found_whatever_its_other_columns(table, scan):
+    (sample,) = scan({"a.mp4": encoded(CLEAN), "clips.csv": table}, "clips.csv", caption="").samples
+
+    assert (sample.captions, sample.shape.frames) == (("a square",), 9)
+
+
+def test_stray_quotes_cannot_swallow_a_videos_row(scan):
+    table = 'video,caption\na.mp4,"one\nb.mp4,two"\n'
+
+    with pytest.raises(ProblemError, match="quote in line 2"):
+        scan({"a.mp4": encoded(CLEAN), "clips.csv": table}, "clips.csv", caption="")
 
 
 def test_a_folder_is_named_for_a_frame_that_is_damaged_of_another_size_or_changed(scan, frames_of, tmp_path):

@@ -292,7 +292,8 @@ def test_the_card_gives_the_validation_clip(family, method, experts, on_clips, t
     monkeypatch.setattr(validator, "write_frames", lambda frames, *rest: written.append(frames) or write(frames, *rest))
     monkeypatch.setattr(diffusers.utils, "export_to_video", lambda frames, name, fps: saved.append(frames))
     exported = train(on_clips(*settings, f"validation.prompts={PROMPT}", FAST, family=family), tmp_path)
-    Image.fromarray(moving_square(1)[0]).save(exported / "reference-1.png")
+    monkeypatch.setitem(sys.modules, "imageio_ffmpeg", object())
+    Image.fromarray(np.pad(moving_square(1)[0], ((0, 0), (8, 8), (0, 0)))).save(exported / "reference-1.png")
 
     with chdir(exported):
         exec(re.search(r"```python(.*?)```", (exported / "README.md").read_text(), re.DOTALL)[1], {})
@@ -394,6 +395,15 @@ def test_a_model_data_and_a_length_are_enough(models, videos):
     assert (plain.datasets[0].fps, large.datasets[0].fps) == (16, 24)
 
 
+def test_a_dataset_of_stills_sets_no_default(models, videos):
+    datasets = [{"path": videos, "frames": 1}, {"path": videos, "frames": 9, "fps": 8}]
+    given = {"model": models["wan"], "datasets": datasets, "validation": {"datasets": [{"path": videos}]}, "steps": 1}
+
+    validation = check_rules(load_spec(given), describe_machine()).recipe.spec.validation
+
+    assert (validation.frames, validation.datasets[0].frames, validation.datasets[0].fps) == (9, 9, 8)
+
+
 def test_an_image_model_never_imports_pyav(make_spec, tmp_path, monkeypatch):
     for name in [name for name in sys.modules if re.match(r"av\b|.*\.video_(files|frames)", name)]:
         monkeypatch.setitem(sys.modules, name, None)
@@ -457,6 +467,8 @@ def test_the_vae_works_in_tiles_only_where_it_must(models, on_clips, tmp_path):
     tight, tighter = plan_for(roomy.estimate.validation_peak_bytes), plan_for(roomy.estimate.clip_encoding_bytes)
 
     assert [each.vae_tiling for each in (roomy, tight, tighter)] == ["never", "decoding", "always"]
+    recipe.spec.validation.ClearField("prompts")  # They may be added later, when the tiling can no longer change.
+    assert plan_for(roomy.estimate.validation_peak_bytes).vae_tiling == "decoding"
     assert tighter.estimate.clip_encoding_bytes < 0.5 * roomy.estimate.clip_encoding_bytes
     assert tight.estimate.validation_peak_bytes < 0.5 * roomy.estimate.validation_peak_bytes
 

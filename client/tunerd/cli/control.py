@@ -167,8 +167,7 @@ def swap(
     if others := [each for each in click.get_current_context().params["overrides"] if not each.startswith("datasets")]:
         raise click.UsageError(f"swap changes only the datasets. For --set {others[0]}, use `tunerd update`.")
     if upload:
-        run.status()  # Fail on a wrong id before uploading.
-        spec = uploaded(client, RunSpec(datasets=spec.datasets))
+        spec = uploaded(client, RunSpec(model=run.status().spec.model, datasets=spec.datasets))
     _change(run, lambda: run.swap(spec, at_step=at_step, reason=reason), at_step, wait, as_json)
 
 

@@ -239,4 +239,6 @@ def _saved(paths: Sequence[Path], folder: Path) -> str:
         return f"Saved {paths[0]} and its model card"
     if len(paths) in (2, 3) and paths[1].stem.endswith("_comfyui"):
         return f"Saved {paths[0]} for diffusers, and {paths[1]} for ComfyUI"
-    return f"Saved {paths[0]}" if len(paths) == 1 else f"Saved {len(paths)} files in {folder}"
+    if len(paths) == 1 or not folder.is_dir():  # One file's name was given, and each expert has a file.
+        return f"Saved {', '.join(map(str, paths))}"
+    return f"Saved {len(paths)} files in {folder}"

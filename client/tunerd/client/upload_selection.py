@@ -1,7 +1,7 @@
 """Selects the local files that make up a dataset."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tunerd_proto.shard_patterns import matching, split_pattern
 from tunerd_proto.v1 import DatasetSpec
 
 
-def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
+def select_files(dataset: DatasetSpec, takes_video: Callable[[], bool]) -> tuple[list[Path], list[Path]]:
     """For a folder dataset, returns the files that a run reads, and those of which the daemon needs only the names."""
     folder = Path(dataset.path)
     files = {path.relative_to(folder).as_posix(): path for path in map(Path, walk_files(str(folder)))}
@@ -23,8 +23,8 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
         ignored |= {path for name, path in files.items() if "/" in name}
     paths = [path for path in files.values() if path not in ignored]
     images = list(filter(_is_image, paths))
-    videos, unsent = _videos_to_send(paths, images, dataset)
-    images += videos
+    videos = [path for path in paths if dataset_files.is_video(path.name)]
+    images += videos if videos and (dataset.frames or takes_video()) else ()
     stems = {folded(stem) for image in images for stem in (str(image), split_suffix(str(image))[0])}
     stems |= {folded(str(image.parent)) for image in images}  # A folder of frames has its caption beside it.
     suffixes = dataset_files.caption_suffixes(dataset.captions) if dataset_files.reads_captions(dataset) else ()
@@ -46,25 +46,9 @@ def select_files(dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
     hints = [path for path in paths if suffixes and is_beside_image(path, dataset_files.USUAL_CAPTION_SUFFIXES)]
     hints += (path for path in archives if not images or dataset_files.TAR_SHARD.search(path.name))
     hints = [path for path in hints if path not in tars]
-    return [*images, *filter(is_read, paths)], [*sorted(filter(_is_image, ignored)), *hints, *unsent]
-
-
-def _videos_to_send(
-    paths: Sequence[Path], images: Sequence[Path], dataset: DatasetSpec
-) -> tuple[list[Path], list[Path]]:
-    """Those to send, and those to send only by name, since they are probably a photo library's and no model's data.
-
-    The client does not know whether the model takes videos, unless the dataset has `frames`.
-    """
-    videos = [path for path in paths if dataset_files.is_video(path.name)]
-    unread = [path for path in paths if split_suffix(path.name)[1] in dataset_files.UNREAD_VIDEO_SUFFIXES]
-    if dataset.frames or not images:
-        return videos, unread
-    endings = dataset_files.caption_suffixes(dataset.captions)
-    captioned = {folded(stem) for stem, suffix in map(split_suffix, map(str, paths)) if suffix in endings}
-    captioned -= {folded(split_suffix(str(image))[0]) for image in images}  # As of a Live Photo, with its video.
-    wanted = {path for path in videos if captioned & {folded(str(path)), folded(split_suffix(str(path))[0])}}
-    return sorted(wanted), [*unread, *(path for path in videos if path not in wanted)]
+    hints += sorted(set(videos) - set(images))
+    hints += (path for path in paths if split_suffix(path.name)[1] in dataset_files.UNREAD_VIDEO_SUFFIXES)
+    return [*images, *filter(is_read, paths)], [*sorted(filter(_is_image, ignored)), *hints]
 
 
 def shards_matching(path: str) -> list[Path]:
@@ -116,7 +100,7 @@ def files_named(names: Iterable[str], folder: Path) -> Iterator[Path]:
     missing = set()
     paths = (name.removeprefix("file://") for name in names)
     for name in (path.replace("\\", "/") for path in paths if not dataset_files.URL.match(path)):
-        is_named = name.lower().endswith((*IMAGE_SUFFIXES, *dataset_files.VIDEO_SUFFIXES))
+        is_named = name.lower().endswith(dataset_files.MEDIA_SUFFIXES)
         if is_named and os.path.isfile(path := os.path.normpath(folder / name)):  # noqa: PTH113
             yield Path(path)
         else:

@@ -3,9 +3,9 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from tunerd.client.connection import Connection
@@ -24,8 +24,10 @@ from tunerd_proto.dataset_files import URL, change_paths, is_unread_archive, pat
 from tunerd_proto.shard_patterns import is_pattern
 from tunerd_proto.v1 import (
     DatasetSpec,
+    DescribeModelRequest,
     FindMissingFilesRequest,
     ListTableImagesRequest,
+    ModelSpec,
     RunSpec,
     UploadedFile,
     UploadFilesRequest,
@@ -38,10 +40,11 @@ CHUNK_BYTES, SUMS_PER_REQUEST = 2**20, 50_000
 def upload_data(connection: Connection, spec: RunSpec, on_bytes: OnBytes | None = None) -> None:
     """Replaces each local path, which must be absolute, with that of its upload."""
     sums: list[str] = []
+    takes_video = cache(partial(_takes_video, connection, spec.model))
     for dataset in (*spec.datasets, *spec.validation.datasets):
         if local := {key: path for key, path in paths_of(dataset).items() if not URL.match(path)}:
             with _reading():
-                paths, ignored = _files_of(connection, dataset) if "path" in local else ([], [])
+                paths, ignored = _files_of(connection, dataset, takes_video) if "path" in local else ([], [])
                 paths += sidecar_masks(paths) if uses_sidecar_masks(dataset) else []
                 whole = [
                     path for key, path in local.items() if key not in ("path", "image_folder") or "path" not in local
@@ -71,13 +74,24 @@ def _reading() -> Iterator[None]:
         raise RefusedError(f"{error.filename} cannot be uploaded: {error.strerror}.") from None
 
 
-def _files_of(connection: Connection, dataset: DatasetSpec) -> tuple[list[Path], list[Path]]:
+def _takes_video(connection: Connection, model: ModelSpec) -> bool:
+    """False if the spec has no usable model. Its check then reports that, together with any other problem."""
+    with suppress(RefusedError):
+        return connection.call(connection.stub.DescribeModel, DescribeModelRequest(model=model)).takes_video
+    return False
+
+
+def _files_of(
+    connection: Connection, dataset: DatasetSpec, takes_video: Callable[[], bool]
+) -> tuple[list[Path], list[Path]]:
     if archive := archive_of(dataset.path):  # One that the daemon will refuse by its name is not sent.
         return ([], [archive]) if is_unread_archive(archive.name) else ([archive], [])
     if not (path := Path(dataset.path)).is_file():
-        return (shards_matching(dataset.path), []) if is_pattern(dataset.path) else select_files(dataset)
+        return (shards_matching(dataset.path), []) if is_pattern(dataset.path) else select_files(dataset, takes_video)
     request = ListTableImagesRequest(dataset=dataset)  # Only the daemon can read every kind of table.
     request.dataset.path = f"upload://{_upload(connection, [path], [], None)[0]}{path}"
+    if not dataset.frames and takes_video():  # Then a column of videos is preferred to one of images.
+        request.dataset.frames = 1
     responses = connection.stream(connection.stub.ListTableImages, lambda: request)
     names = (name for response in responses for name in response.names)
     return [path, *files_named(names, Path(dataset.image_folder or path.parent))], []

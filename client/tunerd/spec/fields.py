@@ -98,7 +98,7 @@ def _unknown(descriptor: Any, key: str, path: str) -> Problem:
         if field.message_type and not field.message_type.GetOptions().map_entry
         for inner in field.message_type.fields
     } | {field.name: field.name for field in descriptor.fields}
-    nearest = difflib.get_close_matches(key.lower(), known, n=1)
+    nearest = difflib.get_close_matches(key.lower().removeprefix("num_"), known, n=1)
     keys = ", ".join(descriptor.fields_by_name)
     fix = f"Did you mean {known[nearest[0]]}?" if nearest else f"The keys here are: {keys}."
     return Problem(code="UNKNOWN_KEY", field=path, reason="There is no such key.", fix=fix)

@@ -1457,6 +1457,56 @@ class ListTableImagesResponse(_message.Message):
 Global___ListTableImagesResponse: _TypeAlias = ListTableImagesResponse  # noqa: Y015
 
 @_typing.final
+class DescribeModelRequest(_message.Message):
+    """The request of DescribeModel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> _spec_pb2.ModelSpec:
+        """As in a spec."""
+
+    def __init__(
+        self,
+        *,
+        model: _spec_pb2.ModelSpec | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeModelRequest: _TypeAlias = DescribeModelRequest  # noqa: Y015
+
+@_typing.final
+class ModelDescription(_message.Message):
+    """What kind of model it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FAMILY_FIELD_NUMBER: _builtins.int
+    TAKES_VIDEO_FIELD_NUMBER: _builtins.int
+    family: _builtins.str
+    """Its family, such as `flux` or `wan`."""
+    takes_video: _builtins.bool
+    """Whether it is trained on videos as well as images."""
+    def __init__(
+        self,
+        *,
+        family: _builtins.str = ...,
+        takes_video: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["family", b"family", "takes_video", b"takes_video"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelDescription: _TypeAlias = ModelDescription  # noqa: Y015
+
+@_typing.final
 class GetCacheUsageRequest(_message.Message):
     """The request of GetCacheUsage."""
 

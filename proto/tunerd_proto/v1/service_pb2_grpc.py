@@ -205,6 +205,11 @@ class TunerServiceStub:
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesRequest.SerializeToString,
                 response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesResponse.FromString,
                 _registered_method=True)
+        self.DescribeModel = channel.unary_unary(
+                '/tunerd.v1.TunerService/DescribeModel',
+                request_serializer=tunerd__proto_dot_v1_dot_service__pb2.DescribeModelRequest.SerializeToString,
+                response_deserializer=tunerd__proto_dot_v1_dot_service__pb2.ModelDescription.FromString,
+                _registered_method=True)
         self.GetCacheUsage = channel.unary_unary(
                 '/tunerd.v1.TunerService/GetCacheUsage',
                 request_serializer=tunerd__proto_dot_v1_dot_service__pb2.GetCacheUsageRequest.SerializeToString,
@@ -462,6 +467,13 @@ class TunerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeModel(self, request, context):
+        """Tells a model's family from its configs, so that videos are uploaded only for a model that is trained on them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCacheUsage(self, request, context):
         """Measures the cache, and the space that each tenant and the largest runs take.
         """
@@ -648,6 +660,11 @@ def add_TunerServiceServicer_to_server(servicer, server):
                     servicer.ListTableImages,
                     request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesRequest.FromString,
                     response_serializer=tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesResponse.SerializeToString,
+            ),
+            'DescribeModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeModel,
+                    request_deserializer=tunerd__proto_dot_v1_dot_service__pb2.DescribeModelRequest.FromString,
+                    response_serializer=tunerd__proto_dot_v1_dot_service__pb2.ModelDescription.SerializeToString,
             ),
             'GetCacheUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCacheUsage,
@@ -1518,6 +1535,33 @@ class TunerService:
             '/tunerd.v1.TunerService/ListTableImages',
             tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesRequest.SerializeToString,
             tunerd__proto_dot_v1_dot_service__pb2.ListTableImagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunerd.v1.TunerService/DescribeModel',
+            tunerd__proto_dot_v1_dot_service__pb2.DescribeModelRequest.SerializeToString,
+            tunerd__proto_dot_v1_dot_service__pb2.ModelDescription.FromString,
             options,
             channel_credentials,
             insecure,

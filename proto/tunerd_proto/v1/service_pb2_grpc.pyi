@@ -119,6 +119,8 @@ class TunerServiceStub:
     """
     ListTableImages: _grpc.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]
     """Lists the files that an uploaded table names, so that only those need to be uploaded."""
+    DescribeModel: _grpc.UnaryUnaryMultiCallable[_service_pb2.DescribeModelRequest, _service_pb2.ModelDescription]
+    """Tells a model's family from its configs, so that videos are uploaded only for a model that is trained on them."""
     GetCacheUsage: _grpc.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]
     """Measures the cache, and the space that each tenant and the largest runs take."""
     PruneCache: _grpc.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]
@@ -216,6 +218,8 @@ class TunerServiceAsyncStub(TunerServiceStub):
     """
     ListTableImages: _aio.UnaryStreamMultiCallable[_service_pb2.ListTableImagesRequest, _service_pb2.ListTableImagesResponse]  # type: ignore[assignment]
     """Lists the files that an uploaded table names, so that only those need to be uploaded."""
+    DescribeModel: _aio.UnaryUnaryMultiCallable[_service_pb2.DescribeModelRequest, _service_pb2.ModelDescription]  # type: ignore[assignment]
+    """Tells a model's family from its configs, so that videos are uploaded only for a model that is trained on them."""
     GetCacheUsage: _aio.UnaryUnaryMultiCallable[_service_pb2.GetCacheUsageRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
     """Measures the cache, and the space that each tenant and the largest runs take."""
     PruneCache: _aio.UnaryUnaryMultiCallable[_service_pb2.PruneCacheRequest, _data_pb2.CacheUsage]  # type: ignore[assignment]
@@ -496,6 +500,14 @@ class TunerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_service_pb2.ListTableImagesResponse], _abc.AsyncIterator[_service_pb2.ListTableImagesResponse]]:
         """Lists the files that an uploaded table names, so that only those need to be uploaded."""
+
+    @_abc_1.abstractmethod
+    def DescribeModel(
+        self,
+        request: _service_pb2.DescribeModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_service_pb2.ModelDescription, _abc.Awaitable[_service_pb2.ModelDescription]]:
+        """Tells a model's family from its configs, so that videos are uploaded only for a model that is trained on them."""
 
     @_abc_1.abstractmethod
     def GetCacheUsage(

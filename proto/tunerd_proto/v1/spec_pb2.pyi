@@ -103,7 +103,7 @@ class RunSpec(_message.Message):
 
     @_builtins.property
     def datasets(self) -> _containers.RepeatedCompositeFieldContainer[Global___DatasetSpec]:
-        """The images to train on."""
+        """The images or videos to train on."""
 
     @_builtins.property
     def validation(self) -> Global___ValidationSpec:
@@ -901,7 +901,7 @@ class DatasetSpec(_message.Message):
     """
     frame_folders: _builtins.bool
     """Whether each subfolder's images are the frames of one video. Default: if a caption file has the subfolder's name,
-    as `walk.txt` beside `walk/`.
+    as `walk.txt` beside `walk/`, and the images have no captions of their own.
     """
     @_builtins.property
     def references(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1143,7 +1143,9 @@ class ValidationSpec(_message.Message):
     `drift` or `copying`. Default `loss`; `likeness` in a scored run with no held-out images.
     """
     frames: _builtins.int
-    """For a video model: the frames of each generated clip; 1 gives a still. Default: the first dataset's."""
+    """For a video model: the frames of each generated clip; 1 gives a still. Default: those of the first dataset of
+    clips.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The prompts to generate images for."""

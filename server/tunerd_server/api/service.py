@@ -263,6 +263,9 @@ class Service:
         for start in range(0, len(names), NAMES_PER_PAGE):
             yield api.ListTableImagesResponse(names=names[start : start + NAMES_PER_PAGE])
 
+    async def DescribeModel(self, request: api.DescribeModelRequest, caller: Caller) -> api.ModelDescription:
+        return await self._own(caller).handshake.describe_model(request.model)
+
     async def GetCacheUsage(self, request: api.GetCacheUsageRequest, caller: Caller) -> CacheUsage:
         return await self._cache.usage(self._daemon.visible_to(caller.tenant))
 

@@ -13,6 +13,8 @@ from tunerd_proto.v1 import (
     InspectDatasetsRequest,
     Inspection,
     Machine,
+    ModelDescription,
+    ModelSpec,
     Problem,
     RunSpec,
 )
@@ -21,7 +23,7 @@ from tunerd_server.runs.access import Access
 from tunerd_server.runs.host import Host
 from tunerd_server.tenants.limits import require_devices_allowed
 from tunerd_trainer.core.files import write_file
-from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap
+from tunerd_trainer.handshake.check import Checked, check_for_inspection, check_rules, check_swap, describe_model
 from tunerd_trainer.handshake.result import check_result
 from tunerd_trainer.handshake.result_cache import dry_run_cache_file, probe_cache_file, read_dry_run
 from tunerd_trainer.hardware.known_devices import assumed_machine
@@ -87,6 +89,9 @@ class Handshake:
             raise ProblemError(problems)
         async with self._host.listing:
             return (await self._run(Job(name_images=dataset))).names.names
+
+    async def describe_model(self, model: ModelSpec) -> ModelDescription:
+        return await asyncio.to_thread(describe_model, model, self._access.allowed())
 
     async def inspect(self, request: InspectDatasetsRequest, on_event: Callable[[Event], None]) -> Inspection:
         recipe = await asyncio.to_thread(

@@ -1,6 +1,7 @@
 """Which frames of a video make a clip."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunerd_proto.v1 import DatasetSpec
@@ -38,6 +39,11 @@ class Clip(NamedTuple):
         return list(map(self.span, range(len(self.starts))))
 
 
+def leading_dataset(datasets: Sequence[DatasetSpec]) -> DatasetSpec:
+    """The first that is not of stills, if there is one. Validation and later datasets follow its length and rate."""
+    return next((each for each in datasets if each.frames > 1), datasets[0])
+
+
 def clip_of(seconds: float, dataset: DatasetSpec, canvas: Canvas) -> Clip:
     """The clip that `dataset` takes from a video of this duration. Raises ValueError if the video is too short."""
     is_random, fps = dataset.clip_start == "random", dataset.fps
@@ -46,7 +52,7 @@ def clip_of(seconds: float, dataset: DatasetSpec, canvas: Canvas) -> Clip:
     if available < (dataset.min_frames or dataset.frames):
         key = "min_frames" if dataset.min_frames else "frames"
         found = f"{available} at {fps:g} fps" + (f" from second {start:g} on" if start else "")
-        hint = "" if dataset.min_frames or not available else "; set `min_frames` to keep shorter clips"
+        hint = f"; set `min_frames` to {canvas.longest_clip(available)} to keep it" if available else ""
         raise ValueError(
             f"the video is too short: `{key}` asks for {getattr(dataset, key)} frames, and its {seconds:.2f} s give "
             f"{found}{hint}"

@@ -165,8 +165,9 @@ class CacheFiller:
             raise refusal("NO_ROOM", f"Encoding needs {format_memory(needed)}, and {format_memory(free)} is free.")
 
     def _vae_bytes(self, crop: Crop) -> int:
-        if crop.span:
-            return math.prod(crop.bucket) * (VIDEO_VAE_BYTES_PER_PIXEL + crop.span.frames * 3 * 4)
+        if crop.span and isinstance(family := self.model.family, VideoFamily):
+            at_once = family.tile_of(crop.bucket) if family.spec.vae_tiling == "always" else crop.bucket
+            return math.prod(at_once) * VIDEO_VAE_BYTES_PER_PIXEL + math.prod(crop.bucket) * crop.span.frames * 3 * 4
         return batch_size_for(crop.bucket) * math.prod(crop.bucket) * VAE_BYTES_PER_PIXEL
 
     def _store(self, batches: Iterable[list[Entry]], reporter: Reporter, phase: str, total: int) -> None:

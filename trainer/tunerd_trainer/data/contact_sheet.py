@@ -38,7 +38,7 @@ def draw_contact_sheet(storage: Storage, samples: Sequence[Sample]) -> bytes:
             top = GAP + index // columns * height
             for frame, small in enumerate(thumbnails[crop]):
                 sheet.paste(small, (left + frame * (SIDE + GAP) + (SIDE - small.width) // 2, top + SIDE - small.height))
-            draw.text((left, top + SIDE + 2), _label(crop), "#666666", font)
+            draw.text((left, top + SIDE + 2), _label(crop, sample), "#666666", font)
             role = f"{number} ->" if len(others) > 1 else "->"
             text = sample.captions[0] if crop is target else f"{noun_of(crop.asset.role)} {role}"
             line_length = LINE_LENGTH * len(thumbnails[crop])
@@ -48,11 +48,13 @@ def draw_contact_sheet(storage: Storage, samples: Sequence[Sample]) -> bytes:
     return png.getvalue()
 
 
-def _label(crop: Crop) -> str:
+def _label(crop: Crop, sample: Sample) -> str:
     label, span = f"{str(crop.asset.location).rpartition('/')[2][-20:]}  {crop.bucket}", crop.span
     if not span or span.frames == 1:
         return label
-    return f"{label}, {span.frames} frames from {span.start:.1f} to {span.start + span.frames / span.fps:.1f} s"
+    label += f", {span.frames} frames from {span.start:.1f} to {span.start + span.frames / span.fps:.1f} s"
+    starts = len(sample.clip.starts) if sample.clip else 1
+    return f"{label}, one of {starts} random starts" if starts > 1 else label
 
 
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:

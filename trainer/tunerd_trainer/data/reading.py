@@ -1,6 +1,8 @@
 """Reads scanned images and videos again, and checks that they have not changed."""
 
 import hashlib
+import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain, groupby
@@ -18,6 +20,7 @@ from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.paths import Storage
 
 READING_THREADS = 4  # Few, since each may decode an image of the maximum size, which takes a few gigabytes.
+READ_AHEAD_PIXELS = 2**29  # Of the clips that are decoded before they are wanted: 2 GiB.
 
 Frames = list[Image.Image]
 
@@ -49,12 +52,25 @@ def read_frames(storage: Storage, crops: Sequence[Crop], at_most: int = MAX_FRAM
     def tasks() -> Iterator[Callable[[], list[Frames]]]:
         for group, read in zip(groups, reads, strict=True):
             if group[0].span:  # A task for each crop, since all of a video's would take gigabytes together.
-                data = cache(partial(_unchanged, group[0].asset, read))
+                data = _shared(partial(_unchanged, group[0].asset, read))
                 yield from (partial(_crop_video, crop, data, at_most) for crop in group)
             else:
                 yield partial(_crop_image, group, read)
 
-    return chain.from_iterable(map_ahead(lambda task: task(), tasks(), READING_THREADS))
+    largest = max((math.prod(crop.bucket) * min(crop.span.frames, at_most) for crop in crops if crop.span), default=1)
+    threads = min(READING_THREADS, max(1, READ_AHEAD_PIXELS // (2 * largest)))
+    return chain.from_iterable(map_ahead(lambda task: task(), tasks(), threads))
+
+
+def _shared(read: Callable[[], bytes]) -> Callable[[], bytes]:
+    """Reads once, however many threads ask at the same time."""
+    lock, read_once = threading.Lock(), cache(read)
+
+    def shared() -> bytes:
+        with lock:
+            return read_once()
+
+    return shared
 
 
 def _crop_image(crops: Sequence[Crop], read: Callable[[], bytes]) -> list[Frames]:

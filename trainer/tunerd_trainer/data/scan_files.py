@@ -43,7 +43,7 @@ def read_image_or_video(
     """As `read_still`. For a video, that is followed by its clip, its duration and its own frame rate."""
     location, read = source
     if not (data := read()) and is_video(location.path) and location.path != without_upload(location.path):
-        raise ValueError("the video is empty or was not uploaded; beside images, --upload needs the dataset's `frames`")
+        raise ValueError("the video is empty or was not uploaded; upload it with a spec that names the model")
     if not (video := open_video(location, data, dataset.fps)):
         if is_video(str(location)) and data and not data.startswith(LFS_POINTER) and not SIGNATURE.match(data):
             raise ValueError("the file is not a video in a known format; convert it to MP4")

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tunerd_proto.dataset_files import ALPHA
+from tunerd_proto.dataset_files import ALPHA, split_suffix
 from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.core.text import is_unicode
 from tunerd_trainer.data.samples import MASK_ROLES, Sample
 from tunerd_trainer.data.sources.captions import cleaned
 from tunerd_trainer.data.sources.entries import Skip, first_few
+from tunerd_trainer.models.family_facts import FamilyFacts
 from tunerd_trainer.problems import ProblemError, fixable
 from tunerd_trainer.storage.interface import File, printable
 
@@ -74,6 +75,19 @@ def video_notes(dataset: DatasetSpec, videos: Sequence[ScannedVideo]) -> Iterato
         yield f"Videos that repeat frames, since their own rate is below `fps`, {dataset.fps:g}: {_names(slow)}."
     if dataset.clip_start != "random" and (long := [each.sample for each in videos if each.seconds > 2 * seconds]):
         yield f"Longer videos of which only {seconds:.1f} s are used (see `frames` and `clip_start`): {_names(long)}."
+
+
+def still_notes(samples: Sequence[Sample], family: FamilyFacts) -> Iterator[str]:
+    """For a video model."""
+    if family.starts_from_image and (stills := [each for each in samples if each.shape.frames == 1]):
+        yield f"Stills, which teach this model nothing, since it is given each clip's first frame: {_names(stills)}."
+    videos = {_stem(each) for each in samples if each.clip}
+    if posters := [each for each in samples if videos and not each.clip and _stem(each) in videos]:
+        yield f"Images that are named as a video is, and are trained on as well: {_names(posters)}."
+
+
+def _stem(sample: Sample) -> str:
+    return split_suffix(str(sample.target.location))[0] if sample.target.location.row <= 0 else sample.target.sha256
 
 
 def _names(samples: Sequence[Sample]) -> str:

@@ -25,7 +25,14 @@ from tunerd_trainer.data.scan_files import (
     read_image_or_video,
     read_mask,
 )
-from tunerd_trainer.data.scan_notes import ScannedVideo, code_page_notes, default_caption_notes, mask_notes, video_notes
+from tunerd_trainer.data.scan_notes import (
+    ScannedVideo,
+    code_page_notes,
+    default_caption_notes,
+    mask_notes,
+    still_notes,
+    video_notes,
+)
 from tunerd_trainer.data.shard_sets import ShardSet
 from tunerd_trainer.data.sources.captions import captions_in, cleaned
 from tunerd_trainer.data.sources.entries import Entry, Skip
@@ -83,6 +90,8 @@ class Scanner:
             try:
                 sha256, width, height, *embedded = _usable(image)
                 video = embedded.pop() if embedded and isinstance(embedded[-1], dict) else {}
+                if video and dataset.alpha_mask:
+                    raise ValueError("`alpha_mask` works only on images; give the video a mask image, in `masks`")
                 _require_size(source := Size(width, height), *least)
                 if isinstance(given := entry.captions, File):
                     given = captions_in(_usable(texts[given], given)[0], dataset)
@@ -100,6 +109,7 @@ class Scanner:
                 samples.append(Sample(assets, captions, source, target.bucket, index, entry.repeats, *shaping, clip))
                 videos += [ScannedVideo(samples[-1], video["seconds"], video["fps"])] if video else []
         notes = [*listing.notes, *code_page_notes(texts), *video_notes(dataset, videos)]
+        notes += still_notes(samples, self.layout.family) if dataset.frames else ()
         return ScannedDataset(dataset, field, samples, sorted(listing.skips + skips), notes)
 
     def _paired(self, dataset: DatasetSpec, role: str, entry: Entry, found: Found, target: Geometry) -> Asset | None:

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice
 from typing import Any, NoReturn
 
 import av
@@ -15,7 +16,12 @@ MAX_DECODED_PIXELS = 2**35  # For one clip: 4,000 frames of 4K. A count, since a
 # The first bytes choose the demuxer. FFmpeg's own guess could be a playlist, which names other files and addresses.
 CONTAINERS = {"mov": rb"....(ftyp|moov|mdat|wide|free|skip)", "matroska": rb"\x1a\x45\xdf\xa3", "gif": rb"GIF8[79]a"}
 DECODERS = "h264,hevc,libdav1d,vp8,vp9,mpeg4,mpeg2video,mjpeg,prores,dnxhd,cfhd,ffv1,png,qtrle,gif,rawvideo"
-DECODER_OPTIONS = {"codec_whitelist": DECODERS, "max_pixels": str(MAX_FRAME_PIXELS), "err_detect": "crccheck+explode"}
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop a WebM's transparency.
+DECODER_OPTIONS = {
+    "codec_whitelist": ",".join([DECODERS, *ALPHA_DECODERS.values()]),
+    "max_pixels": str(MAX_FRAME_PIXELS),
+    "err_detect": "crccheck+explode",
+}
 MIN_FOUND_SHARE = 0.9  # Of the duration in the header, which may be rounded or count a little silence.
 
 
@@ -52,20 +58,21 @@ class VideoFile:
 
     def _decode_from(self, time: float) -> Iterator[Any]:
         # Frames after a keyframe may refer to those before it, so decoding begins one keyframe earlier. What that one's
-        # own frames refer to is then missing, which is no damage.
+        # own frames refer to is then missing, which is no damage. Nor is it in the part that was trimmed off a file.
         first, needed = [0, 0, *(number for number, start in self._keyframes if start <= time)][-2:]
         pixels = 0
         with self._opened() as (container, stream):
-            for number, packet in enumerate(container.demux(stream)):
-                frames = []
-                with suppress(av.InvalidDataError) if number < needed else nullcontext():
-                    frames = packet.decode() if number >= first else []
-                for frame in frames:
-                    if frame.time is None or (frame.is_corrupt and number >= needed):
-                        raise ValueError("the video is damaged: a frame is incomplete")
-                    if (pixels := pixels + frame.width * frame.height) > MAX_DECODED_PIXELS:
-                        raise ValueError("the clip takes too long to decode; save the video again at a smaller size")
-                    yield frame
+            decoder = _decoder_for(stream)
+            for number, packet in islice(enumerate(container.demux(stream)), first, None):
+                frames, may_fail = [], number < needed or _is_trimmed_off(packet, self._keyframes)
+                with suppress(av.InvalidDataError) if may_fail else nullcontext():
+                    frames = decoder.decode(packet)
+                pixels += max(1, len(frames)) * decoder.width * decoder.height
+                if pixels > MAX_DECODED_PIXELS:
+                    raise ValueError("the clip takes too long to decode; save the video again at a smaller size")
+                if any(frame.time is None or (frame.is_corrupt and number >= needed) for frame in frames):
+                    raise ValueError("the video is damaged: a frame is incomplete")
+                yield from frames
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -95,8 +102,15 @@ def _picture_stream(container: Any) -> Any:
         raise ValueError("the video's codec is not supported; convert it to H.264")
     if decoder.width * decoder.height > MAX_FRAME_PIXELS:
         raise ValueError(f"the video's frames have more than {MAX_FRAME_PIXELS:,} pixels")
-    decoder.options, decoder.thread_count = dict(DECODER_OPTIONS), 1  # With threads, damage may go unreported.
     return stream
+
+
+def _decoder_for(stream: Any) -> Any:
+    decoder = stream.codec_context
+    if decoder.name in ALPHA_DECODERS and "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE")):
+        decoder = av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+    decoder.options, decoder.thread_count = dict(DECODER_OPTIONS), 1  # With threads, damage may go unreported.
+    return decoder
 
 
 def _timeline(container: Any, stream: Any) -> tuple[list[tuple[int, float]], list[float], float]:
@@ -110,8 +124,7 @@ def _timeline(container: Any, stream: Any) -> tuple[list[tuple[int, float]], lis
             start, duration = (float((each or 0) * packet.time_base) for each in (packet.pts, packet.duration))
             file_end = max(file_end, start + duration)
             keyframes += [(own_packets, start)] if is_own and packet.is_keyframe else []
-            # An editor may trim a file by marking packets, without removing them.
-            spans += [(start, duration)] if is_own and not packet.is_discard else []
+            spans += [(start, duration)] if is_own and not _is_trimmed_off(packet, keyframes) else []
         own_packets += is_own
     if not spans:
         raise ValueError("the video has no frames")
@@ -120,6 +133,13 @@ def _timeline(container: Any, stream: Any) -> tuple[list[tuple[int, float]], lis
     if (found := max(end, file_end)) < MIN_FOUND_SHARE * (declared := (container.duration or 0) / av.time_base):
         raise ValueError(f"the video is cut off after {found:.2f} of its {declared:.2f} s")
     return keyframes, [start for start, _ in spans], end
+
+
+def _is_trimmed_off(packet: Any, keyframes: Sequence[tuple[int, float]]) -> bool:
+    """A cut that encodes nothing leaves some packets in: marked, without a time, or timed before the first keyframe."""
+    if packet.pts is None:
+        return bool(packet.size)
+    return bool(packet.is_discard or (keyframes and float(packet.pts * packet.time_base) < keyframes[0][1]))
 
 
 def _refuse_to_open(*request: object) -> NoReturn:

@@ -4,6 +4,7 @@ import struct
 from typing import Any
 
 import numpy as np
+from av import FFmpegError
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
@@ -54,5 +55,10 @@ class FrameConverter:
         is_hd = frame.width > MAX_SD_SIZE[0] or frame.height > MAX_SD_SIZE[1]
         assumed = Colorspace.ITU709 if frame.colorspace == UNSPECIFIED and is_hd else None  # As players assume.
         width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
-        converted = self._reformatter.reformat(frame, width, height, format, assumed, interpolation=EXACT, threads=1)
-        return converted.to_ndarray()
+        try:
+            rgb = self._reformatter.reformat(frame, width, height, format, assumed, interpolation=EXACT, threads=1)
+        except MemoryError:  # The machine's fault, not the file's.
+            raise
+        except FFmpegError as error:
+            raise ValueError("the video's colour space is not supported; convert it to BT.709") from error
+        return rgb.to_ndarray()

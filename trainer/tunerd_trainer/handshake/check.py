@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tunerd_proto.dataset_files import reference_count
 from tunerd_proto.internal import DatasetListing, Recipe
-from tunerd_proto.v1 import DatasetSpec, Device, Machine, Problem, RunSpec
+from tunerd_proto.v1 import DatasetSpec, Device, Machine, ModelDescription, ModelSpec, Problem, RunSpec
 from tunerd_trainer.core.choices import PIPELINE_METHODS
 from tunerd_trainer.handshake.dataset_listing import quick_listing
 from tunerd_trainer.hardware.topology import MAX_PROCESSES, possible_processes, slots
@@ -110,6 +110,11 @@ def check_for_inspection(given: RunSpec, machine: Machine, allowed: AllowedPaths
     return _unpinned(spec, source)
 
 
+def describe_model(model: ModelSpec, allowed: AllowedPaths) -> ModelDescription:
+    family = _find_model(RunSpec(model=model), allowed).layout.family
+    return ModelDescription(family=family.name, takes_video=bool(family.video))
+
+
 def check_swap(
     datasets: Sequence[DatasetSpec], recipe: Recipe, allowed: AllowedPaths
 ) -> tuple[DatasetListing, list[Problem]]:
@@ -119,7 +124,7 @@ def check_swap(
         if reference_count(dataset) and not dataset.HasField("reference_resolution"):
             dataset.reference_resolution = layout.edit_side(recipe.spec)
     fill_datasets(datasets, recipe.spec.datasets[0].resolution, layout)
-    fill_clips(datasets, recipe.spec.datasets[0], layout)
+    fill_clips(datasets, recipe.spec.datasets, layout)
     listing = quick_listing(RunSpec(datasets=datasets), allowed)
     problems = [*dataset_problems(datasets, layout.canvas), *control_problems(datasets, recipe.spec.method)]
     problems += [*reference_problems(datasets, layout), *new_tag_problems(datasets, recipe.spec)]

@@ -37,7 +37,7 @@ def error_with_fixes(
         del fixes[1]
     problem = fixable("MEMORY_TOO_SMALL", field, reason, *dict.fromkeys(map(tuple, filter(None, fixes))))
     if not problem.fix and spec.model.vae_tiling:
-        tiles = "" if spec.model.vae_tiling in ("auto", "always") else "set model.vae_tiling to auto, "
+        tiles = "" if spec.model.vae_tiling in ("auto", "always") else "start a run with model.vae_tiling: always, "
         problem.fix = f"Lower `frames` (to 1 for a dataset of stills) or the resolution, {tiles}or use a larger device."
     problem.fix = problem.fix or "Lower the resolution, or use a device with more memory."
     return ProblemError([problem])

@@ -58,10 +58,11 @@ def fit_with_tiles(spec: RunSpec, machine: Machine, whole: Counts, tiled: Counts
     choices = {"never": whole, "decoding": replace(whole, validation=tiled.validation), "always": tiled}
     plan = fit(spec, machine, choices["decoding" if tiling == "auto" else tiling])
     if tiling == "auto":
-        untiled = plan.estimate.validation_peak_bytes + whole.validation - tiled.validation
-        tiling = "decoding" if generates_images(spec) and untiled > room else "never"
+        estimate = plan.estimate  # A run with no prompts may be given some later.
+        held = max(estimate.validation_peak_bytes - tiled.validation, estimate.weights_bytes + estimate.optimizer_bytes)
+        tiling = "decoding" if held + whole.validation > room else "never"
         if generates_images(spec) and tiling == "never":
-            plan.estimate.validation_peak_bytes = untiled
+            estimate.validation_peak_bytes = held + whole.validation
     plan.vae_tiling = tiling
     return plan
 

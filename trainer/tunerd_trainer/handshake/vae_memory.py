@@ -63,7 +63,8 @@ class VideoVaeMemory:
         with MemoryTimeline(list(vae.parameters())) as timeline, torch.no_grad():
             run(vae, inputs_of(part))
         width: int = next(vae.parameters()).dtype.itemsize
-        return timeline.peak() + self._weights.bytes(width) + copies * 3 * width * (math.prod(shape) - math.prod(part))
+        peak: int = timeline.peak()
+        return peak + self._weights.bytes(width) + copies * 3 * width * (math.prod(shape) - math.prod(part))
 
 
 def _largest(shapes: Sequence[Shape]) -> set[Shape]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tunerd_proto.v1 import DatasetSpec, Machine, Problem, RunSpec
 from tunerd_trainer.core.buckets import Canvas
 from tunerd_trainer.core.choices import ADAPTERS, VIDEO_LIBRARIES
-from tunerd_trainer.core.clips import MAX_FRAMES
+from tunerd_trainer.core.clips import MAX_FRAMES, leading_dataset
 from tunerd_trainer.models.families import FAMILIES
 from tunerd_trainer.models.layout import Layout
 from tunerd_trainer.problems import fixable
@@ -19,10 +19,11 @@ FPS = Range(1, 120, 16)
 CLIP_KEYS = ("frames", "min_frames", "fps", "clip_start", "frame_folders")
 
 
-def fill_clips(datasets: Sequence[DatasetSpec], first: DatasetSpec, layout: Layout) -> None:
-    """`first` is the run's first dataset, whose length and frame rate are the defaults, if it has them."""
+def fill_clips(datasets: Sequence[DatasetSpec], earlier: Sequence[DatasetSpec], layout: Layout) -> None:
+    """`earlier` are the datasets that the run began with, if these are held out or swapped in."""
     if not layout.family.video:
         return
+    first = leading_dataset(earlier) if earlier else DatasetSpec()
     for dataset in datasets:
         filled = DatasetSpec(
             frames=1 if dataset.generate else first.frames or DEFAULT_FRAMES,
@@ -37,11 +38,11 @@ def fill_video(spec: RunSpec, layout: Layout) -> None:
     if layout.experts:
         spec.model.experts = spec.model.experts or "both"
     if layout.family.video and spec.datasets:
-        fill_clips(spec.datasets, DatasetSpec(), layout)
-        fill_clips(spec.validation.datasets, spec.datasets[0], layout)
+        fill_clips(spec.datasets, (), layout)
+        fill_clips(spec.validation.datasets, spec.datasets, layout)
         spec.model.vae_tiling = spec.model.vae_tiling or "auto"
         if not spec.validation.HasField("frames"):
-            spec.validation.frames = layout.canvas.longest_clip(min(max(spec.datasets[0].frames, 1), MAX_FRAMES))
+            spec.validation.frames = _nearest_length(leading_dataset(spec.datasets).frames, layout.canvas)
 
 
 def clip_problems(datasets: Sequence[DatasetSpec], layout: Layout, key: str = "datasets") -> Iterator[Problem]:
@@ -53,9 +54,11 @@ def clip_problems(datasets: Sequence[DatasetSpec], layout: Layout, key: str = "d
             continue
         yield from _length_problems(f"{field}.frames", dataset.frames, layout.canvas)
         yield from range_problems(f"{field}.fps", dataset.fps, FPS)
-        if dataset.HasField("min_frames"):
-            most = dataset.frames if 0 < dataset.frames < MAX_FRAMES else MAX_FRAMES
-            yield from _length_problems(f"{field}.min_frames", dataset.min_frames, layout.canvas, most)
+        if 0 < dataset.frames < dataset.min_frames:
+            reason = f"min_frames, {dataset.min_frames}, is more than frames, {dataset.frames}."
+            yield fixable("OUT_OF_RANGE", f"{field}.min_frames", reason, [f"{field}.min_frames=null"])
+        elif dataset.HasField("min_frames"):
+            yield from _length_problems(f"{field}.min_frames", dataset.min_frames, layout.canvas)
         if not re.fullmatch(r"random|[0-9]{0,5}\.?[0-9]{1,9}", dataset.clip_start):
             reason = f"{dataset.clip_start[:80]!r} is neither `random` nor a number of seconds."
             yield fixable("UNKNOWN_VALUE", f"{field}.clip_start", reason, [f"{field}.clip_start=0"])
@@ -78,8 +81,8 @@ def video_problems(spec: RunSpec, layout: Layout, machine: Machine) -> Iterator[
     if not layout.family.video:
         yield from _only_for_video(["model.vae_tiling"] if spec.model.vae_tiling else [], layout)
     elif missing := [name for name in VIDEO_LIBRARIES if name not in machine.libraries]:
-        reason = f"{layout.family.name} is a video model, and these packages are not installed: {', '.join(missing)}."
-        fix = "Install tunerd[server,video], and restart the daemon."
+        reason = f"{layout.family.name} is a video model, and needs the `video` extra. Missing: {', '.join(missing)}."
+        fix = "Install tunerd[server,video] where the training runs. A running daemon must then be restarted."
         yield Problem(code="EXTRA_MISSING", field="model.path", reason=reason, fix=fix)
 
 
@@ -97,10 +100,14 @@ def _expert_problems(spec: RunSpec, layout: Layout) -> Iterator[Problem]:
         yield fixable("REQUIRED", "model.experts", reason, *([f"model.experts={each.name}"] for each in layout.experts))
 
 
-def _length_problems(field: str, frames: int, canvas: Canvas, most: int = MAX_FRAMES) -> Iterator[Problem]:
-    if frames != (nearest := canvas.longest_clip(min(max(frames, 1), most))):
-        reason = f"A clip has {canvas.frame_multiple}n + 1 frames, from 1 to {most}, and {frames} is not such a number."
+def _length_problems(field: str, frames: int, canvas: Canvas) -> Iterator[Problem]:
+    if frames != (nearest := _nearest_length(frames, canvas)):
+        reason = f"A clip has {canvas.frame_multiple}n + 1 frames, from 1 to {MAX_FRAMES}, so it cannot have {frames}."
         yield fixable("OUT_OF_RANGE", field, reason, [f"{field}={nearest}"])
+
+
+def _nearest_length(frames: int, canvas: Canvas) -> int:
+    return canvas.longest_clip(min(max(frames + canvas.frame_multiple // 2, 1), MAX_FRAMES))
 
 
 def _only_for_video(keys: Sequence[str], layout: Layout) -> Iterator[Problem]:

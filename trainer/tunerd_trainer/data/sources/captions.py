@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, split_suffix
+from tunerd_proto.dataset_files import MEDIA_SUFFIXES, split_suffix
 from tunerd_proto.v1 import DatasetSpec, Problem
 from tunerd_trainer.core.text import MAX_CAPTION, MAX_VARIANTS, PLACEHOLDER, mentions
 from tunerd_trainer.data.sources.cells import cell_of, variants_in
@@ -75,4 +75,4 @@ def _triggered(caption: str, trigger: str) -> str:
 
 def caption_in_name(name: str) -> str:
     stem, suffix = split_suffix(name)
-    return (stem if suffix in (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES) else name).replace("_", " ")
+    return (stem if suffix in MEDIA_SUFFIXES else name).replace("_", " ")

@@ -1,11 +1,13 @@
 """Decides what each column of a table is for."""
 
 from collections.abc import Sequence
+from itertools import islice
 
-from tunerd_proto.dataset_files import CONTROL, MASK, REFERENCE, role_columns
+from tunerd_proto.dataset_files import CONTROL, MASK, REFERENCE, VIDEO_SUFFIXES, role_columns
 from tunerd_proto.v1 import DatasetSpec
-from tunerd_trainer.data.sources.cells import normalized
+from tunerd_trainer.data.sources.cells import bytes_in, cell_of, name_in, normalized
 from tunerd_trainer.data.sources.entries import Table
+from tunerd_trainer.data.sources.formats import KEYED_ROWS
 from tunerd_trainer.data.sources.pairs import COLUMN_KEYS
 from tunerd_trainer.problems import refusal
 from tunerd_trainer.storage.interface import File, printable
@@ -64,9 +66,19 @@ def column_for(table: Table, file: File, key: str, given: str, field: str) -> st
 
 def target_column(table: Table, file: File, dataset: DatasetSpec, field: str) -> str:
     """For a video model, a column of videos wins over one of images, which are probably their thumbnails."""
-    videos = [each for each in table.columns if normalized(each) in map(normalized, VIDEO_COLUMNS)]
-    given = dataset.image_column or (videos[0] if dataset.frames and len(videos) == 1 else "")
+    given = dataset.image_column
+    if dataset.frames and not given:
+        usual = [each for each in table.columns if is_image_column(each, "")]
+        videos = [each for each in usual if _has_videos(table, each)]
+        given = videos[0] if len(videos) == 1 else ""
     return column_for(table, file, "image_column", given, field)
+
+
+def _has_videos(table: Table, column: str) -> bool:
+    """By its first cells, since a column named `video` or `clip` may hold only an id."""
+    cells = (cell_of(row, column) for _, row in islice(table.rows([column]), KEYED_ROWS) if not isinstance(row, str))
+    may_embed = normalized(column) in map(normalized, VIDEO_COLUMNS)
+    return any(may_embed if bytes_in(cell) else name_in(cell).lower().endswith(VIDEO_SUFFIXES) for cell in cells)
 
 
 def paired_columns(table: Table, file: File, dataset: DatasetSpec, field: str) -> list[tuple[str, str]]:

@@ -43,6 +43,7 @@ AUXILIARY = (
     "Ignored, since they are another trainer's samples, masks or control images (see `masks` and `conditioning`)"
 )
 OTHERS = "Ignored, since they are neither images nor captions"
+VIDEOS = "Ignored, since only a video model is trained on videos"
 ARCHIVES = "Ignored, since they are archives; unpack them to train on their images"
 BESIDE_SHARDS = "Ignored, since they are not in the WebDataset shards"
 UNLESS_NAMED = "Ignored, unless the tables name them"
@@ -60,7 +61,8 @@ def list_folder(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[
     if contents.passed_over:
         yield Note(f"Images that are passed over, since `subfolders` is false: {len(contents.passed_over):,}.")
     notes[OTHER_SPLITS] += (file.path[len(root) + 1 :] for file in contents.other_splits)
-    notes[OTHERS] += (file.name for file in contents.others)
+    for file in contents.others:
+        notes[VIDEOS if is_video(file.name) else OTHERS].append(file.name)
     archives = [file.path for file in contents.archives]
     tars = set(tar_shards(archives, len(contents.images), has_captions=bool(contents.captions)))
     notes[ARCHIVES] += (file.name for file in contents.archives if file.path not in tars)

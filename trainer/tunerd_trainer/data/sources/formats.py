@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from tunerd_proto.dataset_files import IMAGE_SUFFIXES, split_suffix
+from tunerd_proto.dataset_files import MEDIA_SUFFIXES, split_suffix
 from tunerd_proto.text import without_duplicate_keys
 from tunerd_trainer.core.text import decode_text
 from tunerd_trainer.data.sources.arrow import SIGNATURES, read_arrow
@@ -123,7 +123,7 @@ def _delimited(text: str, is_image_column: IsImageColumn) -> Table:
     csv.field_size_limit(MAX_TEXT_TABLE)  # A cell may contain an image.
     start, separator, columns = _header(text, is_image_column)
     # Two stray quotes are valid CSV, and merge all the rows between them into one cell.
-    endings, mark = "|".join(map(re.escape, IMAGE_SUFFIXES)), re.escape(separator)
+    endings, mark = "|".join(map(re.escape, MEDIA_SUFFIXES)), re.escape(separator)
     swallowed_row = re.compile(rf"[\r\n].*({endings}){mark}", re.IGNORECASE)
 
     def records(quoting: Any) -> Iterator[tuple[int, list[str]]]:
@@ -163,7 +163,7 @@ def _header(text: str, is_image_column: IsImageColumn) -> tuple[int, str, list[s
             while cells and not cells[-1]:
                 cells.pop()
             guesses.append((number, separator, cells))
-    rows = [guess for guess in guesses if any(split_suffix(cell)[1] in IMAGE_SUFFIXES for cell in guess[2])]
+    rows = [guess for guess in guesses if any(split_suffix(cell)[1] in MEDIA_SUFFIXES for cell in guess[2])]
     # A title may contain a column's name, so prefer lines with several cells, then the line nearest to the rows.
     above = [guess for guess in reversed(guesses) if guess[0] < rows[0][0]] if rows else guesses
     for number, separator, cells in sorted(above, key=lambda guess: len(guess[2]) < 2):
@@ -171,6 +171,6 @@ def _header(text: str, is_image_column: IsImageColumn) -> tuple[int, str, list[s
             return number + 1, separator, cells
     first = next((guess for guess in guesses if len(guess[2]) > 1), (0, ",", []))
     for number, separator, cells in rows:
-        if number == first[0] and len(cells) == 2 and split_suffix(cells[0])[1] in IMAGE_SUFFIXES:
+        if number == first[0] and len(cells) == 2 and split_suffix(cells[0])[1] in MEDIA_SUFFIXES:
             return number, separator, ["image", "caption"]
     return first[0] + 1, first[1], first[2]

@@ -18,22 +18,18 @@ MIN_SUSPECTED_FRAMES = 5
 
 def frame_folders(contents: Contents, dataset: DatasetSpec) -> dict[File, list[File]]:
     """Each such folder, as one file, with its frames."""
-    found = {}
-    for folder, frames in _images_by_folder(contents, dataset).items():
-        stamps = [frame.stamp for frame in frames]
-        as_file = File(folder, sum(frame.size for frame in frames), key_of(*stamps) if all(stamps) else "")
-        if (
-            dataset.frame_folders
-            if dataset.HasField("frame_folders")
-            else _is_captioned_whole(as_file, frames, contents)
-        ):
-            found[as_file] = frames
-    return found
+    folders = _images_by_folder(contents, dataset)
+    if dataset.HasField("frame_folders"):
+        folders = folders if dataset.frame_folders else {}
+    else:
+        folders = _captioned_whole(folders, contents) if dataset.frames > 1 and names.reads_captions(dataset) else {}
+    return {_as_file(folder, frames): frames for folder, frames in folders.items()}
 
 
 def suspected_folders(contents: Contents, dataset: DatasetSpec) -> list[str]:
     """The names of the folders that are read as stills by default, but have only numbered images with no captions."""
-    folders = {} if dataset.HasField("frame_folders") else _images_by_folder(contents, dataset)
+    may_be_frames = dataset.frames > 1 and not dataset.HasField("frame_folders")
+    folders = _images_by_folder(contents, dataset) if may_be_frames else {}
     return [
         posixpath.basename(folder)
         for folder, images in folders.items()
@@ -55,13 +51,25 @@ def _images_by_folder(contents: Contents, dataset: DatasetSpec) -> dict[str, lis
     by_folder: dict[str, list[File]] = {}
     for image in filter(_is_frame, contents.images if dataset.frames else ()):
         by_folder.setdefault(posixpath.dirname(image.path), []).append(image)
-    if len(by_folder) > 1 or not dataset.frame_folders or not all(map(_is_frame, contents.images)):
+    if len(by_folder) > 1 or not all(map(_is_frame, contents.images)):
         by_folder.pop(dataset.path.rstrip("/"), None)  # Its own images are stills, unless it has nothing else.
     return by_folder
 
 
-def _is_captioned_whole(folder: File, frames: Sequence[File], contents: Contents) -> bool:
-    return bool(contents.captions_of(folder)) and not any(map(contents.captions_of, frames))
+def _captioned_whole(folders: dict[str, list[File]], contents: Contents) -> dict[str, list[File]]:
+    """Those whose images have no captions, and beside which lies a caption file that no image or video claims."""
+    claimed = {names.folded(names.split_suffix(image.path)[0]) for image in contents.images}
+    free = contents.captions.keys() - claimed
+    return {
+        folder: frames
+        for folder, frames in folders.items()
+        if names.folded(folder) in free and not any(map(contents.captions_of, frames))
+    }
+
+
+def _as_file(folder: str, frames: Sequence[File]) -> File:
+    stamps = [frame.stamp for frame in frames]
+    return File(folder, sum(frame.size for frame in frames), key_of(*stamps) if all(stamps) else "")
 
 
 def _is_frame(file: File) -> bool:

@@ -10,7 +10,7 @@ from itertools import chain, groupby
 
 from tunerd_proto.dataset_files import (
     ARCHIVE,
-    IMAGE_SUFFIXES,
+    MEDIA_SUFFIXES,
     change_paths,
     is_table_shard,
     is_tar,
@@ -211,7 +211,7 @@ def _findings(storage: Storage, dataset: DatasetSpec, field: str) -> Iterator[Fi
     if not (file := storage.file(dataset.path)):
         yield from list_folder(storage, dataset, field)
         return
-    if split_suffix(file.name)[1] in IMAGE_SUFFIXES or is_video(file.name):
+    if split_suffix(file.name)[1] in MEDIA_SUFFIXES:
         reason = f"{dataset.path} is one {'video' if is_video(file.name) else 'image'}."
         raise refusal("DATASET_NOT_FOUND", reason, "Give the folder that contains it.")
     if not reads_subfolders(dataset):

@@ -10,6 +10,7 @@ from tunerd_proto.dataset_files import (
     CONTROL,
     IMAGE_SUFFIXES,
     MASK,
+    MEDIA_SUFFIXES,
     REFERENCE,
     ROLE_KEYS,
     folded,
@@ -151,7 +152,7 @@ def _candidate(file: File, folder: str, role: str, has_targets_name: bool) -> Ca
     stem = own = _stem(file.path[len(folder) :])
     if not has_targets_name:
         stem = LABELS[role].sub("", stem).replace("/_controls/", "/")
-        stem = _stem(stem) if stem.endswith(IMAGE_SUFFIXES) else stem  # As in fox.jpg.png.
+        stem = _stem(stem) if stem.endswith(MEDIA_SUFFIXES) else stem  # As in fox.jpg.png.
         if stem == own and role != MASK and (number := NUMBER.search(stem)):
             return Candidate(file, stem[: number.start()], number=int(number[1]))
     return Candidate(file, stem, stem != own)

@@ -7,9 +7,8 @@ from typing import BinaryIO
 
 from tunerd_proto import dataset_files
 from tunerd_proto.dataset_files import (
-    IMAGE_SUFFIXES,
+    MEDIA_SUFFIXES,
     UNREAD_SUFFIXES,
-    VIDEO_SUFFIXES,
     is_junk,
     is_video,
     reads_captions,
@@ -41,7 +40,7 @@ class Fields:
     members: dict[str, Member] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
 
-    def images(self, suffixes: tuple[str, ...] = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)) -> list[str]:
+    def images(self, suffixes: tuple[str, ...] = MEDIA_SUFFIXES) -> list[str]:
         return [name for name in self.members if f".{name}".endswith(suffixes)]
 
     def listed(self) -> str:
@@ -111,7 +110,7 @@ def _text_fields(dataset: DatasetSpec) -> list[str]:
 
 
 def _is_other(sample: Fields) -> bool:
-    endings = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, *UNREAD_SUFFIXES, *dataset_files.CAPTION_SUFFIXES)
+    endings = (*MEDIA_SUFFIXES, *UNREAD_SUFFIXES, *dataset_files.CAPTION_SUFFIXES)
     return not any(f".{name}".endswith(endings) for name in sample.members)
 
 

@@ -10,6 +10,7 @@ from tunerd_proto.dataset_files import reference_count
 from tunerd_proto.v1 import RunSpec
 from tunerd_trainer.core.buckets import buckets_for, sizes_for
 from tunerd_trainer.core.choices import PIPELINE_METHODS
+from tunerd_trainer.core.clips import leading_dataset
 from tunerd_trainer.core.journal import prompts_in
 from tunerd_trainer.hardware.placement import PRECISIONS
 from tunerd_trainer.models.family import Family
@@ -20,7 +21,7 @@ from tunerd_trainer.models.methods.method import CardText
 from tunerd_trainer.models.scheduler import sampling_schedule
 from tunerd_trainer.run.exports.usage_loading import loading_code
 
-IMPORTED = ("diffusers", "f_lite", "huggingface_hub", "peft", "re", "safetensors.torch", "torch", "transformers")
+IMPORTED = ("PIL.ImageOps", "diffusers", "f_lite", "huggingface_hub", "peft", "re", "safetensors.torch", "transformers")
 
 
 def usage_code(model: BaseModel, spec: RunSpec, method: CardText) -> str:
@@ -44,8 +45,10 @@ def usage_code(model: BaseModel, spec: RunSpec, method: CardText) -> str:
         ")",
         _saving(spec),
     ]
-    used = {each for each in IMPORTED for line in lines if re.search(rf"(^|[ (]){each}\.\w", line)}
+    used = {each for each in IMPORTED for line in lines if re.search(rf"(^|[ (=]){each}\.\w", line)}
     libraries = {"torch", family.usage.library, *used}
+    if spec.validation.frames > 1:  # Its absence should show before the clip is generated.
+        libraries.add("imageio_ffmpeg  # To save the clip: pip install imageio imageio-ffmpeg")
     return "\n".join([*(f"import {library}" for library in sorted(libraries)), "", *lines])
 
 
@@ -80,7 +83,9 @@ def _call(family: Family, spec: RunSpec, pipeline: str, more: Mapping[str, str])
         files = (f'diffusers.utils.load_image("reference-{number + 1}.png")' for number in range(count))
         arguments["image"] = next(files) if count == 1 else f"[{', '.join(files)}]"
         follows_reference = len(buckets_for(validation.resolution.partition(",")[0], layout.canvas)) > 1
-        if follows_reference and not layout.family.video:
+        if layout.family.starts_from_image:  # The pipeline would stretch it.
+            arguments["image"] = f"PIL.ImageOps.fit({arguments['image']}, {tuple(size)})"
+        elif follows_reference:
             del arguments["width"], arguments["height"]
     arguments |= {"output_type": '"pil"'} if layout.family.video else {}
     arguments |= dict.fromkeys(layout.family.usage.switched_off, "False") | dict(more)
@@ -93,8 +98,8 @@ def _call(family: Family, spec: RunSpec, pipeline: str, more: Mapping[str, str])
 
 def _saving(spec: RunSpec) -> str:
     if spec.validation.frames > 1:
-        writing = f'diffusers.utils.export_to_video(result.frames[0], "clip.mp4", fps={spec.datasets[0].fps:g})'
-        return f"{writing}  # It needs imageio and imageio-ffmpeg."
+        fps = leading_dataset(spec.datasets).fps
+        return f'diffusers.utils.export_to_video(result.frames[0], "clip.mp4", fps={fps:g})'
     return f'result.{"frames[0]" if spec.validation.frames else "images"}[0].save("image.png")'
 
 

@@ -83,7 +83,8 @@ class Scoring:
         settings = deepcopy(self.validator.recipe.spec.validation)
         if settings.drift_prompts:
             settings.images_per_prompt, settings.resolution = 1, settings.resolution.partition(",")[0]
-        return self.validator.write_images(modules, folder, settings.drift_prompts or prompts_in(settings), settings)
+        prompts = settings.drift_prompts or prompts_in(settings)
+        return self.validator.write_images(modules, folder, prompts, settings, step=0)
 
     def _drift(self, scorer: Scorer, paths: Sequence[Path]) -> float:
         if self.lacks_base_images:

@@ -17,7 +17,9 @@ from tunerd_proto.internal import Generate, Recipe
 from tunerd_proto.v1 import ObjectiveSpec, Validation, ValidationImage, ValidationSpec
 from tunerd_trainer.core.buckets import Shape, Size, buckets_for, nearest_bucket, sizes_for
 from tunerd_trainer.core.choices import METHOD_ROLES
+from tunerd_trainer.core.clips import leading_dataset
 from tunerd_trainer.core.files import write_folder
+from tunerd_trainer.core.journal import spec_at
 from tunerd_trainer.core.randomness import Purpose, generator
 from tunerd_trainer.core.reporter import Reporter
 from tunerd_trainer.data.batches import encoded_images
@@ -54,7 +56,7 @@ class Validator:
 
     def validate(self, modules: Modules, step: int, request: Generate, settings: ValidationSpec) -> Validation:
         started, folder = time.perf_counter(), self.folder.validation(step, request.label)
-        images = self.write_images(modules, folder, request.prompts, settings) if request.prompts else []
+        images = self.write_images(modules, folder, request.prompts, settings, step) if request.prompts else []
         loss = self.held_out_loss(modules)
         seconds = time.perf_counter() - started
         return Validation(step=step, images=images, loss=loss, seconds=seconds, on_request=bool(request.label))
@@ -83,11 +85,12 @@ class Validator:
         return total.item() / count if count else None
 
     def write_images(
-        self, modules: Modules, folder: Path, prompts: Sequence[str], settings: ValidationSpec
+        self, modules: Modules, folder: Path, prompts: Sequence[str], settings: ValidationSpec, step: int
     ) -> list[ValidationImage]:
         """An image's seed depends only on its position in the list, so it has the same noise at every step."""
         model, spec = self.model, self.recipe.spec
         sampler = Generator.load(model, modules, self.placement, spec.objective, settings.timestep_spacing)
+        fps = leading_dataset(spec_at(self.recipe, max(0, step - 1)).datasets).fps
         copies, first_seed = settings.images_per_prompt or 1, settings.seed if settings.HasField("seed") else spec.seed
         names = {prompt: name for name, prompt in sorted(settings.prompt_library.items(), reverse=True)}
         inputs = PromptImages(self.recipe, self.folder, model.layout, self.storage)
@@ -105,7 +108,7 @@ class Validator:
                 shape = Shape(*size, settings.frames or 1)
                 frames = self._generate(sampler, Prompt(prompt, references[index]), shape, seed, settings, **options)
                 suffix = (f"-{size}" if len(sizes[index]) > 1 else "") + (f"-{copy + 1}" if copies > 1 else "")
-                name = write_frames(frames, draft, f"{stem}{suffix}", spec.datasets[0].fps)
+                name = write_frames(frames, draft, f"{stem}{suffix}", fps)
                 images[name] = (ValidationImage(prompt=prompt, seed=seed, size=str(size)), list(shown))
         for name, (image, shown_names) in images.items():
             image.artifact.CopyFrom(self.folder.artifact(folder / name))
