@@ -20,6 +20,7 @@ from tests.support.scorers import DEFAULT_SCORER
 from tests.support.shards import write_shards
 from tests.support.single_files import write_single_file
 from tests.support.stock import stock_pipeline, with_fp16_variants
+from tests.support.videos import write_videos
 from tunerd import load_spec
 
 ROOT = Path(__file__).parents[2]
@@ -123,6 +124,9 @@ def test_each_piece_of_a_spec_is_accepted_with_no_warning(text, daemon, hub, s3,
     hub.repos[DEFAULT_SCORER] = scorer
     hub.repos[SDXL] = with_fp16_variants(models["sdxl"], tmp_path / "sdxl")
     hub.repos["black-forest-labs/FLUX.2-klein-base-4B"] = models["flux2-klein"]
+    hub.repos["Wan-AI/Wan2.1-T2V-1.3B-Diffusers"] = models["wan"]
+    hub.repos["Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"] = models["wan-i2v"]
+    write_videos(tmp_path / "clips")
     for name in ("photos", "edges", "my-dog", "other-dogs", "before", "styles", "after", "masks"):
         write_images(tmp_path / name, [(64, 64)] * 40)
     shutil.copy(images / "000.png", tmp_path / "harbour.png")

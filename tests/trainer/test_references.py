@@ -69,9 +69,9 @@ def test_every_layout_gives_the_batch_of_the_plain_folders(layout, prepare, tmp_
     (microbatch,) = prepare(layout(tmp_path / "data") | {"resolution": 32}, on_event=events.append).batch()
 
     assert [each.shape[2:] for each in expected.inputs.references] == [(16, 24), (24, 16)]
-    torch.testing.assert_close(
-        vars(microbatch.inputs) | {"text_lengths": 0}, vars(expected.inputs) | {"text_lengths": 0}, rtol=0, atol=0
-    )
+    not_tensors = {"text_lengths": 0, "expert": 0}
+    torch.testing.assert_close(*(vars(each.inputs) | not_tensors for each in (microbatch, expected)), rtol=0, atol=0)
+    assert microbatch.inputs.expert == expected.inputs.expert
     assert not warnings_of(events)
 
 

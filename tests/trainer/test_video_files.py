@@ -419,10 +419,13 @@ def test_a_videos_mask_is_an_image_with_its_name_and_never_its_alpha(scan, tmp_p
         "clip,file_name,caption\n7,a.mp4,a square\n",
         "video,file_name,caption\nwhole-film.mp4,a.mp4,a square\n",
         "file_name,clip,caption\nthumbnail.png,a.mp4,a square\n",
+        "image,video,caption\nthumbnail.png,a.gif,a square\n",
     ],
 )
 def test_a_tables_videos_are_found_whatever_its_other_columns(table, scan):
-    (sample,) = scan({"a.mp4": encoded(CLEAN), "clips.csv": table}, "clips.csv", caption="").samples
+    files = {"a.mp4": encoded(CLEAN), "a.gif": SAVED["animated.gif"](), "clips.csv": table}
+
+    (sample,) = scan(files, "clips.csv", caption="").samples
 
     assert (sample.captions, sample.shape.frames) == (("a square",), 9)
 

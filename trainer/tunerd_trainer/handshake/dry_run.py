@@ -94,7 +94,7 @@ class _Counter:
         self._idle_weights = sum(_max_gathered(each, self._facts.blocks) for each in idle)
 
     def plan(self, machine: Machine) -> DryRun:
-        counts, vae = self._counts(), self._video_vae
+        counts, vae = self.counts(), self._video_vae
         if not vae:
             return fit(self._spec, machine, counts)
         idle = self._idle_weights * self._placement.compute.itemsize
@@ -109,7 +109,7 @@ class _Counter:
         )
         return fit_with_tiles(self._spec, machine, whole, tiled)
 
-    def _counts(self) -> Counts:
+    def counts(self) -> Counts:
         make_fake(self._modules)
         make_fake(self._vae)
         with _first_and_last_blocks(self._modules, self._facts.transformer_blocks):

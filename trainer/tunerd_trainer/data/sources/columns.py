@@ -77,8 +77,9 @@ def target_column(table: Table, file: File, dataset: DatasetSpec, field: str) ->
 def _has_videos(table: Table, column: str) -> bool:
     """By its first cells, since a column named `video` or `clip` may hold only an id."""
     cells = (cell_of(row, column) for _, row in islice(table.rows([column]), KEYED_ROWS) if not isinstance(row, str))
-    may_embed = normalized(column) in map(normalized, VIDEO_COLUMNS)
-    return any(may_embed if bytes_in(cell) else name_in(cell).lower().endswith(VIDEO_SUFFIXES) for cell in cells)
+    is_named_so = normalized(column) in map(normalized, VIDEO_COLUMNS)
+    suffixes = (*VIDEO_SUFFIXES, ".gif") if is_named_so else VIDEO_SUFFIXES
+    return any(is_named_so if bytes_in(cell) else name_in(cell).lower().endswith(suffixes) for cell in cells)
 
 
 def paired_columns(table: Table, file: File, dataset: DatasetSpec, field: str) -> list[tuple[str, str]]:
